@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import click
+
+from . import options
+from .scores import print_scores
+from .terminal import TerminalProgress, print_json
+
+
+@click.command()
+@options.run_folder
+@click.option("--mode", metavar="full|uni100|pop100", help="What each target is ranked against.")
+@click.option("--mask-seen/--keep-seen", default=None, help="Whether a user's earlier items are ranked.")
+@options.assignments
+@options.device
+@options.as_json
+def evaluate(
+    run: Path,
+    mode: str | None,
+    mask_seen: bool | None,
+    assignments: tuple[str, ...],
+    device: str | None,
+    as_json: bool,
+) -> None:
+    """Score a run's best weights on its test cases. What is not given is as in the run."""
+    from recbole_ext.config.settings import user_layers
+    from recbole_ext.serving.recommender import load
+
+    flags = options.given(mask_seen=mask_seen, eval_args=mode and {"mode": mode})
+    layers = [*user_layers(assignments=assignments), flags]
+    report = load(run, device=device or "auto", progress=TerminalProgress()).evaluate(*layers)
+    print_json(report) if as_json else print_scores([report])

@@ -1,0 +1,47 @@
+"""The `recx` command group, and the one place where errors become messages."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from recbole_ext.display import printable
+from recbole_ext.errors import InputError, RecxError
+
+from .doctor import doctor
+from .evaluate import evaluate
+from .models import models
+from .recommend import recommend
+from .train import train
+
+_INTERRUPTED = 130
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            sys.exit(_INTERRUPTED)
+        except Exception as error:
+            if os.environ.get("RECX_DEBUG"):
+                raise
+            message = str(error)
+            if not isinstance(error, RecxError | OSError):
+                message = f"{type(error).__name__}: {message}\nSet RECX_DEBUG=1 to see where this came from."
+            click.echo(f"Error: {printable(message)}", err=True)
+            sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="recbole-ext", prog_name="recx")
+def main() -> None:
+    """Train, score and serve sequential recommenders on your own logs."""
+
+
+for command in (train, evaluate, recommend, models, doctor):
+    main.add_command(command)

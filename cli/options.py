@@ -1,0 +1,30 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON value and nothing else.")
+assignments = click.option(
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="A setting, such as eval_args.mode=pop100.",
+)
+config_files = click.option(
+    "--config", "files", multiple=True, metavar="FILE", help="A YAML file of settings. Later ones win."
+)
+data_path = click.option(
+    "--data-path",
+    metavar="DIR",
+    help="The folder of data sets.  [default: RECX_DATA_PATH, else ./dataset_atomic]",
+)
+device = click.option("--device", type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False))
+run_folder = click.argument("run", type=click.Path(path_type=Path))
+
+
+def given(**flags: Any) -> dict[str, Any]:
+    """The flags that were used, as the strongest layer of settings."""
+    return {key: value for key, value in flags.items() if value is not None}

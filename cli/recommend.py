@@ -1,0 +1,80 @@
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from recbole_ext.display import csv_text
+
+from . import options
+from .terminal import TerminalProgress, print_table
+
+_COLUMNS = ("user", "rank", "item", "score", "title")
+_TABLE_ROWS = 1000  # A long list is aligned a page at a time, so that it streams.
+
+
+@click.command()
+@options.run_folder
+@click.argument("more_users", nargs=-1, metavar="")
+@click.option("--user", "users", multiple=True, metavar="ID...", help="One or more known users.")
+@click.option("--history", metavar='"ID ID ..."', help="Item ids, oldest first. Quote an id that has spaces.")
+@click.option("--all-users", is_flag=True)
+@click.option("-k", type=click.IntRange(min=1), default=10, show_default=True, help="Items per list.")
+@click.option("--keep-seen", is_flag=True, help="Let the history's own items be recommended.")
+@click.option(
+    "--format", "form", type=click.Choice(["table", "csv", "jsonl"], case_sensitive=False), default="table"
+)
+@options.device
+@options.as_json
+def recommend(
+    run: Path,
+    more_users: tuple[str, ...],
+    users: tuple[str, ...],
+    history: str | None,
+    all_users: bool,
+    k: int,
+    keep_seen: bool,
+    form: str,
+    device: str | None,
+    as_json: bool,
+) -> None:
+    """List the next items for known users or for a new history."""
+    if bool(users) + (history is not None) + all_users != 1:
+        raise click.UsageError("Give one of --user, --history and --all-users.")
+    if more_users and not users:
+        raise click.UsageError(f'Unexpected argument {more_users[0]!r}. Quote a history: --history "a b c".')
+    from recbole_ext.data.atomic import split_fields
+    from recbole_ext.serving.recommender import load
+
+    recommender = load(run, device=device or "auto", progress=TerminalProgress())
+    lists: Iterable[tuple[str | None, list[Any]]]
+    if history is None:
+        lists = recommender.recommend_users(None if all_users else users + more_users, k, keep_seen=keep_seen)
+    else:
+        items = [item for item in split_fields(history.strip(), " ") if item]
+        lists = [(None, recommender.recommend(items, k, keep_seen=keep_seen))]
+    rows = (
+        (user, rank, entry.item, round(entry.score, 6), entry.title)
+        for user, entries in lists
+        for rank, entry in enumerate(entries, 1)
+    )
+    _print(rows, "json" if as_json else form)
+
+
+def _print(rows: Iterator[tuple[Any, ...]], form: str) -> None:
+    page = list(itertools.islice(rows, _TABLE_ROWS))  # Any error comes before any output.
+    click.echo({"json": "[", "csv": csv_text([_COLUMNS])}.get(form, ""), nl=False)
+    lead = "\n"
+    while page:
+        if form == "table":
+            print_table(_COLUMNS, [("(new)" if user is None else user, *rest) for user, *rest in page])
+        elif form == "csv":
+            click.echo(csv_text(page), nl=False)
+        else:
+            records = [json.dumps(dict(zip(_COLUMNS, row, strict=True))) for row in page]
+            click.echo(lead + ",\n".join(records) if form == "json" else "\n".join(records) + "\n", nl=False)
+        page, lead = list(itertools.islice(rows, _TABLE_ROWS)), ",\n"
+    if form == "json":
+        click.echo("\n]")

@@ -1,0 +1,81 @@
+"""Results go to standard output; progress and warnings to standard error."""
+
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import click
+import rich.progress
+from rich.cells import cell_len
+from rich.console import Console
+
+from recbole_ext.display import printable
+from recbole_ext.progress import Progress
+
+_LOG_EVERY = 30  # Seconds between progress lines, where there is no terminal to draw a bar on.
+
+
+class TerminalProgress(Progress):
+    def __init__(self) -> None:
+        self.quiet = False  # Warnings still show.
+        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+    def note(self, text: str) -> None:
+        if not self.quiet:
+            self._console.print(printable(text))
+
+    def warn(self, text: str) -> None:
+        self._console.print(f"Warning: {printable(text)}", style="yellow")
+
+    @contextmanager
+    def task(self, title: str, total: float | None) -> Iterator[Callable[[float], None]]:
+        if self.quiet or not self._console.is_terminal:
+            yield self._logger(title, total)
+            return
+        columns = rich.progress.Progress.get_default_columns()[1:]
+        label = rich.progress.TextColumn("{task.description}", markup=False)
+        with rich.progress.Progress(
+            label, *columns, console=self._console, transient=True, refresh_per_second=4
+        ) as bar:
+            task = bar.add_task(printable(title), total=total)
+            yield lambda amount: bar.advance(task, amount)
+
+    def _logger(self, title: str, total: float | None) -> Callable[[float], None]:
+        started = logged = time.monotonic()
+        done = 0.0
+
+        def advance(amount: float) -> None:
+            nonlocal done, logged
+            done += amount
+            if total and done and time.monotonic() - logged > _LOG_EVERY:
+                logged = time.monotonic()
+                left = timedelta(seconds=round((logged - started) * max(0, total / done - 1)))
+                self.note(f"{title}: {done / total:.0%}, {left} remaining")
+
+        return advance
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_line(text: str = "") -> None:
+    click.echo(printable(text))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Plain aligned columns that are never cut or wrapped, so that ids can be copied."""
+
+    def text(value: object) -> str:
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            return f"{value:.4f}" if isinstance(value, float) else f"{value:,}"
+        return printable(str(value)).replace("\n", "\\n")
+
+    lines = [[text(value) for value in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for number, line in enumerate(lines):
+        cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+        click.secho("  ".join(cells).rstrip(), bold=number == 0 or None)

@@ -1,0 +1,75 @@
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from . import options
+from .scores import describe, print_scores
+from .terminal import TerminalProgress, print_json, print_line
+
+
+@click.command()
+@click.option("--model", metavar="NAME", help="See `recx models`.")
+@click.option("--dataset", metavar="NAME", help="A folder in the data path, or the built-in ml-100k.")
+@options.config_files
+@options.assignments
+@click.option("--seed", type=int)
+@click.option("--output", metavar="RUN", help="A new folder for the run.  [default: one under ./runs]")
+@options.data_path
+@options.device
+@click.option(
+    "--refit", is_flag=True, default=None, help="Afterwards train again on all events, for serving."
+)
+@click.option("--resume", metavar="RUN", type=click.Path(path_type=Path), help="Finish an interrupted run.")
+@click.option("--dry-run", is_flag=True, help="Print the resolved settings and stop.")
+@options.as_json
+def train(
+    files: tuple[str, ...],
+    assignments: tuple[str, ...],
+    output: str | None,
+    resume: Path | None,
+    dry_run: bool,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Train a model, and score it under every standard protocol."""
+    from recbole_ext.config import yaml_io
+    from recbole_ext.config.schema import RESUME_KEYS
+    from recbole_ext.config.settings import amend, resolve, user_layers
+    from recbole_ext.training.api import create_run, resume_run, train_new_run
+    from recbole_ext.training.run import Run
+
+    if resume and output:
+        raise click.UsageError("A resumed run stays in its folder, so --output does not go with --resume.")
+    progress = TerminalProgress()
+    layers = [*user_layers(files, assignments), options.given(**flags)]
+    settings = (
+        amend(Run.open(resume).settings(), layers, RESUME_KEYS, progress)
+        if resume
+        else resolve(layers, progress)
+    )
+    if dry_run:
+        print_json(settings) if as_json else print_line(yaml_io.dump(settings).rstrip())
+        return
+
+    progress.quiet = not settings["show_progress"]
+    run = Run.open(resume) if resume else create_run(settings, output)
+    try:
+        progress.note(f"Run folder: {run.folder}")
+        result = resume_run(run, settings, progress) if resume else train_new_run(run, progress)
+    except KeyboardInterrupt:
+        progress.warn(f"Go on with: recx train --resume {shlex.quote(str(run.folder))}")
+        raise
+    if as_json:
+        print_json(result)
+        return
+    print_line(f"{result['model']} on {result['dataset']}, seed {result['seed']}: {run.folder}")
+    if result["valid"]:
+        metric = settings["valid_metric"].lower()
+        print_line(
+            f"Epoch {result['best_step']} of {len(result['history'])} is best on validation: "
+            f"{metric} {result['valid'][metric]:.4f} ({describe(result['valid_protocol'])})"
+        )
+    print_line()
+    print_scores(result["protocols"])

@@ -1,0 +1,1 @@
+"""Every default setting, as YAML."""

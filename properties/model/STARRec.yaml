@@ -1,0 +1,27 @@
+hidden_size: 64
+n_layers: 1
+n_heads: 2
+dropout_prob: 0.5
+attn_dropout_prob: 0.5
+layer_norm_eps: 1e-12
+initializer_range: 0.02
+loss_type: CE                   # CE: softmax over all items. BPR: one uniform negative.
+learning_rate: 0.002
+position_embedding: false
+
+use_mamba: true
+d_state: 32
+d_conv: 4
+expand: 2
+mamba_init: recbole             # recbole: as the released models run. package: as mamba-ssm.
+
+use_attention: true
+causal_attention: true          # false hides padding only, and trains on prefixes.
+output_gate: true
+similarity: paper               # paper: a gate per head. code: one gate, on both sides. none.
+similarity_threshold: 0.0       # Cosines below it count as 0.01. -1 turns it off.
+similarity_scale: false         # Learn a scale of the similarity for each head.
+
+feed_forward: experts           # experts; dense: one layer of the same size; none.
+n_experts: 4
+diversity_weight: 0.01

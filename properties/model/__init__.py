@@ -1,0 +1,1 @@
+"""Defaults of each model."""

@@ -1,0 +1,57 @@
+# The weakest layer of settings. Above it: the model's file, the data set's file, --config, --set.
+
+seed: 2020                      # Initial weights, dropout and batch order.
+device: auto                    # auto, cpu or cuda.
+use_gpu: true                   # false makes `auto` choose the CPU.
+reproducibility: true           # Ask PyTorch for deterministic algorithms on the CPU.
+show_progress: true
+checkpoint_dir: runs            # Where a run goes when --output is not given.
+
+# Reading data
+data_path: ~                    # ~ means RECX_DATA_PATH, else ./dataset_atomic.
+encoding: utf-8
+field_separator: ~              # ~ takes it from the header line.
+seq_separator: " "
+USER_ID_FIELD: user_id
+ITEM_ID_FIELD: item_id
+TIME_FIELD: timestamp           # Without this column, order comes from `position`.
+TITLE_FIELD: title              # The column of the .item file that recommendations show.
+LIST_SUFFIX: _list
+
+# Filters, in the order they apply
+rm_dup_inter: ~                 # first or last: keep one event per user and item.
+val_interval: ~                 # For example {rating: "[3,inf)"} or {brand: [x, y]}.
+load_col: {inter: "*"}          # Naming `item` or `user` here turns on the next filter for that file.
+filter_inter_by_user_or_item: true  # Drop events whose item or user is not in such a file.
+user_inter_num_interval: ~      # "[5,inf)" here and below gives the 5-core.
+item_inter_num_interval: ~
+
+# Training
+MAX_ITEM_LIST_LENGTH: 50        # The most history that a prediction sees.
+epochs: 300
+train_batch_size: 2048          # Targets per step.
+train_mode: auto                # one_pass (causal models only), prefix, or auto for the faster valid one.
+shuffle: true
+learner: adam                   # adam, adamw, sgd, adagrad or rmsprop.
+learning_rate: 0.001
+weight_decay: 0.0
+clip_grad_norm: {max_norm: ~, norm_type: 2}
+eval_step: 1                    # Validate every this many epochs. 0: never, and keep the last weights.
+stopping_step: 10               # Stop after this many validations without a gain. 0: never.
+refit: false                    # Afterwards train again on all events, for serving.
+
+# Evaluation
+eval_args:
+  split: {LS: valid_and_test}   # Leave one out; also valid_only and test_only.
+  group_by: user
+  order: TO                     # Time order: the only one that suits a sequential model.
+  mode: {valid: full, test: full}  # full, uniN or popN. One word sets both.
+mask_seen: false                # true takes a user's earlier items out of the ranking.
+sampler: distinct               # Negatives for uniN and popN: distinct and unseen, or by `recbole` rules.
+eval_seed: 2020                 # Draws the negatives. Apart from `seed`, so all runs share them.
+metrics: [Recall, MRR, NDCG, Hit, Precision]
+topk: [10]
+valid_metric: NDCG@10
+tail_ratio: 0.1                 # For TailPercentage.
+metric_decimal_place: 6
+eval_batch_size: 4096           # The most cases encoded at once. Changes only speed and memory.

@@ -1,0 +1,27 @@
+"""recx: fast, trustworthy sequential recommenders on RecBole.
+
+The names in `__all__` are the public API; see docs/python.md. They load on first use, which keeps
+PyTorch out of `recx --help`.
+"""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "train": "training.api",
+    "resume": "training.api",
+    "load": "serving.recommender",
+    "Recommender": "serving.recommender",
+    "Recommendation": "serving.recommender",
+    "register": "bridge",
+    "Progress": "progress",
+    "RecxError": "errors",
+    "InputError": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,50 @@
+"""Lets a RecBole script use recx's models by name."""
+
+from pathlib import Path
+from typing import Any
+
+from recbole.trainer import Trainer
+
+from recbole_ext import compat, registry
+from recbole_ext.config import recbole_keys
+from recbole_ext.config.settings import model_defaults
+from recbole_ext.training.checkpoint import load_weights, save_weights, snapshot
+
+
+class SafeTrainer(Trainer):
+    """RecBole's trainer, saving weights as safetensors. Current PyTorch refuses its pickled checkpoints."""
+
+    def __init__(self, config: Any, model: Any) -> None:
+        super().__init__(config, model)
+        self.saved_model_file: str = str(Path(self.saved_model_file).with_suffix(".safetensors"))
+
+    def _save_checkpoint(self, epoch: int, verbose: bool = True, **options: Any) -> None:
+        if self.config["single_spec"] or self.config["local_rank"] == 0:
+            save_weights(Path(options.get("saved_model_file", self.saved_model_file)), snapshot(self.model))
+
+    def resume_checkpoint(self, resume_file: Any) -> None:
+        """Loads the weights only. `recx train --resume` is the exact way to resume."""
+        self.logger.warning("Resuming from weights only: the optimiser and the epoch count start afresh.")
+        load_weights(Path(resume_file), self.model)
+
+    def evaluate(
+        self,
+        eval_data: Any,
+        load_best_model: bool = True,
+        model_file: Any = None,
+        show_progress: bool = False,
+    ) -> Any:
+        if eval_data and load_best_model:
+            load_weights(Path(model_file or self.saved_model_file), self.model)
+        return super().evaluate(eval_data, load_best_model=False, show_progress=show_progress)
+
+
+def register() -> None:
+    """Teach RecBole's `Config`, `get_model` and `get_trainer` recx's models, and repair its data loading.
+
+    A name that RecBole has, such as SASRec, goes on meaning RecBole's own class. To get recx's, put
+    `Recx` in front: RecxSASRec.
+    """
+    for entry in registry.MODELS:
+        taken = (recbole_keys.recbole_folder() / "properties" / "model" / f"{entry.name}.yaml").exists()
+        compat.add_model("Recx" * taken + entry.name, entry.load(), SafeTrainer, model_defaults(entry.name))

@@ -1,0 +1,1 @@
+"""Layered YAML settings, validated before any work starts."""

@@ -1,0 +1,58 @@
+"""RecBole's keys that recx does not use, and what to tell someone who sets them."""
+
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from recbole_ext.config import yaml_io
+
+# Models spell the same idea in two ways. Either spelling reaches the one that the model has.
+SYNONYMS = {
+    "n_layers": "num_layers",
+    "num_layers": "n_layers",
+    "dropout_prob": "hidden_dropout_prob",
+    "hidden_dropout_prob": "dropout_prob",
+}
+
+# RecBole 1.x ignores these filters, so going on would train on other data than the user meant.
+OBSOLETE = {
+    "min_user_inter_num": 'user_inter_num_interval: "[5,inf)"',
+    "max_user_inter_num": 'user_inter_num_interval: "[0,100]"',
+    "min_item_inter_num": 'item_inter_num_interval: "[5,inf)"',
+    "max_item_inter_num": 'item_inter_num_interval: "[0,100]"',
+    "lowest_val": 'val_interval: {rating: "[3,inf)"}',
+    "highest_val": 'val_interval: {rating: "(-inf,3]"}',
+    "equal_val": 'val_interval: {rating: "[5,5]"}',
+    "not_equal_val": 'val_interval: {rating: "(-inf,3);(3,inf)"}',
+    "eval_setting": "eval_args: {split: {LS: valid_and_test}, mode: full}",
+}
+
+_NEGATIVES = "loss_type CE needs no negatives, and BPR draws one uniformly"
+_SEVERAL_PROCESSES = "training runs in one process"
+REASONS = {
+    "gpu_id": "choose a GPU with CUDA_VISIBLE_DEVICES",
+    "repeatable": "mask_seen decides whether seen items are ranked",
+    "valid_metric_bigger": "the direction follows from valid_metric",
+    "threshold": "ranking uses no labels; val_interval drops rows by value",
+    "train_neg_sample_args": _NEGATIVES,
+    "neg_sampling": _NEGATIVES,
+    "training_neg_sample_num": _NEGATIVES,
+    **dict.fromkeys(("nproc", "world_size", "local_rank", "ip", "port", "offset"), _SEVERAL_PROCESSES),
+}
+
+
+def recbole_folder() -> Path:
+    """RecBole's installed package, found without importing it."""
+    spec = importlib.util.find_spec("recbole")
+    assert spec and spec.origin
+    return Path(spec.origin).parent
+
+
+@functools.cache
+def all_keys() -> frozenset[str]:
+    """Every key in RecBole's general and model property files."""
+    folder = recbole_folder() / "properties"
+    paths = [folder / "overall.yaml", folder / "dataset" / "sample.yaml", *folder.glob("model/*.yaml")]
+    files: list[dict[str, Any]] = [yaml_io.read_mapping(path) for path in paths]
+    return frozenset(key for file in files for key in file) | frozenset(REASONS)

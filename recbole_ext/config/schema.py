@@ -1,0 +1,150 @@
+"""The type of every setting. Defaults and descriptions are in `properties/`."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+from recbole_ext.config.kinds import (
+    COUNT,
+    INTERVAL,
+    NON_NEGATIVE,
+    POSITIVE,
+    PROBABILITY,
+    SEED,
+    TEXT,
+    choice,
+    integer,
+    number,
+    several,
+)
+
+RANK_METRICS = ("Recall", "MRR", "NDCG", "Hit", "Precision", "MAP", "GAUC")
+# These need each case's top-k list, not only its target's rank.
+LIST_METRICS = ("ItemCoverage", "AveragePopularity", "ShannonEntropy", "GiniIndex", "TailPercentage")
+METRICS = RANK_METRICS + LIST_METRICS
+MAX_K = 10_000
+
+
+def _mode(value: Any) -> str:
+    if not re.fullmatch(r"full|(uni|pop)[1-9]\d{0,3}", mode := str(value).lower()):
+        raise ValueError("should be full, uniN or popN with N below 10,000, such as pop100")
+    return mode
+
+
+def _valid_metric(value: str) -> str:
+    name, _, k = value.lower().partition("@")
+    known = name in [metric.lower() for metric in METRICS]
+    if not known or (k != "" if name == "gauc" else not (k.isdecimal() and 0 < int(k) <= MAX_K)):
+        raise ValueError(
+            f"should be a metric and a cut-off such as NDCG@10; the metrics are {', '.join(METRICS)}"
+        )
+    return value if name == "gauc" else f"{value.partition('@')[0]}@{int(k)}"
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError("should be an encoding such as utf-8, cp1252 or utf-16") from None
+    return name
+
+
+_MODE = Annotated[str, BeforeValidator(_mode)]
+_SEPARATOR = Annotated[TEXT, AfterValidator(lambda text: text.replace("\\t", "\t"))]
+
+# A dict is a group of settings, reached with dotted keys.
+GENERAL: dict[str, Any] = {
+    "model": TEXT,
+    "dataset": TEXT,
+    "seed": SEED,
+    "device": choice("auto", "cpu", "cuda"),
+    "use_gpu": bool,
+    "reproducibility": bool,
+    "show_progress": bool,
+    "checkpoint_dir": TEXT,
+    # Data
+    "data_path": TEXT | None,
+    "encoding": Annotated[TEXT, AfterValidator(_encoding)],
+    "field_separator": _SEPARATOR | None,
+    "seq_separator": _SEPARATOR,
+    "USER_ID_FIELD": TEXT,
+    "ITEM_ID_FIELD": TEXT,
+    "TIME_FIELD": TEXT,
+    "TITLE_FIELD": TEXT,
+    "LIST_SUFFIX": TEXT,
+    "load_col": dict[TEXT, several(TEXT) | None] | None,  # type: ignore[misc]
+    "rm_dup_inter": choice("first", "last") | None,
+    "val_interval": dict[TEXT, TEXT | list[TEXT]] | None,
+    "filter_inter_by_user_or_item": bool,
+    "user_inter_num_interval": INTERVAL,
+    "item_inter_num_interval": INTERVAL,
+    "MAX_ITEM_LIST_LENGTH": integer(1, 100_000),
+    # Training
+    "epochs": COUNT,
+    "train_batch_size": COUNT,
+    "train_mode": choice("auto", "one_pass", "prefix"),
+    "shuffle": bool,
+    "learner": choice("adam", "adamw", "sgd", "adagrad", "rmsprop"),
+    "learning_rate": POSITIVE,
+    "weight_decay": NON_NEGATIVE,
+    "clip_grad_norm": {"max_norm": POSITIVE | None, "norm_type": Annotated[float, AfterValidator(abs)]},
+    "eval_step": integer(0),
+    "stopping_step": integer(0),
+    "refit": bool,
+    # Evaluation
+    "eval_args": {
+        "split": {"LS": choice("valid_and_test", "valid_only", "test_only")},
+        "group_by": choice("user", "none"),
+        "order": choice("TO"),
+        "mode": {"valid": _MODE, "test": _MODE},
+    },
+    "mask_seen": bool,
+    "sampler": choice("distinct", "recbole"),
+    "eval_seed": SEED,
+    "metrics": several(choice(*METRICS)),
+    "topk": several(integer(1, MAX_K)),
+    "valid_metric": Annotated[str, AfterValidator(_valid_metric)],
+    "tail_ratio": POSITIVE,
+    "metric_decimal_place": integer(1, 15),
+    "eval_batch_size": COUNT,
+}
+
+# A model takes those of these that its property file names.
+MODEL: dict[str, Any] = {
+    "hidden_size": COUNT,
+    "inner_size": COUNT,
+    "n_layers": COUNT,
+    "num_layers": COUNT,
+    "n_heads": COUNT,
+    "dropout_prob": PROBABILITY,
+    "hidden_dropout_prob": PROBABILITY,
+    "attn_dropout_prob": PROBABILITY,
+    "hidden_act": choice("gelu", "relu", "swish", "tanh", "sigmoid"),
+    "layer_norm_eps": POSITIVE,
+    "initializer_range": POSITIVE,
+    "loss_type": choice("CE", "BPR"),
+    "d_state": COUNT,
+    "d_conv": COUNT,
+    "expand": COUNT,
+    "mamba_init": choice("recbole", "package"),
+    "position_embedding": bool,
+    "use_mamba": bool,
+    "use_attention": bool,
+    "causal_attention": bool,
+    "output_gate": bool,
+    "similarity": choice("paper", "code", "none"),
+    "similarity_threshold": number(ge=-1, le=1),
+    "similarity_scale": bool,
+    "feed_forward": choice("experts", "dense", "none"),
+    "n_experts": COUNT,
+    "diversity_weight": NON_NEGATIVE,
+}
+
+# These change no weight, so a finished run can be scored again with other values.
+EVALUATION_KEYS = frozenset(
+    {"eval_args.mode", "mask_seen", "sampler", "eval_seed", "metrics", "topk", "tail_ratio"}
+    | {"metric_decimal_place", "eval_batch_size", "device"}
+)
+# These change no epoch that is already trained.
+RESUME_KEYS = frozenset({"epochs", "stopping_step", "refit", "device", "show_progress"})

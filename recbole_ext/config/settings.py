@@ -1,0 +1,149 @@
+"""Settings in layers: overall, the model's, the data set's, then the user's."""
+
+import copy
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from recbole_ext import registry
+from recbole_ext.config import recbole_keys, schema, yaml_io
+from recbole_ext.config.validation import refuse, validate
+from recbole_ext.errors import InputError, suggestion
+from recbole_ext.progress import SILENT, Progress
+
+Settings = dict[str, Any]
+Layer = Mapping[str, Any]
+
+
+def properties_folder() -> Path:
+    return Path(str(resources.files("recbole_ext.properties")))
+
+
+def data_folder(given: str | None) -> Path:
+    return Path(given or os.environ.get("RECX_DATA_PATH") or "dataset_atomic").expanduser().absolute()
+
+
+def model_defaults(name: str) -> Settings:
+    return yaml_io.read_mapping(properties_folder() / "model" / f"{registry.find(name).name}.yaml")
+
+
+def dataset_properties() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((properties_folder() / "dataset").glob("*.yaml"))}
+
+
+def user_layers(files: Iterable[str | Path] = (), assignments: Iterable[str] = ()) -> list[Layer]:
+    """The layers that `--config` and `--set` give, weakest first."""
+    return [
+        *(yaml_io.read_mapping(Path(file)) for file in files),
+        *map(yaml_io.parse_assignment, assignments),
+    ]
+
+
+def resolve(layers: Sequence[Layer], progress: Progress = SILENT, *, needs_model: bool = True) -> Settings:
+    """Validated settings from the defaults and the user's layers, which name the model and data set."""
+    named = {str(key).lower(): value for layer in layers for key, value in layer.items()}
+    for key in ("model", "dataset") if needs_model else ("dataset",):
+        if named.get(key) is None:
+            raise InputError(f"Name a {key} with --{key}, or with `{key}:` in a --config file.")
+    dataset = str(named["dataset"])
+    model = registry.find(str(named["model"])).name if needs_model else None
+
+    settings = {"model": model, "dataset": dataset} | yaml_io.read_mapping(
+        properties_folder() / "overall.yaml"
+    )
+    if model:
+        _merge(settings, _normalised(model_defaults(model)))
+    if path := dataset_properties().get(dataset):
+        _apply(settings, yaml_io.read_mapping(path), SILENT)
+    problems = [problem for layer in layers for problem in _apply(settings, layer, progress)]
+    settings["model"] = model
+    if not model:
+        del settings["model"]
+    settings = validate(settings, problems)
+    return settings | {"data_path": str(data_folder(settings["data_path"]))}
+
+
+def restore(stored: Settings) -> Settings:
+    """A run's stored settings, checked. A setting that is newer than the run gets its default."""
+    model = str(stored.get("model"))
+    settings = yaml_io.read_mapping(properties_folder() / "overall.yaml")
+    _merge(settings, _normalised(model_defaults(model)))
+    _merge(settings, _normalised(stored))
+    return validate(settings, [])
+
+
+def amend(
+    settings: Settings, layers: Sequence[Layer], allowed: Collection[str], progress: Progress
+) -> Settings:
+    """A run's settings with some of the `allowed` keys changed."""
+    amended = copy.deepcopy(settings)
+    amended = validate(amended, [problem for layer in layers for problem in _apply(amended, layer, progress)])
+    amended["model"] = registry.find(amended["model"]).name
+    choices = ", ".join(sorted(allowed))
+    fixed = _changed(settings, amended, {*allowed, "data_path"})
+    refuse([f"{key} is fixed for this run; what can change here is {choices}" for key in fixed])
+    return amended
+
+
+def _changed(old: Settings, new: Settings, ignored: Collection[str], prefix: str = "") -> Iterator[str]:
+    for key, value in new.items():
+        if prefix + key not in ignored and value != old.get(key):
+            if isinstance(value, dict) and isinstance(old.get(key), dict):
+                yield from _changed(old[key], value, ignored, f"{prefix}{key}.")
+            else:
+                yield prefix + key
+
+
+def _apply(settings: Settings, layer: Layer, progress: Progress) -> list[str]:
+    """Merge a layer's known keys into `settings`. Warn of those with no effect; return the wrong ones."""
+    spelling = {key.lower(): key for key in ["model", *settings]}
+    problems, known, unused = [], {}, []
+    for given, value in layer.items():
+        name = str(given).lower()
+        if key := spelling.get(name) or spelling.get(recbole_keys.SYNONYMS.get(name, "")):
+            known[key] = value
+        elif name in recbole_keys.OBSOLETE:
+            problems.append(
+                f"{given} is obsolete in RecBole. Write, for example, {recbole_keys.OBSOLETE[name]}"
+            )
+        elif name in schema.MODEL or name in map(str.lower, recbole_keys.all_keys()):
+            unused.append(
+                f"{given} ({recbole_keys.REASONS[name]})" if name in recbole_keys.REASONS else given
+            )
+        else:
+            hint = suggestion(name, settings) or suggestion(name, recbole_keys.all_keys())
+            problems.append(f"{given} is not a setting.{hint}")
+    if unused:
+        progress.warn(f"These settings have no effect here: {', '.join(unused)}.")
+    _merge(settings, _normalised(known))
+    return problems
+
+
+def _normalised(layer: Layer, kinds: Mapping[str, Any] = schema.GENERAL) -> Settings:
+    """A copy with nested keys in the schema's letter case, and RecBole's short forms written out."""
+    spelling = {key.lower(): key for key in kinds}
+    result: Settings = {}
+    for given, value in layer.items():
+        key = spelling.get(str(given).lower(), given)
+        if value == "None":  # RecBole reads this as Python.
+            value = None
+        if key == "clip_grad_norm" and not isinstance(value, dict):
+            value = {"max_norm": value}
+        if isinstance(kinds.get(key), dict):
+            if key == "mode" and not isinstance(value, dict):
+                value = {"valid": value, "test": value}
+            if isinstance(value, dict):
+                value = _normalised(value, kinds[key])
+        result[key] = copy.deepcopy(value)
+    return result
+
+
+def _merge(base: Settings, layer: Layer) -> None:
+    for key, value in layer.items():
+        # A split is one choice among several, so a new one replaces the old.
+        if isinstance(value, dict) and isinstance(base.get(key), dict) and key != "split":
+            _merge(base[key], value)
+        else:
+            base[key] = value

@@ -1,0 +1,66 @@
+"""Checks merged settings, and reports every problem in one message."""
+
+import functools
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from recbole_ext.config import schema
+from recbole_ext.errors import InputError, quoted, suggestion
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter:
+    return TypeAdapter(kind)
+
+
+def _check(key: str, value: Any, kind: Any, problems: list[str]) -> Any:
+    if not isinstance(kind, dict):
+        try:
+            return _adapter(kind).validate_python(value)
+        except ValidationError as error:
+            reason = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            problems.append(f"{key} is {quoted(value)}: {reason[0].lower()}{reason[1:]}")
+            return value
+    if not isinstance(value, dict):
+        problems.append(f"{key} is {quoted(value)}: should have keys among {', '.join(kind)}")
+        return value
+    for name in value.keys() - kind.keys():
+        hint = suggestion(str(name), kind) or f" It has {', '.join(kind)}."
+        problems.append(f"{key}.{name} is not a setting.{hint}")
+    return {
+        name: _check(f"{key}.{name}", value[name], kind[name], problems) for name in kind if name in value
+    }
+
+
+def _conflicts(settings: dict[str, Any]) -> list[str]:
+    problems = []
+    if settings.get("n_heads") and settings.get("hidden_size", 0) % settings["n_heads"]:
+        problems.append(
+            f"hidden_size {settings['hidden_size']} is not a multiple of n_heads {settings['n_heads']}"
+        )
+    if settings.get("use_mamba") is False and settings.get("use_attention") is False:
+        problems.append("use_mamba and use_attention cannot both be false")
+    if settings["USER_ID_FIELD"].lower() == settings["ITEM_ID_FIELD"].lower():
+        problems.append("USER_ID_FIELD and ITEM_ID_FIELD name the same column")
+    return problems
+
+
+def refuse(problems: list[str]) -> None:
+    if problems:
+        sentences = [problem if problem.endswith((".", "?")) else problem + "." for problem in problems]
+        raise InputError("\n  ".join(["Bad settings:", *sentences]) if len(problems) > 1 else sentences[0])
+
+
+def validate(settings: dict[str, Any], problems: list[str]) -> dict[str, Any]:
+    """The settings in their proper types. Raises if they, or the caller, found any problem."""
+    kinds = schema.GENERAL | schema.MODEL
+    checked = {key: _check(key, value, kinds.get(key, Any), problems) for key, value in settings.items()}
+    refuse(problems or _conflicts(checked))
+
+    # The metric that selects the checkpoint is always computed, whatever `metrics` and `topk` say.
+    name, _, k = checked["valid_metric"].lower().partition("@")
+    selecting = [metric for metric in schema.METRICS if metric.lower() == name]
+    checked["metrics"] = list(dict.fromkeys(checked["metrics"] + selecting))
+    checked["topk"] = sorted({*checked["topk"], *([int(k)] if k else [])})
+    return checked

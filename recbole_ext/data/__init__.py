@@ -1,0 +1,1 @@
+"""From files to ordered, split events and batches."""

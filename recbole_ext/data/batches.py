@@ -1,0 +1,69 @@
+"""Slices of the flat events as batches. No prefix is ever stored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.packing import Batch, Layout, ranges
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Window i feeds events start[i] up to but not including end[i] to the model."""
+
+    start: np.ndarray
+    end: np.ndarray
+    n_targets: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __getitem__(self, index: np.ndarray | slice) -> "Windows":
+        return Windows(self.start[index], self.end[index], self.n_targets[index])
+
+
+def prefixes(data: Dataset, targets: np.ndarray, length: int) -> Windows:
+    """One window per target: the `length` events before it, or fewer."""
+    return Windows(np.maximum(data.first_of(targets), targets - length), targets, np.ones_like(targets))
+
+
+def one_pass_windows(data: Dataset, length: int) -> Windows:
+    """Windows of at most `length` events that together predict every training target exactly once.
+
+    A long history is cut from its end, so its latest targets get the most context.
+    """
+    targets = data.targets(Part.TRAIN)
+    first = data.first_of(targets)
+    latest = targets[np.searchsorted(first, first, side="right") - 1]
+    ends, index, counts = np.unique(
+        latest - (latest - targets) // length * length, return_index=True, return_counts=True
+    )
+    return Windows(np.maximum(first[index], ends - length), ends, counts)
+
+
+def groups(sizes: np.ndarray, budget: int) -> Iterator[slice]:
+    """Consecutive runs whose sizes sum to at most `budget`. One larger than that goes alone."""
+    totals = np.cumsum(sizes)
+    start = 0
+    while start < len(sizes):
+        before = totals[start] - sizes[start]
+        end = max(start + 1, int(np.searchsorted(totals, before + budget, side="right")))
+        yield slice(start, end)
+        start = end
+
+
+def make_batch(data: Dataset, windows: Windows, device: torch.device, *, one_pass: bool = False) -> Batch:
+    """A batch read at each window's end or, in one pass, wherever a training target follows."""
+    layout = Layout(windows.end - windows.start, device)
+    events = ranges(windows.start, layout.lengths)
+    at = np.flatnonzero(data.parts[events + 1] == Part.TRAIN) if one_pass else layout.offsets[1:] - 1
+    return Batch(
+        layout,
+        items=layout.tensor(data.items[events]).long(),
+        at=layout.tensor(at),
+        targets=layout.tensor(data.items[events[at] + 1]).long(),
+        users=layout.tensor(data.owners[data.sequence_of(windows.start)]).long(),
+    )

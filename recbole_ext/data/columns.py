@@ -1,0 +1,68 @@
+"""Columns of text as arrays: ids as indices, times as exact numbers."""
+
+import math
+from collections.abc import Sequence
+from decimal import Decimal, InvalidOperation
+
+import numpy as np
+
+from recbole_ext.data.atomic import Rows
+from recbole_ext.errors import quoted
+
+
+class Vocabulary:
+    """Numbers opaque text ids from 1, in order of first appearance. 0 is padding, and the blank id."""
+
+    def __init__(self) -> None:
+        self._index = {"": 0}
+
+    def encode(self, tokens: Sequence[str]) -> np.ndarray:
+        index = self._index
+        for token in dict.fromkeys(tokens):
+            index.setdefault(token, len(index))
+        return np.fromiter(map(index.__getitem__, tokens), np.int32, len(tokens))
+
+    @property
+    def tokens(self) -> list[str]:
+        return list(self._index)
+
+
+def renumber(indices: np.ndarray, tokens: list[str]) -> tuple[np.ndarray, list[str]]:
+    """Drop the tokens that no longer occur, and keep the order of the rest."""
+    used = np.bincount(indices, minlength=len(tokens)) > 0
+    used[0] = True
+    return (np.cumsum(used, dtype=np.int32) - 1)[indices], [tokens[i] for i in np.flatnonzero(used)]
+
+
+def exact_numbers(rows: Rows, column: str) -> tuple[np.ndarray, np.ndarray]:
+    """Whole parts (int64) and fractions. Nanosecond times do not fit in one float64."""
+    cells = rows.columns[column]
+    fractions = np.zeros(len(cells))
+    try:
+        return np.fromiter(map(int, cells), np.int64, len(cells)), fractions
+    except (ValueError, OverflowError):
+        wholes = np.empty(len(cells), np.int64)
+    for row, cell in enumerate(cells):
+        try:
+            value = Decimal(cell)
+            if not value.is_finite() or value.adjusted() > 18:
+                raise OverflowError
+            wholes[row] = whole = math.floor(value)
+            fractions[row] = value - whole
+        except (InvalidOperation, OverflowError):
+            problem = f"{quoted(cell)} is not a number that fits in 64 bits" if cell else "is empty"
+            raise rows.error(
+                row, f"{column} {problem}. `recx convert table` reads dates and skips bad rows."
+            ) from None
+    return wholes, fractions
+
+
+def floats(rows: Rows, column: str) -> np.ndarray:
+    """An empty cell gives NaN."""
+    values = np.empty(len(rows.lines))
+    for row, cell in enumerate(rows.columns[column]):
+        try:
+            values[row] = float(cell or "nan")
+        except ValueError:
+            raise rows.error(row, f"{column} {quoted(cell)} is not a number.") from None
+    return values

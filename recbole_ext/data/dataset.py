@@ -1,0 +1,99 @@
+"""Ordered, split events, stored once and flat."""
+
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+
+
+class Part(IntEnum):
+    """What an event is for. Any event can be in the history of a later one."""
+
+    CONTEXT = -1  # Only history: never a target, and not counted as training data.
+    TRAIN = 0
+    VALID = 1
+    TEST = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """S sequences of events, end to end. An event is named by its index, and id 0 is padding.
+
+    A user has one sequence, except in pre-split files whose histories do not continue each other.
+    """
+
+    user_tokens: list[str]
+    item_tokens: list[str]
+    titles: list[str]  # By item; '' where there is none.
+    owners: np.ndarray  # (S) each sequence's user, ascending.
+    offsets: np.ndarray  # (S+1) where each sequence starts.
+    items: np.ndarray  # (events)
+    parts: np.ndarray  # (events) values of Part.
+    seconds: np.ndarray | None = None  # (events) float64, where the data has times.
+
+    @property
+    def n_users(self) -> int:
+        """With padding, as RecBole counts."""
+        return len(self.user_tokens)
+
+    @property
+    def n_items(self) -> int:
+        """With padding, as RecBole counts."""
+        return len(self.item_tokens)
+
+    def targets(self, part: Part) -> np.ndarray:
+        """The events of a part that have a history."""
+        mask = self.parts == part
+        mask[self.offsets[:-1]] = False
+        return np.flatnonzero(mask)
+
+    def sequence_of(self, events: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.offsets, events, side="right") - 1
+
+    def first_of(self, events: np.ndarray) -> np.ndarray:
+        """The first event of each event's sequence."""
+        return self.offsets[self.sequence_of(events)]
+
+    def events_of(self, user: int) -> range:
+        """A user's whole history: their last sequence."""
+        sequence = np.searchsorted(self.owners, user, side="right") - 1
+        return range(self.offsets[sequence], self.offsets[sequence + 1])
+
+    @cached_property
+    def train_counts(self) -> np.ndarray:
+        """(items) how often each item occurs in the training events."""
+        return np.bincount(self.items[self.parts == Part.TRAIN], minlength=self.n_items)
+
+    def all_for_training(self) -> "Dataset":
+        return replace(self, parts=np.minimum(self.parts, Part.TRAIN).astype(np.int8))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {
+            name: value
+            for name in self.__dataclass_fields__
+            if isinstance(value := getattr(self, name), np.ndarray)
+        }
+
+    def fingerprint(self) -> str:
+        """Changes with the ids, the order or the split; not with how the files were saved."""
+        digest = hashlib.sha256(json.dumps([self.user_tokens, self.item_tokens]).encode())
+        for array in (self.owners, self.offsets, self.items, self.parts):
+            digest.update(array.astype("<i8"))
+        return digest.hexdigest()
+
+    def counts(self) -> dict[str, int]:
+        train, valid, test = (self.targets(part) for part in (Part.TRAIN, Part.VALID, Part.TEST))
+        users = self.n_users - 1
+        return {
+            "users": users,
+            "items": self.n_items - 1,
+            "interactions": len(self.items),
+            "train_targets": len(train),
+            "valid_cases": len(valid),
+            "test_cases": len(test),
+            "users_without_valid_case": users - len(np.unique(self.owners[self.sequence_of(valid)])),
+            "users_without_test_case": users - len(np.unique(self.owners[self.sequence_of(test)])),
+        }

@@ -1,0 +1,110 @@
+"""Sequences laid end to end with no padding, and the batch that models take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_BUCKET_GROWTH = 1.5  # A bucket's longest sequence is under this many times its shortest,
+_SHORTEST_BUCKET = 4  # except that all sequences up to this length share one.
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """All of range(start, start + length), concatenated."""
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Sequences of similar length, padded on the right."""
+
+    tokens: Tensor  # (b, l) index of each slot's token; padding repeats the sequence's last.
+    real: Tensor  # (b, l) False at padding.
+
+
+class Layout:
+    """Where each of B non-empty sequences lies among T packed tokens."""
+
+    def __init__(self, lengths: Sequence[int] | np.ndarray, device: torch.device | str = "cpu") -> None:
+        self.lengths = np.asarray(lengths, dtype=np.int64)
+        self.offsets = np.concatenate([[0], np.cumsum(self.lengths)])
+        self.device = torch.device(device)
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.as_tensor(array, device=self.device)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """(T) each token's place in its sequence, from 0."""
+        return self.tensor(ranges(np.zeros_like(self.lengths), self.lengths))
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """(T) each token's sequence."""
+        return self.tensor(np.repeat(np.arange(len(self.lengths)), self.lengths))
+
+    @cached_property
+    def last(self) -> Tensor:
+        """(B) each sequence's last token."""
+        return self.tensor(self.offsets[1:] - 1)
+
+    @cached_property
+    def buckets(self) -> list[Bucket]:
+        size = np.ceil(np.log(np.maximum(self.lengths / _SHORTEST_BUCKET, 1)) / np.log(_BUCKET_GROWTH))
+        buckets = []
+        for group in np.unique(size):
+            lengths, starts = self.lengths[size == group, None], self.offsets[:-1][size == group, None]
+            slots = np.arange(lengths.max())
+            tokens = starts + np.minimum(slots, lengths - 1)
+            buckets.append(Bucket(self.tensor(tokens), self.tensor(slots < lengths)))
+        return buckets
+
+    @cached_property
+    def _slot_tokens(self) -> Tensor:
+        return torch.cat([bucket.tokens.flatten() for bucket in self.buckets])
+
+    @cached_property
+    def _token_slots(self) -> Tensor:
+        real = torch.cat([bucket.real.flatten() for bucket in self.buckets]).nonzero().squeeze(1)
+        return torch.empty_like(real).index_copy_(0, self._slot_tokens[real], real)
+
+    def spread(self, x: Tensor) -> list[Tensor]:
+        """(T, ...) to one (b, l, ...) per bucket."""
+        parts = x.index_select(0, self._slot_tokens).split([bucket.tokens.numel() for bucket in self.buckets])
+        return [
+            part.unflatten(0, bucket.tokens.shape) for part, bucket in zip(parts, self.buckets, strict=True)
+        ]
+
+    def collect(self, parts: Sequence[Tensor]) -> Tensor:
+        """The inverse of `spread`."""
+        return torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, self._token_slots)
+
+    def pad(self, x: Tensor, length: int) -> Tensor:
+        """(T, ...) to (B, length, ...), with zeros on the right."""
+        flat = x.new_zeros(len(self.lengths) * length, *x.shape[1:])
+        return flat.index_copy(0, self.rows * length + self.positions, x).unflatten(0, (-1, length))
+
+    def unpad(self, x: Tensor) -> Tensor:
+        """The inverse of `pad`."""
+        return x.flatten(0, 1).index_select(0, self.rows * x.shape[1] + self.positions)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """B histories as T packed tokens, and the M places in them where the next item is predicted."""
+
+    layout: Layout
+    items: Tensor  # (T)
+    at: Tensor  # (M) indices into the tokens.
+    targets: Tensor | None = None  # (M) the item that follows each place, in training.
+    users: Tensor | None = None  # (B) 0 for a user who is not in the vocabulary.
+
+    @classmethod
+    def of_histories(cls, histories: Sequence[Sequence[int]], device: torch.device | str = "cpu") -> "Batch":
+        """A batch that is read at the end of each history."""
+        layout = Layout([len(history) for history in histories], device)
+        items = np.concatenate([np.asarray(history, dtype=np.int64) for history in histories])
+        return cls(layout, layout.tensor(items), layout.last)

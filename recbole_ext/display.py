@@ -1,0 +1,27 @@
+"""Keeps users' text inert in terminals and spreadsheets."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)[=+\-@]")
+
+
+def printable(text: str) -> str:
+    """`text` with control characters other than the line feed spelt out."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    """Rows as CSV. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+
+    def cell(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        return ("'" if _FORMULA.match(value) else "") + printable(value)
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(cell, row) for row in rows)
+    return text.getvalue()

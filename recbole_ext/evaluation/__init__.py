@@ -1,0 +1,1 @@
+"""Protocols, candidates, ranks and RecBole's metrics."""

@@ -1,0 +1,60 @@
+"""A model's scores on one part of the data, each with its protocol."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from recbole_ext.config.schema import LIST_METRICS
+from recbole_ext.config.settings import Settings
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.evaluation.metrics import compute_metrics, list_length
+from recbole_ext.evaluation.protocols import Protocol
+from recbole_ext.evaluation.ranking import rank_cases
+from recbole_ext.models.interface import Model
+from recbole_ext.progress import SILENT, Progress
+
+
+@dataclass(frozen=True)
+class Outcome:
+    protocol: Protocol
+    metrics: dict[str, float]
+    ranks: np.ndarray  # In the order of `Dataset.targets`.
+    short_cases: int  # Cases with fewer distinct negatives to draw than the mode asks for.
+
+    def report(self, settings: Settings) -> dict[str, Any]:
+        short = {"cases_with_fewer_negatives": self.short_cases} if self.short_cases else {}
+        return {"protocol": self.protocol.describe(settings) | short, "test": self.metrics}
+
+
+def evaluate(
+    model: Model,
+    data: Dataset,
+    part: Part,
+    protocols: Sequence[Protocol],
+    settings: Settings,
+    device: torch.device,
+    progress: Progress = SILENT,
+) -> list[Outcome]:
+    """One outcome per protocol. A part with no cases has no metrics."""
+    cases = data.targets(part)
+    if not len(cases):
+        return [Outcome(protocol, {}, cases, 0) for protocol in protocols]
+    model.eval()
+    with torch.no_grad():
+        rankings = rank_cases(model.scorer(), data, cases, protocols, settings, device, list_length(settings))
+    outcomes = []
+    for protocol, ranking in zip(protocols, rankings, strict=True):
+        short = int((ranking.candidates <= protocol.negatives).sum()) if protocol.sampler == "distinct" else 0
+        if short:
+            progress.warn(
+                f"{protocol.name}: {short:,} of {len(cases):,} cases have fewer than {protocol.negatives} unseen "
+                f"items to draw (the least is {ranking.candidates.min() - 1}), and are ranked against those."
+            )
+        if not ranking.top.all():
+            left_out = ", ".join(name for name in settings["metrics"] if name in LIST_METRICS)
+            progress.warn(f"{protocol.name}: some cases have fewer candidates than topk, so no {left_out}.")
+        outcomes.append(Outcome(protocol, compute_metrics(ranking, data, settings), ranking.ranks, short))
+    return outcomes

@@ -1,0 +1,1 @@
+"""One file per model. Shape letters are listed in docs/architecture.md."""

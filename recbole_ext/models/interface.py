@@ -1,0 +1,28 @@
+"""What training, evaluation and serving ask of a model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from recbole_ext.data.packing import Batch
+
+Scorer = Callable[[Batch], Tensor]
+
+
+@dataclass
+class Loss:
+    total: Tensor
+    logs: dict[str, Tensor] = field(default_factory=dict)  # Averaged over the epoch into the run's history.
+
+
+class Model(nn.Module):
+    causal = False  # Does the output at t depend only on items up to t? Then it can train in one pass.
+
+    def batch_loss(self, batch: Batch) -> Loss:
+        """The mean loss over the batch's targets."""
+        raise NotImplementedError
+
+    def scorer(self) -> Scorer:
+        """A function from a batch to a new tensor of scores (M, items), valid until the weights change."""
+        raise NotImplementedError

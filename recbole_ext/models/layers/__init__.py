@@ -1,0 +1,1 @@
+"""Blocks that models share. All work on packed tokens."""

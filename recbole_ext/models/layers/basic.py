@@ -1,0 +1,52 @@
+"""The small parts that every encoder uses."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from recbole_ext.ops.dropout import dropout
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "relu": F.relu,
+    "swish": F.silu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+}
+
+
+class Dropout(nn.Dropout):
+    def forward(self, x: Tensor) -> Tensor:
+        return dropout(x, self.p if self.training else 0.0)
+
+
+class DropNorm(nn.LayerNorm):
+    """LN(residual + Drop(x)): how every sub-layer ends."""
+
+    def __init__(self, width: int, dropout: float, eps: float) -> None:
+        super().__init__(width, eps=eps)
+        self.dropout = Dropout(dropout)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        x = self.dropout(x)
+        return super().forward(x if residual is None else x + residual)
+
+
+class FeedForward(nn.Module):
+    """Two linear maps with an activation between them."""
+
+    def __init__(self, width: int, inner: int, activation: str = "gelu", inner_dropout: float = 0.0) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(width, inner), nn.Linear(inner, width)
+        self.activation = ACTIVATIONS[activation]
+        self.dropout = Dropout(inner_dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(self.dropout(self.activation(self.up(x))))
+
+
+def pick(x: Tensor, at: Tensor | None) -> Tensor:
+    """The rows `at`, or all. A last layer does its position-wise work only where a prediction is read."""
+    return x if at is None else x.index_select(0, at)

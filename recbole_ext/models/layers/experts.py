@@ -1,0 +1,28 @@
+"""A dense mixture of experts: all of them run, weighted by a softmax gate."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class Experts(nn.Module):
+    """The X experts lie side by side in `up` and `down`, so they cost two matrix products in all."""
+
+    def __init__(self, width: int, inner: int, count: int) -> None:
+        super().__init__()
+        self.router = nn.Linear(width, count)
+        self.up = nn.Linear(width, count * inner)
+        self.down = nn.Linear(count * inner, width, bias=False)
+        self.down_bias = nn.Parameter(torch.zeros(count, width))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """(M, D) to the mixture (M, D) and the gates (M, X)."""
+        gates = self.router(x).softmax(-1)
+        hidden = F.gelu(self.up(x)).unflatten(1, (gates.shape[1], -1)) * gates[:, :, None]
+        return self.down(hidden.flatten(1)) + gates @ self.down_bias, gates
+
+
+def diversity_loss(gates: Tensor) -> Tensor:
+    """‖GᵀG/M - I/X‖² for gates G (M, X). Zero only when routing is both balanced and hard."""
+    rows, count = gates.shape
+    return (gates.T @ gates / rows - torch.eye(count, device=gates.device) / count).square().sum()

@@ -1,0 +1,181 @@
+"""A vector of 16 floats for Numba kernels.
+
+LLVM does not vectorise loops that call `exp`, and does not block matrix products into registers, so
+the kernels say what they mean with this type. LLVM lowers it to the host's own instructions: one
+AVX-512 register, two AVX2 registers or four NEON registers.
+
+`load` and `store` take an offset in elements into a C-contiguous float32 array, and check no bounds.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+LOG2_E = np.float32(np.log2(np.e))
+
+_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+_FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
+
+# 2^f = 1 + f·p(f) on [-1/2, 1/2], to a relative error of 3e-7. Lowest power first.
+_EXP2_SERIES = [1.0, 0.69314718, 0.24022349, 0.05550381, 0.0096663685, 0.0013381303]
+# Results stop at 2^-72, far below float32 rounding, so that their products are not slow denormals.
+_EXP2_FLOOR = -72.0
+# Adding this rounds to an integer and leaves that integer, plus the exponent bias, in the low bits.
+_ROUNDER = 1.5 * 2**23 + 127
+
+
+class _Vector(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="RecxVector")
+
+
+vector = _Vector()
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _FLOATS)
+
+
+def workers() -> int:
+    """Give Numba as many threads as PyTorch uses, and return that number."""
+    wanted = torch.get_num_threads()
+    count = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    numba.set_num_threads(count)
+    if torch.get_num_threads() != wanted:  # Numba's first start resizes an OpenMP pool that they share.
+        torch.set_num_threads(wanted)
+    return count
+
+
+def padded(tensor: torch.Tensor, rows: int = 1, columns: int = LANES) -> np.ndarray:
+    """A matrix as a contiguous array, with zeros added up to multiples of `rows` and `columns`."""
+    extra = (0, -tensor.shape[1] % columns, 0, -tensor.shape[0] % rows)
+    tensor = tensor.detach()
+    return (torch.nn.functional.pad(tensor, extra) if any(extra) else tensor).contiguous().numpy()
+
+
+def _constant(value: float) -> Any:
+    return ir.Constant(_FLOATS, [value] * LANES)
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return builder.bitcast(builder.gep(data, [args[1]]), _FLOATS.as_pointer())
+
+
+def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
+    return builder.call(function, [a, b, c])
+
+
+def _maximum(builder: Any, a: Any, b: Any) -> Any:
+    """A NaN in `a` is passed on."""
+    return builder.select(builder.fcmp_ordered("<", a, b), b, a)
+
+
+@intrinsic
+def load(_: Any, array: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, signature, args), align=4)
+
+    return vector(array, types.intp), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, signature, args), align=4)
+
+    return types.void(array, types.intp, vector), emit
+
+
+def _broadcast(builder: Any, scalar: Any) -> Any:
+    first = builder.insert_element(_constant(0.0), scalar, _INT(0))
+    return builder.shuffle_vector(first, first, ir.Constant(_INTS, [0] * LANES))
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    """One number in every lane."""
+    return vector(types.float32), lambda _, builder, __, args: _broadcast(builder, args[0])
+
+
+@intrinsic
+def load_splat(_: Any, array: Any, offset: Any) -> Any:
+    """One element of an array in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.bitcast(_address(context, builder, signature, args), _FLOAT.as_pointer())
+        return _broadcast(builder, builder.load(address))
+
+    return vector(array, types.intp), emit
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a·b + c."""
+    return vector(vector, vector, vector), lambda _, builder, __, args: _fma(builder, *args)
+
+
+@intrinsic
+def maximum(_: Any, a: Any, b: Any) -> Any:
+    return vector(vector, vector), lambda _, builder, __, args: _maximum(builder, *args)
+
+
+@intrinsic
+def total(_: Any, value: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes, width = args[0], LANES
+        while width > 1:
+            width //= 2
+            kind = ir.VectorType(_INT, width)
+            low, high = (ir.Constant(kind, list(range(start, start + width))) for start in (0, width))
+            lanes = builder.fadd(*(builder.shuffle_vector(lanes, lanes, half) for half in (low, high)))
+        return builder.extract_element(lanes, _INT(0))
+
+    return types.float32(vector), emit
+
+
+@intrinsic
+def exp2(_: Any, value: Any) -> Any:
+    """2^x for x below 127. NaN is passed on."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        x = _maximum(builder, args[0], _constant(_EXP2_FLOOR))
+        shifted = builder.fadd(x, _constant(_ROUNDER))
+        fraction = builder.fsub(x, builder.fsub(shifted, _constant(_ROUNDER)))
+        series = _constant(_EXP2_SERIES[-1])
+        for coefficient in reversed(_EXP2_SERIES[:-1]):
+            series = _fma(builder, series, fraction, _constant(coefficient))
+        power = builder.shl(builder.bitcast(shifted, _INTS), ir.Constant(_INTS, [23] * LANES))
+        return builder.fmul(series, builder.bitcast(power, _FLOATS))
+
+    return vector(vector), emit
+
+
+def _define_operator(function: Callable[..., Any], instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, a: Any, b: Any) -> Any:
+        return vector(vector, vector), lambda _, builder, __, args: getattr(builder, instruction)(*args)
+
+    @overload(function)
+    def choose(a, b):  # type: ignore[no-untyped-def]  # Numba compares this signature with the lambda's.
+        return (lambda a, b: apply(a, b)) if a == b == vector else None
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")

@@ -1,0 +1,77 @@
+"""Mean softmax cross-entropy of `hidden @ table.T + bias`, without holding targets x items.
+
+Every form takes hidden (M, D), table (V, D), targets (M) and a constant bias (V), in which -inf takes
+an item out of the softmax. The fast forms compute both gradients along with the loss.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from recbole_ext.ops import softmax_cpu
+from recbole_ext.ops.simd import padded, workers
+
+_TILE_ELEMENTS = 2**26  # Logits held at once on an accelerator: 256 MB.
+
+
+def reference_softmax_loss(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor) -> Tensor:
+    return F.cross_entropy(hidden @ table.T + bias, targets)
+
+
+def softmax_loss(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor) -> Tensor:
+    fused = hidden.device.type == "cpu" and hidden.dtype == table.dtype == torch.float32
+    return _TiledLoss.apply(hidden, table, targets, bias, fused_tiles if fused else torch_tiles)
+
+
+def fused_tiles(
+    hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The summed loss and its gradients for hidden and table, by the CPU kernel."""
+    if targets.min() < 0 or targets.max() >= len(table):  # The kernel checks no bounds.
+        raise IndexError("a target lies outside the item table")
+    rows, items = padded(hidden, softmax_cpu.TILE), padded(table, softmax_cpu.BLOCK)
+    count = min(workers(), len(rows) // softmax_cpu.TILE)
+    bias = F.pad(bias.float(), (0, len(items) - len(bias)), value=-torch.inf)
+    logits = torch.empty(count, len(items), softmax_cpu.TILE)
+    losses, dhidden, dtable = (
+        torch.empty(len(targets)),
+        torch.zeros(rows.shape),
+        torch.zeros(count, *items.shape),
+    )
+    arrays = (x.contiguous().numpy() for x in (bias, targets, logits, losses, dhidden, dtable))
+    softmax_cpu.cross_entropy(rows, items, *arrays)
+    width = table.shape[1]
+    return losses.sum(), dhidden[: len(hidden), :width], dtable.sum(0)[: len(table), :width]
+
+
+def torch_tiles(
+    hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same as `fused_tiles`, in PyTorch calls, for any device."""
+    loss, dhidden, dtable = hidden.new_zeros(()), torch.empty_like(hidden), torch.zeros_like(table)
+    size = max(1, _TILE_ELEMENTS // len(table))
+    for rows, wanted, drows in zip(hidden.split(size), targets.split(size), dhidden.split(size), strict=True):
+        log_p = torch.addmm(bias.to(rows.dtype), rows, table.T).log_softmax(1)
+        at_target = log_p.gather(1, wanted[:, None])
+        loss -= at_target.sum()
+        dlogits = log_p.exp_().scatter_(1, wanted[:, None], at_target.expm1())
+        torch.mm(dlogits, table, out=drows)
+        dtable.addmm_(dlogits.T, rows)
+    return loss, dhidden, dtable
+
+
+class _TiledLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, tiles: Any) -> Tensor:
+        loss, dhidden, dtable = tiles(hidden, table, targets, bias)
+        ctx.save_for_backward(dhidden, dtable)
+        return loss / len(targets)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        dhidden, dtable = ctx.saved_tensors
+        scale = upstream / len(dhidden)
+        return dhidden * scale, dtable * scale, None, None, None

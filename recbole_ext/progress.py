@@ -1,0 +1,22 @@
+"""How the library reports what it is doing. It never prints."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Progress:
+    """Ignores every report. Subclass it to show them."""
+
+    def note(self, text: str) -> None:
+        """A step is done."""
+
+    def warn(self, text: str) -> None:
+        """Work goes on, but not quite as the user may expect."""
+
+    @contextmanager
+    def task(self, title: str, total: float | None) -> Iterator[Callable[[float], None]]:
+        """Long work. Yields a function that takes the amount done since its last call."""
+        yield lambda amount: None
+
+
+SILENT = Progress()

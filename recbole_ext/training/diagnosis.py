@@ -1,0 +1,48 @@
+"""What `recx doctor` reports."""
+
+import platform
+from typing import Any
+
+import numba
+import torch
+
+from recbole_ext import machine
+from recbole_ext.config.settings import data_folder
+from recbole_ext.data.packing import Layout
+from recbole_ext.ops.scan import reference_scan, scan_name, selective_scan
+from recbole_ext.ops.softmax import reference_softmax_loss, softmax_loss
+
+
+def _agree(fast: Any, reference: Any, inputs: list[torch.Tensor], *constants: Any) -> bool:
+    results = []
+    for form in (fast, reference):
+        value = form(*(x.requires_grad_() for x in inputs), *constants)
+        results.append([value, *torch.autograd.grad(value.square().sum(), inputs)])
+    return all(torch.allclose(a, b, rtol=1e-3, atol=1e-4) for a, b in zip(*results, strict=True))
+
+
+def diagnose() -> dict[str, Any]:
+    """Versions, hardware, and whether the kernels compiled for this processor match their references."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> torch.Tensor:
+        return torch.rand(shape, generator=generator)
+
+    scan_inputs = [draw(9, 20), draw(9, 20), -draw(20, 4), draw(9, 4), draw(9, 4)]
+    loss_inputs = [draw(9, 20), draw(50, 20)]
+    checks = {
+        "scan": _agree(selective_scan, reference_scan, scan_inputs, Layout([4, 5])),
+        "softmax_loss": _agree(softmax_loss, reference_softmax_loss, loss_inputs, torch.arange(9), draw(50)),
+    }
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    return {
+        "versions": machine.versions(),
+        "platform": platform.platform(),
+        "threads": torch.get_num_threads(),
+        "numba_threading": numba.threading_layer(),
+        "memory_gb": machine.memory_gb(),
+        "gpus": gpus,
+        "scan": scan_name(torch.device("cuda" if gpus else "cpu")),
+        "data_path": str(data_folder(None)),
+        "checks": checks,
+    }

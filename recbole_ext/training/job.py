@@ -1,0 +1,77 @@
+"""Takes a run from wherever it stands to its result. A new run and a resumed one are the same here."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.data.dataset import Part
+from recbole_ext.data.loading import load_dataset
+from recbole_ext.evaluation.evaluate import evaluate
+from recbole_ext.evaluation.protocols import table_protocols
+from recbole_ext.files import write_atomically, write_json
+from recbole_ext.models.build import choose_device
+from recbole_ext.progress import Progress
+from recbole_ext.training.checkpoint import save_weights
+from recbole_ext.training.loop import Trainer
+from recbole_ext.training.results import ranks_csv, summary
+from recbole_ext.training.run import Run, reading
+
+
+@contextmanager
+def _repeatable(threads: int, deterministic: bool) -> Iterator[None]:
+    """Sums are split by thread, so a resumed run rounds the same only with as many threads as before."""
+    previous = torch.get_num_threads(), torch.get_deterministic_debug_mode()
+    options: Any = torch.utils.deterministic
+    filled, options.fill_uninitialized_memory = options.fill_uninitialized_memory, False
+    torch.set_num_threads(threads)
+    if deterministic:
+        torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous[0])
+        torch.set_deterministic_debug_mode(previous[1])
+        options.fill_uninitialized_memory = filled
+
+
+def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]:
+    device = choose_device(settings)
+    stored = run.manifest_file.exists()
+    data = run.data() if stored else load_dataset(settings, progress)
+    trainer = Trainer(settings, data, device, progress)
+    if not stored:
+        run.save_data(data, torch.get_num_threads())
+    with reading(run.manifest_file):
+        threads = max(1, int(run.manifest()["threads"]))
+    counts = data.counts()
+    progress.note(
+        "{users:,} users, {items:,} items, {interactions:,} interactions: {train_targets:,} training targets, "
+        "{valid_cases:,} validation cases, {test_cases:,} test cases.".format(**counts)
+    )
+    if counts["users_without_valid_case"] or counts["users_without_test_case"]:
+        progress.note(
+            "{users_without_valid_case:,} users have no validation case, and {users_without_test_case:,} "
+            "no test case.".format(**counts)
+        )
+    if not trainer.validates:
+        progress.warn("Nothing is validated, so training runs for all epochs and keeps the last weights.")
+
+    with _repeatable(threads, settings["reproducibility"] and device.type == "cpu"):
+        state = trainer.fit(run.last_file, run.best_file)
+        save_weights(run.best_file, state.best_weights)  # A crash may have come between the two files.
+        outcomes = evaluate(
+            trainer.model, data, Part.TEST, table_protocols(settings), settings, device, progress
+        )
+        write_atomically(run.ranks_file, ranks_csv(data, outcomes))
+        if settings["refit"]:
+            progress.note(f"Training again on all events, for {state.best_epoch} epochs.")
+            again = Trainer(
+                settings | {"epochs": state.best_epoch}, data.all_for_training(), device, progress
+            )
+            save_weights(run.refit_file, again.fit(run.refit_last_file).best_weights)
+        result = summary(trainer, state, outcomes)
+    write_json(run.result_file, result)
+    return result

@@ -1,0 +1,138 @@
+"""The one training loop."""
+
+import math
+import random
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.data.batches import groups, make_batch, one_pass_windows, prefixes
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.errors import InputError, RecxError
+from recbole_ext.evaluation.evaluate import evaluate
+from recbole_ext.evaluation.metrics import smaller_is_better
+from recbole_ext.evaluation.protocols import Protocol
+from recbole_ext.models.build import build_model
+from recbole_ext.progress import SILENT, Progress
+from recbole_ext.training.checkpoint import State, load_state, save_state, save_weights, snapshot
+from recbole_ext.training.optimizers import build_optimizer
+
+
+def seed_epoch(seed: int, epoch: int) -> np.random.Generator:
+    """Seed every generator that a model might use. Epoch 0 is the model's construction."""
+    derived = int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0])
+    random.seed(derived)
+    np.random.seed(derived)
+    torch.manual_seed(derived)
+    return np.random.default_rng(derived)
+
+
+class Trainer:
+    def __init__(
+        self, settings: Settings, data: Dataset, device: torch.device, progress: Progress = SILENT
+    ) -> None:
+        self.settings, self.data, self.device, self.progress = settings, data, device, progress
+        targets = data.targets(Part.TRAIN)
+        if not len(targets):
+            raise InputError(
+                f"{settings['dataset']} has nothing to train on: no user has two training events."
+            )
+        seed_epoch(settings["seed"], 0)
+        self.model = build_model(settings, data, device)
+        self.optimizer = build_optimizer(self.model, settings)
+        if settings["train_mode"] == "one_pass" and not self.model.causal:
+            raise InputError(
+                f"With these settings {settings['model']} reads later items, so one pass would show it its "
+                "targets. Use train_mode prefix or auto."
+            )
+        self.one_pass = self.model.causal and settings["train_mode"] != "prefix"
+        length = settings["MAX_ITEM_LIST_LENGTH"]
+        self.windows = one_pass_windows(data, length) if self.one_pass else prefixes(data, targets, length)
+        self.validates = settings["eval_step"] > 0 and len(data.targets(Part.VALID)) > 0
+        self.metric = settings["valid_metric"].lower()
+
+    def fit(self, last_file: Path, best_file: Path | None = None) -> State:
+        """Train, or go on from `last_file`. The model ends with the best weights."""
+        state = load_state(last_file, self.model, self.optimizer) if last_file.exists() else State()
+        while not self._is_done(state):
+            epoch = len(state.history) + 1
+            entry = self.train_epoch(epoch)
+            step = min(self.settings["eval_step"], self.settings["epochs"])
+            entry["valid"] = self.validate() if self.validates and epoch % step == 0 else {}
+            improved = not self.validates or self._is_best(entry["valid"], state)
+            state.history.append(entry)
+            if improved:
+                state.best_epoch, state.best_weights = epoch, snapshot(self.model)
+            save_state(last_file, self.model, self.optimizer, state)
+            if improved and best_file:
+                save_weights(best_file, state.best_weights)
+            score = f", valid {self.metric} {entry['valid'][self.metric]:.4f}" if entry["valid"] else ""
+            best = " (best)" if improved and score else ""
+            self.progress.note(
+                f"Epoch {epoch}: loss {entry['loss']:.4f}, {entry['train_seconds']:.1f} s{score}{best}"
+            )
+        self.model.load_state_dict(state.best_weights)
+        return state
+
+    def _is_done(self, state: State) -> bool:
+        without_gain = sum(bool(entry["valid"]) for entry in state.history[state.best_epoch :])
+        return (
+            len(state.history) >= self.settings["epochs"]
+            or 0 < self.settings["stopping_step"] <= without_gain
+        )
+
+    def _is_best(self, valid: dict[str, float], state: State) -> bool:
+        if not valid or not state.best_epoch:
+            return bool(valid)
+        gain = valid[self.metric] - state.history[state.best_epoch - 1]["valid"][self.metric]
+        return gain < 0 if smaller_is_better(self.metric) else gain > 0
+
+    def validate(self) -> dict[str, float]:
+        protocols = [Protocol.of(self.settings, "valid")]
+        metrics = evaluate(self.model, self.data, Part.VALID, protocols, self.settings, self.device)[
+            0
+        ].metrics
+        if self.metric not in metrics:
+            raise InputError(f"There are too few candidates for valid_metric {self.metric}. Choose another.")
+        return metrics
+
+    def train_epoch(self, epoch: int) -> dict[str, Any]:
+        """One pass over every training target. Returns the epoch's entry in the history."""
+        started = time.perf_counter()
+        generator = seed_epoch(self.settings["seed"], epoch)
+        windows = (
+            self.windows[generator.permutation(len(self.windows))]
+            if self.settings["shuffle"]
+            else self.windows
+        )
+        total, clip = int(windows.n_targets.sum()), self.settings["clip_grad_norm"]
+        sums: dict[str, Any] = defaultdict(float)
+        self.model.train()
+        with self.progress.task(f"Epoch {epoch} of at most {self.settings['epochs']}", total) as advance:
+            for group in groups(windows.n_targets, self.settings["train_batch_size"]):
+                batch = make_batch(self.data, windows[group], self.device, one_pass=self.one_pass)
+                self.optimizer.zero_grad()
+                loss = self.model.batch_loss(batch)
+                self._check(math.isfinite(loss.total.item()), "The loss", epoch)
+                loss.total.backward()
+                if clip["max_norm"]:
+                    torch.nn.utils.clip_grad_norm_(self.model.parameters(), **clip)
+                self.optimizer.step()
+                for name, value in {"loss": loss.total, **loss.logs}.items():
+                    sums[name] += value.detach().double() * len(batch.at)
+                advance(len(batch.at))
+        self._check(all(weight.isfinite().all() for weight in self.model.parameters()), "A weight", epoch)
+        means = {name: (value / total).tolist() for name, value in sums.items()}
+        return {"step": epoch, **means, "train_seconds": round(time.perf_counter() - started, 4)}
+
+    def _check(self, finite: bool, what: str, epoch: int) -> None:
+        if not finite:
+            kept = f"The checkpoint of epoch {epoch - 1} is kept. " if epoch > 1 else ""
+            raise RecxError(
+                f"{what} became NaN or infinite in epoch {epoch}. {kept}Try a lower learning_rate, or clip_grad_norm."
+            )

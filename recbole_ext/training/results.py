@@ -1,0 +1,52 @@
+"""result.json and ranks.csv."""
+
+from typing import Any
+
+import torch
+
+from recbole_ext import machine
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.display import csv_text
+from recbole_ext.evaluation.evaluate import Outcome
+from recbole_ext.evaluation.protocols import Protocol
+from recbole_ext.ops.scan import scan_name
+from recbole_ext.training.checkpoint import State
+from recbole_ext.training.loop import Trainer
+from recbole_ext.training.run import FORMAT
+
+
+def ranks_csv(data: Dataset, outcomes: list[Outcome]) -> str:
+    """One row per test case, with its rank under each protocol."""
+    cases = data.targets(Part.TEST)
+    columns = {
+        "user": [data.user_tokens[user] for user in data.owners[data.sequence_of(cases)]],
+        "item": [data.item_tokens[item] for item in data.items[cases]],
+        "history_length": (cases - data.first_of(cases)).tolist(),
+    } | {outcome.protocol.name: outcome.ranks.tolist() for outcome in outcomes}
+    return csv_text([list(columns), *zip(*columns.values(), strict=True)])
+
+
+def summary(trainer: Trainer, state: State, outcomes: list[Outcome]) -> dict[str, Any]:
+    settings = trainer.settings
+    reports = [outcome.report(settings) for outcome in outcomes]
+    return {
+        "format": FORMAT,
+        "model": settings["model"],
+        "dataset": settings["dataset"],
+        "seed": settings["seed"],
+        **reports[0],
+        "valid_protocol": Protocol.of(settings, "valid").describe(settings),
+        "valid": state.history[state.best_epoch - 1]["valid"],
+        "protocols": reports,
+        "counts": trainer.data.counts(),
+        "data_fingerprint": trainer.data.fingerprint(),
+        "best_step": state.best_epoch,
+        "refit": settings["refit"],
+        "train_mode": "one_pass" if trainer.one_pass else "prefix",
+        "parameters": sum(weight.numel() for weight in trainer.model.parameters()),
+        "device": trainer.device.type,
+        "threads": torch.get_num_threads(),
+        "scan": scan_name(trainer.device),
+        "history": state.history,
+        "peak_memory_mb": machine.peak_memory_mb(),
+    }
