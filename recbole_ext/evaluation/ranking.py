@@ -15,6 +15,7 @@ from recbole_ext.errors import RecxError
 from recbole_ext.evaluation.candidates import Candidates
 from recbole_ext.evaluation.protocols import Protocol
 from recbole_ext.models.interface import Scorer
+from recbole_ext.ops.scores import count_at_least
 
 _TILE_SCORES = 2**22  # Scores held at once, unless that is fewer than _TILE_ROWS rows.
 _TILE_ROWS = 64
@@ -41,7 +42,7 @@ def checked_scores(scorer: Scorer, batch: Batch) -> Tensor:
     """(M, items) scores, with -inf for padding."""
     scores = scorer(batch).float()
     scores[:, 0] = -torch.inf
-    if scores.amax().isnan():
+    if scores.amax(1).isnan().any():
         raise RecxError("The model's scores hold NaN, so they cannot be ranked. Try a lower learning_rate.")
     return scores
 
@@ -72,7 +73,7 @@ def _rank_tile(
         if k:
             scores = torch.full_like(scores, -torch.inf).scatter_(1, items, scores.gather(1, items))
     else:
-        ranks = (scores[:, 1:] >= own).sum(1, dtype=torch.int32).long()
+        ranks = count_at_least(scores[:, 1:], own)
         sizes = torch.full_like(ranks, scores.shape[1] - 1)
         if protocol.mask_seen:
             ranks.index_add_(0, rows, (scores[rows, seen] >= own[rows, 0]).long(), alpha=-1)

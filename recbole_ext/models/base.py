@@ -11,6 +11,7 @@ from recbole_ext.config.settings import Settings
 from recbole_ext.data.packing import Batch, Layout
 from recbole_ext.models.interface import Loss, Model, Scorer
 from recbole_ext.models.layers.mamba import Mamba
+from recbole_ext.ops.scores import table_product
 from recbole_ext.ops.softmax import softmax_loss
 
 
@@ -64,8 +65,8 @@ class PackedRecommender(SequentialRecommender, Model):
         return Loss(self.prediction_loss(self.encode(batch), batch.targets))
 
     def scorer(self) -> Scorer:
-        table = self.item_vectors()
-        return lambda batch: self.encode(batch) @ table.T
+        against_items = table_product(self.item_vectors().detach())
+        return lambda batch: against_items(self.encode(batch).detach())
 
     # RecBole's interface, on its right-padded prefixes.
 
@@ -82,4 +83,4 @@ class PackedRecommender(SequentialRecommender, Model):
         return (self.encode(self.pack(interaction)) * self.item_vectors()[interaction[self.ITEM_ID]]).sum(-1)
 
     def full_sort_predict(self, interaction: Any) -> Tensor:
-        return self.scorer()(self.pack(interaction))
+        return self.encode(self.pack(interaction)) @ self.item_vectors().T

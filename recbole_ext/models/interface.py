@@ -24,5 +24,8 @@ class Model(nn.Module):
         raise NotImplementedError
 
     def scorer(self) -> Scorer:
-        """A function from a batch to a new tensor of scores (M, items), valid until the weights change."""
+        """A function from a batch to a new tensor of scores (M, items), without gradients.
+
+        It is valid until the weights change.
+        """
         raise NotImplementedError

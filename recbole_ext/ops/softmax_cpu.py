@@ -9,50 +9,11 @@ import numpy as np
 from numba import njit, prange
 from numpy import ndarray
 
-from recbole_ext.ops.simd import LANES, LOG2_E, exp2, fma, load, load_splat, maximum, splat, store
+from recbole_ext.ops.matmul_cpu import multiply
+from recbole_ext.ops.simd import LANES, LOG2_E, exp2, load, load_splat, maximum, splat, store
 
-TILE = 96  # Targets per tile: a multiple of LANES and of the 6 rows that `_multiply` takes at once.
+TILE = 96  # Targets per tile: a multiple of LANES and of the 6 rows that `multiply` takes at once.
 BLOCK = 48  # Items per block: a multiple of 6.
-
-
-@njit(cache=True)
-def _multiply(
-    a: ndarray,
-    a_start: int,
-    a_row: int,
-    a_step: int,
-    b: ndarray,
-    b_start: int,
-    c: ndarray,
-    c_start: int,
-    rows: int,
-    columns: int,
-    depth: int,
-) -> None:
-    """c (rows, columns) += a (rows, depth) @ b (depth, columns), where `a` has strides (a_row, a_step).
-
-    Six rows of 16 columns are 12 AVX2 registers, which leaves 4 for the operands.
-    """
-    for j in range(0, columns, LANES):
-        for i in range(0, rows, 6):
-            at = c_start + i * columns + j
-            c0, c1, c2 = load(c, at), load(c, at + columns), load(c, at + 2 * columns)
-            c3, c4, c5 = load(c, at + 3 * columns), load(c, at + 4 * columns), load(c, at + 5 * columns)
-            for k in range(depth):
-                right = load(b, b_start + k * columns + j)
-                left = a_start + i * a_row + k * a_step
-                c0 = fma(load_splat(a, left), right, c0)
-                c1 = fma(load_splat(a, left + a_row), right, c1)
-                c2 = fma(load_splat(a, left + 2 * a_row), right, c2)
-                c3 = fma(load_splat(a, left + 3 * a_row), right, c3)
-                c4 = fma(load_splat(a, left + 4 * a_row), right, c4)
-                c5 = fma(load_splat(a, left + 5 * a_row), right, c5)
-            store(c, at, c0)
-            store(c, at + columns, c1)
-            store(c, at + 2 * columns, c2)
-            store(c, at + 3 * columns, c3)
-            store(c, at + 4 * columns, c4)
-            store(c, at + 5 * columns, c5)
 
 
 @njit(cache=True)
@@ -77,7 +38,9 @@ def _tile(
         for n in range(block, block + BLOCK):
             for r in range(0, TILE, LANES):
                 store(logits, n * TILE + r, load_splat(bias, n))
-        _multiply(table, block * width, width, 1, transposed, 0, logits, block * TILE, BLOCK, TILE, width)
+        multiply(
+            table, block * width, width, 1, transposed, 0, logits, block * TILE, TILE, BLOCK, TILE, width
+        )
         for n in range(block, block + BLOCK):
             for r in range(0, TILE, LANES):
                 store(peak, r, maximum(load(peak, r), load(logits, n * TILE + r)))
@@ -102,8 +65,8 @@ def _tile(
         for d in range(width):
             scaled[r, d] = hidden[r, d] / sums[r]
     for block in range(0, items, BLOCK):
-        _multiply(logits, block * TILE, 1, TILE, table, block * width, dhidden, 0, TILE, width, BLOCK)
-        _multiply(logits, block * TILE, TILE, 1, scaled, 0, dtable, block * width, BLOCK, width, TILE)
+        multiply(logits, block * TILE, 1, TILE, table, block * width, dhidden, 0, width, TILE, width, BLOCK)
+        multiply(logits, block * TILE, TILE, 1, scaled, 0, dtable, block * width, width, BLOCK, width, TILE)
     for r in range(len(targets)):
         for d in range(width):
             dhidden[r, d] /= sums[r]
