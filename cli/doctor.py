@@ -19,11 +19,7 @@ def doctor(as_json: bool) -> None:
     else:
         facts = {name: value for name, value in report.items() if not isinstance(value, dict)}
         facts |= {"gpus": ", ".join(report["gpus"]) or "none", "memory_gb": str(report["memory_gb"])}
-        verdicts = {
-            f"{name} kernel": "matches its reference" if ok else "WRONG" for name, ok in checks.items()
-        }
+        verdicts = {f"{name} kernel": "matches its reference" if ok else "WRONG" for name, ok in checks.items()}
         print_table(["Item", "Found"], (report["versions"] | facts | verdicts).items())
     if not all(checks.values()):
-        raise RecxError(
-            "A compiled kernel disagrees with its reference. Do not trust results from this machine."
-        )
+        raise RecxError("A compiled kernel disagrees with its reference. Do not trust results from this machine.")

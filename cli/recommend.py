@@ -23,9 +23,7 @@ _TABLE_ROWS = 1000  # A long list is aligned a page at a time, so that it stream
 @click.option("--all-users", is_flag=True)
 @click.option("-k", type=click.IntRange(min=1), default=10, show_default=True, help="Items per list.")
 @click.option("--keep-seen", is_flag=True, help="Let the history's own items be recommended.")
-@click.option(
-    "--format", "form", type=click.Choice(["table", "csv", "jsonl"], case_sensitive=False), default="table"
-)
+@click.option("--format", "form", type=click.Choice(["table", "csv", "jsonl"], case_sensitive=False), default="table")
 @options.device
 @options.as_json
 def recommend(

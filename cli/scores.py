@@ -18,8 +18,5 @@ def print_scores(reports: list[dict[str, Any]]) -> None:
     if not names:
         print_line("There are no test cases.")
         return
-    rows = [
-        [describe(report["protocol"]), *(report["test"].get(name, "-") for name in names)]
-        for report in reports
-    ]
+    rows = [[describe(report["protocol"]), *(report["test"].get(name, "-") for name in names)] for report in reports]
     print_table([f"Test ({reports[0]['protocol']['split']})", *names], rows)

@@ -18,9 +18,7 @@ from .terminal import TerminalProgress, print_json, print_line
 @click.option("--output", metavar="RUN", help="A new folder for the run.  [default: one under ./runs]")
 @options.data_path
 @options.device
-@click.option(
-    "--refit", is_flag=True, default=None, help="Afterwards train again on all events, for serving."
-)
+@click.option("--refit", is_flag=True, default=None, help="Afterwards train again on all events, for serving.")
 @click.option("--resume", metavar="RUN", type=click.Path(path_type=Path), help="Finish an interrupted run.")
 @click.option("--dry-run", is_flag=True, help="Print the resolved settings and stop.")
 @options.as_json
@@ -45,9 +43,7 @@ def train(
     progress = TerminalProgress()
     layers = [*user_layers(files, assignments), options.given(**flags)]
     settings = (
-        amend(Run.open(resume).settings(), layers, RESUME_KEYS, progress)
-        if resume
-        else resolve(layers, progress)
+        amend(Run.open(resume).settings(), layers, RESUME_KEYS, progress) if resume else resolve(layers, progress)
     )
     if dry_run:
         print_json(settings) if as_json else print_line(yaml_io.dump(settings).rstrip())

@@ -15,7 +15,8 @@ from recbole_ext.errors import RecxError
 
 
 def cache_folder() -> Path:
-    return platformdirs.user_cache_path("recx")
+    """RECX_HOME, else the user's cache folder. Everything in it can be made again."""
+    return Path(os.environ.get("RECX_HOME") or platformdirs.user_cache_path("recx"))
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

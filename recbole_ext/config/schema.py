@@ -36,9 +36,7 @@ def _valid_metric(value: str) -> str:
     name, _, k = value.lower().partition("@")
     known = name in [metric.lower() for metric in METRICS]
     if not known or (k != "" if name == "gauc" else not (k.isdecimal() and 0 < int(k) <= MAX_K)):
-        raise ValueError(
-            f"should be a metric and a cut-off such as NDCG@10; the metrics are {', '.join(METRICS)}"
-        )
+        raise ValueError(f"should be a metric and a cut-off such as NDCG@10; the metrics are {', '.join(METRICS)}")
     return value if name == "gauc" else f"{value.partition('@')[0]}@{int(k)}"
 
 

@@ -50,9 +50,7 @@ def resolve(layers: Sequence[Layer], progress: Progress = SILENT, *, needs_model
     dataset = str(named["dataset"])
     model = registry.find(str(named["model"])).name if needs_model else None
 
-    settings = {"model": model, "dataset": dataset} | yaml_io.read_mapping(
-        properties_folder() / "overall.yaml"
-    )
+    settings = {"model": model, "dataset": dataset} | yaml_io.read_mapping(properties_folder() / "overall.yaml")
     if model:
         _merge(settings, _normalised(model_defaults(model)))
     if path := dataset_properties().get(dataset):
@@ -74,9 +72,7 @@ def restore(stored: Settings) -> Settings:
     return validate(settings, [])
 
 
-def amend(
-    settings: Settings, layers: Sequence[Layer], allowed: Collection[str], progress: Progress
-) -> Settings:
+def amend(settings: Settings, layers: Sequence[Layer], allowed: Collection[str], progress: Progress) -> Settings:
     """A run's settings with some of the `allowed` keys changed."""
     amended = copy.deepcopy(settings)
     amended = validate(amended, [problem for layer in layers for problem in _apply(amended, layer, progress)])
@@ -105,13 +101,9 @@ def _apply(settings: Settings, layer: Layer, progress: Progress) -> list[str]:
         if key := spelling.get(name) or spelling.get(recbole_keys.SYNONYMS.get(name, "")):
             known[key] = value
         elif name in recbole_keys.OBSOLETE:
-            problems.append(
-                f"{given} is obsolete in RecBole. Write, for example, {recbole_keys.OBSOLETE[name]}"
-            )
+            problems.append(f"{given} is obsolete in RecBole. Write, for example, {recbole_keys.OBSOLETE[name]}")
         elif name in schema.MODEL or name in map(str.lower, recbole_keys.all_keys()):
-            unused.append(
-                f"{given} ({recbole_keys.REASONS[name]})" if name in recbole_keys.REASONS else given
-            )
+            unused.append(f"{given} ({recbole_keys.REASONS[name]})" if name in recbole_keys.REASONS else given)
         else:
             hint = suggestion(name, settings) or suggestion(name, recbole_keys.all_keys())
             problems.append(f"{given} is not a setting.{hint}")

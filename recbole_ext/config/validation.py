@@ -28,17 +28,13 @@ def _check(key: str, value: Any, kind: Any, problems: list[str]) -> Any:
     for name in value.keys() - kind.keys():
         hint = suggestion(str(name), kind) or f" It has {', '.join(kind)}."
         problems.append(f"{key}.{name} is not a setting.{hint}")
-    return {
-        name: _check(f"{key}.{name}", value[name], kind[name], problems) for name in kind if name in value
-    }
+    return {name: _check(f"{key}.{name}", value[name], kind[name], problems) for name in kind if name in value}
 
 
 def _conflicts(settings: dict[str, Any]) -> list[str]:
     problems = []
     if settings.get("n_heads") and settings.get("hidden_size", 0) % settings["n_heads"]:
-        problems.append(
-            f"hidden_size {settings['hidden_size']} is not a multiple of n_heads {settings['n_heads']}"
-        )
+        problems.append(f"hidden_size {settings['hidden_size']} is not a multiple of n_heads {settings['n_heads']}")
     if settings.get("use_mamba") is False and settings.get("use_attention") is False:
         problems.append("use_mamba and use_attention cannot both be false")
     if settings["USER_ID_FIELD"].lower() == settings["ITEM_ID_FIELD"].lower():

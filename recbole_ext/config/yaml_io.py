@@ -25,7 +25,7 @@ for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver(
         "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
     )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
 
 def _check_size(root: yaml.Node, source: str) -> None:
@@ -59,9 +59,7 @@ def parse(text: str | bytes, source: str) -> Any:
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
         raise InputError(f"{source}{line} is not valid YAML: {error.problem}.") from error
     except yaml.reader.ReaderError as error:
-        raise InputError(
-            f"{source} is not UTF-8 text (at byte {error.position}). Save it as UTF-8."
-        ) from error
+        raise InputError(f"{source} is not UTF-8 text (at byte {error.position}). Save it as UTF-8.") from error
     except ValueError as error:
         raise InputError(f"{source} is not valid YAML: {error}.") from error
 
@@ -87,7 +85,7 @@ def parse_assignment(assignment: str) -> dict[str, Any]:
         raise InputError(f"--set takes KEY=VALUE, not {quoted(assignment)}.")
     # An interval such as [5,inf) is not valid YAML, and quoting it twice for the shell is a nuisance.
     is_interval = "interval" in key and text.startswith(("[", "(")) and (";" in text or text.endswith(")"))
-    value = text if is_interval else parse(text, f"--set {key}")
+    value: Any = text if is_interval else parse(text, f"--set {key}")
     for part in reversed(key.strip().split(".", MAX_DEPTH)):
         value = {part: value}
     return value

@@ -72,9 +72,7 @@ class AtomicFile:
             match = _COLUMN.fullmatch(field)
             where = f"{path}, line {self._header_line}: column {quoted(field)}"
             if not match:
-                raise InputError(
-                    f"{where} should be name:type, with type token, token_seq, float or float_seq."
-                )
+                raise InputError(f"{where} should be name:type, with type token, token_seq, float or float_seq.")
             name = match[1].lower()
             if name in self.types:
                 raise InputError(f"{where} appears twice.")
@@ -102,9 +100,7 @@ class AtomicFile:
         if column.lower() not in self.types:
             hint = suggestion(column, self.types)
             columns = ", ".join(self.types)
-            raise InputError(
-                f"{self.path} has no column {column}, only {columns}.{hint} See the setting {setting}."
-            )
+            raise InputError(f"{self.path} has no column {column}, only {columns}.{hint} See the setting {setting}.")
         return column.lower()
 
     def rows(self, names: list[str]) -> Iterator[Rows]:
@@ -126,9 +122,7 @@ class AtomicFile:
         for number, line in enumerate(lines, first):
             fields = split_fields(line, separator)
             if any(fields[width:]):
-                raise InputError(
-                    f"{self.path}, line {number} has {len(fields)} fields, and the header {width}."
-                )
+                raise InputError(f"{self.path}, line {number} has {len(fields)} fields, and the header {width}.")
             if any(field.strip() for field in fields):
                 numbers.append(number)
                 cells += fields[:width] + [""] * (width - len(fields))

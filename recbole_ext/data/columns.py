@@ -51,9 +51,7 @@ def exact_numbers(rows: Rows, column: str) -> tuple[np.ndarray, np.ndarray]:
             fractions[row] = value - whole
         except (InvalidOperation, OverflowError):
             problem = f"{quoted(cell)} is not a number that fits in 64 bits" if cell else "is empty"
-            raise rows.error(
-                row, f"{column} {problem}. `recx convert table` reads dates and skips bad rows."
-            ) from None
+            raise rows.error(row, f"{column} {problem}. `recx convert table` reads dates and skips bad rows.") from None
     return wholes, fractions
 
 

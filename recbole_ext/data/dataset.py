@@ -72,16 +72,14 @@ class Dataset:
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {
-            name: value
-            for name in self.__dataclass_fields__
-            if isinstance(value := getattr(self, name), np.ndarray)
+            name: value for name in self.__dataclass_fields__ if isinstance(value := getattr(self, name), np.ndarray)
         }
 
     def fingerprint(self) -> str:
         """Changes with the ids, the order or the split; not with how the files were saved."""
         digest = hashlib.sha256(json.dumps([self.user_tokens, self.item_tokens]).encode())
         for array in (self.owners, self.offsets, self.items, self.parts):
-            digest.update(array.astype("<i8"))
+            digest.update(array.astype("<i8").data)
         return digest.hexdigest()
 
     def counts(self) -> dict[str, int]:

@@ -31,7 +31,7 @@ class Events:
 
     def select(self, rows: np.ndarray) -> "Events":
         arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
-        return replace(self, **arrays)  # type: ignore[arg-type]
+        return replace(self, **arrays)
 
     def seconds(self) -> np.ndarray | None:
         if self.times is None:
@@ -79,20 +79,14 @@ def read_events(files: Sequence[AtomicFile], settings: Settings, progress: Progr
             wanted = passes_value_filters(file, rows, settings)
             blocks.append([user_ids[named], item_ids[named], *exact_numbers(rows, order), wanted])
         if blank:
-            progress.warn(
-                f"{file.path}: dropped {len(blank):,} rows with no user or no item: lines {some(blank)}."
-            )
+            progress.warn(f"{file.path}: dropped {len(blank):,} rows with no user or no item: lines {some(blank)}.")
 
-    user_ids, item_ids, wholes, fractions, wanted = (
-        np.concatenate(column) for column in zip(*blocks, strict=True)
-    )
+    user_ids, item_ids, wholes, fractions, wanted = (np.concatenate(column) for column in zip(*blocks, strict=True))
     blocks.clear()
     if not len(wholes):
         raise InputError(f"{files[0].path} has no interactions.")
     times = wholes + fractions if timed else None
-    return Events(
-        users.tokens, items.tokens, user_ids, item_ids, _order_key(wholes, fractions), times, wanted
-    )
+    return Events(users.tokens, items.tokens, user_ids, item_ids, _order_key(wholes, fractions), times, wanted)
 
 
 def _order_key(wholes: np.ndarray, fractions: np.ndarray) -> np.ndarray:

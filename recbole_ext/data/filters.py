@@ -24,15 +24,11 @@ def first_of_each_pair(users: np.ndarray, items: np.ndarray, order: np.ndarray, 
 def k_core(users: np.ndarray, items: np.ndarray, user_interval: object, item_interval: object) -> np.ndarray:
     """A mask of the events left when users and items with counts outside the intervals go, repeatedly."""
     alive = np.ones(len(users), bool)
-    sides = [
-        (ids, interval) for ids, interval in ((users, user_interval), (items, item_interval)) if interval
-    ]
+    sides = [(ids, interval) for ids, interval in ((users, user_interval), (items, item_interval)) if interval]
     while sides:
         survivors = alive.copy()
         for ids, interval in sides:
-            survivors &= intervals.contains(
-                interval, np.bincount(ids[alive], minlength=ids.max(initial=0) + 1)
-            )[ids]
+            survivors &= intervals.contains(interval, np.bincount(ids[alive], minlength=ids.max(initial=0) + 1))[ids]
         if np.array_equal(survivors, alive):
             break
         alive = survivors
@@ -47,9 +43,7 @@ def _listed(file: AtomicFile, key: str, tokens: list[str], settings: Settings) -
     return np.fromiter(map(listed.__contains__, tokens), bool, len(tokens))
 
 
-def apply_filters(
-    events: Events, files: Mapping[str, AtomicFile], settings: Settings, progress: Progress
-) -> Events:
+def apply_filters(events: Events, files: Mapping[str, AtomicFile], settings: Settings, progress: Progress) -> Events:
     """`files` has `inter`, and `user` and `item` where they exist."""
     columns = {column for file in files.values() for column in file.types}
     for name in settings["val_interval"] or ():
@@ -73,12 +67,8 @@ def apply_filters(
         loaded = settings["load_col"] is None or side in settings["load_col"]
         if file and settings["filter_inter_by_user_or_item"] and (loaded or filtered_columns(file, settings)):
             setting = f"{side.upper()}_ID_FIELD"
-            ids, tokens = (
-                (events.users, events.user_tokens) if side == "user" else (events.items, events.item_tokens)
-            )
+            ids, tokens = (events.users, events.user_tokens) if side == "user" else (events.items, events.item_tokens)
             listed = _listed(file, file.require(settings[setting], setting), tokens, settings)
             events = keep(listed[ids], f"filter_inter_by_user_or_item with {file.path.name}")
-    mask = k_core(
-        events.users, events.items, settings["user_inter_num_interval"], settings["item_inter_num_interval"]
-    )
+    mask = k_core(events.users, events.items, settings["user_inter_num_interval"], settings["item_inter_num_interval"])
     return keep(mask, "user_inter_num_interval and item_inter_num_interval")

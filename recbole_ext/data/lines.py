@@ -30,8 +30,6 @@ def read_blocks(path: Path, encoding: str, option: str) -> Iterator[tuple[int, l
                 yield number, lines
                 number += len(lines)
     except UnicodeError as error:
-        raise InputError(
-            f"{path} is not {encoding} text. Name its encoding, as in {option}cp1252."
-        ) from error
+        raise InputError(f"{path} is not {encoding} text. Name its encoding, as in {option}cp1252.") from error
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error

@@ -9,9 +9,7 @@ from recbole_ext.errors import InputError, quoted, suggestion
 
 def check_name(name: str) -> None:
     if not name or name.startswith(".") or any(mark in name for mark in "/\\\0"):
-        raise InputError(
-            f"A data set is named by its folder's name alone, not {quoted(name)}. See --data-path."
-        )
+        raise InputError(f"A data set is named by its folder's name alone, not {quoted(name)}. See --data-path.")
 
 
 def built_in() -> dict[str, Path]:
@@ -30,6 +28,4 @@ def locate(settings: Settings) -> Path:
     if name in built_in():
         return built_in()[name]
     hint = suggestion(name, [*on_disk(root), *built_in()])
-    raise InputError(
-        f"There is no data set {name} in {root}.{hint} Set the folder with --data-path or RECX_DATA_PATH."
-    )
+    raise InputError(f"There is no data set {name} in {root}.{hint} Set the folder with --data-path or RECX_DATA_PATH.")

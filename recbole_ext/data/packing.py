@@ -74,9 +74,7 @@ class Layout:
     def spread(self, x: Tensor) -> list[Tensor]:
         """(T, ...) to one (b, l, ...) per bucket."""
         parts = x.index_select(0, self._slot_tokens).split([bucket.tokens.numel() for bucket in self.buckets])
-        return [
-            part.unflatten(0, bucket.tokens.shape) for part, bucket in zip(parts, self.buckets, strict=True)
-        ]
+        return [part.unflatten(0, bucket.tokens.shape) for part, bucket in zip(parts, self.buckets, strict=True)]
 
     def collect(self, parts: Sequence[Tensor]) -> Tensor:
         """The inverse of `spread`."""

@@ -67,9 +67,7 @@ class Candidates:
     def _first_sightings(self) -> np.ndarray:
         """The events whose item is new to their sequence."""
         events = np.arange(len(self._data.items))
-        return np.flatnonzero(
-            first_of_each_pair(self._data.sequence_of(events), self._data.items, events, "first")
-        )
+        return np.flatnonzero(first_of_each_pair(self._data.sequence_of(events), self._data.items, events, "first"))
 
     def seen(self, cases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Rows and items: each case's whole history, without repeats and without its target."""

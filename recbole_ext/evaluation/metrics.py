@@ -30,9 +30,7 @@ def compute_metrics(ranking: Ranking, data: Dataset, settings: Settings) -> dict
     ranks, ones = ranking.ranks[:, None], np.ones((len(ranking.ranks), 1), np.int32)
     names = settings["metrics"]
     inputs = DataStruct()
-    inputs.set(
-        "rec.topk", torch.from_numpy(np.hstack([ranks == np.arange(1, max(settings["topk"]) + 1), ones]))
-    )
+    inputs.set("rec.topk", torch.from_numpy(np.hstack([ranks == np.arange(1, max(settings["topk"]) + 1), ones])))
     contested = ranking.candidates > 1
     mean_rank = np.hstack([ranks, ranking.candidates[:, None], ones])[contested]
     inputs.set("rec.meanrank", torch.from_numpy(mean_rank))

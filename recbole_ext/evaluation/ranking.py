@@ -103,7 +103,5 @@ def rank_cases(
         assert batch.targets is not None
         for protocol, ranking in zip(protocols, rankings, strict=True):
             fields = _rank_tile(scores, batch.targets, cases[tile], protocol, candidates, k)
-            ranking.ranks[tile], ranking.candidates[tile], ranking.top[tile] = (
-                x.cpu().numpy() for x in fields
-            )
+            ranking.ranks[tile], ranking.candidates[tile], ranking.top[tile] = (x.cpu().numpy() for x in fields)
     return rankings

@@ -19,6 +19,8 @@ class PackedRecommender(SequentialRecommender, Model):
     """A subclass builds its layers, calls `initialise`, and implements `encode`."""
 
     causal = True
+    n_items: int
+    max_seq_length: int
 
     def __init__(self, config: Settings, dataset: Any, width: int | None = None) -> None:
         super().__init__(config, dataset)

@@ -16,9 +16,7 @@ class Mamba4Rec(PackedRecommender):
     def __init__(self, config: Settings, dataset: Any) -> None:
         super().__init__(config, dataset)
         self.input_norm = DropNorm(config["hidden_size"], config["dropout_prob"], config["layer_norm_eps"])
-        self.layers = nn.ModuleList(
-            MambaLayer(config, self.mixer(config)) for _ in range(config["num_layers"])
-        )
+        self.layers = nn.ModuleList(MambaLayer(config, self.mixer(config)) for _ in range(config["num_layers"]))
         self.initialise(config["initializer_range"], config["mamba_init"])
 
     def mixer(self, config: Settings) -> nn.Module:

@@ -18,15 +18,11 @@ class SASRec(PackedRecommender):
         self.position_embedding = nn.Embedding(self.max_seq_length, width)
         self.input_norm = nn.LayerNorm(width, eps=config["layer_norm_eps"])
         self.dropout = Dropout(config["hidden_dropout_prob"])
-        self.layers = nn.ModuleList(
-            TransformerLayer(config, self.attention(config)) for _ in range(config["n_layers"])
-        )
+        self.layers = nn.ModuleList(TransformerLayer(config, self.attention(config)) for _ in range(config["n_layers"]))
         self.initialise(config["initializer_range"])
 
     def attention(self, config: Settings) -> nn.Module:
-        return SelfAttention(
-            config["hidden_size"], config["n_heads"], config["attn_dropout_prob"], self.causal
-        )
+        return SelfAttention(config["hidden_size"], config["n_heads"], config["attn_dropout_prob"], self.causal)
 
     def encode(self, batch: Batch) -> Tensor:
         x = self.embed(batch.items) + self.position_embedding(batch.layout.positions)

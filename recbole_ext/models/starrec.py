@@ -40,9 +40,7 @@ class STARLayer(nn.Module):
         """(T, D) to states and the experts' gates, for all tokens or for those `at`."""
         branches, residual = [], pick(x, at)
         if self.mamba and self.mamba_norm:
-            branches.append(
-                self.mamba_norm(pick(self.mamba(x, batch), at), residual if self.mamba_residual else None)
-            )
+            branches.append(self.mamba_norm(pick(self.mamba(x, batch), at), residual if self.mamba_residual else None))
         if self.attention and self.attention_norm:
             branches.append(self.attention_norm(pick(self.attention(x, batch.layout), at), residual))
         y = branches[0]
@@ -60,9 +58,7 @@ class STARRec(PackedRecommender):
         width = config["hidden_size"]
         self.causal = config["causal_attention"] or not config["use_attention"]
         self.diversity_weight = config["diversity_weight"]
-        self.position_embedding = (
-            nn.Embedding(self.max_seq_length, width) if config["position_embedding"] else None
-        )
+        self.position_embedding = nn.Embedding(self.max_seq_length, width) if config["position_embedding"] else None
         self.input_norm = DropNorm(width, config["dropout_prob"], config["layer_norm_eps"])
         self.layers = nn.ModuleList(STARLayer(config) for _ in range(config["n_layers"]))
         self.initialise(config["initializer_range"], config["mamba_init"])

@@ -50,8 +50,6 @@ def packed_attention(
 
 def reference_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, *, causal: bool) -> Tensor:
     """PyTorch's own attention, one sequence at a time."""
-    sequences = zip(
-        *(x.transpose(0, 1).split(layout.lengths.tolist(), 1) for x in (query, key, value)), strict=True
-    )
+    sequences = zip(*(x.transpose(0, 1).split(layout.lengths.tolist(), 1) for x in (query, key, value)), strict=True)
     outputs = [F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=1.0) for q, k, v in sequences]
     return torch.cat(outputs, 1).transpose(0, 1)

@@ -53,9 +53,7 @@ def _kernel_inputs(u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, la
 
 class _FusedScan(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, layout: Layout
-    ) -> Tensor:
+    def forward(ctx: Any, u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, layout: Layout) -> Tensor:
         ctx.save_for_backward(u, delta, a, b, c)
         ctx.layout = layout
         inputs = _kernel_inputs(u, delta, a, b, c, layout)

@@ -23,9 +23,7 @@ def _product(states: np.ndarray, panels: np.ndarray, scores: np.ndarray) -> None
             for i in range(ROWS):
                 for j in range(0, _PANEL, LANES):
                     store(scores, at + i * items + j, splat(0))
-            multiply(
-                states, row * width, width, 1, panels, first * width, scores, at, items, ROWS, _PANEL, width
-            )
+            multiply(states, row * width, width, 1, panels, first * width, scores, at, items, ROWS, _PANEL, width)
 
 
 @njit(parallel=True, cache=True)

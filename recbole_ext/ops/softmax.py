@@ -25,9 +25,7 @@ def softmax_loss(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor) -
     return _TiledLoss.apply(hidden, table, targets, bias, fused_tiles if fused else torch_tiles)
 
 
-def fused_tiles(
-    hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def fused_tiles(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The summed loss and its gradients for hidden and table, by the CPU kernel."""
     if targets.min() < 0 or targets.max() >= len(table):  # The kernel checks no bounds.
         raise IndexError("a target lies outside the item table")
@@ -46,9 +44,7 @@ def fused_tiles(
     return losses.sum(), dhidden[: len(hidden), :width], dtable.sum(0)[: len(table), :width]
 
 
-def torch_tiles(
-    hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def torch_tiles(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The same as `fused_tiles`, in PyTorch calls, for any device."""
     loss, dhidden, dtable = hidden.new_zeros(()), torch.empty_like(hidden), torch.zeros_like(table)
     size = max(1, _TILE_ELEMENTS // len(table))

@@ -38,9 +38,7 @@ def _tile(
         for n in range(block, block + BLOCK):
             for r in range(0, TILE, LANES):
                 store(logits, n * TILE + r, load_splat(bias, n))
-        multiply(
-            table, block * width, width, 1, transposed, 0, logits, block * TILE, TILE, BLOCK, TILE, width
-        )
+        multiply(table, block * width, width, 1, transposed, 0, logits, block * TILE, TILE, BLOCK, TILE, width)
         for n in range(block, block + BLOCK):
             for r in range(0, TILE, LANES):
                 store(peak, r, maximum(load(peak, r), load(logits, n * TILE + r)))

@@ -40,9 +40,7 @@ def _look_up(tokens: Sequence[str], index: dict[str, int], kind: str, advice: st
 class Recommender:
     def __init__(self, run: Run, device: str, progress: Progress) -> None:
         if not run.best_file.exists():
-            raise InputError(
-                f"{run.folder} has no {run.best_file.name} yet. Go on with `recx train --resume`."
-            )
+            raise InputError(f"{run.folder} has no {run.best_file.name} yet. Go on with `recx train --resume`.")
         if not run.result_file.exists():
             progress.warn(f"{run.folder} is not finished. These are its best weights so far.")
         self._run, self._progress = run, progress
@@ -78,9 +76,7 @@ class Recommender:
         [outcome] = evaluate(model, self._data, Part.TEST, protocols, chosen, self._device, self._progress)
         return outcome.report(chosen)
 
-    def recommend(
-        self, history: Sequence[str], k: int = 10, *, keep_seen: bool = False
-    ) -> list[Recommendation]:
+    def recommend(self, history: Sequence[str], k: int = 10, *, keep_seen: bool = False) -> list[Recommendation]:
         """The best k next items after these item ids, oldest first."""
         items = _look_up(history, self._item_index, "item")
         if not items:
@@ -93,9 +89,7 @@ class Recommender:
         """Each user's id and best k items after their whole history, a batch at a time. None means all users."""
         data = self._data
         advice = " For a new user, give their history."
-        chosen = (
-            range(1, data.n_users) if users is None else _look_up(users, self._user_index, "user", advice)
-        )
+        chosen = range(1, data.n_users) if users is None else _look_up(users, self._user_index, "user", advice)
         spans = [data.events_of(user) for user in chosen]
         lengths = np.minimum([len(span) for span in spans], self._settings["MAX_ITEM_LIST_LENGTH"])
         for tile in tiles(lengths, data.n_items, self._settings):
@@ -111,20 +105,14 @@ class Recommender:
         recent = [history[-self._settings["MAX_ITEM_LIST_LENGTH"] :] for history in histories]
         layout = Layout([len(history) for history in recent], self._device)
         items = layout.tensor(np.concatenate(recent)).long()
-        scores = checked_scores(
-            self._scorer, Batch(layout, items, layout.last, users=layout.tensor(np.array(users)))
-        )
+        scores = checked_scores(self._scorer, Batch(layout, items, layout.last, users=layout.tensor(np.array(users))))
         if not keep_seen:
             whole = Layout([len(history) for history in histories], self._device)
             scores[whole.rows, whole.tensor(np.concatenate(histories)).long()] = -torch.inf
         values, best = best_items(scores, min(k, scores.shape[1]))
         tokens, titles = self._data.item_tokens, self._data.titles
         return [
-            [
-                Recommendation(tokens[item], titles[item], score)
-                for item, score in zip(*row, strict=True)
-                if item
-            ]
+            [Recommendation(tokens[item], titles[item], score) for item, score in zip(*row, strict=True) if item]
             for row in zip(best.tolist(), values.tolist(), strict=True)
         ]
 

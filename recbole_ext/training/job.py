@@ -62,15 +62,11 @@ def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]
     with _repeatable(threads, settings["reproducibility"] and device.type == "cpu"):
         state = trainer.fit(run.last_file, run.best_file)
         save_weights(run.best_file, state.best_weights)  # A crash may have come between the two files.
-        outcomes = evaluate(
-            trainer.model, data, Part.TEST, table_protocols(settings), settings, device, progress
-        )
+        outcomes = evaluate(trainer.model, data, Part.TEST, table_protocols(settings), settings, device, progress)
         write_atomically(run.ranks_file, ranks_csv(data, outcomes))
         if settings["refit"]:
             progress.note(f"Training again on all events, for {state.best_epoch} epochs.")
-            again = Trainer(
-                settings | {"epochs": state.best_epoch}, data.all_for_training(), device, progress
-            )
+            again = Trainer(settings | {"epochs": state.best_epoch}, data.all_for_training(), device, progress)
             save_weights(run.refit_file, again.fit(run.refit_last_file).best_weights)
         result = summary(trainer, state, outcomes)
     write_json(run.result_file, result)

@@ -33,15 +33,11 @@ def seed_epoch(seed: int, epoch: int) -> np.random.Generator:
 
 
 class Trainer:
-    def __init__(
-        self, settings: Settings, data: Dataset, device: torch.device, progress: Progress = SILENT
-    ) -> None:
+    def __init__(self, settings: Settings, data: Dataset, device: torch.device, progress: Progress = SILENT) -> None:
         self.settings, self.data, self.device, self.progress = settings, data, device, progress
         targets = data.targets(Part.TRAIN)
         if not len(targets):
-            raise InputError(
-                f"{settings['dataset']} has nothing to train on: no user has two training events."
-            )
+            raise InputError(f"{settings['dataset']} has nothing to train on: no user has two training events.")
         seed_epoch(settings["seed"], 0)
         self.model = build_model(settings, data, device)
         self.optimizer = build_optimizer(self.model, settings)
@@ -73,18 +69,13 @@ class Trainer:
                 save_weights(best_file, state.best_weights)
             score = f", valid {self.metric} {entry['valid'][self.metric]:.4f}" if entry["valid"] else ""
             best = " (best)" if improved and score else ""
-            self.progress.note(
-                f"Epoch {epoch}: loss {entry['loss']:.4f}, {entry['train_seconds']:.1f} s{score}{best}"
-            )
+            self.progress.note(f"Epoch {epoch}: loss {entry['loss']:.4f}, {entry['train_seconds']:.1f} s{score}{best}")
         self.model.load_state_dict(state.best_weights)
         return state
 
     def _is_done(self, state: State) -> bool:
         without_gain = sum(bool(entry["valid"]) for entry in state.history[state.best_epoch :])
-        return (
-            len(state.history) >= self.settings["epochs"]
-            or 0 < self.settings["stopping_step"] <= without_gain
-        )
+        return len(state.history) >= self.settings["epochs"] or 0 < self.settings["stopping_step"] <= without_gain
 
     def _is_best(self, valid: dict[str, float], state: State) -> bool:
         if not valid or not state.best_epoch:
@@ -94,9 +85,7 @@ class Trainer:
 
     def validate(self) -> dict[str, float]:
         protocols = [Protocol.of(self.settings, "valid")]
-        metrics = evaluate(self.model, self.data, Part.VALID, protocols, self.settings, self.device)[
-            0
-        ].metrics
+        metrics = evaluate(self.model, self.data, Part.VALID, protocols, self.settings, self.device)[0].metrics
         if self.metric not in metrics:
             raise InputError(f"There are too few candidates for valid_metric {self.metric}. Choose another.")
         return metrics
@@ -105,11 +94,7 @@ class Trainer:
         """One pass over every training target. Returns the epoch's entry in the history."""
         started = time.perf_counter()
         generator = seed_epoch(self.settings["seed"], epoch)
-        windows = (
-            self.windows[generator.permutation(len(self.windows))]
-            if self.settings["shuffle"]
-            else self.windows
-        )
+        windows = self.windows[generator.permutation(len(self.windows))] if self.settings["shuffle"] else self.windows
         total, clip = int(windows.n_targets.sum()), self.settings["clip_grad_norm"]
         sums: dict[str, Any] = defaultdict(float)
         self.model.train()

@@ -19,9 +19,7 @@ _LEARNERS: dict[str, Any] = {
 
 def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
     """A module exempts its own parameters from weight decay by naming them in `no_weight_decay`."""
-    exempt = {
-        getattr(module, name) for module in model.modules() for name in getattr(module, "no_weight_decay", ())
-    }
+    exempt = {getattr(module, name) for module in model.modules() for name in getattr(module, "no_weight_decay", ())}
     groups = [
         {
             "params": [p for p in model.parameters() if p not in exempt],

@@ -34,9 +34,7 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
-        reason = (
-            "missing" if isinstance(error, FileNotFoundError) else f"damaged ({str(error).splitlines()[0]})"
-        )
+        reason = "missing" if isinstance(error, FileNotFoundError) else f"damaged ({str(error).splitlines()[0]})"
         raise InputError(f"{path} is {reason}.") from error
 
 
@@ -82,9 +80,7 @@ class Run:
 
     def _refuse_if_used(self) -> None:
         if self.settings_file.exists():
-            raise InputError(
-                f"{self.folder} already holds a run. Use --resume to go on, or another --output."
-            )
+            raise InputError(f"{self.folder} already holds a run. Use --resume to go on, or another --output.")
         if any(path.name != _LOCK and not path.match(_PARTIAL) for path in self.folder.glob("*")):
             raise InputError(f"{self.folder} is not empty. Give --output a new folder.")
 
@@ -94,9 +90,7 @@ class Run:
         if run.manifest_file.exists():
             with reading(run.manifest_file):
                 if (found := run.manifest()["format"]) > FORMAT:
-                    raise InputError(
-                        f"{folder} has format {found}, and this recx reads up to {FORMAT}. Upgrade it."
-                    )
+                    raise InputError(f"{folder} has format {found}, and this recx reads up to {FORMAT}. Upgrade it.")
         elif run.last_file.exists():
             raise InputError(f"{run.manifest_file} is missing.")
         elif not run.settings_file.is_file():

@@ -27,9 +27,7 @@ class SelfAttention(nn.Module):
     ) -> Tensor:
         """Scaled queries, keys and values (T, H, d) to (T, D)."""
         dropout = self.dropout if self.training else 0.0
-        return packed_attention(
-            query, key, value, layout, causal=self.causal, dropout=dropout, bias=bias
-        ).flatten(1)
+        return packed_attention(query, key, value, layout, causal=self.causal, dropout=dropout, bias=bias).flatten(1)
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
         """(T, D) to (T, D)."""

@@ -1,0 +1,95 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from recbole_ext import registry
+from tests.support import SMALL, assignments, recx, recx_json
+
+TRAIN = ["train", "--model", "starrec", "--dataset", "cycle", *assignments(**SMALL, epochs=2)]
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["models"], [*TRAIN, "--dry-run"]], ids=str)
+def test_quick_commands_do_not_import_torch(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "recbole_ext", *arguments]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert " click" in imported and " torch" not in imported
+
+
+def test_train_prints_the_result_file(cycle):
+    result = recx_json(*TRAIN, "--seed", 7)
+    assert (result["format"], result["model"], result["dataset"], result["seed"]) == (1, "STARRec", cycle, 7)
+    assert result["protocol"] == {"split": "leave-one-out", "mode": "full", "mask_seen": False}
+    assert {"step", "loss", "train_seconds", "valid"} <= set(result["history"][1]) and result["peak_memory_mb"] > 0
+    assert result["history"][0]["loss"] != recx_json(*TRAIN)["history"][0]["loss"]
+    assert sorted(path.name for path in Path().iterdir()) == ["dataset_atomic", "runs"]
+    assert len(list(Path("runs").iterdir())) == 2
+
+
+def test_train_ends_with_a_table_of_protocols(cycle):
+    lines = recx(*TRAIN).stdout.splitlines()
+    assert "leave-one-out" in lines[-7] and "ndcg@10" in lines[-7]
+    assert [line.split(",")[0] for line in lines[-6:]] == [
+        "full",
+        "full",
+        "uni100",
+        "pop100",
+        "uni100",
+        "pop100",
+    ]
+
+
+def test_evaluate_repeats_each_row_of_the_table(cycle):
+    reports = recx_json(*TRAIN, "--output", "run")["protocols"]
+    recbole = ["--set", "sampler=recbole"]
+    flags = [
+        [],
+        ["--mask-seen"],
+        *(["--mode", mode, *rules] for rules in ([], recbole) for mode in ("uni100", "pop100")),
+    ]
+    assert [recx_json("evaluate", "run", *row) for row in flags] == reports
+    assert "map@3" in recx_json("evaluate", "run", *assignments(topk=[3], metrics=["MAP"]))["test"]
+    assert "hidden_size is fixed" in recx("evaluate", "run", "--set", "hidden_size=32", status=2).stderr
+
+
+def test_a_dry_runs_output_is_a_config_file():
+    Path("all.yaml").write_text(recx(*TRAIN, "--dry-run").stdout)
+    assert recx_json("train", "--config", "all.yaml", "--dry-run") == recx_json(*TRAIN, "--dry-run")
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "--dataset", "x"], "--model"),
+        ([*TRAIN, "--set", "epoch=3"], "Did you mean epochs"),
+        ([*TRAIN, "--config", "absent.yaml"], "absent.yaml"),
+        ([*TRAIN, "--dataset", "../x"], "--data-path"),
+        (TRAIN, "no data set cycle"),
+        (["train", "--resume", "absent"], "not a run folder"),
+        (["evaluate", "absent"], "not a run folder"),
+    ],
+    ids=str,
+)
+def test_bad_input_exits_with_2_and_one_message(arguments, message):
+    result = recx(*arguments, "--json", status=2)
+    assert message in result.stderr.splitlines()[-1] and not result.stdout
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_a_missing_gpu_is_named(cycle):
+    assert "no CUDA device" in recx(*TRAIN, "--device", "cuda", status=2).stderr
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_run_trained_on_a_gpu_scores_the_same_on_the_cpu(cycle):
+    result = recx_json(*TRAIN, "--device", "cuda", "--output", "run")
+    assert recx_json("evaluate", "run", "--device", "cpu")["test"] == pytest.approx(result["test"], abs=0.02)
+
+
+def test_models_and_doctor():
+    assert [row["name"] for row in recx_json("models")] == [entry.name for entry in registry.MODELS]
+    assert recx_json("doctor")["checks"] == {"scan": True, "softmax_loss": True}
+    assert "recbole" in recx("doctor").stdout

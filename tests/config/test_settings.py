@@ -1,0 +1,153 @@
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from recbole_ext import registry
+from recbole_ext.config import recbole_keys, schema, yaml_io
+from recbole_ext.config.settings import dataset_properties, model_defaults, resolve, restore, user_layers
+from recbole_ext.errors import InputError
+from tests.support import CASES, Recorder, load_case, settings_for
+
+SURPRISES = CASES / "config-surprises"
+
+
+def resolved(*assignments, files=(), model="SASRec", dataset="toy", progress=None):
+    return resolve([*user_layers(files, assignments), {"model": model, "dataset": dataset}], progress or Recorder())
+
+
+def test_layers_from_weakest_to_strongest():
+    Path("a.yaml").write_text("epochs: 5\nseed: 1\nattn_dropout_prob: 0.3")
+    Path("b.yaml").write_text("epochs: 6\nseed: 2")
+    settings = resolved("seed=3", files=["a.yaml", "b.yaml"], dataset="ml-1m")
+    assert settings["stopping_step"] == 10
+    assert settings["learning_rate"] == model_defaults("SASRec")["learning_rate"]
+    assert (settings["hidden_dropout_prob"], settings["MAX_ITEM_LIST_LENGTH"]) == (0.2, 200)
+    assert (settings["attn_dropout_prob"], settings["epochs"], settings["seed"]) == (0.3, 6, 3)
+
+
+@pytest.mark.parametrize(
+    ("assignment", "key", "value"),
+    [
+        ("learning_rate=1e-6", "learning_rate", 1e-6),
+        ("Learner=AdamW", "learner", "adamw"),
+        ("checkpoint_dir=2024-10-12", "checkpoint_dir", "2024-10-12"),
+        ("topk=20", "topk", [10, 20]),
+        ("metrics=recall", "metrics", ["Recall", "NDCG"]),
+        ("user_inter_num_interval=[5,inf)", "user_inter_num_interval", "[5,inf)"),
+        ("val_interval.rating=[3,inf)", "val_interval", {"rating": "[3,inf)"}),
+        ("clip_grad_norm=5", "clip_grad_norm", {"max_norm": 5, "norm_type": 2}),
+        ("rm_dup_inter=None", "rm_dup_inter", None),
+        ("num_layers=3", "n_layers", 3),
+    ],
+)
+def test_assignments(assignment, key, value):
+    assert resolved(assignment)[key] == value
+
+
+def test_nested_keys_merge():
+    assert resolved("eval_args.mode=pop100", "eval_args.mode.valid=uni10")["eval_args"] == {
+        "split": {"LS": "valid_and_test"},
+        "group_by": "user",
+        "order": "TO",
+        "mode": {"valid": "uni10", "test": "pop100"},
+    }
+
+
+def test_a_typo_and_an_obsolete_key_are_refused_together():
+    with pytest.raises(InputError, match=r"(?s)learning_rte.*learning_rate.*min_user_inter_num is obsolete"):
+        resolved(files=[SURPRISES / "typo.yaml"])
+
+
+def test_partial_eval_args_keep_leave_one_out():
+    counts = load_case("config-surprises", **yaml_io.read_mapping(SURPRISES / "partial-eval.yaml")).counts()
+    assert (counts["train_targets"], counts["valid_cases"], counts["test_cases"]) == (36, 2, 2)
+
+
+def test_the_selecting_metric_is_always_computed():
+    assert resolved(files=[SURPRISES / "late-failure.yaml"])["topk"] == [5, 10]
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("epochs=0", "epochs is 0"),
+        ("epochs=true", "should be a number"),
+        ("learning_rate=.nan", "finite"),
+        ("hidden_dropout_prob=1", "less than 1"),
+        ("n_heads=3", "not a multiple"),
+        ("eval_args.mdoe=full", "Did you mean mode"),
+        ("eval_args.order=RO", "should be one of TO"),
+        ("eval_args.mode=labeled", "pop100"),
+        ("eval_args=3", "should have keys"),
+        ("metrics=[AUC]", "should be one of"),
+        ("valid_metric=ndcg", "cut-off"),
+        ("item_inter_num_interval=5", "interval"),
+        ("encoding=klingon", "encoding"),
+        ("epochs", "KEY=VALUE"),
+        ("topk=[1", "not valid YAML"),
+        ("seed=!!python/object/apply:os.getpid []", "not valid YAML"),
+    ],
+)
+def test_bad_values_are_named(assignment, message):
+    with pytest.raises(InputError, match=message):
+        resolved(assignment)
+
+
+def test_every_recbole_default_is_honoured_or_reported():
+    folder = recbole_keys.recbole_folder() / "properties"
+    names = ["overall", "model/SASRec", "dataset/sample", "quick_start_config/sequential"]
+    theirs = {key: value for name in names for key, value in yaml_io.read_mapping(folder / f"{name}.yaml").items()}
+    progress = Recorder()
+    settings = resolve([theirs, {"model": "SASRec", "dataset": "toy"}], progress)
+    reported = set(re.findall(r"(?<=[:,] )\w+", progress.warnings[0]))
+    assert set(theirs) - set(settings) == reported & set(theirs)
+    assert (settings["valid_metric"], settings["learning_rate"]) == ("MRR@10", 0.001)
+
+
+def test_model_and_data_set_may_come_from_a_file():
+    assert resolve([{"model": "star-rec", "dataset": 2024}])["model"] == "STARRec"
+    with pytest.raises(InputError, match="Did you mean STARRec"):
+        resolve([{"model": "StarRek", "dataset": "toy"}])
+
+
+@pytest.mark.parametrize("entry", registry.MODELS, ids=lambda entry: entry.name)
+def test_shipped_files_are_valid_and_survive_storage(entry):
+    assert set(model_defaults(entry.name)) <= set(schema.MODEL | schema.GENERAL)
+    for dataset in ["1e3", *dataset_properties()]:
+        settings = settings_for(dataset, entry.name)
+        assert restore(yaml_io.parse(yaml_io.dump(settings), "stored")) == settings
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a: " + b"[" * 5000, "nested"),
+        (b"#" * 2**21, "larger than"),
+        (b"- 1", "key: value"),
+        (b"a: caf\xe9", "UTF-8"),
+        (b"a: 1\n\tb: 2", "line 2"),
+        (
+            b"a0: &a0 1\n" + b"".join(b"a%d: &a%d [%s]\n" % (i + 1, i + 1, b"*a%d," % i * 9) for i in range(12)),
+            "expands",
+        ),
+    ],
+    ids=range(6),
+)
+def test_bad_files(content, message):
+    Path("bad.yaml").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        user_layers(["bad.yaml"])
+
+
+@given(
+    key=st.sampled_from([*schema.GENERAL, "eval_args.mode", "eval_args.split", "n_heads"]),
+    value=st.text("ab01-.,:[]{}()~ '!&*", max_size=8),
+)
+def test_any_assignment_is_accepted_or_refused_cleanly(key, value):
+    try:
+        assert resolved(f"{key}={value}")["model"] == "SASRec"
+    except InputError as error:
+        assert key.partition(".")[0] in str(error)

@@ -1,0 +1,29 @@
+import os
+
+# Set before PyTorch and Numba load. Small tests gain nothing from threads; the kernels' tests ask for them.
+os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE", "NUMBA_NUM_THREADS": "3"}
+
+import hypothesis
+import pytest
+
+from tests import support
+
+hypothesis.settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def private_environment(tmp_path, monkeypatch):
+    """No test reads the user's data or caches, or writes into the checkout."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("RECX_DATA_PATH", raising=False)
+    monkeypatch.setenv("RECX_OFFLINE", "1")
+    monkeypatch.setenv("RECX_HOME", str(tmp_path / "recx-home"))
+    monkeypatch.setenv("RECX_DEBUG", "")
+
+
+@pytest.fixture
+def cycle():
+    """The data set `cycle` in the default data path."""
+    support.write_sequences("cycle", support.cycles())
+    return "cycle"

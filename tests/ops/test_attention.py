@@ -1,0 +1,18 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from recbole_ext.data.packing import Layout
+from recbole_ext.ops.attention import packed_attention, reference_attention
+from tests.support import assert_same_values_and_gradients
+
+
+@given(lengths=st.lists(st.integers(1, 30), min_size=1, max_size=8), causal=st.booleans())
+def test_bucketed_attention_equals_one_sequence_at_a_time(lengths, causal):
+    torch.manual_seed(0)
+    layout = Layout(lengths)
+    assert_same_values_and_gradients(
+        lambda *x: packed_attention(*x, layout, causal=causal),
+        lambda *x: reference_attention(*x, layout, causal=causal),
+        [torch.randn(sum(lengths), 2, 3) for _ in range(3)],
+    )

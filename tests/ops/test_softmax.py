@@ -1,0 +1,50 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from recbole_ext.ops import softmax
+from tests.support import assert_same_values_and_gradients, threads
+
+
+@given(
+    rows=st.sampled_from([1, 5, 96, 97, 300]),
+    items=st.sampled_from([1, 2, 48, 49, 500]),
+    width=st.sampled_from([3, 16, 70]),
+    scale=st.sampled_from([0.01, 1.0, 10.0]),
+    count=st.integers(1, 3),
+)
+def test_fused_loss_equals_the_reference(rows, items, width, scale, count):
+    torch.manual_seed(0)
+    targets, bias = torch.randint(items, (rows,)), torch.randn(items)
+    bias[~torch.isin(torch.arange(items), targets) & (torch.rand(items) < 0.3)] = -torch.inf
+    with threads(count):
+        assert_same_values_and_gradients(
+            lambda hidden, table: softmax.softmax_loss(hidden, table, targets, bias),
+            lambda hidden, table: softmax.reference_softmax_loss(hidden, table, targets, bias),
+            [torch.randn(rows, width) * scale, torch.randn(items, width)],
+        )
+
+
+def test_tiles_for_other_devices_equal_the_reference(monkeypatch):
+    monkeypatch.setattr(softmax, "_TILE_ELEMENTS", 100)
+    monkeypatch.setattr(softmax, "fused_tiles", softmax.torch_tiles)
+    torch.manual_seed(0)
+    targets, bias = torch.randint(30, (20,)), torch.randn(30)
+    assert_same_values_and_gradients(
+        lambda hidden, table: softmax.softmax_loss(hidden, table, targets, bias),
+        lambda hidden, table: softmax.reference_softmax_loss(hidden, table, targets, bias),
+        [torch.randn(20, 8), torch.randn(30, 8)],
+    )
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_bad_item_vector_gives_a_bad_loss(bad):
+    table = torch.ones(5, 4)
+    table[3, 1] = bad
+    assert not softmax.softmax_loss(torch.ones(2, 4), table, torch.tensor([0, 1]), torch.zeros(5)).isfinite()
+
+
+def test_a_target_outside_the_table_is_refused():
+    with pytest.raises(IndexError):
+        softmax.softmax_loss(torch.ones(1, 4), torch.ones(5, 4), torch.tensor([5]), torch.zeros(5))
