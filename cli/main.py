@@ -9,6 +9,8 @@ import click
 from recbole_ext.display import printable
 from recbole_ext.errors import InputError, RecxError
 
+from .convert import convert
+from .data import data
 from .doctor import doctor
 from .evaluate import evaluate
 from .models import models
@@ -43,5 +45,5 @@ def main() -> None:
     """Train, score and serve sequential recommenders on your own logs."""
 
 
-for command in (train, evaluate, recommend, models, doctor):
+for command in (train, evaluate, recommend, convert, data, models, doctor):
     main.add_command(command)

@@ -22,6 +22,7 @@ data_path = click.option(
     help="The folder of data sets.  [default: RECX_DATA_PATH, else ./dataset_atomic]",
 )
 device = click.option("--device", type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False))
+offline = click.option("--offline", is_flag=True, default=None, help="Never download a data set.")
 run_folder = click.argument("run", type=click.Path(path_type=Path))
 
 

@@ -19,4 +19,6 @@ def print_scores(reports: list[dict[str, Any]]) -> None:
         print_line("There are no test cases.")
         return
     rows = [[describe(report["protocol"]), *(report["test"].get(name, "-") for name in names)] for report in reports]
-    print_table([f"Test ({reports[0]['protocol']['split']})", *names], rows)
+    protocol = reports[0]["protocol"]
+    ties = f", tie_order {protocol['tie_order']}" if "tie_order" in protocol else ""
+    print_table([f"Test ({protocol['split']}{ties})", *names], rows)

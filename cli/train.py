@@ -11,12 +11,13 @@ from .terminal import TerminalProgress, print_json, print_line
 
 @click.command()
 @click.option("--model", metavar="NAME", help="See `recx models`.")
-@click.option("--dataset", metavar="NAME", help="A folder in the data path, or the built-in ml-100k.")
+@click.option("--dataset", metavar="NAME", help="See `recx data list`.")
 @options.config_files
 @options.assignments
 @click.option("--seed", type=int)
 @click.option("--output", metavar="RUN", help="A new folder for the run.  [default: one under ./runs]")
 @options.data_path
+@options.offline
 @options.device
 @click.option("--refit", is_flag=True, default=None, help="Afterwards train again on all events, for serving.")
 @click.option("--resume", metavar="RUN", type=click.Path(path_type=Path), help="Finish an interrupted run.")

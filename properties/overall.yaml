@@ -9,6 +9,7 @@ checkpoint_dir: runs            # Where a run goes when --output is not given.
 
 # Reading data
 data_path: ~                    # ~ means RECX_DATA_PATH, else ./dataset_atomic.
+offline: false                  # Never download. RECX_OFFLINE=1 does the same.
 encoding: utf-8
 field_separator: ~              # ~ takes it from the header line.
 seq_separator: " "
@@ -16,7 +17,15 @@ USER_ID_FIELD: user_id
 ITEM_ID_FIELD: item_id
 TIME_FIELD: timestamp           # Without this column, order comes from `position`.
 TITLE_FIELD: title              # The column of the .item file that recommendations show.
+DOMAIN_FIELD: domain            # In the .inter or the .item file. ~ ignores domains.
 LIST_SUFFIX: _list
+text_fields: [title, categories, brand, description]  # Columns of the .item file; absent ones are passed over.
+benchmark_filename: ~           # Your own split: [train, valid, test] reads NAME.train.inter and so on.
+
+# Events of one user at the same time
+tie_order: file                 # file; shuffle; or recbole, which first rounds times to float32.
+tie_seed: 2020                  # For shuffle. Apart from `seed`, so all runs share the order.
+normalize_all: false            # For recbole: scale times to [0, 1] before rounding, as RecBole then does.
 
 # Filters, in the order they apply
 rm_dup_inter: ~                 # first or last: keep one event per user and item.
@@ -42,8 +51,8 @@ refit: false                    # Afterwards train again on all events, for serv
 
 # Evaluation
 eval_args:
-  split: {LS: valid_and_test}   # Leave one out; also valid_only and test_only.
-  group_by: user
+  split: {LS: valid_and_test}   # Leave one out. Or RS: shares per user; TS: shares or dates for all users.
+  group_by: user                # none makes RS the same as TS.
   order: TO                     # Time order: the only one that suits a sequential model.
   mode: {valid: full, test: full}  # full, uniN or popN. One word sets both.
 mask_seen: false                # true takes a user's earlier items out of the ranking.

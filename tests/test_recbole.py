@@ -22,6 +22,7 @@ from tests.support import (
     CPU,
     HEADER,
     SMALL,
+    recx,
     sequences_of,
     settings_for,
     small_model,
@@ -155,3 +156,15 @@ def test_presplit_histories_get_their_own_lengths():
     }
     dataset = create_dataset(recbole_config("STARRec", "presplit", data_path=str(CASES), **options))
     assert (dataset.inter_feat["item_length"].tolist(), dataset.item_num) == ([1, 2, 3, 4], 6)
+
+
+def test_recbole_reads_converted_titles_with_quotes():
+    source = CASES / "quoted-titles" / "quoted-titles"
+    recx("convert", "table", f"{source}.inter", "--item-file", f"{source}.item", "--name", "toy")
+    theirs = create_dataset(recbole_config("STARRec", "toy", load_col={"inter": "*", "item": "*"}))
+    titles = ['"Blue" Harbour', '12" Single', '"Unfinished', "Plain"]
+    assert (theirs.id2token("title", theirs.item_feat["title"].to_numpy(int)[1:]).tolist(), theirs.inter_num) == (
+        titles,
+        8,
+    )
+    assert load_dataset(settings_for()).titles[1:] == titles

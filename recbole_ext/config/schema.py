@@ -1,9 +1,10 @@
 """The type of every setting. Defaults and descriptions are in `properties/`."""
 
 import re
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from recbole_ext.config.kinds import (
     COUNT,
@@ -40,12 +41,31 @@ def _valid_metric(value: str) -> str:
     return value if name == "gauc" else f"{value.partition('@')[0]}@{int(k)}"
 
 
-def _encoding(name: str) -> str:
+def known_encoding(name: str) -> str:
     try:
         "a".encode(name)
     except LookupError:
         raise ValueError("should be an encoding such as utf-8, cp1252 or utf-16") from None
     return name
+
+
+def _shares(values: list[Any]) -> list[float]:
+    numbers = len(values) == 3 and all(type(value) in (int, float) and 0 <= value < 1e12 for value in values)
+    if not numbers or not values[0]:
+        raise ValueError("should be three shares, such as [0.8, 0.1, 0.1]")
+    return values
+
+
+def _shares_or_dates(values: list[Any]) -> list[Any]:
+    if len(values) != 2:
+        return _shares(values)
+    try:
+        valid, test = (moment.replace(tzinfo=moment.tzinfo or UTC) for moment in map(datetime.fromisoformat, values))
+    except (TypeError, ValueError):
+        raise ValueError("should be three shares, or two dates such as [2024-01-01, 2024-02-01]") from None
+    if valid > test:
+        raise ValueError("should have the start of validation first, then the start of test")
+    return values
 
 
 _MODE = Annotated[str, BeforeValidator(_mode)]
@@ -63,14 +83,21 @@ GENERAL: dict[str, Any] = {
     "checkpoint_dir": TEXT,
     # Data
     "data_path": TEXT | None,
-    "encoding": Annotated[TEXT, AfterValidator(_encoding)],
+    "offline": bool,
+    "encoding": Annotated[TEXT, AfterValidator(known_encoding)],
     "field_separator": _SEPARATOR | None,
     "seq_separator": _SEPARATOR,
     "USER_ID_FIELD": TEXT,
     "ITEM_ID_FIELD": TEXT,
     "TIME_FIELD": TEXT,
     "TITLE_FIELD": TEXT,
+    "DOMAIN_FIELD": TEXT | None,
     "LIST_SUFFIX": TEXT,
+    "text_fields": several(TEXT),
+    "benchmark_filename": Annotated[list[TEXT], Field(min_length=2, max_length=3)] | None,
+    "tie_order": choice("file", "shuffle", "recbole"),
+    "tie_seed": SEED,
+    "normalize_all": bool | None,
     "load_col": dict[TEXT, several(TEXT) | None] | None,  # type: ignore[misc]
     "rm_dup_inter": choice("first", "last") | None,
     "val_interval": dict[TEXT, TEXT | list[TEXT]] | None,
@@ -92,7 +119,11 @@ GENERAL: dict[str, Any] = {
     "refit": bool,
     # Evaluation
     "eval_args": {
-        "split": {"LS": choice("valid_and_test", "valid_only", "test_only")},
+        "split": {
+            "LS": choice("valid_and_test", "valid_only", "test_only"),
+            "RS": Annotated[list[Any], AfterValidator(_shares)],
+            "TS": Annotated[list[Any], AfterValidator(_shares_or_dates)],
+        },
         "group_by": choice("user", "none"),
         "order": choice("TO"),
         "mode": {"valid": _MODE, "test": _MODE},
@@ -145,4 +176,4 @@ EVALUATION_KEYS = frozenset(
     | {"metric_decimal_place", "eval_batch_size", "device"}
 )
 # These change no epoch that is already trained.
-RESUME_KEYS = frozenset({"epochs", "stopping_step", "refit", "device", "show_progress"})
+RESUME_KEYS = frozenset({"epochs", "stopping_step", "refit", "device", "show_progress", "offline"})

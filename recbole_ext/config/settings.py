@@ -15,6 +15,7 @@ from recbole_ext.progress import SILENT, Progress
 
 Settings = dict[str, Any]
 Layer = Mapping[str, Any]
+CATALOGUE_KEY = "catalogue"  # In a data set's property file: where it comes from. Not a setting.
 
 
 def properties_folder() -> Path:
@@ -54,7 +55,7 @@ def resolve(layers: Sequence[Layer], progress: Progress = SILENT, *, needs_model
     if model:
         _merge(settings, _normalised(model_defaults(model)))
     if path := dataset_properties().get(dataset):
-        _apply(settings, yaml_io.read_mapping(path), SILENT)
+        _apply(settings, {k: v for k, v in yaml_io.read_mapping(path).items() if k != CATALOGUE_KEY}, SILENT)
     problems = [problem for layer in layers for problem in _apply(settings, layer, progress)]
     settings["model"] = model
     if not model:
@@ -119,8 +120,10 @@ def _normalised(layer: Layer, kinds: Mapping[str, Any] = schema.GENERAL) -> Sett
     result: Settings = {}
     for given, value in layer.items():
         key = spelling.get(str(given).lower(), given)
-        if value == "None":  # RecBole reads this as Python.
+        if value == "None" and key != "dataset":  # RecBole reads this as Python.
             value = None
+        if key == "group_by" and value is None:
+            value = "none"
         if key == "clip_grad_norm" and not isinstance(value, dict):
             value = {"max_norm": value}
         if isinstance(kinds.get(key), dict):

@@ -37,6 +37,8 @@ def _conflicts(settings: dict[str, Any]) -> list[str]:
         problems.append(f"hidden_size {settings['hidden_size']} is not a multiple of n_heads {settings['n_heads']}")
     if settings.get("use_mamba") is False and settings.get("use_attention") is False:
         problems.append("use_mamba and use_attention cannot both be false")
+    if len(settings["eval_args"]["split"]) != 1:
+        problems.append("eval_args.split takes exactly one of LS, RS and TS")
     if settings["USER_ID_FIELD"].lower() == settings["ITEM_ID_FIELD"].lower():
         problems.append("USER_ID_FIELD and ITEM_ID_FIELD name the same column")
     return problems

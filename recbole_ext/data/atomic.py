@@ -13,10 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from recbole_ext.config.settings import Settings
-from recbole_ext.data.lines import read_blocks
+from recbole_ext.data.lines import HEADER_WITHIN, read_blocks, top_lines
 from recbole_ext.errors import InputError, quoted, suggestion
+from recbole_ext.progress import SILENT, Progress
 
-_HEADER_WITHIN = 50  # Lines. Titles and notes may stand above the header.
+_ENCODING_OPTION = "--set encoding="
 _TYPE = r" *: *(token_seq|float_seq|token|float)"
 _FIRST_SEPARATOR = re.compile(_TYPE + r'"?(?: *([\t,;|])|( ))', re.IGNORECASE)
 _COLUMN = re.compile("(.+?)" + _TYPE, re.IGNORECASE)
@@ -38,10 +39,6 @@ class Rows:
         return Rows(self.path, self.lines[keep], columns)
 
 
-def find_file(folder: Path, name: str) -> Path | None:
-    return next((path for path in (folder / name, folder / f"{name}.gz") if path.is_file()), None)
-
-
 def split_fields(line: str, separator: str) -> list[str]:
     """A line's fields, without the spaces around them."""
     if '"' not in line:
@@ -61,7 +58,7 @@ class AtomicFile:
     def __init__(self, path: Path, settings: Settings) -> None:
         self.path = path
         self._encoding = settings["encoding"]
-        top = next(self._blocks(), (1, []))[1][:_HEADER_WITHIN]
+        top = top_lines(path, self._encoding, _ENCODING_OPTION)[:HEADER_WITHIN]
         self._header_line, self._separator, fields = self._find_header(top, settings["field_separator"])
         self._width = len(fields)
         self.types: dict[str, str] = {}
@@ -78,9 +75,6 @@ class AtomicFile:
                 raise InputError(f"{where} appears twice.")
             self.types[name], self._index[name] = match[2].lower(), index
 
-    def _blocks(self) -> Iterator[tuple[int, list[str]]]:
-        return read_blocks(self.path, self._encoding, "--set encoding=")
-
     def _find_header(self, lines: list[str], given: str | None) -> tuple[int, str, list[str]]:
         for number, line in enumerate(lines, 1):
             seen = _FIRST_SEPARATOR.search(line[:10_000])
@@ -88,11 +82,9 @@ class AtomicFile:
             fields = split_fields(line, separator)
             if any(_COLUMN.fullmatch(field[:1000]) for field in fields):
                 return number, separator, fields
-        if not any(line.strip() for line in lines):
-            raise InputError(f"{self.path} is empty.")
         raise InputError(
             f"{self.path} has no header such as user_id:token, item_id:token, timestamp:float in its first "
-            f"{_HEADER_WITHIN} lines. `recx convert table` turns an ordinary table into an atomic file."
+            f"{HEADER_WITHIN} lines. `recx convert table` turns an ordinary table into an atomic file."
         )
 
     def require(self, column: str, setting: str) -> str:
@@ -103,9 +95,9 @@ class AtomicFile:
             raise InputError(f"{self.path} has no column {column}, only {columns}.{hint} See the setting {setting}.")
         return column.lower()
 
-    def rows(self, names: list[str]) -> Iterator[Rows]:
+    def rows(self, names: list[str], progress: Progress = SILENT) -> Iterator[Rows]:
         """The named columns, a block at a time. Empty rows are skipped and short ones filled with ''."""
-        for first, lines in self._blocks():
+        for first, lines in read_blocks(self.path, self._encoding, _ENCODING_OPTION, progress):
             skipped = max(0, self._header_line + 1 - first)
             numbers, cells = self._split(first + skipped, lines[skipped:])
             yield Rows(self.path, numbers, {name: cells[self._index[name] :: self._width] for name in names})

@@ -43,6 +43,10 @@ def exact_numbers(rows: Rows, column: str) -> tuple[np.ndarray, np.ndarray]:
     except (ValueError, OverflowError):
         wholes = np.empty(len(cells), np.int64)
     for row, cell in enumerate(cells):
+        whole_text, _, digits = cell.partition(".")
+        if len(whole_text) < 19 and whole_text.isdecimal() and (digits.isdecimal() or not digits):  # The quick way.
+            wholes[row], fractions[row] = int(whole_text), float("0." + digits)
+            continue
         try:
             value = Decimal(cell)
             if not value.is_finite() or value.adjusted() > 18:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 
@@ -33,6 +33,10 @@ class Dataset:
     items: np.ndarray  # (events)
     parts: np.ndarray  # (events) values of Part.
     seconds: np.ndarray | None = None  # (events) float64, where the data has times.
+    split: str = "leave-one-out"
+    tied: np.ndarray | None = None  # (events) whether the user's previous event has exactly the same time.
+    domains: np.ndarray | None = None  # (events) 0 where the domain is blank.
+    domain_tokens: list[str] = field(default_factory=list)
 
     @property
     def n_users(self) -> int:
@@ -43,6 +47,9 @@ class Dataset:
     def n_items(self) -> int:
         """With padding, as RecBole counts."""
         return len(self.item_tokens)
+
+    def domain_name(self, domain: int) -> str:
+        return self.domain_tokens[domain] or "(none)"
 
     def targets(self, part: Part) -> np.ndarray:
         """The events of a part that have a history."""
@@ -70,10 +77,11 @@ class Dataset:
     def all_for_training(self) -> "Dataset":
         return replace(self, parts=np.minimum(self.parts, Part.TRAIN).astype(np.int8))
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {
-            name: value for name in self.__dataclass_fields__ if isinstance(value := getattr(self, name), np.ndarray)
-        }
+    def stored(self) -> tuple[dict[str, np.ndarray], dict[str, object]]:
+        """The arrays, and the other fields."""
+        values = {name: value for name in self.__dataclass_fields__ if (value := getattr(self, name)) is not None}
+        arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+        return arrays, {name: value for name, value in values.items() if name not in arrays}
 
     def fingerprint(self) -> str:
         """Changes with the ids, the order or the split; not with how the files were saved."""

@@ -1,7 +1,8 @@
 """The rows of interaction files as arrays, before filtering and splitting."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -28,6 +29,9 @@ class Events:
     order: np.ndarray  # int64 that sorts and ties exactly as the time or position column does.
     times: np.ndarray | None  # float64 in the file's own unit; None where there are only positions.
     wanted: np.ndarray  # False where `val_interval` refuses the row.
+    parts: np.ndarray | None = None  # Where the user brings the split.
+    domains: np.ndarray | None = None
+    domain_tokens: list[str] = field(default_factory=list)
 
     def select(self, rows: np.ndarray) -> "Events":
         arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
@@ -60,33 +64,46 @@ def filtered_columns(file: AtomicFile, settings: Settings) -> list[str]:
     return [name.lower() for name in settings["val_interval"] or () if name.lower() in file.types]
 
 
-def read_events(files: Sequence[AtomicFile], settings: Settings, progress: Progress) -> Events:
-    users, items = Vocabulary(), Vocabulary()
-    time = settings["TIME_FIELD"].lower()
-    timed = time in files[0].types or _POSITION not in files[0].types
-    blocks = []
-    for file in files:
+def read_events(
+    files: Sequence[AtomicFile], settings: Settings, progress: Progress, parts: Sequence[int] = ()
+) -> Events:
+    """`parts` gives each file's part, where the user brings the split. Such files need no column of order."""
+    users, items, domains = Vocabulary(), Vocabulary(), Vocabulary()
+    time, domain = settings["TIME_FIELD"].lower(), (settings["DOMAIN_FIELD"] or "").lower()
+    order = next((name for name in (time, _POSITION) if name in files[0].types), None if parts else time)
+    blocks: dict[str, list[np.ndarray]] = defaultdict(list)
+    for index, file in enumerate(files):
         user = file.require(settings["USER_ID_FIELD"], "USER_ID_FIELD")
         item = file.require(settings["ITEM_ID_FIELD"], "ITEM_ID_FIELD")
-        order = file.require(time if timed else _POSITION, "TIME_FIELD")
+        names = [user, item, *filtered_columns(file, settings)]
+        names += [file.require(order, "TIME_FIELD")] if order else []
+        names += [file.require(domain, "DOMAIN_FIELD")] if domain in files[0].types else []
         blank: list[int] = []
-        for rows in file.rows([user, item, order, *filtered_columns(file, settings)]):
-            user_ids, item_ids = users.encode(rows.columns[user]), items.encode(rows.columns[item])
-            named = (user_ids > 0) & (item_ids > 0)
-            if not named.all():
+        for rows in file.rows(names, progress):
+            if "" in rows.columns[user] or "" in rows.columns[item]:
+                named = np.array([bool(u and i) for u, i in zip(rows.columns[user], rows.columns[item], strict=True)])
                 blank += rows.lines[~named].tolist()
                 rows = rows.select(named)
-            wanted = passes_value_filters(file, rows, settings)
-            blocks.append([user_ids[named], item_ids[named], *exact_numbers(rows, order), wanted])
+            wholes, fractions = exact_numbers(rows, order) if order else (rows.lines, np.zeros(len(rows.lines)))
+            blocks["users"].append(users.encode(rows.columns[user]))
+            blocks["items"].append(items.encode(rows.columns[item]))
+            blocks["wholes"].append(wholes)
+            blocks["fractions"].append(fractions)
+            blocks["wanted"].append(passes_value_filters(file, rows, settings))
+            if domain in files[0].types:
+                blocks["domains"].append(domains.encode(rows.columns[domain]))
+            if parts:
+                blocks["parts"].append(np.full(len(wholes), parts[index], np.int8))
         if blank:
             progress.warn(f"{file.path}: dropped {len(blank):,} rows with no user or no item: lines {some(blank)}.")
 
-    user_ids, item_ids, wholes, fractions, wanted = (np.concatenate(column) for column in zip(*blocks, strict=True))
-    blocks.clear()
+    arrays = {name: np.concatenate(blocks.pop(name)) for name in list(blocks)}
+    wholes, fractions = arrays.pop("wholes"), arrays.pop("fractions")
     if not len(wholes):
         raise InputError(f"{files[0].path} has no interactions.")
-    times = wholes + fractions if timed else None
-    return Events(users.tokens, items.tokens, user_ids, item_ids, _order_key(wholes, fractions), times, wanted)
+    times = wholes + fractions if order == time else None
+    order_key = _order_key(wholes, fractions)
+    return Events(users.tokens, items.tokens, order=order_key, times=times, domain_tokens=domains.tokens, **arrays)
 
 
 def _order_key(wholes: np.ndarray, fractions: np.ndarray) -> np.ndarray:

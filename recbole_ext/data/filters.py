@@ -11,6 +11,8 @@ from recbole_ext.data.events import Events, filtered_columns, passes_value_filte
 from recbole_ext.errors import InputError, suggestion
 from recbole_ext.progress import Progress
 
+FILTER_KEYS = ("rm_dup_inter", "val_interval", "user_inter_num_interval", "item_inter_num_interval")
+
 
 def first_of_each_pair(users: np.ndarray, items: np.ndarray, order: np.ndarray, keep: str) -> np.ndarray:
     """A mask of each user and item's earliest event, or with keep="last" its latest."""

@@ -1,35 +1,61 @@
-"""Text files as numbered blocks of lines."""
+"""Text files, compressed or not, as numbered blocks of lines."""
 
+import bz2
 import codecs
 import gzip
+import io
+import lzma
+import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from recbole_ext.errors import InputError
+from recbole_ext.progress import SILENT, Progress
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 MAX_LINE = 2**24  # Characters.
+HEADER_WITHIN = 50  # Lines. Titles and notes may stand above a header.
 _BLOCK = 2**22
+_UNPACKERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open}
 
 
-def read_blocks(path: Path, encoding: str, option: str) -> Iterator[tuple[int, list[str]]]:
+def read_blocks(path: Path, encoding: str, option: str, progress: Progress = SILENT) -> Iterator[tuple[int, list[str]]]:
     """Yield the number of a block's first line, and its lines without their ends.
 
     `option` is how the user names another encoding.
     """
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    unpack = _UNPACKERS.get(path.suffix.lower(), lambda raw: raw)
     codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    number = 1
+    number, position = 1, 0
     try:
-        with opener(path, "rt", encoding=codec) as file:
+        with (
+            path.open("rb") as raw,
+            io.TextIOWrapper(unpack(raw), encoding=codec) as file,
+            progress.task(f"Reading {path.name}", path.stat().st_size) as advance,
+        ):
             while block := file.read(_BLOCK):
                 lines = (block + file.readline(MAX_LINE + 1)).removesuffix("\n").split("\n")
                 if len(lines[-1]) > MAX_LINE:
                     where = f"{path}, line {number + len(lines) - 1}"
                     raise InputError(f"{where} is longer than the limit of {MAX_LINE:,} characters.")
                 yield number, lines
-                number += len(lines)
+                advance(raw.tell() - position)
+                number, position = number + len(lines), raw.tell()
     except UnicodeError as error:
         raise InputError(f"{path} is not {encoding} text. Name its encoding, as in {option}cp1252.") from error
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def top_lines(path: Path, encoding: str, option: str) -> list[str]:
+    """The first block of a file that is not empty."""
+    lines = next(read_blocks(path, encoding, option), (1, []))[1]
+    if not any(line.strip() for line in lines[:HEADER_WITHIN]):
+        raise InputError(f"{path} is empty" + (f" in its first {HEADER_WITHIN} lines." if any(lines) else "."))
+    return lines

@@ -1,52 +1,115 @@
 """From a folder of atomic files to a `Dataset`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from recbole_ext.config.settings import Settings
-from recbole_ext.data.atomic import AtomicFile, find_file
-from recbole_ext.data.columns import renumber
-from recbole_ext.data.dataset import Dataset
-from recbole_ext.data.events import read_events
-from recbole_ext.data.filters import apply_filters
+from recbole_ext.data.atomic import AtomicFile
+from recbole_ext.data.columns import Vocabulary, renumber
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.events import Events, read_events
+from recbole_ext.data.filters import FILTER_KEYS, apply_filters
+from recbole_ext.data.folder import PARTS, find_file
 from recbole_ext.data.locate import locate
-from recbole_ext.data.splits import leave_one_out
+from recbole_ext.data.presplit import history_column, read_histories
+from recbole_ext.data.splits import split
 from recbole_ext.errors import InputError
 from recbole_ext.progress import SILENT, Progress
 
 
-def open_files(folder: Path, settings: Settings, suffixes: tuple[str, ...]) -> dict[str, AtomicFile]:
-    """Those of the data set's files that exist, by suffix."""
-    paths = {suffix: find_file(folder, f"{folder.name}.{suffix}") for suffix in suffixes}
-    return {suffix: AtomicFile(path, settings) for suffix, path in paths.items() if path}
+def open_file(folder: Path, suffix: str, settings: Settings) -> AtomicFile | None:
+    path = find_file(folder, suffix)
+    return AtomicFile(path, settings) if path else None
 
 
-def _titles(file: AtomicFile | None, tokens: list[str], settings: Settings) -> list[str]:
-    column = settings["TITLE_FIELD"].lower()
-    if file is None or column not in file.types:
+def item_column(file: AtomicFile | None, column: str, tokens: list[str], settings: Settings) -> list[str]:
+    """Each item's cell, or '' where there is none."""
+    if file is None or column.lower() not in file.types:
         return [""] * len(tokens)
-    table = file.table(file.require(settings["ITEM_ID_FIELD"], "ITEM_ID_FIELD"), [column])
+    table = file.table(file.require(settings["ITEM_ID_FIELD"], "ITEM_ID_FIELD"), [column.lower()])
     return [table.get(token, ("",))[0] for token in tokens]
 
 
-def load_dataset(settings: Settings, progress: Progress = SILENT) -> Dataset:
-    folder = locate(settings)
-    files = open_files(folder, settings, ("inter", "user", "item"))
-    if "inter" not in files:
-        raise InputError(f"{folder} has no {folder.name}.inter or {folder.name}.inter.gz.")
-    events = apply_filters(read_events([files["inter"]], settings, progress), files, settings, progress)
-    events = events.select(np.lexsort((events.order, events.users)))  # Stable: ties keep file order.
+def _split_files(folder: Path, settings: Settings) -> dict[Part, AtomicFile]:
+    """The user's own split, if the settings name one or the folder has nothing else."""
+    names = settings["benchmark_filename"]
+    if not names and not find_file(folder, "inter"):
+        if not find_file(folder, "train.inter"):
+            raise InputError(f"{folder} has no {folder.name}.inter, and no {folder.name}.train.inter.")
+        names = [name for name in PARTS if name != "valid" or find_file(folder, "valid.inter")]
+    files = {}
+    parts = (Part.TRAIN, Part.TEST) if len(names or ()) == 2 else (Part.TRAIN, Part.VALID, Part.TEST)
+    for part, name in zip(parts, names or (), strict=False):
+        if not (file := open_file(folder, f"{name}.inter", settings)):
+            raise InputError(f"{folder} has no {folder.name}.{name}.inter. See the setting benchmark_filename.")
+        files[part] = file
+    return files
+
+
+def _sequence_order(events: Events, settings: Settings) -> np.ndarray:
+    """Every sort here is stable, so what still ties keeps file order."""
+    keys = [events.order]
+    if settings["tie_order"] == "shuffle":
+        keys.insert(0, np.random.default_rng(settings["tie_seed"]).random(len(events.order)))
+    elif settings["tie_order"] == "recbole" and events.times is not None:
+        times = events.times
+        if settings["normalize_all"]:
+            times = (times - times.min()) / (np.ptp(times) or 1)
+        keys = [times.astype(np.float32)]
+    return np.lexsort([*keys, *([] if events.parts is None else [events.parts]), events.users])
+
+
+def _as_dataset(events: Events, settings: Settings, progress: Progress) -> Dataset:
+    """`events` are in sequence order."""
     users, user_tokens = renumber(events.users, events.user_tokens)
     items, item_tokens = renumber(events.items, events.item_tokens)
     offsets = np.cumsum(np.bincount(users))
+    same_user = users[1:] == users[:-1]
+    name, parts = split(events, offsets, settings) if events.parts is None else ("files", events.parts)
+    if events.parts is not None and events.times is not None:
+        backwards = same_user & (parts[1:] != parts[:-1]) & (events.order[1:] < events.order[:-1])
+        if count := len(np.unique(users[1:][backwards])):
+            progress.warn(f"{count:,} users have held-out events that are older than events in an earlier file.")
+    domains, domain_tokens = (None, []) if events.domains is None else renumber(events.domains, events.domain_tokens)
     return Dataset(
         user_tokens,
         item_tokens,
-        _titles(files.get("item"), item_tokens, settings),
+        titles=[],
         owners=users[offsets[:-1]],
         offsets=offsets,
         items=items,
-        parts=leave_one_out(offsets, settings["eval_args"]["split"]["LS"]),
+        parts=parts,
         seconds=events.seconds(),
+        split=name,
+        tied=np.concatenate([[False], same_user & (events.order[1:] == events.order[:-1])]),
+        domains=domains,
+        domain_tokens=domain_tokens,
     )
+
+
+def load_dataset(settings: Settings, progress: Progress = SILENT) -> Dataset:
+    folder = locate(settings, progress)
+    files = {suffix: file for suffix in ("user", "item") if (file := open_file(folder, suffix, settings))}
+    given = _split_files(folder, settings)
+    if given and (unused := [key for key in FILTER_KEYS if settings[key]]):
+        progress.warn(f"As in RecBole, pre-split files are not filtered, so {', '.join(unused)} has no effect.")
+    if given and history_column(settings) in given[Part.TRAIN].types:
+        data = read_histories(given, settings)
+    else:
+        if given:
+            events = read_events(list(given.values()), settings | {"val_interval": None}, progress, list(given))
+        else:
+            files["inter"] = AtomicFile(find_file(folder, "inter") or folder, settings)
+            events = apply_filters(read_events([files["inter"]], settings, progress), files, settings, progress)
+        events = events.select(_sequence_order(events, settings))
+        data = _as_dataset(events, settings, progress)
+
+    items = files.get("item")
+    if data.domains is None and settings["DOMAIN_FIELD"]:
+        vocabulary = Vocabulary()
+        by_item = vocabulary.encode(item_column(items, settings["DOMAIN_FIELD"], data.item_tokens, settings))
+        if by_item.any():
+            data = replace(data, domains=by_item[data.items], domain_tokens=vocabulary.tokens)
+    return replace(data, titles=item_column(items, settings["TITLE_FIELD"], data.item_tokens, settings))

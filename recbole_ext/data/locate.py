@@ -4,28 +4,35 @@ from pathlib import Path
 
 from recbole_ext.config.recbole_keys import recbole_folder
 from recbole_ext.config.settings import Settings
-from recbole_ext.errors import InputError, quoted, suggestion
-
-
-def check_name(name: str) -> None:
-    if not name or name.startswith(".") or any(mark in name for mark in "/\\\0"):
-        raise InputError(f"A data set is named by its folder's name alone, not {quoted(name)}. See --data-path.")
+from recbole_ext.data import catalogue
+from recbole_ext.data.folder import check_format, check_name
+from recbole_ext.errors import InputError, suggestion
+from recbole_ext.progress import Progress
 
 
 def built_in() -> dict[str, Path]:
     return {"ml-100k": recbole_folder() / "dataset_example" / "ml-100k"}
 
 
-def on_disk(root: Path) -> list[str]:
-    return sorted({path.parent.name for path in root.glob("[!.]*/*.inter*")})
+def _on_disk(root: Path) -> dict[str, Path]:
+    return {path.parent.name: path.parent for path in sorted(root.glob("[!.]*/*.inter*"))}
 
 
-def locate(settings: Settings) -> Path:
+def available(root: Path) -> dict[str, Path]:
+    """The data sets that need no download. Those in `root` win."""
+    return built_in() | _on_disk(catalogue.download_home()) | _on_disk(root)
+
+
+def locate(settings: Settings, progress: Progress) -> Path:
     name, root = settings["dataset"], Path(settings["data_path"])
     check_name(name)
+    if folder := available(root).get(name):
+        check_format(folder)
+        return folder
+    entries = catalogue.entries()
+    if name in entries:
+        return catalogue.fetch(entries[name], root, settings["offline"], progress)
     if (root / name).is_dir():
-        return root / name
-    if name in built_in():
-        return built_in()[name]
-    hint = suggestion(name, [*on_disk(root), *built_in()])
-    raise InputError(f"There is no data set {name} in {root}.{hint} Set the folder with --data-path or RECX_DATA_PATH.")
+        raise InputError(f"{root / name} has no {name}.inter. `recx convert` makes one from a raw file.")
+    hint = suggestion(name, [*available(root), *entries])
+    raise InputError(f"There is no data set {name} in {root}.{hint} See `recx data list` and --data-path.")

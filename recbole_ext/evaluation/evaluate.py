@@ -24,9 +24,9 @@ class Outcome:
     ranks: np.ndarray  # In the order of `Dataset.targets`.
     short_cases: int  # Cases with fewer distinct negatives to draw than the mode asks for.
 
-    def report(self, settings: Settings) -> dict[str, Any]:
+    def report(self, data: Dataset, settings: Settings) -> dict[str, Any]:
         short = {"cases_with_fewer_negatives": self.short_cases} if self.short_cases else {}
-        return {"protocol": self.protocol.describe(settings) | short, "test": self.metrics}
+        return {"protocol": self.protocol.describe(data.split, settings) | short, "test": self.metrics}
 
 
 def evaluate(

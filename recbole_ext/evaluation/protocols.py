@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from recbole_ext.config.settings import Settings
-from recbole_ext.data.splits import split_name
 
 
 @dataclass(frozen=True)
@@ -29,9 +28,10 @@ class Protocol:
         masked = self.mask_seen and self.sampler != "distinct"
         return self.mode + "_recbole" * (self.sampler == "recbole") + "_masked" * masked
 
-    def describe(self, settings: Settings) -> dict[str, Any]:
+    def describe(self, split: str, settings: Settings) -> dict[str, Any]:
         sampled = {"sampler": self.sampler, "eval_seed": settings["eval_seed"]} if self.sampler else {}
-        return {"split": split_name(settings), "mode": self.mode, "mask_seen": self.mask_seen, **sampled}
+        ties = {"tie_order": settings["tie_order"]} if settings["tie_order"] != "file" else {}
+        return {"split": split, "mode": self.mode, "mask_seen": self.mask_seen, **sampled, **ties}
 
 
 _STANDARD = (

@@ -74,7 +74,7 @@ class Recommender:
             raise InputError(f"{self._run.folder} has no test cases.")
         model, protocols = self._model(self._run.best_file), [Protocol.of(chosen, "test")]
         [outcome] = evaluate(model, self._data, Part.TEST, protocols, chosen, self._device, self._progress)
-        return outcome.report(chosen)
+        return outcome.report(self._data, chosen)
 
     def recommend(self, history: Sequence[str], k: int = 10, *, keep_seen: bool = False) -> list[Recommendation]:
         """The best k next items after these item ids, oldest first."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from recbole_ext.config.schema import RESUME_KEYS
 from recbole_ext.config.settings import Layer, Settings, amend, resolve
-from recbole_ext.data.locate import check_name
+from recbole_ext.data.folder import check_name
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.training.run import Run

@@ -28,14 +28,14 @@ def ranks_csv(data: Dataset, outcomes: list[Outcome]) -> str:
 
 def summary(trainer: Trainer, state: State, outcomes: list[Outcome]) -> dict[str, Any]:
     settings = trainer.settings
-    reports = [outcome.report(settings) for outcome in outcomes]
+    reports = [outcome.report(trainer.data, settings) for outcome in outcomes]
     return {
         "format": FORMAT,
         "model": settings["model"],
         "dataset": settings["dataset"],
         "seed": settings["seed"],
         **reports[0],
-        "valid_protocol": Protocol.of(settings, "valid").describe(settings),
+        "valid_protocol": Protocol.of(settings, "valid").describe(trainer.data.split, settings),
         "valid": state.history[state.best_epoch - 1]["valid"],
         "protocols": reports,
         "counts": trainer.data.counts(),

@@ -25,7 +25,6 @@ from recbole_ext.files import write_atomically, write_json
 FORMAT = 1
 _LOCK = ".lock"
 _PARTIAL = ".*.partial"
-_VOCABULARY = ("user_tokens", "item_tokens", "titles")
 
 
 @contextmanager
@@ -125,8 +124,9 @@ class Run:
         return _read_json(self.result_file)
 
     def save_data(self, data: Dataset, threads: int) -> None:
-        write_json(self.vocabulary_file, {name: getattr(data, name) for name in _VOCABULARY}, indent=None)
-        write_atomically(self.events_file, safetensors.numpy.save(data.arrays()))
+        arrays, texts = data.stored()
+        write_json(self.vocabulary_file, texts, indent=None)
+        write_atomically(self.events_file, safetensors.numpy.save(arrays))
         manifest = {"format": FORMAT, "data_fingerprint": data.fingerprint(), "threads": threads}
         write_json(self.manifest_file, manifest | {"versions": machine.versions()})
 

@@ -42,7 +42,7 @@ def test_seen_items_kept_and_masked(mask, ranks, expected):
     got = outcome(scores, data, Protocol("full", mask), topk=[1, 3, 6, 10], metric_decimal_place=4)
     assert got.ranks.tolist() == ranks
     assert [got.metrics[name] for name in ("hit@1", "hit@3", "mrr@6")] == expected
-    assert got.report(settings_for())["protocol"] == {
+    assert got.report(data, settings_for())["protocol"] == {
         "split": "leave-one-out",
         "mode": "full",
         "mask_seen": mask,

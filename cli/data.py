@@ -1,0 +1,69 @@
+from typing import Any
+
+import click
+
+from . import options
+from .terminal import TerminalProgress, print_json, print_line, print_table
+
+
+@click.group()
+def data() -> None:
+    """List and inspect data sets."""
+
+
+@data.command("list")
+@options.data_path
+@options.as_json
+def list_(data_path: str | None, as_json: bool) -> None:
+    """The data sets on disk, built in, or in the catalogue."""
+    from recbole_ext.config.settings import data_folder
+    from recbole_ext.data.statistics import listing
+
+    rows = listing(data_folder(data_path))
+    if as_json:
+        print_json(rows)
+    else:
+        print_table(["Data set", "Status", "What it is"], [(r["name"], r["status"], r["summary"] or "") for r in rows])
+
+
+@data.command()
+@click.argument("dataset")
+@click.option("--user", metavar="ID", help="Also list this user's items, in the order used for training.")
+@options.config_files
+@options.assignments
+@options.data_path
+@options.offline
+@options.as_json
+def show(user: str | None, files: tuple[str, ...], assignments: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+    """Counts, history lengths, tied times, domains and text, after the settings' filters and split."""
+    from recbole_ext.config.settings import resolve, user_layers
+    from recbole_ext.data.statistics import describe
+
+    progress = TerminalProgress()
+    settings = resolve([*user_layers(files, assignments), options.given(**flags)], progress, needs_model=False)
+    report = describe(settings, user, progress)
+    print_json(report) if as_json else _print(report)
+
+
+def _print(report: dict[str, Any]) -> None:
+    ties, text = report["tied_timestamps"], report["text"]
+    tied = f"{ties['share']:.1%} of consecutive events" if ties else "no timestamps"
+    if ties and ties["share"]:
+        tied += f"; {ties['ascending_item_id']:.1%} of those ascend by item id (tie_order: {report['tie_order']})"
+    facts = {name.replace("_", " "): count for name, count in report["counts"].items()} | {
+        "split": report["split"],
+        "history length": ", ".join(f"{name} {value:,}" for name, value in report["lengths"].items()),
+        "tied timestamps": tied,
+        "item text": f"{text['coverage']:.1%} of items, from {', '.join(text['fields'])}" if text["fields"] else "none",
+    }
+    print_table(
+        [report["dataset"], report["path"]],
+        (facts | {k: report[k] for k in ("credit", "terms") if k in report}).items(),
+    )
+    if report["domains"]:
+        print_line()
+        print_table(
+            ["Domain", "users", "items", "interactions"], [(d, *n.values()) for d, n in report["domains"].items()]
+        )
+    if "sequence" in report:
+        print_line("\nSequence: " + " ".join(report["sequence"]))

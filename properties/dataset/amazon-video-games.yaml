@@ -1,0 +1,9 @@
+catalogue:
+  summary: Amazon Video Games reviews of 2014, 5-core, with item text
+  credit: McAuley, Targett, Shi and van den Hengel (SIGIR 2015); He and McAuley (WWW 2016)
+  terms: No licence is known. Offered for research, with citation.
+  format: amazon
+  urls:
+    - https://snap.stanford.edu/data/amazon/productGraph/categoryFiles/reviews_Video_Games_5.json.gz
+    - https://snap.stanford.edu/data/amazon/productGraph/categoryFiles/meta_Video_Games.json.gz
+  counts: {users: 24303, items: 10672, interactions: 231780}

@@ -1,0 +1,6 @@
+catalogue:
+  summary: KuaiRand-1K's standard logs of videos shown to 1,000 users, with click labels
+  credit: Gao et al. (CIKM 2022), Kuaishou
+  terms: CC BY-SA 4.0.
+  format: kuairand
+  urls: [https://zenodo.org/records/10439422/files/KuaiRand-1K.tar.gz]

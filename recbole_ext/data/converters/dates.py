@@ -1,0 +1,65 @@
+"""Calendar dates as people write them. Day and month are told apart by the whole column, never guessed."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from datetime import date
+
+from recbole_ext.errors import InputError, quoted
+
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH_NUMBERS = {word: n for n, name in enumerate(_MONTHS.split(), 1) for word in (name, name[:3])} | {"sept": 9}
+_FILLER = re.compile(r"\b((mon|tue|wed|thu|fri|sat|sun)[a-z]*|of|at)\b|(?<=\d)(st|nd|rd|th)\b|[年月日]")
+_ORDERS = {"dayfirst": "dmy", "monthfirst": "mdy", "yearfirst": "ymd"}
+ORDER_NAMES = tuple(_ORDERS)
+_EPOCH = date(1970, 1, 1)
+
+
+def _readings(text: str) -> dict[str, int]:
+    """Days since 1970 for each order of day, month and year that makes `text` a date."""
+    plain = _FILLER.sub(" ", unicodedata.normalize("NFKC", text)).strip()
+    match = re.fullmatch(r"(\d{4})(\d\d)(\d\d)", plain) or re.fullmatch(r"(\w+)[-/., ]+(\w+)[-/., ]+(\w+)\.?", plain)
+    readings = {}
+    for order in _ORDERS.values() if match else ():
+        assert match
+        day, month, year = (match[order.index(letter) + 1] for letter in "dmy")
+        # Only dashes go with a two-digit year in front, as in 24-01-31.
+        if len(year) not in (2, 4) or len(day) > 2 or (order == "ymd" and len(year) == 2 and not _dashed(plain)):
+            continue
+        try:
+            century = 0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000
+            readings[order] = (
+                date(century + int(year), _MONTH_NUMBERS.get(month) or int(month), int(day)) - _EPOCH
+            ).days
+        except (ValueError, OverflowError):
+            continue
+    return readings
+
+
+def _dashed(text: str) -> bool:
+    return bool(re.fullmatch(r"\d+-\d+-\d+", text))
+
+
+def parse_dates(texts: Iterable[str], order_name: str | None) -> dict[str, int]:
+    """Days since 1970 for those lower-case texts that are dates. `order_name` is one of ORDER_NAMES, or None."""
+    days, open_ = {}, {}
+    for text in texts:
+        readings = _readings(text)
+        if readings and re.search(r"[a-z]{3}|^\D*\d{4}", _FILLER.sub(" ", text)):  # A month's name, or a year first.
+            days[text] = next(iter(readings.values()))
+        elif readings:
+            open_[text] = readings
+    orders = (
+        [_ORDERS[order_name]] if order_name else [o for o in _ORDERS.values() if all(o in r for r in open_.values())]
+    )
+    advice = "Say which with --time-format dayfirst or monthfirst, or give a pattern such as %d/%m/%Y."
+    if not orders:
+        examples = {tuple(readings): text for text, readings in open_.items() if len(readings) == 1} or open_
+        pair = " and ".join(map(quoted, list(examples.values())[:2]))
+        raise InputError(f"The dates {pair} differ in their order of day and month. {advice}")
+    for text, readings in open_.items():
+        meanings = {readings[order] for order in orders if order in readings}
+        if len(meanings) > 1:
+            raise InputError(f"The date {quoted(text)} is ambiguous, and no other row tells day from month. {advice}")
+        days |= dict.fromkeys([text], meanings.pop()) if meanings else {}
+    return days

@@ -1,0 +1,78 @@
+"""Side files about items or users, from any table."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+from recbole_ext.data.converters import names
+from recbole_ext.data.converters.plan import Features
+from recbole_ext.data.converters.request import Request
+from recbole_ext.data.converters.tables import File, open_table
+from recbole_ext.data.converters.workspace import Workspace
+from recbole_ext.errors import InputError, some
+
+_TITLES = ("title", "name", "itemname", "itemtitle", "productname", "producttitle", "movietitle")
+_LISTS = ("categories", "genres", "tags", "tag")
+# RecBole keeps one table of fields for all files, so these would clash with the events' own.
+_TAKEN = ("user_id", "item_id", "timestamp", "position", "rating", "label")
+
+
+def _field_names(columns: Sequence[str], side: str) -> list[str]:
+    simple = [names.simplified(column) for column in columns]
+    title = next((simple.index(name) for name in _TITLES if name in simple and side == "item"), None)
+    fields: list[str] = []
+    for index, column in enumerate(columns):
+        name = re.sub(r"\W+", "_", re.sub(r":(token|float)(_seq)?$", "", column.lower())).strip("_") or "column"
+        name = "title" if index == title else name
+        while name in (*_TAKEN, *fields) or (name == "domain" and side == "user"):
+            name = f"{side}_{name}"
+        fields.append(name)
+    return fields
+
+
+def _as_list(cell: str | None) -> list[object]:
+    if cell and cell.startswith("["):
+        try:
+            return list(json.loads(cell))
+        except (ValueError, RecursionError):
+            pass
+    return list(re.split(r"[|,;]", cell or ""))
+
+
+def table_features(
+    file: File, side: str, request: Request, space: Workspace, *, key: str | None = None, title: str | None = None
+) -> Features:
+    """Every column of the table or, given `title`, only that one. The id is in `key`, or a column of a usual name."""
+
+    def key_columns(row: list[str]) -> list[int]:
+        ways = (names.named(row, name) for name in (key, request.columns.get(side)) if name)
+        return next(filter(None, ways), None) or names.matches(row, side) or names.named(row, "id")
+
+    table = open_table(file, lambda row: 2 * bool(key_columns(row)), space)
+    if not (keys := key_columns(table.columns)):
+        raise InputError(f"{file.path} has no {side} id among {some(table.columns, 20)}. Call that column {side}_id.")
+    others = [index for index, column in enumerate(table.columns) if column and index != keys[0]]
+    fields = _field_names([table.columns[index] for index in others], side)
+    if title:
+        others, fields = [names.pick(file.path, table.columns, "title", title, required=True) or 0], ["title"]
+
+    cells = [f"c{index}" for index in range(len(others))]
+    space.rows(f"CREATE OR REPLACE TABLE features ({', '.join(f'{c} VARCHAR' for c in ['id', *cells])})")
+    bad = table.load("features", [keys[0], *others], request.skip_bad_rows)
+    types = {}
+    for name, cell in zip(fields, cells, strict=True):
+        # Whole numbers are as often codes as amounts, so only a column with decimals counts as a number.
+        is_float, is_list = space.row(
+            rf"""SELECT bool_and(regexp_full_match(trim({cell}), '-?(0|[1-9]\d*)(\.\d+)?')) AND bool_or('.' IN {cell}),
+                bool_and(starts_with({cell}, '[') AND json_valid({cell})) FROM features WHERE trim({cell}) <> ''"""
+        )
+        kind = "token_seq" if is_list or name in _LISTS else "float" if is_float else "token"
+        types[name] = "token" if name in ("title", "domain") else kind
+
+    def rows() -> Iterator[tuple[object, ...] | None]:
+        yield from [None] * bad
+        for token, *values in space.stream("FROM features"):
+            pairs = zip(values, types.values(), strict=True)
+            yield token, *(_as_list(value) if kind == "token_seq" else value for value, kind in pairs)
+
+    return Features(types, rows())

@@ -1,0 +1,66 @@
+"""Finding columns by their usual names."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from recbole_ext.errors import InputError, quoted, some, suggestion
+
+# Within a role, an earlier group wins. Two matches within one group are ambiguous.
+USUAL = {
+    "user": [
+        "userid",
+        "uid customerid reviewerid visitorid clientid memberid accountid",
+        "user customer reviewer visitor client member username",
+        "sessionid session",
+    ],
+    "item": [
+        "itemid",
+        "parentasin",
+        "iid productid movieid asin videoid sku articleid trackid songid bookid isbn businessid gmapid stockcode",
+        "item product movie video article track song book",
+    ],
+    "time": [
+        "timestamp",
+        "unixreviewtime timems timestampms unixtime epoch eventtimestamp",
+        "datetime ts eventtime createdat",
+        "time date eventdate orderdate purchasedate invoicedate reviewtime day",
+    ],
+    "rating": ["rating", "overall stars"],
+    "label": ["label", "click isclick clicked"],
+    "domain": ["domain"],
+}
+
+
+def simplified(name: str) -> str:
+    """`User ID`, `userId` and `user_id:token` are all `userid`."""
+    return re.sub(r":(token|float)(_seq)?\s*$|[\W_]+", "", name.casefold())
+
+
+def named(columns: Sequence[str], name: str) -> list[int]:
+    exact = [index for index, column in enumerate(columns) if column == name]
+    return exact or [i for i, column in enumerate(columns) if column and simplified(column) == simplified(name)]
+
+
+def matches(columns: Sequence[str], role: str, given: str | None = None) -> list[int]:
+    """The columns that have the given name or, without one, the role's most usual name."""
+    if given:
+        return named(columns, given)
+    simple = [simplified(column) for column in columns]
+    found = ([i for i, name in enumerate(simple) if name in group.split()] for group in USUAL[role])
+    return next(filter(None, found), [])
+
+
+def pick(path: Path, columns: Sequence[str], role: str, given: str | None, *, required: bool) -> int | None:
+    """The index of the role's column."""
+    found = matches(columns, role, given)
+    if len(found) > 1:
+        names = " and ".join(quoted(columns[index]) for index in found)
+        raise InputError(f"{path}: both {names} could be the {role} column. Choose with --{role}.")
+    if not found and (given or required):
+        listed = some((quoted(column) for column in columns if column), 20)
+        if given:
+            raise InputError(f"{path} has no column {quoted(given)}, only {listed}.{suggestion(given, columns)}")
+        other_way = " If the rows are already in order, use --no-time." * (role == "time")
+        raise InputError(f"{path} has no usual {role} column among {listed}. Name it with --{role}.{other_way}")
+    return found[0] if found else None

@@ -1,0 +1,32 @@
+"""What a conversion is asked to do."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+ROLES = ("user", "item", "time", "rating", "label", "domain")
+FORMATS = ("table", "amazon", "movielens", "kuairand", "kuaisar", "google-local")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The fields are `recx convert`'s options, whose help describes them."""
+
+    format: str
+    sources: tuple[Path, ...]
+    name: str
+    output: Path
+    columns: dict[str, str] = field(default_factory=dict)  # From role to column. '' leaves a role out.
+    header: tuple[str, ...] = ()
+    title: str | None = None
+    item_file: Path | None = None
+    user_file: Path | None = None
+    valid: Path | None = None
+    test: Path | None = None
+    time_format: str | None = None
+    encoding: str | None = None
+    min_rating: float | None = None
+    duplicates: str = "keep"
+    k_core: int = 0
+    skip_bad_rows: bool = False
+    force: bool = False
+    expected_counts: dict[str, int] = field(default_factory=dict)  # Published counts, after a download.

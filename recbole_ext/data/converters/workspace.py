@@ -1,0 +1,67 @@
+"""A scratch folder and a DuckDB database in it, which spills to disk past a fixed amount of memory."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from recbole_ext.errors import RecxError
+from recbole_ext.progress import Progress
+
+_MEMORY_LIMIT = "1GB"
+_MOST_THREADS = 4  # Each needs its own buffers within that limit.
+
+
+def literal(text: object) -> str:
+    """Text as an SQL string. Users' text reaches SQL only through this, or as a parameter."""
+    return "'" + str(text).replace("'", "''") + "'"
+
+
+@dataclass
+class Workspace:
+    folder: Path
+    database: duckdb.DuckDBPyConnection
+    progress: Progress
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def new_path(self) -> Path:
+        return self.folder / str(next(self._numbers))
+
+    def rows(self, sql: str, *parameters: Any) -> list[tuple[Any, ...]]:
+        return self.database.execute(sql, parameters).fetchall()
+
+    def row(self, sql: str, *parameters: Any) -> tuple[Any, ...]:
+        return self.rows(sql, *parameters)[0]
+
+    def stream(self, sql: str) -> Iterator[tuple[Any, ...]]:
+        with self.database.cursor() as cursor:
+            cursor.execute(sql)
+            while rows := cursor.fetchmany(10_000):
+                yield from rows
+
+
+@contextmanager
+def workspace(folder: Path, progress: Progress) -> Iterator[Workspace]:
+    folder.mkdir()
+    options: dict[str, Any] = {
+        "memory_limit": _MEMORY_LIMIT,
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+    }
+    try:
+        with duckdb.connect(folder / "work.duckdb", config=options) as database:
+            space = Workspace(folder, database, progress)
+            threads = min(_MOST_THREADS, space.row("SELECT current_setting('threads')")[0])
+            database.execute(f"SET threads = {threads}; SET enable_progress_bar = false")
+            database.execute("PRAGMA disable_checkpoint_on_shutdown")
+            yield space
+    except duckdb.Error as error:
+        raise RecxError(f"The conversion failed: {str(error).splitlines()[0]}") from error
+    except RuntimeError as error:
+        if isinstance(error.__cause__, KeyboardInterrupt) or str(error) == "Query interrupted":
+            raise KeyboardInterrupt from error  # DuckDB reports Ctrl-C this way.
+        raise

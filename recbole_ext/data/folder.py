@@ -1,0 +1,37 @@
+"""The files in a data set's folder."""
+
+import json
+from pathlib import Path
+
+from recbole_ext.errors import InputError, quoted
+
+FORMAT = 1
+RECORD = "conversion.json"  # What `recx convert` did. Hand-made data sets have none.
+PARTS = ("train", "valid", "test")
+
+
+def check_name(name: str) -> None:
+    if not name or name.startswith(".") or any(mark in name for mark in "/\\\0"):
+        raise InputError(f"A data set is named by its folder's name alone, not {quoted(name)}. See --data-path.")
+
+
+def find_file(folder: Path, suffix: str) -> Path | None:
+    paths = (folder / f"{folder.name}.{suffix}{packing}" for packing in ("", ".gz"))
+    return next((path for path in paths if path.is_file()), None)
+
+
+def own_files(folder: Path) -> list[Path]:
+    """The atomic files that a conversion replaces, events first."""
+    suffixes = ("inter", *(f"{part}.inter" for part in PARTS), "item", "user")
+    paths = (folder / f"{folder.name}.{suffix}{packing}" for suffix in suffixes for packing in ("", ".gz"))
+    return [path for path in paths if path.is_file()]
+
+
+def check_format(folder: Path) -> None:
+    path = folder / RECORD
+    try:
+        newer = path.exists() and json.loads(path.read_bytes())["format"] > FORMAT
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged. Convert the data again, or delete that file.") from error
+    if newer:
+        raise InputError(f"{folder} was converted by a newer recx, to a format that this one cannot read. Upgrade it.")

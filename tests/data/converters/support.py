@@ -1,0 +1,31 @@
+from pathlib import Path
+
+from recbole_ext.data.loading import load_dataset
+from tests.support import recx, recx_json, settings_for
+
+
+def saved(name, content):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def convert(kind, *arguments):
+    return recx_json("convert", kind, *arguments, "--name", "toy", "--force")
+
+
+def refusal(kind, *arguments):
+    """The message. Nothing may be left behind."""
+    result = recx("convert", kind, *arguments, "--name", "refused", status=2)
+    assert not list(Path("dataset_atomic").glob("*refused*"))
+    return result.stderr
+
+
+def written(suffix="inter"):
+    lines = Path(f"dataset_atomic/toy/toy.{suffix}").read_text(encoding="utf-8").removesuffix("\n").split("\n")
+    return [line.split("\t") for line in lines]
+
+
+def loaded():
+    return load_dataset(settings_for())

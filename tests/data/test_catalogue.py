@@ -1,0 +1,149 @@
+"""Downloads, from a server on the loopback interface only."""
+
+import dataclasses
+import gzip
+import hashlib
+import http.server
+import io
+import json
+import shlex
+import tarfile
+import threading
+from pathlib import Path
+
+import pytest
+
+from recbole_ext.data import catalogue
+from recbole_ext.data.converters.request import FORMATS
+from tests.support import cycles, recx, recx_json
+
+REVIEWS = [
+    {"reviewerID": f"u{user}", "asin": f"i{item}", "overall": 5, "unixReviewTime": 1_400_000_000 + time}
+    for user, items in enumerate(cycles())
+    for time, item in enumerate(items)
+]
+BEAUTY = {
+    "reviews_Beauty_5.json.gz": gzip.compress("\n".join(map(json.dumps, REVIEWS)).encode()),
+    "meta_Beauty.json.gz": gzip.compress(b"{'asin': 'i1', 'title': 'Soap'}"),
+}
+SHOW = ["data", "show", "amazon-beauty"]
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        name = self.path.lstrip("/")
+        self.server.requests.append(name)
+        if name not in self.server.files:
+            self.send_error(404)
+            return
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(self.server.files[name])))
+        self.end_headers()
+        self.wfile.write(self.server.files[name][: 10 if name == self.server.cut else None])
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as local:
+        local.files, local.requests, local.cut = dict(BEAUTY), [], None
+        threading.Thread(target=local.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("RECX_MIRROR", f"http://127.0.0.1:{local.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("RECX_OFFLINE", "0")
+        yield local
+        local.shutdown()
+
+
+def change_entry(monkeypatch, name, **changes):
+    entries = catalogue.entries()
+    monkeypatch.setattr(catalogue, "entries", lambda: entries | {name: dataclasses.replace(entries[name], **changes)})
+
+
+@pytest.fixture
+def small_beauty(monkeypatch):
+    change_entry(monkeypatch, "amazon-beauty", counts={"users": 60, "items": 20, "interactions": len(REVIEWS)})
+
+
+def files():
+    return sorted(path.name for path in Path().rglob("*") if path.is_file() and path.suffix != ".lock")
+
+
+def test_train_downloads_converts_checks_and_trains_once(server, small_beauty):
+    result = recx("train", "--model", "STARRec", "--dataset", "amazon-beauty", "--set", "epochs=1", "--json")
+    assert json.loads(result.stdout)["counts"]["users"] == 60 and "McAuley" in result.stderr
+    assert recx_json(*SHOW)["text"]["coverage"] == 0.05
+    assert server.requests == list(BEAUTY) and not set(BEAUTY) & set(files())
+
+
+def test_an_interrupted_download_leaves_nothing_half_made(server, small_beauty):
+    server.cut = "meta_Beauty.json.gz"
+    assert "broke off" in recx(*SHOW, status=1).stderr
+    assert files() == ["reviews_Beauty_5.json.gz"]
+    server.cut = None
+    assert recx_json(*SHOW)["counts"]["users"] == 60
+    assert server.requests == [*BEAUTY, "meta_Beauty.json.gz"]
+
+
+def test_other_counts_than_the_published_ones_are_refused(server):
+    assert "60 users, not 22,363" in recx(*SHOW, status=1).stderr
+    assert files() == []
+
+
+def test_a_missing_file_says_what_to_do(server):
+    assert "recx convert movielens ml-1m.zip" in recx("data", "show", "ml-1m", status=1).stderr
+
+
+def test_a_read_only_data_path_sends_the_data_to_the_cache(server, small_beauty, monkeypatch):
+    monkeypatch.setattr(catalogue, "_is_writable", lambda folder: False)
+    assert "recx-home" in recx_json(*SHOW)["path"] and not Path("dataset_atomic").exists()
+    assert "recx-home" in recx_json(*SHOW, "--offline")["path"]
+
+
+def test_offline_names_the_files_and_a_command_that_works(server):
+    message = recx(*SHOW, "--offline", status=2).stderr
+    assert all(url in message for url in catalogue.entries()["amazon-beauty"].urls) and not server.requests
+    for name, content in BEAUTY.items():
+        Path(name).write_bytes(content)
+    recx(*shlex.split(message.splitlines()[-1])[1:])
+    assert recx_json(*SHOW, "--offline")["counts"]["users"] == 60
+
+
+def tar_gz(*members):
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w:gz") as tar:
+        for name, body in members:
+            info = tarfile.TarInfo(name)
+            if isinstance(body, Path):
+                info.type, info.linkname, body = tarfile.SYMTYPE, str(body), b""
+            info.size = len(body)
+            tar.addfile(info, io.BytesIO(body))
+    return content.getvalue()
+
+
+def test_archives_are_checked_and_stay_in_their_folder(server, monkeypatch):
+    log = ("K/data/log_standard_1.csv", b"user_id,video_id,time_ms,is_click\n0,0,1650485801301,1\n")
+
+    def serve(*members):
+        server.files["KuaiRand-Pure.tar.gz"] = content = tar_gz(*members)
+        change_entry(
+            monkeypatch, "kuairand-pure", counts={}, md5={"KuaiRand-Pure.tar.gz": hashlib.md5(content).hexdigest()}
+        )
+
+    server.files["KuaiRand-Pure.tar.gz"] = tar_gz(log)
+    assert "MD5" in recx("data", "show", "kuairand-pure", status=1).stderr
+    serve(log, ("K/../../escaped", b"x"))
+    assert "outside its folder" in recx("data", "show", "kuairand-pure", status=1).stderr
+    serve(log, ("link", Path.cwd()), ("link/escaped", b"x"))
+    assert recx_json("data", "show", "kuairand-pure")["counts"]["interactions"] == 1
+    assert "escaped" not in files()
+
+
+def test_every_entry_is_complete_and_listed():
+    listed = {row["name"]: row["status"] for row in recx_json("data", "list")}
+    for name, entry in catalogue.entries().items():
+        assert entry.format in FORMATS and entry.credit and entry.terms and listed[name] == "to download"
+        assert all(url.startswith("https://") for url in entry.urls) and set(entry.md5) <= set(entry.file_names)
+    assert listed["ml-100k"] == "built in"
