@@ -29,19 +29,22 @@ def list_(data_path: str | None, as_json: bool) -> None:
 @data.command()
 @click.argument("dataset")
 @click.option("--user", metavar="ID", help="Also list this user's items, in the order used for training.")
+@click.option("--spectrum", is_flag=True, help="Also look for cycles, by position and by clock time.")
 @options.config_files
 @options.assignments
 @options.data_path
 @options.offline
 @options.as_json
-def show(user: str | None, files: tuple[str, ...], assignments: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+def show(
+    user: str | None, spectrum: bool, files: tuple[str, ...], assignments: tuple[str, ...], as_json: bool, **flags: Any
+) -> None:
     """Counts, history lengths, tied times, domains and text, after the settings' filters and split."""
     from recbole_ext.config.settings import resolve, user_layers
     from recbole_ext.data.statistics import describe
 
     progress = TerminalProgress()
     settings = resolve([*user_layers(files, assignments), options.given(**flags)], progress, needs_model=False)
-    report = describe(settings, user, progress)
+    report = describe(settings, user, spectrum, progress)
     print_json(report) if as_json else _print(report)
 
 
@@ -65,5 +68,20 @@ def _print(report: dict[str, Any]) -> None:
         print_table(
             ["Domain", "users", "items", "interactions"], [(d, *n.values()) for d, n in report["domains"].items()]
         )
+    if "spectrum" in report:
+        _print_spectrum(report["spectrum"])
     if "sequence" in report:
         print_line("\nSequence: " + " ".join(report["sequence"]))
+
+
+def _print_spectrum(spectrum: dict[str, Any]) -> None:
+    rows = [(f"{row['period_events']} events", "items", row["items"]) for row in spectrum["by_position"]]
+    for signal in ("items", "activity"):
+        rows += [(f"{row['period_days']} days", signal, row[signal]) for row in spectrum["by_clock"] or ()]
+    print_line()
+    print_table(
+        ["Period", "Signal", "Power", "Against nearby periods", ""],
+        [(period, signal, p["power"], p["contrast"], "a cycle" * p["cycle"]) for period, signal, p in rows if p],
+    )
+    if not any(peak and peak["cycle"] for *_, peak in rows):
+        print_line("No cycle stands out at these periods.")

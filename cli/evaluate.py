@@ -11,14 +11,18 @@ from .terminal import TerminalProgress, print_json
 @options.run_folder
 @click.option("--mode", metavar="full|uni100|pop100", help="What each target is ranked against.")
 @click.option("--mask-seen/--keep-seen", default=None, help="Whether a user's earlier items are ranked.")
+@click.option("--valid", is_flag=True, help="Score the validation cases instead.")
 @options.assignments
+@options.trusted_model
 @options.device
 @options.as_json
 def evaluate(
     run: Path,
     mode: str | None,
     mask_seen: bool | None,
+    valid: bool,
     assignments: tuple[str, ...],
+    model: str | None,
     device: str | None,
     as_json: bool,
 ) -> None:
@@ -28,5 +32,5 @@ def evaluate(
 
     flags = options.given(mask_seen=mask_seen, eval_args=mode and {"mode": mode})
     layers = [*user_layers(assignments=assignments), flags]
-    report = load(run, device=device or "auto", progress=TerminalProgress()).evaluate(*layers)
-    print_json(report) if as_json else print_scores([report])
+    report = load(run, device=device or "auto", model=model, progress=TerminalProgress()).evaluate(*layers, valid=valid)
+    print_json(report) if as_json else print_scores([report], "valid" if valid else "test")

@@ -12,6 +12,7 @@ from recbole_ext.errors import InputError, RecxError
 from .convert import convert
 from .data import data
 from .doctor import doctor
+from .embed import embed
 from .evaluate import evaluate
 from .models import models
 from .recommend import recommend
@@ -45,5 +46,5 @@ def main() -> None:
     """Train, score and serve sequential recommenders on your own logs."""
 
 
-for command in (train, evaluate, recommend, convert, data, models, doctor):
+for command in (train, evaluate, recommend, convert, data, embed, models, doctor):
     main.add_command(command)

@@ -23,6 +23,9 @@ data_path = click.option(
 )
 device = click.option("--device", type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False))
 offline = click.option("--offline", is_flag=True, default=None, help="Never download a data set.")
+trusted_model = click.option(
+    "--model", metavar="MODULE:CLASS", help="Allow importing the run's model, if it is not built in."
+)
 run_folder = click.argument("run", type=click.Path(path_type=Path))
 
 

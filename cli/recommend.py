@@ -20,10 +20,14 @@ _TABLE_ROWS = 1000  # A long list is aligned a page at a time, so that it stream
 @click.argument("more_users", nargs=-1, metavar="")
 @click.option("--user", "users", multiple=True, metavar="ID...", help="One or more known users.")
 @click.option("--history", metavar='"ID ID ..."', help="Item ids, oldest first. Quote an id that has spaces.")
+@click.option("--times", metavar='"T T ..."', help="The history's epoch seconds, for a model that reads times.")
 @click.option("--all-users", is_flag=True)
 @click.option("-k", type=click.IntRange(min=1), default=10, show_default=True, help="Items per list.")
 @click.option("--keep-seen", is_flag=True, help="Let the history's own items be recommended.")
 @click.option("--format", "form", type=click.Choice(["table", "csv", "jsonl"], case_sensitive=False), default="table")
+@click.option("--new-items", metavar="FILE", help="Items with text and no interactions, to rank with the others.")
+@click.option("--only-new", is_flag=True, help="List only items from --new-items.")
+@options.trusted_model
 @options.device
 @options.as_json
 def recommend(
@@ -31,10 +35,14 @@ def recommend(
     more_users: tuple[str, ...],
     users: tuple[str, ...],
     history: str | None,
+    times: str | None,
     all_users: bool,
     k: int,
     keep_seen: bool,
     form: str,
+    new_items: str | None,
+    only_new: bool,
+    model: str | None,
     device: str | None,
     as_json: bool,
 ) -> None:
@@ -43,16 +51,21 @@ def recommend(
         raise click.UsageError("Give one of --user, --history and --all-users.")
     if more_users and not users:
         raise click.UsageError(f'Unexpected argument {more_users[0]!r}. Quote a history: --history "a b c".')
+    if times and history is None:
+        raise click.UsageError("--times goes with --history.")
+    seconds = [click.FLOAT(time) for time in times.split()] if times else None
     from recbole_ext.data.atomic import split_fields
     from recbole_ext.serving.recommender import load
 
-    recommender = load(run, device=device or "auto", progress=TerminalProgress())
+    recommender = load(run, device=device or "auto", new_items=new_items, model=model, progress=TerminalProgress())
     lists: Iterable[tuple[str | None, list[Any]]]
     if history is None:
-        lists = recommender.recommend_users(None if all_users else users + more_users, k, keep_seen=keep_seen)
+        lists = recommender.recommend_users(
+            None if all_users else users + more_users, k, keep_seen=keep_seen, only_new=only_new
+        )
     else:
         items = [item for item in split_fields(history.strip(), " ") if item]
-        lists = [(None, recommender.recommend(items, k, keep_seen=keep_seen))]
+        lists = [(None, recommender.recommend(items, k, keep_seen=keep_seen, only_new=only_new, times=seconds))]
     rows = (
         (user, rank, entry.item, round(entry.score, 6), entry.title)
         for user, entries in lists

@@ -4,6 +4,8 @@ from typing import Any
 
 from .terminal import print_line, print_table
 
+_IN_EACH_ROW = ("split", "mode", "mask_seen", "sampler", "eval_seed", "cases_with_fewer_negatives")
+
 
 def describe(protocol: dict[str, Any]) -> str:
     if protocol.get("sampler") == "distinct":
@@ -12,13 +14,13 @@ def describe(protocol: dict[str, Any]) -> str:
     return f"{protocol['mode']}{rules}, seen items {'masked' if protocol['mask_seen'] else 'kept'}"
 
 
-def print_scores(reports: list[dict[str, Any]]) -> None:
-    """`reports` have `protocol` and `test`."""
-    names = list(dict.fromkeys(name for report in reports for name in report["test"]))
+def print_scores(reports: list[dict[str, Any]], part: str = "test") -> None:
+    """`reports` have `protocol` and the key `part`."""
+    names = list(dict.fromkeys(name for report in reports for name in report[part]))
     if not names:
         print_line("There are no test cases.")
         return
-    rows = [[describe(report["protocol"]), *(report["test"].get(name, "-") for name in names)] for report in reports]
+    rows = [[describe(report["protocol"]), *(report[part].get(name, "-") for name in names)] for report in reports]
     protocol = reports[0]["protocol"]
-    ties = f", tie_order {protocol['tie_order']}" if "tie_order" in protocol else ""
-    print_table([f"Test ({protocol['split']}{ties})", *names], rows)
+    unusual = [f"{key} {value}" for key, value in protocol.items() if key not in _IN_EACH_ROW]
+    print_table([f"{part.title()} ({', '.join([protocol['split'], *unusual])})", *names], rows)

@@ -10,7 +10,7 @@ from .terminal import TerminalProgress, print_json, print_line
 
 
 @click.command()
-@click.option("--model", metavar="NAME", help="See `recx models`.")
+@click.option("--model", metavar="NAME", help="See `recx models`; or your own package.module:Class.")
 @click.option("--dataset", metavar="NAME", help="See `recx data list`.")
 @options.config_files
 @options.assignments
@@ -33,7 +33,7 @@ def train(
     **flags: Any,
 ) -> None:
     """Train a model, and score it under every standard protocol."""
-    from recbole_ext.config import yaml_io
+    from recbole_ext.config import trust, yaml_io
     from recbole_ext.config.schema import RESUME_KEYS
     from recbole_ext.config.settings import amend, resolve, user_layers
     from recbole_ext.training.api import create_run, resume_run, train_new_run
@@ -41,6 +41,8 @@ def train(
 
     if resume and output:
         raise click.UsageError("A resumed run stays in its folder, so --output does not go with --resume.")
+    if resume and flags["model"]:
+        trust.remember(flags["model"])
     progress = TerminalProgress()
     layers = [*user_layers(files, assignments), options.given(**flags)]
     settings = (
@@ -62,6 +64,8 @@ def train(
         print_json(result)
         return
     print_line(f"{result['model']} on {result['dataset']}, seed {result['seed']}: {run.folder}")
+    if text := result.get("text"):
+        print_line(f"Item text from {text['encoder']}, for {text['coverage']:.1%} of items")
     if result["valid"]:
         metric = settings["valid_metric"].lower()
         print_line(

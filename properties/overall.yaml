@@ -19,7 +19,6 @@ TIME_FIELD: timestamp           # Without this column, order comes from `positio
 TITLE_FIELD: title              # The column of the .item file that recommendations show.
 DOMAIN_FIELD: domain            # In the .inter or the .item file. ~ ignores domains.
 LIST_SUFFIX: _list
-text_fields: [title, categories, brand, description]  # Columns of the .item file; absent ones are passed over.
 benchmark_filename: ~           # Your own split: [train, valid, test] reads NAME.train.inter and so on.
 
 # Events of one user at the same time
@@ -34,6 +33,19 @@ load_col: {inter: "*"}          # Naming `item` or `user` here turns on the next
 filter_inter_by_user_or_item: true  # Drop events whose item or user is not in such a file.
 user_inter_num_interval: ~      # "[5,inf)" here and below gives the 5-core.
 item_inter_num_interval: ~
+
+# Item text, for models with use_text
+text_fields: [title, categories, brand, description]  # Columns of the .item file; absent ones are passed over.
+text_encoder: BAAI/bge-large-en-v1.5  # A sentence-transformers model: a hub name or a local folder.
+text_vectors: ~                 # Your own vectors in place of an encoder: an .npz with `ids` and `vectors`.
+text_components: 256            # Whiten, and keep this many principal axes. ~ leaves the vectors as they are.
+
+# Controls: deliberate changes that test what a model really uses
+shuffle_text: false             # Deal the texts out to other items.
+randomise_times: false          # Redraw each user's times within their span, in the same order.
+time_scale: ~                   # Multiply all times.
+holdout_items: 0.0              # Remove the training events of this share of the items.
+control_seed: 2020
 
 # Training
 MAX_ITEM_LIST_LENGTH: 50        # The most history that a prediction sees.

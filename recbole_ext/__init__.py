@@ -13,6 +13,7 @@ _HOMES = {
     "load": "serving.recommender",
     "Recommender": "serving.recommender",
     "Recommendation": "serving.recommender",
+    "PackedRecommender": "models.base",
     "register": "bridge",
     "Progress": "progress",
     "RecxError": "errors",

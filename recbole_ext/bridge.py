@@ -7,7 +7,7 @@ from recbole.trainer import Trainer
 
 from recbole_ext import compat, registry
 from recbole_ext.config import recbole_keys
-from recbole_ext.config.settings import model_defaults
+from recbole_ext.config.properties import model_defaults
 from recbole_ext.training.checkpoint import load_weights, save_weights, snapshot
 
 

@@ -126,3 +126,14 @@ def _repair_dataset() -> None:
 def _while_patched(method: Callable[..., Any], owner: Any, name: str, value: Any) -> Callable[..., Any]:
     """`method`, run with `owner.name` set to `value` for the length of the call only."""
     return mock.patch.object(owner, name, value)(method)
+
+
+def mend_model(model: Any) -> None:
+    """FEARec draws another history with the same target until one differs, and so never ends if all are equal.
+
+    It does stop at once when there is only one, so keep one of each.
+    """
+    if hasattr(model, "same_item_index") and type(model).__module__.startswith("recbole."):
+        histories = model.dataset.inter_feat[model.ITEM_SEQ]
+        for item, samples in model.same_item_index.items():
+            model.same_item_index[item] = list({histories[s].numpy().tobytes(): s for s in samples}.values())

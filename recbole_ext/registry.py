@@ -1,8 +1,11 @@
 """Model names and their classes. Nothing here imports a model until it is asked for."""
 
 import importlib
+import re
+import sys
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from recbole_ext.errors import InputError, quoted, suggestion
 
@@ -12,27 +15,59 @@ class Entry:
     name: str
     target: str  # module:Class
     summary: str
+    origin: Literal["recx", "recbole", "user"]
 
     def load(self) -> Any:
         module, _, name = self.target.partition(":")
-        return getattr(importlib.import_module(module), name)
+        if self.origin != "user":
+            return getattr(importlib.import_module(module), name)
+        from recbole.model.abstract_recommender import SequentialRecommender
+
+        if str(Path.cwd()) not in sys.path:  # Last, so that it shadows nothing.
+            sys.path.append(str(Path.cwd()))
+        try:
+            found = getattr(importlib.import_module(module), name)
+        except Exception as error:  # The user's module can fail in any way.
+            raise InputError(f"Cannot import {self.target}: {type(error).__name__}: {error}") from error
+        if not (isinstance(found, type) and issubclass(found, SequentialRecommender)):
+            raise InputError(f"{self.target} is not a subclass of RecBole's SequentialRecommender.")
+        return found
 
 
-def _ours(name: str, module: str, summary: str) -> Entry:
-    return Entry(name, f"recbole_ext.models.{module}:{name}", summary)
+def _ours(name: str, summary: str) -> Entry:
+    return Entry(name, f"recbole_ext.models.{name.lower()}:{name}", summary, "recx")
 
 
 MODELS = (
-    _ours("STARRec", "starrec", "Preference-aware attention beside Mamba, then experts (arXiv 2505.03484)"),
-    _ours("Mamba4Rec", "mamba4rec", "Mamba with a feed-forward layer (arXiv 2403.03900)"),
-    _ours("SASRec", "sasrec", "Causal transformer, at RecBole's sizes"),
+    _ours("STARRec", "Preference-aware attention beside Mamba, then experts (arXiv 2505.03484)"),
+    _ours("M2Rec", "Mamba with a Fourier filter and item text (arXiv 2505.04445)"),
+    _ours("Mamba4Rec", "Mamba with a feed-forward layer (arXiv 2403.03900)"),
+    _ours("SASRec", "Causal transformer, at RecBole's sizes"),
+    _ours("BERT4Rec", "Bidirectional transformer, trained on masked items"),
+    _ours("GRU4Rec", "Recurrent network"),
+    _ours("LinRec", "SASRec with linear attention (arXiv 2411.01537)"),
+    _ours("SIGMA", "Gated Mamba over a partly reversed history, with a GRU (arXiv 2408.11451)"),
+    _ours("Pop", "Items by their counts in training"),
 )
+RECBOLE_MODELS = tuple(
+    Entry(name, f"recbole.model.sequential_recommender.{name.lower()}:{name}", "RecBole's own, on prefixes", "recbole")
+    for name in (
+        *("Caser", "CORE", "FEARec", "FOSSIL", "FPMC", "GCSAN", "HGN", "HRM", "LightSANs"),
+        *("NARM", "NextItNet", "NPE", "RepeatNet", "SHAN", "SINE", "SRGNN", "STAMP", "TransRec"),
+    )
+)
+_NEED_FEATURES = ("dien", "din", "fdsa", "gru4recf", "gru4reckg", "ksr", "s3rec", "sasrecf")
 
 
 def find(name: str) -> Entry:
-    """The model of this name, in any letter case and with or without hyphens."""
-    for entry in MODELS:
-        if entry.name.lower() == name.lower().replace("-", ""):
+    """The model of this name, in any letter case and with or without hyphens; or `package.module:Class`."""
+    if re.fullmatch(r"\w+(\.\w+)*:\w+", name):
+        return Entry(name, name, "", "user")
+    plain = name.lower().replace("-", "")
+    for entry in MODELS + RECBOLE_MODELS:
+        if entry.name.lower() == plain:
             return entry
-    hint = suggestion(name, (entry.name for entry in MODELS))
-    raise InputError(f"There is no model {quoted(name)}.{hint} `recx models` lists them.")
+    if plain in _NEED_FEATURES:
+        raise InputError(f"RecBole's {name} needs features or a knowledge graph, and recx gives its models ids only.")
+    hint = suggestion(name, (entry.name for entry in MODELS + RECBOLE_MODELS))
+    raise InputError(f"There is no model {quoted(name)}.{hint} See `recx models`, or give package.module:Class.")

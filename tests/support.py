@@ -96,7 +96,10 @@ def in_memory(sequences, n_items=None):
     users = ["", *(f"u{u}" for u in range(len(sequences)))]
     parts = leave_one_out(offsets, "valid_and_test")
     seconds = 3600.0 * np.arange(len(items)) ** 1.5
-    return Dataset(users, tokens, [""] * len(tokens), np.arange(1, len(users)), offsets, items, parts, seconds)
+    text = np.random.default_rng(0).normal(size=(len(tokens), 6)).astype(np.float32)
+    return Dataset(
+        users, tokens, [""] * len(tokens), np.arange(1, len(users)), offsets, items, parts, seconds, text=text
+    )
 
 
 def sequences_of(data):

@@ -168,3 +168,11 @@ def test_recbole_reads_converted_titles_with_quotes():
         8,
     )
     assert load_dataset(settings_for()).titles[1:] == titles
+
+
+@pytest.mark.parametrize("name", ["M2Rec", "RecxBERT4Rec", "RecxGRU4Rec", "LinRec", "SIGMA", "RecxPop"])
+def test_the_other_models_run_in_a_recbole_script(name, cycle):
+    np.savez("text.npz", ids=[f"i{item}" for item in range(1, 21)], vectors=np.eye(20))
+    model, result = recbole_script(name, cycle, epochs=4, text_vectors="text.npz", filter_mode="time")
+    assert type(model).__module__.startswith("recbole_ext.")
+    assert result["recall@10"] > (0.2 if name in ("RecxPop", "RecxBERT4Rec") else 0.7)  # Those two learn slowly or not.

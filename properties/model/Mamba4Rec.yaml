@@ -1,9 +1,6 @@
 hidden_size: 64
 num_layers: 1
 dropout_prob: 0.3
-layer_norm_eps: 1e-12
-initializer_range: 0.02
-loss_type: CE
 learning_rate: 0.002
 d_state: 32
 d_conv: 4

@@ -5,7 +5,4 @@ n_heads: 2
 hidden_dropout_prob: 0.5
 attn_dropout_prob: 0.5
 hidden_act: gelu
-layer_norm_eps: 1e-12
-initializer_range: 0.02
-loss_type: CE
 learning_rate: 0.002

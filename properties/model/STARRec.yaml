@@ -3,9 +3,6 @@ n_layers: 1
 n_heads: 2
 dropout_prob: 0.5
 attn_dropout_prob: 0.5
-layer_norm_eps: 1e-12
-initializer_range: 0.02
-loss_type: CE                   # CE: softmax over all items. BPR: one uniform negative.
 learning_rate: 0.002
 position_embedding: false
 

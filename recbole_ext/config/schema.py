@@ -94,6 +94,14 @@ GENERAL: dict[str, Any] = {
     "DOMAIN_FIELD": TEXT | None,
     "LIST_SUFFIX": TEXT,
     "text_fields": several(TEXT),
+    "text_encoder": TEXT,
+    "text_vectors": TEXT | None,
+    "text_components": COUNT | None,
+    "shuffle_text": bool,
+    "randomise_times": bool,
+    "time_scale": POSITIVE | None,
+    "holdout_items": PROBABILITY,
+    "control_seed": SEED,
     "benchmark_filename": Annotated[list[TEXT], Field(min_length=2, max_length=3)] | None,
     "tie_order": choice("file", "shuffle", "recbole"),
     "tie_seed": SEED,
@@ -168,12 +176,30 @@ MODEL: dict[str, Any] = {
     "feed_forward": choice("experts", "dense", "none"),
     "n_experts": COUNT,
     "diversity_weight": NON_NEGATIVE,
+    "embedding_size": COUNT,
+    "embedding_noise": NON_NEGATIVE,
+    "use_text": bool,
+    "text_scale": POSITIVE,
+    "text_learning_rate": POSITIVE | None,
+    "id_dropout": PROBABILITY,
+    "text_in_items": bool,
+    "text_fusion": choice("output", "input", "none"),
+    "text_gate": choice("scalar", "position", "fixed"),
+    "filter_mode": choice("causal", "circular", "channel", "time", "none"),
+    "filter_cutoff": number(ge=0, le=0.5),
+    "time_periods": several(POSITIVE),
+    "scan_norm": bool,
+    "mask_ratio": number(gt=0, le=1),
+    "ft_ratio": number(ge=0, le=1),
+    "gate_dropout_prob": PROBABILITY,
+    "unflipped_items": integer(0),
 }
 
+TEXT_KEYS = ("text_fields", "text_encoder", "text_vectors", "text_components", "shuffle_text")
 # These change no weight, so a finished run can be scored again with other values.
 EVALUATION_KEYS = frozenset(
     {"eval_args.mode", "mask_seen", "sampler", "eval_seed", "metrics", "topk", "tail_ratio"}
-    | {"metric_decimal_place", "eval_batch_size", "device"}
+    | {"metric_decimal_place", "eval_batch_size", "device", "embedding_noise"}
 )
 # These change no epoch that is already trained.
 RESUME_KEYS = frozenset({"epochs", "stopping_step", "refit", "device", "show_progress", "offline"})

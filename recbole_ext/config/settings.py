@@ -3,12 +3,12 @@
 import copy
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from recbole_ext import registry
-from recbole_ext.config import recbole_keys, schema, yaml_io
+from recbole_ext.config import recbole_keys, schema, trust, yaml_io
+from recbole_ext.config.properties import dataset_properties, model_defaults, overall, undeclared_keys
 from recbole_ext.config.validation import refuse, validate
 from recbole_ext.errors import InputError, suggestion
 from recbole_ext.progress import SILENT, Progress
@@ -18,20 +18,8 @@ Layer = Mapping[str, Any]
 CATALOGUE_KEY = "catalogue"  # In a data set's property file: where it comes from. Not a setting.
 
 
-def properties_folder() -> Path:
-    return Path(str(resources.files("recbole_ext.properties")))
-
-
 def data_folder(given: str | None) -> Path:
     return Path(given or os.environ.get("RECX_DATA_PATH") or "dataset_atomic").expanduser().absolute()
-
-
-def model_defaults(name: str) -> Settings:
-    return yaml_io.read_mapping(properties_folder() / "model" / f"{registry.find(name).name}.yaml")
-
-
-def dataset_properties() -> dict[str, Path]:
-    return {path.stem: path for path in sorted((properties_folder() / "dataset").glob("*.yaml"))}
 
 
 def user_layers(files: Iterable[str | Path] = (), assignments: Iterable[str] = ()) -> list[Layer]:
@@ -51,23 +39,28 @@ def resolve(layers: Sequence[Layer], progress: Progress = SILENT, *, needs_model
     dataset = str(named["dataset"])
     model = registry.find(str(named["model"])).name if needs_model else None
 
-    settings = {"model": model, "dataset": dataset} | yaml_io.read_mapping(properties_folder() / "overall.yaml")
+    settings = {"model": model, "dataset": dataset} | overall()
     if model:
         _merge(settings, _normalised(model_defaults(model)))
     if path := dataset_properties().get(dataset):
         _apply(settings, {k: v for k, v in yaml_io.read_mapping(path).items() if k != CATALOGUE_KEY}, SILENT)
-    problems = [problem for layer in layers for problem in _apply(settings, layer, progress)]
+    extra = undeclared_keys(model) if model else ()
+    problems = [problem for layer in layers for problem in _apply(settings, layer, progress, extra)]
     settings["model"] = model
     if not model:
         del settings["model"]
     settings = validate(settings, problems)
+    for key in ("text_vectors", "text_encoder"):  # A run must find them from any working folder.
+        if settings[key] and Path(settings[key]).expanduser().exists():
+            settings[key] = str(Path(settings[key]).expanduser().absolute())
     return settings | {"data_path": str(data_folder(settings["data_path"]))}
 
 
 def restore(stored: Settings) -> Settings:
     """A run's stored settings, checked. A setting that is newer than the run gets its default."""
     model = str(stored.get("model"))
-    settings = yaml_io.read_mapping(properties_folder() / "overall.yaml")
+    trust.require(model)
+    settings = overall()
     _merge(settings, _normalised(model_defaults(model)))
     _merge(settings, _normalised(stored))
     return validate(settings, [])
@@ -93,9 +86,9 @@ def _changed(old: Settings, new: Settings, ignored: Collection[str], prefix: str
                 yield prefix + key
 
 
-def _apply(settings: Settings, layer: Layer, progress: Progress) -> list[str]:
+def _apply(settings: Settings, layer: Layer, progress: Progress, extra: Collection[str] = ()) -> list[str]:
     """Merge a layer's known keys into `settings`. Warn of those with no effect; return the wrong ones."""
-    spelling = {key.lower(): key for key in ["model", *settings]}
+    spelling = {key.lower(): key for key in ["model", *extra, *settings]}
     problems, known, unused = [], {}, []
     for given, value in layer.items():
         name = str(given).lower()
@@ -106,7 +99,7 @@ def _apply(settings: Settings, layer: Layer, progress: Progress) -> list[str]:
         elif name in schema.MODEL or name in map(str.lower, recbole_keys.all_keys()):
             unused.append(f"{given} ({recbole_keys.REASONS[name]})" if name in recbole_keys.REASONS else given)
         else:
-            hint = suggestion(name, settings) or suggestion(name, recbole_keys.all_keys())
+            hint = suggestion(name, spelling.values()) or suggestion(name, recbole_keys.all_keys())
             problems.append(f"{given} is not a setting.{hint}")
     if unused:
         progress.warn(f"These settings have no effect here: {', '.join(unused)}.")

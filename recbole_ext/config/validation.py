@@ -37,6 +37,8 @@ def _conflicts(settings: dict[str, Any]) -> list[str]:
         problems.append(f"hidden_size {settings['hidden_size']} is not a multiple of n_heads {settings['n_heads']}")
     if settings.get("use_mamba") is False and settings.get("use_attention") is False:
         problems.append("use_mamba and use_attention cannot both be false")
+    if settings.get("use_text") and settings.get("text_fusion") == "none" and not settings["text_in_items"]:
+        problems.append("with text_fusion none and text_in_items false, nothing reads the text. Set use_text false")
     if len(settings["eval_args"]["split"]) != 1:
         problems.append("eval_args.split takes exactly one of LS, RS and TS")
     if settings["USER_ID_FIELD"].lower() == settings["ITEM_ID_FIELD"].lower():

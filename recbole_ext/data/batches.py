@@ -66,4 +66,5 @@ def make_batch(data: Dataset, windows: Windows, device: torch.device, *, one_pas
         at=layout.tensor(at),
         targets=layout.tensor(data.items[events[at] + 1]).long(),
         users=layout.tensor(data.owners[data.sequence_of(windows.start)]).long(),
+        seconds=None if data.seconds is None else data.seconds[events],
     )

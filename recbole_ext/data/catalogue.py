@@ -12,7 +12,8 @@ from pathlib import Path
 import filelock
 
 from recbole_ext.config import yaml_io
-from recbole_ext.config.settings import CATALOGUE_KEY, dataset_properties
+from recbole_ext.config.properties import dataset_properties
+from recbole_ext.config.settings import CATALOGUE_KEY
 from recbole_ext.data.converters.request import Request
 from recbole_ext.data.folder import own_files
 from recbole_ext.errors import InputError, RecxError

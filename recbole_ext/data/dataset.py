@@ -5,8 +5,11 @@ import json
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+
+_BY_EVENT = ("items", "parts", "seconds", "tied", "domains")
 
 
 class Part(IntEnum):
@@ -37,6 +40,9 @@ class Dataset:
     tied: np.ndarray | None = None  # (events) whether the user's previous event has exactly the same time.
     domains: np.ndarray | None = None  # (events) 0 where the domain is blank.
     domain_tokens: list[str] = field(default_factory=list)
+    text: np.ndarray | None = None  # (items, W) unit rows, or zeros where an item has no text.
+    text_whitening: np.ndarray | None = None  # What made those rows from an encoder's vectors.
+    text_report: dict[str, Any] = field(default_factory=dict)
 
     @property
     def n_users(self) -> int:
@@ -74,13 +80,19 @@ class Dataset:
         """(items) how often each item occurs in the training events."""
         return np.bincount(self.items[self.parts == Part.TRAIN], minlength=self.n_items)
 
+    def select(self, keep: np.ndarray) -> "Dataset":
+        """With only the events in the mask `keep`, which must leave every sequence at least one."""
+        arrays = {name: value[keep] for name in _BY_EVENT if (value := getattr(self, name)) is not None}
+        return replace(self, offsets=np.concatenate([[0], np.cumsum(keep)])[self.offsets], **arrays)
+
     def all_for_training(self) -> "Dataset":
         return replace(self, parts=np.minimum(self.parts, Part.TRAIN).astype(np.int8))
 
     def stored(self) -> tuple[dict[str, np.ndarray], dict[str, object]]:
         """The arrays, and the other fields."""
         values = {name: value for name in self.__dataclass_fields__ if (value := getattr(self, name)) is not None}
-        arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+        # safetensors writes an array's memory as it lies, whatever its strides.
+        arrays = {name: np.ascontiguousarray(value) for name, value in values.items() if isinstance(value, np.ndarray)}
         return arrays, {name: value for name, value in values.items() if name not in arrays}
 
     def fingerprint(self) -> str:

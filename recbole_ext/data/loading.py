@@ -8,6 +8,7 @@ import numpy as np
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.atomic import AtomicFile
 from recbole_ext.data.columns import Vocabulary, renumber
+from recbole_ext.data.controls import apply_controls
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.events import Events, read_events
 from recbole_ext.data.filters import FILTER_KEYS, apply_filters
@@ -15,6 +16,7 @@ from recbole_ext.data.folder import PARTS, find_file
 from recbole_ext.data.locate import locate
 from recbole_ext.data.presplit import history_column, read_histories
 from recbole_ext.data.splits import split
+from recbole_ext.data.text_vectors import with_text
 from recbole_ext.errors import InputError
 from recbole_ext.progress import SILENT, Progress
 
@@ -112,4 +114,6 @@ def load_dataset(settings: Settings, progress: Progress = SILENT) -> Dataset:
         by_item = vocabulary.encode(item_column(items, settings["DOMAIN_FIELD"], data.item_tokens, settings))
         if by_item.any():
             data = replace(data, domains=by_item[data.items], domain_tokens=vocabulary.tokens)
-    return replace(data, titles=item_column(items, settings["TITLE_FIELD"], data.item_tokens, settings))
+    data = replace(data, titles=item_column(items, settings["TITLE_FIELD"], data.item_tokens, settings))
+    data = apply_controls(data, settings)
+    return with_text(data, items, settings, progress) if settings.get("use_text") else data

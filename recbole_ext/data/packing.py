@@ -99,6 +99,7 @@ class Batch:
     at: Tensor  # (M) indices into the tokens.
     targets: Tensor | None = None  # (M) the item that follows each place, in training.
     users: Tensor | None = None  # (B) 0 for a user who is not in the vocabulary.
+    seconds: np.ndarray | None = None  # (T) float64, which not every device has.
 
     @classmethod
     def of_histories(cls, histories: Sequence[Sequence[int]], device: torch.device | str = "cpu") -> "Batch":

@@ -57,7 +57,7 @@ def _domains(data: Dataset) -> dict[str, dict[str, int]]:
     }
 
 
-def describe(settings: Settings, user: str | None, progress: Progress) -> dict[str, Any]:
+def describe(settings: Settings, user: str | None, with_spectrum: bool, progress: Progress) -> dict[str, Any]:
     data, folder = load_dataset(settings, progress), locate(settings, progress)
     lengths = np.diff(data.offsets)
     items = open_file(folder, "item", settings)
@@ -79,6 +79,10 @@ def describe(settings: Settings, user: str | None, progress: Progress) -> dict[s
     }
     if entry := catalogue.entries().get(settings["dataset"]):
         report |= {"credit": entry.credit, "terms": entry.terms}
+    if with_spectrum:
+        from recbole_ext.data.spectrum import spectrum  # Imports scikit-learn and PyTorch.
+
+        report["spectrum"] = spectrum(data)
     if user is not None:
         if not user or user not in data.user_tokens:
             raise InputError(f"{settings['dataset']} has no user {quoted(user)}.")

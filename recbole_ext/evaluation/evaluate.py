@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from recbole_ext.config.schema import LIST_METRICS
@@ -12,21 +11,22 @@ from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.evaluation.metrics import compute_metrics, list_length
 from recbole_ext.evaluation.protocols import Protocol
-from recbole_ext.evaluation.ranking import rank_cases
+from recbole_ext.evaluation.ranking import Ranking, rank_cases
 from recbole_ext.models.interface import Model
 from recbole_ext.progress import SILENT, Progress
 
 
 @dataclass(frozen=True)
 class Outcome:
+    part: Part
     protocol: Protocol
     metrics: dict[str, float]
-    ranks: np.ndarray  # In the order of `Dataset.targets`.
+    ranking: Ranking  # In the order of `Dataset.targets`.
     short_cases: int  # Cases with fewer distinct negatives to draw than the mode asks for.
 
     def report(self, data: Dataset, settings: Settings) -> dict[str, Any]:
         short = {"cases_with_fewer_negatives": self.short_cases} if self.short_cases else {}
-        return {"protocol": self.protocol.describe(data.split, settings) | short, "test": self.metrics}
+        return {"protocol": self.protocol.describe(data.split, settings) | short, self.part.name.lower(): self.metrics}
 
 
 def evaluate(
@@ -40,10 +40,9 @@ def evaluate(
 ) -> list[Outcome]:
     """One outcome per protocol. A part with no cases has no metrics."""
     cases = data.targets(part)
-    if not len(cases):
-        return [Outcome(protocol, {}, cases, 0) for protocol in protocols]
     model.eval()
-    with torch.no_grad():
+    with torch.no_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.manual_seed(settings["eval_seed"])  # For models that draw numbers when they predict.
         rankings = rank_cases(model.scorer(), data, cases, protocols, settings, device, list_length(settings))
     outcomes = []
     for protocol, ranking in zip(protocols, rankings, strict=True):
@@ -56,5 +55,7 @@ def evaluate(
         if not ranking.top.all():
             left_out = ", ".join(name for name in settings["metrics"] if name in LIST_METRICS)
             progress.warn(f"{protocol.name}: some cases have fewer candidates than topk, so no {left_out}.")
-        outcomes.append(Outcome(protocol, compute_metrics(ranking, data, settings), ranking.ranks, short))
+        outcomes.append(
+            Outcome(part, protocol, compute_metrics(ranking, data, settings) if len(cases) else {}, ranking, short)
+        )
     return outcomes

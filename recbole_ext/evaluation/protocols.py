@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from recbole_ext.config.settings import Settings
+from recbole_ext.data.controls import CONTROL_KEYS
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ class Protocol:
     def describe(self, split: str, settings: Settings) -> dict[str, Any]:
         sampled = {"sampler": self.sampler, "eval_seed": settings["eval_seed"]} if self.sampler else {}
         ties = {"tie_order": settings["tie_order"]} if settings["tie_order"] != "file" else {}
-        return {"split": split, "mode": self.mode, "mask_seen": self.mask_seen, **sampled, **ties}
+        controls = {key: settings[key] for key in CONTROL_KEYS if settings.get(key)}
+        return {"split": split, "mode": self.mode, "mask_seen": self.mask_seen, **sampled, **ties, **controls}
 
 
 _STANDARD = (

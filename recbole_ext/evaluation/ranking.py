@@ -19,7 +19,7 @@ from recbole_ext.ops.scores import count_at_least
 
 _TILE_SCORES = 2**22  # Scores held at once, unless that is fewer than _TILE_ROWS rows.
 _TILE_ROWS = 64
-_TILE_TOKENS = 2**13
+_TILE_TOKENS = 2**12
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,9 @@ class Ranking:
     ranks: np.ndarray  # From 1. A tie counts against the target.
     candidates: np.ndarray  # How many items were ranked, the target included.
     top: np.ndarray  # (cases, k) the best items; 0 where there are fewer than k.
+
+    def __getitem__(self, cases: np.ndarray) -> "Ranking":
+        return Ranking(self.ranks[cases], self.candidates[cases], self.top[cases])
 
 
 def tiles(lengths: np.ndarray, n_items: int, settings: Settings) -> Iterator[slice]:

@@ -11,21 +11,43 @@ from recbole_ext.config.settings import Settings
 from recbole_ext.data.packing import Batch, Layout
 from recbole_ext.models.interface import Loss, Model, Scorer
 from recbole_ext.models.layers.mamba import Mamba
+from recbole_ext.models.layers.text import TextInItems
+from recbole_ext.models.view import text_of, train_counts
 from recbole_ext.ops.scores import table_product
 from recbole_ext.ops.softmax import softmax_loss
+
+
+def uniform_negatives(targets: Tensor, n_items: int) -> Tensor:
+    """For each target, another item. `n_items` counts padding."""
+    return (targets - 1 + torch.randint_like(targets, 1, max(2, n_items - 1))) % (n_items - 1) + 1
 
 
 class PackedRecommender(SequentialRecommender, Model):
     """A subclass builds its layers, calls `initialise`, and implements `encode`."""
 
     causal = True
+    needs_times = False
     n_items: int
     max_seq_length: int
+    class_bias: Tensor
 
     def __init__(self, config: Settings, dataset: Any, width: int | None = None) -> None:
         super().__init__(config, dataset)
-        self.loss_type = config["loss_type"]
-        self.item_embedding = nn.Embedding(self.n_items, width or config["hidden_size"], padding_idx=0)
+        width = width or config["hidden_size"]
+        self.loss_type, self.embedding_noise = config["loss_type"], config["embedding_noise"]
+        self.TIME_SEQ = config["TIME_FIELD"] + config["LIST_SUFFIX"]
+        self.item_embedding = nn.Embedding(self.n_items, width, padding_idx=0)
+        self.register_buffer("class_bias", torch.zeros(self.n_items), persistent=False)
+        self.item_text = None
+        if self.wants_text_in_items(config):
+            options = config["text_learning_rate"], config["text_scale"], config["id_dropout"]
+            self.item_text = TextInItems(text_of(config, dataset), width, *options)
+            # An item with no training events is its text alone, as a new one is. As a class it could only
+            # learn that it is never the answer.
+            self.class_bias[train_counts(dataset) == 0] = -torch.inf
+
+    def wants_text_in_items(self, config: Settings) -> bool:
+        return config["use_text"]
 
     def initialise(self, std: float, mamba_init: str = "recbole") -> None:
         """Draw linear and embedding weights from N(0, std²), and zero the linear biases.
@@ -39,7 +61,8 @@ class PackedRecommender(SequentialRecommender, Model):
                 nn.init.normal_(module.weight, std=std)
                 if isinstance(module, nn.Linear) and module.bias is not None:
                     nn.init.zeros_(module.bias)
-        nn.init.zeros_(self.item_embedding.weight[0])
+        self.item_embedding.weight.data[0] = 0
+        self.item_embedding.weight.data[self.class_bias.isinf()] = 0
 
     def encode(self, batch: Batch) -> Tensor:
         """(M, D) the state at each place where the batch is read."""
@@ -47,21 +70,25 @@ class PackedRecommender(SequentialRecommender, Model):
 
     def embed(self, items: Tensor) -> Tensor:
         """(T) to (T, D)."""
-        return self.item_embedding(items)
+        x = self.item_embedding(items)
+        if self.item_text:
+            x = self.item_text.add_to(x, items)
+        if self.embedding_noise:
+            x = x + self.embedding_noise * x.detach().square().mean(-1, keepdim=True).sqrt() * torch.randn_like(x)
+        return x
 
     def item_vectors(self) -> Tensor:
         """(items, D) what states are scored against."""
-        return self.item_embedding.weight
+        return self.item_text.add_to(self.item_embedding.weight) if self.item_text else self.item_embedding.weight
 
     def prediction_loss(self, states: Tensor, targets: Tensor | None) -> Tensor:
         """States (M, D) and their targets (M) to the mean loss. Padding is not a class."""
         assert targets is not None
-        table, targets = self.item_vectors()[1:], targets - 1
+        table = self.item_vectors()
         if self.loss_type == "BPR":
-            negatives = (targets + torch.randint_like(targets, 1, max(2, len(table)))) % len(table)
-            margin = table.index_select(0, targets) - table.index_select(0, negatives)
+            margin = table.index_select(0, targets) - table.index_select(0, uniform_negatives(targets, self.n_items))
             return -F.logsigmoid((states * margin).sum(-1)).mean()
-        return softmax_loss(states, table, targets, table.new_zeros(len(table)))
+        return softmax_loss(states, table[1:], targets - 1, self.class_bias[1:])
 
     def batch_loss(self, batch: Batch) -> Loss:
         return Loss(self.prediction_loss(self.encode(batch), batch.targets))
@@ -76,7 +103,8 @@ class PackedRecommender(SequentialRecommender, Model):
         padded = interaction[self.ITEM_SEQ]
         layout = Layout(interaction[self.ITEM_SEQ_LEN].cpu().numpy(), padded.device)
         targets = interaction[self.POS_ITEM_ID] if self.POS_ITEM_ID in interaction else None  # noqa: SIM401
-        return Batch(layout, layout.unpad(padded), layout.last, targets)
+        seconds = layout.unpad(interaction[self.TIME_SEQ]).cpu().double().numpy() if self.needs_times else None
+        return Batch(layout, layout.unpad(padded), layout.last, targets, seconds=seconds)
 
     def calculate_loss(self, interaction: Any) -> Tensor:
         return self.batch_loss(self.pack(interaction)).total

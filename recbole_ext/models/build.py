@@ -7,18 +7,7 @@ from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.errors import InputError
 from recbole_ext.models.interface import Model
-
-
-class DatasetView:
-    """The part of RecBole's `Dataset` that models' constructors read."""
-
-    def __init__(self, data: Dataset, settings: Settings) -> None:
-        self.data = data
-        self.user_num, self.item_num = data.n_users, data.n_items
-        self._sizes = {settings["USER_ID_FIELD"]: data.n_users, settings["ITEM_ID_FIELD"]: data.n_items}
-
-    def num(self, field: str) -> int:
-        return self._sizes[field]
+from recbole_ext.models.view import DatasetView
 
 
 def choose_device(settings: Settings) -> torch.device:
@@ -29,6 +18,11 @@ def choose_device(settings: Settings) -> torch.device:
 
 
 def build_model(settings: Settings, data: Dataset, device: torch.device) -> Model:
-    # `SequentialRecommender` reads these two names; batches here do not use them.
+    # `SequentialRecommender` reads these two names, which no file or result depends on.
     config = settings | {"device": device, "ITEM_LIST_LENGTH_FIELD": "item_length", "NEG_PREFIX": "neg_"}
-    return registry.find(settings["model"]).load()(config, DatasetView(data, settings)).to(device)
+    model_class, dataset = registry.find(settings["model"]).load(), DatasetView(data, config)
+    if issubclass(model_class, Model):
+        return model_class(config, dataset).to(device)
+    from recbole_ext.models.adapter import PrefixAdapter  # Imports RecBole's data package, which is slow.
+
+    return PrefixAdapter(model_class, config, dataset).to(device)

@@ -18,6 +18,7 @@ class Loss:
 
 class Model(nn.Module):
     causal = False  # Does the output at t depend only on items up to t? Then it can train in one pass.
+    masks_items = False  # Does it hide targets itself? Then it can train on whole windows though not causal.
 
     def batch_loss(self, batch: Batch) -> Loss:
         """The mean loss over the batch's targets."""

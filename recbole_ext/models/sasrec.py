@@ -24,9 +24,12 @@ class SASRec(PackedRecommender):
     def attention(self, config: Settings) -> nn.Module:
         return SelfAttention(config["hidden_size"], config["n_heads"], config["attn_dropout_prob"], self.causal)
 
-    def encode(self, batch: Batch) -> Tensor:
-        x = self.embed(batch.items) + self.position_embedding(batch.layout.positions)
-        x = self.dropout(self.input_norm(x))
+    def run_layers(self, embedded: Tensor, batch: Batch) -> Tensor:
+        """(T, D) to (M, D)."""
+        x = self.dropout(self.input_norm(embedded + self.position_embedding(batch.layout.positions)))
         for layer in self.layers:
             x = layer(x, batch.layout, batch.at if layer is self.layers[-1] else None)
         return x
+
+    def encode(self, batch: Batch) -> Tensor:
+        return self.run_layers(self.embed(batch.items), batch)

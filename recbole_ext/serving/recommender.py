@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from recbole_ext.config import trust
 from recbole_ext.config.schema import EVALUATION_KEYS
-from recbole_ext.config.settings import Layer, amend
-from recbole_ext.data.dataset import Part
+from recbole_ext.config.settings import Layer, Settings, amend
+from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.packing import Batch, Layout
 from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.evaluation.evaluate import evaluate
@@ -19,6 +20,7 @@ from recbole_ext.evaluation.ranking import best_items, checked_scores, tiles
 from recbole_ext.models.build import build_model, choose_device
 from recbole_ext.models.interface import Model, Scorer
 from recbole_ext.progress import SILENT, Progress
+from recbole_ext.serving.new_items import with_new_items
 from recbole_ext.training.checkpoint import load_weights
 from recbole_ext.training.run import Run
 
@@ -27,6 +29,12 @@ class Recommendation(NamedTuple):
     item: str
     title: str
     score: float
+
+
+class _History(NamedTuple):
+    user: int  # 0 for a new one.
+    items: np.ndarray
+    seconds: np.ndarray | None
 
 
 def _look_up(tokens: Sequence[str], index: dict[str, int], kind: str, advice: str = "") -> list[int]:
@@ -38,7 +46,7 @@ def _look_up(tokens: Sequence[str], index: dict[str, int], kind: str, advice: st
 
 
 class Recommender:
-    def __init__(self, run: Run, device: str, progress: Progress) -> None:
+    def __init__(self, run: Run, device: str, new_items: Path | None, progress: Progress) -> None:
         if not run.best_file.exists():
             raise InputError(f"{run.folder} has no {run.best_file.name} yet. Go on with `recx train --resume`.")
         if not run.result_file.exists():
@@ -46,77 +54,120 @@ class Recommender:
         self._run, self._progress = run, progress
         self._settings = amend(run.settings(), [{"device": device}], {"device"}, progress)
         self._device = choose_device(self._settings)
-        self._data = run.data()
+        self._trained = run.data()
+        self._served = (
+            with_new_items(self._trained, new_items, self._settings, progress) if new_items else self._trained
+        )
 
-    def _model(self, weights: Path) -> Model:
+    def _model(self, weights: Path, data: Dataset, settings: Settings) -> Model:
         with torch.random.fork_rng(devices=[]):
-            model = build_model(self._settings, self._data, self._device)
-        load_weights(weights, model)
+            model = build_model(settings, data, self._device)
+        load_weights(weights, model, new_items=data.n_items - self._trained.n_items)
         return model.eval().requires_grad_(False)
 
     @cached_property
     def _scorer(self) -> Scorer:
         refitted = self._settings["refit"] and self._run.refit_file.exists()
-        return self._model(self._run.refit_file if refitted else self._run.best_file).scorer()
+        weights = self._run.refit_file if refitted else self._run.best_file
+        return self._model(weights, self._served, self._settings | {"embedding_noise": 0.0}).scorer()
 
     @cached_property
     def _user_index(self) -> dict[str, int]:
-        return {token: index for index, token in enumerate(self._data.user_tokens) if index}
+        return {token: index for index, token in enumerate(self._served.user_tokens) if index}
 
     @cached_property
     def _item_index(self) -> dict[str, int]:
-        return {token: index for index, token in enumerate(self._data.item_tokens) if index}
+        return {token: index for index, token in enumerate(self._served.item_tokens) if index}
 
-    def evaluate(self, *settings: Layer) -> dict[str, Any]:
-        """`protocol` and `test`, as in result.json. Never uses refitted weights, which have seen the test cases."""
-        chosen = amend(self._settings, settings, EVALUATION_KEYS, self._progress)
-        if not len(self._data.targets(Part.TEST)):
-            raise InputError(f"{self._run.folder} has no test cases.")
-        model, protocols = self._model(self._run.best_file), [Protocol.of(chosen, "test")]
-        [outcome] = evaluate(model, self._data, Part.TEST, protocols, chosen, self._device, self._progress)
-        return outcome.report(self._data, chosen)
+    def evaluate(self, *settings: Layer, valid: bool = False) -> dict[str, Any]:
+        """`protocol` and `test`, or `valid`, as in result.json. Never uses refitted weights."""
+        data, chosen = self._trained, amend(self._settings, settings, EVALUATION_KEYS, self._progress)
+        part = Part.VALID if valid else Part.TEST
+        if not len(data.targets(part)):
+            raise InputError(f"{self._run.folder} has no {part.name.lower()} cases.")
+        model, protocols = self._model(self._run.best_file, data, chosen), [Protocol.of(chosen, part.name.lower())]
+        [outcome] = evaluate(model, data, part, protocols, chosen, self._device, self._progress)
+        return outcome.report(data, chosen)
 
-    def recommend(self, history: Sequence[str], k: int = 10, *, keep_seen: bool = False) -> list[Recommendation]:
-        """The best k next items after these item ids, oldest first."""
+    def recommend(
+        self,
+        history: Sequence[str],
+        k: int = 10,
+        *,
+        keep_seen: bool = False,
+        only_new: bool = False,
+        times: Sequence[float] | None = None,
+    ) -> list[Recommendation]:
+        """The best k next items after these item ids, oldest first. `times` are their epoch seconds."""
         items = _look_up(history, self._item_index, "item")
         if not items:
             raise InputError("The history is empty. Give at least one item id.")
-        return self._top([np.array(items)], [0], k, keep_seen)[0]
+        seconds = None if times is None else np.array(times, np.float64)
+        if seconds is not None and not (
+            len(seconds) == len(items) and np.isfinite(seconds).all() and (np.diff(seconds) >= 0).all()
+        ):
+            raise InputError(f"Give {len(items)} times, one for each item of the history, oldest first.")
+        return self._top([_History(0, np.array(items), seconds)], k, keep_seen, only_new)[0]
 
     def recommend_users(
-        self, users: Sequence[str] | None = None, k: int = 10, *, keep_seen: bool = False
+        self, users: Sequence[str] | None = None, k: int = 10, *, keep_seen: bool = False, only_new: bool = False
     ) -> Iterator[tuple[str, list[Recommendation]]]:
         """Each user's id and best k items after their whole history, a batch at a time. None means all users."""
-        data = self._data
+        data = self._served
         advice = " For a new user, give their history."
         chosen = range(1, data.n_users) if users is None else _look_up(users, self._user_index, "user", advice)
         spans = [data.events_of(user) for user in chosen]
         lengths = np.minimum([len(span) for span in spans], self._settings["MAX_ITEM_LIST_LENGTH"])
         for tile in tiles(lengths, data.n_items, self._settings):
-            histories = [data.items[span.start : span.stop] for span in spans[tile]]
-            lists = self._top(histories, chosen[tile], k, keep_seen)
+            histories = [
+                _History(user, data.items[span], None if data.seconds is None else data.seconds[span])
+                for user, span in zip(chosen[tile], spans[tile], strict=True)
+            ]
+            lists = self._top(histories, k, keep_seen, only_new)
             yield from zip((data.user_tokens[user] for user in chosen[tile]), lists, strict=True)
 
-    def _top(
-        self, histories: list[np.ndarray], users: Sequence[int], k: int, keep_seen: bool
-    ) -> list[list[Recommendation]]:
+    def _batch(self, histories: list[_History]) -> Batch:
+        length = self._settings["MAX_ITEM_LIST_LENGTH"]
+        layout = Layout([min(len(history.items), length) for history in histories], self._device)
+        times = [history.seconds[-length:] for history in histories if history.seconds is not None]
+        return Batch(
+            layout,
+            items=layout.tensor(np.concatenate([history.items[-length:] for history in histories])).long(),
+            at=layout.last,
+            users=layout.tensor(np.array([history.user for history in histories])),
+            seconds=np.concatenate(times) if times else None,
+        )
+
+    def _top(self, histories: list[_History], k: int, keep_seen: bool, only_new: bool) -> list[list[Recommendation]]:
         if k < 1:
             raise InputError(f"k is {k}: should be at least 1.")
-        recent = [history[-self._settings["MAX_ITEM_LIST_LENGTH"] :] for history in histories]
-        layout = Layout([len(history) for history in recent], self._device)
-        items = layout.tensor(np.concatenate(recent)).long()
-        scores = checked_scores(self._scorer, Batch(layout, items, layout.last, users=layout.tensor(np.array(users))))
+        if only_new and self._served is self._trained:
+            raise InputError("Listing only new items needs a file of them. See --new-items.")
+        scores = checked_scores(self._scorer, self._batch(histories))
+        if only_new:
+            scores[:, : self._trained.n_items] = -torch.inf
         if not keep_seen:
-            whole = Layout([len(history) for history in histories], self._device)
-            scores[whole.rows, whole.tensor(np.concatenate(histories)).long()] = -torch.inf
+            whole = Layout([len(history.items) for history in histories], self._device)
+            scores[
+                whole.rows, whole.tensor(np.concatenate([history.items for history in histories])).long()
+            ] = -torch.inf
         values, best = best_items(scores, min(k, scores.shape[1]))
-        tokens, titles = self._data.item_tokens, self._data.titles
+        tokens, titles = self._served.item_tokens, self._served.titles
         return [
             [Recommendation(tokens[item], titles[item], score) for item, score in zip(*row, strict=True) if item]
             for row in zip(best.tolist(), values.tolist(), strict=True)
         ]
 
 
-def load(run: str | Path, *, device: str = "auto", progress: Progress = SILENT) -> Recommender:
-    """Open a run folder."""
-    return Recommender(Run.open(Path(run)), device, progress)
+def load(
+    run: str | Path,
+    *,
+    device: str = "auto",
+    new_items: str | Path | None = None,
+    model: str | None = None,
+    progress: Progress = SILENT,
+) -> Recommender:
+    """Open a run folder. `model` allows the import of the user's own `package.module:Class`."""
+    if model:
+        trust.remember(model)
+    return Recommender(Run.open(Path(run)), device, Path(new_items) if new_items else None, progress)

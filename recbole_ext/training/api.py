@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from recbole_ext.config import trust
 from recbole_ext.config.schema import RESUME_KEYS
 from recbole_ext.config.settings import Layer, Settings, amend, resolve
 from recbole_ext.data.folder import check_name
@@ -19,6 +20,7 @@ def _complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any
 
 def create_run(settings: Settings, output: str | Path | None) -> Run:
     check_name(settings["dataset"])
+    trust.remember(settings["model"])
     return Run.create(settings, Path(output) if output else None)
 
 
@@ -66,5 +68,7 @@ def resume_run(run: Run, settings: Settings, progress: Progress) -> dict[str, An
 
 def resume(run: str | Path, settings: Layer | None = None, *, progress: Progress = SILENT) -> dict[str, Any]:
     """Finish an interrupted run, or lengthen a finished one, and return what result.json holds."""
+    if settings and "model" in settings:
+        trust.remember(settings["model"])
     opened = Run.open(Path(run))
     return resume_run(opened, amend(opened.settings(), [settings or {}], RESUME_KEYS, progress), progress)

@@ -34,9 +34,13 @@ def save_weights(path: Path, weights: Weights) -> None:
     write_atomically(path, safetensors.torch.save(weights, {"format": str(FORMAT)}))
 
 
-def load_weights(path: Path, model: nn.Module) -> None:
+def load_weights(path: Path, model: nn.Module, new_items: int = 0) -> None:
+    """If the model has `new_items` more items than the file, their rows are zero."""
     with reading(path):
-        model.load_state_dict(safetensors.torch.load_file(path))
+        weights = safetensors.torch.load_file(path)
+        for name in weights.keys() & {"item_embedding.weight", "item_bias"} if new_items else ():
+            weights[name] = nn.functional.pad(weights[name], (0, 0, 0, new_items))
+        model.load_state_dict(weights)
 
 
 def save_state(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: State) -> None:

@@ -10,7 +10,7 @@ from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.loading import load_dataset
 from recbole_ext.evaluation.evaluate import evaluate
-from recbole_ext.evaluation.protocols import table_protocols
+from recbole_ext.evaluation.protocols import Protocol, table_protocols
 from recbole_ext.files import write_atomically, write_json
 from recbole_ext.models.build import choose_device
 from recbole_ext.progress import Progress
@@ -63,11 +63,12 @@ def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]
         state = trainer.fit(run.last_file, run.best_file)
         save_weights(run.best_file, state.best_weights)  # A crash may have come between the two files.
         outcomes = evaluate(trainer.model, data, Part.TEST, table_protocols(settings), settings, device, progress)
+        [valid] = evaluate(trainer.model, data, Part.VALID, [Protocol.of(settings, "valid")], settings, device)
         write_atomically(run.ranks_file, ranks_csv(data, outcomes))
         if settings["refit"]:
             progress.note(f"Training again on all events, for {state.best_epoch} epochs.")
             again = Trainer(settings | {"epochs": state.best_epoch}, data.all_for_training(), device, progress)
             save_weights(run.refit_file, again.fit(run.refit_last_file).best_weights)
-        result = summary(trainer, state, outcomes)
+        result = summary(trainer, state, valid, outcomes)
     write_json(run.result_file, result)
     return result

@@ -41,12 +41,13 @@ class Trainer:
         seed_epoch(settings["seed"], 0)
         self.model = build_model(settings, data, device)
         self.optimizer = build_optimizer(self.model, settings)
-        if settings["train_mode"] == "one_pass" and not self.model.causal:
+        takes_windows = self.model.causal or self.model.masks_items
+        if settings["train_mode"] == "one_pass" and not takes_windows:
             raise InputError(
                 f"With these settings {settings['model']} reads later items, so one pass would show it its "
                 "targets. Use train_mode prefix or auto."
             )
-        self.one_pass = self.model.causal and settings["train_mode"] != "prefix"
+        self.one_pass = takes_windows and settings["train_mode"] != "prefix"
         length = settings["MAX_ITEM_LIST_LENGTH"]
         self.windows = one_pass_windows(data, length) if self.one_pass else prefixes(data, targets, length)
         self.validates = settings["eval_step"] > 0 and len(data.targets(Part.VALID)) > 0

@@ -18,13 +18,18 @@ _LEARNERS: dict[str, Any] = {
 
 
 def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
-    """A module exempts its own parameters from weight decay by naming them in `no_weight_decay`."""
-    exempt = {getattr(module, name) for module in model.modules() for name in getattr(module, "no_weight_decay", ())}
-    groups = [
-        {
-            "params": [p for p in model.parameters() if p not in exempt],
-            "weight_decay": settings["weight_decay"],
-        },
-        {"params": [p for p in model.parameters() if p in exempt], "weight_decay": 0.0},
-    ]
-    return _LEARNERS[settings["learner"]](groups, lr=settings["learning_rate"])
+    """A module may name parameters in `no_weight_decay`, and may set `own_learning_rate` for all it holds."""
+    exempt, rates = set(), {}
+    for module in model.modules():
+        exempt |= {getattr(module, name) for name in getattr(module, "no_weight_decay", ())}
+        if rate := getattr(module, "own_learning_rate", None):
+            rates |= dict.fromkeys(module.parameters(), rate)
+    groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
+    for weight in model.parameters():
+        groups.setdefault((rates.get(weight, settings["learning_rate"]), weight in exempt), []).append(weight)
+    return _LEARNERS[settings["learner"]](
+        [
+            {"params": weights, "lr": rate, "weight_decay": 0.0 if is_exempt else settings["weight_decay"]}
+            for (rate, is_exempt), weights in groups.items()
+        ]
+    )

@@ -8,6 +8,7 @@ from recbole_ext import machine
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.display import csv_text
 from recbole_ext.evaluation.evaluate import Outcome
+from recbole_ext.evaluation.groups import by_item_count
 from recbole_ext.evaluation.protocols import Protocol
 from recbole_ext.ops.scan import scan_name
 from recbole_ext.training.checkpoint import State
@@ -22,11 +23,11 @@ def ranks_csv(data: Dataset, outcomes: list[Outcome]) -> str:
         "user": [data.user_tokens[user] for user in data.owners[data.sequence_of(cases)]],
         "item": [data.item_tokens[item] for item in data.items[cases]],
         "history_length": (cases - data.first_of(cases)).tolist(),
-    } | {outcome.protocol.name: outcome.ranks.tolist() for outcome in outcomes}
+    } | {outcome.protocol.name: outcome.ranking.ranks.tolist() for outcome in outcomes}
     return csv_text([list(columns), *zip(*columns.values(), strict=True)])
 
 
-def summary(trainer: Trainer, state: State, outcomes: list[Outcome]) -> dict[str, Any]:
+def summary(trainer: Trainer, state: State, valid: Outcome, outcomes: list[Outcome]) -> dict[str, Any]:
     settings = trainer.settings
     reports = [outcome.report(trainer.data, settings) for outcome in outcomes]
     return {
@@ -38,6 +39,9 @@ def summary(trainer: Trainer, state: State, outcomes: list[Outcome]) -> dict[str
         "valid_protocol": Protocol.of(settings, "valid").describe(trainer.data.split, settings),
         "valid": state.history[state.best_epoch - 1]["valid"],
         "protocols": reports,
+        "valid_by_item_count": by_item_count(valid.ranking, trainer.data, Part.VALID, settings),
+        "test_by_item_count": by_item_count(outcomes[0].ranking, trainer.data, Part.TEST, settings),
+        **({"text": trainer.data.text_report} if trainer.data.text_report else {}),
         "counts": trainer.data.counts(),
         "data_fingerprint": trainer.data.fingerprint(),
         "best_step": state.best_epoch,

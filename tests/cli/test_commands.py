@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,7 @@ def test_evaluate_repeats_each_row_of_the_table(cycle):
         *(["--mode", mode, *rules] for rules in ([], recbole) for mode in ("uni100", "pop100")),
     ]
     assert [recx_json("evaluate", "run", *row) for row in flags] == reports
+    assert recx_json("evaluate", "run", "--valid")["valid"] == json.loads(Path("run/result.json").read_text())["valid"]
     assert "map@3" in recx_json("evaluate", "run", *assignments(topk=[3], metrics=["MAP"]))["test"]
     assert "hidden_size is fixed" in recx("evaluate", "run", "--set", "hidden_size=32", status=2).stderr
 
@@ -90,6 +92,8 @@ def test_a_run_trained_on_a_gpu_scores_the_same_on_the_cpu(cycle):
 
 
 def test_models_and_doctor():
-    assert [row["name"] for row in recx_json("models")] == [entry.name for entry in registry.MODELS]
+    assert [row["name"] for row in recx_json("models")][: len(registry.MODELS)] == [
+        entry.name for entry in registry.MODELS
+    ]
     assert recx_json("doctor")["checks"] == {"scan": True, "softmax_loss": True}
     assert "recbole" in recx("doctor").stdout

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from recbole_ext import registry
 from recbole_ext.config import recbole_keys, schema, yaml_io
-from recbole_ext.config.settings import dataset_properties, model_defaults, resolve, restore, user_layers
+from recbole_ext.config.properties import dataset_properties, model_defaults
+from recbole_ext.config.settings import resolve, restore, user_layers
 from recbole_ext.errors import InputError
 from tests.support import CASES, Recorder, load_case, settings_for
 

@@ -40,7 +40,7 @@ def test_seen_items_kept_and_masked(mask, ranks, expected):
     table = dict(line.split("\t") for line in (CASES / "seen-items" / "scores.tsv").read_text().splitlines())
     scores = [float(table.get(item, 99)) for item in data.item_tokens]
     got = outcome(scores, data, Protocol("full", mask), topk=[1, 3, 6, 10], metric_decimal_place=4)
-    assert got.ranks.tolist() == ranks
+    assert got.ranking.ranks.tolist() == ranks
     assert [got.metrics[name] for name in ("hit@1", "hit@3", "mrr@6")] == expected
     assert got.report(data, settings_for())["protocol"] == {
         "split": "leave-one-out",
@@ -60,7 +60,7 @@ def test_list_metrics_are_left_out_when_there_are_too_few_items():
 def test_a_tie_counts_against_the_target_in_any_row_order(name):
     shutil.copy(CASES / "tied-scores" / f"{name}.inter", write_file("toy", ""))
     got = outcome(np.ones(14), load_dataset(settings_for()), Protocol("full"), topk=[5])
-    assert (got.metrics["hit@5"], got.ranks.tolist()) == (0, [13] * 4)
+    assert (got.metrics["hit@5"], got.ranking.ranks.tolist()) == (0, [13] * 4)
 
 
 def test_nan_scores_are_an_error():
@@ -77,7 +77,7 @@ def test_negatives_are_distinct_unseen_and_repeatable():
     assert np.array_equal(drawn[1:], Candidates(data, 1).negatives(cases[1:], UNI100))
     assert not np.array_equal(drawn, Candidates(data, 2).negatives(cases, UNI100))
     got = outcome([item != "i20" for item in data.item_tokens], data, UNI100, progress)
-    assert (got.ranks[0], got.short_cases) == (101, 2)
+    assert (got.ranking.ranks[0], got.short_cases) == (101, 2)
     assert "the least is 70" in progress.warnings[0]
 
 
@@ -95,7 +95,9 @@ def test_popularity_follows_each_samplers_counts(sampler, shares):
 def test_sampling_ends_when_the_target_is_the_only_item():
     data = in_memory([[1, 1, 1, 1]])
     for sampler in ("distinct", "recbole"):
-        assert outcome([0, 1], data, Protocol("pop100", sampler=sampler), metrics=["GAUC"]).ranks.tolist() == [1]
+        assert outcome([0, 1], data, Protocol("pop100", sampler=sampler), metrics=["GAUC"]).ranking.ranks.tolist() == [
+            1
+        ]
 
 
 @given(

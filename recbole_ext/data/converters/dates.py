@@ -17,7 +17,7 @@ _EPOCH = date(1970, 1, 1)
 
 def _readings(text: str) -> dict[str, int]:
     """Days since 1970 for each order of day, month and year that makes `text` a date."""
-    plain = _FILLER.sub(" ", unicodedata.normalize("NFKC", text)).strip()
+    plain = _FILLER.sub(" ", unicodedata.normalize("NFKC", text)).strip(" ,.")
     match = re.fullmatch(r"(\d{4})(\d\d)(\d\d)", plain) or re.fullmatch(r"(\w+)[-/., ]+(\w+)[-/., ]+(\w+)\.?", plain)
     readings = {}
     for order in _ORDERS.values() if match else ():

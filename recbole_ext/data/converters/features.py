@@ -3,13 +3,16 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from recbole_ext.data.converters import names
 from recbole_ext.data.converters.plan import Features
 from recbole_ext.data.converters.request import Request
 from recbole_ext.data.converters.tables import File, open_table
-from recbole_ext.data.converters.workspace import Workspace
+from recbole_ext.data.converters.workspace import Workspace, workspace
+from recbole_ext.data.converters.writing import header_line, row_line
 from recbole_ext.errors import InputError, some
+from recbole_ext.progress import Progress
 
 _TITLES = ("title", "name", "itemname", "itemtitle", "productname", "producttitle", "movietitle")
 _LISTS = ("categories", "genres", "tags", "tag")
@@ -76,3 +79,13 @@ def table_features(
             yield token, *(_as_list(value) if kind == "token_seq" else value for value, kind in pairs)
 
     return Features(types, rows())
+
+
+def table_as_item_file(path: Path, folder: Path, progress: Progress) -> Path:
+    """Write a table about items as an atomic file in `folder`."""
+    request, target = Request(format="table", sources=(path,), name="items", output=folder), folder / "items.item"
+    with workspace(folder / "scratch", progress) as space:
+        features = table_features(File(path), "item", request, space)
+        lines = [row_line(str(row[0] or "").strip(), row[1:]) for row in features.rows if row]
+    target.write_text(header_line("item", features) + "".join(lines), encoding="utf-8")
+    return target

@@ -59,6 +59,11 @@ def _path(path: Path) -> str:
     return literal(glob.escape(str(path.absolute())))
 
 
+def _reader_options() -> str:
+    """DuckDB's parallel reader can lose or invent rows where two buffers meet, and says nothing of it."""
+    return f"parallel=false, max_line_size={_LINE_BYTES}, buffer_size={_LINE_BYTES}, hive_partitioning=false"
+
+
 def _cells(indices: Sequence[int | None], cell: Callable[[int], str]) -> str:
     return ", ".join("NULL" if index is None else cell(index) for index in indices)
 
@@ -128,8 +133,8 @@ class Delimited:
         self._space.rows(
             f"""INSERT INTO {into} SELECT {_cells(indices, self._cell)} FROM read_csv({_path(self._copy)},
                 auto_detect=false, header=false, columns={{{columns}}}, delim={literal(self._separator)},
-                quote={literal(self._quote)}, escape={literal(self._escape)}, comment='', hive_partitioning=false,
-                max_line_size={_LINE_BYTES}, buffer_size={_LINE_BYTES + 1}, store_rejects=true)"""
+                quote={literal(self._quote)}, escape={literal(self._escape)}, comment='',
+                {_reader_options()}, store_rejects=true)"""
         )
         # An unclosed quote runs on over later rows, which skipping would lose without a trace.
         runs_on = "error_type = 'UNQUOTED VALUE' AND contains(trim(csv_line, chr(10)), chr(10))"
@@ -198,8 +203,8 @@ class JsonLines:
                 SELECT line, if(starts_with(ltrim(text, ' \t'), '{{') AND json_valid(text),
                     json_extract_string(text, [{pointers}]), NULL) AS cells
                 FROM read_csv({_path(self._copy)}, auto_detect=false, header=false, delim=chr(31), quote='', escape='',
-                    columns={{line: 'BIGINT', text: 'VARCHAR'}}, hive_partitioning=false,
-                    max_line_size={_LINE_BYTES}, buffer_size={_LINE_BYTES + 1})"""
+                    columns={{line: 'BIGINT', text: 'VARCHAR'}},
+                    {_reader_options()})"""
         )
         count, first = self._space.row("SELECT count(*), min(line) FROM parsed WHERE cells IS NULL")
         if count and not skip_bad_rows:

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from recbole_ext.data.converters.plan import Features
@@ -43,13 +44,21 @@ def write_events(path: Path, roles: dict[str, str], part: str, space: Workspace)
     )
 
 
+def header_line(side: str, features: Features) -> str:
+    return "\t".join([f"{side}_id:token", *(f"{name}:{kind}" for name, kind in features.types.items())]) + "\n"
+
+
+def row_line(token: str, cells: Iterable[object]) -> str:
+    return "\t".join([_escaped(token), *map(_cell, cells)]) + "\n"
+
+
 def write_features(path: Path, side: str, features: Features, space: Workspace) -> dict[str, object]:
     """One row for each item or user in `events`: RecBole drops the events of those that have none."""
     waiting = dict.fromkeys(token for (token,) in space.stream(f'SELECT "{side}" FROM events GROUP BY 1 ORDER BY 1'))
     kept = 0
     dropped: Counter[str] = Counter()
     with path.open("w", encoding="utf-8", newline="\n") as file:
-        file.write("\t".join([f"{side}_id:token", *(f"{name}:{kind}" for name, kind in features.types.items())]) + "\n")
+        file.write(header_line(side, features))
         for row in features.rows:
             if row is None:
                 dropped["malformed row"] += 1
@@ -58,7 +67,7 @@ def write_features(path: Path, side: str, features: Features, space: Workspace) 
             else:
                 del waiting[token]
                 kept += 1
-                file.write("\t".join([_escaped(token), *map(_cell, row[1:])]) + "\n")
+                file.write(row_line(token, row[1:]))
         file.writelines(_escaped(token) + "\t" * len(features.types) + "\n" for token in waiting)
     if not kept:
         space.progress.warn(f"No row of the {side} file matches an id in the events.")

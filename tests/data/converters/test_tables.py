@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from recbole_ext.data import lines
 from recbole_ext.data.converters import convert as conversion
+from recbole_ext.data.converters import tables
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.loading import load_dataset
 from tests.data.converters.support import convert, loaded, refusal, saved, written
@@ -140,6 +141,19 @@ def test_a_bad_json_line_is_named_or_counted(row):
     assert "a.jsonl, line 6: " in refusal("table", path)
     record = convert("table", path, "--skip-bad-rows")
     assert (record["rows"], record["kept"]) == (9, 8)
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl"])
+def test_no_row_is_lost_or_invented_where_buffers_meet(form, monkeypatch):
+    monkeypatch.setattr(tables, "_LINE_BYTES", 1000)
+    rows = [{"user": f"u{n}", "item": "x" * (n % 31 + 1), "time": n, "note": '\n1,2,3,4\n"'} for n in range(5000)]
+    text = io.StringIO()
+    if form == "csv":
+        csv.writer(text).writerows([list(rows[0]), *(row.values() for row in rows)])
+    else:
+        text.writelines(json.dumps(row) + "\n" for row in rows)
+    convert("table", saved(f"a.{form}", text.getvalue()))
+    assert written()[1:] == [[row["user"], row["item"], str(row["time"])] for row in rows]
 
 
 def test_an_unclosed_quote_never_swallows_rows():

@@ -1,0 +1,42 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from . import options
+from .terminal import TerminalProgress, print_json, print_table
+
+
+@click.command()
+@click.option("--dataset", metavar="NAME", help="See `recx data list`.")
+@click.option("--encoder", "text_encoder", metavar="NAME", help="A Hugging Face model or a local folder.")
+@click.option("--output", type=click.Path(path_type=Path), metavar="FILE.npz", help="Also save ids and vectors.")
+@options.config_files
+@options.assignments
+@options.data_path
+@options.offline
+@options.device
+@options.as_json
+def embed(
+    output: Path | None, files: tuple[str, ...], assignments: tuple[str, ...], as_json: bool, **flags: Any
+) -> None:
+    """Encode a data set's item text into the cache. `train` does this itself when it needs to."""
+    from recbole_ext.config.settings import resolve, user_layers
+    from recbole_ext.data.loading import load_dataset, open_file
+    from recbole_ext.data.locate import locate
+    from recbole_ext.data.text_vectors import raw_vectors, write_matrix
+
+    if output and (output.exists() or output.suffix != ".npz"):
+        raise click.UsageError("--output takes the name of a new .npz file.")
+    progress = TerminalProgress()
+    settings = resolve([*user_layers(files, assignments), options.given(**flags)], progress, needs_model=False)
+    tokens = load_dataset(settings, progress).item_tokens[1:]
+    vectors, report = raw_vectors(open_file(locate(settings, progress), "item", settings), tokens, settings, progress)
+    if output:
+        write_matrix(output, vectors)
+    if as_json:
+        print_json({"dataset": settings["dataset"], **report})
+    else:
+        print_table(
+            [settings["dataset"], ""], [(k, ", ".join(v) if isinstance(v, list) else v) for k, v in report.items()]
+        )

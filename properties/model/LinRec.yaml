@@ -1,0 +1,6 @@
+hidden_size: 128
+inner_size: 256
+n_layers: 2
+n_heads: 8
+hidden_dropout_prob: 0.2
+hidden_act: gelu

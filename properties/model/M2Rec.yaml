@@ -1,0 +1,18 @@
+hidden_size: 64
+num_layers: 1
+dropout_prob: 0.3
+learning_rate: 0.002
+d_state: 32
+d_conv: 4
+expand: 2
+mamba_init: recbole
+
+filter_mode: causal             # causal; circular (the paper's); channel (the released code's); time; none.
+filter_cutoff: 0.1              # The highest frequency kept, in cycles per event. 0.5 keeps all.
+time_periods: [1, 7, 30, 365]   # Days, for filter_mode time.
+scan_norm: true                 # The layer norm after the scan, as in the paper's figure.
+
+use_text: true                  # false turns off both uses of text below.
+text_in_items: true             # Item vector = id vector + projected text, for inputs and candidates.
+text_fusion: output             # Where the gate mixes text in: output (the paper's), input (the code's), or none.
+text_gate: scalar               # scalar: two learned numbers. position: they vary by position. fixed: both 1/2.

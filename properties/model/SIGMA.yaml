@@ -1,0 +1,10 @@
+hidden_size: 64
+num_layers: 1
+dropout_prob: 0.3
+gate_dropout_prob: 0.2
+unflipped_items: 5              # The latest items, which keep their order in the reversed branch.
+learning_rate: 0.002
+d_state: 32
+d_conv: 4
+expand: 2
+mamba_init: recbole

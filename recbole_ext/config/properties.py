@@ -1,0 +1,65 @@
+"""The shipped property files, and the defaults of models that have none there."""
+
+import inspect
+import re
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from recbole_ext import registry
+from recbole_ext.config import recbole_keys, yaml_io
+
+_READS = re.compile(r"""config(?:\[|\.get\()\s*["'](\w+)["']""")
+
+
+def _folder() -> Path:
+    return Path(str(resources.files("recbole_ext.properties")))
+
+
+def overall() -> dict[str, Any]:
+    return yaml_io.read_mapping(_folder() / "overall.yaml")
+
+
+def dataset_properties() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_folder() / "dataset").glob("*.yaml"))}
+
+
+def _packed() -> dict[str, Any]:
+    return yaml_io.read_mapping(_folder() / "packed.yaml")
+
+
+def _of_recbole(name: str) -> dict[str, Any]:
+    path = recbole_keys.recbole_folder() / "properties" / "model" / f"{name}.yaml"
+    return yaml_io.read_mapping(path) if path.exists() else {}
+
+
+def _of_class(base: type) -> dict[str, Any]:
+    target = f"{base.__module__}:{base.__name__}"
+    if target == "recbole_ext.models.base:PackedRecommender":
+        return _packed()
+    if any(entry.target == target for entry in registry.MODELS):
+        return model_defaults(base.__name__)
+    return _of_recbole(base.__name__) if target.startswith("recbole.") else dict(vars(base).get("defaults", {}))
+
+
+def model_defaults(name: str) -> dict[str, Any]:
+    """A user's class inherits its bases' defaults, and adds those in its attribute `defaults`."""
+    entry = registry.find(name)
+    if entry.origin == "recx":
+        return _packed() | yaml_io.read_mapping(_folder() / "model" / f"{entry.name}.yaml")
+    if entry.origin == "recbole":
+        return _of_recbole(entry.name)
+    return {key: value for base in reversed(entry.load().__mro__) for key, value in _of_class(base).items()}
+
+
+def undeclared_keys(name: str) -> set[str]:
+    """The keys that a user's class is seen to read. A class written for RecBole declares none."""
+    entry = registry.find(name)
+    keys = set()
+    for base in entry.load().__mro__ if entry.origin == "user" else ():
+        if not base.__module__.startswith(("recbole.model.abstract", "recbole_ext.", "torch.", "builtins")):
+            try:
+                keys |= set(_READS.findall(inspect.getsource(inspect.getmodule(base) or base)))
+            except (OSError, TypeError):  # No source, as for a class typed at a prompt.
+                continue
+    return keys

@@ -1,0 +1,48 @@
+"""Which of the user's own model classes a run may import.
+
+A run's settings can name any `package.module:Class`, and importing that runs code. So a run gets only a class
+that this user has named themselves, and from the folder where it was found then.
+"""
+
+import hashlib
+import importlib
+import sys
+from pathlib import Path
+
+from recbole_ext import registry
+from recbole_ext.errors import InputError
+from recbole_ext.files import cache_folder, write_atomically
+
+
+def _record(entry: registry.Entry) -> Path:
+    return cache_folder() / "trusted-models" / hashlib.sha256(entry.target.encode()).hexdigest()
+
+
+def remember(model: str) -> None:
+    """The user has named this model."""
+    entry = registry.find(model)
+    if entry.origin == "user":
+        entry.load()
+        top = sys.modules[entry.target.partition(":")[0].partition(".")[0]]
+        location = next(iter(getattr(top, "__path__", ())), None) or getattr(top, "__file__", None) or "."
+        _record(entry).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(_record(entry), str(Path(location).absolute().parent))
+
+
+def require(model: str) -> None:
+    """A run names this model."""
+    entry = registry.find(model)
+    if entry.origin != "user":
+        return
+    if not _record(entry).exists():
+        raise InputError(f"This run needs the code in {model}. If you trust it, allow that with --model {model}.")
+    folder, top = _record(entry).read_text(encoding="utf-8"), model.partition(":")[0].partition(".")[0]
+    if top not in sys.modules:
+        importlib.invalidate_caches()
+        if not any(Path(folder).glob(f"{top}*")):
+            raise InputError(f"{model} is no longer in {folder}. Allow it from where it is now with --model {model}.")
+        sys.path.insert(0, folder)
+        try:
+            entry.load()
+        finally:
+            sys.path.remove(folder)

@@ -1,0 +1,31 @@
+"""Generated logs with a known structure, for tests and experiments."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+_DAY = 86_400
+
+
+def write_log(folder: Path, rows: Iterable[tuple[object, ...]], *extra_columns: str) -> None:
+    """Rows of user, item, time and any extra token columns, as the data set `folder`."""
+    header = ["user_id:token", "item_id:token", "timestamp:float", *(f"{name}:token" for name in extra_columns)]
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = ("\t".join(map(str, row)) + "\n" for row in (header, *rows))
+    (folder / f"{folder.name}.inter").write_text("".join(lines), encoding="utf-8")
+
+
+def weekly_habits(users: int, visits: int = 24, items: int = 30, seed: int = 0) -> list[tuple[object, ...]]:
+    """Each user has three favourite items, one for each third of the week.
+
+    Visits come at random times. Each opens with the item `open`, which gives a model the time of the visit, and
+    goes on a minute later with the favourite. The order of events alone says little about which one that is.
+    """
+    generator = np.random.default_rng(seed)
+    rows: list[tuple[object, ...]] = []
+    for user in range(users):
+        favourites = generator.choice(items, 3, replace=False)
+        for time in 1_700_000_000 + np.cumsum(generator.integers(_DAY // 4, 7 * _DAY + _DAY // 4, visits)):
+            rows += [(user, "open", time), (user, favourites[time % (7 * _DAY) * 3 // (7 * _DAY)], time + 60)]
+    return rows

@@ -1,0 +1,30 @@
+"""The same ranks, scored for groups of cases."""
+
+from typing import Any
+
+import numpy as np
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.evaluation.metrics import compute_metrics
+from recbole_ext.evaluation.ranking import Ranking
+
+_COUNT_GROUPS = {"0": 0, "1-4": 1, "5-19": 5, "20+": 20}  # From name to the least count.
+
+
+def _by_group(
+    ranking: Ranking, groups: np.ndarray, names: list[str], data: Dataset, settings: Settings
+) -> dict[str, Any]:
+    """`groups` has each case's index into `names`. Groups with no cases are left out."""
+    members = {names[group]: groups == group for group in np.unique(groups)}
+    return {
+        name: {"cases": int(mask.sum()), **compute_metrics(ranking[mask], data, settings)}
+        for name, mask in members.items()
+    }
+
+
+def by_item_count(ranking: Ranking, data: Dataset, part: Part, settings: Settings) -> dict[str, Any]:
+    """By how often the target occurs in training. Rare items are where text should help."""
+    counts = data.train_counts[data.items[data.targets(part)]]
+    groups = np.searchsorted(list(_COUNT_GROUPS.values()), counts, side="right") - 1
+    return _by_group(ranking, groups, list(_COUNT_GROUPS), data, settings)

@@ -1,0 +1,92 @@
+"""What a model's constructor reads from its data set, be that recx's or RecBole's own."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recbole_ext.config.schema import TEXT_KEYS
+from recbole_ext.config.settings import Settings, resolve
+from recbole_ext.data.batches import prefixes
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.loading import open_file
+from recbole_ext.data.text_vectors import text_matrix
+from recbole_ext.errors import InputError
+from recbole_ext.progress import SILENT
+
+
+class _Prefixes:
+    """Stands for RecBole's (samples, L) tensor of training histories, and slices a row when asked."""
+
+    def __init__(self, data: Dataset, length: int) -> None:
+        self._items, self._length = data.items, length
+        self.windows = prefixes(data, data.targets(Part.TRAIN), length)
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, sample: int) -> Tensor:
+        items = self._items[self.windows.start[sample] : self.windows.end[sample]]
+        return torch.from_numpy(np.pad(items, (0, self._length - len(items)))).long()
+
+
+class DatasetView:
+    """The part of RecBole's `Dataset` that models of ids alone use."""
+
+    def __init__(self, data: Dataset, config: Settings) -> None:
+        self.data, self._config = data, config
+        self.uid_field, self.iid_field = config["USER_ID_FIELD"], config["ITEM_ID_FIELD"]
+        self.user_num, self.item_num = data.n_users, data.n_items
+        self._list_field = self.iid_field + config["LIST_SUFFIX"]
+        self.field2seqlen = {self._list_field: config["MAX_ITEM_LIST_LENGTH"]}
+        self.field2id_token = {self.uid_field: data.user_tokens, self.iid_field: data.item_tokens}
+
+    def num(self, field: str) -> int:
+        if field not in self.field2id_token:
+            raise InputError(f"{self._config['model']} needs the field {field}, and recx gives models ids only.")
+        return len(self.field2id_token[field])
+
+    @property
+    def item_counter(self) -> dict[int, int]:
+        return {item: count for item, count in enumerate(self.data.train_counts.tolist()) if count}
+
+    @cached_property
+    def inter_feat(self) -> dict[str, Any]:
+        """The training samples."""
+        histories = _Prefixes(self.data, self._config["MAX_ITEM_LIST_LENGTH"])
+        targets = histories.windows.end
+        return {
+            self.uid_field: torch.from_numpy(self.data.owners[self.data.sequence_of(targets)]).long(),
+            self.iid_field: torch.from_numpy(self.data.items[targets]).long(),
+            self._list_field: histories,
+            self._config["ITEM_LIST_LENGTH_FIELD"]: torch.from_numpy(targets - histories.windows.start),
+        }
+
+
+def train_counts(dataset: Any) -> Tensor:
+    """(items) how often each occurs in training."""
+    if isinstance(dataset, DatasetView):
+        return torch.from_numpy(dataset.data.train_counts)
+    return torch.as_tensor(np.bincount(dataset.inter_feat[dataset.iid_field], minlength=dataset.item_num))
+
+
+def has_times(config: Settings, dataset: Any) -> bool:
+    if isinstance(dataset, DatasetView):
+        return dataset.data.seconds is not None
+    return config["TIME_FIELD"] in dataset.field2type
+
+
+def text_of(config: Settings, dataset: Any) -> Tensor:
+    """(items, W) each item's text vector."""
+    if isinstance(dataset, DatasetView):
+        assert dataset.data.text is not None
+        return torch.from_numpy(dataset.data.text)
+    given = {key: config[key] for key in (*TEXT_KEYS, "dataset", "ITEM_ID_FIELD") if key in config}
+    settings = resolve([given], needs_model=False)
+    tokens = [str(token) for token in dataset.field2id_token[dataset.iid_field]]
+    return torch.from_numpy(
+        text_matrix(open_file(Path(config["data_path"]), "item", settings), tokens, settings, SILENT)[0]
+    )

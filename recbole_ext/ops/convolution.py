@@ -1,0 +1,90 @@
+"""Long depthwise convolution within each packed sequence.
+
+Every form takes a signal (T, E) and a kernel (L, E) whose row j weighs the token j places back, and returns (T, E).
+No sequence may be longer than L.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit, prange
+from numpy import ndarray
+from torch import Tensor
+
+from recbole_ext.data.packing import Layout
+from recbole_ext.ops.simd import LANES, fma, load, padded, splat, store, workers
+
+
+def circular_convolution(signal: Tensor, kernel: Tensor, layout: Layout, length: int | None = None) -> Tensor:
+    """Over sequences padded with zeros to `length`, which is L unless given. Later tokens wrap round."""
+    length = length or len(kernel)
+    spectrum = torch.fft.rfft(layout.pad(signal, length), dim=1) * torch.fft.rfft(kernel, length, dim=0)
+    return layout.unpad(torch.fft.irfft(spectrum, length, dim=1))
+
+
+def reference_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
+    """Causal, by transforms so long that nothing wraps round."""
+    longest = int(layout.lengths.max())
+    return circular_convolution(signal, kernel[:longest], layout, 2 * longest)
+
+
+def causal_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
+    if layout.lengths.max() > len(kernel):
+        raise ValueError("a sequence is longer than the kernel")
+    if signal.device.type == "cpu" and signal.dtype == torch.float32:
+        return _DirectSum.apply(signal, kernel, layout)
+    return reference_convolution(signal, kernel, layout)
+
+
+@njit(parallel=True, cache=True)
+def _forward(signal: ndarray, kernel: ndarray, offsets: ndarray, out: ndarray) -> None:
+    channels = signal.shape[1]
+    for block in prange(channels // LANES):
+        e = np.intp(block) * LANES
+        for sequence in range(len(offsets) - 1):
+            for t in range(offsets[sequence], offsets[sequence + 1]):
+                total = splat(0)
+                for s in range(offsets[sequence], t + 1):
+                    total = fma(load(kernel, (t - s) * channels + e), load(signal, s * channels + e), total)
+                store(out, t * channels + e, total)
+
+
+@njit(parallel=True, cache=True)
+def _backward(
+    signal: ndarray, kernel: ndarray, offsets: ndarray, dout: ndarray, dsignal: ndarray, dkernel: ndarray
+) -> None:
+    channels = signal.shape[1]
+    for block in prange(channels // LANES):
+        e = np.intp(block) * LANES
+        for sequence in range(len(offsets) - 1):
+            for s in range(offsets[sequence], offsets[sequence + 1]):
+                value, total = load(signal, s * channels + e), splat(0)
+                for t in range(s, offsets[sequence + 1]):
+                    upstream, tap = load(dout, t * channels + e), (t - s) * channels + e
+                    total = fma(load(kernel, tap), upstream, total)
+                    store(dkernel, tap, fma(value, upstream, load(dkernel, tap)))
+                store(dsignal, s * channels + e, total)
+
+
+class _DirectSum(torch.autograd.Function):
+    """Histories are short, so summing directly beats padding them all for a transform."""
+
+    @staticmethod
+    def forward(ctx: Any, signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
+        ctx.save_for_backward(signal, kernel)
+        ctx.offsets = layout.offsets
+        rows = padded(signal)
+        out = torch.empty(rows.shape)
+        workers()
+        _forward(rows, padded(kernel), layout.offsets, out.numpy())
+        return out[:, : signal.shape[1]]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        signal, kernel = (padded(x) for x in ctx.saved_tensors)
+        dsignal, dkernel = torch.empty(signal.shape), torch.zeros(kernel.shape)
+        workers()
+        _backward(signal, kernel, ctx.offsets, padded(dout), dsignal.numpy(), dkernel.numpy())
+        return dsignal[:, : dout.shape[1]], dkernel[:, : dout.shape[1]], None
