@@ -65,7 +65,11 @@ class PrefixAdapter(Model):
         interaction[self.inner.POS_ITEM_ID] = batch.targets
         interaction[self.inner.NEG_ITEM_ID] = uniform_negatives(batch.targets, self._dataset.item_num)
         losses = self.inner.calculate_loss(self._transform(self._dataset, interaction).to(batch.layout.device))
-        return Loss((sum(losses) if isinstance(losses, tuple) else losses).sum())
+        return Loss(
+            torch.stack([torch.as_tensor(part, device=batch.layout.device).sum() for part in losses]).sum()
+            if isinstance(losses, tuple)
+            else losses.sum()
+        )
 
     def scorer(self) -> Scorer:
         return self._scores

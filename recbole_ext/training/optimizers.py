@@ -19,7 +19,8 @@ _LEARNERS: dict[str, Any] = {
 
 def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
     """A module may name parameters in `no_weight_decay`, and may set `own_learning_rate` for all it holds."""
-    exempt, rates = set(), {}
+    exempt: set[nn.Parameter] = set()
+    rates: dict[nn.Parameter, float] = {}
     for module in model.modules():
         exempt |= {getattr(module, name) for name in getattr(module, "no_weight_decay", ())}
         if rate := getattr(module, "own_learning_rate", None):

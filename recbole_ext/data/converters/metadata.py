@@ -23,7 +23,7 @@ def _texts(value: Any) -> list[str]:
 
 
 def metadata_features(
-    paths: Sequence[Path], ids: Sequence[str], fields: dict[str, Sequence[str]], request: Request, space: Workspace
+    paths: Sequence[Path], ids: Sequence[str], fields: dict[str, list[str]], request: Request, space: Workspace
 ) -> Features:
     """`ids` and the values of `fields` are keys to try in turn. The field `categories` is a list."""
 
