@@ -25,6 +25,7 @@ _TABLE_ROWS = 1000  # A long list is aligned a page at a time, so that it stream
 @click.option("-k", type=click.IntRange(min=1), default=10, show_default=True, help="Items per list.")
 @click.option("--keep-seen", is_flag=True, help="Let the history's own items be recommended.")
 @click.option("--format", "form", type=click.Choice(["table", "csv", "jsonl"], case_sensitive=False), default="table")
+@click.option("--domain", metavar="NAME", help="List only this domain's items.")
 @click.option("--new-items", metavar="FILE", help="Items with text and no interactions, to rank with the others.")
 @click.option("--only-new", is_flag=True, help="List only items from --new-items.")
 @options.trusted_model
@@ -40,6 +41,7 @@ def recommend(
     k: int,
     keep_seen: bool,
     form: str,
+    domain: str | None,
     new_items: str | None,
     only_new: bool,
     model: str | None,
@@ -61,11 +63,16 @@ def recommend(
     lists: Iterable[tuple[str | None, list[Any]]]
     if history is None:
         lists = recommender.recommend_users(
-            None if all_users else users + more_users, k, keep_seen=keep_seen, only_new=only_new
+            None if all_users else users + more_users, k, keep_seen=keep_seen, only_new=only_new, domain=domain
         )
     else:
         items = [item for item in split_fields(history.strip(), " ") if item]
-        lists = [(None, recommender.recommend(items, k, keep_seen=keep_seen, only_new=only_new, times=seconds))]
+        lists = [
+            (
+                None,
+                recommender.recommend(items, k, keep_seen=keep_seen, only_new=only_new, domain=domain, times=seconds),
+            )
+        ]
     rows = (
         (user, rank, entry.item, round(entry.score, 6), entry.title)
         for user, entries in lists

@@ -24,3 +24,11 @@ def print_scores(reports: list[dict[str, Any]], part: str = "test") -> None:
     protocol = reports[0]["protocol"]
     unusual = [f"{key} {value}" for key, value in protocol.items() if key not in _IN_EACH_ROW]
     print_table([f"{part.title()} ({', '.join([protocol['split'], *unusual])})", *names], rows)
+    if groups := reports[0].get(f"{part}_by_domain"):
+        cases = sum(group["cases"] for group in groups.values())
+        means = [(f"({kind} mean)", reports[0][f"{part}_{kind}"] | {"cases": cases}) for kind in ("macro", "micro")]
+        print_line()
+        print_table(
+            [f"By domain ({describe(protocol)})", "cases", *names],
+            [[title, *(row.get(name, "-") for name in ["cases", *names])] for title, row in [*groups.items(), *means]],
+        )

@@ -74,3 +74,5 @@ def train(
         )
     print_line()
     print_scores(result["protocols"])
+    if "cross_domain_attention" in result:
+        print_line(f"\nShare of attention that crosses domains: {result['cross_domain_attention']:.4f}")

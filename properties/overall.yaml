@@ -44,10 +44,13 @@ text_components: 256            # Whiten, and keep this many principal axes. ~ l
 shuffle_text: false             # Deal the texts out to other items.
 randomise_times: false          # Redraw each user's times within their span, in the same order.
 time_scale: ~                   # Multiply all times.
+permute_domains: false          # Shuffle the domain labels that the model sees. Scoring uses the true ones.
+corrupt_domains: 0.0            # Give this share of those labels another domain.
 holdout_items: 0.0              # Remove the training events of this share of the items.
 control_seed: 2020
 
 # Training
+single_domain: ~                # Train on this domain's events alone, and score its cases of the merged split.
 MAX_ITEM_LIST_LENGTH: 50        # The most history that a prediction sees.
 epochs: 300
 train_batch_size: 2048          # Targets per step.
@@ -68,6 +71,7 @@ eval_args:
   order: TO                     # Time order: the only one that suits a sequential model.
   mode: {valid: full, test: full}  # full, uniN or popN. One word sets both.
 mask_seen: false                # true takes a user's earlier items out of the ranking.
+candidates: domain              # On cross-domain data: the items of the target's domain, or all.
 sampler: distinct               # Negatives for uniN and popN: distinct and unseen, or by `recbole` rules.
 eval_seed: 2020                 # Draws the negatives. Apart from `seed`, so all runs share them.
 metrics: [Recall, MRR, NDCG, Hit, Precision]

@@ -1,10 +1,11 @@
 # What all of recx's own models share. A model's file is applied on top of this.
 loss_type: CE                   # CE: softmax over all items. BPR: one uniform negative.
+softmax_samples: auto           # About this many sampled items in the softmax; or full. auto: 4096 past 100,000 items.
 layer_norm_eps: 1e-12
 initializer_range: 0.02
 embedding_noise: 0.0            # A control: Gaussian noise on input vectors, relative to their own size.
 
 use_text: false                 # Item vector = id vector + projected text.
-text_scale: 1.0                 # Multiplies the projected text.
+text_scale: 3.0                 # Multiplies the projected text.
 text_learning_rate: ~           # For the projection. ~ means learning_rate.
 id_dropout: 0.0                 # The share of id vectors hidden at each step, so that text alone learns to serve.

@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from recbole.trainer import Trainer
+from torch import Tensor
 
 from recbole_ext import compat, registry
 from recbole_ext.config import recbole_keys
 from recbole_ext.config.properties import model_defaults
 from recbole_ext.training.checkpoint import load_weights, save_weights, snapshot
+from recbole_ext.training.pareto import choose_weight, gradients
 
 
 class SafeTrainer(Trainer):
@@ -39,6 +41,20 @@ class SafeTrainer(Trainer):
         return super().evaluate(eval_data, load_best_model=False, show_progress=show_progress)
 
 
+class ParetoTrainer(SafeTrainer):
+    """RecBole's loop wants one loss to differentiate, so here the Pareto step costs one more backward pass."""
+
+    def _train_epoch(self, train_data: Any, epoch_idx: int, loss_func: Any = None, show_progress: bool = False) -> Any:
+        return super()._train_epoch(train_data, epoch_idx, loss_func or self._weighted_loss, show_progress)
+
+    def _weighted_loss(self, interaction: Any) -> Tensor:
+        loss = self.model.batch_loss(self.model.pack(interaction))
+        if loss.penalty is None:
+            return loss.total
+        main, penalty = (gradients(part, self.model, keep_graph=True) for part in (loss.total, loss.penalty))
+        return loss.total + choose_weight(loss, main, penalty, self.config)["penalty_weight"] * loss.penalty
+
+
 def register() -> None:
     """Teach RecBole's `Config`, `get_model` and `get_trainer` recx's models, and repair its data loading.
 
@@ -47,4 +63,6 @@ def register() -> None:
     """
     for entry in registry.MODELS:
         taken = (recbole_keys.recbole_folder() / "properties" / "model" / f"{entry.name}.yaml").exists()
-        compat.add_model("Recx" * taken + entry.name, entry.load(), SafeTrainer, model_defaults(entry.name))
+        defaults = model_defaults(entry.name)
+        trainer = ParetoTrainer if "penalty_weight" in defaults else SafeTrainer
+        compat.add_model("Recx" * taken + entry.name, entry.load(), trainer, defaults)

@@ -73,7 +73,7 @@ def _repair_config() -> None:
             if {**defaults, **self.external_config_dict}.get("loss_type") == "CE":
                 defaults["train_neg_sample_args"] = None
             if defaults["load_col"] == {"inter": ["user_id", "item_id"]}:
-                defaults["load_col"] = {"inter": ["user_id", "item_id", "timestamp"]}
+                defaults["load_col"] = {"inter": ["user_id", "item_id", "timestamp", "domain"]}
 
     Config._load_internal_config_dict = load_with_ours
 

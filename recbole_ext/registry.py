@@ -41,6 +41,8 @@ def _ours(name: str, summary: str) -> Entry:
 MODELS = (
     _ours("STARRec", "Preference-aware attention beside Mamba, then experts (arXiv 2505.03484)"),
     _ours("M2Rec", "Mamba with a Fourier filter and item text (arXiv 2505.04445)"),
+    _ours("AutoCDSR", "Transformer with a Pareto-weighted penalty on cross-domain attention (arXiv 2505.21811)"),
+    _ours("AutoCDSRPlus", "AutoCDSR with a stream for each domain, joined by bottleneck tokens"),
     _ours("Mamba4Rec", "Mamba with a feed-forward layer (arXiv 2403.03900)"),
     _ours("SASRec", "Causal transformer, at RecBole's sizes"),
     _ours("BERT4Rec", "Bidirectional transformer, trained on masked items"),

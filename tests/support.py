@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -88,7 +89,7 @@ def cycles(users=60, items=20, seed=0):
     return [((start + np.arange(length)) % items + 1).tolist() for start, length in zip(starts, lengths, strict=True)]
 
 
-def in_memory(sequences, n_items=None):
+def in_memory(sequences, n_items=None, domains=False):
     """A leave-one-out data set whose item indices are the numbers given."""
     offsets = np.cumsum([0, *map(len, sequences)])
     items = np.concatenate(sequences).astype(np.int32)
@@ -97,9 +98,10 @@ def in_memory(sequences, n_items=None):
     parts = leave_one_out(offsets, "valid_and_test")
     seconds = 3600.0 * np.arange(len(items)) ** 1.5
     text = np.random.default_rng(0).normal(size=(len(tokens), 6)).astype(np.float32)
-    return Dataset(
+    data = Dataset(
         users, tokens, [""] * len(tokens), np.arange(1, len(users)), offsets, items, parts, seconds, text=text
     )
+    return replace(data, domains=items % 2, domain_tokens=["even", "odd"]) if domains else data
 
 
 def sequences_of(data):
@@ -117,7 +119,7 @@ def small_model(name, data=None, seed=0, **overrides):
     """Dropout is off, and weights are large enough for every branch to matter."""
     torch.manual_seed(seed)
     settings = settings_for(model=name, **SMALL | {"initializer_range": 0.3} | overrides)
-    return build_model(settings, data or in_memory(cycles()), CPU).eval()
+    return build_model(settings, data or in_memory(cycles(), domains=True), CPU).eval()
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from recbole_ext.config.schema import METRICS
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.loading import load_dataset
 from recbole_ext.data.packing import Batch
+from recbole_ext.data.synthetic import write_log
 from recbole_ext.evaluation.evaluate import evaluate
 from recbole_ext.evaluation.protocols import Protocol
 from tests.support import (
@@ -22,6 +23,7 @@ from tests.support import (
     CPU,
     HEADER,
     SMALL,
+    cycles,
     recx,
     sequences_of,
     settings_for,
@@ -176,3 +178,14 @@ def test_the_other_models_run_in_a_recbole_script(name, cycle):
     model, result = recbole_script(name, cycle, epochs=4, text_vectors="text.npz", filter_mode="time")
     assert type(model).__module__.startswith("recbole_ext.")
     assert result["recall@10"] > (0.2 if name in ("RecxPop", "RecxBERT4Rec") else 0.7)  # Those two learn slowly or not.
+
+
+@pytest.mark.parametrize(("name", "options"), [("AutoCDSR", {}), ("AutoCDSRPlus", {"load_col": None})])
+def test_the_pareto_trainer_runs_in_a_recbole_script(name, options, cycle):
+    if options:
+        write_file(cycle, "item_id:token\tdomain:token\n" + "".join(f"i{i}\t{i > 10}\n" for i in range(1, 21)), "item")
+    else:
+        rows = [(user, item, t, item > 10) for user, items in enumerate(cycles()) for t, item in enumerate(items)]
+        write_log(Path("dataset_atomic", cycle), rows, "domain")
+    assert get_trainer(None, name).__name__ == "ParetoTrainer"
+    assert recbole_script(name, cycle, epochs=6, hidden_dropout_prob=0.1, **options)[1]["recall@10"] > 0.8

@@ -9,3 +9,4 @@ mask_ratio: 0.2
 ft_ratio: 0.2                   # The share of windows in which only the last item is masked.
 learning_rate: 0.002
 stopping_step: 30               # An epoch masks only a fifth of the items, so progress per epoch is slow.
+block_cross_domain: false       # A control: no attention between domains when scoring.

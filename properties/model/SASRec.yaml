@@ -6,3 +6,4 @@ hidden_dropout_prob: 0.5
 attn_dropout_prob: 0.5
 hidden_act: gelu
 learning_rate: 0.002
+block_cross_domain: false       # A control: no attention between domains when scoring.

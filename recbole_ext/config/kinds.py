@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from recbole_ext.config import intervals
 from recbole_ext.errors import suggestion
@@ -32,6 +32,18 @@ def choice(*options: str) -> Any:
     return Annotated[str, BeforeValidator(pick)]
 
 
+def word_or(kind: Any, description: str, *words: str) -> Any:
+    """One of `words`, in any letter case, or a value of `kind`."""
+
+    def pick(value: Any) -> Any:
+        try:
+            return str(value).lower() if str(value).lower() in words else TypeAdapter(kind).validate_python(value)
+        except ValidationError:
+            raise ValueError(f"should be {', '.join(words)} or {description}") from None
+
+    return Annotated[Any, AfterValidator(pick)]
+
+
 def several(kind: Any) -> Any:
     """A list that is not empty, or a single value that stands for one."""
     listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
@@ -51,5 +63,6 @@ SEED = integer(0, 2**32 - 1)
 POSITIVE = number(gt=0)
 NON_NEGATIVE = number(ge=0)
 PROBABILITY = number(ge=0, lt=1)
+SHARE = number(ge=0, le=1)
 TEXT: Any = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 INTERVAL: Any = Annotated[Any, AfterValidator(_interval)]

@@ -42,11 +42,21 @@ def _of_class(base: type) -> dict[str, Any]:
     return _of_recbole(base.__name__) if target.startswith("recbole.") else dict(vars(base).get("defaults", {}))
 
 
-def model_defaults(name: str) -> dict[str, Any]:
-    """A user's class inherits its bases' defaults, and adds those in its attribute `defaults`."""
+def _of_recx(name: str) -> dict[str, Any]:
+    return yaml_io.read_mapping(_folder() / "model" / f"{name}.yaml")
+
+
+def model_defaults(name: str, backbone: object = None) -> dict[str, Any]:
+    """A model with a backbone has its defaults too. A user's class has its bases', and its attribute `defaults`."""
     entry = registry.find(name)
     if entry.origin == "recx":
-        return _packed() | yaml_io.read_mapping(_folder() / "model" / f"{entry.name}.yaml")
+        own = _of_recx(entry.name)
+        if "backbone" not in own:
+            return _packed() | own
+        # The settings for masking exist on either backbone, so that a RecBole script can switch it.
+        bert = _of_recx("BERT4Rec")
+        chosen = bert if str(backbone or own["backbone"]).lower() == "bert4rec" else _of_recx("SASRec")
+        return _packed() | {key: bert[key] for key in ("mask_ratio", "ft_ratio")} | chosen | own
     if entry.origin == "recbole":
         return _of_recbole(entry.name)
     return {key: value for base in reversed(entry.load().__mro__) for key, value in _of_class(base).items()}

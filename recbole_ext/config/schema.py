@@ -13,11 +13,13 @@ from recbole_ext.config.kinds import (
     POSITIVE,
     PROBABILITY,
     SEED,
+    SHARE,
     TEXT,
     choice,
     integer,
     number,
     several,
+    word_or,
 )
 
 RANK_METRICS = ("Recall", "MRR", "NDCG", "Hit", "Precision", "MAP", "GAUC")
@@ -100,6 +102,9 @@ GENERAL: dict[str, Any] = {
     "shuffle_text": bool,
     "randomise_times": bool,
     "time_scale": POSITIVE | None,
+    "permute_domains": bool,
+    "corrupt_domains": SHARE,
+    "single_domain": TEXT | None,
     "holdout_items": PROBABILITY,
     "control_seed": SEED,
     "benchmark_filename": Annotated[list[TEXT], Field(min_length=2, max_length=3)] | None,
@@ -137,6 +142,7 @@ GENERAL: dict[str, Any] = {
         "mode": {"valid": _MODE, "test": _MODE},
     },
     "mask_seen": bool,
+    "candidates": choice("domain", "all"),
     "sampler": choice("distinct", "recbole"),
     "eval_seed": SEED,
     "metrics": several(choice(*METRICS)),
@@ -190,16 +196,29 @@ MODEL: dict[str, Any] = {
     "time_periods": several(POSITIVE),
     "scan_norm": bool,
     "mask_ratio": number(gt=0, le=1),
-    "ft_ratio": number(ge=0, le=1),
+    "ft_ratio": SHARE,
     "gate_dropout_prob": PROBABILITY,
     "unflipped_items": integer(0),
+    "softmax_samples": word_or(COUNT, "a count", "auto", "full"),
+    "block_cross_domain": bool,
+    "backbone": choice("SASRec", "BERT4Rec"),
+    "penalty": choice("domains", "random_pairs", "entropy"),
+    "penalty_weight": word_or(NON_NEGATIVE, "a number of at least 0", "pareto", "mgda"),
+    "preference_count": integer(1, 100),
+    "preference_index": integer(0) | None,
+    "pareto_item_table": bool,
+    "pareto_rescale": bool,
+    "bottleneck_tokens": COUNT,
+    "bottleneck": choice("per_position", "per_sequence"),
+    "bottleneck_mean": bool,
+    "shared_layers": integer(0),
 }
 
 TEXT_KEYS = ("text_fields", "text_encoder", "text_vectors", "text_components", "shuffle_text")
 # These change no weight, so a finished run can be scored again with other values.
 EVALUATION_KEYS = frozenset(
     {"eval_args.mode", "mask_seen", "sampler", "eval_seed", "metrics", "topk", "tail_ratio"}
-    | {"metric_decimal_place", "eval_batch_size", "device", "embedding_noise"}
+    | {"metric_decimal_place", "eval_batch_size", "device", "embedding_noise", "candidates", "block_cross_domain"}
 )
 # These change no epoch that is already trained.
 RESUME_KEYS = frozenset({"epochs", "stopping_step", "refit", "device", "show_progress", "offline"})

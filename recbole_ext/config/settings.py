@@ -41,7 +41,7 @@ def resolve(layers: Sequence[Layer], progress: Progress = SILENT, *, needs_model
 
     settings = {"model": model, "dataset": dataset} | overall()
     if model:
-        _merge(settings, _normalised(model_defaults(model)))
+        _merge(settings, _normalised(model_defaults(model, named.get("backbone"))))
     if path := dataset_properties().get(dataset):
         _apply(settings, {k: v for k, v in yaml_io.read_mapping(path).items() if k != CATALOGUE_KEY}, SILENT)
     extra = undeclared_keys(model) if model else ()

@@ -39,6 +39,8 @@ def _conflicts(settings: dict[str, Any]) -> list[str]:
         problems.append("use_mamba and use_attention cannot both be false")
     if settings.get("use_text") and settings.get("text_fusion") == "none" and not settings["text_in_items"]:
         problems.append("with text_fusion none and text_in_items false, nothing reads the text. Set use_text false")
+    if (settings.get("preference_index") or 0) > settings.get("preference_count", 0):
+        problems.append("preference_index cannot be more than preference_count")
     if len(settings["eval_args"]["split"]) != 1:
         problems.append("eval_args.split takes exactly one of LS, RS and TS")
     if settings["USER_ID_FIELD"].lower() == settings["ITEM_ID_FIELD"].lower():

@@ -67,4 +67,6 @@ def make_batch(data: Dataset, windows: Windows, device: torch.device, *, one_pas
         targets=layout.tensor(data.items[events[at] + 1]).long(),
         users=layout.tensor(data.owners[data.sequence_of(windows.start)]).long(),
         seconds=None if data.seconds is None else data.seconds[events],
+        domains=None if data.labels is None else layout.tensor(data.labels[events]).long(),
+        target_domains=None if data.labels is None else layout.tensor(data.labels[events[at] + 1]).long(),
     )

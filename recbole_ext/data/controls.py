@@ -6,10 +6,21 @@ import numpy as np
 
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.domains import relabelled
 from recbole_ext.errors import InputError
 
 # Shown beside every score when they are on.
-CONTROL_KEYS = ("randomise_times", "time_scale", "holdout_items", "shuffle_text", "embedding_noise")
+CONTROL_KEYS = (
+    "randomise_times",
+    "time_scale",
+    "holdout_items",
+    "shuffle_text",
+    "embedding_noise",
+    "permute_domains",
+    "corrupt_domains",
+    "block_cross_domain",
+    "single_domain",
+)
 
 
 def randomised_times(data: Dataset, generator: np.random.Generator) -> np.ndarray:
@@ -40,4 +51,6 @@ def apply_controls(data: Dataset, settings: Settings) -> Dataset:
             raise InputError(f"randomise_times and time_scale need timestamps, and {settings['dataset']} has none.")
         seconds = randomised_times(data, generator) if settings["randomise_times"] else data.seconds
         data = replace(data, seconds=seconds * (settings["time_scale"] or 1))
+    if settings["permute_domains"] or settings["corrupt_domains"]:
+        data = relabelled(data, settings, generator)
     return data

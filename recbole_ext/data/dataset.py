@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-_BY_EVENT = ("items", "parts", "seconds", "tied", "domains")
+_BY_EVENT = ("items", "parts", "seconds", "tied", "domains", "shown_domains", "origins")
 
 
 class Part(IntEnum):
@@ -38,8 +38,10 @@ class Dataset:
     seconds: np.ndarray | None = None  # (events) float64, where the data has times.
     split: str = "leave-one-out"
     tied: np.ndarray | None = None  # (events) whether the user's previous event has exactly the same time.
-    domains: np.ndarray | None = None  # (events) 0 where the domain is blank.
+    domains: np.ndarray | None = None  # (events) indices into domain_tokens.
     domain_tokens: list[str] = field(default_factory=list)
+    shown_domains: np.ndarray | None = None  # (events) what models see instead, under a control.
+    origins: np.ndarray | None = None  # (events) each one's index in the merged data, for a single domain.
     text: np.ndarray | None = None  # (items, W) unit rows, or zeros where an item has no text.
     text_whitening: np.ndarray | None = None  # What made those rows from an encoder's vectors.
     text_report: dict[str, Any] = field(default_factory=dict)
@@ -54,8 +56,18 @@ class Dataset:
         """With padding, as RecBole counts."""
         return len(self.item_tokens)
 
-    def domain_name(self, domain: int) -> str:
-        return self.domain_tokens[domain] or "(none)"
+    @property
+    def labels(self) -> np.ndarray | None:
+        """(events) the domains that a model is shown."""
+        return self.domains if self.shown_domains is None else self.shown_domains
+
+    @cached_property
+    def domain_items(self) -> np.ndarray:
+        """(domains, items) whether the item has an event in the domain."""
+        member = np.zeros((len(self.domain_tokens), self.n_items), bool)
+        member[self.domains, self.items] = True
+        member[:, 0] = False
+        return member
 
     def targets(self, part: Part) -> np.ndarray:
         """The events of a part that have a history."""
@@ -96,9 +108,15 @@ class Dataset:
         return arrays, {name: value for name, value in values.items() if name not in arrays}
 
     def fingerprint(self) -> str:
-        """Changes with the ids, the order or the split; not with how the files were saved."""
+        """Changes with the ids, the order, the split or the domains; not with how the files were saved."""
         digest = hashlib.sha256(json.dumps([self.user_tokens, self.item_tokens]).encode())
-        for array in (self.owners, self.offsets, self.items, self.parts):
+        for array in (
+            self.owners,
+            self.offsets,
+            self.items,
+            self.parts,
+            *([] if self.domains is None else [self.domains]),
+        ):
             digest.update(array.astype("<i8").data)
         return digest.hexdigest()
 
@@ -108,7 +126,7 @@ class Dataset:
         return {
             "users": users,
             "items": self.n_items - 1,
-            "interactions": len(self.items),
+            "interactions": int(np.count_nonzero(self.items)),
             "train_targets": len(train),
             "valid_cases": len(valid),
             "test_cases": len(test),

@@ -10,6 +10,7 @@ from recbole_ext.data.atomic import AtomicFile
 from recbole_ext.data.columns import Vocabulary, renumber
 from recbole_ext.data.controls import apply_controls
 from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.domains import single_domain, with_domains
 from recbole_ext.data.events import Events, read_events
 from recbole_ext.data.filters import FILTER_KEYS, apply_filters
 from recbole_ext.data.folder import PARTS, find_file
@@ -74,8 +75,7 @@ def _as_dataset(events: Events, settings: Settings, progress: Progress) -> Datas
         backwards = same_user & (parts[1:] != parts[:-1]) & (events.order[1:] < events.order[:-1])
         if count := len(np.unique(users[1:][backwards])):
             progress.warn(f"{count:,} users have held-out events that are older than events in an earlier file.")
-    domains, domain_tokens = (None, []) if events.domains is None else renumber(events.domains, events.domain_tokens)
-    return Dataset(
+    data = Dataset(
         user_tokens,
         item_tokens,
         titles=[],
@@ -86,9 +86,8 @@ def _as_dataset(events: Events, settings: Settings, progress: Progress) -> Datas
         seconds=events.seconds(),
         split=name,
         tied=np.concatenate([[False], same_user & (events.order[1:] == events.order[:-1])]),
-        domains=domains,
-        domain_tokens=domain_tokens,
     )
+    return data if events.domains is None else with_domains(data, events.domains, events.domain_tokens)
 
 
 def load_dataset(settings: Settings, progress: Progress = SILENT) -> Dataset:
@@ -112,8 +111,9 @@ def load_dataset(settings: Settings, progress: Progress = SILENT) -> Dataset:
     if data.domains is None and settings["DOMAIN_FIELD"]:
         vocabulary = Vocabulary()
         by_item = vocabulary.encode(item_column(items, settings["DOMAIN_FIELD"], data.item_tokens, settings))
-        if by_item.any():
-            data = replace(data, domains=by_item[data.items], domain_tokens=vocabulary.tokens)
+        data = with_domains(data, by_item[data.items], vocabulary.tokens)
     data = replace(data, titles=item_column(items, settings["TITLE_FIELD"], data.item_tokens, settings))
     data = apply_controls(data, settings)
+    if settings["single_domain"]:
+        data = single_domain(data, settings["single_domain"])
     return with_text(data, items, settings, progress) if settings.get("use_text") else data

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+NO_DOMAIN = -1  # Of a mask token, whose item is not known.
 _BUCKET_GROWTH = 1.5  # A bucket's longest sequence is under this many times its shortest,
 _SHORTEST_BUCKET = 4  # except that all sequences up to this length share one.
 
@@ -100,6 +101,8 @@ class Batch:
     targets: Tensor | None = None  # (M) the item that follows each place, in training.
     users: Tensor | None = None  # (B) 0 for a user who is not in the vocabulary.
     seconds: np.ndarray | None = None  # (T) float64, which not every device has.
+    domains: Tensor | None = None  # (T) from 0, or NO_DOMAIN.
+    target_domains: Tensor | None = None  # (M)
 
     @classmethod
     def of_histories(cls, histories: Sequence[Sequence[int]], device: torch.device | str = "cpu") -> "Batch":

@@ -47,9 +47,9 @@ def _domains(data: Dataset) -> dict[str, dict[str, int]]:
         return {}
     users = np.repeat(data.owners, np.diff(data.offsets))
     return {
-        data.domain_name(domain): {
+        data.domain_tokens[domain]: {
             "users": int(np.count_nonzero(np.bincount(users[data.domains == domain]))),
-            "items": int(np.count_nonzero(np.bincount(data.items[data.domains == domain]))),
+            "items": int(data.domain_items[domain].sum()),
             "interactions": count,
         }
         for domain, count in enumerate(np.bincount(data.domains).tolist())

@@ -29,3 +29,23 @@ def weekly_habits(users: int, visits: int = 24, items: int = 30, seed: int = 0) 
         for time in 1_700_000_000 + np.cumsum(generator.integers(_DAY // 4, 7 * _DAY + _DAY // 4, visits)):
             rows += [(user, "open", time), (user, favourites[time % (7 * _DAY) * 3 // (7 * _DAY)], time + 60)]
     return rows
+
+
+def signal_and_noise(users: int, events: int = 30, items: int = 200, seed: int = 0) -> list[tuple[object, ...]]:
+    """Rows with a domain. Each event is in `signal` or `noise` by the toss of a coin.
+
+    Noise items are uniform. A signal item is one of three successors of the user's last signal item, so a model must
+    look past the noise to find it.
+    """
+    generator = np.random.default_rng(seed)
+    successors = generator.integers(items, size=(items, 3))
+    rows: list[tuple[object, ...]] = []
+    for user in range(users):
+        item = generator.integers(items)
+        for time in range(events):
+            if generator.random() < 0.5:
+                rows.append((user, f"n{generator.integers(items)}", time, "noise"))
+            else:
+                item = successors[item, generator.integers(3)]
+                rows.append((user, f"s{item}", time, "signal"))
+    return rows

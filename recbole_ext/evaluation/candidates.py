@@ -59,8 +59,11 @@ def _draw(
 
 
 class Candidates:
-    def __init__(self, data: Dataset, seed: int) -> None:
-        self._data, self._seed = data, seed
+    """For cases that are ranked against the items of one domain or, with None, against all."""
+
+    def __init__(self, data: Dataset, seed: int, domain: int | None = None) -> None:
+        self._data, self._seed, self._domain = data, seed, domain
+        self.pool = np.arange(data.n_items) > 0 if domain is None else data.domain_items[domain]  # (items)
         self._cumulative: dict[tuple[str, str | None], np.ndarray] = {}
 
     @cached_property
@@ -70,23 +73,25 @@ class Candidates:
         return np.flatnonzero(first_of_each_pair(self._data.sequence_of(events), self._data.items, events, "first"))
 
     def seen(self, cases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Rows and items: each case's whole history, without repeats and without its target."""
+        """Rows and items: each case's whole history, without repeats, its target, or items outside the pool."""
         data, sightings = self._data, self._first_sightings
         start, end = np.searchsorted(sightings, data.first_of(cases)), np.searchsorted(sightings, cases)
         rows = np.repeat(np.arange(len(cases)), end - start)
         items = data.items[sightings[ranges(start, end - start)]].astype(np.int64)
-        others = items != data.items[cases][rows]
+        others = (items != data.items[cases][rows]) & self.pool[items]
         return rows[others], items[others]
 
     def _weights(self, protocol: Protocol) -> np.ndarray:
         data = self._data
         if protocol.mode.startswith("uni"):
-            return np.arange(data.n_items) > 0
+            return self.pool
         if protocol.sampler == "distinct":
-            return data.train_counts
-        # RecBole counts the targets of all three parts, and so no user's first event.
-        targets = np.concatenate([data.targets(part) for part in (Part.TRAIN, Part.VALID, Part.TEST)])
-        return np.bincount(data.items[targets], minlength=data.n_items)
+            events = np.flatnonzero(data.parts == Part.TRAIN)
+        else:  # RecBole counts the targets of all three parts, and so no user's first event.
+            events = np.concatenate([data.targets(part) for part in (Part.TRAIN, Part.VALID, Part.TEST)])
+        if self._domain is not None and data.domains is not None:
+            events = events[data.domains[events] == self._domain]
+        return np.bincount(data.items[events], minlength=data.n_items)
 
     def negatives(self, cases: np.ndarray, protocol: Protocol) -> np.ndarray:
         """(B, N) negatives, with 0 where a slot is empty."""
@@ -95,6 +100,7 @@ class Candidates:
             self._cumulative[kind] = np.cumsum(self._weights(protocol), dtype=np.float64)
         rows, items = self.seen(cases)
         offsets = np.searchsorted(rows, np.arange(len(cases) + 1))
-        seeds = (cases + np.random.SeedSequence(self._seed).generate_state(1)[0]).astype(np.uint32)
+        origins = cases if self._data.origins is None else self._data.origins[cases]
+        seeds = (origins + np.random.SeedSequence(self._seed).generate_state(1)[0]).astype(np.uint32)
         targets, distinct = self._data.items[cases].astype(np.int64), protocol.sampler == "distinct"
         return _draw(self._cumulative[kind], targets, items, offsets, seeds, protocol.negatives, distinct)

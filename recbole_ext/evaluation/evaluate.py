@@ -9,6 +9,7 @@ import torch
 from recbole_ext.config.schema import LIST_METRICS
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.evaluation.groups import by_domain, macro_mean
 from recbole_ext.evaluation.metrics import compute_metrics, list_length
 from recbole_ext.evaluation.protocols import Protocol
 from recbole_ext.evaluation.ranking import Ranking, rank_cases
@@ -26,7 +27,16 @@ class Outcome:
 
     def report(self, data: Dataset, settings: Settings) -> dict[str, Any]:
         short = {"cases_with_fewer_negatives": self.short_cases} if self.short_cases else {}
-        return {"protocol": self.protocol.describe(data.split, settings) | short, self.part.name.lower(): self.metrics}
+        name = self.part.name.lower()
+        report = {"protocol": self.protocol.describe(data, settings) | short, name: self.metrics}
+        if data.domains is not None and self.metrics:
+            groups = by_domain(self.ranking, data, self.part, settings)
+            report |= {
+                f"{name}_by_domain": groups,
+                f"{name}_macro": macro_mean(groups, settings),
+                f"{name}_micro": self.metrics,
+            }
+        return report
 
 
 def evaluate(

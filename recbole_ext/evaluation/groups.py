@@ -28,3 +28,15 @@ def by_item_count(ranking: Ranking, data: Dataset, part: Part, settings: Setting
     counts = data.train_counts[data.items[data.targets(part)]]
     groups = np.searchsorted(list(_COUNT_GROUPS.values()), counts, side="right") - 1
     return _by_group(ranking, groups, list(_COUNT_GROUPS), data, settings)
+
+
+def by_domain(ranking: Ranking, data: Dataset, part: Part, settings: Settings) -> dict[str, Any]:
+    assert data.domains is not None
+    return _by_group(ranking, data.domains[data.targets(part)], data.domain_tokens, data, settings)
+
+
+def macro_mean(groups: dict[str, Any], settings: Settings) -> dict[str, float]:
+    """Each group counts the same, however few its cases."""
+    rows = list(groups.values())
+    names = [name for name in rows[0] if name != "cases" and all(name in row for row in rows)]
+    return {name: round(sum(row[name] for row in rows) / len(rows), settings["metric_decimal_place"]) for name in names}

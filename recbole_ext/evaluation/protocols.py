@@ -5,6 +5,7 @@ from typing import Any
 
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.controls import CONTROL_KEYS
+from recbole_ext.data.dataset import Dataset
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,20 @@ class Protocol:
         masked = self.mask_seen and self.sampler != "distinct"
         return self.mode + "_recbole" * (self.sampler == "recbole") + "_masked" * masked
 
-    def describe(self, split: str, settings: Settings) -> dict[str, Any]:
+    def describe(self, data: Dataset, settings: Settings) -> dict[str, Any]:
         sampled = {"sampler": self.sampler, "eval_seed": settings["eval_seed"]} if self.sampler else {}
+        pool = {} if data.domains is None else {"candidates": settings["candidates"]}
         ties = {"tie_order": settings["tie_order"]} if settings["tie_order"] != "file" else {}
         controls = {key: settings[key] for key in CONTROL_KEYS if settings.get(key)}
-        return {"split": split, "mode": self.mode, "mask_seen": self.mask_seen, **sampled, **ties, **controls}
+        return {
+            "split": data.split,
+            "mode": self.mode,
+            "mask_seen": self.mask_seen,
+            **sampled,
+            **pool,
+            **ties,
+            **controls,
+        }
 
 
 _STANDARD = (

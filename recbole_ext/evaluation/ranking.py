@@ -76,8 +76,8 @@ def _rank_tile(
         if k:
             scores = torch.full_like(scores, -torch.inf).scatter_(1, items, scores.gather(1, items))
     else:
-        ranks = count_at_least(scores[:, 1:], own)
-        sizes = torch.full_like(ranks, scores.shape[1] - 1)
+        sizes = torch.full_like(targets, int(candidates.pool.sum()))
+        ranks = count_at_least(scores, own).minimum(sizes)  # Only a target at -inf ties with items outside the pool.
         if protocol.mask_seen:
             ranks.index_add_(0, rows, (scores[rows, seen] >= own[rows, 0]).long(), alpha=-1)
             sizes -= torch.bincount(rows, minlength=len(cases))
@@ -96,15 +96,25 @@ def rank_cases(
     k: int = 0,
 ) -> list[Ranking]:
     """Rank the events `cases` under each protocol. With k > 0, keep the top k items too."""
-    candidates = Candidates(data, settings["eval_seed"])
     windows = prefixes(data, cases, settings["MAX_ITEM_LIST_LENGTH"])
     shapes = (len(cases),), (len(cases),), (len(cases), k)
     rankings = [Ranking(*(np.empty(shape, np.int64) for shape in shapes)) for _ in protocols]
-    for tile in tiles(windows.end - windows.start, data.n_items, settings):
-        batch = make_batch(data, windows[tile], device)
-        scores = checked_scores(scorer, batch)
-        assert batch.targets is not None
-        for protocol, ranking in zip(protocols, rankings, strict=True):
-            fields = _rank_tile(scores, batch.targets, cases[tile], protocol, candidates, k)
-            ranking.ranks[tile], ranking.candidates[tile], ranking.top[tile] = (x.cpu().numpy() for x in fields)
+    pools: dict[int | None, np.ndarray] = {None: np.arange(len(cases))}
+    if data.domains is not None and settings["candidates"] == "domain":
+        pools = {
+            int(domain): np.flatnonzero(data.domains[cases] == domain) for domain in np.unique(data.domains[cases])
+        }
+    for domain, members in pools.items():
+        candidates = Candidates(data, settings["eval_seed"], domain)
+        outside = torch.as_tensor(~candidates.pool, device=device)
+        for span in tiles((windows.end - windows.start)[members], data.n_items, settings):
+            tile = members[span]
+            batch = make_batch(data, windows[tile], device)
+            scores = checked_scores(scorer, batch)
+            if domain is not None:
+                scores.masked_fill_(outside, -torch.inf)
+            assert batch.targets is not None
+            for protocol, ranking in zip(protocols, rankings, strict=True):
+                fields = _rank_tile(scores, batch.targets, cases[tile], protocol, candidates, k)
+                ranking.ranks[tile], ranking.candidates[tile], ranking.top[tile] = (x.cpu().numpy() for x in fields)
     return rankings

@@ -13,8 +13,12 @@ from recbole_ext.models.interface import Loss, Model, Scorer
 from recbole_ext.models.layers.mamba import Mamba
 from recbole_ext.models.layers.text import TextInItems
 from recbole_ext.models.view import text_of, train_counts
+from recbole_ext.ops.sampling import inclusion_chances, sample_classes
 from recbole_ext.ops.scores import table_product
 from recbole_ext.ops.softmax import softmax_loss
+
+_MOST_FOR_FULL_SOFTMAX = 100_000
+_AUTO_SAMPLES = 4096
 
 
 def uniform_negatives(targets: Tensor, n_items: int) -> Tensor:
@@ -30,6 +34,7 @@ class PackedRecommender(SequentialRecommender, Model):
     n_items: int
     max_seq_length: int
     class_bias: Tensor
+    sample_chances: Tensor | None
 
     def __init__(self, config: Settings, dataset: Any, width: int | None = None) -> None:
         super().__init__(config, dataset)
@@ -38,6 +43,12 @@ class PackedRecommender(SequentialRecommender, Model):
         self.TIME_SEQ = config["TIME_FIELD"] + config["LIST_SUFFIX"]
         self.item_embedding = nn.Embedding(self.n_items, width, padding_idx=0)
         self.register_buffer("class_bias", torch.zeros(self.n_items), persistent=False)
+        samples = config["softmax_samples"]
+        if samples == "auto":
+            samples = _AUTO_SAMPLES if self.n_items > _MOST_FOR_FULL_SOFTMAX else "full"
+        self.softmax_samples = None if samples == "full" or self.loss_type != "CE" else samples
+        chances = inclusion_chances(train_counts(dataset)[1:], samples) if self.softmax_samples else None
+        self.register_buffer("sample_chances", chances, persistent=False)
         self.item_text = None
         if self.wants_text_in_items(config):
             options = config["text_learning_rate"], config["text_scale"], config["id_dropout"]
@@ -77,18 +88,21 @@ class PackedRecommender(SequentialRecommender, Model):
             x = x + self.embedding_noise * x.detach().square().mean(-1, keepdim=True).sqrt() * torch.randn_like(x)
         return x
 
-    def item_vectors(self) -> Tensor:
-        """(items, D) what states are scored against."""
-        return self.item_text.add_to(self.item_embedding.weight) if self.item_text else self.item_embedding.weight
+    def item_vectors(self, items: Tensor | None = None) -> Tensor:
+        """What states are scored against: (C, D) for the given items, or (V, D) for all."""
+        ids = self.item_embedding.weight if items is None else self.item_embedding(items)
+        return self.item_text.add_to(ids, items) if self.item_text else ids
 
     def prediction_loss(self, states: Tensor, targets: Tensor | None) -> Tensor:
         """States (M, D) and their targets (M) to the mean loss. Padding is not a class."""
         assert targets is not None
-        table = self.item_vectors()
         if self.loss_type == "BPR":
-            margin = table.index_select(0, targets) - table.index_select(0, uniform_negatives(targets, self.n_items))
+            margin = self.item_vectors(targets) - self.item_vectors(uniform_negatives(targets, self.n_items))
             return -F.logsigmoid((states * margin).sum(-1)).mean()
-        return softmax_loss(states, table[1:], targets - 1, self.class_bias[1:])
+        if self.sample_chances is None:
+            return softmax_loss(states, self.item_vectors()[1:], targets - 1, self.class_bias[1:])
+        classes, places, correction = sample_classes(self.sample_chances, targets - 1)
+        return softmax_loss(states, self.item_vectors(classes + 1), places, self.class_bias[classes + 1] + correction)
 
     def batch_loss(self, batch: Batch) -> Loss:
         return Loss(self.prediction_loss(self.encode(batch), batch.targets))
@@ -110,7 +124,7 @@ class PackedRecommender(SequentialRecommender, Model):
         return self.batch_loss(self.pack(interaction)).total
 
     def predict(self, interaction: Any) -> Tensor:
-        return (self.encode(self.pack(interaction)) * self.item_vectors()[interaction[self.ITEM_ID]]).sum(-1)
+        return (self.encode(self.pack(interaction)) * self.item_vectors(interaction[self.ITEM_ID])).sum(-1)
 
     def full_sort_predict(self, interaction: Any) -> Tensor:
         return self.encode(self.pack(interaction)) @ self.item_vectors().T

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.packing import Layout
-from recbole_ext.models.layers.attention import SelfAttention
+from recbole_ext.models.layers.attention import ByBucket, SelfAttention
 from recbole_ext.models.sasrec import SASRec
 from recbole_ext.ops.scan import selective_scan
 
@@ -14,7 +14,8 @@ from recbole_ext.ops.scan import selective_scan
 class LinearAttention(SelfAttention):
     """out_t = Σ_{s<=t} (q_t · k_s) v_s / √d. The authors' code sums over padding and later items too."""
 
-    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, bias: ByBucket = None, maps: ByBucket = None) -> Tensor:
+        """(T, D) to (T, D). There are no attention maps to bias or to record."""
         query, key, value = self.split_heads(x)
         query, key = (F.normalize(F.elu(side), dim=-1, eps=1e-8) for side in (query, key))
         # A running sum of k vᵀ, read by q, is a scan that never decays.

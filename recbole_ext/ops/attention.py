@@ -35,16 +35,22 @@ def packed_attention(
     causal: bool,
     dropout: float = 0.0,
     bias: Sequence[Tensor] | None = None,
+    maps: list[Tensor] | None = None,
 ) -> Tensor:
-    """Attention on buckets of similar length. `bias` adds one (b, H, l, l) per bucket to the logits."""
+    """Attention on buckets of similar length. `bias` adds one (b, H, l, l) per bucket to the logits.
+
+    Each bucket's weights before dropout are appended to `maps`.
+    """
     outputs = []
     inputs = zip(*(heads_first(x, layout) for x in (query, key, value)), strict=True)
     for index, (q, k, v) in enumerate(inputs):
         logits = (q @ k.mT).add_(_hidden_keys(layout.buckets[index], causal))
         if bias is not None:
             logits.add_(bias[index])
-        weights = drop(logits.softmax(-1), dropout)
-        outputs.append((weights @ v).transpose(1, 2))
+        weights = logits.softmax(-1)
+        if maps is not None:
+            maps.append(weights)
+        outputs.append((drop(weights, dropout) @ v).transpose(1, 2))
     return layout.collect(outputs)
 
 

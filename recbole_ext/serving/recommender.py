@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from recbole_ext.config import trust
 from recbole_ext.config.schema import EVALUATION_KEYS
 from recbole_ext.config.settings import Layer, Settings, amend
 from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.domains import find_domain, usual_labels
 from recbole_ext.data.packing import Batch, Layout
 from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.evaluation.evaluate import evaluate
@@ -35,6 +37,7 @@ class _History(NamedTuple):
     user: int  # 0 for a new one.
     items: np.ndarray
     seconds: np.ndarray | None
+    domains: np.ndarray | None
 
 
 def _look_up(tokens: Sequence[str], index: dict[str, int], kind: str, advice: str = "") -> list[int]:
@@ -79,6 +82,10 @@ class Recommender:
     def _item_index(self) -> dict[str, int]:
         return {token: index for index, token in enumerate(self._served.item_tokens) if index}
 
+    @cached_property
+    def _usual_labels(self) -> np.ndarray:
+        return usual_labels(self._served)
+
     def evaluate(self, *settings: Layer, valid: bool = False) -> dict[str, Any]:
         """`protocol` and `test`, or `valid`, as in result.json. Never uses refitted weights."""
         data, chosen = self._trained, amend(self._settings, settings, EVALUATION_KEYS, self._progress)
@@ -96,6 +103,7 @@ class Recommender:
         *,
         keep_seen: bool = False,
         only_new: bool = False,
+        domain: str | None = None,
         times: Sequence[float] | None = None,
     ) -> list[Recommendation]:
         """The best k next items after these item ids, oldest first. `times` are their epoch seconds."""
@@ -107,45 +115,68 @@ class Recommender:
             len(seconds) == len(items) and np.isfinite(seconds).all() and (np.diff(seconds) >= 0).all()
         ):
             raise InputError(f"Give {len(items)} times, one for each item of the history, oldest first.")
-        return self._top([_History(0, np.array(items), seconds)], k, keep_seen, only_new)[0]
+        labels = None if self._served.domains is None else self._usual_labels[items]
+        return self._top(
+            [_History(0, np.array(items), seconds, labels)], k, keep_seen, self._left_out(only_new, domain)
+        )[0]
 
     def recommend_users(
-        self, users: Sequence[str] | None = None, k: int = 10, *, keep_seen: bool = False, only_new: bool = False
+        self,
+        users: Sequence[str] | None = None,
+        k: int = 10,
+        *,
+        keep_seen: bool = False,
+        only_new: bool = False,
+        domain: str | None = None,
     ) -> Iterator[tuple[str, list[Recommendation]]]:
         """Each user's id and best k items after their whole history, a batch at a time. None means all users."""
         data = self._served
         advice = " For a new user, give their history."
         chosen = range(1, data.n_users) if users is None else _look_up(users, self._user_index, "user", advice)
+        left_out = self._left_out(only_new, domain)
         spans = [data.events_of(user) for user in chosen]
         lengths = np.minimum([len(span) for span in spans], self._settings["MAX_ITEM_LIST_LENGTH"])
         for tile in tiles(lengths, data.n_items, self._settings):
             histories = [
-                _History(user, data.items[span], None if data.seconds is None else data.seconds[span])
+                _History(user, data.items[span], *(None if x is None else x[span] for x in (data.seconds, data.labels)))
                 for user, span in zip(chosen[tile], spans[tile], strict=True)
             ]
-            lists = self._top(histories, k, keep_seen, only_new)
+            lists = self._top(histories, k, keep_seen, left_out)
             yield from zip((data.user_tokens[user] for user in chosen[tile]), lists, strict=True)
 
     def _batch(self, histories: list[_History]) -> Batch:
         length = self._settings["MAX_ITEM_LIST_LENGTH"]
         layout = Layout([min(len(history.items), length) for history in histories], self._device)
         times = [history.seconds[-length:] for history in histories if history.seconds is not None]
+        labels = [history.domains[-length:] for history in histories if history.domains is not None]
         return Batch(
             layout,
             items=layout.tensor(np.concatenate([history.items[-length:] for history in histories])).long(),
             at=layout.last,
             users=layout.tensor(np.array([history.user for history in histories])),
             seconds=np.concatenate(times) if times else None,
+            domains=layout.tensor(np.concatenate(labels)).long() if labels else None,
         )
 
-    def _top(self, histories: list[_History], k: int, keep_seen: bool, only_new: bool) -> list[list[Recommendation]]:
-        if k < 1:
-            raise InputError(f"k is {k}: should be at least 1.")
+    def _left_out(self, only_new: bool, domain: str | None) -> Tensor | None:
+        """A mask of the items that may not be listed."""
         if only_new and self._served is self._trained:
             raise InputError("Listing only new items needs a file of them. See --new-items.")
+        if domain is not None and self._served is not self._trained:
+            raise InputError("New items have no domain, so --domain does not go with --new-items.")
+        if domain is not None:
+            index = find_domain(self._served, domain)
+            return torch.as_tensor(~self._served.domain_items[index], device=self._device)
+        return torch.arange(self._served.n_items, device=self._device) < self._trained.n_items if only_new else None
+
+    def _top(
+        self, histories: list[_History], k: int, keep_seen: bool, left_out: Tensor | None
+    ) -> list[list[Recommendation]]:
+        if k < 1:
+            raise InputError(f"k is {k}: should be at least 1.")
         scores = checked_scores(self._scorer, self._batch(histories))
-        if only_new:
-            scores[:, : self._trained.n_items] = -torch.inf
+        if left_out is not None:
+            scores.masked_fill_(left_out, -torch.inf)
         if not keep_seen:
             whole = Layout([len(history.items) for history in histories], self._device)
             scores[

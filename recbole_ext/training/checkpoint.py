@@ -38,7 +38,7 @@ def load_weights(path: Path, model: nn.Module, new_items: int = 0) -> None:
     """If the model has `new_items` more items than the file, their rows are zero."""
     with reading(path):
         weights = safetensors.torch.load_file(path)
-        for name in weights.keys() & {"item_embedding.weight", "item_bias"} if new_items else ():
+        for name in weights.keys() & {"item_embedding.weight", "cloze.item_bias"} if new_items else ():
             weights[name] = nn.functional.pad(weights[name], (0, 0, 0, new_items))
         model.load_state_dict(weights)
 

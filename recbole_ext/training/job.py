@@ -56,6 +56,8 @@ def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]
             "{users_without_valid_case:,} users have no validation case, and {users_without_test_case:,} "
             "no test case.".format(**counts)
         )
+    if samples := trainer.model.softmax_samples:
+        progress.note(f"Training uses a sampled softmax of about {samples:,} items. Ranking is not sampled by this.")
     if not trainer.validates:
         progress.warn("Nothing is validated, so training runs for all epochs and keeps the last weights.")
 

@@ -21,6 +21,7 @@ from recbole_ext.models.build import build_model
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.training.checkpoint import State, load_state, save_state, save_weights, snapshot
 from recbole_ext.training.optimizers import build_optimizer
+from recbole_ext.training.pareto import pareto_backward
 
 
 def seed_epoch(seed: int, epoch: int) -> np.random.Generator:
@@ -105,7 +106,10 @@ class Trainer:
                 self.optimizer.zero_grad()
                 loss = self.model.batch_loss(batch)
                 self._check(math.isfinite(loss.total.item()), "The loss", epoch)
-                loss.total.backward()
+                if loss.penalty is None:
+                    loss.total.backward()
+                else:
+                    loss = pareto_backward(loss, self.model, self.settings)
                 if clip["max_norm"]:
                     torch.nn.utils.clip_grad_norm_(self.model.parameters(), **clip)
                 self.optimizer.step()

@@ -27,7 +27,7 @@ def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimiz
             rates |= dict.fromkeys(module.parameters(), rate)
     groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for weight in model.parameters():
-        groups.setdefault((rates.get(weight, settings["learning_rate"]), weight in exempt), []).append(weight)
+        groups.setdefault((rates.get(weight) or settings["learning_rate"], weight in exempt), []).append(weight)
     return _LEARNERS[settings["learner"]](
         [
             {"params": weights, "lr": rate, "weight_decay": 0.0 if is_exempt else settings["weight_decay"]}

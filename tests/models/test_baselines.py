@@ -19,7 +19,7 @@ def test_pop_counts_training_events_whatever_the_batches():
 def test_bert4rec_trains_on_the_last_training_item_and_on_nothing_held_out():
     data = in_memory([[1, 2, 3, 4, 5, 6], [7, 8, 9, 10]])
     model, batch = small_model("BERT4Rec", data), make_batch(data, one_pass_windows(data, 12), CPU, one_pass=True)
-    draws = [model.masked(batch) for _ in range(100)]
+    draws = [model.cloze.for_training(batch) for _ in range(100)]
     assert set(torch.cat([masked.targets for masked in draws]).tolist()) == {1, 2, 3, 4, 7, 8}
     assert all(set(masked.layout.rows[masked.at].tolist()) == {0, 1} for masked in draws)
 
@@ -29,7 +29,7 @@ def test_bert4rec_sees_the_oldest_item_of_a_full_window_and_no_masked_one():
     first, second = model.scorer()(Batch.of_histories([[1, 2, 3], [9, 2, 3]]))
     assert not torch.allclose(first, second, atol=1e-3)
     hidden = [Batch(Layout([3]), torch.tensor([1, item, 3]), torch.tensor([1])) for item in (2, 9)]
-    assert torch.equal(*map(model.fill_in, hidden))
+    assert torch.equal(*map(model.states, hidden))
 
 
 def test_linear_attention_equals_its_masked_product():

@@ -10,7 +10,7 @@ import recbole_ext
 from recbole_ext import registry
 from recbole_ext.data.batches import make_batch, one_pass_windows, prefixes
 from recbole_ext.data.dataset import Part
-from tests.support import CPU, SMALL, cycles, in_memory, small_model, write_sequences
+from tests.support import CPU, SMALL, cycles, in_memory, small_model, write_file, write_sequences
 
 SWITCHES = [
     ("STARRec", {"n_layers": 2}),
@@ -23,6 +23,13 @@ SWITCHES = [
     ("STARRec", {"feed_forward": "none"}),
     ("Mamba4Rec", {"num_layers": 2}),
     ("SASRec", {"loss_type": "BPR"}),
+    ("Mamba4Rec", {"softmax_samples": 5, "use_text": True}),
+    ("AutoCDSR", {"backbone": "BERT4Rec", "softmax_samples": 10}),
+    ("AutoCDSR", {"penalty": "entropy", "penalty_weight": "mgda"}),
+    ("AutoCDSR", {"penalty": "random_pairs", "penalty_weight": 0.5}),
+    ("AutoCDSRPlus", {"backbone": "BERT4Rec"}),
+    ("AutoCDSRPlus", {"bottleneck": "per_sequence"}),
+    ("AutoCDSRPlus", {"bottleneck_mean": False, "shared_layers": 1}),
     *((name, {"use_text": True}) for name in ("STARRec", "SASRec", "Mamba4Rec")),
     ("M2Rec", {"filter_mode": "circular", "text_in_items": False, "text_fusion": "output", "text_gate": "scalar"}),
     ("M2Rec", {"filter_mode": "channel", "text_fusion": "input", "num_layers": 2}),
@@ -31,7 +38,7 @@ SWITCHES = [
 ]
 VARIANTS = [(entry.name, {}) for entry in registry.MODELS] + SWITCHES
 every_variant = pytest.mark.parametrize(("name", "switches"), VARIANTS, ids=str)
-DATA = in_memory(cycles(users=12))
+DATA = in_memory(cycles(users=12), domains=True)
 
 
 def training_batch(model, data=DATA, length=12):
@@ -60,6 +67,8 @@ def test_it_learns_a_planted_pattern_and_reloads_to_the_same_scores(name, switch
         write_sequences(cycle, cycles(users=600))
         quick |= {"epochs": 30, "eval_step": 10, "train_batch_size": 512, "initializer_range": 0.15, "n_layers": 1}
         quick |= {"dropout_prob": 0, "attn_dropout_prob": 0, "ft_ratio": 0.5, "hidden_size": 32}
+    if name.startswith("AutoCDSR"):
+        write_file(cycle, "item_id:token\tdomain:token\n" + "".join(f"i{i}\t{i > 10}\n" for i in range(1, 21)), "item")
     np.savez("text.npz", ids=DATA.item_tokens[1:], vectors=DATA.text[1:])
     result = recbole_ext.train(
         name, cycle, "run", SMALL | quick | {"topk": [1, 10], "text_vectors": "text.npz"} | switches
@@ -80,18 +89,31 @@ def test_scores_ignore_batch_mates_and_padding(name, switches):
 @every_variant
 def test_it_is_causal_exactly_if_it_says_so(name, switches):
     model = small_model(name, DATA, **switches)
-    encode = model.fill_in if model.masks_items else model.encode
+    encode = model.states if model.masks_items else model.encode
     batch = make_batch(DATA, prefixes(DATA, DATA.targets(Part.TEST)[:1], 12), CPU)
     batch = replace(batch, at=torch.arange(4))
     changed = replace(batch, items=torch.cat([batch.items[:4], batch.items[4:] % 20 + 1]))
-    changed = replace(changed, seconds=np.concatenate([batch.seconds[:4], batch.seconds[4:] + 1e5]))
+    changed = replace(
+        changed, seconds=np.concatenate([batch.seconds[:4], batch.seconds[4:] + 1e5]), domains=changed.items % 2
+    )
     with torch.no_grad():
         assert torch.allclose(encode(batch), encode(changed), atol=1e-5) == model.causal
 
 
 @every_variant
 def test_one_pass_gives_the_mean_of_the_prefix_losses(name, switches):
-    model = small_model(name, DATA, **switches | {"diversity_weight": 0, "loss_type": "CE", "MAX_ITEM_LIST_LENGTH": 15})
+    model = small_model(
+        name,
+        DATA,
+        **switches
+        | {
+            "diversity_weight": 0,
+            "penalty_weight": 0,
+            "softmax_samples": "full",
+            "loss_type": "CE",
+            "MAX_ITEM_LIST_LENGTH": 15,
+        },
+    )
     if not model.causal:
         return pytest.skip("trains on prefixes only")
     one_pass = model.batch_loss(training_batch(model, length=15)).total
@@ -124,6 +146,7 @@ def test_recboles_interface_gives_the_same_scores_at_any_padding(name, switches)
             "item_id_list": batch.layout.pad(batch.items, length),
             "item_length": torch.as_tensor(batch.layout.lengths),
             "item_id": batch.targets,
+            "domain_list": batch.layout.pad(batch.domains + 1, length),
             "timestamp_list": batch.layout.pad(torch.from_numpy(batch.seconds), length),
         }
         torch.testing.assert_close(model.full_sort_predict(interaction), expected, atol=1e-4, rtol=1e-4)

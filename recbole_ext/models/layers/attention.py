@@ -9,6 +9,8 @@ from recbole_ext.data.packing import Layout
 from recbole_ext.models.layers.basic import DropNorm, FeedForward, pick
 from recbole_ext.ops.attention import packed_attention
 
+ByBucket = list[Tensor] | None
+
 
 class SelfAttention(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float, causal: bool) -> None:
@@ -23,16 +25,18 @@ class SelfAttention(nn.Module):
         return query, key, value
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, bias: list[Tensor] | None = None
+        self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, bias: ByBucket = None, maps: ByBucket = None
     ) -> Tensor:
         """Scaled queries, keys and values (T, H, d) to (T, D)."""
         dropout = self.dropout if self.training else 0.0
-        return packed_attention(query, key, value, layout, causal=self.causal, dropout=dropout, bias=bias).flatten(1)
+        return packed_attention(
+            query, key, value, layout, causal=self.causal, dropout=dropout, bias=bias, maps=maps
+        ).flatten(1)
 
-    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, bias: ByBucket = None, maps: ByBucket = None) -> Tensor:
         """(T, D) to (T, D)."""
         query, key, value = self.split_heads(x)
-        return self.output(self.attend(query * self.scale, key, value, layout))
+        return self.output(self.attend(query * self.scale, key, value, layout, bias, maps))
 
 
 class TransformerLayer(nn.Module):
@@ -45,7 +49,13 @@ class TransformerLayer(nn.Module):
         self.feed_forward = FeedForward(width, config["inner_size"], config["hidden_act"])
         self.output_norm = DropNorm(*ending)
 
-    def forward(self, x: Tensor, layout: Layout, at: Tensor | None) -> Tensor:
+    def forward(
+        self, x: Tensor, layout: Layout, at: Tensor | None, bias: ByBucket = None, maps: ByBucket = None
+    ) -> Tensor:
         """(T, D) to (T, D), or to (M, D) at the given tokens."""
-        x = self.attention_norm(pick(self.attention(x, layout), at), pick(x, at))
+        return self.finish(pick(self.attention(x, layout, bias, maps), at), pick(x, at))
+
+    def finish(self, attended: Tensor, x: Tensor) -> Tensor:
+        """The position-wise rest of the layer, given the attention's output and its input."""
+        x = self.attention_norm(attended, x)
         return self.output_norm(self.feed_forward(x), x)

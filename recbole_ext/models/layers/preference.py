@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.packing import Layout
-from recbole_ext.models.layers.attention import SelfAttention
+from recbole_ext.models.layers.attention import ByBucket, SelfAttention
 from recbole_ext.ops.attention import heads_first
 
 _BELOW_THRESHOLD = 0.01
@@ -51,17 +51,17 @@ class PreferenceAttention(SelfAttention):
             self.mix_logits = nn.Parameter(torch.zeros(2, heads if config["similarity"] == "paper" else 1))
             self.log_scale = nn.Parameter(torch.zeros(heads)) if config["similarity_scale"] else None
 
-    def forward(self, x: Tensor, layout: Layout) -> Tensor:
-        """(T, D) to (T, D)."""
+    def forward(self, x: Tensor, layout: Layout, bias: ByBucket = None, maps: ByBucket = None) -> Tensor:
+        """(T, D) to (T, D). The similarity takes the place of `bias`."""
         query, key, value = self.split_heads(x)
         if self.similarity is None:
-            out = self.attend(query * self.scale, key, value, layout)
+            out = self.attend(query * self.scale, key, value, layout, bias, maps)
         else:
             of_product, of_similarity = self.mix_logits.softmax(0) * self.scale  # (H or 1) each.
             if self.log_scale is not None:
                 of_similarity = of_similarity * self.log_scale.exp()
             bias = [part * of_similarity[:, None, None] for part in self.similarity(x, layout)]
-            out = self.attend(query * of_product[:, None], key, value, layout, bias)
+            out = self.attend(query * of_product[:, None], key, value, layout, bias, maps)
         if self.output_gate is not None:
             out = out * F.silu(self.output_gate(out))
         return self.output(out)

@@ -1,0 +1,10 @@
+backbone: SASRec                # These six are as in AutoCDSR.yaml.
+penalty_weight: pareto
+preference_count: 2
+preference_index: ~
+pareto_item_table: false
+pareto_rescale: false
+bottleneck_tokens: 4            # The paper's T.
+bottleneck: per_position        # On SASRec: per_position trains in one pass, and per_sequence on prefixes.
+bottleneck_mean: true           # false keeps the streams wholly apart.
+shared_layers: 0                # Unrestricted layers after the streams. The authors' code has 3.

@@ -1,0 +1,56 @@
+"""The weight of AutoCDSR's penalty, from the two losses and the cosine of their gradients (arXiv 2505.21811)."""
+
+import itertools
+
+import numpy as np
+
+_ROUNDS = 250
+_SETTLED = 1e-5
+
+
+def _towards(here: float, between: float, there: float) -> float:
+    """The share of the way from a point a to b that is nearest the origin, given a·a, a·b and b·b."""
+    span = here - 2 * between + there
+    return float(np.clip((here - between) / span, 0, 1)) if span > 0 else 0.0
+
+
+def min_norm_weights(gram: np.ndarray) -> np.ndarray:
+    """The weights β on the simplex that minimise βᵀMβ, for a Gram matrix M of two or more vectors.
+
+    Frank-Wolfe, from the best pair. In a plane, that pair is the answer unless the vectors surround the origin.
+    """
+    corners = np.eye(len(gram))
+    pairs = [
+        corners[i] + _towards(gram[i, i], gram[i, j], gram[j, j]) * (corners[j] - corners[i])
+        for i, j in itertools.combinations(range(len(gram)), 2)
+    ]
+    weights = min(pairs, key=lambda pair: pair @ gram @ pair)
+    for _ in range(_ROUNDS):
+        slopes = gram @ weights
+        best = slopes.argmin()
+        step = _towards(weights @ slopes, slopes[best], gram[best, best]) * (corners[best] - weights)
+        weights = weights + step
+        if np.abs(step).sum() < _SETTLED:
+            break
+    return weights
+
+
+def preference_constraints(losses: tuple[float, float], count: int, chosen: int) -> np.ndarray:
+    """(active, 2) the rows p_k - p* that the losses violate, where p_k lies at the angle kπ/2K.
+
+    A preference vector points at the loss that may stay large, so k = K favours recommendation.
+    """
+    angles = np.arange(count + 1) * np.pi / (2 * count)
+    vectors = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    rows = vectors - vectors[chosen]
+    return rows[rows @ losses > 0]  # Strict, or p* itself would add a zero row and the minimum would be 0.
+
+
+def penalty_weight(cosine: float, constraints: np.ndarray) -> float | None:
+    """λ for unit gradients, not clipped. None if recommendation gets no positive share.
+
+    With no constraints this is MGDA (Sener and Koltun, NeurIPS 2018).
+    """
+    rows = np.vstack([np.eye(2), constraints.reshape(-1, 2)])
+    of_recommendation, of_penalty = rows.T @ min_norm_weights(rows @ np.array([[1, cosine], [cosine, 1]]) @ rows.T)
+    return float(of_penalty / of_recommendation) if of_recommendation > 0 else None
