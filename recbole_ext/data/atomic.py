@@ -66,7 +66,7 @@ class AtomicFile:
         for index, field in enumerate(fields):
             if not field:
                 continue
-            match = _COLUMN.fullmatch(field)
+            match = _COLUMN.fullmatch(field if ":" in field else f"{field}:token")  # Such as a column of notes.
             where = f"{path}, line {self._header_line}: column {quoted(field)}"
             if not match:
                 raise InputError(f"{where} should be name:type, with type token, token_seq, float or float_seq.")

@@ -74,6 +74,7 @@ def test_position_orders_data_without_times():
         CLEAN.replace("\n", "\n\n\t\t\n"),
         CLEAN.replace(HEADER, HEADER.upper()),
         CLEAN.rstrip(),
+        CLEAN.replace("\n", "\tRemarks\n"),
         "\ufeff" + CLEAN,
         "Export of: clicks\n\n" + CLEAN,
         "".join('"' + line.replace("\t", '","') + '"\n' for line in CLEAN.splitlines()),
