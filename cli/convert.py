@@ -10,7 +10,7 @@ from . import options
 from .terminal import TerminalProgress, print_json, print_line
 
 _FILE = click.Path(path_type=Path)
-_TABLE_ONLY = ("title", "item_file", "user_file", "valid", "test")
+_TABLE_ONLY = ("title", "item_domain", "item_file", "user_file", "valid", "test")
 
 
 def _encoding(_: click.Context, __: click.Parameter, name: str | None) -> str | None:
@@ -40,6 +40,7 @@ def _encoding(_: click.Context, __: click.Parameter, name: str | None) -> str | 
 @click.option("--item-file", type=_FILE, help="A table about items, such as their titles.")
 @click.option("--user-file", type=_FILE, help="A table about users.")
 @click.option("--title", metavar="COLUMN", help="Items' titles: in the item file if there is one, else in the events.")
+@click.option("--item-domain", metavar="COLUMN", help="Items' domains, in the item file.")
 @click.option("--valid", type=_FILE, help="Your own validation events.")
 @click.option("--test", type=_FILE, help="Your own test events. SOURCE is then the training data.")
 @click.option("--min-rating", type=float, help="Drop rows rated below this.")

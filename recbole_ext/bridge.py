@@ -45,6 +45,7 @@ class ParetoTrainer(SafeTrainer):
     """RecBole's loop wants one loss to differentiate, so here the Pareto step costs one more backward pass."""
 
     def _train_epoch(self, train_data: Any, epoch_idx: int, loss_func: Any = None, show_progress: bool = False) -> Any:
+        self.model.start_epoch(epoch_idx + 1)
         return super()._train_epoch(train_data, epoch_idx, loss_func or self._weighted_loss, show_progress)
 
     def _weighted_loss(self, interaction: Any) -> Tensor:

@@ -9,7 +9,8 @@ import importlib
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -137,3 +138,10 @@ def mend_model(model: Any) -> None:
         histories = model.dataset.inter_feat[model.ITEM_SEQ]
         for item, samples in model.same_item_index.items():
             model.same_item_index[item] = list({histories[s].numpy().tobytes(): s for s in samples}.values())
+
+
+@contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """FEARec prints as it is built, and any model might. Standard output is kept for results."""
+    with redirect_stdout(sys.stderr):
+        yield

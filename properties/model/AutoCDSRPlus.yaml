@@ -1,5 +1,6 @@
-backbone: SASRec                # These six are as in AutoCDSR.yaml.
+backbone: SASRec                # These seven are as in AutoCDSR.yaml.
 penalty_weight: pareto
+penalty_warmup: 0
 preference_count: 2
 preference_index: ~
 pareto_item_table: false

@@ -204,6 +204,7 @@ MODEL: dict[str, Any] = {
     "backbone": choice("SASRec", "BERT4Rec"),
     "penalty": choice("domains", "random_pairs", "entropy"),
     "penalty_weight": word_or(NON_NEGATIVE, "a number of at least 0", "pareto", "mgda"),
+    "penalty_warmup": integer(0),
     "preference_count": integer(1, 100),
     "preference_index": integer(0) | None,
     "pareto_item_table": bool,

@@ -90,9 +90,11 @@ def _apply(settings: Settings, layer: Layer, progress: Progress, extra: Collecti
     """Merge a layer's known keys into `settings`. Warn of those with no effect; return the wrong ones."""
     spelling = {key.lower(): key for key in ["model", *extra, *settings]}
     problems, known, unused = [], {}, []
+    present = {str(given).lower() for given in layer}
     for given, value in layer.items():
         name = str(given).lower()
-        if key := spelling.get(name) or spelling.get(recbole_keys.SYNONYMS.get(name, "")):
+        synonym = recbole_keys.SYNONYMS.get(name, "")  # A file for several models may have both.
+        if key := spelling.get(name) or (synonym not in present and spelling.get(synonym)):
             known[key] = value
         elif name in recbole_keys.OBSOLETE:
             problems.append(f"{given} is obsolete in RecBole. Write, for example, {recbole_keys.OBSOLETE[name]}")

@@ -43,6 +43,11 @@ def _conflicts(settings: dict[str, Any]) -> list[str]:
         problems.append("preference_index cannot be more than preference_count")
     if len(settings["eval_args"]["split"]) != 1:
         problems.append("eval_args.split takes exactly one of LS, RS and TS")
+    split = settings["eval_args"]["split"]
+    if settings["tie_order"] == "recbole" and (
+        "TS" in split or ("RS" in split and settings["eval_args"]["group_by"] == "none")
+    ):
+        problems.append("tie_order recbole rounds times, which would mix the parts of a split by global time")
     if settings["USER_ID_FIELD"].lower() == settings["ITEM_ID_FIELD"].lower():
         problems.append("USER_ID_FIELD and ITEM_ID_FIELD name the same column")
     return problems

@@ -84,8 +84,13 @@ class Dataset:
 
     def events_of(self, user: int) -> range:
         """A user's whole history: their last sequence."""
-        sequence = np.searchsorted(self.owners, user, side="right") - 1
+        sequence = np.searchsorted(self.owners, self.owners.dtype.type(user), side="right") - 1
         return range(self.offsets[sequence], self.offsets[sequence + 1])
+
+    def items_seen_by(self, user: int) -> np.ndarray:
+        """The items of all the user's sequences."""
+        first, end = np.searchsorted(self.owners, np.array([user, user + 1], self.owners.dtype))
+        return self.items[self.offsets[first] : self.offsets[end]]
 
     @cached_property
     def train_counts(self) -> np.ndarray:

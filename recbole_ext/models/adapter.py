@@ -35,6 +35,7 @@ class LenientConfig(dict):
 
 
 class PrefixAdapter(Model):
+    @compat.printing_to_stderr()
     def __init__(self, model_class: type, settings: Settings, dataset: DatasetView) -> None:
         super().__init__()
         compat.allow_metrics()
@@ -59,6 +60,7 @@ class PrefixAdapter(Model):
             fields[inner.USER_ID] = batch.users
         return Interaction(fields)
 
+    @compat.printing_to_stderr()
     def batch_loss(self, batch: Batch) -> Loss:
         assert batch.targets is not None
         interaction = self._interaction(batch)
@@ -75,6 +77,7 @@ class PrefixAdapter(Model):
         return self._scores
 
     @torch.no_grad()
+    @compat.printing_to_stderr()
     def _scores(self, batch: Batch) -> Tensor:
         interaction, count = self._interaction(batch), self._dataset.item_num
         if self._left_padded:  # SHAN trains on left-padded rows, and its full ranking reads the other field.

@@ -21,7 +21,11 @@ class AutoCDSR(TransformerRecommender):
         super().__init__(config, dataset, masked=config["backbone"] == "BERT4Rec", causal=causal)
         self.domains = Domains(config, dataset)
         self.fixed_weight = None if isinstance(config["penalty_weight"], str) else config["penalty_weight"]
+        self.warmup_epochs, self.warming_up = config["penalty_warmup"], False
         self.penalty_kind = config["penalty"] if "penalty" in config else "domains"  # noqa: SIM401
+
+    def start_epoch(self, epoch: int) -> None:
+        self.warming_up = epoch <= self.warmup_epochs
 
     def pack(self, interaction: Any) -> Batch:
         batch = super().pack(interaction)
@@ -45,7 +49,7 @@ class AutoCDSR(TransformerRecommender):
         share = self.cross_domain_share(batch, maps)
         penalty = self.penalty(batch, maps, share)
         logs = {"recommendation_loss": main, "penalty_loss": penalty, "cross_domain_attention": share}
-        if self.fixed_weight is None:
+        weight = 0.0 if self.warming_up else self.fixed_weight
+        if weight is None:
             return Loss(main, logs, penalty)
-        total = main + self.fixed_weight * penalty if self.fixed_weight else main
-        return Loss(total, logs | {"penalty_weight": main.new_tensor(self.fixed_weight)})
+        return Loss(main + weight * penalty if weight else main, logs | {"penalty_weight": main.new_tensor(weight)})

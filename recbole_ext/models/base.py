@@ -99,10 +99,11 @@ class PackedRecommender(SequentialRecommender, Model):
         if self.loss_type == "BPR":
             margin = self.item_vectors(targets) - self.item_vectors(uniform_negatives(targets, self.n_items))
             return -F.logsigmoid((states * margin).sum(-1)).mean()
+        bias = self.class_bias.index_fill(0, targets, 0.0)  # A masked history item may have no training count.
         if self.sample_chances is None:
-            return softmax_loss(states, self.item_vectors()[1:], targets - 1, self.class_bias[1:])
+            return softmax_loss(states, self.item_vectors()[1:], targets - 1, bias[1:])
         classes, places, correction = sample_classes(self.sample_chances, targets - 1)
-        return softmax_loss(states, self.item_vectors(classes + 1), places, self.class_bias[classes + 1] + correction)
+        return softmax_loss(states, self.item_vectors(classes + 1), places, bias[classes + 1] + correction)
 
     def batch_loss(self, batch: Batch) -> Loss:
         return Loss(self.prediction_loss(self.encode(batch), batch.targets))

@@ -22,6 +22,9 @@ class Model(nn.Module):
     masks_items = False  # Does it hide targets itself? Then it can train on whole windows though not causal.
     softmax_samples: int | None = None  # None where the loss is not a sampled softmax.
 
+    def start_epoch(self, epoch: int) -> None:
+        """Training is about to run this epoch, counted from 1."""
+
     def batch_loss(self, batch: Batch) -> Loss:
         """The mean loss over the batch's targets."""
         raise NotImplementedError

@@ -14,6 +14,7 @@ from recbole_ext.models.layers.attention import SelfAttention, TransformerLayer
 from recbole_ext.models.layers.basic import Dropout
 from recbole_ext.models.layers.cloze import Cloze
 from recbole_ext.models.layers.cross_domain import attention_share, cross_domain_pairs
+from recbole_ext.models.view import Domains
 
 
 class TransformerRecommender(PackedRecommender):
@@ -24,6 +25,8 @@ class TransformerRecommender(PackedRecommender):
         width = config["hidden_size"]
         self.masks_items, self.causal = masked, not masked if causal is None else causal
         self.blocks_cross_domain = "block_cross_domain" in config and config["block_cross_domain"]
+        if self.blocks_cross_domain:
+            Domains(config, dataset)  # Refuses data that has none, before any training.
         self.position_embedding = nn.Embedding(self.max_seq_length + masked, width)
         self.input_norm = nn.LayerNorm(width, eps=config["layer_norm_eps"])
         self.dropout = Dropout(config["hidden_dropout_prob"])

@@ -8,6 +8,7 @@ import numpy as np
 
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.atomic import AtomicFile
+from recbole_ext.data.converters.names import simplified
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.item_text import item_texts
 from recbole_ext.data.loading import item_column
@@ -23,12 +24,18 @@ def _described(path: Path, settings: Settings, progress: Progress) -> tuple[dict
         file = AtomicFile(path, settings)
         texts = item_texts(file, settings)
         return texts, item_column(file, settings["TITLE_FIELD"], list(texts), settings)
-    from recbole_ext.data.converters.features import table_as_item_file  # Imports DuckDB.
+    from recbole_ext.data.converters.features import TITLES, table_as_item_file  # Imports DuckDB.
 
     with tempfile.TemporaryDirectory() as folder:
         converted = table_as_item_file(path, Path(folder), progress)
-        # The table's title is always called `title` by now, whatever the run calls its own.
-        fields = ["title" if name == settings["TITLE_FIELD"] else name for name in settings["text_fields"]]
+        # The conversion calls the first title-like column `title`, whatever the run calls its own.
+        present = AtomicFile(converted, settings | {"encoding": "utf-8", "field_separator": None}).types
+        likely = {
+            name for name in settings["text_fields"] if name == settings["TITLE_FIELD"] or simplified(name) in TITLES
+        }
+        fields = list(
+            dict.fromkeys("title" if name in likely - present.keys() else name for name in settings["text_fields"])
+        )
         plain = {"ITEM_ID_FIELD": "item_id", "TITLE_FIELD": "title", "encoding": "utf-8", "field_separator": None}
         return _described(converted, settings | plain | {"text_fields": fields}, progress)
 

@@ -178,10 +178,9 @@ class Recommender:
         if left_out is not None:
             scores.masked_fill_(left_out, -torch.inf)
         if not keep_seen:
-            whole = Layout([len(history.items) for history in histories], self._device)
-            scores[
-                whole.rows, whole.tensor(np.concatenate([history.items for history in histories])).long()
-            ] = -torch.inf
+            seen = [self._served.items_seen_by(one.user) if one.user else one.items for one in histories]
+            whole = Layout([len(items) for items in seen], self._device)
+            scores[whole.rows, whole.tensor(np.concatenate(seen)).long()] = -torch.inf
         values, best = best_items(scores, min(k, scores.shape[1]))
         tokens, titles = self._served.item_tokens, self._served.titles
         return [

@@ -58,6 +58,9 @@ def resume_run(run: Run, settings: Settings, progress: Progress) -> dict[str, An
         return run.result()
     if run.result_file.exists() and settings["epochs"] < (done := len(run.result()["history"])):
         raise InputError(f"{run.folder} has already trained {done} epochs, so epochs cannot be {settings['epochs']}.")
+    from recbole_ext.models.build import choose_device
+
+    choose_device(settings)  # A refusal must come before anything changes.
     with run.writing():
         # More epochs may move the best one, which sets the length of the refit.
         for outdated in [run.result_file, *([run.refit_file, run.refit_last_file] if longer else [])]:

@@ -100,6 +100,7 @@ class Trainer:
         total, clip = int(windows.n_targets.sum()), self.settings["clip_grad_norm"]
         sums: dict[str, Any] = defaultdict(float)
         self.model.train()
+        self.model.start_epoch(epoch)
         with self.progress.task(f"Epoch {epoch} of at most {self.settings['epochs']}", total) as advance:
             for group in groups(windows.n_targets, self.settings["train_batch_size"]):
                 batch = make_batch(self.data, windows[group], self.device, one_pass=self.one_pass)

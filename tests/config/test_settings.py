@@ -48,6 +48,16 @@ def test_assignments(assignment, key, value):
     assert resolved(assignment)[key] == value
 
 
+def test_a_models_own_key_wins_over_its_synonym():
+    assert settings_for(n_layers=3, num_layers=1)["n_layers"] == 3
+    assert settings_for(model="Mamba4Rec", num_layers=4, n_layers=3)["num_layers"] == 4
+
+
+def test_a_split_by_time_needs_exact_order():
+    with pytest.raises(InputError, match="tie_order recbole"):
+        resolved("tie_order=recbole", "eval_args.split={TS: [8, 1, 1]}")
+
+
 def test_nested_keys_merge():
     assert resolved("eval_args.mode=pop100", "eval_args.mode.valid=uni10")["eval_args"] == {
         "split": {"LS": "valid_and_test"},

@@ -129,6 +129,14 @@ def test_new_items_are_ranked_by_their_text(shop, model):
     assert recbole_ext.load("run", new_items="new.csv").evaluate()["test"] == result["test"]
 
 
+def test_a_new_items_name_column_counts_as_the_runs_own(shop):
+    path = Path("dataset_atomic/shop/shop.item")
+    path.write_text(path.read_text().replace("title:", "name:"))
+    recbole_ext.train("SASRec", "shop", "run", TRAINING | {"text_fields": ["name"], "epochs": 1})
+    Path("new.csv").write_text("item_id,name\nnew,red thing\n")
+    assert len(recx_json("recommend", "run", "--user", "u0", "--new-items", "new.csv", "--only-new")) == 1
+
+
 def test_new_items_need_text_among_the_candidates(shop):
     recbole_ext.train("SASRec", "shop", "run", {"epochs": 1})
     assert "use_text=true" in recx("recommend", "run", "--all-users", "--new-items", "x.csv", status=2).stderr

@@ -179,6 +179,12 @@ def test_resuming_the_pareto_step_is_exact(name):
     assert {"recommendation_loss", "penalty_loss", "gradient_cosine", "penalty_weight"} <= set(whole["history"][0])
 
 
+def test_the_penalty_waits_for_its_warm_up():
+    write_log(Path("dataset_atomic/mixed"), signal_and_noise(30, 10, 10), "domain")
+    history = recbole_ext.train("AutoCDSR", "mixed", "run", SMALL | {"epochs": 2, "penalty_warmup": 1})["history"]
+    assert history[0]["penalty_weight"] == 0 < history[1]["penalty_weight"]
+
+
 def test_the_backbone_brings_its_own_defaults():
     for backbone in BACKBONES:
         ours, theirs = settings_for(model="AutoCDSR", backbone=backbone.lower()), settings_for(model=backbone)

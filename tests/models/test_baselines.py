@@ -32,6 +32,11 @@ def test_bert4rec_sees_the_oldest_item_of_a_full_window_and_no_masked_one():
     assert torch.equal(*map(model.states, hidden))
 
 
+def test_a_target_with_no_training_count_has_a_finite_loss():
+    model = small_model("BERT4Rec", in_memory([[1, 2, 3, 4]]), use_text=True)
+    assert model.class_bias[4].isinf() and model.prediction_loss(torch.ones(1, 17), torch.tensor([4])).isfinite()
+
+
 def test_linear_attention_equals_its_masked_product():
     attention, x = small_model("LinRec", n_heads=2).layers[0].attention, torch.randn(6, 16)
     q, k, v = (part.transpose(0, 1) for part in attention.split_heads(x))

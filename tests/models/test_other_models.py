@@ -52,9 +52,9 @@ def test_recboles_models_train_evaluate_and_reload(name, cycle):
     assert len(dict(run.recommend_users(["u0"], k=3))["u0"]) == 3
 
 
-def test_fearec_ends_when_histories_are_equal():
+def test_fearec_ends_on_equal_histories_and_keeps_out_of_standard_output():
     write_sequences("toy", [[1, 2, 3, 4, 5]] * 3)
-    assert len(recbole_ext.train("FEARec", "toy", "run", OPTIONS)["history"]) == 3
+    assert len(recx_json("train", "--model", "FEARec", "--dataset", "toy", *assignments(**OPTIONS))["history"]) == 3
 
 
 def test_what_recboles_models_cannot_do_is_said(cycle):

@@ -8,7 +8,7 @@ from recbole_ext.data.converters.json_lines import check_depth, parse_record
 from recbole_ext.data.converters.metadata import metadata_features
 from recbole_ext.data.converters.plan import EventFile, Plan
 from recbole_ext.data.converters.request import Request
-from recbole_ext.data.converters.tables import File
+from recbole_ext.data.converters.table import File
 from recbole_ext.data.converters.workspace import Workspace
 from recbole_ext.errors import InputError
 

@@ -7,7 +7,7 @@ from recbole_ext.data.converters.archives import expand
 from recbole_ext.data.converters.features import table_features
 from recbole_ext.data.converters.plan import EventFile, Plan
 from recbole_ext.data.converters.request import Request
-from recbole_ext.data.converters.tables import File
+from recbole_ext.data.converters.table import File
 from recbole_ext.data.converters.workspace import Workspace
 from recbole_ext.errors import InputError
 
@@ -16,6 +16,10 @@ def plan(paths: list[Path], request: Request, space: Workspace) -> Plan:
     encoding = request.encoding or "utf-8"
     if request.valid and not request.test:
         raise InputError("--valid goes with --test.")
+    if request.test and (request.k_core or request.duplicates != "keep"):
+        raise InputError("--k-core and --duplicates would change your own split, so they do not go with --test.")
+    if request.item_domain and not request.item_file:
+        raise InputError("--item-domain names a column of --item-file.")
     held_out = {
         part: expand([path], space) for part, path in (("valid", request.valid), ("test", request.test)) if path
     }
@@ -34,10 +38,9 @@ def plan(paths: list[Path], request: Request, space: Workspace) -> Plan:
     for side, group in sides.items():
         if len(group) != 1:
             raise InputError(f"--{side}-file takes one table, and this has {len(group)}.")
-        title = request.title if side == "item" else None
-        result.features[side] = partial(table_features, File(group[0], encoding), side, request, space, title=title)
+        result.features[side] = partial(table_features, File(group[0], encoding), side, request, space)
     if request.title and "item" not in sides:
         if len(events) > 1:
             raise InputError("With several tables of events, give the titles in --item-file.")
-        result.features["item"] = partial(table_features, events[0].file, "item", request, space, title=request.title)
+        result.features["item"] = partial(table_features, events[0].file, "item", request, space, title_only=True)
     return result

@@ -73,13 +73,15 @@ def _refuse_to_overwrite(folder: Path, request: Request) -> None:
         raise InputError(f"{folder} already holds a data set. Replace it with --force, or choose another --name.")
 
 
-def _publish(finished: Path, folder: Path) -> None:
+def _publish(finished: Path, folder: Path, progress: Progress) -> None:
     """In a folder that exists, other files stay. The events go first and come last, so no mix can be loaded."""
     if not folder.exists():
         finished.rename(folder)
         return
     for old in own_files(folder):
         old.unlink()
+        if not (finished / old.name.removesuffix(".gz")).exists():
+            progress.warn(f"Removed {old}, which belonged to the data set that was replaced.")
     for new in sorted(finished.iterdir(), key=lambda path: (path.suffix == ".inter", ".train." in path.name)):
         new.replace(folder / new.name)
 
@@ -96,5 +98,5 @@ def convert(request: Request, progress: Progress = SILENT) -> dict[str, Any]:
             record = _fill(finished, request, space)
         write_json(finished / RECORD, record)
         _refuse_to_overwrite(folder, request)
-        _publish(finished, folder)
+        _publish(finished, folder, progress)
     return record

@@ -23,8 +23,7 @@ def _readings(text: str) -> dict[str, int]:
     for order in _ORDERS.values() if match else ():
         assert match
         day, month, year = (match[order.index(letter) + 1] for letter in "dmy")
-        # Only dashes go with a two-digit year in front, as in 24-01-31.
-        if len(year) not in (2, 4) or len(day) > 2 or (order == "ymd" and len(year) == 2 and not _dashed(plain)):
+        if len(year) not in (2, 4) or len(day) > 2:
             continue
         try:
             century = 0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000
@@ -36,23 +35,19 @@ def _readings(text: str) -> dict[str, int]:
     return readings
 
 
-def _dashed(text: str) -> bool:
-    return bool(re.fullmatch(r"\d+-\d+-\d+", text))
-
-
 def parse_dates(texts: Iterable[str], order_name: str | None) -> dict[str, int]:
     """Days since 1970 for those lower-case texts that are dates. `order_name` is one of ORDER_NAMES, or None."""
     days, open_ = {}, {}
     for text in texts:
         readings = _readings(text)
         if readings and re.search(r"[a-z]{3}|^\D*\d{4}", _FILLER.sub(" ", text)):  # A month's name, or a year first.
-            days[text] = next(iter(readings.values()))
+            days[text] = readings.get(_ORDERS.get(order_name or "", ""), next(iter(readings.values())))
         elif readings:
             open_[text] = readings
     orders = (
         [_ORDERS[order_name]] if order_name else [o for o in _ORDERS.values() if all(o in r for r in open_.values())]
     )
-    advice = "Say which with --time-format dayfirst or monthfirst, or give a pattern such as %d/%m/%Y."
+    advice = "Say which with --time-format dayfirst, monthfirst or yearfirst, or give a pattern such as %d/%m/%Y."
     if not orders:
         examples = {tuple(readings): text for text, readings in open_.items() if len(readings) == 1} or open_
         pair = " and ".join(map(quoted, list(examples.values())[:2]))
@@ -60,6 +55,6 @@ def parse_dates(texts: Iterable[str], order_name: str | None) -> dict[str, int]:
     for text, readings in open_.items():
         meanings = {readings[order] for order in orders if order in readings}
         if len(meanings) > 1:
-            raise InputError(f"The date {quoted(text)} is ambiguous, and no other row tells day from month. {advice}")
+            raise InputError(f"The date {quoted(text)} is ambiguous, and no other row settles its order. {advice}")
         days |= dict.fromkeys([text], meanings.pop()) if meanings else {}
     return days

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from recbole_ext.data.converters import names
 from recbole_ext.data.converters.plan import EventFile, Plan
 from recbole_ext.data.converters.request import ROLES, Request
-from recbole_ext.data.converters.tables import Table, malformed, open_table
+from recbole_ext.data.converters.table import Table, malformed
+from recbole_ext.data.converters.tables import open_table
 from recbole_ext.data.converters.times import Times, read_times
 from recbole_ext.data.converters.workspace import Workspace, literal
 from recbole_ext.errors import InputError, quoted
@@ -51,6 +52,11 @@ def _open(source: EventFile, request: Request, space: Workspace) -> tuple[Table,
     table = open_table(source.file, is_header, space)
     if not source.file.header and not is_header(table.columns) and any(map(str.isdigit, table.columns)):
         raise InputError(f"{table.path} seems to have no header. Name its columns, as in --columns user,item,time.")
+    simple = [names.simplified(column) for column in table.columns]
+    usual_times = sorted(simple[index] for index in names.matches(table.columns, "time"))
+    clock = simple.index("time") if "time" not in given and usual_times == ["date", "time"] else None
+    if clock is not None:
+        given["time"] = "date"
     found = {
         role: names.pick(table.path, table.columns, role, given.get(role), required=role in ROLES[:3])
         if given.get(role) != ""
@@ -59,12 +65,12 @@ def _open(source: EventFile, request: Request, space: Workspace) -> tuple[Table,
     }
     if found["user"] == found["item"] or None in (found["user"], found["item"]):
         raise InputError("--user and --item must name two different columns.")
-    return table, found
+    return table, found | {"clock": clock}
 
 
 def _load(plan: Plan, request: Request, space: Workspace, ledger: Ledger) -> list[_Loaded]:
     opened = [_open(source, request, space) for source in plan.events]
-    space.rows(f"CREATE TABLE cells ({', '.join(f'{role}_ VARCHAR' for role in ROLES)})")
+    space.rows(f"CREATE TABLE cells ({', '.join(f'{role}_ VARCHAR' for role in (*ROLES, 'clock'))})")
     loaded, end = [], 0
     for source, (table, found) in zip(plan.events, opened, strict=True):
         ledger.roles = {role: table.columns[i] for role, i in found.items() if i is not None} | ledger.roles
@@ -75,6 +81,8 @@ def _load(plan: Plan, request: Request, space: Workspace, ledger: Ledger) -> lis
         loaded.append(_Loaded(source, table, first, end))
     if any(source.domain for source in plan.events):
         ledger.roles.setdefault("domain", "the file's name")
+    if "clock" in ledger.roles:
+        space.rows("UPDATE cells SET time_ = time_ || ' ' || clock_ WHERE clock_ NOTNULL")
     blanks = literal(" \t\n\xa0")
     # Trimming is slow, and few cells need it.
     edge = "ascii({0}) IN (9, 10, 32, 160) OR suffix({0}, ' ') OR suffix({0}, chr(160)) OR suffix({0}, chr(9))"

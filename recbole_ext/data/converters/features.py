@@ -8,28 +8,30 @@ from pathlib import Path
 from recbole_ext.data.converters import names
 from recbole_ext.data.converters.plan import Features
 from recbole_ext.data.converters.request import Request
-from recbole_ext.data.converters.tables import File, open_table
+from recbole_ext.data.converters.table import File
+from recbole_ext.data.converters.tables import open_table
 from recbole_ext.data.converters.workspace import Workspace, workspace
 from recbole_ext.data.converters.writing import header_line, row_line
 from recbole_ext.errors import InputError, some
 from recbole_ext.progress import Progress
 
-_TITLES = ("title", "name", "itemname", "itemtitle", "productname", "producttitle", "movietitle")
+TITLES = ("title", "name", "itemname", "itemtitle", "productname", "producttitle", "movietitle")
 _LISTS = ("categories", "genres", "tags", "tag")
 # RecBole keeps one table of fields for all files, so these would clash with the events' own.
 _TAKEN = ("user_id", "item_id", "timestamp", "position", "rating", "label")
 
 
-def _field_names(columns: Sequence[str], side: str) -> list[str]:
+def _field_names(columns: Sequence[str], side: str, chosen: dict[int, str]) -> list[str]:
+    """`chosen` has the names that the user gave to some columns."""
     simple = [names.simplified(column) for column in columns]
-    title = next((simple.index(name) for name in _TITLES if name in simple and side == "item"), None)
+    if side == "item" and "title" not in chosen.values():
+        chosen = dict.fromkeys([simple.index(name) for name in TITLES if name in simple][:1], "title") | chosen
     fields: list[str] = []
     for index, column in enumerate(columns):
         name = re.sub(r"\W+", "_", re.sub(r":(token|float)(_seq)?$", "", column.lower())).strip("_") or "column"
-        name = "title" if index == title else name
-        while name in (*_TAKEN, *fields) or (name == "domain" and side == "user"):
+        while name in (*_TAKEN, *fields, *chosen.values()) or (name == "domain" and side == "user"):
             name = f"{side}_{name}"
-        fields.append(name)
+        fields.append(chosen.get(index, name))
     return fields
 
 
@@ -42,22 +44,25 @@ def _as_list(cell: str | None) -> list[object]:
     return list(re.split(r"[|,;]", cell or ""))
 
 
-def table_features(
-    file: File, side: str, request: Request, space: Workspace, *, key: str | None = None, title: str | None = None
-) -> Features:
-    """Every column of the table or, given `title`, only that one. The id is in `key`, or a column of a usual name."""
+def table_features(file: File, side: str, request: Request, space: Workspace, *, title_only: bool = False) -> Features:
+    """Every column of the table but the id, which has the same name as among the events, or a usual one."""
 
     def key_columns(row: list[str]) -> list[int]:
-        ways = (names.named(row, name) for name in (key, request.columns.get(side)) if name)
-        return next(filter(None, ways), None) or names.matches(row, side) or names.named(row, "id")
+        given = request.columns.get(side)
+        return (given and names.named(row, given)) or names.matches(row, side) or names.named(row, "id")
 
     table = open_table(file, lambda row: 2 * bool(key_columns(row)), space)
     if not (keys := key_columns(table.columns)):
         raise InputError(f"{file.path} has no {side} id among {some(table.columns, 20)}. Call that column {side}_id.")
     others = [index for index, column in enumerate(table.columns) if column and index != keys[0]]
-    fields = _field_names([table.columns[index] for index in others], side)
-    if title:
-        others, fields = [names.pick(file.path, table.columns, "title", title, required=True) or 0], ["title"]
+    columns = [table.columns[index] for index in others]
+    wanted = {"title": request.title, "domain": request.item_domain} if side == "item" else {}
+    chosen = {
+        names.pick(file.path, columns, role, name, required=True) or 0: role for role, name in wanted.items() if name
+    }
+    fields = _field_names(columns, side, chosen)
+    if title_only:
+        others, fields = [others[fields.index("title")]], ["title"]
 
     cells = [f"c{index}" for index in range(len(others))]
     space.rows(f"CREATE OR REPLACE TABLE features ({', '.join(f'{c} VARCHAR' for c in ['id', *cells])})")

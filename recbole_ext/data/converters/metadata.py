@@ -9,7 +9,7 @@ from typing import Any
 from recbole_ext.data.converters.json_lines import read_records
 from recbole_ext.data.converters.plan import Features
 from recbole_ext.data.converters.request import Request
-from recbole_ext.data.converters.tables import malformed
+from recbole_ext.data.converters.table import malformed
 from recbole_ext.data.converters.workspace import Workspace
 
 _TAG = re.compile(r"</?[a-zA-Z][^<>]{0,1000}>")

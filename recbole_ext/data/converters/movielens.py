@@ -9,7 +9,7 @@ from typing import Any
 from recbole_ext.data.converters.features import table_features
 from recbole_ext.data.converters.plan import EventFile, Features, Plan
 from recbole_ext.data.converters.request import Request
-from recbole_ext.data.converters.tables import File
+from recbole_ext.data.converters.table import File
 from recbole_ext.data.converters.workspace import Workspace
 from recbole_ext.errors import InputError, some
 

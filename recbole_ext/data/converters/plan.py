@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from recbole_ext.data.converters.tables import File
+from recbole_ext.data.converters.table import File
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class Request:
     columns: dict[str, str] = field(default_factory=dict)  # From role to column. '' leaves a role out.
     header: tuple[str, ...] = ()
     title: str | None = None
+    item_domain: str | None = None
     item_file: Path | None = None
     user_file: Path | None = None
     valid: Path | None = None

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from recbole_ext.data import lines
 from recbole_ext.data.converters import convert as conversion
-from recbole_ext.data.converters import tables
+from recbole_ext.data.converters import table
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.loading import load_dataset
 from tests.data.converters.support import convert, loaded, refusal, saved, written
@@ -145,7 +145,7 @@ def test_a_bad_json_line_is_named_or_counted(row):
 
 @pytest.mark.parametrize("form", ["csv", "jsonl"])
 def test_no_row_is_lost_or_invented_where_buffers_meet(form, monkeypatch):
-    monkeypatch.setattr(tables, "_LINE_BYTES", 1000)
+    monkeypatch.setattr(table, "LINE_BYTES", 1000)
     rows = [{"user": f"u{n}", "item": "x" * (n % 31 + 1), "time": n, "note": '\n1,2,3,4\n"'} for n in range(5000)]
     text = io.StringIO()
     if form == "csv":
@@ -156,9 +156,34 @@ def test_no_row_is_lost_or_invented_where_buffers_meet(form, monkeypatch):
     assert written()[1:] == [[row["user"], row["item"], str(row["time"])] for row in rows]
 
 
-def test_an_unclosed_quote_never_swallows_rows():
-    path = saved("a.csv", CLEAN.replace("u1,1e3", 'u1,"1e3'))
-    assert "line 3: a quoted field is not closed" in refusal("table", path, "--skip-bad-rows")
+def test_two_stray_quotes_never_join_rows():
+    text = 'user,item,time,note\nu,a,1,"starts here\nu,b,2,\nu,c,3,a disk of 12"\n'
+    assert "line 2: quoted text runs on" in refusal("table", saved("a.csv", text))
+    assert convert("table", saved("a.tsv", text.replace(",", "\t")))["kept"] == 3
+
+
+def test_a_date_and_a_time_column_are_joined():
+    convert("table", saved("a.csv", "User,Item,Date,Time\nu,a,2024-01-31,15:30\nu,b,2024-01-31,\n"))
+    assert [row[2] for row in written()[1:]] == ["1706715000", "1706659200"]
+
+
+def test_naming_the_title_and_domain_keeps_the_other_columns():
+    items = saved("i.csv", "item_id,headline,title,section\n007,Big,small,news\n")
+    convert("table", saved("a.csv", CLEAN), "--item-file", items, "--title", "headline", "--item-domain", "section")
+    assert written("item")[0][1:] == ["title:token", "item_title:token", "domain:token"]
+    assert (loaded().titles[1], loaded().domain_tokens) == ("Big", ["(none)", "news"])
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        (CLEAN.replace("u1,1e3", 'u1,"1e3'), 3),
+        (CLEAN.replace("u1,1e3", 'u1,"1e3').replace("NA", '"NA"'), 3),
+        (CLEAN + 'u3,"cut', 6),
+    ],
+)
+def test_an_unclosed_quote_never_swallows_rows(text, line):
+    assert f"line {line}: a quoted field is not closed" in refusal("table", saved("a.csv", text), "--skip-bad-rows")
 
 
 @pytest.mark.parametrize(
@@ -169,7 +194,7 @@ def test_an_unclosed_quote_never_swallows_rows():
         ("a.csv", CLEAN.replace("u1", "é").encode("cp1252"), "--encoding"),
         ("a.csv", CLEAN.encode("utf-16"), "--encoding"),
         ("a.csv", CLEAN.replace("item_id", "thing"), "--item"),
-        ("a.csv", CLEAN.replace("rating,timestamp", "date,time"), "both 'date' and 'time'"),
+        ("a.csv", CLEAN.replace("user_id,item_id,rating", "user,item,customer"), "both 'user' and 'customer'"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:-6], "Cannot read"),
         ("a.csv", CLEAN + "x" * (lines.MAX_LINE * 2), "line 6 is longer than the limit"),
         ("a.jsonl", JSON_LINES + '{"a":' * 100_000, "line 5 is nested deeper than the limit"),
@@ -231,6 +256,7 @@ def test_the_users_own_split():
     convert("table", saved("train.csv", CLEAN), "--test", saved("test.csv", "time,user,item\n99,u1,z\n"))
     data = loaded()
     assert (data.split, target_tokens(data), target_tokens(data, Part.VALID)) == ("files", ["z"], [])
+    assert "your own split" in refusal("table", "train.csv", "--test", "test.csv", "--duplicates", "last")
 
 
 def test_only_force_replaces_and_only_with_a_whole_result(monkeypatch):

@@ -58,6 +58,7 @@ def test_dates_as_people_write_them():
         (["1/31/2024 12:00 AM", "2/1/2024 12:00 PM"], [], [MIDNIGHT, "1706788800"]),
         (["01/02/2024", "31/01/2024"], [], ["1706745600", MIDNIGHT]),
         (["01/02/2024"], ["--time-format", "monthfirst"], ["1704153600"]),
+        (["24/01/31", "24-Jan-31"], ["--time-format", "yearfirst"], [MIDNIGHT, MIDNIGHT]),
         (["01/02/2024 00h"], ["--time-format", "%d/%m/%Y %Hh"], ["1706745600"]),
     ],
     ids=str,
@@ -71,6 +72,7 @@ def test_times_become_exact_seconds(times, options, expected):
     [
         (["01/02/2024", "03/04/2024"], [], "is ambiguous"),
         (["24-01-31"], [], "is ambiguous"),
+        (["23/12/30", "24/01/05"], [], "is ambiguous"),
         (["13/01/2024", "01/13/2024"], [], "differ in their order"),
         (["45322.5"], [], "day numbers"),
         (["2024-01-31", "2024-02-30"], [], "line 3"),
@@ -91,7 +93,7 @@ def test_times_that_are_not_guessed(times, options, message):
 
 @given(
     days=st.lists(st.dates(date(1970, 1, 1), date(2060, 1, 1)), max_size=5),
-    pattern=st.sampled_from(["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y", "%Y-%m-%d", "%b %d, %Y", "%A %d %B %Y", "%d-%b-%y"]),
+    pattern=st.sampled_from(["%d/%m/%Y", "%m/%d/%Y", "%m/%d/%y", "%Y-%m-%d", "%b %d, %Y", "%A %d %B %Y", "%d-%b-%y"]),
 )
 def test_one_late_day_settles_the_whole_column(days, pattern):
     expected = {day.strftime(pattern).lower(): (day - date(1970, 1, 1)).days for day in [*days, date(2020, 1, 31)]}
