@@ -13,15 +13,6 @@ _FILE = click.Path(path_type=Path)
 _TABLE_ONLY = ("title", "item_domain", "item_file", "user_file", "valid", "test")
 
 
-def _encoding(_: click.Context, __: click.Parameter, name: str | None) -> str | None:
-    from recbole_ext.config.schema import known_encoding
-
-    try:
-        return name and known_encoding(name)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
-
-
 @click.command()
 @click.argument("format", type=click.Choice(FORMATS, case_sensitive=False))
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=_FILE)
@@ -36,7 +27,7 @@ def _encoding(_: click.Context, __: click.Parameter, name: str | None) -> str | 
 @click.option("--no-time", is_flag=True, help="The rows are in order, and have no times.")
 @click.option("--columns", "header", metavar="A,B,C", default="", help="The columns of a file with no header.")
 @click.option("--time-format", help="s, ms, us, ns, excel, dayfirst, monthfirst, yearfirst, or like '%d/%m/%Y %H:%M'.")
-@click.option("--encoding", callback=_encoding, help="Such as cp1252 or utf-16.  [default: utf-8]")
+@options.encoding
 @click.option("--item-file", type=_FILE, help="A table about items, such as their titles.")
 @click.option("--user-file", type=_FILE, help="A table about users.")
 @click.option("--title", metavar="COLUMN", help="Items' titles: in the item file if there is one, else in the events.")

@@ -15,6 +15,7 @@ from .doctor import doctor
 from .embed import embed
 from .evaluate import evaluate
 from .models import models
+from .predict import predict
 from .recommend import recommend
 from .train import train
 
@@ -46,5 +47,5 @@ def main() -> None:
     """Train, score and serve sequential recommenders on your own logs."""
 
 
-for command in (train, evaluate, recommend, convert, data, embed, models, doctor):
+for command in (train, evaluate, recommend, predict, convert, data, embed, models, doctor):
     main.add_command(command)

@@ -5,6 +5,17 @@ from typing import Any
 
 import click
 
+
+def _encoding(_: click.Context, __: click.Parameter, name: str | None) -> str | None:
+    from recbole_ext.config.schema import known_encoding
+
+    try:
+        return name and known_encoding(name)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+encoding = click.option("--encoding", callback=_encoding, help="Such as cp1252 or utf-16.  [default: utf-8]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON value and nothing else.")
 assignments = click.option(
     "--set",
@@ -25,6 +36,9 @@ device = click.option("--device", type=click.Choice(["auto", "cpu", "cuda"], cas
 offline = click.option("--offline", is_flag=True, default=None, help="Never download a data set.")
 trusted_model = click.option(
     "--model", metavar="MODULE:CLASS", help="Allow importing the run's model, if it is not built in."
+)
+row_format = click.option(
+    "--format", "form", type=click.Choice(["table", "csv", "jsonl"], case_sensitive=False), default="table"
 )
 run_folder = click.argument("run", type=click.Path(path_type=Path))
 

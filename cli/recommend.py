@@ -1,18 +1,14 @@
-import itertools
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from recbole_ext.display import csv_text
-
 from . import options
-from .terminal import TerminalProgress, print_table
+from .rows import print_rows
+from .terminal import TerminalProgress
 
 _COLUMNS = ("user", "rank", "item", "score", "title")
-_TABLE_ROWS = 1000  # A long list is aligned a page at a time, so that it streams.
 
 
 @click.command()
@@ -24,7 +20,7 @@ _TABLE_ROWS = 1000  # A long list is aligned a page at a time, so that it stream
 @click.option("--all-users", is_flag=True)
 @click.option("-k", type=click.IntRange(min=1), default=10, show_default=True, help="Items per list.")
 @click.option("--keep-seen", is_flag=True, help="Let the history's own items be recommended.")
-@click.option("--format", "form", type=click.Choice(["table", "csv", "jsonl"], case_sensitive=False), default="table")
+@options.row_format
 @click.option("--domain", metavar="NAME", help="List only this domain's items.")
 @click.option("--new-items", metavar="FILE", help="Items with text and no interactions, to rank with the others.")
 @click.option("--only-new", is_flag=True, help="List only items from --new-items.")
@@ -57,7 +53,7 @@ def recommend(
         raise click.UsageError("--times goes with --history.")
     seconds = [click.FLOAT(time) for time in times.split()] if times else None
     from recbole_ext.data.atomic import split_fields
-    from recbole_ext.serving.recommender import load
+    from recbole_ext.serving.loading import load
 
     recommender = load(run, device=device or "auto", new_items=new_items, model=model, progress=TerminalProgress())
     lists: Iterable[tuple[str | None, list[Any]]]
@@ -78,21 +74,4 @@ def recommend(
         for user, entries in lists
         for rank, entry in enumerate(entries, 1)
     )
-    _print(rows, "json" if as_json else form)
-
-
-def _print(rows: Iterator[tuple[Any, ...]], form: str) -> None:
-    page = list(itertools.islice(rows, _TABLE_ROWS))  # Any error comes before any output.
-    click.echo({"json": "[", "csv": csv_text([_COLUMNS])}.get(form, ""), nl=False)
-    lead = "\n"
-    while page:
-        if form == "table":
-            print_table(_COLUMNS, [("(new)" if user is None else user, *rest) for user, *rest in page])
-        elif form == "csv":
-            click.echo(csv_text(page), nl=False)
-        else:
-            records = [json.dumps(dict(zip(_COLUMNS, row, strict=True))) for row in page]
-            click.echo(lead + ",\n".join(records) if form == "json" else "\n".join(records) + "\n", nl=False)
-        page, lead = list(itertools.islice(rows, _TABLE_ROWS)), ",\n"
-    if form == "json":
-        click.echo("\n]")
+    print_rows(_COLUMNS, rows, "json" if as_json else form)

@@ -32,3 +32,21 @@ def print_scores(reports: list[dict[str, Any]], part: str = "test") -> None:
             [f"By domain ({describe(protocol)})", "cases", *names],
             [[title, *(row.get(name, "-") for name in ["cases", *names])] for title, row in [*groups.items(), *means]],
         )
+
+
+def print_clicks(report: dict[str, Any], part: str = "test") -> None:
+    names, spans, protocol = list(report[part]), report[f"{part}_intervals"], report["protocol"]
+
+    def span(name: str) -> str:
+        return "{:.4f} to {:.4f}".format(*spans[name]) if name in spans else "-"
+
+    past = "with" if protocol["past_labels"] else "without"
+    print_table(
+        [f"{part.title()} ({protocol['split']}, logged labels)", *names],
+        [
+            [f"This model, {past} past labels", *report[part].values()],
+            ["  95% interval over users", *map(span, names)],
+            ["Each user's click rate in training", *report[f"{part}_click_rate"].values()],
+            ["  95% interval of model minus click rate", *(span(f"{name}_minus_click_rate") for name in names)],
+        ],
+    )

@@ -5,13 +5,14 @@ from typing import Any
 import click
 
 from . import options
-from .scores import describe, print_scores
+from .scores import describe, print_clicks, print_scores
 from .terminal import TerminalProgress, print_json, print_line
 
 
 @click.command()
 @click.option("--model", metavar="NAME", help="See `recx models`; or your own package.module:Class.")
 @click.option("--dataset", metavar="NAME", help="See `recx data list`.")
+@click.option("--preset", metavar="NAME", help="For federated models, `paper` gives the published settings.")
 @options.config_files
 @options.assignments
 @click.option("--seed", type=int)
@@ -64,6 +65,12 @@ def train(
         print_json(result)
         return
     print_line(f"{result['model']} on {result['dataset']}, seed {result['seed']}: {run.folder}")
+    if privacy := result.get("privacy"):
+        budget = f"epsilon {privacy['epsilon']} at delta {privacy['delta']}, " if privacy["epsilon"] is not None else ""
+        print_line(f"Round {result['best_step']} of {len(result['history'])} is kept.")
+        print_line(f"Privacy guarantee: {budget}{privacy['guarantee']}\n")
+        print_clicks(result)
+        return
     if text := result.get("text"):
         print_line(f"Item text from {text['encoder']}, for {text['coverage']:.1%} of items")
     if result["valid"]:

@@ -10,9 +10,10 @@ from typing import Any
 _HOMES = {
     "train": "training.api",
     "resume": "training.api",
-    "load": "serving.recommender",
+    "load": "serving.loading",
     "Recommender": "serving.recommender",
-    "Recommendation": "serving.recommender",
+    "ClickPredictor": "serving.clicks",
+    "Recommendation": "serving.opened",
     "PackedRecommender": "models.base",
     "register": "bridge",
     "Progress": "progress",

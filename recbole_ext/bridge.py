@@ -12,6 +12,14 @@ from recbole_ext.config.properties import model_defaults
 from recbole_ext.training.checkpoint import load_weights, save_weights, snapshot
 from recbole_ext.training.pareto import choose_weight, gradients
 
+# How RecBole is told to score clicks. Its trainer knows no clients, so it trains one model on all the data.
+_LABELLED = {
+    "metrics": ["AUC", "LogLoss"],
+    "eval_args": {"split": {"LS": "valid_and_test"}, "order": "TO", "mode": "labeled"},
+    "train_neg_sample_args": None,
+    "load_col": None,
+}
+
 
 class SafeTrainer(Trainer):
     """RecBole's trainer, saving weights as safetensors. Current PyTorch refuses its pickled checkpoints."""
@@ -62,8 +70,8 @@ def register() -> None:
     A name that RecBole has, such as SASRec, goes on meaning RecBole's own class. To get recx's, put
     `Recx` in front: RecxSASRec.
     """
-    for entry in registry.MODELS:
+    for entry in registry.MODELS + registry.FEDERATED_MODELS:
         taken = (recbole_keys.recbole_folder() / "properties" / "model" / f"{entry.name}.yaml").exists()
-        defaults = model_defaults(entry.name)
+        defaults = model_defaults(entry.name) | (_LABELLED if entry.federated else {})
         trainer = ParetoTrainer if "penalty_weight" in defaults else SafeTrainer
         compat.add_model("Recx" * taken + entry.name, entry.load(), trainer, defaults)

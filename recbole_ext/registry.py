@@ -16,6 +16,12 @@ class Entry:
     target: str  # module:Class
     summary: str
     origin: Literal["recx", "recbole", "user"]
+    federated: bool = False
+
+    @property
+    def job(self) -> str:
+        """The module whose `complete` trains this model."""
+        return f"recbole_ext.{'federated' if self.federated else 'training'}.job"
 
     def load(self) -> Any:
         module, _, name = self.target.partition(":")
@@ -51,6 +57,13 @@ MODELS = (
     _ours("SIGMA", "Gated Mamba over a partly reversed history, with a GRU (arXiv 2408.11451)"),
     _ours("Pop", "Items by their counts in training"),
 )
+FEDERATED_MODELS = tuple(
+    Entry(name, "recbole_ext.models.mrff:MRFF", summary, "recx", federated=True)
+    for name, summary in {
+        "MRFF": "Federated clicks, with private and group feed-forward layers (arXiv 2412.16969)",
+        **{f"Fed{name}": f"Federated clicks by one shared {name}" for name in ("SASRec", "HSTU", "LLaMA")},
+    }.items()
+)
 RECBOLE_MODELS = tuple(
     Entry(name, f"recbole.model.sequential_recommender.{name.lower()}:{name}", "RecBole's own, on prefixes", "recbole")
     for name in (
@@ -58,6 +71,7 @@ RECBOLE_MODELS = tuple(
         *("NARM", "NextItNet", "NPE", "RepeatNet", "SHAN", "SINE", "SRGNN", "STAMP", "TransRec"),
     )
 )
+ALL_MODELS = MODELS + FEDERATED_MODELS + RECBOLE_MODELS
 _NEED_FEATURES = ("dien", "din", "fdsa", "gru4recf", "gru4reckg", "ksr", "s3rec", "sasrecf")
 
 
@@ -66,10 +80,10 @@ def find(name: str) -> Entry:
     if re.fullmatch(r"\w+(\.\w+)*:\w+", name):
         return Entry(name, name, "", "user")
     plain = name.lower().replace("-", "")
-    for entry in MODELS + RECBOLE_MODELS:
+    for entry in ALL_MODELS:
         if entry.name.lower() == plain:
             return entry
     if plain in _NEED_FEATURES:
         raise InputError(f"RecBole's {name} needs features or a knowledge graph, and recx gives its models ids only.")
-    hint = suggestion(name, (entry.name for entry in MODELS + RECBOLE_MODELS))
+    hint = suggestion(name, (entry.name for entry in ALL_MODELS))
     raise InputError(f"There is no model {quoted(name)}.{hint} See `recx models`, or give package.module:Class.")

@@ -15,7 +15,7 @@ from recbole_ext.config.schema import METRICS
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.loading import load_dataset
 from recbole_ext.data.packing import Batch
-from recbole_ext.data.synthetic import write_log
+from recbole_ext.data.synthetic import planted_groups, write_log
 from recbole_ext.evaluation.evaluate import evaluate
 from recbole_ext.evaluation.protocols import Protocol
 from tests.support import (
@@ -189,3 +189,10 @@ def test_the_pareto_trainer_runs_in_a_recbole_script(name, options, cycle):
         write_log(Path("dataset_atomic", cycle), rows, "domain")
     assert get_trainer(None, name).__name__ == "ParetoTrainer"
     assert recbole_script(name, cycle, epochs=6, hidden_dropout_prob=0.1, **options)[1]["recall@10"] > 0.8
+
+
+def test_mrff_trains_on_labels_in_a_recbole_script():
+    write_log(Path("dataset_atomic/toy"), planted_groups(100, groups=1, events=12, items=6))
+    path = Path("dataset_atomic/toy/toy.inter")
+    path.write_text(path.read_text().replace("timestamp:float", "timestamp:float\tlabel:float"))
+    assert recbole_script("MRFF", "toy", epochs=4)[1]["auc"] > 0.72

@@ -24,6 +24,11 @@ def dataset_properties() -> dict[str, Path]:
     return {path.stem: path for path in sorted((_folder() / "dataset").glob("*.yaml"))}
 
 
+def preset(name: str) -> dict[str, Any]:
+    path = _folder() / "preset" / f"{name.lower()}.yaml"
+    return yaml_io.read_mapping(path) if name.isalpha() and path.exists() else {}
+
+
 def _packed() -> dict[str, Any]:
     return yaml_io.read_mapping(_folder() / "packed.yaml")
 
@@ -49,6 +54,9 @@ def _of_recx(name: str) -> dict[str, Any]:
 def model_defaults(name: str, backbone: object = None) -> dict[str, Any]:
     """A model with a backbone has its defaults too. A user's class has its bases', and its attribute `defaults`."""
     entry = registry.find(name)
+    if entry.federated:
+        shared = (yaml_io.read_mapping(_folder() / f"{kind}.yaml") for kind in ("federated", "click"))
+        return {key: value for layer in (*shared, _of_recx(entry.name)) for key, value in layer.items()}
     if entry.origin == "recx":
         own = _of_recx(entry.name)
         if "backbone" not in own:

@@ -31,6 +31,7 @@ OBSOLETE = {
 _NEGATIVES = "loss_type CE needs no negatives, and BPR draws one uniformly"
 _SEVERAL_PROCESSES = "training runs in one process"
 REASONS = {
+    "epochs": "federated runs count rounds",
     "gpu_id": "choose a GPU with CUDA_VISIBLE_DEVICES",
     "repeatable": "mask_seen decides whether seen items are ranked",
     "valid_metric_bigger": "the direction follows from valid_metric",

@@ -215,11 +215,51 @@ MODEL: dict[str, Any] = {
     "shared_layers": integer(0),
 }
 
+# Federated models take these too, or in place of the types above.
+FEDERATED: dict[str, Any] = {
+    "preset": choice("paper") | None,
+    "rounds": COUNT,
+    "client_fraction": number(gt=0, le=1),
+    "client_dropout": PROBABILITY,
+    "clients_at_once": COUNT,
+    "laplace_noise": NON_NEGATIVE,
+    "clip_update": POSITIVE | None,
+    "noise_multiplier": NON_NEGATIVE,
+    "privacy_delta": number(gt=0, lt=1),
+    "LABEL_FIELD": TEXT,
+    "threshold": Annotated[dict[TEXT, number()], Field(min_length=1, max_length=1)] | None,  # type: ignore[misc]
+    "item_features": list[TEXT] | None,
+    "user_features": list[TEXT] | None,
+    "embed_item_id": bool,
+    "max_feature_values": COUNT,
+    "valid_metric": choice("AUC", "LogLoss"),
+    "backbone": choice("SASRec", "HSTU", "LLaMA"),
+    "ffn_size": COUNT | None,
+    "past_labels": bool,
+    "public_ffns": integer(0),
+    "private_ffn": bool,
+    "private_head": bool,
+    "n_groups": integer(0),
+    "routing": choice("gate", "straight_through", "random"),
+    "balance_weight": NON_NEGATIVE,
+    "balance_form": choice("paper", "code"),
+    "federation": choice("federated", "local", "central"),
+    "private_learning_rate": POSITIVE | None,
+    "server_adam": bool,
+    "gate_learning_rate": POSITIVE | None,
+    "central_learning_rate": POSITIVE,
+}
 TEXT_KEYS = ("text_fields", "text_encoder", "text_vectors", "text_components", "shuffle_text")
+# General settings that a federated model does not have.
+NOT_FEDERATED = frozenset(
+    {"epochs", "train_batch_size", "train_mode", "shuffle", "learner", "weight_decay", "clip_grad_norm", "refit"}
+    | {"mask_seen", "candidates", "sampler", "metrics", "topk", "tail_ratio", "eval_batch_size", "single_domain"}
+    | {"holdout_items", "permute_domains", "corrupt_domains", "randomise_times", "time_scale", *TEXT_KEYS}
+)
 # These change no weight, so a finished run can be scored again with other values.
 EVALUATION_KEYS = frozenset(
     {"eval_args.mode", "mask_seen", "sampler", "eval_seed", "metrics", "topk", "tail_ratio"}
     | {"metric_decimal_place", "eval_batch_size", "device", "embedding_noise", "candidates", "block_cross_domain"}
 )
 # These change no epoch that is already trained.
-RESUME_KEYS = frozenset({"epochs", "stopping_step", "refit", "device", "show_progress", "offline"})
+RESUME_KEYS = frozenset({"epochs", "rounds", "stopping_step", "refit", "device", "show_progress", "offline"})

@@ -8,7 +8,7 @@ from typing import Any
 
 from recbole_ext import registry
 from recbole_ext.config import recbole_keys, schema, trust, yaml_io
-from recbole_ext.config.properties import dataset_properties, model_defaults, overall, undeclared_keys
+from recbole_ext.config.properties import dataset_properties, model_defaults, overall, preset, undeclared_keys
 from recbole_ext.config.validation import refuse, validate
 from recbole_ext.errors import InputError, suggestion
 from recbole_ext.progress import SILENT, Progress
@@ -30,6 +30,11 @@ def user_layers(files: Iterable[str | Path] = (), assignments: Iterable[str] = (
     ]
 
 
+def _general(model: str | None) -> Settings:
+    absent = schema.NOT_FEDERATED if model and registry.find(model).federated else ()
+    return {key: value for key, value in overall().items() if key not in absent}
+
+
 def resolve(layers: Sequence[Layer], progress: Progress = SILENT, *, needs_model: bool = True) -> Settings:
     """Validated settings from the defaults and the user's layers, which name the model and data set."""
     named = {str(key).lower(): value for layer in layers for key, value in layer.items()}
@@ -39,11 +44,13 @@ def resolve(layers: Sequence[Layer], progress: Progress = SILENT, *, needs_model
     dataset = str(named["dataset"])
     model = registry.find(str(named["model"])).name if needs_model else None
 
-    settings = {"model": model, "dataset": dataset} | overall()
+    settings = {"model": model, "dataset": dataset} | _general(model)
     if model:
         _merge(settings, _normalised(model_defaults(model, named.get("backbone"))))
     if path := dataset_properties().get(dataset):
         _apply(settings, {k: v for k, v in yaml_io.read_mapping(path).items() if k != CATALOGUE_KEY}, SILENT)
+    if "preset" in settings and named.get("preset"):
+        _merge(settings, preset(str(named["preset"])))
     extra = undeclared_keys(model) if model else ()
     problems = [problem for layer in layers for problem in _apply(settings, layer, progress, extra)]
     settings["model"] = model
@@ -51,7 +58,7 @@ def resolve(layers: Sequence[Layer], progress: Progress = SILENT, *, needs_model
         del settings["model"]
     settings = validate(settings, problems)
     for key in ("text_vectors", "text_encoder"):  # A run must find them from any working folder.
-        if settings[key] and Path(settings[key]).expanduser().exists():
+        if settings.get(key) and Path(settings[key]).expanduser().exists():
             settings[key] = str(Path(settings[key]).expanduser().absolute())
     return settings | {"data_path": str(data_folder(settings["data_path"]))}
 
@@ -60,7 +67,7 @@ def restore(stored: Settings) -> Settings:
     """A run's stored settings, checked. A setting that is newer than the run gets its default."""
     model = str(stored.get("model"))
     trust.require(model)
-    settings = overall()
+    settings = _general(model)
     _merge(settings, _normalised(model_defaults(model)))
     _merge(settings, _normalised(stored))
     return validate(settings, [])
@@ -71,7 +78,7 @@ def amend(settings: Settings, layers: Sequence[Layer], allowed: Collection[str],
     amended = copy.deepcopy(settings)
     amended = validate(amended, [problem for layer in layers for problem in _apply(amended, layer, progress)])
     amended["model"] = registry.find(amended["model"]).name
-    choices = ", ".join(sorted(allowed))
+    choices = ", ".join(sorted(key for key in allowed if key.partition(".")[0] in settings))
     fixed = _changed(settings, amended, {*allowed, "data_path"})
     refuse([f"{key} is fixed for this run; what can change here is {choices}" for key in fixed])
     return amended
@@ -98,7 +105,7 @@ def _apply(settings: Settings, layer: Layer, progress: Progress, extra: Collecti
             known[key] = value
         elif name in recbole_keys.OBSOLETE:
             problems.append(f"{given} is obsolete in RecBole. Write, for example, {recbole_keys.OBSOLETE[name]}")
-        elif name in schema.MODEL or name in map(str.lower, recbole_keys.all_keys()):
+        elif name in map(str.lower, [*schema.MODEL, *schema.GENERAL, *schema.FEDERATED, *recbole_keys.all_keys()]):
             unused.append(f"{given} ({recbole_keys.REASONS[name]})" if name in recbole_keys.REASONS else given)
         else:
             hint = suggestion(name, spelling.values()) or suggestion(name, recbole_keys.all_keys())
@@ -132,8 +139,8 @@ def _normalised(layer: Layer, kinds: Mapping[str, Any] = schema.GENERAL) -> Sett
 
 def _merge(base: Settings, layer: Layer) -> None:
     for key, value in layer.items():
-        # A split is one choice among several, so a new one replaces the old.
-        if isinstance(value, dict) and isinstance(base.get(key), dict) and key != "split":
+        # A split or a threshold is one choice among several, so a new one replaces the old.
+        if isinstance(value, dict) and isinstance(base.get(key), dict) and key not in ("split", "threshold"):
             _merge(base[key], value)
         else:
             base[key] = value

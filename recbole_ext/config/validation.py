@@ -53,6 +53,19 @@ def _conflicts(settings: dict[str, Any]) -> list[str]:
     return problems
 
 
+def _federated_conflicts(settings: dict[str, Any]) -> list[str]:
+    problems = []
+    if settings["noise_multiplier"] and not settings["clip_update"]:
+        problems.append("noise_multiplier needs clip_update, which bounds what one user can change")
+    if settings["federation"] != "federated":
+        needless = ("n_groups", "laplace_noise", "clip_update", "noise_multiplier")
+        if used := [key for key in needless if settings[key]]:
+            problems.append(f"federation {settings['federation']} has no use for {', '.join(used)}. Try FedSASRec")
+    if set(settings["eval_args"]["mode"].values()) != {"full"}:
+        problems.append("a click model is scored on its labels, so eval_args.mode does not apply")
+    return problems
+
+
 def refuse(problems: list[str]) -> None:
     if problems:
         sentences = [problem if problem.endswith((".", "?")) else problem + "." for problem in problems]
@@ -61,9 +74,12 @@ def refuse(problems: list[str]) -> None:
 
 def validate(settings: dict[str, Any], problems: list[str]) -> dict[str, Any]:
     """The settings in their proper types. Raises if they, or the caller, found any problem."""
-    kinds = schema.GENERAL | schema.MODEL
+    federated = "federation" in settings
+    kinds = schema.GENERAL | schema.MODEL | (schema.FEDERATED if federated else {})
     checked = {key: _check(key, value, kinds.get(key, Any), problems) for key, value in settings.items()}
-    refuse(problems or _conflicts(checked))
+    refuse(problems or _conflicts(checked) + (_federated_conflicts(checked) if federated else []))
+    if federated:
+        return checked
 
     # The metric that selects the checkpoint is always computed, whatever `metrics` and `topk` say.
     name, _, k = checked["valid_metric"].lower().partition("@")

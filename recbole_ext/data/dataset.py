@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-_BY_EVENT = ("items", "parts", "seconds", "tied", "domains", "shown_domains", "origins")
+_BY_EVENT = ("items", "parts", "seconds", "tied", "domains", "shown_domains", "origins", "clicks")
 
 
 class Part(IntEnum):
@@ -42,6 +42,10 @@ class Dataset:
     domain_tokens: list[str] = field(default_factory=list)
     shown_domains: np.ndarray | None = None  # (events) what models see instead, under a control.
     origins: np.ndarray | None = None  # (events) each one's index in the merged data, for a single domain.
+    clicks: np.ndarray | None = None  # (events) 0 or 1, for click models.
+    item_features: np.ndarray | None = None  # (items, features) codes; 0 is padding or a blank.
+    user_features: np.ndarray | None = None
+    feature_names: dict[str, list[str]] = field(default_factory=dict)
     text: np.ndarray | None = None  # (items, W) unit rows, or zeros where an item has no text.
     text_whitening: np.ndarray | None = None  # What made those rows from an encoder's vectors.
     text_report: dict[str, Any] = field(default_factory=dict)
@@ -113,15 +117,10 @@ class Dataset:
         return arrays, {name: value for name, value in values.items() if name not in arrays}
 
     def fingerprint(self) -> str:
-        """Changes with the ids, the order, the split or the domains; not with how the files were saved."""
+        """Changes with the ids, the order, the split, the domains or the clicks; not with how the files were saved."""
         digest = hashlib.sha256(json.dumps([self.user_tokens, self.item_tokens]).encode())
-        for array in (
-            self.owners,
-            self.offsets,
-            self.items,
-            self.parts,
-            *([] if self.domains is None else [self.domains]),
-        ):
+        optional = (array for array in (self.domains, self.clicks) if array is not None)
+        for array in (self.owners, self.offsets, self.items, self.parts, *optional):
             digest.update(array.astype("<i8").data)
         return digest.hexdigest()
 

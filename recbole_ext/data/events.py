@@ -9,6 +9,7 @@ import numpy as np
 from recbole_ext.config import intervals
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.atomic import AtomicFile, Rows
+from recbole_ext.data.click_features import label_column, read_clicks
 from recbole_ext.data.columns import Vocabulary, exact_numbers, floats
 from recbole_ext.errors import InputError, some
 from recbole_ext.progress import Progress
@@ -30,6 +31,7 @@ class Events:
     times: np.ndarray | None  # float64 in the file's own unit; None where there are only positions.
     wanted: np.ndarray  # False where `val_interval` refuses the row.
     parts: np.ndarray | None = None  # Where the user brings the split.
+    clicks: np.ndarray | None = None
     domains: np.ndarray | None = None
     domain_tokens: list[str] = field(default_factory=list)
 
@@ -78,6 +80,8 @@ def read_events(
         names = [user, item, *filtered_columns(file, settings)]
         names += [file.require(order, "TIME_FIELD")] if order else []
         names += [file.require(domain, "DOMAIN_FIELD")] if domain in files[0].types else []
+        label = label_column(file, settings) if "past_labels" in settings else None  # Only click models have labels.
+        names += [label] if label else []
         blank: list[int] = []
         for rows in file.rows(names, progress):
             if "" in rows.columns[user] or "" in rows.columns[item]:
@@ -92,6 +96,8 @@ def read_events(
             blocks["wanted"].append(passes_value_filters(file, rows, settings))
             if domain in files[0].types:
                 blocks["domains"].append(domains.encode(rows.columns[domain]))
+            if label:
+                blocks["clicks"].append(read_clicks(rows, label, settings))
             if parts:
                 blocks["parts"].append(np.full(len(wholes), parts[index], np.int8))
         if blank:

@@ -7,6 +7,7 @@ import numpy as np
 
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.atomic import AtomicFile
+from recbole_ext.data.click_features import with_features
 from recbole_ext.data.columns import Vocabulary, renumber
 from recbole_ext.data.controls import apply_controls
 from recbole_ext.data.dataset import Dataset, Part
@@ -85,6 +86,7 @@ def _as_dataset(events: Events, settings: Settings, progress: Progress) -> Datas
         parts=parts,
         seconds=events.seconds(),
         split=name,
+        clicks=events.clicks,
         tied=np.concatenate([[False], same_user & (events.order[1:] == events.order[:-1])]),
     )
     return data if events.domains is None else with_domains(data, events.domains, events.domain_tokens)
@@ -113,6 +115,8 @@ def load_dataset(settings: Settings, progress: Progress = SILENT) -> Dataset:
         by_item = vocabulary.encode(item_column(items, settings["DOMAIN_FIELD"], data.item_tokens, settings))
         data = with_domains(data, by_item[data.items], vocabulary.tokens)
     data = replace(data, titles=item_column(items, settings["TITLE_FIELD"], data.item_tokens, settings))
+    if "past_labels" in settings:
+        return with_features(data, files, settings)
     data = apply_controls(data, settings)
     if settings["single_domain"]:
         data = single_domain(data, settings["single_domain"])

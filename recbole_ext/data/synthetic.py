@@ -53,3 +53,22 @@ def signal_and_noise(
                 item = successors[item, generator.integers(3)]
                 rows.append((user, f"s{item}", time, "signal"))
     return rows
+
+
+def planted_groups(
+    users: int, groups: int = 4, events: int = 40, items: int = 24, seed: int = 0
+) -> list[tuple[object, ...]]:
+    """Rows with a click label. Users come group by group, and each group likes its own half of the items.
+
+    A group is shown its own slice of the items three times as often, so that a gate, which reads no labels, has
+    something to go by.
+    """
+    generator = np.random.default_rng(seed)
+    likes = generator.permuted(np.tile(np.arange(items) % 2, (groups, 1)), axis=1)
+    rows: list[tuple[object, ...]] = []
+    for user in range(users):
+        group = user * groups // users
+        exposure = 1 + 2 * (np.arange(items) * groups // items == group)
+        for time, item in enumerate(generator.choice(items, events, p=exposure / exposure.sum())):
+            rows.append((user, item, time, int(generator.random() < 0.15 + 0.7 * likes[group, item])))
+    return rows

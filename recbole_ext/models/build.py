@@ -1,5 +1,7 @@
 """From settings and data to a model."""
 
+from typing import Any
+
 import torch
 
 from recbole_ext import registry
@@ -17,12 +19,21 @@ def choose_device(settings: Settings) -> torch.device:
     return torch.device(automatic if settings["device"] == "auto" else settings["device"])
 
 
-def build_model(settings: Settings, data: Dataset, device: torch.device) -> Model:
+def _arguments(settings: Settings, data: Dataset, device: torch.device) -> tuple[Settings, DatasetView]:
     # `SequentialRecommender` reads these two names, which no file or result depends on.
     config = settings | {"device": device, "ITEM_LIST_LENGTH_FIELD": "item_length", "NEG_PREFIX": "neg_"}
-    model_class, dataset = registry.find(settings["model"]).load(), DatasetView(data, config)
+    return config, DatasetView(data, config)
+
+
+def construct(settings: Settings, data: Dataset, device: torch.device) -> Any:
+    """The settings' model class, built as RecBole would build it."""
+    return registry.find(settings["model"]).load()(*_arguments(settings, data, device)).to(device)
+
+
+def build_model(settings: Settings, data: Dataset, device: torch.device) -> Model:
+    model_class = registry.find(settings["model"]).load()
     if issubclass(model_class, Model):
-        return model_class(config, dataset).to(device)
+        return construct(settings, data, device)
     from recbole_ext.models.adapter import PrefixAdapter  # Imports RecBole's data package, which is slow.
 
-    return PrefixAdapter(model_class, config, dataset).to(device)
+    return PrefixAdapter(model_class, *_arguments(settings, data, device)).to(device)

@@ -75,6 +75,20 @@ def train_counts(dataset: Any) -> Tensor:
     return torch.as_tensor(np.bincount(dataset.inter_feat[dataset.iid_field], minlength=dataset.item_num))
 
 
+def features_of(dataset: Any) -> tuple[Tensor, Tensor]:
+    """Categorical codes of the items and of the users, (rows, features) each."""
+    if isinstance(dataset, DatasetView):
+        return torch.as_tensor(dataset.data.item_features).long(), torch.as_tensor(dataset.data.user_features).long()
+
+    def codes(table: Any, key: str, otherwise: Tensor) -> Tensor:
+        names = [name for name in (table.columns if table is not None else ()) if name != key]
+        tokens = [torch.as_tensor(table[name]).long() for name in names if dataset.field2type[name].value == "token"]
+        return torch.stack(tokens or [otherwise], dim=1)
+
+    items = codes(dataset.item_feat, dataset.iid_field, torch.arange(dataset.item_num))
+    return items, codes(dataset.user_feat, dataset.uid_field, torch.ones(dataset.user_num, dtype=torch.long))
+
+
 def has_times(config: Settings, dataset: Any) -> bool:
     if isinstance(dataset, DatasetView):
         return dataset.data.seconds is not None

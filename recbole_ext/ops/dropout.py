@@ -9,17 +9,38 @@ from torch.nn import functional as F
 from recbole_ext.ops.simd import workers
 
 
+@njit(inline="always")
+def _hash(index: int, seed: int) -> int:
+    bits = np.uint32(np.uint32(index) + np.uint32(seed))
+    bits = np.uint32(np.uint32(bits ^ bits >> np.uint32(16)) * np.uint32(0x85EBCA6B))
+    bits = np.uint32(bits ^ np.uint32(seed >> 32))
+    bits = np.uint32(np.uint32(bits ^ bits >> np.uint32(13)) * np.uint32(0xC2B2AE35))
+    return np.uint32(np.uint32(bits ^ bits >> np.uint32(16)) * np.uint32(0x9E3779B1))  # type: ignore[return-value]
+
+
 @njit(parallel=True, cache=True)
 def _fill_mask(mask: np.ndarray, seed: int, threshold: int, scale: float) -> None:
     """Each entry is a hash of the seed and its index, so the number of threads does not matter."""
-    low, high = np.uint32(seed), np.uint32(seed >> 32)
     for i in prange(len(mask)):
-        bits = np.uint32(np.uint32(i) + low)
-        bits = np.uint32(np.uint32(bits ^ bits >> np.uint32(16)) * np.uint32(0x85EBCA6B))
-        bits = np.uint32(bits ^ high)
-        bits = np.uint32(np.uint32(bits ^ bits >> np.uint32(13)) * np.uint32(0xC2B2AE35))
-        bits = np.uint32(np.uint32(bits ^ bits >> np.uint32(16)) * np.uint32(0x9E3779B1))
-        mask[i] = np.float32(scale) if bits >= np.uint32(threshold) else np.float32(0)
+        mask[i] = np.float32(scale) if _hash(i, seed) >= np.uint32(threshold) else np.float32(0)
+
+
+@njit(parallel=True, cache=True)
+def _fill_keyed(mask: np.ndarray, keys: np.ndarray, site: int, threshold: int, scale: float) -> None:
+    for client in prange(len(keys)):
+        for row in range(mask.shape[1]):
+            seed = np.int64(_hash(row, keys[client] + (site << 20))) + ((keys[client] >> 32) << 32)
+            line = mask[client, row]
+            for column in range(len(line)):
+                line[column] = np.float32(scale) if _hash(column, seed) >= np.uint32(threshold) else np.float32(0)
+
+
+def keyed_mask(keys: np.ndarray, site: int, rows: int, columns: int, p: float) -> Tensor:
+    """(C, rows, columns) a dropout mask whose entry depends on its key, the site, its row and its column alone."""
+    mask = torch.empty(len(keys), rows, columns)
+    workers()
+    _fill_keyed(mask.numpy(), keys, site, int(p * 2**32), 1 / (1 - p))
+    return mask
 
 
 def dropout(x: Tensor, p: float) -> Tensor:

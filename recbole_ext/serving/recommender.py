@@ -9,28 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.config import trust
 from recbole_ext.config.schema import EVALUATION_KEYS
 from recbole_ext.config.settings import Layer, Settings, amend
 from recbole_ext.data.dataset import Dataset, Part
-from recbole_ext.data.domains import find_domain, usual_labels
+from recbole_ext.data.domains import usual_labels
 from recbole_ext.data.packing import Batch, Layout
-from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.errors import InputError
 from recbole_ext.evaluation.evaluate import evaluate
 from recbole_ext.evaluation.protocols import Protocol
-from recbole_ext.evaluation.ranking import best_items, checked_scores, tiles
-from recbole_ext.models.build import build_model, choose_device
+from recbole_ext.evaluation.ranking import checked_scores, tiles
+from recbole_ext.models.build import build_model
 from recbole_ext.models.interface import Model, Scorer
-from recbole_ext.progress import SILENT, Progress
+from recbole_ext.progress import Progress
 from recbole_ext.serving.new_items import with_new_items
+from recbole_ext.serving.opened import OpenedRun, Recommendation, look_up
 from recbole_ext.training.checkpoint import load_weights
 from recbole_ext.training.run import Run
-
-
-class Recommendation(NamedTuple):
-    item: str
-    title: str
-    score: float
 
 
 class _History(NamedTuple):
@@ -40,27 +34,11 @@ class _History(NamedTuple):
     domains: np.ndarray | None
 
 
-def _look_up(tokens: Sequence[str], index: dict[str, int], kind: str, advice: str = "") -> list[int]:
-    if isinstance(tokens, str):
-        raise InputError(f"Give a list of {kind} ids, not the text {quoted(tokens)}.")
-    if unknown := [token for token in dict.fromkeys(tokens) if str(token) not in index]:
-        raise InputError(f"This run does not know the {kind} {some(map(quoted, unknown))}.{advice}")
-    return [index[str(token)] for token in tokens]
-
-
-class Recommender:
+class Recommender(OpenedRun):
     def __init__(self, run: Run, device: str, new_items: Path | None, progress: Progress) -> None:
-        if not run.best_file.exists():
-            raise InputError(f"{run.folder} has no {run.best_file.name} yet. Go on with `recx train --resume`.")
-        if not run.result_file.exists():
-            progress.warn(f"{run.folder} is not finished. These are its best weights so far.")
-        self._run, self._progress = run, progress
-        self._settings = amend(run.settings(), [{"device": device}], {"device"}, progress)
-        self._device = choose_device(self._settings)
-        self._trained = run.data()
-        self._served = (
-            with_new_items(self._trained, new_items, self._settings, progress) if new_items else self._trained
-        )
+        super().__init__(run, device, progress)
+        if new_items:
+            self._served = with_new_items(self._trained, new_items, self._settings, progress)
 
     def _model(self, weights: Path, data: Dataset, settings: Settings) -> Model:
         with torch.random.fork_rng(devices=[]):
@@ -73,14 +51,6 @@ class Recommender:
         refitted = self._settings["refit"] and self._run.refit_file.exists()
         weights = self._run.refit_file if refitted else self._run.best_file
         return self._model(weights, self._served, self._settings | {"embedding_noise": 0.0}).scorer()
-
-    @cached_property
-    def _user_index(self) -> dict[str, int]:
-        return {token: index for index, token in enumerate(self._served.user_tokens) if index}
-
-    @cached_property
-    def _item_index(self) -> dict[str, int]:
-        return {token: index for index, token in enumerate(self._served.item_tokens) if index}
 
     @cached_property
     def _usual_labels(self) -> np.ndarray:
@@ -107,7 +77,7 @@ class Recommender:
         times: Sequence[float] | None = None,
     ) -> list[Recommendation]:
         """The best k next items after these item ids, oldest first. `times` are their epoch seconds."""
-        items = _look_up(history, self._item_index, "item")
+        items = look_up(history, self._item_index, "item")
         if not items:
             raise InputError("The history is empty. Give at least one item id.")
         seconds = None if times is None else np.array(times, np.float64)
@@ -132,7 +102,7 @@ class Recommender:
         """Each user's id and best k items after their whole history, a batch at a time. None means all users."""
         data = self._served
         advice = " For a new user, give their history."
-        chosen = range(1, data.n_users) if users is None else _look_up(users, self._user_index, "user", advice)
+        chosen = range(1, data.n_users) if users is None else look_up(users, self._user_index, "user", advice)
         left_out = self._left_out(only_new, domain)
         spans = [data.events_of(user) for user in chosen]
         lengths = np.minimum([len(span) for span in spans], self._settings["MAX_ITEM_LIST_LENGTH"])
@@ -158,46 +128,12 @@ class Recommender:
             domains=layout.tensor(np.concatenate(labels)).long() if labels else None,
         )
 
-    def _left_out(self, only_new: bool, domain: str | None) -> Tensor | None:
-        """A mask of the items that may not be listed."""
-        if only_new and self._served is self._trained:
-            raise InputError("Listing only new items needs a file of them. See --new-items.")
-        if domain is not None and self._served is not self._trained:
-            raise InputError("New items have no domain, so --domain does not go with --new-items.")
-        if domain is not None:
-            index = find_domain(self._served, domain)
-            return torch.as_tensor(~self._served.domain_items[index], device=self._device)
-        return torch.arange(self._served.n_items, device=self._device) < self._trained.n_items if only_new else None
-
     def _top(
         self, histories: list[_History], k: int, keep_seen: bool, left_out: Tensor | None
     ) -> list[list[Recommendation]]:
-        if k < 1:
-            raise InputError(f"k is {k}: should be at least 1.")
         scores = checked_scores(self._scorer, self._batch(histories))
-        if left_out is not None:
-            scores.masked_fill_(left_out, -torch.inf)
         if not keep_seen:
             seen = [self._served.items_seen_by(one.user) if one.user else one.items for one in histories]
             whole = Layout([len(items) for items in seen], self._device)
             scores[whole.rows, whole.tensor(np.concatenate(seen)).long()] = -torch.inf
-        values, best = best_items(scores, min(k, scores.shape[1]))
-        tokens, titles = self._served.item_tokens, self._served.titles
-        return [
-            [Recommendation(tokens[item], titles[item], score) for item, score in zip(*row, strict=True) if item]
-            for row in zip(best.tolist(), values.tolist(), strict=True)
-        ]
-
-
-def load(
-    run: str | Path,
-    *,
-    device: str = "auto",
-    new_items: str | Path | None = None,
-    model: str | None = None,
-    progress: Progress = SILENT,
-) -> Recommender:
-    """Open a run folder. `model` allows the import of the user's own `package.module:Class`."""
-    if model:
-        trust.remember(model)
-    return Recommender(Run.open(Path(run)), device, Path(new_items) if new_items else None, progress)
+        return self._lists(scores, k, left_out)

@@ -1,8 +1,10 @@
 """Starting and resuming runs."""
 
+import importlib
 from pathlib import Path
 from typing import Any
 
+from recbole_ext import registry
 from recbole_ext.config import trust
 from recbole_ext.config.schema import RESUME_KEYS
 from recbole_ext.config.settings import Layer, Settings, amend, resolve
@@ -13,9 +15,8 @@ from recbole_ext.training.run import Run
 
 
 def _complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]:
-    from recbole_ext.training.job import complete  # Imports PyTorch, which takes seconds.
-
-    return complete(run, settings, progress)
+    job = importlib.import_module(registry.find(settings["model"]).job)  # Imports PyTorch, which takes seconds.
+    return job.complete(run, settings, progress)
 
 
 def create_run(settings: Settings, output: str | Path | None) -> Run:
@@ -51,13 +52,14 @@ def train(
 def resume_run(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]:
     """`settings` are the run's own, amended in RESUME_KEYS at most."""
     stored = run.settings()
-    changed = {key for key in RESUME_KEYS if settings[key] != stored[key]}
-    longer = bool(changed & {"epochs", "stopping_step"})
+    changed = {key for key in RESUME_KEYS if settings.get(key) != stored.get(key)}
+    unit = "rounds" if "rounds" in settings else "epochs"
+    longer = bool(changed & {unit, "stopping_step"})
     if run.result_file.exists() and not longer and "refit" not in changed:
         progress.note(f"{run.folder} is already finished.")
         return run.result()
-    if run.result_file.exists() and settings["epochs"] < (done := len(run.result()["history"])):
-        raise InputError(f"{run.folder} has already trained {done} epochs, so epochs cannot be {settings['epochs']}.")
+    if run.result_file.exists() and settings[unit] < (done := len(run.result()["history"])):
+        raise InputError(f"{run.folder} has already trained {done} {unit}, so {unit} cannot be {settings[unit]}.")
     from recbole_ext.models.build import choose_device
 
     choose_device(settings)  # A refusal must come before anything changes.

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from recbole_ext.evaluation.metrics import smaller_is_better
 from recbole_ext.files import write_atomically
 from recbole_ext.training.run import FORMAT, reading
 
@@ -23,6 +24,16 @@ class State:
     history: list[dict[str, Any]] = field(default_factory=list)
     best_epoch: int = 0
     best_weights: Weights = field(default_factory=dict)
+
+    def is_done(self, most_steps: int, patience: int) -> bool:
+        without_gain = sum(bool(entry["valid"]) for entry in self.history[self.best_epoch :])
+        return len(self.history) >= most_steps or 0 < patience <= without_gain
+
+    def would_be_best(self, valid: dict[str, float], metric: str) -> bool:
+        if not valid or not self.best_epoch:
+            return bool(valid)
+        gain = valid[metric] - self.history[self.best_epoch - 1]["valid"][metric]
+        return gain < 0 if smaller_is_better(metric) else gain > 0
 
 
 def snapshot(model: nn.Module) -> Weights:
@@ -43,27 +54,43 @@ def load_weights(path: Path, model: nn.Module, new_items: int = 0) -> None:
         model.load_state_dict(weights)
 
 
-def save_state(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: State) -> None:
+def section(tensors: Weights, prefix: str) -> Weights:
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+
+
+def write_state(path: Path, current: Weights, state: State) -> None:
     """One file holds it all, the best weights too, so that no crash can leave parts that disagree."""
+    best = (
+        {} if state.best_weights is current else {f"best/{name}": value for name, value in state.best_weights.items()}
+    )
+    record = json.dumps({"history": state.history, "best_epoch": state.best_epoch})
+    write_atomically(path, safetensors.torch.save(current | best, {"format": str(FORMAT), "state": record}))
+
+
+def read_state(path: Path) -> tuple[Weights, State]:
+    with reading(path), safetensors.safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        current = {name: value for name, value in tensors.items() if not name.startswith("best/")}
+        state = State(**json.loads(file.metadata()["state"]), best_weights=section(tensors, "best/"))
+    if state.best_epoch and not state.best_weights:  # They were the current ones, and are not stored twice.
+        state.best_weights = current
+    return current, state
+
+
+def save_state(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: State) -> None:
     tensors = {f"model/{name}": value for name, value in snapshot(model).items()}
-    tensors |= {f"best/{name}": value for name, value in state.best_weights.items()}
     for index, moments in optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer/{index}/{name}": value.cpu().contiguous() for name, value in moments.items()}
-    record = json.dumps({"history": state.history, "best_epoch": state.best_epoch})
-    write_atomically(path, safetensors.torch.save(tensors, {"format": str(FORMAT), "state": record}))
+    write_state(path, tensors, state)
 
 
 def load_state(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> State:
-    with reading(path), safetensors.safe_open(path, "pt") as file:
-
-        def section(prefix: str) -> Weights:
-            names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
-            return {name.removeprefix(prefix): file.get_tensor(name).clone() for name in names}
-
-        model.load_state_dict(section("model/"))
+    current, state = read_state(path)
+    with reading(path):
+        model.load_state_dict(section(current, "model/"))
         moments: dict[int, Weights] = {}
-        for key, value in section("optimizer/").items():
+        for key, value in section(current, "optimizer/").items():
             index, name = key.split("/")
             moments.setdefault(int(index), {})[name] = value
         optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-        return State(**json.loads(file.metadata()["state"]), best_weights=section("best/"))
+    return state

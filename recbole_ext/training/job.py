@@ -1,13 +1,13 @@
 """Takes a run from wherever it stands to its result. A new run and a resumed one are the same here."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
 from recbole_ext.config.settings import Settings
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.loading import load_dataset
 from recbole_ext.evaluation.evaluate import evaluate
 from recbole_ext.evaluation.protocols import Protocol, table_protocols
@@ -37,12 +37,15 @@ def _repeatable(threads: int, deterministic: bool) -> Iterator[None]:
         options.fill_uninitialized_memory = filled
 
 
-def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]:
-    device = choose_device(settings)
-    stored = run.manifest_file.exists()
-    data = run.data() if stored else load_dataset(settings, progress)
-    trainer = Trainer(settings, data, device, progress)
-    if not stored:
+def data_of(run: Run, settings: Settings, progress: Progress) -> Dataset:
+    return run.data() if run.manifest_file.exists() else load_dataset(settings, progress)
+
+
+def begin(
+    run: Run, data: Dataset, settings: Settings, device: torch.device, validates: bool, progress: Progress
+) -> AbstractContextManager[None]:
+    """Store the data, now that nothing has refused it. Returns the context to train in."""
+    if not run.manifest_file.exists():
         run.save_data(data, torch.get_num_threads())
     with reading(run.manifest_file):
         threads = max(1, int(run.manifest()["threads"]))
@@ -56,12 +59,17 @@ def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]
             "{users_without_valid_case:,} users have no validation case, and {users_without_test_case:,} "
             "no test case.".format(**counts)
         )
+    if not validates:
+        progress.warn("Nothing is validated, so training runs to its end and keeps the last weights.")
+    return _repeatable(threads, settings["reproducibility"] and device.type == "cpu")
+
+
+def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]:
+    device, data = choose_device(settings), data_of(run, settings, progress)
+    trainer = Trainer(settings, data, device, progress)
     if samples := trainer.model.softmax_samples:
         progress.note(f"Training uses a sampled softmax of about {samples:,} items. Ranking is not sampled by this.")
-    if not trainer.validates:
-        progress.warn("Nothing is validated, so training runs for all epochs and keeps the last weights.")
-
-    with _repeatable(threads, settings["reproducibility"] and device.type == "cpu"):
+    with begin(run, data, settings, device, trainer.validates, progress):
         state = trainer.fit(run.last_file, run.best_file)
         save_weights(run.best_file, state.best_weights)  # A crash may have come between the two files.
         outcomes = evaluate(trainer.model, data, Part.TEST, table_protocols(settings), settings, device, progress)

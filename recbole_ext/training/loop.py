@@ -15,7 +15,6 @@ from recbole_ext.data.batches import groups, make_batch, one_pass_windows, prefi
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.evaluation.evaluate import evaluate
-from recbole_ext.evaluation.metrics import smaller_is_better
 from recbole_ext.evaluation.protocols import Protocol
 from recbole_ext.models.build import build_model
 from recbole_ext.progress import SILENT, Progress
@@ -57,12 +56,12 @@ class Trainer:
     def fit(self, last_file: Path, best_file: Path | None = None) -> State:
         """Train, or go on from `last_file`. The model ends with the best weights."""
         state = load_state(last_file, self.model, self.optimizer) if last_file.exists() else State()
-        while not self._is_done(state):
+        while not state.is_done(self.settings["epochs"], self.settings["stopping_step"]):
             epoch = len(state.history) + 1
             entry = self.train_epoch(epoch)
             step = min(self.settings["eval_step"], self.settings["epochs"])
             entry["valid"] = self.validate() if self.validates and epoch % step == 0 else {}
-            improved = not self.validates or self._is_best(entry["valid"], state)
+            improved = not self.validates or state.would_be_best(entry["valid"], self.metric)
             state.history.append(entry)
             if improved:
                 state.best_epoch, state.best_weights = epoch, snapshot(self.model)
@@ -74,16 +73,6 @@ class Trainer:
             self.progress.note(f"Epoch {epoch}: loss {entry['loss']:.4f}, {entry['train_seconds']:.1f} s{score}{best}")
         self.model.load_state_dict(state.best_weights)
         return state
-
-    def _is_done(self, state: State) -> bool:
-        without_gain = sum(bool(entry["valid"]) for entry in state.history[state.best_epoch :])
-        return len(state.history) >= self.settings["epochs"] or 0 < self.settings["stopping_step"] <= without_gain
-
-    def _is_best(self, valid: dict[str, float], state: State) -> bool:
-        if not valid or not state.best_epoch:
-            return bool(valid)
-        gain = valid[self.metric] - state.history[state.best_epoch - 1]["valid"][self.metric]
-        return gain < 0 if smaller_is_better(self.metric) else gain > 0
 
     def validate(self) -> dict[str, float]:
         protocols = [Protocol.of(self.settings, "valid")]

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from recbole_ext import machine
+from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.display import csv_text
 from recbole_ext.evaluation.attention import cross_domain_attention
@@ -30,33 +31,41 @@ def ranks_csv(data: Dataset, outcomes: list[Outcome]) -> str:
     return csv_text([list(columns), *zip(*columns.values(), strict=True)])
 
 
-def summary(trainer: Trainer, state: State, valid: Outcome, outcomes: list[Outcome]) -> dict[str, Any]:
-    settings = trainer.settings
-    attention = cross_domain_attention(trainer.model, trainer.data, settings, trainer.device)
-    reports = [outcome.report(trainer.data, settings) for outcome in outcomes]
+def common_summary(
+    settings: Settings, data: Dataset, state: State, device: torch.device, scores: dict[str, Any]
+) -> dict[str, Any]:
+    """What every result has, around the task's own `scores`."""
     return {
         "format": FORMAT,
-        "model": settings["model"],
-        "dataset": settings["dataset"],
-        "seed": settings["seed"],
-        **valid.report(trainer.data, settings) | reports[0],
-        "valid_protocol": valid.protocol.describe(trainer.data, settings),
+        **{key: settings[key] for key in ("model", "dataset", "seed")},
+        **scores,
         "valid": state.history[state.best_epoch - 1]["valid"],
-        "protocols": reports,
-        "valid_by_item_count": by_item_count(valid.ranking, trainer.data, Part.VALID, settings),
-        "test_by_item_count": by_item_count(outcomes[0].ranking, trainer.data, Part.TEST, settings),
-        **({"text": trainer.data.text_report} if trainer.data.text_report else {}),
-        **({} if attention is None else {"cross_domain_attention": attention}),
-        "softmax_samples": trainer.model.softmax_samples,
-        "counts": trainer.data.counts(),
-        "data_fingerprint": trainer.data.fingerprint(),
+        "counts": data.counts(),
+        "data_fingerprint": data.fingerprint(),
         "best_step": state.best_epoch,
-        "refit": settings["refit"],
-        "train_mode": "one_pass" if trainer.one_pass else "prefix",
-        "parameters": sum(weight.numel() for weight in trainer.model.parameters()),
-        "device": trainer.device.type,
+        "device": device.type,
         "threads": torch.get_num_threads(),
-        "scan": scan_name(trainer.device),
         "history": state.history,
         "peak_memory_mb": machine.peak_memory_mb(),
     }
+
+
+def summary(trainer: Trainer, state: State, valid: Outcome, outcomes: list[Outcome]) -> dict[str, Any]:
+    settings, data = trainer.settings, trainer.data
+    attention = cross_domain_attention(trainer.model, data, settings, trainer.device)
+    reports = [outcome.report(data, settings) for outcome in outcomes]
+    scores = {
+        **valid.report(data, settings) | reports[0],
+        "valid_protocol": valid.protocol.describe(data, settings),
+        "protocols": reports,
+        "valid_by_item_count": by_item_count(valid.ranking, data, Part.VALID, settings),
+        "test_by_item_count": by_item_count(outcomes[0].ranking, data, Part.TEST, settings),
+        **({"text": data.text_report} if data.text_report else {}),
+        **({} if attention is None else {"cross_domain_attention": attention}),
+        "softmax_samples": trainer.model.softmax_samples,
+        "refit": settings["refit"],
+        "train_mode": "one_pass" if trainer.one_pass else "prefix",
+        "parameters": sum(weight.numel() for weight in trainer.model.parameters()),
+        "scan": scan_name(trainer.device),
+    }
+    return common_summary(settings, data, state, trainer.device, scores)

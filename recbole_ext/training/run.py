@@ -58,6 +58,7 @@ class Run:
         self.refit_file = folder / "refit.safetensors"
         self.refit_last_file = folder / "refit-last.safetensors"
         self.ranks_file = folder / "ranks.csv"
+        self.predictions_file = folder / "predictions.csv"
         self.result_file = folder / "result.json"  # Written last, so it says that the run is finished.
 
     @classmethod

@@ -190,5 +190,5 @@ def test_a_newer_format_is_refused(cycle):
 
 def test_keys_that_may_change_later_exist():
     assert {key.partition(".")[0] for key in schema.EVALUATION_KEYS | schema.RESUME_KEYS} <= set(
-        schema.GENERAL | schema.MODEL
+        schema.GENERAL | schema.MODEL | schema.FEDERATED
     )

@@ -1,0 +1,31 @@
+# What MRFF and its baselines share. A model's file is applied on top of this.
+LABEL_FIELD: label              # A column of 0 and 1.
+threshold: ~                    # Or, for example, {rating: 4}: a click is a rating of at least 4.
+item_features: ~                # Token columns of the .item file. ~ means all, but for titles and other near-unique ones.
+user_features: ~                # The same for the .user file.
+embed_item_id: false            # The id as one more feature. It is used anyway where items have no other.
+max_feature_values: 2000        # A feature's rarer values past this count share one vector.
+MAX_ITEM_LIST_LENGTH: 65
+valid_metric: LogLoss           # Or AUC.
+
+backbone: SASRec                # SASRec, HSTU or LLaMA.
+embedding_size: 8               # For each feature. The model's width is this times the number of item features.
+n_layers: 2
+ffn_size: ~                     # ~ means the model's width, or 128 for LLaMA.
+dropout_prob: 0.5
+past_labels: true               # Let the prediction read summaries of the user's strictly earlier clicks. Ours.
+
+public_ffns: 1                  # Feed-forward layers that all users share.
+private_ffn: false
+private_head: false             # Keep the prediction layers on the client, as FedPer does.
+n_groups: 0
+routing: gate                   # gate: as in the paper. straight_through: clicks train the gate too. random: fixed.
+balance_weight: 0.1
+balance_form: paper             # paper: a sum over all groups. code: the chosen group alone.
+
+federation: federated           # federated; local: nothing is shared; central: one model on all the data.
+learning_rate: 0.01             # For shared weights.
+private_learning_rate: 0.0003   # Of a fresh Adam step on private weights, which overfit quickly. ~ means learning_rate.
+server_adam: true               # Clients send gradients, and the server runs Adam. false: the paper's fresh Adam on clients.
+gate_learning_rate: 0.5         # Of plain SGD for the gates. ~ gives them Adam too, and the groups oscillate.
+central_learning_rate: 0.003    # For federation: central.

@@ -1,0 +1,3 @@
+public_ffns: 0
+private_ffn: true
+n_groups: 4

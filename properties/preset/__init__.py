@@ -1,0 +1,1 @@
+"""Named sets of settings, such as a paper's own."""

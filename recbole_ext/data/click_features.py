@@ -1,0 +1,88 @@
+"""Labels and categorical features, for click models."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.data.atomic import AtomicFile, Rows
+from recbole_ext.data.columns import floats
+from recbole_ext.data.dataset import Dataset
+from recbole_ext.errors import InputError, quoted
+
+_NEAR_UNIQUE = (
+    0.5  # A column with more distinct values than this share of its rows names things; it does not group them.
+)
+
+
+def label_column(file: AtomicFile, settings: Settings) -> str:
+    if settings["threshold"]:
+        return file.require(next(iter(settings["threshold"])), "threshold")
+    if settings["LABEL_FIELD"].lower() not in file.types:
+        raise InputError(
+            f"{settings['model']} predicts clicks, and {file.path} has no column {settings['LABEL_FIELD']}. Name it "
+            "with LABEL_FIELD, or make labels from ratings with --set threshold.rating=4."
+        )
+    return settings["LABEL_FIELD"].lower()
+
+
+def read_clicks(rows: Rows, column: str, settings: Settings) -> np.ndarray:
+    values, threshold = floats(rows, column), settings["threshold"]
+    for row in np.flatnonzero(np.isnan(values) if threshold else (values != 0) & (values != 1))[:1]:
+        wanted = "a number" if threshold else "0 or 1. See the setting threshold"
+        raise rows.error(row, f"{column} is {quoted(rows.columns[column][row])}, and should be {wanted}.")
+    return (values >= next(iter(threshold.values())) if threshold else values).astype(np.int8)
+
+
+def _codes(values: list[str], most: int) -> np.ndarray:
+    """From 1 for the commonest value. 0 is padding, a blank, and any value past the `most` commonest."""
+    common = Counter(filter(None, values)).most_common(most)
+    index = {value: code for code, (value, _) in enumerate(common, 1)}
+    return np.array([index.get(value, 0) for value in values], np.int32)
+
+
+def _columns(file: AtomicFile | None, side: str, tokens: list[str], settings: Settings) -> dict[str, list[str]]:
+    """Each feature's value for each token. Of a list of tokens, the first counts."""
+    setting, wanted = f"{side}_features", settings[f"{side}_features"]
+    if file is None:
+        if wanted:
+            raise InputError(f"{setting} names columns, and {settings['dataset']} has no .{side} file.")
+        return {}
+    key = file.require(settings[f"{side.upper()}_ID_FIELD"], f"{side.upper()}_ID_FIELD")
+    usable = [
+        n for n, kind in file.types.items() if "token" in kind and n not in (key, settings["TITLE_FIELD"].lower())
+    ]
+    names = usable if wanted is None else [file.require(name, setting) for name in wanted]
+    table, blank, columns = file.table(key, names), ("",) * len(names), {}
+    for place, name in enumerate(names):
+        values = [table.get(token, blank)[place] for token in tokens]
+        if file.types[name] == "token_seq":
+            values = [value.partition(settings["seq_separator"])[0] for value in values]
+        if wanted or len(set(values)) <= max(20, _NEAR_UNIQUE * len(values)):
+            columns[name] = values
+    return columns
+
+
+def with_features(data: Dataset, files: dict[str, AtomicFile], settings: Settings) -> Dataset:
+    if data.clicks is None:
+        raise InputError(f"{settings['model']} needs a label for every event, which pre-split histories do not have.")
+    most = settings["max_feature_values"]
+    items = {
+        name: _codes(v, most) for name, v in _columns(files.get("item"), "item", data.item_tokens, settings).items()
+    }
+    users = {
+        name: _codes(v, most) for name, v in _columns(files.get("user"), "user", data.user_tokens, settings).items()
+    }
+    if settings["embed_item_id"] or not items:
+        common = np.argsort(-data.train_counts, kind="stable")[: min(most, np.count_nonzero(data.train_counts))]
+        items["(id)"] = np.zeros(data.n_items, np.int32)
+        items["(id)"][common] = np.arange(1, len(common) + 1)
+    # A user's vector is private, so it is their own even if every user starts from the same row.
+    by_user = list(users.values()) or [np.ones(data.n_users, np.int32)]
+    return replace(
+        data,
+        item_features=np.stack(list(items.values()), axis=1),
+        user_features=np.stack(by_user, axis=1),
+        feature_names={"item": list(items), "user": list(users)},
+    )

@@ -1,0 +1,81 @@
+"""MRFF's server: an unweighted mean for public weights, and each group's mean over its own members."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.federated.messages import Tensors, Upload
+from recbole_ext.federated.privacy import with_gaussian_noise
+
+SHARES = "group shares"  # (layers, groups) of the last round's participants; zeros before the first.
+SERVER_ONLY = "kept: "  # Names that start like this are never broadcast.
+MEMBERSHIP = SERVER_ONLY + "group membership"  # (clients, layers) as last reported, or -1.
+MOMENTS = SERVER_ONLY + "moments of "  # (2, ...) Adam's, for a weight whose uploads are gradients.
+_BETAS = 0.9, 0.999
+
+
+class GroupAveraging:
+    def __init__(
+        self, server: Tensors, layer_of: dict[str, int], expected: float, round_: int, settings: Settings
+    ) -> None:
+        """`layer_of` names the parameters that have a row for each group. `expected` is the mean number of uploads."""
+        self._server, self._layer_of, self._expected, self._round, self._settings = (
+            server,
+            layer_of,
+            expected,
+            round_,
+            settings,
+        )
+        self._sums = {
+            name: torch.zeros_like(value)
+            for name, value in server.items()
+            if not name.startswith((SHARES, SERVER_ONLY))
+        }
+        self._members, self._membership = torch.zeros_like(server[SHARES]), server[MEMBERSHIP].clone()
+        self._count = self._compared = self._switched = 0
+
+    def add(self, upload: Upload) -> None:
+        groups = upload.facts.get("groups")
+        for name, update in upload.updates.items():
+            if groups is not None and name in self._layer_of:
+                self._sums[name].index_add_(0, groups[:, self._layer_of[name]], update)
+            else:
+                self._sums[name] += update.sum(0)
+        self._count += len(upload.clients)
+        if groups is not None:
+            self._members += torch.nn.functional.one_hot(groups, self._members.shape[1]).sum(0)
+            before = self._membership[upload.clients]
+            self._compared += int((before >= 0).sum())
+            self._switched += int(((before >= 0) & (before != groups)).sum())
+            self._membership[upload.clients] = groups
+
+    def _adam(self, moments: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """The new moments, and the step."""
+        first, second = moments[0].lerp(gradient, 1 - _BETAS[0]), moments[1].lerp(gradient.square(), 1 - _BETAS[1])
+        size = (second / (1 - _BETAS[1] ** self._round)).sqrt() + 1e-8
+        return torch.stack([first, second]), -self._settings["learning_rate"] * first / (
+            1 - _BETAS[0] ** self._round
+        ) / size
+
+    def finish(self) -> tuple[Tensors, dict[str, Any]]:
+        # Under Gaussian noise the divisor must not reveal who took part.
+        count = self._expected if self._settings["noise_multiplier"] else self._count
+        server = self._server | {MEMBERSHIP: self._membership}
+        for name, total in with_gaussian_noise(self._sums, self._round, self._settings).items():
+            senders = total.new_tensor(count)
+            if name in self._layer_of:
+                senders = self._members[self._layer_of[name]].view(-1, *[1] * (total.ndim - 1))
+            change = total / senders.where(senders > 0, 1)
+            if MOMENTS + name in server:
+                server[MOMENTS + name], change = self._adam(server[MOMENTS + name], change)
+            server[name] = server[name] + torch.where(senders > 0, change, 0)
+        if not self._members.any():
+            return server, {}
+        server[SHARES] = self._members / self._count
+        switching = round(self._switched / self._compared, 4) if self._compared else None
+        return server, {
+            "group_shares": server[SHARES].double().round(decimals=4).tolist(),
+            "group_switching": switching,
+        }

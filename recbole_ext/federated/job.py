@@ -1,0 +1,68 @@
+"""Takes a federated click run from wherever it stands to its result."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.display import csv_text
+from recbole_ext.evaluation.clicks import click_metrics, click_rates, intervals
+from recbole_ext.federated.clicks import CentralClicks, ClickStrategy, joined
+from recbole_ext.federated.local import LocalEngine
+from recbole_ext.federated.privacy import guarantee
+from recbole_ext.federated.rounds import Federation
+from recbole_ext.files import write_atomically, write_json
+from recbole_ext.models.build import choose_device, construct
+from recbole_ext.progress import SILENT, Progress
+from recbole_ext.training.checkpoint import save_weights
+from recbole_ext.training.job import begin, data_of
+from recbole_ext.training.loop import seed_epoch
+from recbole_ext.training.results import common_summary
+from recbole_ext.training.run import Run
+
+
+def build_federation(
+    settings: Settings, data: Dataset, device: torch.device, progress: Progress = SILENT
+) -> Federation:
+    kind = CentralClicks if settings["federation"] == "central" else ClickStrategy
+    strategy = kind(construct(settings, data, device), data, settings, device)
+    return Federation(strategy, LocalEngine(strategy, settings), settings, progress)
+
+
+def click_report(federation: Federation, data: Dataset, part: Part) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The part's scores beside those of each user's click rate; and its cases."""
+    settings, name, reports = federation.settings, part.name.lower(), federation.reports(part)
+    cases = joined(reports)
+    truth, rates = (cases["label"], cases["user"]), click_rates(data)[cases["user"]]
+    labels = {"threshold": settings["threshold"]} if settings["threshold"] else {}
+    return {
+        "protocol": {"split": data.split, "mode": "labeled", "past_labels": settings["past_labels"], **labels},
+        name: federation.strategy.score(reports),
+        f"{name}_click_rate": click_metrics(rates, *truth, settings["metric_decimal_place"]),
+        f"{name}_intervals": intervals(cases["probability"], rates, *truth, settings["eval_seed"]),
+    }, cases
+
+
+def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]:
+    device, data = choose_device(settings), data_of(run, settings, progress)
+    seed_epoch(settings["seed"], 0)
+    federation = build_federation(settings, data, device, progress)
+    validates = settings["eval_step"] > 0 and len(data.targets(Part.VALID)) > 0
+    if settings["laplace_noise"]:
+        progress.warn("laplace_noise is the paper's noise on uploads. It gives no privacy guarantee.")
+    with begin(run, data, settings, device, validates, progress):
+        state = federation.fit(run.last_file, run.best_file, validates)
+        save_weights(run.best_file, state.best_weights)  # A crash may have come between the two files.
+        report, cases = click_report(federation, data, Part.TEST)
+        users = [data.user_tokens[user] for user in cases["user"]]
+        items = [data.item_tokens[item] for item in data.items[data.targets(Part.TEST)]]
+        rows = zip(users, items, cases["label"].tolist(), cases["probability"].tolist(), strict=True)
+        write_atomically(run.predictions_file, csv_text([("user", "item", "label", "probability"), *rows]))
+        details = {"federation": settings["federation"], "features": data.feature_names}
+        details["targets_per_round"] = federation.strategy.n_targets
+        details["privacy"] = guarantee(settings, len(state.history))
+        result = common_summary(settings, data, state, device, report | details)
+    write_json(run.result_file, result)
+    return result

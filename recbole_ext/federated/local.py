@@ -1,0 +1,61 @@
+"""The engine that simulates every client in this process."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.data.dataset import Part
+from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload
+from recbole_ext.federated.strategy import Strategy
+
+_DROPOUT_STREAM = 1
+
+
+def finite_rows(*parts: Tensors, like: torch.Tensor) -> torch.Tensor:
+    """(C) which clients have only finite values, in `like` (C) and in every tensor of the parts."""
+    sums = [value.reshape(len(like), -1).sum(1) for part in parts for value in part.values()]
+    return torch.stack([like, *sums]).isfinite().all(0)
+
+
+class LocalEngine:
+    """Beyond the clients' private state, memory depends on `clients_at_once` only."""
+
+    def __init__(self, strategy: Strategy, settings: Settings) -> None:
+        self._strategy, self._settings = strategy, settings
+        self._private = {
+            name: value.repeat(strategy.n_clients, *[1] * value.ndim)
+            for name, value in strategy.initial_private().items()
+        }
+
+    def _batches(self, clients: np.ndarray) -> Iterator[tuple[np.ndarray, Tensors]]:
+        for start in range(0, len(clients), size := self._settings["clients_at_once"]):
+            some = clients[start : start + size]
+            yield some, self.private_of(some)
+
+    def private_of(self, clients: np.ndarray) -> Tensors:
+        return {name: value[clients] for name, value in self._private.items()}
+
+    def train(self, broadcast: Broadcast, clients: np.ndarray) -> Iterator[Upload]:
+        draws = np.random.default_rng([self._settings["seed"], broadcast.round, _DROPOUT_STREAM]).random(
+            self._strategy.n_clients
+        )
+        for some, private in self._batches(clients[draws[clients] >= self._settings["client_dropout"]]):
+            upload, trained = self._strategy.train(broadcast, some, private)
+            sound = finite_rows(trained, like=upload.loss)  # A client whose step failed keeps its old state.
+            for name, value in trained.items():
+                self._private[name][upload.clients[sound]] = value[sound]
+            yield upload
+
+    def report(self, broadcast: Broadcast, part: Part) -> list[Report]:
+        trainable = self._strategy.trainable
+        everyone = np.concatenate([trainable, np.setdiff1d(np.arange(self._strategy.n_clients), trainable)])
+        return [self._strategy.report(broadcast, some, private, part) for some, private in self._batches(everyone)]
+
+    def snapshot(self) -> Tensors:
+        return {name: value.to("cpu", copy=True) for name, value in self._private.items()}
+
+    def restore(self, snapshot: Tensors) -> None:
+        for name, value in self._private.items():
+            value.copy_(snapshot[name])

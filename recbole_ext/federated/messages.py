@@ -1,0 +1,41 @@
+"""Everything that passes between the server and clients. Nothing else leaves a client.
+
+A message from clients stands for C of them at once: each tensor has the client axis first.
+"""
+
+from dataclasses import dataclass, field, fields
+
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    round: int
+    tensors: Tensors
+
+
+@dataclass(frozen=True)
+class Upload:
+    clients: Tensor  # (C)
+    updates: Tensors  # Changes to shared weights.
+    loss: Tensor  # (C)
+    facts: Tensors = field(default_factory=dict)  # What else the strategy reveals, such as groups.
+
+    def __getitem__(self, rows: Tensor) -> "Upload":
+        updates, facts = ({name: value[rows] for name, value in part.items()} for part in (self.updates, self.facts))
+        return Upload(self.clients[rows], updates, self.loss[rows], facts)
+
+
+@dataclass(frozen=True)
+class Report:
+    """Scores of held-out cases, one row for each case."""
+
+    values: Tensors
+
+
+def size_in_bytes(message: Broadcast | Upload | Report) -> int:
+    parts = [getattr(message, part.name) for part in fields(message)]
+    values = [value for part in parts for value in (part.values() if isinstance(part, dict) else [part])]
+    return sum(value.nbytes for value in values if isinstance(value, Tensor))

@@ -1,0 +1,63 @@
+"""What the round loop asks of an algorithm and of a transport. Neither knows the other, nor any one task."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from recbole_ext.data.dataset import Part
+from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload
+
+
+class Aggregation(Protocol):
+    """One round's running sums, so that the server never holds all uploads."""
+
+    def add(self, upload: Upload) -> None: ...
+
+    def finish(self) -> tuple[Tensors, dict[str, Any]]:
+        """The server's next state, and what to log."""
+
+
+class Strategy(Protocol):
+    n_clients: int
+    n_targets: int  # How many training examples all clients together use in a round.
+    trainable: np.ndarray  # The clients that have training data, in an order that batches well.
+
+    # On the server.
+
+    def initial_server(self) -> Tensors: ...
+
+    def broadcast(self, server: Tensors, round_: int) -> Broadcast: ...
+
+    def aggregation(self, server: Tensors, round_: int) -> Aggregation: ...
+
+    def score(self, reports: list[Report]) -> dict[str, float]: ...
+
+    # On clients. `private` has their state, with the client axis first.
+
+    def initial_private(self) -> Tensors:
+        """One client's private state, with no client axis."""
+
+    def train(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors) -> tuple[Upload, Tensors]: ...
+
+    def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Part) -> Report: ...
+
+
+class Engine(Protocol):
+    def train(self, broadcast: Broadcast, clients: np.ndarray) -> Iterator[Upload]:
+        """The uploads of those clients that answer."""
+
+    def report(self, broadcast: Broadcast, part: Part) -> list[Report]: ...
+
+    def snapshot(self) -> Tensors:
+        """What a checkpoint must hold to bring the clients back."""
+
+    def restore(self, snapshot: Tensors) -> None: ...
+
+
+def client_keys(seed: int, round_: int, clients: np.ndarray, purpose: int = 0) -> np.ndarray:
+    """(C) int64 seeds that depend on nothing but their arguments, so that every engine draws the same numbers."""
+    states = [
+        np.random.SeedSequence([seed, round_, client, purpose]).generate_state(1, np.uint64) for client in clients
+    ]
+    return (np.concatenate(states) >> np.uint64(2)).astype(np.int64)
