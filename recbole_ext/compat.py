@@ -11,17 +11,17 @@ import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
-
-import numpy as np
 
 _model_defaults: dict[str, dict[str, Any]] = {}
 
 
 def allow_metrics() -> None:
     """RecBole's metrics and `Interaction` use `np.float`, which NumPy 1.24 removed."""
+    import numpy as np
+
     np.__dict__.setdefault("float", float)
 
 
@@ -31,7 +31,7 @@ def repair_recbole() -> None:
     allow_metrics()
     _repair_config()
     _repair_dataset()
-    stock = importlib.import_module("recbole.model.sequential_recommender")
+    stock = import_sequential_models()
     for name, value in list(vars(stock).items()):
         if isinstance(value, type):
             _let_get_model_find(name, value)
@@ -80,6 +80,7 @@ def _repair_config() -> None:
 
 
 def _repair_dataset() -> None:
+    import numpy as np
     import pandas as pd
     from recbole.data.dataset import Dataset, SequentialDataset
     from recbole.utils import FeatureType
@@ -145,3 +146,11 @@ def printing_to_stderr() -> Iterator[None]:
     """FEARec prints as it is built, and any model might. Standard output is kept for results."""
     with redirect_stdout(sys.stderr):
         yield
+
+
+def import_sequential_models() -> ModuleType:
+    """Importing RecBole's SINE turns on PyTorch's anomaly detection, which slows every model in the process."""
+    import torch
+
+    with torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled()):  # Puts it back on leaving.
+        return importlib.import_module("recbole.model.sequential_recommender")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from recbole_ext import compat
 from recbole_ext.errors import InputError, quoted, suggestion
 
 
@@ -25,6 +26,8 @@ class Entry:
 
     def load(self) -> Any:
         module, _, name = self.target.partition(":")
+        if self.origin != "recx":
+            compat.import_sequential_models()
         if self.origin != "user":
             return getattr(importlib.import_module(module), name)
         from recbole.model.abstract_recommender import SequentialRecommender

@@ -63,6 +63,10 @@ def test_a_recbole_script_trains_and_evaluates_starrec_by_name(cycle):
     assert [path.suffix for path in Path("saved").iterdir()] == [".safetensors"]
 
 
+def test_recboles_models_leave_anomaly_detection_off():
+    assert not torch.is_anomaly_enabled()
+
+
 def test_recboles_own_names_keep_their_classes():
     assert get_model("SASRec").__module__.startswith("recbole.")
     assert get_model("RecxSASRec").__module__.startswith("recbole_ext.")
