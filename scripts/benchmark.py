@@ -58,7 +58,7 @@ def ours(dataset: str) -> dict[str, float]:
     return {"epoch": result["history"][0]["train_seconds"], "pop100": pop100, "memory": result["peak_memory_mb"]}
 
 
-def stock(dataset: str, batches: int) -> dict[str, float]:
+def stock(dataset: str, batches: int, anomaly_detection: bool) -> dict[str, float]:
     """RecBole's SASRec with its defaults and its own loaders and trainer: its fastest batch, scaled up."""
     settings = resolve([{"model": "SASRec", "dataset": dataset}])
     data = load_dataset(settings)
@@ -66,6 +66,8 @@ def stock(dataset: str, batches: int) -> dict[str, float]:
     warnings.simplefilter("ignore")
     logging.disable()
     compat.repair_recbole()
+    # As shipped, importing any of RecBole's sequential models turns this on. recx's repairs had turned it off.
+    torch.autograd.set_detect_anomaly(anomaly_detection)
     from recbole.config import Config
     from recbole.data import create_dataset, data_preparation
     from recbole.model.sequential_recommender import SASRec
@@ -126,6 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--datasets", nargs="*", default=["amazon-beauty", "ml-1m"])
     parser.add_argument("--stock-batches", type=int, default=2, choices=range(1, 5), help="batches to time")
+    parser.add_argument("--no-anomaly", action="store_true", help="turn off the anomaly detection that RecBole ships")
     options = parser.parse_args()
     facts = diagnose()
     print(f"{facts['threads']} threads, torch {facts['versions']['torch']}\n")
@@ -133,7 +136,7 @@ def main() -> None:
     fused, loop = alone(scans)
     row("Scan, forward and backward", fused, "per-step PyTorch loop", loop)
     for dataset in options.datasets:
-        mine, theirs = alone(ours, dataset), alone(stock, dataset, options.stock_batches)
+        mine, theirs = alone(ours, dataset), alone(stock, dataset, options.stock_batches, not options.no_anomaly)
         row(f"STARRec epoch, {dataset}", mine["epoch"], "RecBole SASRec", theirs["epoch"])
         row(f"pop100 evaluation, {dataset}", mine["pop100"], "RecBole SASRec", theirs["pop100"])
         print(f"| Peak memory of a whole run, {dataset} | {mine['memory']:,.0f} MB | | |", flush=True)
