@@ -3,20 +3,13 @@
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Part
-from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload
+from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, finite_rows
 from recbole_ext.federated.strategy import Strategy
 
 _DROPOUT_STREAM = 1
-
-
-def finite_rows(*parts: Tensors, like: torch.Tensor) -> torch.Tensor:
-    """(C) which clients have only finite values, in `like` (C) and in every tensor of the parts."""
-    sums = [value.reshape(len(like), -1).sum(1) for part in parts for value in part.values()]
-    return torch.stack([like, *sums]).isfinite().all(0)
 
 
 class LocalEngine:

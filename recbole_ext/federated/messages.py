@@ -5,6 +5,7 @@ A message from clients stands for C of them at once: each tensor has the client 
 
 from dataclasses import dataclass, field, fields
 
+import torch
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
@@ -39,3 +40,9 @@ def size_in_bytes(message: Broadcast | Upload | Report) -> int:
     parts = [getattr(message, part.name) for part in fields(message)]
     values = [value for part in parts for value in (part.values() if isinstance(part, dict) else [part])]
     return sum(value.nbytes for value in values if isinstance(value, Tensor))
+
+
+def finite_rows(*parts: Tensors, like: Tensor) -> Tensor:
+    """(C) which clients have only finite values, in `like` (C) and in every tensor of the parts."""
+    sums = [value.reshape(len(like), -1).sum(1) for part in parts for value in part.values()]
+    return torch.stack([like, *sums]).isfinite().all(0)

@@ -9,8 +9,7 @@ import numpy as np
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import InputError, RecxError
-from recbole_ext.federated.local import finite_rows
-from recbole_ext.federated.messages import Report, Tensors, size_in_bytes
+from recbole_ext.federated.messages import Report, Tensors, finite_rows, size_in_bytes
 from recbole_ext.federated.strategy import Engine, Strategy
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.training.checkpoint import State, read_state, save_weights, section, write_state

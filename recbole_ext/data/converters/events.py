@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 from recbole_ext.data.converters import names
 from recbole_ext.data.converters.plan import EventFile, Plan
@@ -45,10 +46,7 @@ class _Loaded:
 
 def _open(source: EventFile, request: Request, space: Workspace) -> tuple[Table, dict[str, int | None]]:
     given = source.columns | request.columns
-
-    def is_header(row: list[str]) -> int:
-        return sum(bool(names.matches(row, role, given.get(role))) for role in ROLES[:3])
-
+    is_header = partial(names.roles_found, ROLES[:3], given)
     table = open_table(source.file, is_header, space)
     if not source.file.header and not is_header(table.columns) and any(map(str.isdigit, table.columns)):
         raise InputError(f"{table.path} seems to have no header. Name its columns, as in --columns user,item,time.")

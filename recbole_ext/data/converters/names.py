@@ -51,6 +51,11 @@ def matches(columns: Sequence[str], role: str, given: str | None = None) -> list
     return next(filter(None, found), [])
 
 
+def roles_found(roles: Sequence[str], given: dict[str, str], row: Sequence[str]) -> int:
+    """How many of the roles have a column in this row: how much it looks like the header."""
+    return sum(bool(matches(row, role, given.get(role))) for role in roles)
+
+
 def pick(path: Path, columns: Sequence[str], role: str, given: str | None, *, required: bool) -> int | None:
     """The index of the role's column."""
     found = matches(columns, role, given)

@@ -1,6 +1,7 @@
 """User and item pairs from any table."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from recbole_ext.data.converters import names
@@ -16,9 +17,7 @@ _ROLES = ("user", "item")
 def read_pairs(path: Path, given: dict[str, str], encoding: str, progress: Progress) -> list[tuple[str, str]]:
     """`given` names the columns that have no usual name. Empty rows are passed over."""
     with tempfile.TemporaryDirectory() as folder, workspace(Path(folder, "scratch"), progress) as space:
-        table = open_table(
-            File(path, encoding), lambda row: sum(bool(names.matches(row, r, given.get(r))) for r in _ROLES), space
-        )
+        table = open_table(File(path, encoding), partial(names.roles_found, _ROLES, given), space)
         space.rows("CREATE TABLE pairs (who VARCHAR, what VARCHAR)")
         table.load("pairs", [names.pick(path, table.columns, r, given.get(r), required=True) for r in _ROLES], False)
         pairs = [((user or "").strip(), (item or "").strip()) for user, item in space.stream("FROM pairs")]
