@@ -1,0 +1,1 @@
+"""Sensor streams and images, converted to `.npz`."""

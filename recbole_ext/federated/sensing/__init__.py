@@ -1,0 +1,1 @@
+"""FedAli and its baselines, one strategy to a file."""
