@@ -1,16 +1,43 @@
+import math
 import shlex
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from recbole_ext.data.converters.request import FORMATS, ROLES, Request
+from recbole_ext.data.converters.request import EVENT_FORMATS, FORMATS, IMAGE_SIZE, OVERLAP, ROLES, WINDOW, Request
 
 from . import options
 from .terminal import TerminalProgress, print_json, print_line
 
 _FILE = click.Path(path_type=Path)
-_TABLE_ONLY = ("title", "item_domain", "item_file", "user_file", "valid", "test")
+_GROUPS = ("subject", "position", "device")
+# The options that only some formats take.
+_TAKEN_BY = {
+    ("title", "item_domain", "item_file", "user_file", "valid", "test"): ("table",),
+    ("user", "item", "rating", "domain", "min_rating", "duplicates", "k_core"): EVENT_FORMATS,
+    ("time", "label", "no_time", "header", "time_format", "encoding"): (*EVENT_FORMATS, "sensors"),
+    (*_GROUPS, "channels", "rate"): ("sensors",),
+    ("window", "overlap"): ("sensors", "hhar", "realworld", "hapt"),
+    ("size",): ("images",),
+    ("skip_bad_rows",): (*EVENT_FORMATS, "sensors", "hhar", "realworld", "combined", "images"),
+}
+
+
+def _check_options(context: click.Context) -> None:
+    flags = {parameter.name: parameter.opts[0] for parameter in context.command.params}
+    for keys, formats in _TAKEN_BY.items():
+        for key in keys:
+            if context.get_parameter_source(key) != ParameterSource.DEFAULT and context.params["format"] not in formats:
+                raise click.UsageError(f"{flags[key]} goes with `recx convert {' | '.join(formats)}` only.")
+    for key in ("rate", "overlap"):
+        if math.isnan(context.params[key] or 0):
+            raise click.UsageError(f"{flags[key]} must be a number.")
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",")) if text else ()
 
 
 @click.command()
@@ -45,38 +72,56 @@ _TABLE_ONLY = ("title", "item_domain", "item_file", "user_file", "valid", "test"
 @click.option(
     "--k-core", type=click.IntRange(min=0), default=0, metavar="K", help="Keep users and items with K events."
 )
-@click.option("--skip-bad-rows", is_flag=True, help="Count and drop malformed rows instead of stopping.")
+@click.option("--subject", metavar="COLUMN", help="Sensors: who wore it. '' leaves it out, here and in the next two.")
+@click.option("--position", metavar="COLUMN", help="Sensors: where it was worn.")
+@click.option("--device", metavar="COLUMN", help="Sensors: which device it was.")
+@click.option("--channels", metavar="A,B,C", default="", help="Sensors: the columns of readings.")
+@click.option("--rate", type=click.FloatRange(1e-5, 1e6), metavar="HZ", help="Sensors: resample.  [default: their own]")
+@click.option("--window", type=click.IntRange(2, 2**20), metavar="N", help=f"Samples a window.  [default: {WINDOW}]")
+@click.option(
+    "--overlap",
+    type=click.FloatRange(0, 1, max_open=True),
+    metavar="SHARE",
+    help=f"Of one window with the next.  [default: {OVERLAP}; hapt 0]",
+)
+@click.option("--size", type=click.IntRange(min=1), metavar="PIXELS", help=f"Images' side.  [default: {IMAGE_SIZE}]")
+@click.option("--skip-bad-rows", is_flag=True, help="Count and drop malformed rows or images instead of stopping.")
 @click.option("--force", is_flag=True, help="Replace a data set of this name.")
 @options.as_json
-def convert(output: str | None, header: str, no_time: bool, as_json: bool, **given: Any) -> None:
-    """Turn a table or a public download into a data set.
+def convert(output: str | None, header: str, channels: str, no_time: bool, as_json: bool, **given: Any) -> None:
+    """Turn a table, images or a public download into a data set.
 
     A SOURCE is a file, a folder, or a zip or tar archive. Tables are CSV, TSV, JSON lines or Parquet.
+    Your own data is a `table` of events, a table of `sensors`, or `images` in one folder for each class.
     """
     from recbole_ext.config.settings import data_folder
     from recbole_ext.data.converters.convert import convert as run
 
-    for key in _TABLE_ONLY:
-        if given[key] and given["format"] != "table":
-            raise click.UsageError(f"--{key.replace('_', '-')} goes with `recx convert table` only.")
-    columns = options.given(**{role: given.pop(role) for role in ROLES}) | ({"time": ""} if no_time else {})
-    names = tuple(name.strip() for name in header.split(",")) if header else ()
-    request = Request(output=data_folder(output), columns=columns, header=names, **given)
+    _check_options(click.get_current_context())
+    columns = options.given(**{role: given.pop(role) for role in ROLES + _GROUPS}) | ({"time": ""} if no_time else {})
+    request = Request(
+        output=data_folder(output), columns=columns, header=_names(header), channels=_names(channels), **given
+    )
     record = run(request, TerminalProgress())
     if as_json:
         print_json(record)
         return
-    print_line("Columns: " + ", ".join(f"{role} from {column}" for role, column in record["columns"].items()))
+    of_events = request.format in EVENT_FORMATS
+    if record["columns"]:
+        print_line("Columns: " + ", ".join(f"{role} from {column}" for role, column in record["columns"].items()))
+    if "channels" in record:
+        print_line(f"Channels: {', '.join(record['channels'])}, at {record['rate']:g} Hz")
     for title, account in {
-        "Events": record,
-        **{f"{s.title()} file": a for s, a in record["side_files"].items()},
+        "Events" if of_events else "Sources": record,
+        **{f"{s.title()} file": a for s, a in record.get("side_files", {}).items()},
     }.items():
         print_line(f"{title}: {account['rows']:,} rows read, {account['kept']:,} kept")
         for reason, count in account["dropped"].items():
             print_line(f"  {count:,} dropped: {reason}")
         if account.get("without_a_row"):
             print_line(f"  {account['without_a_row']:,} ids in the events have no row here")
-    counts = record["counts"]
-    print_line(f"Wrote {request.output / request.name}: {counts['users']:,} users, {counts['items']:,} items.")
-    command = ["recx", "train", "--model", "STARRec", "--dataset", request.name]
+    counts = ", ".join(f"{count:,} {key}" for key, count in record["counts"].items() if key != "interactions")
+    print_line(f"Wrote {request.output / request.name}: {counts}.")
+    action = ["train", "--model", "STARRec", "--dataset"] if of_events else ["data", "show"]
+    command = ["recx", *action, request.name]
     print_line("Next: " + shlex.join(command + (["--data-path", output] if output else [])))

@@ -5,6 +5,7 @@ import http.client
 import os
 import shlex
 import shutil
+import urllib.parse
 import urllib.request
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,7 +37,7 @@ class Entry:
 
     @property
     def file_names(self) -> list[str]:
-        return [url.rpartition("/")[2] for url in self.urls]
+        return [urllib.parse.unquote(url.rpartition("/")[2]) for url in self.urls]
 
     def by_hand(self, root: Path) -> str:
         command = ["recx", "convert", self.format, *self.file_names, "--name", self.name, "--output", str(root)]
@@ -93,7 +94,7 @@ def fetch(entry: Entry, root: Path, offline: bool, progress: Progress) -> Path:
         paths = tuple(raw / name for name in entry.file_names)
         for url, path in zip(entry.urls, paths, strict=True):
             if mirror := os.environ.get("RECX_MIRROR"):
-                url = f"{mirror.rstrip('/')}/{path.name}"
+                url = f"{mirror.rstrip('/')}/{url.rpartition('/')[2]}"
             try:
                 if not path.exists():  # Files that arrived whole before an interruption are kept.
                     _download(url, path, entry.md5.get(path.name), progress)

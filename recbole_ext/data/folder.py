@@ -21,10 +21,10 @@ def find_file(folder: Path, suffix: str) -> Path | None:
 
 
 def own_files(folder: Path) -> list[Path]:
-    """The atomic files that a conversion replaces, events first."""
+    """The data files that a conversion replaces, samples and events first."""
     suffixes = ("inter", *(f"{part}.inter" for part in PARTS), "item", "user")
     paths = (folder / f"{folder.name}.{suffix}{packing}" for suffix in suffixes for packing in ("", ".gz"))
-    return [path for path in paths if path.is_file()]
+    return [path for path in (folder / f"{folder.name}.npz", *paths) if path.is_file()]
 
 
 def check_format(folder: Path) -> None:

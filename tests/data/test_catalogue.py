@@ -9,12 +9,16 @@ import json
 import shlex
 import tarfile
 import threading
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from recbole_ext.data import catalogue
 from recbole_ext.data.converters.request import FORMATS
+from recbole_ext.errors import RecxError
+from recbole_ext.progress import SILENT
+from tests.data.converters.sensing_files import hhar_files
 from tests.support import cycles, recx, recx_json
 
 REVIEWS = [
@@ -141,9 +145,25 @@ def test_archives_are_checked_and_stay_in_their_folder(server, monkeypatch):
     assert "escaped" not in files()
 
 
+def test_a_sensor_set_is_fetched_and_its_counts_are_checked(server):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, text in hhar_files().items():
+            archive.writestr(name, text)
+    server.files["Activity%20recognition%20exp.zip"] = content.getvalue()
+    entry = catalogue.entries()["hhar"]
+    assert "recx convert hhar 'Activity recognition exp.zip'" in entry.by_hand(Path("data"))
+    with pytest.raises(RecxError, match="1 subjects, not 9"):
+        catalogue.fetch(entry, Path("data"), False, SILENT)
+    for _ in range(2):
+        catalogue.fetch(dataclasses.replace(entry, counts={"subjects": 1}), Path("data"), False, SILENT)
+    assert files() == ["conversion.json", "hhar.npz"] and len(server.requests) == 2
+
+
 def test_every_entry_is_complete_and_listed():
     listed = {row["name"]: row["status"] for row in recx_json("data", "list")}
     for name, entry in catalogue.entries().items():
         assert entry.format in FORMATS and entry.credit and entry.terms and listed[name] == "to download"
-        assert all(url.startswith("https://") for url in entry.urls) and set(entry.md5) <= set(entry.file_names)
+        assert all(url.startswith("https://") or "uni-mannheim.de/" in url for url in entry.urls)
+        assert set(entry.md5) <= set(entry.file_names)
     assert listed["ml-100k"] == "built in"

@@ -29,13 +29,16 @@ def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes] |
                     yield member.name, member.size, partial(tar.extractfile, member)
 
 
-def _unpack(archive: Path, folder: Path) -> Path:
+def _unpack(archive: Path, folder: Path, wanted: Callable[[str], object]) -> Path:
+    folder.mkdir(parents=True)
     try:
         for name, size, opener in _members(archive):
             relative = PurePosixPath(name.replace("\\", "/"))
             target = folder.joinpath(*relative.parts)
             if ".." in relative.parts or not target.is_relative_to(folder):
                 raise InputError(f"{archive} holds {quoted(name)}, which would land outside its folder.")
+            if not wanted(relative.name):
+                continue
             target.parent.mkdir(parents=True, exist_ok=True)
             if size > shutil.disk_usage(folder).free:
                 raise InputError(f"{archive} holds {quoted(name)} of {size:,} bytes, more than the disk has free.")
@@ -48,14 +51,14 @@ def _unpack(archive: Path, folder: Path) -> Path:
     return folder
 
 
-def expand(sources: Iterable[Path], space: Workspace) -> list[Path]:
-    """The files named, those under the folders named, and those in the archives named."""
+def expand(sources: Iterable[Path], space: Workspace, wanted: Callable[[str], object] = bool) -> list[Path]:
+    """The files named, those under the folders named, and those in the archives named whose names are `wanted`."""
     files = []
     for source in sources:
         if not source.exists():
             raise InputError(f"There is no file or folder {source}.")
         if source.is_file() and source.name.lower().endswith((".zip", *_TAR)):
-            source = _unpack(source, space.new_path() / source.name)
+            source = _unpack(source, space.new_path() / source.name, wanted)
         if source.is_dir():
             paths = (path for path in sorted(source.rglob("*")) if path.is_file())
             files += [p for p in paths if not any(part.startswith(".") for part in p.relative_to(source).parts)]

@@ -8,7 +8,8 @@ from recbole_ext.data.converters import amazon, any_table, google_local, kuaisho
 from recbole_ext.data.converters.archives import expand
 from recbole_ext.data.converters.events import filter_events, read_events
 from recbole_ext.data.converters.plan import Plan
-from recbole_ext.data.converters.request import Request
+from recbole_ext.data.converters.request import SENSING_FORMATS, Request
+from recbole_ext.data.converters.sensing.sets import write_set
 from recbole_ext.data.converters.workspace import Workspace, workspace
 from recbole_ext.data.converters.writing import write_events, write_features
 from recbole_ext.data.folder import FORMAT, RECORD, check_name, own_files
@@ -26,7 +27,18 @@ _PLANS: dict[str, Callable[[list[Path], Request, Workspace], Plan]] = {
 }
 
 
-def _fill(folder: Path, request: Request, space: Workspace) -> dict[str, Any]:
+def _check_counts(counts: dict[str, int], request: Request) -> None:
+    if wrong := [f"{counts[k]:,} {k}, not {v:,}" for k, v in request.expected_counts.items() if counts[k] != v]:
+        raise InputError(f"The download of {request.name} differs from the published set: it has {'; '.join(wrong)}.")
+
+
+def _fill_with_samples(folder: Path, request: Request, space: Workspace) -> dict[str, Any]:
+    record = write_set(folder, request, space)
+    _check_counts(record["counts"], request)
+    return record
+
+
+def _fill_with_events(folder: Path, request: Request, space: Workspace) -> dict[str, Any]:
     plan = _PLANS[request.format](expand(request.sources, space), request, space)
     ledger = read_events(plan, request, space)
     filter_events(request, space, ledger)
@@ -40,8 +52,7 @@ def _fill(folder: Path, request: Request, space: Workspace) -> dict[str, Any]:
         reasons = "; ".join(f"{count:,} dropped: {reason}" for reason, count in dropped.items())
         raise InputError(f"No interactions are left ({reasons})." if reasons else "The sources have no data rows.")
     counts = {"users": users, "items": items, "interactions": kept}
-    if wrong := [f"{counts[k]:,} {k}, not {v:,}" for k, v in request.expected_counts.items() if counts[k] != v]:
-        raise InputError(f"The download of {request.name} differs from the published set: it has {'; '.join(wrong)}.")
+    _check_counts(counts, request)
     if unclicked:
         space.progress.warn(
             f"{unclicked:,} rows have label 0, and next-item models treat every row as an interaction. "
@@ -55,9 +66,6 @@ def _fill(folder: Path, request: Request, space: Workspace) -> dict[str, Any]:
         for side, features in plan.features.items()
     }
     return {
-        "format": FORMAT,
-        "name": request.name,
-        "source_format": request.format,
         "sources": [source.file.path.name for source in plan.events],
         "columns": ledger.roles,
         "rows": ledger.rows,
@@ -82,7 +90,7 @@ def _publish(finished: Path, folder: Path, progress: Progress) -> None:
         old.unlink()
         if not (finished / old.name.removesuffix(".gz")).exists():
             progress.warn(f"Removed {old}, which belonged to the data set that was replaced.")
-    for new in sorted(finished.iterdir(), key=lambda path: (path.suffix == ".inter", ".train." in path.name)):
+    for new in sorted(finished.iterdir(), key=lambda path: (path.suffix in (".inter", ".npz"), ".train." in path.name)):
         new.replace(folder / new.name)
 
 
@@ -95,7 +103,9 @@ def convert(request: Request, progress: Progress = SILENT) -> dict[str, Any]:
         finished = staging / "finished"
         finished.mkdir()
         with workspace(staging / "scratch", progress) as space:
-            record = _fill(finished, request, space)
+            fill = _fill_with_samples if request.format in SENSING_FORMATS else _fill_with_events
+            record = {"format": FORMAT, "name": request.name, "source_format": request.format}
+            record |= fill(finished, request, space)
         write_json(finished / RECORD, record)
         _refuse_to_overwrite(folder, request)
         _publish(finished, folder, progress)

@@ -42,12 +42,14 @@ def named(columns: Sequence[str], name: str) -> list[int]:
     return exact or [i for i, column in enumerate(columns) if column and simplified(column) == simplified(name)]
 
 
-def matches(columns: Sequence[str], role: str, given: str | None = None) -> list[int]:
+def matches(
+    columns: Sequence[str], role: str, given: str | None = None, usual: dict[str, list[str]] = USUAL
+) -> list[int]:
     """The columns that have the given name or, without one, the role's most usual name."""
     if given:
         return named(columns, given)
     simple = [simplified(column) for column in columns]
-    found = ([i for i, name in enumerate(simple) if name in group.split()] for group in USUAL[role])
+    found = ([i for i, name in enumerate(simple) if name in group.split()] for group in usual[role])
     return next(filter(None, found), [])
 
 
@@ -56,9 +58,17 @@ def roles_found(roles: Sequence[str], given: dict[str, str], row: Sequence[str])
     return sum(bool(matches(row, role, given.get(role))) for role in roles)
 
 
-def pick(path: Path, columns: Sequence[str], role: str, given: str | None, *, required: bool) -> int | None:
+def pick(
+    path: Path,
+    columns: Sequence[str],
+    role: str,
+    given: str | None,
+    *,
+    required: bool,
+    usual: dict[str, list[str]] = USUAL,
+) -> int | None:
     """The index of the role's column."""
-    found = matches(columns, role, given)
+    found = matches(columns, role, given, usual)
     if len(found) > 1:
         names = " and ".join(quoted(columns[index]) for index in found)
         raise InputError(f"{path}: both {names} could be the {role} column. Choose with --{role}.")

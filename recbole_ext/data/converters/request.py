@@ -4,7 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROLES = ("user", "item", "time", "rating", "label", "domain")
-FORMATS = ("table", "amazon", "movielens", "kuairand", "kuaisar", "google-local")
+EVENT_FORMATS = ("table", "amazon", "movielens", "kuairand", "kuaisar", "google-local")
+SENSING_FORMATS = ("sensors", "hhar", "realworld", "combined", "hapt", "dsads", "images", "cifar10", "cifar100")
+FORMATS = EVENT_FORMATS + SENSING_FORMATS
+WINDOW, OVERLAP, IMAGE_SIZE = 128, 0.5, 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,11 @@ class Request:
     min_rating: float | None = None
     duplicates: str = "keep"
     k_core: int = 0
+    channels: tuple[str, ...] = ()
+    rate: float | None = None
+    window: int | None = None
+    overlap: float | None = None
+    size: int | None = None
     skip_bad_rows: bool = False
     force: bool = False
     expected_counts: dict[str, int] = field(default_factory=dict)  # Published counts, after a download.

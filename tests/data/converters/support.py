@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import numpy as np
+
 from recbole_ext.data.loading import load_dataset
 from tests.support import recx, recx_json, settings_for
 
@@ -29,3 +31,8 @@ def written(suffix="inter"):
 
 def loaded():
     return load_dataset(settings_for())
+
+
+def arrays(name="toy"):
+    with np.load(f"dataset_atomic/{name}/{name}.npz", allow_pickle=False) as file:
+        return dict(file)
