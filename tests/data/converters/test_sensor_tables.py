@@ -14,6 +14,7 @@ from recbole_ext.errors import InputError
 from recbole_ext.progress import SILENT
 from tests.data.converters.sensing_files import EPOCH, signal
 from tests.data.converters.support import arrays, convert, refusal, saved
+from tests.support import recx
 
 SECONDS = np.arange(64) / 50
 HEADER = "time,acc_x,acc_y,acc_z,label"
@@ -66,6 +67,16 @@ def test_subjects_who_share_a_clock_are_apart():
     got = converted(text, "--overlap", 0)
     assert got["subjects"][got["subject"] - 1].tolist() == ["s10"] * 4 + ["s'2"] * 4
     assert "repeat a time" in refusal("sensors", saved("s.csv", reordered(table(), np.repeat(np.arange(64), 2))))
+
+
+def test_two_spellings_of_an_accent_are_one_subject():
+    text = table(HEADER + ",user", tail=lambda t: "walk,Zo\xeb" if t < 0.5 else "walk,Zoe\u0308")
+    assert converted(text)["subjects"].tolist() == ["Zo\xeb"]
+
+
+def test_labels_that_look_alike_are_pointed_out():
+    source = saved("s.csv", table().replace("walk", "Walk", 1))
+    assert "'Walk' and 'walk'" in recx("convert", "sensors", source, "--name", "toy", "--window", 16).stderr
 
 
 def test_other_columns_of_numbers_are_channels_and_keep_their_precision():

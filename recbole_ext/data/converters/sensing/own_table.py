@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -117,6 +118,14 @@ def _open(path: Path, channels: Sequence[str], request: Request, account: Accoun
     return opened
 
 
+def _warn_of_lookalikes(texts: set[str], space: Workspace) -> None:
+    seen: dict[str, str] = {}
+    for text in sorted(texts):
+        other = seen.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)
+        if other != text:
+            space.progress.warn(f"The labels {quoted(other)} and {quoted(text)} look alike, but are two classes.")
+
+
 def read(request: Request, account: Account, space: Workspace) -> Recordings:
     if request.columns.get("label") == "":
         raise InputError("A data set needs labels, so --label cannot be empty.")
@@ -133,10 +142,13 @@ def read(request: Request, account: Account, space: Workspace) -> Recordings:
     framing = Framing.asked(request, rate)
 
     def recordings() -> Iterator[Recording]:
+        labels = set()
         for table in itertools.chain([first], (_open(path, channels, request, account, space) for path in paths[1:])):
             for key, piece, _ in table.pieces(framing):
                 times = piece.times if piece.times[0] > _CALENDAR else None
                 yield Recording(piece.x, piece.starts, table.readings.labels[piece.label], key, times)
+            labels.update(table.readings.labels)
             table.readings.close()
+        _warn_of_lookalikes(labels, space)
 
     return Recordings(recordings(), channels, rate)

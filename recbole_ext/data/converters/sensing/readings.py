@@ -86,11 +86,12 @@ class Readings:
             tests[f"{quoted(name)} is not a number"] = f"NOT coalesce(abs({cell}_value) < 3e38, false)", cell
         problem = " ".join(f"WHEN {test} THEN {literal(reason)}" for reason, (test, _) in tests.items())
         values = [f"{cell}_value" for cell in self._cells]
+        names = [f"nfc_normalize({group}) AS {group}" for group in groups]
         casts = (f"TRY_CAST({cell} AS DOUBLE) AS {cell}_value" for cell in self._cells)
         self._space.rows(
             f"""CREATE TABLE {self._name} AS
                 SELECT row, time, ns, if(lower(label) IN {_UNLABELLED}, NULL, nfc_normalize(label)) AS label,
-                    {", ".join([*groups, *values])}, CASE {problem} END AS problem
+                    {", ".join([*names, *values])}, CASE {problem} END AS problem
                 FROM (SELECT *, {times.nanoseconds} AS ns, {", ".join(casts)} FROM {times.relation})"""
         )
         first_bad = f"SELECT row, problem FROM {self._name} WHERE problem <> '{_EMPTY}' ORDER BY row LIMIT 1"
