@@ -40,12 +40,28 @@ def show(
 ) -> None:
     """Counts, history lengths, tied times, domains and text, after the settings' filters and split."""
     from recbole_ext.config.settings import resolve, user_layers
+    from recbole_ext.data.locate import has_events, locate
+    from recbole_ext.data.sample_loading import describe_samples
     from recbole_ext.data.statistics import describe
 
-    progress = TerminalProgress()
-    settings = resolve([*user_layers(files, assignments), options.given(**flags)], progress, needs_model=False)
-    report = describe(settings, user, spectrum, progress)
-    print_json(report) if as_json else _print(report)
+    progress, layers = TerminalProgress(), [*user_layers(files, assignments), options.given(**flags)]
+    if has_events(locate(resolve(layers, needs_model=False), progress)):
+        report, show = describe(resolve(layers, progress, needs_model=False), user, spectrum, progress), _print
+    elif user is not None or spectrum:
+        raise click.UsageError("--user and --spectrum go with interaction logs, not with windows or images.")
+    else:
+        report, show = describe_samples(resolve([*layers, {"model": "FedAli"}], progress), progress), _print_samples
+    print_json(report) if as_json else show(report)
+
+
+def _print_samples(report: dict[str, Any]) -> None:
+    facts = {name.replace("_", " "): count for name, count in report["counts"].items()}
+    facts |= {"shape": " x ".join(map(str, report["shape"])), "clients by": report["partition"]}
+    print_table([report["dataset"], report["path"]], facts.items())
+    print_line()
+    print_table(["Class", "samples"], report["classes"].items())
+    print_line()
+    print_table(["Client", "train", "valid", "test"], [(name, *n.values()) for name, n in report["clients"].items()])
 
 
 def _print(report: dict[str, Any]) -> None:

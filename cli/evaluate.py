@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from . import options
-from .scores import print_clicks, print_scores
+from .scores import print_classes, print_clicks, print_scores
 from .terminal import TerminalProgress, print_json
 
 
@@ -38,5 +38,7 @@ def evaluate(
         print_json(report)
     elif report["protocol"]["mode"] == "labeled":
         print_clicks(report, part)
+    elif report["protocol"]["mode"] == "macro-F1":
+        print_classes(report, part)
     else:
         print_scores([report], part)

@@ -11,9 +11,10 @@ from .terminal import TerminalProgress
 
 @click.command()
 @options.run_folder
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("file", type=click.Path(exists=True, path_type=Path))
 @click.option("--user", metavar="COLUMN", help="Columns with usual names are found without these flags.")
 @click.option("--item", metavar="COLUMN")
+@click.option("--client", metavar="NAME", help="In a sensing run: this client's model, not the global one.")
 @options.encoding
 @options.row_format
 @options.device
@@ -23,21 +24,35 @@ def predict(
     file: Path,
     user: str | None,
     item: str | None,
+    client: str | None,
     encoding: str | None,
     form: str,
     device: str | None,
     as_json: bool,
 ) -> None:
-    """Give a federated run's click probability for each user and item in a table."""
+    """Give a federated run's answers: click probabilities, or labels of windows or images.
+
+    FILE is a table of users and items; or a sensor table, an image, a folder of images, or an .npz or .npy file.
+    """
     from recbole_ext.data.converters.pairs import read_pairs
     from recbole_ext.serving.clicks import ClickPredictor
     from recbole_ext.serving.loading import load
+    from recbole_ext.serving.recommender import Recommender
 
-    progress = TerminalProgress()
+    progress, form = TerminalProgress(), "json" if as_json else form
     predictor = load(run, device=device or "auto", progress=progress)
-    if not isinstance(predictor, ClickPredictor):
+    if isinstance(predictor, Recommender):
         raise InputError(f"{run} ranks items, and gives no click probabilities. Use `recx recommend`.")
+    if not isinstance(predictor, ClickPredictor):
+        if user or item:
+            raise click.UsageError("--user and --item go with a click run. For a client's model, use --client.")
+        answers = predictor.predict_file(file, client, encoding or "utf-8")
+        labelled = ((name, answer.label, round(answer.probability, 4)) for name, answer in answers)
+        print_rows(("sample", "label", "probability"), labelled, form)
+        return
+    if client or file.is_dir():
+        raise click.UsageError("A click run takes one table of users and items, and no --client.")
     pairs = read_pairs(file, options.given(user=user, item=item), encoding or "utf-8", progress)
     probabilities = predictor.predict([pair[0] for pair in pairs], [pair[1] for pair in pairs])
     rows = ((*pair, round(probability, 6)) for pair, probability in zip(pairs, probabilities, strict=True))
-    print_rows(("user", "item", "probability"), rows, "json" if as_json else form)
+    print_rows(("user", "item", "probability"), rows, form)

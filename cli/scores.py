@@ -50,3 +50,19 @@ def print_clicks(report: dict[str, Any], part: str = "test") -> None:
             ["  95% interval of model minus click rate", *(span(f"{name}_minus_click_rate") for name in names)],
         ],
     )
+
+
+def print_classes(report: dict[str, Any], part: str = "test") -> None:
+    names = [name for name in report[part] if name != "mean"]
+    titles = {
+        part: "The round kept",
+        f"{part}_deviation": "  deviation over clients",
+        f"{part}_cosine": "  with cosine matching, as in `recx predict`",
+        f"{part}_last_round": "The last round",
+    }
+    protocol = ((key, value) for key, value in report["protocol"].items() if key != "mode")
+    print_line("; ".join(f"{key}: {', '.join(v) if isinstance(v, list) else v}" for key, v in protocol) + "\n")
+    print_table(
+        [f"{part.title()} (macro-F1 x 100)", *names],
+        [[title, *(f"{report[key][name]:.2f}" for name in names)] for key, title in titles.items() if key in report],
+    )

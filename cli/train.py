@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from . import options
-from .scores import describe, print_clicks, print_scores
+from .scores import describe, print_classes, print_clicks, print_scores
 from .terminal import TerminalProgress, print_json, print_line
 
 
@@ -65,9 +65,13 @@ def train(
         print_json(result)
         return
     print_line(f"{result['model']} on {result['dataset']}, seed {result['seed']}: {run.folder}")
+    if "rounds" in settings:
+        print_line(f"Round {result['best_step']} of {len(result['history'])} is kept.")
+    if "classes" in result:
+        print_classes(result)
+        return
     if privacy := result.get("privacy"):
         budget = f"epsilon {privacy['epsilon']} at delta {privacy['delta']}, " if privacy["epsilon"] is not None else ""
-        print_line(f"Round {result['best_step']} of {len(result['history'])} is kept.")
         print_line(f"Privacy guarantee: {budget}{privacy['guarantee']}\n")
         print_clicks(result)
         return

@@ -29,3 +29,8 @@ private_learning_rate: 0.0003   # Of a fresh Adam step on private weights, which
 server_adam: true               # Clients send gradients, and the server runs Adam. false: the paper's fresh Adam on clients.
 gate_learning_rate: 0.5         # Of plain SGD for the gates. ~ gives them Adam too, and the groups oscillate.
 central_learning_rate: 0.003    # For federation: central.
+
+laplace_noise: 0.0              # The MRFF paper's noise on uploads, by its scale. This is no privacy guarantee.
+clip_update: ~                  # Each client cuts its upload to this L2 norm.
+noise_multiplier: 0.0           # With clip_update: the server adds Gaussian noise of this times that norm to its sums.
+privacy_delta: 1e-5

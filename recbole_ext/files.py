@@ -19,19 +19,24 @@ def cache_folder() -> Path:
     return Path(os.environ.get("RECX_HOME") or platformdirs.user_cache_path("recx"))
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
-    """Replace `path`. After a crash or a full disk it still has its old content."""
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then replaces `path`. After a crash or a full disk `path` still has its old content."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
+        yield partial
+        with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise RecxError(f"Could not write {path}: {error.strerror}. Earlier files are unchanged.") from error
+        raise RecxError(f"Could not write {path}: {error.strerror or error}. Earlier files are unchanged.") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:

@@ -18,11 +18,17 @@ class Entry:
     summary: str
     origin: Literal["recx", "recbole", "user"]
     federated: bool = False
+    sensing: bool = False
+
+    @property
+    def task(self) -> str:
+        return "sensing" if self.sensing else "click" if self.federated else "next_item"
 
     @property
     def job(self) -> str:
         """The module whose `complete` trains this model."""
-        return f"recbole_ext.{'federated' if self.federated else 'training'}.job"
+        package = {"next_item": "training", "click": "federated", "sensing": "federated.sensing"}[self.task]
+        return f"recbole_ext.{package}.job"
 
     def load(self) -> Any:
         module, _, name = self.target.partition(":")
@@ -67,6 +73,20 @@ FEDERATED_MODELS = tuple(
         **{f"Fed{name}": f"Federated clicks by one shared {name}" for name in ("SASRec", "HSTU", "LLaMA")},
     }.items()
 )
+SENSING_MODELS = tuple(
+    Entry(name, f"recbole_ext.federated.sensing.{name.lower()}:{name}", summary, "recx", federated=True, sensing=True)
+    for name, summary in {
+        "FedAli": "Federated activities or images, aligned with prototypes (arXiv 2411.10595)",
+        "FedAvg": "Federated activities or images, by averaged weights",
+        "FedProx": "FedAvg with a pull towards the server's weights",
+        "FedPer": "FedAvg with a private head",
+        "MOON": "FedAvg with a contrast between the server's features and the client's last ones",
+        "FedProto": "Private weights, and shared mean features of the classes",
+        "FedPAC": "A shared encoder, shared mean features, and a mix of heads for each client",
+        "LocalOnly": "FedAvg's control: each client learns alone",
+        "Centralised": "FedAvg's control: one model on all the samples",
+    }.items()
+)
 RECBOLE_MODELS = tuple(
     Entry(name, f"recbole.model.sequential_recommender.{name.lower()}:{name}", "RecBole's own, on prefixes", "recbole")
     for name in (
@@ -74,7 +94,8 @@ RECBOLE_MODELS = tuple(
         *("NARM", "NextItNet", "NPE", "RepeatNet", "SHAN", "SINE", "SRGNN", "STAMP", "TransRec"),
     )
 )
-ALL_MODELS = MODELS + FEDERATED_MODELS + RECBOLE_MODELS
+ALL_MODELS = MODELS + FEDERATED_MODELS + SENSING_MODELS + RECBOLE_MODELS
+_SPELLINGS = {"local": "localonly", "central": "centralised", "centralized": "centralised"}
 _NEED_FEATURES = ("dien", "din", "fdsa", "gru4recf", "gru4reckg", "ksr", "s3rec", "sasrecf")
 
 
@@ -84,7 +105,7 @@ def find(name: str) -> Entry:
         return Entry(name, name, "", "user")
     plain = name.lower().replace("-", "")
     for entry in ALL_MODELS:
-        if entry.name.lower() == plain:
+        if entry.name.lower() == _SPELLINGS.get(plain, plain):
             return entry
     if plain in _NEED_FEATURES:
         raise InputError(f"RecBole's {name} needs features or a knowledge graph, and recx gives its models ids only.")

@@ -24,8 +24,8 @@ def dataset_properties() -> dict[str, Path]:
     return {path.stem: path for path in sorted((_folder() / "dataset").glob("*.yaml"))}
 
 
-def preset(name: str) -> dict[str, Any]:
-    path = _folder() / "preset" / f"{name.lower()}.yaml"
+def preset(name: str, task: str = "click") -> dict[str, Any]:
+    path = _folder() / "preset" / (f"{name.lower()}.yaml" if task == "click" else f"{name.lower()}.{task}.yaml")
     return yaml_io.read_mapping(path) if name.isalpha() and path.exists() else {}
 
 
@@ -55,7 +55,7 @@ def model_defaults(name: str, backbone: object = None) -> dict[str, Any]:
     """A model with a backbone has its defaults too. A user's class has its bases', and its attribute `defaults`."""
     entry = registry.find(name)
     if entry.federated:
-        shared = (yaml_io.read_mapping(_folder() / f"{kind}.yaml") for kind in ("federated", "click"))
+        shared = (yaml_io.read_mapping(_folder() / f"{kind}.yaml") for kind in ("federated", entry.task))
         return {key: value for layer in (*shared, _of_recx(entry.name)) for key, value in layer.items()}
     if entry.origin == "recx":
         own = _of_recx(entry.name)

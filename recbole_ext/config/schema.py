@@ -249,6 +249,47 @@ FEDERATED: dict[str, Any] = {
     "gate_learning_rate": POSITIVE | None,
     "central_learning_rate": POSITIVE,
 }
+# Sensing models take these too, or in place of the types above.
+SENSING: dict[str, Any] = {
+    "valid_metric": choice("mean", "personalization", "generalization", "global"),
+    "partition": choice("auto", "dirichlet"),
+    "n_clients": integer(1, 100_000),
+    "dirichlet_alpha": number(ge=1e-3),
+    "min_client_samples": COUNT,
+    "partition_seed": SEED,
+    "test_share": number(gt=0, lt=1),
+    "valid_share": PROBABILITY,
+    **dict.fromkeys(("holdout_subjects", "holdout_positions", "holdout_devices"), several(TEXT) | None),
+    "head_size": COUNT,
+    "patch_size": integer(1, 4096) | None,
+    "image_patches": COUNT,
+    "drop_path": PROBABILITY,
+    "local_epochs": COUNT,
+    "pretrain_epochs": integer(0),
+    "pretrain_dataset": TEXT | None,
+    "pretrain_learning_rate": POSITIVE,
+    "prototypes": integer(1, 65_536),
+    "alp_beta": SHARE,
+    "prototype_decay": SHARE,
+    "matching": choice("sinkhorn", "cosine"),
+    "sinkhorn_epsilon": number(ge=0.03),  # Below that, exp(-cost / epsilon) leaves float32's range.
+    "sinkhorn_iterations": integer(1, 1000),
+    "fused_sinkhorn": bool,
+    "bank_update": choice("soft", "hard"),
+    "use_glu": bool,
+    "inference_bank": choice("local", "global"),
+    "keep_local_bank": bool,
+    "bank_merge": choice("kmeans", "average"),
+    "proximal_weight": NON_NEGATIVE,
+    "contrast_weight": NON_NEGATIVE,
+    "temperature": POSITIVE,
+    "prototype_weight": NON_NEGATIVE,
+}
+ALL_KEYS = frozenset({*GENERAL, *MODEL, *FEDERATED, *SENSING})
+GENERAL_FOR_SENSING = frozenset(
+    {"seed", "device", "use_gpu", "reproducibility", "show_progress", "checkpoint_dir", "data_path", "offline"}
+    | {"eval_seed"}
+)
 TEXT_KEYS = ("text_fields", "text_encoder", "text_vectors", "text_components", "shuffle_text")
 # General settings that a federated model does not have.
 NOT_FEDERATED = frozenset(
@@ -261,5 +302,6 @@ EVALUATION_KEYS = frozenset(
     {"eval_args.mode", "mask_seen", "sampler", "eval_seed", "metrics", "topk", "tail_ratio"}
     | {"metric_decimal_place", "eval_batch_size", "device", "embedding_noise", "candidates", "block_cross_domain"}
 )
+SENSING_EVALUATION_KEYS = frozenset({"matching", "inference_bank", "eval_seed", "metric_decimal_place", "device"})
 # These change no epoch that is already trained.
 RESUME_KEYS = frozenset({"epochs", "rounds", "stopping_step", "refit", "device", "show_progress", "offline"})

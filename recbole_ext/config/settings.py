@@ -31,8 +31,10 @@ def user_layers(files: Iterable[str | Path] = (), assignments: Iterable[str] = (
 
 
 def _general(model: str | None) -> Settings:
-    absent = schema.NOT_FEDERATED if model and registry.find(model).federated else ()
-    return {key: value for key, value in overall().items() if key not in absent}
+    task = registry.find(model).task if model else None
+    if task == "sensing":
+        return {key: value for key, value in overall().items() if key in schema.GENERAL_FOR_SENSING}
+    return {key: value for key, value in overall().items() if task != "click" or key not in schema.NOT_FEDERATED}
 
 
 def resolve(layers: Sequence[Layer], progress: Progress = SILENT, *, needs_model: bool = True) -> Settings:
@@ -49,8 +51,8 @@ def resolve(layers: Sequence[Layer], progress: Progress = SILENT, *, needs_model
         _merge(settings, _normalised(model_defaults(model, named.get("backbone"))))
     if path := dataset_properties().get(dataset):
         _apply(settings, {k: v for k, v in yaml_io.read_mapping(path).items() if k != CATALOGUE_KEY}, SILENT)
-    if "preset" in settings and named.get("preset"):
-        _merge(settings, preset(str(named["preset"])))
+    if model and "preset" in settings and named.get("preset"):
+        _apply(settings, preset(str(named["preset"]), registry.find(model).task), SILENT)
     extra = undeclared_keys(model) if model else ()
     problems = [problem for layer in layers for problem in _apply(settings, layer, progress, extra)]
     settings["model"] = model
@@ -105,7 +107,7 @@ def _apply(settings: Settings, layer: Layer, progress: Progress, extra: Collecti
             known[key] = value
         elif name in recbole_keys.OBSOLETE:
             problems.append(f"{given} is obsolete in RecBole. Write, for example, {recbole_keys.OBSOLETE[name]}")
-        elif name in map(str.lower, [*schema.MODEL, *schema.GENERAL, *schema.FEDERATED, *recbole_keys.all_keys()]):
+        elif name in map(str.lower, [*schema.ALL_KEYS, *recbole_keys.all_keys()]):
             unused.append(f"{given} ({recbole_keys.REASONS[name]})" if name in recbole_keys.REASONS else given)
         else:
             hint = suggestion(name, spelling.values()) or suggestion(name, recbole_keys.all_keys())

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from recbole_ext import registry
 from recbole_ext.config import schema
 from recbole_ext.errors import InputError, quoted, suggestion
 
@@ -74,10 +75,14 @@ def refuse(problems: list[str]) -> None:
 
 def validate(settings: dict[str, Any], problems: list[str]) -> dict[str, Any]:
     """The settings in their proper types. Raises if they, or the caller, found any problem."""
-    federated = "federation" in settings
+    task = registry.find(str(settings["model"])).task if "model" in settings else "next_item"
+    federated = task != "next_item"
     kinds = schema.GENERAL | schema.MODEL | (schema.FEDERATED if federated else {})
+    kinds |= schema.SENSING if task == "sensing" else {}
     checked = {key: _check(key, value, kinds.get(key, Any), problems) for key, value in settings.items()}
-    refuse(problems or _conflicts(checked) + (_federated_conflicts(checked) if federated else []))
+    refuse(problems)
+    if task != "sensing":
+        refuse(_conflicts(checked) + (_federated_conflicts(checked) if federated else []))
     if federated:
         return checked
 

@@ -21,6 +21,14 @@ class Part(IntEnum):
     TEST = 2
 
 
+def stored_fields(data: Any) -> tuple[dict[str, np.ndarray], dict[str, object]]:
+    """A dataclass's arrays, and its other fields."""
+    values = {name: value for name in data.__dataclass_fields__ if (value := getattr(data, name)) is not None}
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    arrays = {name: np.ascontiguousarray(value) for name, value in values.items() if isinstance(value, np.ndarray)}
+    return arrays, {name: value for name, value in values.items() if name not in arrays}
+
+
 @dataclass(frozen=True, eq=False)
 class Dataset:
     """S sequences of events, end to end. An event is named by its index, and id 0 is padding.
@@ -110,11 +118,7 @@ class Dataset:
         return replace(self, parts=np.minimum(self.parts, Part.TRAIN).astype(np.int8))
 
     def stored(self) -> tuple[dict[str, np.ndarray], dict[str, object]]:
-        """The arrays, and the other fields."""
-        values = {name: value for name in self.__dataclass_fields__ if (value := getattr(self, name)) is not None}
-        # safetensors writes an array's memory as it lies, whatever its strides.
-        arrays = {name: np.ascontiguousarray(value) for name, value in values.items() if isinstance(value, np.ndarray)}
-        return arrays, {name: value for name, value in values.items() if name not in arrays}
+        return stored_fields(self)
 
     def fingerprint(self) -> str:
         """Changes with the ids, the order, the split, the domains or the clicks; not with how the files were saved."""
@@ -137,3 +141,17 @@ class Dataset:
             "users_without_valid_case": users - len(np.unique(self.owners[self.sequence_of(valid)])),
             "users_without_test_case": users - len(np.unique(self.owners[self.sequence_of(test)])),
         }
+
+    def notes(self) -> list[str]:
+        """The counts, in words."""
+        counts = self.counts()
+        texts = [
+            "{users:,} users, {items:,} items, {interactions:,} interactions: {train_targets:,} training targets, "
+            "{valid_cases:,} validation cases, {test_cases:,} test cases."
+        ]
+        if counts["users_without_valid_case"] or counts["users_without_test_case"]:
+            texts.append(
+                "{users_without_valid_case:,} users have no validation case, and {users_without_test_case:,} "
+                "no test case."
+            )
+        return [text.format(**counts) for text in texts]

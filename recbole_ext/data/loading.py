@@ -15,7 +15,7 @@ from recbole_ext.data.domains import single_domain, with_domains
 from recbole_ext.data.events import Events, read_events
 from recbole_ext.data.filters import FILTER_KEYS, apply_filters
 from recbole_ext.data.folder import PARTS, find_file
-from recbole_ext.data.locate import locate
+from recbole_ext.data.locate import has_events, locate
 from recbole_ext.data.presplit import history_column, read_histories
 from recbole_ext.data.splits import split
 from recbole_ext.data.text_vectors import with_text
@@ -38,6 +38,8 @@ def item_column(file: AtomicFile | None, column: str, tokens: list[str], setting
 
 def _split_files(folder: Path, settings: Settings) -> dict[Part, AtomicFile]:
     """The user's own split, if the settings name one or the folder has nothing else."""
+    if not has_events(folder):
+        raise InputError(f"{settings['dataset']} holds windows or images, not interactions. Try --model FedAli.")
     names = settings["benchmark_filename"]
     if not names and not find_file(folder, "inter"):
         if not find_file(folder, "train.inter"):

@@ -1,5 +1,7 @@
 """From a data set's name to its folder."""
 
+import os
+from importlib.util import find_spec
 from pathlib import Path
 
 from recbole_ext.config.recbole_keys import recbole_folder
@@ -11,11 +13,30 @@ from recbole_ext.progress import Progress
 
 
 def built_in() -> dict[str, Path]:
-    return {"ml-100k": recbole_folder() / "dataset_example" / "ml-100k"}
+    sklearn = find_spec("sklearn")  # Importing it takes a second.
+    assert sklearn and sklearn.origin
+    return {
+        "ml-100k": recbole_folder() / "dataset_example" / "ml-100k",
+        "digits": Path(sklearn.origin).parent / "datasets" / "data",
+    }
+
+
+def samples_file(folder: Path) -> Path:
+    return folder / f"{folder.name}.npz"
+
+
+def has_samples(folder: Path) -> bool:
+    """Does the data set hold windows or images?"""
+    return samples_file(folder).exists() or folder == built_in()["digits"]
+
+
+def has_events(folder: Path) -> bool:
+    return any(folder.glob("*.inter*"))
 
 
 def _on_disk(root: Path) -> dict[str, Path]:
-    return {path.parent.name: path.parent for path in sorted(root.glob("[!.]*/*.inter*"))}
+    folders = (path for path in sorted(root.glob("[!.]*")) if os.access(path, os.X_OK) and path.is_dir())
+    return {folder.name: folder for folder in folders if has_events(folder) or has_samples(folder)}
 
 
 def available(root: Path) -> dict[str, Path]:
@@ -33,6 +54,8 @@ def locate(settings: Settings, progress: Progress) -> Path:
     if name in entries:
         return catalogue.fetch(entries[name], root, settings["offline"], progress)
     if (root / name).is_dir():
-        raise InputError(f"{root / name} has no {name}.inter. `recx convert` makes one from a raw file.")
+        raise InputError(
+            f"{root / name} has no {name}.inter and no {name}.npz. `recx convert` makes one from a raw file."
+        )
     hint = suggestion(name, [*available(root), *entries])
     raise InputError(f"There is no data set {name} in {root}.{hint} See `recx data list` and --data-path.")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
+BY_CLIENT = "for each client: "  # In a broadcast, a name that starts like this has a row for each client alone.
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Broadcast:
 @dataclass(frozen=True)
 class Upload:
     clients: Tensor  # (C)
-    updates: Tensors  # Changes to shared weights.
+    updates: Tensors  # Shared weights, or changes to them.
     loss: Tensor  # (C)
     facts: Tensors = field(default_factory=dict)  # What else the strategy reveals, such as groups.
 
@@ -31,12 +32,17 @@ class Upload:
 
 @dataclass(frozen=True)
 class Report:
-    """Scores of held-out cases, one row for each case."""
+    """Scores of held-out cases: a row for each case, or for each client."""
 
     values: Tensors
 
 
 def size_in_bytes(message: Broadcast | Upload | Report) -> int:
+    """Of a broadcast: what one client receives."""
+    if isinstance(message, Broadcast):
+        return sum(
+            (value[0] if name.startswith(BY_CLIENT) else value).nbytes for name, value in message.tensors.items()
+        )
     parts = [getattr(message, part.name) for part in fields(message)]
     values = [value for part in parts for value in (part.values() if isinstance(part, dict) else [part])]
     return sum(value.nbytes for value in values if isinstance(value, Tensor))

@@ -36,7 +36,7 @@ class Federation:
         """A fixed number of clients or, as the privacy accountant assumes, each by its own chance."""
         clients, fraction = self.strategy.trainable, self.settings["client_fraction"]
         draws = np.random.default_rng([self.settings["seed"], round_]).random(len(clients))
-        if self.settings["noise_multiplier"]:
+        if self.settings.get("noise_multiplier"):
             return clients[draws < fraction]
         return clients[np.sort(draws.argsort()[: max(1, round(fraction * len(clients)))])]
 
@@ -50,7 +50,7 @@ class Federation:
         answered, used, bytes_up, loss = 0, 0, 0, 0.0
         with self.progress.task(f"Round {round_} of at most {self.settings['rounds']}", len(asked)) as advance:
             for upload in self.engine.train(broadcast, asked):
-                sound = finite_rows(upload.updates, like=upload.loss)
+                sound = finite_rows(upload.updates, upload.facts, like=upload.loss)
                 answered, used, bytes_up = (
                     answered + len(sound),
                     used + int(sound.sum()),
@@ -81,6 +81,7 @@ class Federation:
             current, state = read_state(last_file)
             with reading(last_file):
                 self.restore(current)
+            del current
         while not state.is_done(settings["rounds"], settings["stopping_step"]):
             entry = self.train_round(round_ := len(state.history) + 1)
             due = validates and round_ % min(settings["eval_step"], settings["rounds"]) == 0
@@ -95,6 +96,7 @@ class Federation:
             write_state(last_file, current, state)
             if improved:
                 save_weights(best_file, current)
+            del current  # It holds every client's state.
             self.progress.note(_summary(entry, improved))
         self.restore(state.best_weights)
         return state
@@ -104,5 +106,5 @@ def _summary(entry: dict[str, Any], improved: bool) -> str:
     parts = [f"{entry['clients']:,} clients", f"{entry['train_seconds']:.1f} s"]
     parts += [f"{entry[key]:,} {key.replace('_', ' ')}" for key in ("dropped_out", "not_finite") if entry[key]]
     parts += [f"loss {entry['loss']:.4f}"] if entry["clients"] else []
-    parts += [f"valid {name} {value:.4f}" for name, value in entry["valid"].items()]
+    parts += [f"valid {name} {round(value, 4)}" for name, value in entry["valid"].items()]
     return f"Round {entry['step']}: {', '.join(parts)}{' (best)' if improved and entry['valid'] else ''}"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recbole_ext.config.settings import amend
+from recbole_ext.config.settings import Settings, amend
 from recbole_ext.data.domains import find_domain
 from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.evaluation.ranking import best_items
@@ -30,15 +30,20 @@ def look_up(tokens: Sequence[str], index: dict[str, int], kind: str, advice: str
     return [index[str(token)] for token in tokens]
 
 
+def open_settings(run: Run, device: str, progress: Progress) -> tuple[Settings, torch.device]:
+    """Of a run that has weights to serve."""
+    if not run.best_file.exists():
+        raise InputError(f"{run.folder} has no {run.best_file.name} yet. Go on with `recx train --resume`.")
+    if not run.result_file.exists():
+        progress.warn(f"{run.folder} is not finished. These are its best weights so far.")
+    settings = amend(run.settings(), [{"device": device}], {"device"}, progress)
+    return settings, choose_device(settings)
+
+
 class OpenedRun:
     def __init__(self, run: Run, device: str, progress: Progress) -> None:
-        if not run.best_file.exists():
-            raise InputError(f"{run.folder} has no {run.best_file.name} yet. Go on with `recx train --resume`.")
-        if not run.result_file.exists():
-            progress.warn(f"{run.folder} is not finished. These are its best weights so far.")
         self._run, self._progress = run, progress
-        self._settings = amend(run.settings(), [{"device": device}], {"device"}, progress)
-        self._device = choose_device(self._settings)
+        self._settings, self._device = open_settings(run, device, progress)
         self._trained = self._served = run.data()  # The served data may gain new items.
 
     @cached_property

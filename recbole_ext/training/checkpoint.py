@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from recbole_ext.evaluation.metrics import smaller_is_better
-from recbole_ext.files import write_atomically
+from recbole_ext.files import replacing
 from recbole_ext.training.run import FORMAT, reading
 
 Weights = dict[str, Tensor]
@@ -41,8 +41,16 @@ def snapshot(model: nn.Module) -> Weights:
     return {name: value.detach().cpu().contiguous().clone() for name, value in model.state_dict().items()}
 
 
-def save_weights(path: Path, weights: Weights) -> None:
-    write_atomically(path, safetensors.torch.save(weights, {"format": str(FORMAT)}))
+def save_weights(path: Path, weights: Weights, **metadata: str) -> None:
+    """Straight from the tensors' memory: many clients' models may not fit in it twice."""
+    with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors makes its files private, whatever the umask.
+        try:
+            safetensors.torch.save_file(weights, partial, {"format": str(FORMAT), **metadata})
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+        partial.chmod(mode)
 
 
 def load_weights(path: Path, model: nn.Module, new_items: int = 0) -> None:
@@ -64,7 +72,7 @@ def write_state(path: Path, current: Weights, state: State) -> None:
         {} if state.best_weights is current else {f"best/{name}": value for name, value in state.best_weights.items()}
     )
     record = json.dumps({"history": state.history, "best_epoch": state.best_epoch})
-    write_atomically(path, safetensors.torch.save(current | best, {"format": str(FORMAT), "state": record}))
+    save_weights(path, current | best, state=record)
 
 
 def read_state(path: Path) -> tuple[Weights, State]:

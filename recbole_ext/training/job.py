@@ -9,6 +9,7 @@ import torch
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.loading import load_dataset
+from recbole_ext.data.samples import Samples
 from recbole_ext.evaluation.evaluate import evaluate
 from recbole_ext.evaluation.protocols import Protocol, table_protocols
 from recbole_ext.files import write_atomically, write_json
@@ -42,23 +43,15 @@ def data_of(run: Run, settings: Settings, progress: Progress) -> Dataset:
 
 
 def begin(
-    run: Run, data: Dataset, settings: Settings, device: torch.device, validates: bool, progress: Progress
+    run: Run, data: Dataset | Samples, settings: Settings, device: torch.device, validates: bool, progress: Progress
 ) -> AbstractContextManager[None]:
     """Store the data, now that nothing has refused it. Returns the context to train in."""
     if not run.manifest_file.exists():
         run.save_data(data, torch.get_num_threads())
     with reading(run.manifest_file):
         threads = max(1, int(run.manifest()["threads"]))
-    counts = data.counts()
-    progress.note(
-        "{users:,} users, {items:,} items, {interactions:,} interactions: {train_targets:,} training targets, "
-        "{valid_cases:,} validation cases, {test_cases:,} test cases.".format(**counts)
-    )
-    if counts["users_without_valid_case"] or counts["users_without_test_case"]:
-        progress.note(
-            "{users_without_valid_case:,} users have no validation case, and {users_without_test_case:,} "
-            "no test case.".format(**counts)
-        )
+    for note in data.notes():
+        progress.note(note)
     if not validates:
         progress.warn("Nothing is validated, so training runs to its end and keeps the last weights.")
     return _repeatable(threads, settings["reproducibility"] and device.type == "cpu")

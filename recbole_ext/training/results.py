@@ -7,6 +7,7 @@ import torch
 from recbole_ext import machine
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.samples import Samples
 from recbole_ext.display import csv_text
 from recbole_ext.evaluation.attention import cross_domain_attention
 from recbole_ext.evaluation.evaluate import Outcome
@@ -32,7 +33,7 @@ def ranks_csv(data: Dataset, outcomes: list[Outcome]) -> str:
 
 
 def common_summary(
-    settings: Settings, data: Dataset, state: State, device: torch.device, scores: dict[str, Any]
+    settings: Settings, data: Dataset | Samples, state: State, device: torch.device, scores: dict[str, Any]
 ) -> dict[str, Any]:
     """What every result has, around the task's own `scores`."""
     return {

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 import safetensors
@@ -19,12 +19,14 @@ from recbole_ext import machine
 from recbole_ext.config import yaml_io
 from recbole_ext.config.settings import Settings, restore
 from recbole_ext.data.dataset import Dataset
+from recbole_ext.data.samples import Samples
 from recbole_ext.errors import InputError
 from recbole_ext.files import write_atomically, write_json
 
 FORMAT = 1
 _LOCK = ".lock"
 _PARTIAL = ".*.partial"
+Data = TypeVar("Data", Dataset, Samples)
 
 
 @contextmanager
@@ -57,6 +59,8 @@ class Run:
         self.best_file = folder / "best.safetensors"
         self.refit_file = folder / "refit.safetensors"
         self.refit_last_file = folder / "refit-last.safetensors"
+        self.pretrained_file = folder / "pretrained.safetensors"
+        self.confusion_file = folder / "confusion.csv"
         self.ranks_file = folder / "ranks.csv"
         self.predictions_file = folder / "predictions.csv"
         self.result_file = folder / "result.json"  # Written last, so it says that the run is finished.
@@ -124,18 +128,18 @@ class Run:
     def result(self) -> dict[str, Any]:
         return _read_json(self.result_file)
 
-    def save_data(self, data: Dataset, threads: int) -> None:
+    def save_data(self, data: Dataset | Samples, threads: int) -> None:
         arrays, texts = data.stored()
         write_json(self.vocabulary_file, texts, indent=None)
         write_atomically(self.events_file, safetensors.numpy.save(arrays))
         manifest = {"format": FORMAT, "data_fingerprint": data.fingerprint(), "threads": threads}
         write_json(self.manifest_file, manifest | {"versions": machine.versions()})
 
-    def data(self) -> Dataset:
+    def data(self, kind: type[Data] = Dataset) -> Data:  # type: ignore[assignment]
         vocabulary = _read_json(self.vocabulary_file)
         with reading(self.events_file):
             arrays: dict[str, Any] = safetensors.numpy.load_file(self.events_file)
-            data = Dataset(**vocabulary, **arrays)
+            data = kind(**vocabulary, **arrays)
             if data.fingerprint() != self.manifest()["data_fingerprint"]:
                 raise ValueError(f"with {self.vocabulary_file.name}, it does not match the run's fingerprint")
         return data

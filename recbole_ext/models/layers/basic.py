@@ -37,9 +37,11 @@ class DropNorm(nn.LayerNorm):
 class FeedForward(nn.Module):
     """Two linear maps with an activation between them."""
 
-    def __init__(self, width: int, inner: int, activation: str = "gelu", inner_dropout: float = 0.0) -> None:
+    def __init__(
+        self, width: int, inner: int, activation: str = "gelu", inner_dropout: float = 0.0, outputs: int | None = None
+    ) -> None:
         super().__init__()
-        self.up, self.down = nn.Linear(width, inner), nn.Linear(inner, width)
+        self.up, self.down = nn.Linear(width, inner), nn.Linear(inner, outputs or width)
         self.activation = ACTIVATIONS[activation]
         self.dropout = Dropout(inner_dropout)
 

@@ -1,0 +1,1 @@
+# It has the settings of sensing.yaml alone.

@@ -1,0 +1,1 @@
+prototype_weight: 1.0

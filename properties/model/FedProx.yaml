@@ -1,0 +1,1 @@
+proximal_weight: 0.2

@@ -1,0 +1,71 @@
+"""Masked-autoencoder pre-training. It reads no labels."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.data.samples import Samples
+from recbole_ext.errors import RecxError
+from recbole_ext.progress import Progress
+from recbole_ext.sensing.blocks import NORM_EPS, Block, initialise
+from recbole_ext.sensing.network import Network
+
+_DECODER_KERNELS = 3, 7, 7, 15
+_DROPOUT = 0.1
+
+
+def _rows(x: Tensor, index: Tensor) -> Tensor:
+    """(B, Z, W) and (B, n) to (B, n, W)."""
+    return x.take_along_dim(index[..., None], dim=1)
+
+
+class MaskedAutoencoder(nn.Module):
+    def __init__(self, network: Network, settings: Settings) -> None:
+        super().__init__()
+        width, patches = settings["hidden_size"], network.patches
+        self.hidden = min(patches.count - 1, max(1, int(settings["mask_ratio"] * patches.count)))
+        blocks = (Block(settings, None if patches.is_image else kernel, 0.0) for kernel in _DECODER_KERNELS)
+        self.decoder = nn.Sequential(nn.Linear(width, width), *blocks, nn.LayerNorm(width, eps=NORM_EPS))
+        self.output = nn.Linear(width, patches.values)
+        self.mask_patch = nn.Parameter(0.05 * torch.randn(patches.values))
+        initialise(self)
+        self.network = network
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The guesses and the true values of some random patches, (B, hidden, P) each."""
+        patches, cut = self.network.patches, self.network.patches.cut(x)
+        order = torch.rand(cut.shape[:2], device=x.device).argsort(1)
+        hidden, shown = order[:, : self.hidden], order[:, self.hidden :].sort(1).values
+        encoded = self.network.norm(self.network.blocks(patches.embed(_rows(cut, shown)) + patches.positions[shown]))
+        masks = patches.embed(self.mask_patch) + patches.positions[hidden]
+        tokens = _rows(
+            torch.cat([encoded + patches.positions[shown], masks], 1), torch.cat([shown, hidden], 1).argsort(1)
+        )
+        return self.output(_rows(self.decoder(tokens), hidden)), _rows(cut, hidden)
+
+
+def pretrain(network: Network, data: Samples, settings: Settings, progress: Progress) -> list[float]:
+    """Trains the encoder and its banks on the training samples of `data`. Returns each epoch's loss."""
+    device, light = network.patches.positions.device, settings | {"dropout_prob": _DROPOUT, "drop_path": _DROPOUT}
+    learner = Network(light, data.shape, network.head.down.out_features)
+    learner.load_state_dict(network.state_dict())
+    model = MaskedAutoencoder(learner, light).to(device).train()
+    optimizer = torch.optim.Adam(model.parameters(), settings["pretrain_learning_rate"], fused=True)
+    rows, losses = torch.from_numpy(data.training_rows()), []
+    for epoch in range(1, settings["pretrain_epochs"] + 1):
+        total = torch.zeros((), device=device)
+        for batch in rows[torch.randperm(len(rows))].split(settings["train_batch_size"]):
+            loss = F.mse_loss(*model(torch.from_numpy(data.normalised(data.x[batch.numpy()])).to(device)))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            total += loss.detach() * len(batch)
+        if not total.isfinite():
+            raise RecxError("The pre-training loss became NaN or infinite. Try a lower pretrain_learning_rate.")
+        for alp in learner.alps:
+            alp.global_bank.copy_(alp.local_bank)
+        losses.append(total.item() / len(rows))
+        progress.note(f"Pre-training epoch {epoch}: loss {losses[-1]:.4f}")
+    network.load_state_dict(learner.state_dict())
+    return losses
