@@ -20,6 +20,11 @@ from .terminal import TerminalProgress, print_json, print_line
 @options.data_path
 @options.offline
 @options.device
+@click.option("--engine", type=click.Choice(["local", "flower"], case_sensitive=False), help="For federated models.")
+@click.option("--address", "flower_address", metavar="HOST:PORT", help="A running SuperLink.  [default: start one]")
+@click.option("--sites", "flower_sites", type=int, metavar="N", help="How many Flower nodes to start or to wait for.")
+@click.option("--root-certificates", "flower_certificates", metavar="FILE", help="The CA of that SuperLink.")
+@click.option("--insecure", "flower_insecure", is_flag=True, default=None, help="Allow plain HTTP off loopback.")
 @click.option("--refit", is_flag=True, default=None, help="Afterwards train again on all events, for serving.")
 @click.option("--resume", metavar="RUN", type=click.Path(path_type=Path), help="Finish an interrupted run.")
 @click.option("--dry-run", is_flag=True, help="Print the resolved settings and stop.")

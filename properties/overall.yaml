@@ -62,6 +62,7 @@ weight_decay: 0.0
 clip_grad_norm: {max_norm: ~, norm_type: 2}
 eval_step: 1                    # Validate every this many epochs. 0: never, and keep the last weights.
 stopping_step: 10               # Stop after this many validations without a gain. 0: never.
+precision: float32              # Or bf16: autocast in training, with the scan and the loss's sums in float32.
 refit: false                    # Afterwards train again on all events, for serving.
 
 # Evaluation

@@ -129,6 +129,7 @@ GENERAL: dict[str, Any] = {
     "clip_grad_norm": {"max_norm": POSITIVE | None, "norm_type": Annotated[float, AfterValidator(abs)]},
     "eval_step": integer(0),
     "stopping_step": integer(0),
+    "precision": choice("float32", "bf16"),
     "refit": bool,
     # Evaluation
     "eval_args": {
@@ -295,7 +296,7 @@ TEXT_KEYS = ("text_fields", "text_encoder", "text_vectors", "text_components", "
 NOT_FEDERATED = frozenset(
     {"epochs", "train_batch_size", "train_mode", "shuffle", "learner", "weight_decay", "clip_grad_norm", "refit"}
     | {"mask_seen", "candidates", "sampler", "metrics", "topk", "tail_ratio", "eval_batch_size", "single_domain"}
-    | {"holdout_items", "permute_domains", "corrupt_domains", "randomise_times", "time_scale", *TEXT_KEYS}
+    | {"precision", "holdout_items", "permute_domains", "corrupt_domains", "randomise_times", "time_scale", *TEXT_KEYS}
 )
 # These change no weight, so a finished run can be scored again with other values.
 EVALUATION_KEYS = frozenset(

@@ -1,0 +1,1 @@
+"""The engine that runs a federation through Flower's ServerApp and ClientApp."""
