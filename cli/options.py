@@ -32,7 +32,7 @@ data_path = click.option(
     metavar="DIR",
     help="The folder of data sets.  [default: RECX_DATA_PATH, else ./dataset_atomic]",
 )
-device = click.option("--device", type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False))
+device = click.option("--device", type=click.Choice(["auto", "cpu", "cuda", "mps"], case_sensitive=False))
 offline = click.option("--offline", is_flag=True, default=None, help="Never download a data set.")
 trusted_model = click.option(
     "--model", metavar="MODULE:CLASS", help="Allow importing the run's model, if it is not built in."

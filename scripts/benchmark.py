@@ -1,6 +1,6 @@
 """Times recx beside stock RecBole in one run, and prints the table in docs/performance.md.
 
-    python scripts/benchmark.py [--datasets amazon-beauty ml-1m]
+    python scripts/benchmark.py [--datasets amazon-beauty ml-1m] [--device cuda] [--precision bf16]
 
 Each side runs in a process of its own. Use an idle machine. Stock RecBole needs about 12 GB for ML-1M.
 """
@@ -34,11 +34,13 @@ STOCK_EVENTS = 12_000  # Stock RecBole pads every row to the window, so its batc
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:
-    """The fastest of some calls."""
+    """The fastest of some calls, each with the work that it queued on a GPU."""
     times = []
     for _ in range(repeats):
         started = time.perf_counter()
         work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
     return min(times)
 
@@ -48,17 +50,18 @@ def alone(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def ours(dataset: str) -> dict[str, float]:
+def ours(dataset: str, device: str, precision: str) -> dict[str, float]:
     """A whole STARRec run of one epoch with the defaults, and then pop100 on the run folder."""
+    settings = {"epochs": 1, "device": device, "precision": precision}
     with tempfile.TemporaryDirectory() as folder:
-        recbole_ext.train("STARRec", "ml-100k", f"{folder}/compile", {"epochs": 1, "user_inter_num_interval": "[0,25]"})
-        result = recbole_ext.train("STARRec", dataset, f"{folder}/run", {"epochs": 1})
-        run = recbole_ext.load(f"{folder}/run")
+        recbole_ext.train("STARRec", "ml-100k", f"{folder}/compile", settings | {"user_inter_num_interval": "[0,25]"})
+        result = recbole_ext.train("STARRec", dataset, f"{folder}/run", settings)
+        run = recbole_ext.load(f"{folder}/run", device=device)
         pop100 = seconds(lambda: run.evaluate({"eval_args": {"mode": "pop100"}, "sampler": "recbole"}))
     return {"epoch": result["history"][0]["train_seconds"], "pop100": pop100, "memory": result["peak_memory_mb"]}
 
 
-def stock(dataset: str, batches: int, anomaly_detection: bool) -> dict[str, float]:
+def stock(dataset: str, batches: int, anomaly_detection: bool, device: str) -> dict[str, float]:
     """RecBole's SASRec with its defaults and its own loaders and trainer: its fastest batch, scaled up."""
     settings = resolve([{"model": "SASRec", "dataset": dataset}])
     data = load_dataset(settings)
@@ -83,7 +86,7 @@ def stock(dataset: str, batches: int, anomaly_detection: bool) -> dict[str, floa
         Path("sample/sample.item").write_text("\n".join(["item_id:token", *map(str, range(1, data.n_items))]))
         options = {
             "data_path": ".",
-            "gpu_id": "",
+            "gpu_id": os.environ.get("CUDA_VISIBLE_DEVICES", "0") if device == "cuda" else "",
             "load_col": None,
             "train_neg_sample_args": None,
             "MAX_ITEM_LIST_LENGTH": settings["MAX_ITEM_LIST_LENGTH"],
@@ -91,7 +94,8 @@ def stock(dataset: str, batches: int, anomaly_detection: bool) -> dict[str, floa
         }
         config = Config(SASRec, "sample", config_dict=options)
         train, _, test = data_preparation(config, create_dataset(config))
-        trainer = Trainer(config, SASRec(config, train.dataset))
+        trainer = Trainer(config, SASRec(config, train.dataset).to(config["device"]))
+        assert trainer.device.type == device
         trainer.tot_item_num = train.dataset.item_num
         assert trainer.tot_item_num == data.n_items
         feed, cases = iter(train), iter(test)
@@ -105,11 +109,11 @@ def stock(dataset: str, batches: int, anomaly_detection: bool) -> dict[str, floa
     }
 
 
-def scans() -> list[float]:
+def scans(device: str) -> list[float]:
     """Forward and backward, on 64 sequences of 50 tokens with 128 channels and 32 states."""
-    layout, tokens = Layout([50] * 64), 3200
+    layout, tokens = Layout([50] * 64, device), 3200
     inputs = [torch.randn(tokens, 128), torch.rand(tokens, 128), -torch.rand(128, 32), *torch.randn(2, tokens, 32)]
-    leaves = [x.clone().requires_grad_() for x in inputs]
+    leaves = [x.to(device, copy=True).requires_grad_() for x in inputs]
 
     def timed(scan: Callable[..., torch.Tensor]) -> float:
         return seconds(lambda: torch.autograd.grad(scan(*leaves, layout).square().sum(), leaves), 10)
@@ -129,14 +133,21 @@ def main() -> None:
     parser.add_argument("--datasets", nargs="*", default=["amazon-beauty", "ml-1m"])
     parser.add_argument("--stock-batches", type=int, default=2, choices=range(1, 5), help="batches to time")
     parser.add_argument("--no-anomaly", action="store_true", help="turn off the anomaly detection that RecBole ships")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="for both sides")
+    parser.add_argument("--precision", choices=["float32", "bf16"], default="float32", help="for recx's epoch")
     options = parser.parse_args()
+    device = options.device
+    if device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch finds no CUDA device")
     facts = diagnose()
-    print(f"{facts['threads']} threads, torch {facts['versions']['torch']}\n")
+    hardware = f"{facts['gpus'][0]}, scan {facts['scan']}" if device == "cuda" else f"{facts['threads']} threads"
+    print(f"{hardware}, torch {facts['versions']['torch']}, {options.precision}\n")
     print("| Work | recx | Peer | Ratio |\n|---|---|---|---|")
-    fused, loop = alone(scans)
+    fused, loop = alone(scans, device)
     row("Scan, forward and backward", fused, "per-step PyTorch loop", loop)
     for dataset in options.datasets:
-        mine, theirs = alone(ours, dataset), alone(stock, dataset, options.stock_batches, not options.no_anomaly)
+        mine = alone(ours, dataset, device, options.precision)
+        theirs = alone(stock, dataset, options.stock_batches, not options.no_anomaly, device)
         row(f"STARRec epoch, {dataset}", mine["epoch"], "RecBole SASRec", theirs["epoch"])
         row(f"pop100 evaluation, {dataset}", mine["pop100"], "RecBole SASRec", theirs["pop100"])
         print(f"| Peak memory of a whole run, {dataset} | {mine['memory']:,.0f} MB | | |", flush=True)

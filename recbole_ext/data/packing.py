@@ -35,7 +35,15 @@ class Layout:
         self.device = torch.device(device)
 
     def tensor(self, array: np.ndarray) -> Tensor:
+        """On the device. A copy to CUDA from pinned memory is queued, so the host does not wait for earlier work."""
+        if self.device.type == "cuda":
+            return torch.as_tensor(array).pin_memory().to(self.device, non_blocking=True)
         return torch.as_tensor(array, device=self.device)
+
+    @cached_property
+    def bounds(self) -> Tensor:
+        """(B+1) `offsets` on the device."""
+        return self.tensor(self.offsets)
 
     @cached_property
     def positions(self) -> Tensor:
@@ -53,15 +61,19 @@ class Layout:
         return self.tensor(self.offsets[1:] - 1)
 
     @cached_property
-    def buckets(self) -> list[Bucket]:
+    def _host_buckets(self) -> list[tuple[np.ndarray, np.ndarray]]:
         size = np.ceil(np.log(np.maximum(self.lengths / _SHORTEST_BUCKET, 1)) / np.log(_BUCKET_GROWTH))
         buckets = []
         for group in np.unique(size):
             lengths, starts = self.lengths[size == group, None], self.offsets[:-1][size == group, None]
             slots = np.arange(lengths.max())
             tokens = starts + np.minimum(slots, lengths - 1)
-            buckets.append(Bucket(self.tensor(tokens), self.tensor(slots < lengths)))
+            buckets.append((tokens, slots < lengths))
         return buckets
+
+    @cached_property
+    def buckets(self) -> list[Bucket]:
+        return [Bucket(self.tensor(tokens), self.tensor(real)) for tokens, real in self._host_buckets]
 
     @cached_property
     def _slot_tokens(self) -> Tensor:
@@ -69,8 +81,10 @@ class Layout:
 
     @cached_property
     def _token_slots(self) -> Tensor:
-        real = torch.cat([bucket.real.flatten() for bucket in self.buckets]).nonzero().squeeze(1)
-        return torch.empty_like(real).index_copy_(0, self._slot_tokens[real], real)
+        tokens, real = (np.concatenate(parts, axis=None) for parts in zip(*self._host_buckets, strict=True))
+        slots = np.empty(self.offsets[-1], np.int64)
+        slots[tokens[real]] = np.flatnonzero(real)
+        return self.tensor(slots)
 
     def spread(self, x: Tensor) -> list[Tensor]:
         """(T, ...) to one (b, l, ...) per bucket."""

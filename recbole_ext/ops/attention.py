@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from recbole_ext.data.packing import Bucket, Layout
 from recbole_ext.ops.dropout import dropout as drop
+from recbole_ext.ops.precision import widened
 
 
 def heads_first(x: Tensor, layout: Layout) -> list[Tensor]:
@@ -44,7 +45,7 @@ def packed_attention(
     outputs = []
     inputs = zip(*(heads_first(x, layout) for x in (query, key, value)), strict=True)
     for index, (q, k, v) in enumerate(inputs):
-        logits = (q @ k.mT).add_(_hidden_keys(layout.buckets[index], causal))
+        logits = widened(q @ k.mT).add_(_hidden_keys(layout.buckets[index], causal))
         if bias is not None:
             logits.add_(bias[index])
         weights = logits.softmax(-1)

@@ -13,9 +13,11 @@ from numpy import ndarray
 from torch import Tensor
 
 from recbole_ext.data.packing import Layout
+from recbole_ext.ops.precision import in_float32
 from recbole_ext.ops.simd import LANES, fma, load, padded, splat, store, workers
 
 
+@in_float32
 def circular_convolution(signal: Tensor, kernel: Tensor, layout: Layout, length: int | None = None) -> Tensor:
     """Over sequences padded with zeros to `length`, which is L unless given. Later tokens wrap round."""
     length = length or len(kernel)
@@ -29,6 +31,7 @@ def reference_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Ten
     return circular_convolution(signal, kernel[:longest], layout, 2 * longest)
 
 
+@in_float32
 def causal_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
     if layout.lengths.max() > len(kernel):
         raise ValueError("a sequence is longer than the kernel")

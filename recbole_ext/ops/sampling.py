@@ -15,7 +15,7 @@ def sample_classes(chances: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Te
 
     Every item is drawn on its own, and the batch's targets are always in. With the bias -log(chance), the sum of
     exponentials over the classes is an unbiased estimate of that over all items. No item appears twice, so a target
-    is never its own negative.
+    is never its own negative. C depends on the targets, so on a GPU the host waits here to learn it.
     """
     chances = chances.index_fill(0, targets, 1.0)
     classes = (torch.rand_like(chances) < chances).nonzero().squeeze(1)

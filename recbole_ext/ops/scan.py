@@ -6,6 +6,8 @@ Every form takes u, delta (T, E); a (E, N); b, c (T, N), and returns y (T, E). T
 the start of each sequence. The fused kernel needs delta · a <= 0, which Mamba guarantees.
 """
 
+from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -13,19 +15,58 @@ import torch
 from torch import Tensor
 
 from recbole_ext.data.packing import Layout
+from recbole_ext.errors import RecxError
 from recbole_ext.ops import scan_cpu
+from recbole_ext.ops.precision import in_float32
 from recbole_ext.ops.simd import padded, workers
+
+_MOST_STATES = 256  # In one call on a GPU. It is mamba-ssm's limit, and keeps Triton's states in registers.
+
+
+@cache
+def _cuda_scan_name() -> str:
+    if find_spec("mamba_ssm"):
+        return "mamba-ssm"
+    return "triton" if find_spec("triton") else "reference"  # PyTorch brings Triton on Linux only.
 
 
 def scan_name(device: torch.device) -> str:
     """Which form `selective_scan` uses for float32 tensors on this device."""
+    if device.type == "cuda":
+        return _cuda_scan_name()
     return "fused-cpu" if device.type == "cpu" else "reference"
 
 
+@in_float32
 def selective_scan(u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, layout: Layout) -> Tensor:
-    if scan_name(u.device) == "fused-cpu" and u.dtype == torch.float32:
+    name = scan_name(u.device)
+    if name == "reference" or u.dtype != torch.float32:
+        return reference_scan(u, delta, a, b, c, layout)
+    if name == "fused-cpu":
         return _FusedScan.apply(u, delta, a, b, c, layout)
-    return reference_scan(u, delta, a, b, c, layout)
+    if a.shape[1] > _MOST_STATES:  # States do not interact, so the outputs of groups of them add up.
+        groups = zip(*(x.split(_MOST_STATES, 1) for x in (a, b, c)), strict=True)
+        return torch.stack([selective_scan(u, delta, a, b, c, layout) for a, b, c in groups]).sum(0)
+    if name == "mamba-ssm":
+        return _package_scan(u, delta, a, b, c, layout)
+    from recbole_ext.ops.scan_triton import triton_scan
+
+    return triton_scan(u, delta, a, b, c, layout)
+
+
+def _package_scan(u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, layout: Layout) -> Tensor:
+    """mamba-ssm takes u, delta (b, E, l) and b, c (b, N, l). Padding on the right changes no real token."""
+    try:
+        from mamba_ssm.ops.selective_scan_interface import selective_scan_fn
+    except ImportError as error:
+        raise RecxError(
+            f"mamba-ssm is installed but does not load ({error}). Rebuild it for this PyTorch, or uninstall it."
+        ) from error
+    outputs = []
+    for bucket in zip(*map(layout.spread, (u, delta, b, c)), strict=True):
+        u_l, delta_l, b_l, c_l = (x.mT.contiguous() for x in bucket)
+        outputs.append(selective_scan_fn(u_l, delta_l, a.contiguous(), b_l, c_l).mT)
+    return layout.collect(outputs)
 
 
 def reference_scan(u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, layout: Layout) -> Tensor:

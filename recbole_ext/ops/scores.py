@@ -8,6 +8,7 @@ from numba import njit, prange
 from torch import Tensor
 
 from recbole_ext.ops.matmul_cpu import ROWS, multiply
+from recbole_ext.ops.precision import in_float32
 from recbole_ext.ops.simd import LANES, padded, splat, store, workers
 
 _PANEL = 96  # Items per panel: at width 64, a panel fits the first-level cache.
@@ -42,10 +43,11 @@ def table_product(table: Tensor) -> Callable[[Tensor], Tensor]:
     item vectors tie exactly.
     """
     if table.device.type != "cpu" or table.dtype != torch.float32:
-        return lambda states: states @ table.T
+        return in_float32(lambda states: states @ table.T)
     count, width = table.shape
     panels = padded(table, _PANEL, 1).reshape(-1, _PANEL, width).transpose(0, 2, 1).copy()
 
+    @in_float32
     def product(states: Tensor) -> Tensor:
         rows = padded(states, ROWS, 1)
         scores = torch.empty(len(rows), len(panels) * _PANEL)

@@ -1,9 +1,11 @@
 """Mean softmax cross-entropy of `hidden @ table.T + bias`, without holding targets x items.
 
 Every form takes hidden (M, D), table (V, D), targets (M) and a constant bias (V), in which -inf takes
-an item out of the softmax. The fast forms compute both gradients along with the loss.
+an item out of the softmax. The fast forms compute both gradients along with the loss. Under autocast only the
+matrix products are in 16 bits: the bias, the log-sum-exp and the sums over tiles stay in float32.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from recbole_ext.ops import softmax_cpu
+from recbole_ext.ops.precision import in_float32, widened
 from recbole_ext.ops.simd import padded, workers
 
 _TILE_ELEMENTS = 2**26  # Logits held at once on an accelerator: 256 MB.
@@ -21,7 +24,11 @@ def reference_softmax_loss(hidden: Tensor, table: Tensor, targets: Tensor, bias:
 
 
 def softmax_loss(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor) -> Tensor:
-    fused = hidden.device.type == "cpu" and hidden.dtype == table.dtype == torch.float32
+    device, hidden, table = hidden.device.type, widened(hidden), widened(table)
+    if torch.is_autocast_enabled(device):
+        tiles = partial(torch_tiles, products=torch.get_autocast_dtype(device))
+        return _TiledLoss.apply(hidden, table, targets, bias, tiles)
+    fused = device == "cpu" and hidden.dtype == table.dtype == torch.float32
     return _TiledLoss.apply(hidden, table, targets, bias, fused_tiles if fused else torch_tiles)
 
 
@@ -44,17 +51,21 @@ def fused_tiles(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor) ->
     return losses.sum(), dhidden[: len(hidden), :width], dtable.sum(0)[: len(table), :width]
 
 
-def torch_tiles(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The same as `fused_tiles`, in PyTorch calls, for any device."""
+@in_float32
+def torch_tiles(
+    hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, products: torch.dtype | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same as `fused_tiles`, in PyTorch calls, for any device. Matrices are multiplied as `products`."""
     loss, dhidden, dtable = hidden.new_zeros(()), torch.empty_like(hidden), torch.zeros_like(table)
     size = max(1, _TILE_ELEMENTS // len(table))
+    hidden, table = hidden.to(products or hidden.dtype), table.to(products or table.dtype)
     for rows, wanted, drows in zip(hidden.split(size), targets.split(size), dhidden.split(size), strict=True):
-        log_p = torch.addmm(bias.to(rows.dtype), rows, table.T).log_softmax(1)
+        log_p = widened(rows @ table.T).add_(bias).log_softmax(1)
         at_target = log_p.gather(1, wanted[:, None])
         loss -= at_target.sum()
-        dlogits = log_p.exp_().scatter_(1, wanted[:, None], at_target.expm1())
-        torch.mm(dlogits, table, out=drows)
-        dtable.addmm_(dlogits.T, rows)
+        dlogits = log_p.exp_().scatter_(1, wanted[:, None], at_target.expm1()).to(table.dtype)
+        drows.copy_(dlogits @ table)
+        dtable += dlogits.T @ rows
     return loss, dhidden, dtable
 
 

@@ -21,20 +21,26 @@ def _agree(fast: Any, reference: Any, inputs: list[torch.Tensor], *constants: An
     return all(torch.allclose(a, b, rtol=1e-3, atol=1e-4) for a, b in zip(*results, strict=True))
 
 
-def diagnose() -> dict[str, Any]:
-    """Versions, hardware, and whether the kernels compiled for this processor match their references."""
+def _check_kernels(device: str) -> dict[str, bool]:
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> torch.Tensor:
-        return torch.rand(shape, generator=generator)
+        return torch.rand(shape, generator=generator).to(device)
 
     scan_inputs = [draw(9, 20), draw(9, 20), -draw(20, 4), draw(9, 4), draw(9, 4)]
-    loss_inputs = [draw(9, 20), draw(50, 20)]
-    checks = {
-        "scan": _agree(selective_scan, reference_scan, scan_inputs, Layout([4, 5])),
-        "softmax_loss": _agree(softmax_loss, reference_softmax_loss, loss_inputs, torch.arange(9), draw(50)),
+    loss_inputs, targets = [draw(9, 20), draw(50, 20)], torch.arange(9, device=device)
+    return {
+        "scan": _agree(selective_scan, reference_scan, scan_inputs, Layout([4, 5], device)),
+        "softmax_loss": _agree(softmax_loss, reference_softmax_loss, loss_inputs, targets, draw(50)),
     }
+
+
+def diagnose() -> dict[str, Any]:
+    """Versions, hardware, and whether the kernels for this processor, and for a GPU, match their references."""
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    checks = _check_kernels("cpu")
+    if gpus:
+        checks |= {f"cuda_{name}": agrees for name, agrees in _check_kernels("cuda").items()}
     return {
         "versions": machine.versions(),
         "platform": platform.platform(),

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recbole_ext.ops.dropout import dropout
+from recbole_ext.ops.precision import widened
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -23,14 +24,14 @@ class Dropout(nn.Dropout):
 
 
 class DropNorm(nn.LayerNorm):
-    """LN(residual + Drop(x)): how every sub-layer ends."""
+    """LN(residual + Drop(x)): how every sub-layer ends. Under autocast it returns float32 on every device."""
 
     def __init__(self, width: int, dropout: float, eps: float) -> None:
         super().__init__(width, eps=eps)
         self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        x = self.dropout(x)
+        x = self.dropout(widened(x))
         return super().forward(x if residual is None else x + residual)
 
 

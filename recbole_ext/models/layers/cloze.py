@@ -44,16 +44,16 @@ class Cloze(nn.Module):
         following = torch.searchsorted(batch.at, batch.layout.last)
         domains = None if batch.target_domains is None else batch.target_domains[following]
         whole = _extended(batch, batch.targets[following], domains)
-        layout = whole.layout
-        draws = torch.rand(len(whole.items), device=layout.device)
+        layout = Layout(whole.layout.lengths)  # On the host, which needs the number of places without waiting.
+        draws = torch.rand(len(whole.items))
         least = draws.new_ones(len(layout.lengths)).scatter_reduce(0, layout.rows, draws, "amin")
         hidden = (draws < self.mask_ratio) | (draws == least[layout.rows])
         # Some windows hide their last item alone, which is the task at prediction.
-        as_predicted = torch.rand(len(least), device=layout.device) < self.last_ratio
+        as_predicted = torch.rand(len(least)) < self.last_ratio
         hidden &= ~as_predicted[layout.rows]
         hidden[layout.last[as_predicted]] = True
-        at = hidden.nonzero().squeeze(1)
-        return Batch(layout, whole.items, at, whole.items[at], domains=whole.domains)
+        at = whole.layout.tensor(np.flatnonzero(hidden.numpy()))
+        return Batch(whole.layout, whole.items, at, whole.items[at], domains=whole.domains)
 
     def hide(self, embedded: Tensor, at: Tensor) -> Tensor:
         return embedded.index_copy(0, at, self.mask_embedding.weight.expand(len(at), -1))

@@ -12,6 +12,7 @@ from recbole_ext.data.packing import Batch
 from recbole_ext.errors import InputError
 from recbole_ext.models.layers.mamba import Mamba
 from recbole_ext.ops.convolution import causal_convolution, circular_convolution
+from recbole_ext.ops.precision import in_float32
 from recbole_ext.ops.scan import selective_scan
 
 _DAY = 86_400
@@ -68,15 +69,17 @@ class TimeFilter(nn.Module):
         self.log_decay = nn.Parameter(torch.tensor(4 * self.periods, dtype=torch.float32).log())
         self.weight = nn.Parameter(0.02 * torch.randn(2, len(periods), channels))  # Real and imaginary parts.
 
+    @in_float32
     def forward(self, signal: Tensor, batch: Batch) -> Tensor:
         layout, gaps = batch.layout, gaps_in_seconds(batch) / _DAY
         assert batch.seconds is not None
         elapsed = batch.seconds - np.repeat(batch.seconds[layout.offsets[:-1]], layout.lengths)
         phase = 2 * np.pi * (elapsed[:, None, None] / (_DAY * self.periods[:, None]) % 1)  # (T, periods, 1)
-        cos, sin = (layout.tensor(wave(phase)).to(signal.dtype) for wave in (np.cos, np.sin))
+        exact = np.float64 if signal.dtype == torch.float64 else np.float32  # Not every device has float64.
+        cos, sin = (layout.tensor(wave(phase).astype(exact)) for wave in (np.cos, np.sin))
         terms = torch.cat([cos * signal[:, None], sin * signal[:, None], torch.ones_like(cos)], dim=-1)
 
-        step = layout.tensor(np.maximum(gaps, _INSTANT)).to(signal.dtype)[:, None]
+        step = layout.tensor(np.maximum(gaps, _INSTANT).astype(exact))[:, None]
         rates = -torch.exp(-self.log_decay).repeat_interleave(terms.shape[-1])[:, None]
         flat, ones = terms.flatten(1), torch.ones_like(step)
         sums = selective_scan(flat / step, step.expand_as(flat), rates, ones, ones, layout).unflatten(

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.packing import Batch, Layout
+from recbole_ext.ops.precision import in_float32
 from recbole_ext.ops.scan import selective_scan
 
 
@@ -52,5 +53,5 @@ class Mamba(nn.Module):
         """(T, E) to (T, E): the state-space model with its skip connection."""
         states = self.A_log.shape[1]
         low_rank, b, c = self.x_proj(u).split([self.dt_proj.in_features, states, states], dim=-1)
-        delta = F.softplus(F.linear(low_rank, dt_weight, self.dt_proj.bias))
+        delta = F.softplus(in_float32(F.linear)(low_rank, dt_weight, self.dt_proj.bias))
         return torch.addcmul(selective_scan(u, delta, -self.A_log.exp(), b, c, layout), u, self.D)

@@ -8,6 +8,7 @@ from recbole_ext.config.settings import Settings
 from recbole_ext.data.packing import Layout
 from recbole_ext.models.layers.attention import ByBucket, SelfAttention
 from recbole_ext.ops.attention import heads_first
+from recbole_ext.ops.precision import in_float32
 
 _BELOW_THRESHOLD = 0.01
 
@@ -25,6 +26,7 @@ class Similarity(nn.Module):
         self.gate = nn.Linear(width, width * (heads if form == "paper" else 1))
         self.feature_scale = nn.Parameter(torch.ones(width)) if form == "code" else None
 
+    @in_float32  # Rounding would move cosines across the threshold.
     def forward(self, x: Tensor, layout: Layout) -> list[Tensor]:
         """(T, D) to one (b, H or 1, l, l) per bucket."""
         left = x[:, None]
