@@ -4,6 +4,8 @@ from typing import Any
 
 import click
 
+from recbole_ext import distributed
+
 from . import options
 from .scores import describe, print_classes, print_clicks, print_scores
 from .terminal import TerminalProgress, print_json, print_line
@@ -29,6 +31,7 @@ from .terminal import TerminalProgress, print_json, print_line
 @click.option("--resume", metavar="RUN", type=click.Path(path_type=Path), help="Finish an interrupted run.")
 @click.option("--dry-run", is_flag=True, help="Print the resolved settings and stop.")
 @options.as_json
+@distributed.joined()
 def train(
     files: tuple[str, ...],
     assignments: tuple[str, ...],
@@ -42,23 +45,25 @@ def train(
     from recbole_ext.config import trust, yaml_io
     from recbole_ext.config.schema import RESUME_KEYS
     from recbole_ext.config.settings import amend, resolve, user_layers
-    from recbole_ext.training.api import create_run, resume_run, train_new_run
+    from recbole_ext.training.api import create_run, heard, resume_run, train_new_run
     from recbole_ext.training.run import Run
 
     if resume and output:
         raise click.UsageError("A resumed run stays in its folder, so --output does not go with --resume.")
     if resume and flags["model"]:
-        trust.remember(flags["model"])
-    progress = TerminalProgress()
+        distributed.on_first(lambda: trust.remember(flags["model"]))
+    terminal = TerminalProgress()
+    progress = heard(terminal)
     layers = [*user_layers(files, assignments), options.given(**flags)]
     settings = (
         amend(Run.open(resume).settings(), layers, RESUME_KEYS, progress) if resume else resolve(layers, progress)
     )
     if dry_run:
-        print_json(settings) if as_json else print_line(yaml_io.dump(settings).rstrip())
+        if not distributed.rank():
+            print_json(settings) if as_json else print_line(yaml_io.dump(settings).rstrip())
         return
 
-    progress.quiet = not settings["show_progress"]
+    terminal.quiet = not settings["show_progress"]
     run = Run.open(resume) if resume else create_run(settings, output)
     try:
         progress.note(f"Run folder: {run.folder}")
@@ -66,6 +71,8 @@ def train(
     except KeyboardInterrupt:
         progress.warn(f"Go on with: recx train --resume {shlex.quote(str(run.folder))}")
         raise
+    if distributed.rank():
+        return
     if as_json:
         print_json(result)
         return

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from recbole_ext import distributed
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.batches import make_batch, prefixes
 from recbole_ext.data.dataset import Dataset, Part
@@ -17,10 +18,18 @@ def cross_domain_attention(model: Model, data: Dataset, settings: Settings, devi
     windows = prefixes(data, data.targets(Part.TEST), settings["MAX_ITEM_LIST_LENGTH"])
     if data.domains is None or not len(windows):
         return None
-    data, lengths, total = replace(data, shown_domains=None), windows.end - windows.start, 0.0
+    data, lengths = replace(data, shown_domains=None), windows.end - windows.start
     model.eval()
-    for tile in tiles(lengths, data.n_items, settings):
-        if (share := model.cross_domain_attention(make_batch(data, windows[tile], device))) is None:
-            return None
-        total += share.item() * lengths[tile].sum()
-    return round(float(total / lengths.sum()), settings["metric_decimal_place"])
+
+    def my_total() -> float | None:
+        total = 0.0
+        for tile in distributed.my_turns(tiles(lengths, data.n_items, settings)):
+            if (share := model.cross_domain_attention(make_batch(data, windows[tile], device))) is None:
+                return None
+            total += share.item() * lengths[tile].sum()
+        return total
+
+    totals = distributed.gather(my_total())
+    if None in totals:
+        return None
+    return round(float(sum(filter(None, totals)) / lengths.sum()), settings["metric_decimal_place"])

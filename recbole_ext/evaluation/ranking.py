@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from recbole_ext import distributed
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.batches import groups, make_batch, prefixes
 from recbole_ext.data.dataset import Dataset
@@ -95,7 +97,10 @@ def rank_cases(
     device: torch.device,
     k: int = 0,
 ) -> list[Ranking]:
-    """Rank the events `cases` under each protocol. With k > 0, keep the top k items too."""
+    """Rank the events `cases` under each protocol. With k > 0, keep the top k items too.
+
+    Under torchrun the processes take the tiles in turn, and each ends with the whole result.
+    """
     windows = prefixes(data, cases, settings["MAX_ITEM_LIST_LENGTH"])
     shapes = (len(cases),), (len(cases),), (len(cases), k)
     rankings = [Ranking(*(np.empty(shape, np.int64) for shape in shapes)) for _ in protocols]
@@ -104,17 +109,27 @@ def rank_cases(
         pools = {
             int(domain): np.flatnonzero(data.domains[cases] == domain) for domain in np.unique(data.domains[cases])
         }
-    for domain, members in pools.items():
-        candidates = Candidates(data, settings["eval_seed"], domain)
-        outside = torch.as_tensor(~candidates.pool, device=device)
-        for span in tiles((windows.end - windows.start)[members], data.n_items, settings):
-            tile = members[span]
-            batch = make_batch(data, windows[tile], device)
-            scores = checked_scores(scorer, batch)
-            if domain is not None:
-                scores.masked_fill_(outside, -torch.inf)
-            assert batch.targets is not None
-            for protocol, ranking in zip(protocols, rankings, strict=True):
-                fields = _rank_tile(scores, batch.targets, cases[tile], protocol, candidates, k)
-                ranking.ranks[tile], ranking.candidates[tile], ranking.top[tile] = (x.cpu().numpy() for x in fields)
+
+    def my_tiles() -> Iterator[tuple[np.ndarray, list[Ranking]]]:
+        for domain, members in pools.items():
+            candidates = Candidates(data, settings["eval_seed"], domain)
+            outside = torch.as_tensor(~candidates.pool, device=device)
+            for span in distributed.my_turns(tiles((windows.end - windows.start)[members], data.n_items, settings)):
+                tile = members[span]
+                batch = make_batch(data, windows[tile], device)
+                scores = checked_scores(scorer, batch)
+                if domain is not None:
+                    scores.masked_fill_(outside, -torch.inf)
+                assert batch.targets is not None
+                ranked = (_rank_tile(scores, batch.targets, cases[tile], each, candidates, k) for each in protocols)
+                yield tile, [Ranking(*(x.cpu().numpy() for x in fields)) for fields in ranked]
+
+    done = my_tiles()
+    if distributed.size() > 1:
+        with distributed.together():
+            mine = list(done)
+        done = chain(*distributed.gather(mine))
+    for tile, parts in done:
+        for ranking, part in zip(rankings, parts, strict=True):
+            ranking.ranks[tile], ranking.candidates[tile], ranking.top[tile] = part.ranks, part.candidates, part.top
     return rankings

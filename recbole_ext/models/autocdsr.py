@@ -45,11 +45,11 @@ class AutoCDSR(TransformerRecommender):
     def batch_loss(self, batch: Batch) -> Loss:
         maps: list[Tensor] = []
         batch = self.cloze.for_training(batch) if self.cloze else batch
-        main = self.prediction_loss(self.states(batch, maps), batch.targets)
+        main = self.recommendation_loss(batch, maps)
         share = self.cross_domain_share(batch, maps)
         penalty = self.penalty(batch, maps, share)
         logs = {"recommendation_loss": main, "penalty_loss": penalty, "cross_domain_attention": share}
         weight = 0.0 if self.warming_up else self.fixed_weight
         if weight is None:
             return Loss(main, logs, penalty)
-        return Loss(main + weight * penalty if weight else main, logs | {"penalty_weight": main.new_tensor(weight)})
+        return Loss(main + weight * penalty if weight else main, logs | {"penalty_weight": main.new_full((), weight)})

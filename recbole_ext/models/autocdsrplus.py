@@ -10,6 +10,7 @@ from recbole_ext.data.packing import NO_DOMAIN, Batch
 from recbole_ext.models.autocdsr import AutoCDSR
 from recbole_ext.models.layers.basic import pick
 from recbole_ext.models.layers.bottleneck import Streams, per_position, per_sequence
+from recbole_ext.models.shares import batch_mean
 
 
 class AutoCDSRPlus(AutoCDSR):
@@ -41,4 +42,5 @@ class AutoCDSRPlus(AutoCDSR):
 
     def cross_domain_share(self, batch: Batch, maps: list[Tensor]) -> Tensor:
         """The paper's Eq. 13, as a mean over layers, heads and the streams' items."""
-        return torch.stack(maps).mean()
+        share = torch.stack(maps).mean()
+        return batch_mean(share, len(batch.items)) if self.causal else share  # `per_sequence` has joined the ranks'.

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from recbole_ext import registry
+from recbole_ext import distributed, registry
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.errors import InputError
@@ -16,7 +16,13 @@ def choose_device(settings: Settings) -> torch.device:
     if settings["device"] == "cuda" and not torch.cuda.is_available():
         raise InputError("PyTorch finds no CUDA device. Use --device cpu, or see `recx doctor`.")
     automatic = "cuda" if settings["use_gpu"] and torch.cuda.is_available() else "cpu"
-    return torch.device(automatic if settings["device"] == "auto" else settings["device"])
+    device = torch.device(automatic if settings["device"] == "auto" else settings["device"])
+    if device.type != "cuda" or distributed.size() == 1:
+        return device
+    if (ranks := distributed.local_size()) > (gpus := torch.cuda.device_count()):
+        raise InputError(f"Each of {ranks} ranks needs its own GPU, and PyTorch finds {gpus}. Lower --nproc-per-node.")
+    torch.cuda.set_device(distributed.local_rank())
+    return torch.device("cuda", distributed.local_rank())
 
 
 def _arguments(settings: Settings, data: Dataset, device: torch.device) -> tuple[Settings, DatasetView]:

@@ -26,7 +26,7 @@ class Model(nn.Module):
         """Training is about to run this epoch, counted from 1."""
 
     def batch_loss(self, batch: Batch) -> Loss:
-        """The mean loss over the batch's targets."""
+        """The mean loss over the batch's targets. Under torchrun, other kinds of term need `shares.batch_mean`."""
         raise NotImplementedError
 
     def scorer(self) -> Scorer:

@@ -45,7 +45,7 @@ class STARLayer(nn.Module):
             branches.append(self.attention_norm(pick(self.attention(x, batch.layout), at), residual))
         y = branches[0]
         if self.fusion_logits is not None:
-            y = torch.lerp(y, branches[1], self.fusion_logits.softmax(0)[1])
+            y = torch.lerp(y.to(x.dtype), branches[1].to(x.dtype), self.fusion_logits.softmax(0)[1])
         if not self.output_norm:
             return y, None
         mixed, gates = self.experts(y) if self.experts else (self.dense(y), None)  # type: ignore[misc]

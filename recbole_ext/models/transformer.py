@@ -14,6 +14,7 @@ from recbole_ext.models.layers.attention import SelfAttention, TransformerLayer
 from recbole_ext.models.layers.basic import Dropout
 from recbole_ext.models.layers.cloze import Cloze
 from recbole_ext.models.layers.cross_domain import attention_share, cross_domain_pairs
+from recbole_ext.models.shares import batch_mean
 from recbole_ext.models.view import Domains
 
 
@@ -68,9 +69,14 @@ class TransformerRecommender(PackedRecommender):
         """A masked model reads each history's end only."""
         return self.states(self.cloze.for_prediction(batch) if self.cloze else batch)
 
+    def recommendation_loss(self, batch: Batch, maps: list[Tensor] | None = None) -> Tensor:
+        """A masked model has drawn its own targets, so the trainer does not know how many each rank has."""
+        loss = self.prediction_loss(self.states(batch, maps), batch.targets)
+        return batch_mean(loss, len(batch.at)) if self.cloze else loss
+
     def batch_loss(self, batch: Batch) -> Loss:
         batch = self.cloze.for_training(batch) if self.cloze else batch
-        return Loss(self.prediction_loss(self.states(batch), batch.targets))
+        return Loss(self.recommendation_loss(batch))
 
     def cross_domain_share(self, batch: Batch, maps: list[Tensor]) -> Tensor:
         """The AutoCDSR paper's Eq. 5, as a mean over layers, heads and queries."""

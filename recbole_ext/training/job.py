@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from recbole_ext import distributed
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.loading import load_dataset
@@ -39,17 +40,22 @@ def _repeatable(threads: int, deterministic: bool) -> Iterator[None]:
 
 
 def data_of(run: Run, settings: Settings, progress: Progress) -> Dataset:
-    return run.data() if run.manifest_file.exists() else load_dataset(settings, progress)
+    return distributed.on_first(lambda: run.data() if run.manifest_file.exists() else load_dataset(settings, progress))
 
 
 def begin(
     run: Run, data: Dataset | Samples, settings: Settings, device: torch.device, validates: bool, progress: Progress
 ) -> AbstractContextManager[None]:
     """Store the data, now that nothing has refused it. Returns the context to train in."""
-    if not run.manifest_file.exists():
-        run.save_data(data, torch.get_num_threads())
-    with reading(run.manifest_file):
-        threads = max(1, int(run.manifest()["threads"]))
+
+    def store() -> int:
+        """Returns the run's threads. They are a machine's, so another number of ranks divides the same total."""
+        if not run.manifest_file.exists():
+            run.save_data(data, torch.get_num_threads() * distributed.local_size())
+        with reading(run.manifest_file):
+            return int(run.manifest()["threads"])
+
+    threads = max(1, distributed.on_first(store) // distributed.local_size())
     for note in data.notes():
         progress.note(note)
     if not validates:
@@ -58,20 +64,25 @@ def begin(
 
 
 def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]:
-    device, data = choose_device(settings), data_of(run, settings, progress)
-    trainer = Trainer(settings, data, device, progress)
+    with distributed.together():
+        device = choose_device(settings)
+    data = data_of(run, settings, progress)
+    with distributed.together():  # So that rank 0 lives to remove the folder of a run that is refused.
+        trainer = Trainer(settings, data, device, progress)
     if samples := trainer.model.softmax_samples:
         progress.note(f"Training uses a sampled softmax of about {samples:,} items. Ranking is not sampled by this.")
     with begin(run, data, settings, device, trainer.validates, progress):
         state = trainer.fit(run.last_file, run.best_file)
-        save_weights(run.best_file, state.best_weights)  # A crash may have come between the two files.
+        # A crash may have come between the two files.
+        distributed.on_first(lambda: save_weights(run.best_file, state.best_weights))
         outcomes = evaluate(trainer.model, data, Part.TEST, table_protocols(settings), settings, device, progress)
         [valid] = evaluate(trainer.model, data, Part.VALID, [Protocol.of(settings, "valid")], settings, device)
-        write_atomically(run.ranks_file, ranks_csv(data, outcomes))
+        distributed.on_first(lambda: write_atomically(run.ranks_file, ranks_csv(data, outcomes)))
         if settings["refit"]:
             progress.note(f"Training again on all events, for {state.best_epoch} epochs.")
             again = Trainer(settings | {"epochs": state.best_epoch}, data.all_for_training(), device, progress)
-            save_weights(run.refit_file, again.fit(run.refit_last_file).best_weights)
+            weights = again.fit(run.refit_last_file).best_weights
+            distributed.on_first(lambda: save_weights(run.refit_file, weights))
         result = summary(trainer, state, valid, outcomes)
-    write_json(run.result_file, result)
-    return result
+    distributed.on_first(lambda: write_json(run.result_file, result))
+    return distributed.on_first(lambda: result)  # Times and memory differ between ranks.

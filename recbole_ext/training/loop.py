@@ -1,15 +1,16 @@
 """The one training loop."""
 
-import math
 import random
 import time
 from collections import defaultdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from recbole_ext import distributed
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.batches import groups, make_batch, one_pass_windows, prefixes
 from recbole_ext.data.dataset import Dataset, Part
@@ -20,12 +21,16 @@ from recbole_ext.models.build import build_model
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.training.checkpoint import State, load_state, save_state, save_weights, snapshot
 from recbole_ext.training.optimizers import build_optimizer
-from recbole_ext.training.pareto import pareto_backward
+from recbole_ext.training.step import Step, share_of
 
 
 def seed_epoch(seed: int, epoch: int) -> np.random.Generator:
     """Seed every generator that a model might use. Epoch 0 is the model's construction."""
-    derived = int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0])
+    return _seed_all(seed, epoch)
+
+
+def _seed_all(*keys: int) -> np.random.Generator:
+    derived = int(np.random.SeedSequence(keys).generate_state(1)[0])
     random.seed(derived)
     np.random.seed(derived)
     torch.manual_seed(derived)
@@ -53,6 +58,11 @@ class Trainer:
         self.validates = settings["eval_step"] > 0 and len(data.targets(Part.VALID)) > 0
         self.metric = settings["valid_metric"].lower()
 
+    @cached_property
+    def step(self) -> Step:
+        """Made on first use: that takes all ranks, and any of them may be refused before."""
+        return Step(self.model, self.settings)
+
     def fit(self, last_file: Path, best_file: Path | None = None) -> State:
         """Train, or go on from `last_file`. The model ends with the best weights."""
         state = load_state(last_file, self.model, self.optimizer) if last_file.exists() else State()
@@ -65,14 +75,17 @@ class Trainer:
             state.history.append(entry)
             if improved:
                 state.best_epoch, state.best_weights = epoch, snapshot(self.model)
-            save_state(last_file, self.model, self.optimizer, state)
-            if improved and best_file:
-                save_weights(best_file, state.best_weights)
+            self._save(state, last_file, best_file if improved else None)
             score = f", valid {self.metric} {entry['valid'][self.metric]:.4f}" if entry["valid"] else ""
             best = " (best)" if improved and score else ""
             self.progress.note(f"Epoch {epoch}: loss {entry['loss']:.4f}, {entry['train_seconds']:.1f} s{score}{best}")
         self.model.load_state_dict(state.best_weights)
         return state
+
+    def _save(self, state: State, last_file: Path, best_file: Path | None) -> None:
+        distributed.on_first(lambda: save_state(last_file, self.model, self.optimizer, state))
+        if best_file:
+            distributed.on_first(lambda: save_weights(best_file, state.best_weights))
 
     def validate(self) -> dict[str, float]:
         protocols = [Protocol.of(self.settings, "valid")]
@@ -86,28 +99,33 @@ class Trainer:
         started = time.perf_counter()
         generator = seed_epoch(self.settings["seed"], epoch)
         windows = self.windows[generator.permutation(len(self.windows))] if self.settings["shuffle"] else self.windows
+        if distributed.rank():  # The same batches, but other dropout masks and negatives.
+            _seed_all(self.settings["seed"], epoch, distributed.rank())
         total, clip = int(windows.n_targets.sum()), self.settings["clip_grad_norm"]
         sums: dict[str, Any] = defaultdict(float)
         self.model.train()
         self.model.start_epoch(epoch)
         with self.progress.task(f"Epoch {epoch} of at most {self.settings['epochs']}", total) as advance:
             for group in groups(windows.n_targets, self.settings["train_batch_size"]):
-                batch = make_batch(self.data, windows[group], self.device, one_pass=self.one_pass)
+                # Batch normalisation, in some of RecBole's models, cannot train on one row.
+                mine, count = share_of(windows[group], least=1 if self.one_pass else 2)
+                targets = int(windows.n_targets[group].sum())
                 self.optimizer.zero_grad()
-                loss = self.model.batch_loss(batch)
-                self._check(math.isfinite(loss.total.item()), "The loss", epoch)
-                if loss.penalty is None:
-                    loss.total.backward()
-                else:
-                    loss = pareto_backward(loss, self.model, self.settings)
+                loss = self.step.backward(
+                    make_batch(self.data, mine, self.device, one_pass=self.one_pass), count / targets
+                )
                 if clip["max_norm"]:
                     torch.nn.utils.clip_grad_norm_(self.model.parameters(), **clip)
                 self.optimizer.step()
                 for name, value in {"loss": loss.total, **loss.logs}.items():
-                    sums[name] += value.detach().double() * len(batch.at)
-                advance(len(batch.at))
+                    sums[name] += value.detach().double() * count
+                advance(targets)
+        self.step.share_buffers()
+        # A NaN stays in the sum, so one look before anything is saved does what one at every step would.
+        parts = distributed.gather({name: value.cpu().numpy() for name, value in sums.items()})
+        means = {name: (np.sum([part[name] for part in parts], axis=0) / total).tolist() for name in sums}
+        self._check(np.isfinite(means["loss"]), "The loss", epoch)
         self._check(all(weight.isfinite().all() for weight in self.model.parameters()), "A weight", epoch)
-        means = {name: (value / total).tolist() for name, value in sums.items()}
         return {"step": epoch, **means, "train_seconds": round(time.perf_counter() - started, 4)}
 
     def _check(self, finite: bool, what: str, epoch: int) -> None:

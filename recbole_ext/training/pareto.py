@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from recbole_ext.config.settings import Settings
 from recbole_ext.models.interface import Loss
+from recbole_ext.models.shares import weighted_sums
 from recbole_ext.ops.pareto import penalty_weight, preference_constraints
 
 Gradients = dict[str, Tensor]
@@ -51,12 +52,18 @@ def choose_weight(loss: Loss, main: Gradients, penalty: Gradients, settings: Set
 def pareto_backward(loss: Loss, model: nn.Module, settings: Settings) -> Loss:
     """Set every gradient to that of total + λ·penalty, with λ held constant, and return that loss.
 
-    The penalty's own pass never reaches the softmax, so that is computed once.
+    The penalty's own pass never reaches the softmax, so that is computed once. Under torchrun both gradients are
+    summed over the ranks first, so that all choose the λ that one process would.
     """
     assert loss.penalty is not None
     penalty = gradients(loss.penalty, model, keep_graph=True)
     main = gradients(loss.total, model, keep_graph=False)
-    logs = choose_weight(loss, main, penalty, settings)
+    total, penalty_loss, *summed = weighted_sums([loss.total, loss.penalty, *main.values(), *penalty.values()])
+    main, penalty = (
+        dict(zip(main, summed[: len(main)], strict=True)),
+        dict(zip(penalty, summed[len(main) :], strict=True)),
+    )
+    logs = choose_weight(Loss(total, penalty=penalty_loss), main, penalty, settings)
     weight = logs["penalty_weight"]
     for name, parameter in model.named_parameters():
         parameter.grad = main[name].contiguous() if name in main else None
@@ -64,6 +71,4 @@ def pareto_backward(loss: Loss, model: nn.Module, settings: Settings) -> Loss:
             parameter.grad = (
                 weight * penalty[name] if name not in main else main[name].add(penalty[name], alpha=weight).contiguous()
             )
-    return Loss(
-        loss.total + weight * loss.penalty, loss.logs | {name: torch.tensor(value) for name, value in logs.items()}
-    )
+    return Loss(total + weight * penalty_loss, loss.logs | {name: torch.tensor(value) for name, value in logs.items()})

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from recbole_ext import machine
+from recbole_ext import distributed, machine
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.samples import Samples
@@ -67,6 +67,8 @@ def summary(trainer: Trainer, state: State, valid: Outcome, outcomes: list[Outco
         "refit": settings["refit"],
         "train_mode": "one_pass" if trainer.one_pass else "prefix",
         "parameters": sum(weight.numel() for weight in trainer.model.parameters()),
+        "precision": settings["precision"],
+        "ranks": distributed.size(),
         "scan": scan_name(trainer.device),
     }
     return common_summary(settings, data, state, trainer.device, scores)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from recbole_ext.data.packing import NO_DOMAIN, Layout
+from recbole_ext.models.shares import batch_mean
 
 
 def cross_domain_pairs(domains: Tensor, layout: Layout) -> list[Tensor]:
@@ -28,7 +29,7 @@ def random_pairs(like: list[Tensor], layout: Layout) -> list[Tensor]:
 def attention_share(maps: list[Tensor], pairs: list[Tensor], queries: Tensor | int) -> Tensor:
     """The attention that falls on `pairs`, as a mean over layers, heads and queries: between 0 and 1."""
     sums = [(weights.mean(1, keepdim=True) * mask).sum() for weights, mask in zip(maps, itertools.cycle(pairs))]
-    return torch.stack(sums).sum() / (queries * (len(maps) // len(pairs)))
+    return batch_mean(torch.stack(sums).sum() / (queries * (len(maps) // len(pairs))), queries)
 
 
 def attention_entropy(maps: list[Tensor], layout: Layout, most_keys: int) -> Tensor:

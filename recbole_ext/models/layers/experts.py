@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from recbole_ext.models.shares import batch_mean
+
 
 class Experts(nn.Module):
     """The X experts lie side by side in `up` and `down`, so they cost two matrix products in all."""
@@ -25,4 +27,7 @@ class Experts(nn.Module):
 def diversity_loss(gates: Tensor) -> Tensor:
     """‖GᵀG/M - I/X‖² for gates G (M, X). Zero only when routing is both balanced and hard."""
     rows, count = gates.shape
-    return (gates.T @ gates / rows - torch.eye(count, device=gates.device) / count).square().sum()
+    with torch.autocast(gates.device.type, enabled=False):  # The difference below is too small for bf16.
+        gates = gates.to(torch.promote_types(gates.dtype, torch.float32))
+        overlap = batch_mean(gates.T @ gates / rows, rows)
+    return (overlap - torch.eye(count, device=gates.device) / count).square().sum()
