@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from recbole_ext import distributed
 from recbole_ext.display import printable
 from recbole_ext.errors import InputError, RecxError
 
@@ -14,6 +15,7 @@ from .data import data
 from .doctor import doctor
 from .embed import embed
 from .evaluate import evaluate
+from .flower import flower
 from .models import models
 from .predict import predict
 from .recommend import recommend
@@ -26,8 +28,11 @@ class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+        except (click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
+        except click.ClickException as error:
+            distributed.report_once(error.show)
+            sys.exit(error.exit_code)
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             sys.exit(_INTERRUPTED)
@@ -37,7 +42,7 @@ class _Group(click.Group):
             message = str(error)
             if not isinstance(error, RecxError | OSError):
                 message = f"{type(error).__name__}: {message}\nSet RECX_DEBUG=1 to see where this came from."
-            click.echo(f"Error: {printable(message)}", err=True)
+            distributed.report_once(lambda: click.echo(f"Error: {printable(message)}", err=True))
             sys.exit(2 if isinstance(error, InputError) else 1)
 
 
@@ -47,5 +52,5 @@ def main() -> None:
     """Train, score and serve sequential recommenders on your own logs."""
 
 
-for command in (train, evaluate, recommend, predict, convert, data, embed, models, doctor):
+for command in (train, evaluate, recommend, predict, convert, data, embed, flower, models, doctor):
     main.add_command(command)

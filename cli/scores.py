@@ -35,6 +35,9 @@ def print_scores(reports: list[dict[str, Any]], part: str = "test") -> None:
 
 
 def print_clicks(report: dict[str, Any], part: str = "test") -> None:
+    if "sites" in report:  # The server has no users to resample.
+        print_table([f"{part.title()} (logged labels)", *report[part]], [["All sites", *report[part].values()]])
+        return
     names, spans, protocol = list(report[part]), report[f"{part}_intervals"], report["protocol"]
 
     def span(name: str) -> str:

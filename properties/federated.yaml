@@ -5,3 +5,10 @@ stopping_step: 20
 client_fraction: 1.0            # The share of clients asked in each round.
 client_dropout: 0.0             # The chance that a client who is asked does not answer.
 clients_at_once: 64             # Clients computed together along a tensor axis. Changes only speed and memory.
+
+engine: local                   # local: all clients in this process. flower: through Flower's ServerApp and ClientApp.
+flower_address: ~               # HOST:PORT of a SuperLink with real sites. ~ starts one, and its nodes, on loopback.
+flower_sites: 2                 # How many nodes to start, or to wait for.
+flower_timeout: 900             # Seconds to wait for a site's answer, or for the sites to join.
+flower_certificates: ~          # The SuperLink's CA. ~ trusts the system's, or on loopback uses plain HTTP.
+flower_insecure: false          # Plain HTTP off loopback.

@@ -1,7 +1,7 @@
 # The weakest layer of settings. Above it: the model's file, the data set's file, --config, --set.
 
 seed: 2020                      # Initial weights, dropout and batch order.
-device: auto                    # auto, cpu or cuda.
+device: auto                    # auto, cpu, cuda or mps. auto never chooses mps.
 use_gpu: true                   # false makes `auto` choose the CPU.
 reproducibility: true           # Ask PyTorch for deterministic algorithms on the CPU.
 show_progress: true

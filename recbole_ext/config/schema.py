@@ -78,7 +78,7 @@ GENERAL: dict[str, Any] = {
     "model": TEXT,
     "dataset": TEXT,
     "seed": SEED,
-    "device": choice("auto", "cpu", "cuda"),
+    "device": choice("auto", "cpu", "cuda", "mps"),
     "use_gpu": bool,
     "reproducibility": bool,
     "show_progress": bool,
@@ -223,6 +223,12 @@ FEDERATED: dict[str, Any] = {
     "client_fraction": number(gt=0, le=1),
     "client_dropout": PROBABILITY,
     "clients_at_once": COUNT,
+    "engine": choice("local", "flower"),
+    "flower_address": TEXT | None,
+    "flower_sites": integer(1, 1000),
+    "flower_timeout": POSITIVE,
+    "flower_certificates": TEXT | None,
+    "flower_insecure": bool,
     "laplace_noise": NON_NEGATIVE,
     "clip_update": POSITIVE | None,
     "noise_multiplier": NON_NEGATIVE,
@@ -306,3 +312,4 @@ EVALUATION_KEYS = frozenset(
 SENSING_EVALUATION_KEYS = frozenset({"matching", "inference_bank", "eval_seed", "metric_decimal_place", "device"})
 # These change no epoch that is already trained.
 RESUME_KEYS = frozenset({"epochs", "rounds", "stopping_step", "refit", "device", "show_progress", "offline"})
+RESUME_KEYS |= {"flower_timeout", "flower_certificates"}

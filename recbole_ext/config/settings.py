@@ -55,11 +55,13 @@ def resolve(layers: Sequence[Layer], progress: Progress = SILENT, *, needs_model
         _apply(settings, preset(str(named["preset"]), registry.find(model).task), SILENT)
     extra = undeclared_keys(model) if model else ()
     problems = [problem for layer in layers for problem in _apply(settings, layer, progress, extra)]
+    if model and "engine" not in settings and str(named.get("engine")).lower() == "flower":
+        problems.append(f"{model} is not federated, so it cannot use Flower. For several processes, use torchrun")
     settings["model"] = model
     if not model:
         del settings["model"]
     settings = validate(settings, problems)
-    for key in ("text_vectors", "text_encoder"):  # A run must find them from any working folder.
+    for key in ("text_vectors", "text_encoder", "flower_certificates"):  # A run must find them from any working folder.
         if settings.get(key) and Path(settings[key]).expanduser().exists():
             settings[key] = str(Path(settings[key]).expanduser().absolute())
     return settings | {"data_path": str(data_folder(settings["data_path"]))}

@@ -67,6 +67,20 @@ def _federated_conflicts(settings: dict[str, Any]) -> list[str]:
     return problems
 
 
+def _engine_conflicts(settings: dict[str, Any]) -> list[str]:
+    if not settings["flower_address"]:
+        given = settings["flower_certificates"] or settings["flower_insecure"]
+        return ["--root-certificates and --insecure go with --address"] if given else []
+    problems = [] if settings["engine"] == "flower" else ["--address goes with --engine flower"]
+    if settings["model"] == "Centralised" or settings.get("federation") == "central":
+        problems.append("a centralised model needs all the data in one place, so it cannot run on real sites")
+    if settings.get("pretrain_epochs") and not settings["pretrain_dataset"]:
+        problems.append("the server has no samples of the sites, so pretrain_epochs needs a pretrain_dataset")
+    if held := [key for key, value in settings.items() if key.startswith("holdout_") and value]:
+        problems.append(f"the server does not know the sites' clients, so give {held[0]} to `recx flower node`")
+    return problems
+
+
 def refuse(problems: list[str]) -> None:
     if problems:
         sentences = [problem if problem.endswith((".", "?")) else problem + "." for problem in problems]
@@ -81,6 +95,7 @@ def validate(settings: dict[str, Any], problems: list[str]) -> dict[str, Any]:
     kinds |= schema.SENSING if task == "sensing" else {}
     checked = {key: _check(key, value, kinds.get(key, Any), problems) for key, value in settings.items()}
     refuse(problems)
+    refuse(_engine_conflicts(checked) if federated else [])
     if task != "sensing":
         refuse(_conflicts(checked) + (_federated_conflicts(checked) if federated else []))
     if federated:

@@ -35,14 +35,17 @@ def read_clicks(rows: Rows, column: str, settings: Settings) -> np.ndarray:
     return (values >= next(iter(threshold.values())) if threshold else values).astype(np.int8)
 
 
-def _codes(values: list[str], most: int) -> np.ndarray:
-    """From 1 for the commonest value. 0 is padding, a blank, and any value past the `most` commonest."""
-    common = Counter(filter(None, values)).most_common(most)
-    index = {value: code for code, (value, _) in enumerate(common, 1)}
+def commonest(values: list[str], most: int) -> list[str]:
+    return [value for value, _ in Counter(filter(None, values)).most_common(most)]
+
+
+def feature_codes(values: list[str], known: list[str]) -> np.ndarray:
+    """From 1 for the first known value. 0 is padding, a blank, and any other value."""
+    index = {value: code for code, value in enumerate(known, 1)}
     return np.array([index.get(value, 0) for value in values], np.int32)
 
 
-def _columns(file: AtomicFile | None, side: str, tokens: list[str], settings: Settings) -> dict[str, list[str]]:
+def feature_columns(file: AtomicFile | None, side: str, tokens: list[str], settings: Settings) -> dict[str, list[str]]:
     """Each feature's value for each token. Of a list of tokens, the first counts."""
     setting, wanted = f"{side}_features", settings[f"{side}_features"]
     if file is None:
@@ -68,12 +71,12 @@ def with_features(data: Dataset, files: dict[str, AtomicFile], settings: Setting
     if data.clicks is None:
         raise InputError(f"{settings['model']} needs a label for every event, which pre-split histories do not have.")
     most = settings["max_feature_values"]
-    items = {
-        name: _codes(v, most) for name, v in _columns(files.get("item"), "item", data.item_tokens, settings).items()
-    }
-    users = {
-        name: _codes(v, most) for name, v in _columns(files.get("user"), "user", data.user_tokens, settings).items()
-    }
+
+    def coded(side: str, tokens: list[str]) -> dict[str, np.ndarray]:
+        columns = feature_columns(files.get(side), side, tokens, settings)
+        return {name: feature_codes(values, commonest(values, most)) for name, values in columns.items()}
+
+    items, users = coded("item", data.item_tokens), coded("user", data.user_tokens)
     if settings["embed_item_id"] or not items:
         common = np.argsort(-data.train_counts, kind="stable")[: min(most, np.count_nonzero(data.train_counts))]
         items["(id)"] = np.zeros(data.n_items, np.int32)

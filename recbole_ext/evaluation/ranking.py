@@ -84,7 +84,7 @@ def _rank_tile(
             ranks.index_add_(0, rows, (scores[rows, seen] >= own[rows, 0]).long(), alpha=-1)
             sizes -= torch.bincount(rows, minlength=len(cases))
             if k:
-                scores = scores.index_put((rows, seen), scores.new_tensor(-torch.inf))
+                scores = scores.index_put((rows, seen), scores.new_full((), -torch.inf))
     return ranks, sizes, best_items(scores, k)[1]
 
 

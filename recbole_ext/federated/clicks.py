@@ -11,7 +11,7 @@ from recbole_ext.data.packing import ranges
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.evaluation.clicks import click_metrics
 from recbole_ext.federated.group_averaging import MEMBERSHIP, MOMENTS, SERVER_ONLY, SHARES, GroupAveraging
-from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload
+from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, join
 from recbole_ext.federated.privacy import protect
 from recbole_ext.federated.strategy import client_keys
 from recbole_ext.models.layers.clients import ClientWeights, KeyedDropout
@@ -28,7 +28,9 @@ def fresh_adam_step(gradient: Tensor, rate: float) -> Tensor:
 
 def joined(reports: list[Report]) -> dict[str, np.ndarray]:
     """The cases of all reports, in the order of the data."""
-    values = {name: torch.cat([report.values[name] for report in reports]).numpy() for name in reports[0].values}
+    values = {name: value.numpy() for name, value in join([report.values for report in reports]).items()}
+    if "user" not in values:  # They came from other sites.
+        return values | {"user": np.arange(len(values["label"]))}
     order = np.lexsort((values["case"], values["user"]))
     return {name: value[order] for name, value in values.items()}
 
@@ -44,7 +46,7 @@ class ClickStrategy:
         # By part: its cases, and where each user's start among them.
         self._cases = {part: (cases := data.targets(part), np.searchsorted(cases, data.offsets)) for part in Part}
         targets, starts = self._cases[Part.TRAIN]
-        if not len(targets):
+        if data.n_users > 1 and not len(targets):  # The server of real sites has no users.
             raise InputError(f"{settings['dataset']} has nothing to train on: no user has two training events.")
         self.last_target = targets[starts[1:] - 1]
         users = np.flatnonzero(np.diff(starts))
@@ -135,6 +137,11 @@ class ClickStrategy:
         }
         probability = torch.cat(probabilities).double().sigmoid()
         return Report({"probability": probability} | {name: torch.from_numpy(value) for name, value in facts.items()})
+
+    def outgoing(self, reports: list[Report]) -> Report:
+        """Probabilities in ascending order and their labels, with nothing to say whose they are."""
+        cases = join([report.values for report in reports])
+        return Report({name: cases[name][cases["probability"].argsort()] for name in ("probability", "label")})
 
     def score(self, reports: list[Report]) -> dict[str, float]:
         cases = joined(reports)

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 
 from recbole_ext.config.settings import Settings
+from recbole_ext.data.agreed import agreed_items
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.display import csv_text
 from recbole_ext.evaluation.clicks import click_metrics, click_rates, intervals
 from recbole_ext.federated.clicks import CentralClicks, ClickStrategy, joined
+from recbole_ext.federated.flower.launch import check_engine, fit_on_flower
 from recbole_ext.federated.local import LocalEngine
 from recbole_ext.federated.privacy import guarantee
 from recbole_ext.federated.rounds import Federation
@@ -23,11 +25,21 @@ from recbole_ext.training.results import common_summary
 from recbole_ext.training.run import Run
 
 
+def _strategy(settings: Settings, data: Dataset, device: torch.device) -> ClickStrategy:
+    kind = CentralClicks if settings["federation"] == "central" else ClickStrategy
+    return kind(construct(settings, data, device), data, settings, device)
+
+
+def open_strategy(run: Run, settings: Settings) -> ClickStrategy:
+    """As it stands before the run's first round."""
+    seed_epoch(settings["seed"], 0)
+    return _strategy(settings, run.data(), choose_device(settings))
+
+
 def build_federation(
     settings: Settings, data: Dataset, device: torch.device, progress: Progress = SILENT
 ) -> Federation:
-    kind = CentralClicks if settings["federation"] == "central" else ClickStrategy
-    strategy = kind(construct(settings, data, device), data, settings, device)
+    strategy = _strategy(settings, data, device)
     return Federation(strategy, LocalEngine(strategy, settings), settings, progress)
 
 
@@ -46,6 +58,12 @@ def click_report(federation: Federation, data: Dataset, part: Part) -> tuple[dic
 
 
 def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]:
+    check_engine(settings)
+    if settings["flower_address"]:
+        if not run.manifest_file.exists():
+            run.save_data(agreed_items(settings), torch.get_num_threads())
+        fit_on_flower(run, settings, progress)
+        return run.result()
     device, data = choose_device(settings), data_of(run, settings, progress)
     seed_epoch(settings["seed"], 0)
     federation = build_federation(settings, data, device, progress)
@@ -53,6 +71,8 @@ def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]
     if settings["laplace_noise"]:
         progress.warn("laplace_noise is the paper's noise on uploads. It gives no privacy guarantee.")
     with begin(run, data, settings, device, validates, progress):
+        if settings["engine"] == "flower":  # It leaves no round for the next line to run.
+            fit_on_flower(run, settings, progress)
         state = federation.fit(run.last_file, run.best_file, validates)
         save_weights(run.best_file, state.best_weights)  # A crash may have come between the two files.
         report, cases = click_report(federation, data, Part.TEST)
@@ -60,7 +80,7 @@ def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]
         items = [data.item_tokens[item] for item in data.items[data.targets(Part.TEST)]]
         rows = zip(users, items, cases["label"].tolist(), cases["probability"].tolist(), strict=True)
         write_atomically(run.predictions_file, csv_text([("user", "item", "label", "probability"), *rows]))
-        details = {"federation": settings["federation"], "features": data.feature_names}
+        details = {"engine": settings["engine"], "federation": settings["federation"], "features": data.feature_names}
         details["targets_per_round"] = federation.strategy.n_targets
         details["privacy"] = guarantee(settings, len(state.history))
         result = common_summary(settings, data, state, device, report | details)

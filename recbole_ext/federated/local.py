@@ -15,10 +15,12 @@ _DROPOUT_STREAM = 1
 class LocalEngine:
     """Beyond the clients' private state, memory depends on `clients_at_once` only."""
 
-    def __init__(self, strategy: Strategy, settings: Settings) -> None:
+    def __init__(self, strategy: Strategy, settings: Settings, hosted: range | None = None) -> None:
+        """It has all the strategy's clients, or those `hosted`."""
         self._strategy, self._settings = strategy, settings
+        self._hosted = range(strategy.n_clients) if hosted is None else hosted
         self._private = {
-            name: value.repeat(strategy.n_clients, *[1] * value.ndim)
+            name: value.repeat(len(self._hosted), *[1] * value.ndim)
             for name, value in strategy.initial_private().items()
         }
 
@@ -28,7 +30,7 @@ class LocalEngine:
             yield some, self.private_of(some)
 
     def private_of(self, clients: np.ndarray) -> Tensors:
-        return {name: value[clients] for name, value in self._private.items()}
+        return {name: value[clients - self._hosted.start] for name, value in self._private.items()}
 
     def train(self, broadcast: Broadcast, clients: np.ndarray) -> Iterator[Upload]:
         draws = np.random.default_rng([self._settings["seed"], broadcast.round, _DROPOUT_STREAM]).random(
@@ -38,13 +40,16 @@ class LocalEngine:
             upload, trained = self._strategy.train(broadcast, some, private)
             sound = finite_rows(trained, like=upload.loss)  # A client whose step failed keeps its old state.
             for name, value in trained.items():
-                self._private[name][upload.clients[sound]] = value[sound]
+                self._private[name][upload.clients[sound] - self._hosted.start] = value[sound]
             yield upload
 
     def report(self, broadcast: Broadcast, part: Part) -> list[Report]:
-        trainable = self._strategy.trainable
-        everyone = np.concatenate([trainable, np.setdiff1d(np.arange(self._strategy.n_clients), trainable)])
+        trainable = self._strategy.trainable[np.isin(self._strategy.trainable, self._hosted)]
+        everyone = np.concatenate([trainable, np.setdiff1d(np.array(self._hosted, np.int64), trainable)])
         return [self._strategy.report(broadcast, some, private, part) for some, private in self._batches(everyone)]
+
+    def keep(self, round_: int) -> None:
+        """Snapshots hold everything."""
 
     def snapshot(self) -> Tensors:
         return {name: value.to("cpu", copy=True) for name, value in self._private.items()}

@@ -52,3 +52,8 @@ def finite_rows(*parts: Tensors, like: Tensor) -> Tensor:
     """(C) which clients have only finite values, in `like` (C) and in every tensor of the parts."""
     sums = [value.reshape(len(like), -1).sum(1) for part in parts for value in part.values()]
     return torch.stack([like, *sums]).isfinite().all(0)
+
+
+def join(parts: list[Tensors]) -> Tensors:
+    """End to end along the first axis."""
+    return {name: torch.cat([part[name] for part in parts]) for name in (parts[0] if parts else ())}

@@ -83,6 +83,7 @@ class Federation:
                 self.restore(current)
             del current
         while not state.is_done(settings["rounds"], settings["stopping_step"]):
+            self.engine.keep(state.best_epoch)
             entry = self.train_round(round_ := len(state.history) + 1)
             due = validates and round_ % min(settings["eval_step"], settings["rounds"]) == 0
             entry["valid"] = self.strategy.score(self.reports(Part.VALID)) if due else {}
@@ -98,6 +99,7 @@ class Federation:
                 save_weights(best_file, current)
             del current  # It holds every client's state.
             self.progress.note(_summary(entry, improved))
+        self.engine.keep(state.best_epoch)
         self.restore(state.best_weights)
         return state
 

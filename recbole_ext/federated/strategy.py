@@ -42,12 +42,18 @@ class Strategy(Protocol):
 
     def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Part) -> Report: ...
 
+    def outgoing(self, reports: list[Report]) -> Report:
+        """What of a site's reports may leave it. `score` must accept that too."""
+
 
 class Engine(Protocol):
     def train(self, broadcast: Broadcast, clients: np.ndarray) -> Iterator[Upload]:
         """The uploads of those clients that answer."""
 
     def report(self, broadcast: Broadcast, part: Part) -> list[Report]: ...
+
+    def keep(self, round_: int) -> None:
+        """This is the best round so far, so its snapshot may yet be restored."""
 
     def snapshot(self) -> Tensors:
         """What a checkpoint must hold to bring the clients back."""

@@ -15,6 +15,10 @@ from recbole_ext.models.view import DatasetView
 def choose_device(settings: Settings) -> torch.device:
     if settings["device"] == "cuda" and not torch.cuda.is_available():
         raise InputError("PyTorch finds no CUDA device. Use --device cpu, or see `recx doctor`.")
+    if settings["device"] == "mps" and "rounds" in settings:
+        raise InputError("Federated models sum in float64, which mps does not have. Use --device cpu.")
+    if settings["device"] == "mps" and not torch.backends.mps.is_available():
+        raise InputError("PyTorch finds no mps device. Use --device cpu.")
     automatic = "cuda" if settings["use_gpu"] and torch.cuda.is_available() else "cpu"
     device = torch.device(automatic if settings["device"] == "auto" else settings["device"])
     if device.type != "cuda" or distributed.size() == 1:

@@ -19,7 +19,7 @@ from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.federated.sensing.job import build_federation, build_network, build_strategy, sensing_report
 from recbole_ext.progress import Progress
 from recbole_ext.sensing.network import Network
-from recbole_ext.serving.opened import open_settings
+from recbole_ext.serving.opened import open_settings, refuse_without_clients
 from recbole_ext.training.checkpoint import section
 from recbole_ext.training.run import Run, reading
 
@@ -41,6 +41,7 @@ class Classifier:
 
     def evaluate(self, *settings: Layer, valid: bool = False) -> dict[str, Any]:
         """`protocol` and `test`, or `valid`, with each client's scores and the confusion matrices."""
+        refuse_without_clients(self._run, self._settings)
         chosen = amend(self._settings, settings, SENSING_EVALUATION_KEYS, self._progress)
         part = Part.VALID if valid else Part.TEST
         if not len(self._data.pooled_rows(part)):
@@ -56,6 +57,8 @@ class Classifier:
         settings = self._settings | {"matching": "cosine"}
         with torch.random.fork_rng(devices=[]):
             strategy = build_strategy(settings, self._data, build_network(settings, self._data, self._device))
+        if client is not None or not strategy.has_global:
+            refuse_without_clients(self._run, settings)
         if client not in self.clients and (client is not None or not strategy.has_global):
             what = f"has no client {quoted(client)}" if client is not None else "has no global model"
             raise InputError(f"This {settings['model']} run {what}. Give --client one of {some(self.clients, 10)}.")

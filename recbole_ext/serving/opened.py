@@ -40,10 +40,16 @@ def open_settings(run: Run, device: str, progress: Progress) -> tuple[Settings, 
     return settings, choose_device(settings)
 
 
+def refuse_without_clients(run: Run, settings: Settings) -> None:
+    if settings.get("flower_address"):
+        raise InputError(f"The clients of {run.folder} are at its sites. Use the run folder that each site has.")
+
+
 class OpenedRun:
     def __init__(self, run: Run, device: str, progress: Progress) -> None:
         self._run, self._progress = run, progress
         self._settings, self._device = open_settings(run, device, progress)
+        refuse_without_clients(run, self._settings)
         self._trained = self._served = run.data()  # The served data may gain new items.
 
     @cached_property

@@ -103,6 +103,7 @@ class Trainer:
             _seed_all(self.settings["seed"], epoch, distributed.rank())
         total, clip = int(windows.n_targets.sum()), self.settings["clip_grad_norm"]
         sums: dict[str, Any] = defaultdict(float)
+        widest = torch.float32 if self.device.type == "mps" else torch.float64
         self.model.train()
         self.model.start_epoch(epoch)
         with self.progress.task(f"Epoch {epoch} of at most {self.settings['epochs']}", total) as advance:
@@ -118,7 +119,7 @@ class Trainer:
                     torch.nn.utils.clip_grad_norm_(self.model.parameters(), **clip)
                 self.optimizer.step()
                 for name, value in {"loss": loss.total, **loss.logs}.items():
-                    sums[name] += value.detach().double() * count
+                    sums[name] += value.detach().to(widest) * count
                 advance(targets)
         self.step.share_buffers()
         # A NaN stays in the sum, so one look before anything is saved does what one at every step would.

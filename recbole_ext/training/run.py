@@ -61,6 +61,7 @@ class Run:
         self.refit_last_file = folder / "refit-last.safetensors"
         self.pretrained_file = folder / "pretrained.safetensors"
         self.confusion_file = folder / "confusion.csv"
+        self.sites_file = folder / "sites.json"
         self.ranks_file = folder / "ranks.csv"
         self.predictions_file = folder / "predictions.csv"
         self.result_file = folder / "result.json"  # Written last, so it says that the run is finished.

@@ -95,5 +95,5 @@ def test_models_and_doctor():
     assert [row["name"] for row in recx_json("models")][: len(registry.MODELS)] == [
         entry.name for entry in registry.MODELS
     ]
-    assert recx_json("doctor")["checks"] == {"scan": True, "softmax_loss": True}
+    assert recx_json("doctor")["checks"].items() >= {"scan": True, "softmax_loss": True}.items()
     assert "recbole" in recx("doctor").stdout

@@ -15,7 +15,7 @@ from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.samples import Samples
 from recbole_ext.evaluation.classes import confusion
-from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload
+from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, join
 from recbole_ext.federated.sensing import scoring
 from recbole_ext.federated.sensing.averaging import SAMPLES, WeightedAveraging
 from recbole_ext.federated.strategy import client_keys
@@ -183,6 +183,9 @@ class FedAvg:
         """A confusion matrix for each client and score."""
         each = [self._report_one(broadcast.tensors, c, _row(private, row), part) for row, c in enumerate(clients)]
         return Report(_stacked(each))
+
+    def outgoing(self, reports: list[Report]) -> Report:
+        return Report(join([report.values for report in reports]))
 
 
 def _row(tensors: Tensors, row: int) -> Tensors:

@@ -7,12 +7,14 @@ import torch
 
 from recbole_ext import registry
 from recbole_ext.config.settings import Settings
+from recbole_ext.data.agreed import agreed_samples
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.partitions import KEYS
 from recbole_ext.data.sample_loading import load_samples
 from recbole_ext.data.samples import Samples
 from recbole_ext.display import csv_text
 from recbole_ext.errors import InputError
+from recbole_ext.federated.flower.launch import check_engine, fit_on_flower
 from recbole_ext.federated.local import LocalEngine
 from recbole_ext.federated.messages import Report
 from recbole_ext.federated.rounds import Federation
@@ -38,13 +40,22 @@ def build_strategy(settings: Settings, data: Samples, network: Network) -> FedAv
     return registry.find(settings["model"]).load()(network, data, settings)
 
 
-def build_federation(settings: Settings, data: Samples, network: Network, progress: Progress = SILENT) -> Federation:
+def build_federation(settings: Settings, data: Samples, network: Network) -> Federation:
     strategy = build_strategy(settings, data, network)
-    return Federation(strategy, LocalEngine(strategy, settings), settings, progress)
+    return Federation(strategy, LocalEngine(strategy, settings), settings)
+
+
+def open_strategy(run: Run, settings: Settings) -> FedAvg:
+    """As it stands before the run's first round."""
+    seed_epoch(settings["seed"], 0)
+    network = build_network(settings, data := run.data(Samples), choose_device(settings))
+    if settings["pretrain_epochs"]:
+        load_weights(run.pretrained_file, network)
+    return build_strategy(settings, data, network)
 
 
 def _pretraining_data(settings: Settings, data: Samples, progress: Progress) -> Samples:
-    if settings["pretrain_dataset"] in (None, settings["dataset"]):
+    if settings["pretrain_dataset"] in (None, settings["dataset"]) and not settings["flower_address"]:
         return data
     whole = {f"holdout_{key}s": None for key in KEYS}
     other = load_samples(settings | whole | {"dataset": settings["pretrain_dataset"]}, progress)
@@ -53,7 +64,9 @@ def _pretraining_data(settings: Settings, data: Samples, progress: Progress) -> 
     return replace(other, mean=data.mean, deviation=data.deviation)
 
 
-def sensing_report(reports: list[Report], data: Samples, settings: Settings, part: Part) -> dict[str, Any]:
+def sensing_report(
+    reports: list[Report], data: Samples, settings: Settings, part: Part, names: list[str] | None = None
+) -> dict[str, Any]:
     name, holdouts = part.name.lower(), [f"holdout_{key}s" for key in KEYS]
     protocol = {"split": "in order, within each client and class", "mode": "macro-F1", "clients": data.partition}
     protocol |= {
@@ -62,25 +75,32 @@ def sensing_report(reports: list[Report], data: Samples, settings: Settings, par
     report = {"protocol": protocol, name: scoring.scores(reports, settings), "classes": data.classes}
     if cosine := scoring.scores(reports, settings, cosine=True):
         report[f"{name}_cosine"] = cosine
-    details = scoring.details(reports, data.client_names, settings)
+    details = scoring.details(reports, names or data.client_names, settings)
     return report | {f"{name}_{key}": value for key, value in details.items()}
 
 
 def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]:
-    device = choose_device(settings)
-    data = run.data(Samples) if run.manifest_file.exists() else load_samples(settings, progress)
+    check_engine(settings)
+    device, at_sites = choose_device(settings), bool(settings["flower_address"])
+    if run.manifest_file.exists():
+        data = run.data(Samples)
+    else:
+        data = agreed_samples(settings) if at_sites else load_samples(settings, progress)
     seed_epoch(settings["seed"], 0)
     network = build_network(settings, data, device)
     pretrains = settings["pretrain_epochs"] and not run.pretrained_file.exists()
     unlabelled = _pretraining_data(settings, data, progress) if pretrains else None
     validates = settings["eval_step"] > 0 and len(data.pooled_rows(Part.VALID)) > 0
-    with begin(run, data, settings, device, validates, progress):
+    with begin(run, data, settings, device, validates, SILENT if at_sites else progress):
         if unlabelled:
             pretrain(network, unlabelled, settings, progress)
             save_weights(run.pretrained_file, snapshot(network))
-        elif settings["pretrain_epochs"]:
-            load_weights(run.pretrained_file, network)
-        federation = build_federation(settings, data, network, progress)
+        if settings["engine"] == "flower":  # It leaves no round to run below.
+            fit_on_flower(run, settings, progress)
+        if at_sites:
+            return run.result()
+        strategy = open_strategy(run, settings)
+        federation = Federation(strategy, LocalEngine(strategy, settings), settings, progress)
         state = federation.fit(run.last_file, run.best_file, validates)
         save_weights(run.best_file, state.best_weights)  # A crash may have come between the two files.
         state.best_weights = {}
@@ -91,6 +111,7 @@ def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]
             federation.restore(read_state(run.last_file)[0])
             reports = federation.reports(Part.TEST)
         scores["test_last_round"] = scoring.scores(reports, settings)
+        scores["engine"] = settings["engine"]
         scores["parameters"] = sum(weight.numel() for weight in network.parameters())
         result = common_summary(settings, data, state, device, scores)
     write_json(run.result_file, result)

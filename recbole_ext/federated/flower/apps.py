@@ -1,0 +1,77 @@
+"""The ServerApp and the ClientApp. PyTorch is imported only by the messages that need it."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+from flwr.supercore.app_utils import start_parent_process_monitor
+
+from recbole_ext.display import printable
+from recbole_ext.errors import InputError, RecxError
+from recbole_ext.federated.flower.launch import EVENTS
+from recbole_ext.federated.flower.packets import Packet
+from recbole_ext.federated.flower.site_folder import SITE_VARIABLE, SiteFolder
+from recbole_ext.progress import Progress
+from recbole_ext.training.run import Run
+
+server_app, client_app = ServerApp(), ClientApp()
+
+
+class _Events(Progress):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def send(self, kind: str, text: object = "") -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps([kind, text]) + "\n")
+
+    def note(self, text: str) -> None:
+        self.send("note", text)
+
+    def warn(self, text: str) -> None:
+        self.send("warn", text)
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, RecxError) else f"{type(error).__name__}: {error}"
+
+
+@server_app.main()
+def _serve(grid: Grid, context: Context) -> None:
+    run, scratch = (Path(str(context.run_config[key])) for key in ("run", "scratch"))
+    events = _Events(scratch / EVENTS)
+    events.send("started", os.getpid())
+    start_parent_process_monitor(int(context.run_config["launcher"]))  # The launcher holds the run's lock.
+    try:
+        from recbole_ext.federated.flower.server import serve
+
+        serve(grid, Run.open(run), scratch, events)
+    except Exception as error:
+        events.send("refused" if isinstance(error, InputError) else "failed", _reason(error))
+        raise
+    events.send("done")
+
+
+def answer(folder: SiteFolder, request: Packet) -> Packet:
+    """A real site keeps the reason for a failure to itself, since that may quote its rows."""
+    named = {"name": folder.name, "identity": folder.identity}
+    if folder.shard and request.facts["ask"] == "hello":
+        return Packet(named)
+    try:
+        from recbole_ext.federated.flower.site import respond
+
+        reply = respond(folder, request)
+    except Exception as error:
+        sys.stderr.write(f"Error: {printable(_reason(error))}\n")  # The node's log.
+        return Packet(named | {"failed": _reason(error) if folder.shard else "Its own log says why."})
+    return Packet(named | reply.facts, reply.arrays)
+
+
+@client_app.query()
+def _reply(message: Message, context: Context) -> Message:
+    reply = answer(SiteFolder(Path(os.environ[SITE_VARIABLE])), Packet.of(message.content))
+    return Message(reply.content(), reply_to=message)

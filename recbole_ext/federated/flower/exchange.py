@@ -1,0 +1,93 @@
+"""Requests to sites and their replies, over Flower's grid. A site may come back on a new node at any time."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from flwr.app import Message, MessageType
+from flwr.serverapp import Grid
+
+from recbole_ext.errors import InputError, RecxError, quoted
+from recbole_ext.federated.flower.packets import Packet
+from recbole_ext.progress import Progress
+
+_PAUSE = 0.25
+
+
+class Exchange:
+    def __init__(self, grid: Grid, hello: Packet, timeout: float, progress: Progress) -> None:
+        self._grid, self.hello, self._timeout, self._progress = grid, hello, timeout, progress
+        self.met: dict[str, dict[str, Any]] = {}  # By name, what each site first said of itself.
+        self._nodes: dict[int, str | None] = {}  # The site of each node that is online and greeted; None until it says.
+        self._greetings: dict[str, int] = {}  # From each unanswered message to its node.
+
+    def _send(self, packet: Packet, node: int) -> str:
+        sent = list(self._grid.push_messages([Message(packet.content(), node, MessageType.QUERY)]))
+        if not (sent and sent[0]):
+            raise RecxError("The SuperLink refused a message. Its log says why.")
+        return sent[0]
+
+    def _replies(self, sent: dict[str, Any]) -> Iterator[tuple[Any, Packet | None]]:
+        """Takes answered messages out of `sent`, one at a time. None stands for a node that Flower has lost."""
+        for message in list(sent):
+            for reply in self._grid.pull_messages([message]):
+                yield sent.pop(message), None if reply.has_error() else Packet.of(reply.content)
+
+    def _greet(self, strict: bool) -> None:
+        online = set(self._grid.get_node_ids())
+        self._nodes = {node: site for node, site in self._nodes.items() if node in online}
+        self._greetings = {message: node for message, node in self._greetings.items() if node in online}
+        for node in online - self._nodes.keys():
+            self._nodes[node], self._greetings[self._send(self.hello, node)] = None, node
+        for node, reply in self._replies(self._greetings):
+            if not reply:
+                self._progress.warn(f"Node {node} did not answer as a recx site. Was it started by `recx flower node`?")
+                continue
+            name, problem = reply.facts["name"], reply.facts.get("failed")
+            if not problem and self.met.setdefault(name, reply.facts)["identity"] != reply.facts["identity"]:
+                problem = "Another site has that name. Give each its own --name, and keep its --output folder."
+            if not problem:
+                self._nodes[node] = name
+            elif strict:
+                raise InputError(f"The site {quoted(name)} cannot take part. {problem}")
+            else:
+                self._progress.warn(f"The site {quoted(name)} cannot take part. {problem}")
+
+    def gather(self, count: int) -> None:
+        deadline = time.monotonic() + self._timeout
+        while len(self.met) < count:
+            if time.monotonic() > deadline:
+                raise RecxError(f"Only {len(self.met)} of {count} sites joined within flower_timeout seconds.")
+            self._greet(strict=True)
+            time.sleep(_PAUSE)
+
+    def ask(self, sites: list[str], request: Callable[[str], Packet], patient: bool) -> Iterator[tuple[str, Packet]]:
+        """The replies that come in time. Unless `patient`, offline sites are not waited for once another answers."""
+        waiting, deadline, failures = set(sites), time.monotonic() + self._timeout, []
+        sent: dict[str, tuple[int, str]] = {}
+        asked: set[int] = set()
+        answered = False
+        while waiting and time.monotonic() < deadline:
+            self._greet(strict=False)
+            asked &= self._nodes.keys()
+            for node, name in self._nodes.items():
+                if name in waiting and node not in asked:
+                    asked.add(node)
+                    sent[self._send(request(name), node)] = node, name
+            for (_, name), reply in self._replies(sent):
+                if reply and name in waiting:
+                    waiting.remove(name)
+                    if "failed" in reply.facts:
+                        failures.append(f"The site {quoted(name)} failed. {reply.facts['failed']}")
+                    else:
+                        answered = True
+                        yield name, reply
+            expected = self._greetings or any(node in self._nodes and name in waiting for node, name in sent.values())
+            if answered and not (expected or patient):
+                break
+            time.sleep(_PAUSE if waiting else 0)
+        failures += [f"The site {quoted(name)} did not answer." for name in sorted(waiting)]
+        if failures and not answered:
+            raise RecxError(f"{failures[0]} No site is left. When they are back, go on with `recx train --resume`.")
+        for failure in failures:
+            self._progress.warn(failure)

@@ -1,0 +1,74 @@
+"""The long-lived processes of a real deployment: the coordinator's SuperLink, and a site's SuperNode."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from recbole_ext.errors import InputError
+from recbole_ext.federated.flower import processes
+from recbole_ext.federated.flower.site_folder import SITE_VARIABLE, SiteFolder
+from recbole_ext.progress import Progress
+
+_EVERY_INTERFACE = ("0.0.0.0", "::")
+
+
+@dataclass(frozen=True)
+class Certificates:
+    authority: Path
+    certificate: Path
+    key: Path
+
+
+def serve_link(
+    host: str, port: int, tls: Certificates | None, allowed: Sequence[Path], insecure: bool, progress: Progress
+) -> None:
+    """Until it is interrupted. With `allowed` public keys, only their nodes can join."""
+    processes.require_flower()
+    own_host, local = processes.LOOPBACK if host in _EVERY_INTERFACE else host, processes.is_loopback(host)
+    if not (tls or insecure or local):
+        raise InputError(f"Serving on {host} needs --certificate, --key and --root-certificates; or --insecure.")
+    if allowed and not tls:
+        raise InputError("Flower authenticates nodes over TLS only, so --allow needs the certificates.")
+    address = f"[{own_host}]:{port}" if ":" in own_host else f"{own_host}:{port}"
+    link, security = processes.connection(address, str(tls.authority) if tls else None, insecure), ["--insecure"]
+    if tls:
+        security = [
+            f"--ssl-ca-certfile={tls.authority}",
+            f"--ssl-certfile={tls.certificate}",
+            f"--ssl-keyfile={tls.key}",
+        ]
+    if not local:
+        progress.warn("Whoever can reach this port can start Flower apps here and on every node. Firewall it.")
+    with tempfile.TemporaryDirectory(prefix="recx-flower-", ignore_cleanup_errors=True) as home:
+        security += ["--enable-supernode-auth"] if allowed else []
+        service = processes.start_link(Path(home), host, port, security, logged=False)
+        try:
+            service.wait_for_port(own_host, port)
+            for key in allowed:
+                processes.flwr(Path(home), link, "supernode", "register", str(key))
+            progress.note(f"The SuperLink is ready at {address}.")
+            service.wait()
+        finally:
+            service.stop()
+
+
+def serve_node(link: dict[str, Any], folder: Path, name: str, settings: dict[str, Any], key: Path | None) -> None:
+    """Until it is interrupted. `settings` name the site's data, and win over the server's."""
+    processes.require_flower()
+    if key and link.get("insecure"):
+        raise InputError("Flower authenticates nodes over TLS only, so --key needs --root-certificates.")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with filelock.FileLock(folder / ".lock", timeout=0):
+            site = SiteFolder.for_own_data(folder.absolute(), name, settings)
+            service = processes.start_node(site.path / "flower", link, {SITE_VARIABLE: str(site.path)}, key, False)
+            try:
+                service.wait()
+            finally:
+                service.stop()
+    except filelock.Timeout:
+        raise InputError(f"Another node is using {folder}.") from None

@@ -1,0 +1,153 @@
+"""Flower's own programs, started with telemetry off and stopped with all their children."""
+
+import ipaddress
+import json
+import os
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import psutil
+
+from recbole_ext.errors import InputError, RecxError, quoted
+
+LOOPBACK = "127.0.0.1"
+QUIET = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+}
+_CONNECTION = "recx"
+_START_SECONDS, _STOP_SECONDS = 120, 5
+
+
+def require_flower() -> None:
+    if not find_spec("flwr"):
+        raise InputError("Flower is not installed. Add it with: pip install 'recbole-ext[flower]'")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    with suppress(ValueError):
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and parts.netloc == address:
+            return parts.hostname, parts.port
+    raise InputError(f"The address {quoted(address)} should be HOST:PORT, with no http://.")
+
+
+def connection(address: str, certificates: str | None, insecure: bool) -> dict[str, Any]:
+    """A SuperLink's entry in Flower's config.toml. Off loopback it uses TLS, unless `insecure` says otherwise."""
+    host = split_address(address)[0]
+    if not certificates:
+        return {"address": address, "insecure": insecure or is_loopback(host)}
+    if insecure:
+        raise InputError("--insecure turns TLS off, so it does not go with --root-certificates.")
+    if not Path(certificates).is_file():
+        raise InputError(f"There is no file of root certificates {certificates}.")
+    return {"address": address, "root-certificates": str(Path(certificates).absolute())}
+
+
+def free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as server:
+        return server.getsockname()[1]
+
+
+def _environment(home: Path) -> dict[str, str]:
+    """A private FLWR_HOME keeps out the user's own connections, whose default is a hosted service."""
+    home.mkdir(parents=True, exist_ok=True)
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    return os.environ | QUIET | {"FLWR_HOME": str(home), "PATH": path, "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.25"}
+
+
+def flwr(home: Path, link: dict[str, Any], *arguments: str) -> dict[str, Any]:
+    """Run a `flwr` command on the SuperLink `link`, and return its answer."""
+    import tomli_w
+
+    environment = _environment(home)
+    (home / "config.toml").write_text(tomli_w.dumps({"superlink": {"default": _CONNECTION, _CONNECTION: link}}))
+    command = ["flwr", *arguments, _CONNECTION, "--format", "json"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    try:
+        answer = json.loads(done.stdout)
+    except ValueError:
+        answer = {"error-message": done.stderr or done.stdout}
+    if not answer.get("success"):
+        reason = " ".join(str(answer.get("error-message")).split())
+        raise RecxError(f"`flwr {arguments[0]}` failed on the SuperLink at {link['address']}: {reason}")
+    return answer
+
+
+class Service:
+    """A SuperLink or a SuperNode. It also ends if this process is killed."""
+
+    def __init__(self, command: list[str], home: Path, variables: dict[str, str], logged: bool) -> None:
+        self.name, self._log = command[0], home / "log.txt" if logged else None
+        self._command = [sys.executable, "-m", f"{__package__}.tethered", str(os.getpid()), *command]
+        self._environment = _environment(home) | variables
+        self.start()
+
+    def start(self) -> None:
+        with self._log.open("ab") if self._log else open(2, "wb", closefd=False) as log:
+            self._process = psutil.Popen(
+                self._command,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def failure(self) -> RecxError:
+        lines = self._log.read_text(errors="replace").strip().splitlines()[-3:] if self._log else []
+        return RecxError("\n  ".join([f"{self.name} stopped.", *lines]))
+
+    def wait_for_port(self, host: str, port: int) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while self.is_running() and time.monotonic() < deadline:
+            with suppress(OSError), socket.create_connection((host, port), timeout=1):
+                return
+            time.sleep(0.1)
+        raise self.failure()
+
+    def wait(self) -> None:
+        if self._process.wait():
+            raise self.failure()
+
+    def stop(self, patience: float = _STOP_SECONDS) -> None:
+        """A node that is given time tells its SuperLink that it leaves."""
+        with suppress(psutil.Error):
+            family = [self._process, *self._process.children(recursive=True)]
+            self._process.terminate()
+            psutil.wait_procs([self._process], patience)
+            for process in family:
+                with suppress(psutil.Error):
+                    process.kill()
+            self._process.wait()
+
+
+def start_link(home: Path, host: str, port: int, security: list[str], logged: bool = True) -> Service:
+    return Service(["flower-superlink", "--host", host, "--port", str(port), *security], home, {}, logged)
+
+
+def start_node(home: Path, link: dict[str, Any], variables: dict[str, str], key: Path | None, logged: bool) -> Service:
+    command = ["flower-supernode", "--superlink", link["address"], "--host", LOOPBACK, "--port", str(free_port())]
+    command += ["--insecure"] if link.get("insecure") else []
+    command += ["--root-certificates", link["root-certificates"]] if "root-certificates" in link else []
+    command += ["--auth-supernode-private-key", str(key)] if key else []
+    return Service(command, home, variables, logged)

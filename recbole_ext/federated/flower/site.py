@@ -1,0 +1,113 @@
+"""What a site does with each request. The strategy and the local engine do the work."""
+
+import importlib
+import secrets
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from recbole_ext import registry
+from recbole_ext.config.settings import Settings, restore
+from recbole_ext.data.agreed import kind_of, site_data
+from recbole_ext.data.dataset import Part
+from recbole_ext.data.folder import check_name
+from recbole_ext.errors import InputError
+from recbole_ext.federated.flower.packets import Arrays, Packet, as_arrays
+from recbole_ext.federated.flower.site_folder import SiteFolder, States, shard_clients
+from recbole_ext.federated.local import LocalEngine
+from recbole_ext.federated.messages import Broadcast, Tensors, Upload, join
+from recbole_ext.federated.rounds import Federation
+from recbole_ext.federated.strategy import Strategy
+from recbole_ext.files import write_json
+from recbole_ext.models.build import choose_device
+from recbole_ext.training.checkpoint import save_weights
+from recbole_ext.training.run import FORMAT, Run, reading
+
+# What a site takes in place of the server's settings, unless it gives its own.
+_AT_A_SITE = {"engine": "local", "flower_address": None, "flower_certificates": None, "flower_insecure": False}
+_AT_A_SITE |= {"device": "auto", "offline": True}
+_AT_A_SENSING_SITE = {"n_clients": 1, "min_client_samples": 1, "pretrain_epochs": 0}
+
+
+def open_strategy(run: Run, settings: Settings) -> Strategy:
+    return importlib.import_module(registry.find(settings["model"]).job).open_strategy(run, settings)
+
+
+def as_tensors(arrays: Arrays, device: torch.device) -> Tensors:
+    return {name: torch.tensor(value, device=device) for name, value in arrays.items()}
+
+
+def _join_run(run: Run, folder: SiteFolder, hello: Packet) -> None:
+    """Store this site's own data as a run. Its seed is secret, so the server cannot take the site's noise out."""
+    theirs = hello.facts["settings"]
+    ours = _AT_A_SITE | (_AT_A_SENSING_SITE if registry.find(theirs["model"]).sensing else {})
+    own = {key: value for key, value in folder.settings.items() if key in theirs}
+    settings = restore(theirs | ours | {"seed": secrets.randbits(32)} | own)
+    data = site_data(settings, kind_of(settings)(**hello.facts["vocabulary"], **hello.section("vocabulary/")))
+    run.folder.mkdir(exist_ok=True)
+    run.save_settings(settings)
+    first = as_tensors(hello.section("private/"), torch.device("cpu"))
+    save_weights(States(run.folder).path(0), first)
+    run.save_data(data, torch.get_num_threads())
+
+
+class _Site:
+    def __init__(self, folder: SiteFolder, request: Packet) -> None:
+        check_name(request.facts["run"])
+        shard = folder.shard
+        self.run = Run(folder.path.joinpath(shard["run"] if shard else request.facts["run"]))
+        if request.facts["ask"] == "hello" and not self.run.manifest_file.exists():
+            if request.facts["started"]:
+                raise InputError(f"{self.run.folder} is gone, and with it this site's private state.")
+            _join_run(self.run, folder, request)
+        self.settings = self.run.settings()
+        self.strategy, self.device = open_strategy(self.run, self.settings), choose_device(self.settings)
+        hosted = shard_clients(self.strategy.n_clients, shard["index"], shard["count"]) if shard else None
+        self.engine = LocalEngine(self.strategy, self.settings, hosted)
+        self.states = States(folder.path if shard else self.run.folder)
+
+    def hello(self, request: Packet) -> Packet:
+        strategy = self.strategy
+        return Packet(
+            {"clients": strategy.n_clients, "trainable": strategy.trainable.tolist(), "targets": strategy.n_targets}
+        )
+
+    def _restored(self, request: Packet) -> Broadcast:
+        """Bring the clients to the round that the server stands at."""
+        path = self.states.as_of(request.facts["at"]) or self.states.path(0)
+        with reading(path):
+            self.engine.restore(safetensors.torch.load_file(path))
+        return Broadcast(request.facts["round"], as_tensors(request.arrays, self.device))
+
+    def train(self, request: Packet) -> Packet:
+        broadcast = self._restored(request)
+        self.states.keep_only(request.facts["at"], request.facts["keep"])
+        uploads: list[Upload] = list(self.engine.train(broadcast, np.array(request.facts["clients"], np.int64)))
+        save_weights(self.states.path(broadcast.round), self.engine.snapshot())
+        parts: dict[str, Any] = {"updates/": [u.updates for u in uploads], "facts/": [u.facts for u in uploads]}
+        parts[""] = [{"clients": upload.clients, "loss": upload.loss} for upload in uploads]
+        return Packet({}, {k: v for prefix, part in parts.items() for k, v in as_arrays(join(part), prefix).items()})
+
+    def report(self, request: Packet) -> Packet:
+        broadcast, part = self._restored(request), Part(request.facts["part"])
+        reports = self.engine.report(broadcast, part)
+        if part == Part.TEST and request.facts["at"] == request.facts["keep"]:
+            self._finish(broadcast, request.facts["at"], self.strategy.score(reports))
+        return Packet({}, as_arrays(self.strategy.outgoing(reports).values) if reports else {})
+
+    def _finish(self, broadcast: Broadcast, round_: int, scores: dict[str, float]) -> None:
+        """Make the site's folder an ordinary run, which can predict for its own clients."""
+        federation = Federation(self.strategy, self.engine, self.settings)
+        federation.server = federation.server | broadcast.tensors
+        save_weights(self.run.best_file, federation.snapshot())
+        named = {key: self.settings[key] for key in ("model", "dataset")}
+        write_json(
+            self.run.result_file, {"format": FORMAT, **named, "best_step": round_, "test": scores, "history": []}
+        )
+
+
+def respond(folder: SiteFolder, request: Packet) -> Packet:
+    site = _Site(folder, request)
+    return {"hello": site.hello, "train": site.train, "report": site.report}[request.facts["ask"]](request)
