@@ -2,6 +2,8 @@
 
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -24,6 +26,26 @@ def peak_memory_mb() -> float:
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return round(peak / 2**20, 1)
+
+
+def _cgroup_limits(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
+    """Of this process's control group and of those above it, in either version of the interface."""
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        for folder in (own := Path(group.lstrip("/")), *own.parents):
+            with suppress(OSError, ValueError):  # No such file, or "max".
+                yield int((root / controllers / folder / name).read_text())
+
+
+def memory_limit() -> int:
+    """Bytes: the machine's memory, or a lower limit on this process."""
+    limits = [psutil.virtual_memory().total, *_cgroup_limits()]
+    if sys.platform != "win32":
+        import resource
+
+        limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
+    return min(limit for limit in limits if limit > 0)  # Linux gives -1 for no limit.
 
 
 def memory_gb() -> float:

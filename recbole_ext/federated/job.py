@@ -18,6 +18,7 @@ from recbole_ext.federated.rounds import Federation
 from recbole_ext.files import write_atomically, write_json
 from recbole_ext.models.build import choose_device, construct
 from recbole_ext.progress import SILENT, Progress
+from recbole_ext.training import memory
 from recbole_ext.training.checkpoint import save_weights
 from recbole_ext.training.job import begin, data_of
 from recbole_ext.training.loop import seed_epoch
@@ -43,6 +44,16 @@ def build_federation(
     return Federation(strategy, LocalEngine(strategy, settings), settings, progress)
 
 
+def _federation_that_fits(settings: Settings, data: Dataset, device: torch.device, progress: Progress) -> Federation:
+    with memory.building(lambda chosen: construct(chosen, data, torch.device("cpu")), settings, device):
+        seed_epoch(settings["seed"], 0)
+        strategy = _strategy(settings, data, device)
+        memory.check_clients(strategy.initial_private().values(), strategy.n_clients, settings, device)
+        lengths = np.sort(strategy.batches.lengths(np.unique(strategy.last_target)))
+        memory.check_click_batches(strategy.model, lengths, settings, device)
+        return Federation(strategy, LocalEngine(strategy, settings), settings, progress)
+
+
 def click_report(federation: Federation, data: Dataset, part: Part) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The part's scores beside those of each user's click rate; and its cases."""
     settings, name, reports = federation.settings, part.name.lower(), federation.reports(part)
@@ -65,8 +76,7 @@ def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]
         fit_on_flower(run, settings, progress)
         return run.result()
     device, data = choose_device(settings), data_of(run, settings, progress)
-    seed_epoch(settings["seed"], 0)
-    federation = build_federation(settings, data, device, progress)
+    federation = _federation_that_fits(settings, data, device, progress)
     validates = settings["eval_step"] > 0 and len(data.targets(Part.VALID)) > 0
     if settings["laplace_noise"]:
         progress.warn("laplace_noise is the paper's noise on uploads. It gives no privacy guarantee.")

@@ -14,8 +14,9 @@ from recbole_ext.data.samples import Samples
 from recbole_ext.evaluation.evaluate import evaluate
 from recbole_ext.evaluation.protocols import Protocol, table_protocols
 from recbole_ext.files import write_atomically, write_json
-from recbole_ext.models.build import choose_device
+from recbole_ext.models.build import build_model, choose_device
 from recbole_ext.progress import Progress
+from recbole_ext.training import memory
 from recbole_ext.training.checkpoint import save_weights
 from recbole_ext.training.loop import Trainer
 from recbole_ext.training.results import ranks_csv, summary
@@ -39,6 +40,20 @@ def _repeatable(threads: int, deterministic: bool) -> Iterator[None]:
         options.fill_uninitialized_memory = filled
 
 
+@contextmanager
+def _training(run: Run, settings: Settings, threads: int, device: torch.device, is_new: bool) -> Iterator[None]:
+    """A new run that finds no memory for its first steps gives up its data, and so is removed like any refused one."""
+    try:
+        with memory.allocating(settings), _repeatable(threads, settings["reproducibility"] and device.type == "cpu"):
+            yield
+    except memory.TooLarge:
+        untrained = not (run.last_file.exists() or run.pretrained_file.exists())
+        if is_new and untrained and distributed.size() == 1:
+            for file in (run.manifest_file, run.vocabulary_file, run.events_file):
+                file.unlink()
+        raise
+
+
 def data_of(run: Run, settings: Settings, progress: Progress) -> Dataset:
     return distributed.on_first(lambda: run.data() if run.manifest_file.exists() else load_dataset(settings, progress))
 
@@ -55,12 +70,13 @@ def begin(
         with reading(run.manifest_file):
             return int(run.manifest()["threads"])
 
+    is_new = not run.manifest_file.exists()
     threads = max(1, distributed.on_first(store) // distributed.local_size())
     for note in data.notes():
         progress.note(note)
     if not validates:
         progress.warn("Nothing is validated, so training runs to its end and keeps the last weights.")
-    return _repeatable(threads, settings["reproducibility"] and device.type == "cpu")
+    return _training(run, settings, threads, device, is_new)
 
 
 def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]:
@@ -68,7 +84,9 @@ def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]
         device = choose_device(settings)
     data = data_of(run, settings, progress)
     with distributed.together():  # So that rank 0 lives to remove the folder of a run that is refused.
-        trainer = Trainer(settings, data, device, progress)
+        with memory.building(lambda chosen: build_model(chosen, data, torch.device("cpu")), settings, device):
+            trainer = Trainer(settings, data, device, progress)
+        memory.check_batches(trainer)
     if samples := trainer.model.softmax_samples:
         progress.note(f"Training uses a sampled softmax of about {samples:,} items. Ranking is not sampled by this.")
     with begin(run, data, settings, device, trainer.validates, progress):

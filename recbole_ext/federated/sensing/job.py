@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from recbole_ext import registry
@@ -25,6 +26,7 @@ from recbole_ext.models.build import choose_device
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.sensing.network import Network
 from recbole_ext.sensing.pretraining import pretrain
+from recbole_ext.training import memory
 from recbole_ext.training.checkpoint import load_weights, read_state, save_weights, snapshot
 from recbole_ext.training.job import begin
 from recbole_ext.training.loop import seed_epoch
@@ -52,6 +54,15 @@ def open_strategy(run: Run, settings: Settings) -> FedAvg:
     if settings["pretrain_epochs"]:
         load_weights(run.pretrained_file, network)
     return build_strategy(settings, data, network)
+
+
+def _check_memory(settings: Settings, data: Samples, network: Network, device: torch.device) -> None:
+    with torch.random.fork_rng(devices=[]):
+        strategy = build_strategy(settings, data, network)
+    memory.check_clients(strategy.initial_private().values(), strategy.n_clients, settings, device)
+    counts = np.unique(data.clients[data.training_rows()], return_counts=True)[1]
+    samples = counts.sum(keepdims=True) if len(strategy.trainable) == 1 else counts  # One client may hold them all.
+    memory.check_sensing_batches(network, samples, settings, device)
 
 
 def _pretraining_data(settings: Settings, data: Samples, progress: Progress) -> Samples:
@@ -86,8 +97,11 @@ def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]
         data = run.data(Samples)
     else:
         data = agreed_samples(settings) if at_sites else load_samples(settings, progress)
-    seed_epoch(settings["seed"], 0)
-    network = build_network(settings, data, device)
+    with memory.building(lambda chosen: build_network(chosen, data, torch.device("cpu")), settings, device):
+        seed_epoch(settings["seed"], 0)
+        network = build_network(settings, data, device)
+        if not at_sites:
+            _check_memory(settings, data, network, device)
     pretrains = settings["pretrain_epochs"] and not run.pretrained_file.exists()
     unlabelled = _pretraining_data(settings, data, progress) if pretrains else None
     validates = settings["eval_step"] > 0 and len(data.pooled_rows(Part.VALID)) > 0
