@@ -26,6 +26,8 @@ from recbole_ext.serving.opened import OpenedRun, Recommendation, look_up
 from recbole_ext.training.checkpoint import load_weights
 from recbole_ext.training.run import Run
 
+_USERS_AT_ONCE = 4096  # Whose histories are looked up before any of them is scored.
+
 
 class _History(NamedTuple):
     user: int  # 0 for a new one.
@@ -104,6 +106,13 @@ class Recommender(OpenedRun):
         advice = " For a new user, give their history."
         chosen = range(1, data.n_users) if users is None else look_up(users, self._user_index, "user", advice)
         left_out = self._left_out(only_new, domain)
+        for start in range(0, len(chosen), _USERS_AT_ONCE):
+            yield from self._lists_of(chosen[start : start + _USERS_AT_ONCE], k, keep_seen, left_out)
+
+    def _lists_of(
+        self, chosen: Sequence[int], k: int, keep_seen: bool, left_out: Tensor | None
+    ) -> Iterator[tuple[str, list[Recommendation]]]:
+        data = self._served
         spans = [data.events_of(user) for user in chosen]
         lengths = np.minimum([len(span) for span in spans], self._settings["MAX_ITEM_LIST_LENGTH"])
         for tile in tiles(lengths, data.n_items, self._settings):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import recbole_ext
+from recbole_ext.data.dataset import Dataset
 from tests.support import CASES, HEADER, SMALL, cycles, recx, recx_json, write_file, write_sequences
 
 
@@ -81,3 +82,15 @@ def test_a_refit_serves_from_all_events_and_is_never_scored():
     assert recx_json("train", "--resume", "run", "--refit")["test"] == before["test"]
     assert recbole_ext.load("run").recommend(["i3", "i21"])[0].item == "i22"
     assert recx_json("evaluate", "run")["test"] == before["test"]
+
+
+def test_all_users_stream(latest, monkeypatch):
+    run = recbole_ext.load(latest)
+    expected = [(user, [entry.item for entry in entries]) for user, entries in run.recommend_users()]
+    read, events_of = [], Dataset.events_of
+    monkeypatch.setattr(Dataset, "events_of", lambda data, user: read.append(user) or events_of(data, user))
+    monkeypatch.setattr("recbole_ext.serving.recommender._USERS_AT_ONCE", 3)
+    lists = run.recommend_users()
+    first = next(lists)
+    assert read == [1, 2, 3]
+    assert [(user, [entry.item for entry in entries]) for user, entries in (first, *lists)] == expected
