@@ -1,156 +1,148 @@
-"""Times recx beside stock RecBole in one run, and prints the table in docs/performance.md.
+"""Times recx beside its peers in one run, and prints the table in docs/performance.md.
 
-    python scripts/benchmark.py [--datasets amazon-beauty ml-1m] [--device cuda] [--precision bf16]
+    python scripts/benchmark.py [--rectools-python PATH] [--write] [--only ROW...] [--device cuda] [--precision bf16]
 
 Each side runs in a process of its own. Use an idle machine. Stock RecBole needs about 12 GB for ML-1M.
 """
 
 import argparse
-import itertools
-import logging
-import math
-import multiprocessing
-import os
-import sys
+import shutil
 import tempfile
-import time
-import warnings
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
+from benchmarks import limit, ours, table
+from benchmarks.clients import SAMPLED_CLIENTS, round_seconds
+from benchmarks.rectools_peer import rectools_rate
+from benchmarks.scans import scan_seconds
+from benchmarks.stock import STOCK_EVENTS, stock
+from benchmarks.table import compared, row
+from benchmarks.timing import alone, figure
 
-import recbole_ext
-from recbole_ext import compat
-from recbole_ext.config.settings import resolve
-from recbole_ext.data.loading import load_dataset
-from recbole_ext.data.packing import Layout
-from recbole_ext.ops.scan import reference_scan, selective_scan
 from recbole_ext.training.diagnosis import diagnose
 
-STOCK_EVENTS = 12_000  # Stock RecBole pads every row to the window, so its batches cost the same on a sample.
+TARGETS = {
+    "amazon-beauty": {"epoch": 50, "rectools": 30, "limit": 60, "ranking": 6, "memory": 1},
+    "ml-1m": {"epoch": 400, "rectools": 6, "memory": 1},
+    "kuaisar-r": {"federated": 10},
+}
+NOTES = {
+    "scan": "The scan has 64 sequences of 50 tokens, 128 channels and 32 states. All forms give the same values and "
+    "gradients.",
+    "epoch": "recx's epoch is the second of a real run. RecBole's is **scaled up** from its fastest timed batch, on "
+    f"the first {STOCK_EVENTS:,} events and the whole catalogue. As shipped, it has anomaly detection on.",
+    "limit": "The limit is the epoch's matrix products, forward and backward, at the best rate of large float32 "
+    "`torch.mm` calls. It counts no padding, recomputation, scan or element-wise work.",
+    "ranking": "recx ranks every test case under all protocols. RecBole's full ranking is **scaled up** from the users "
+    "of its sample.",
+    "pop100": "Both draw pop100 by RecBole's rules. RecBole's time is **scaled up** from its fastest timed batch.",
+    "memory": "recx's memory is for `recx train` with two epochs, in a fresh process with kernels already compiled. "
+    "RecBole's process held **only its sample**.",
+    "rectools": "Both SASRecs have RecTools' shape, with a feed-forward layer as wide as the model, a full softmax and "
+    f"their default batch sizes. recx trains on up to {ours.SAMPLED_TARGETS:,} targets. RecTools is timed on **a few "
+    "steps**, without its loader, and padding is not counted as targets.",
+    "federated": f"One client at a time is **scaled up** from {SAMPLED_CLIENTS} random clients.",
+}
+_NEED_A_RUN, _NEED_STOCK = {"epoch", "limit", "ranking", "pop100", "memory"}, {"epoch", "ranking", "pop100", "memory"}
 
 
-def seconds(work: Callable[[], object], repeats: int = 1) -> float:
-    """The fastest of some calls, each with the work that it queued on a GPU."""
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        work()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - started)
-    return min(times)
+def starrec_rows(dataset: str, rows: set[str], folder: Path, options: argparse.Namespace) -> Iterator[str]:
+    device, targets = options.device, TARGETS.get(dataset, {})
+    result = ours.whole_run(dataset, folder, {"epochs": 2, "device": device, "precision": options.precision})
+    epoch, work = result["history"][1]["train_seconds"], f"STARRec epoch, {dataset}"
+    if "limit" in rows:
+        flops, rate = alone(limit.epoch_flops, dataset), alone(limit.matmul_rate, device)
+        peer = f"{figure(flops / 1e9)} GFLOP at {figure(rate / 1e9)} a second: {figure(flops / rate)} s"
+        share, least = 100 * flops / rate / epoch, targets.get("limit", 0)
+        goal = f"{least}%" if least else ""
+        yield row(f"{work}, share of the limit", f"{figure(epoch)} s", peer, f"{share:.0f}%", goal, share >= least)
+    if not rows & _NEED_STOCK:
+        return
+    theirs = alone(stock, dataset, rows, options.stock_batches, not options.no_anomaly, device)
+    if "epoch" in theirs:
+        yield compared(work, epoch, "RecBole SASRec", theirs["epoch"], targets.get("epoch"))
+    if "epoch" in rows:
+        yield compared(work, epoch, "RecBole SASRec, anomaly detection off", theirs["epoch, no detection"], None)
+    if "ranking" in rows:
+        mine, work = alone(ours.all_protocols, folder, device), f"All ranking protocols, {dataset}"
+        yield compared(work, mine, "RecBole, full ranking alone", theirs["ranking"], targets.get("ranking"))
+    if "pop100" in rows:
+        mine = alone(ours.pop100, folder, device)
+        yield compared(f"pop100 evaluation, {dataset}", mine, "RecBole SASRec", theirs["pop100"], None)
+    if "memory" in rows:
+        peak, most = result["peak_memory_mb"], targets.get("memory", 0)
+        cells = f"{peak:,.0f} MB", f"RecBole, on a sample: {theirs['memory']:,.0f} MB"
+        ratio, goal = f"{figure(theirs['memory'] / peak)}x", f"under {most} GB" if most else ""
+        yield row(f"Peak memory of a whole run, {dataset}", *cells, ratio, goal, peak < 1024 * most)
 
 
-def alone(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def rectools_row(dataset: str, options: argparse.Namespace) -> str:
+    mine, peer, theirs = alone(ours.sasrec_rate, dataset, options.device), "RecTools", None
+    if options.rectools_python:
+        version, theirs = rectools_rate(options.rectools_python, dataset, options.device)
+        peer += f" {version}"
+    target = TARGETS.get(dataset, {}).get("rectools")
+    return compared(f"SASRec training, {dataset}", mine, peer, theirs, target, "targets/s")
 
 
-def ours(dataset: str, device: str, precision: str) -> dict[str, float]:
-    """A whole STARRec run of one epoch with the defaults, and then pop100 on the run folder."""
-    settings = {"epochs": 1, "device": device, "precision": precision}
-    with tempfile.TemporaryDirectory() as folder:
-        recbole_ext.train("STARRec", "ml-100k", f"{folder}/compile", settings | {"user_inter_num_interval": "[0,25]"})
-        result = recbole_ext.train("STARRec", dataset, f"{folder}/run", settings)
-        run = recbole_ext.load(f"{folder}/run", device=device)
-        pop100 = seconds(lambda: run.evaluate({"eval_args": {"mode": "pop100"}, "sampler": "recbole"}))
-    return {"epoch": result["history"][0]["train_seconds"], "pop100": pop100, "memory": result["peak_memory_mb"]}
+def all_rows(options: argparse.Namespace, folder: Path) -> Iterator[str]:
+    rows = set(options.only)
+    if "scan" in rows:
+        times, work = alone(scan_seconds, options.device), "Scan, forward and backward"
+        yield compared(work, times["recx"], "per-step PyTorch loop", times["loop"], 10)
+        yield compared(work, times["recx"], "mambapy's parallel scan", times.get("mambapy"), 25)
+    if rows & _NEED_A_RUN and options.datasets:
+        small = {"epochs": 1, "user_inter_num_interval": "[0,25]"}
+        ours.whole_run("ml-100k", folder / "compile", small | {"device": options.device})
+    for index, dataset in enumerate(options.datasets):
+        chosen = rows - {"limit", "ranking"} if index else rows
+        if chosen & _NEED_A_RUN:
+            yield from starrec_rows(dataset, chosen, folder / str(index), options)
+        if "rectools" in rows:
+            yield rectools_row(dataset, options)
+    if "federated" in rows:
+        clients, batched, single = alone(round_seconds, name := options.click_dataset, options.device)
+        work = f"MRFF round of {clients:,} clients, {name}"
+        yield compared(work, batched, "one client at a time", single, TARGETS.get(name, {}).get("federated"))
 
 
-def stock(dataset: str, batches: int, anomaly_detection: bool, device: str) -> dict[str, float]:
-    """RecBole's SASRec with its defaults and its own loaders and trainer: its fastest batch, scaled up."""
-    settings = resolve([{"model": "SASRec", "dataset": dataset}])
-    data = load_dataset(settings)
-    counts = data.counts()
-    warnings.simplefilter("ignore")
-    logging.disable()
-    compat.repair_recbole()
-    # As shipped, importing any of RecBole's sequential models turns this on. recx's repairs had turned it off.
-    torch.autograd.set_detect_anomaly(anomaly_detection)
-    from recbole.config import Config
-    from recbole.data import create_dataset, data_preparation
-    from recbole.model.sequential_recommender import SASRec
-    from recbole.trainer import Trainer
-
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        sys.argv = sys.argv[:1]
-        Path("sample").mkdir()
-        events = range(min(STOCK_EVENTS, len(data.items)))
-        rows = [f"{data.offsets.searchsorted(e, 'right')}\t{data.items[e]}\t{e}\n" for e in events]
-        Path("sample/sample.inter").write_text("user_id:token\titem_id:token\ttimestamp:float\n" + "".join(rows))
-        Path("sample/sample.item").write_text("\n".join(["item_id:token", *map(str, range(1, data.n_items))]))
-        options = {
-            "data_path": ".",
-            "gpu_id": os.environ.get("CUDA_VISIBLE_DEVICES", "0") if device == "cuda" else "",
-            "load_col": None,
-            "train_neg_sample_args": None,
-            "MAX_ITEM_LIST_LENGTH": settings["MAX_ITEM_LIST_LENGTH"],
-            "eval_args": {"split": {"LS": "valid_and_test"}, "order": "TO", "mode": "pop100"},
-        }
-        config = Config(SASRec, "sample", config_dict=options)
-        train, _, test = data_preparation(config, create_dataset(config))
-        trainer = Trainer(config, SASRec(config, train.dataset).to(config["device"]))
-        assert trainer.device.type == device
-        trainer.tot_item_num = train.dataset.item_num
-        assert trainer.tot_item_num == data.n_items
-        feed, cases = iter(train), iter(test)
-        step = seconds(lambda: trainer._train_epoch(itertools.islice(feed, 1), 0), batches)
-        trainer.model.eval()
-        with torch.no_grad():
-            ranking = seconds(lambda: trainer._neg_sample_batch_eval(next(cases)), batches)
-    return {
-        "epoch": step * counts["train_targets"] / config["train_batch_size"],
-        "pop100": ranking * counts["test_cases"] / test.step,
-    }
-
-
-def scans(device: str) -> list[float]:
-    """Forward and backward, on 64 sequences of 50 tokens with 128 channels and 32 states."""
-    layout, tokens = Layout([50] * 64, device), 3200
-    inputs = [torch.randn(tokens, 128), torch.rand(tokens, 128), -torch.rand(128, 32), *torch.randn(2, tokens, 32)]
-    leaves = [x.to(device, copy=True).requires_grad_() for x in inputs]
-
-    def timed(scan: Callable[..., torch.Tensor]) -> float:
-        return seconds(lambda: torch.autograd.grad(scan(*leaves, layout).square().sum(), leaves), 10)
-
-    return [timed(selective_scan), timed(reference_scan)]
-
-
-def row(work: str, mine: float, peer: str, theirs: float) -> None:
-    digits = [max(0, 2 - math.floor(math.log10(value))) for value in (mine, theirs)]
-    print(
-        f"| {work} | {mine:,.{digits[0]}f} s | {peer}: {theirs:,.{digits[1]}f} s | {theirs / mine:,.0f}x |", flush=True
-    )
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--datasets", nargs="*", default=["amazon-beauty", "ml-1m"], help="limit and ranking use only the first")
+    add("--click-dataset", default="kuaisar-r", help="for the federated row")
+    add("--only", nargs="+", choices=list(NOTES), default=list(NOTES), help="the rows to measure")
+    add("--rectools-python", metavar="PATH", help="the interpreter of an environment with rectools[torch]")
+    add("--write", action="store_true", help="replace the table in docs/performance.md")
+    add("--stock-batches", type=int, choices=range(1, 5), help="batches to time; by default 2, or 1 if that is slow")
+    add("--no-anomaly", action="store_true", help="time RecBole only without the anomaly detection that it ships")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="for both sides")
+    add("--precision", choices=["float32", "bf16"], default="float32", help="for STARRec's epoch")
+    options = parser.parse_args()
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch finds no CUDA device")
+    if options.rectools_python and not shutil.which(options.rectools_python):
+        parser.error(f"{options.rectools_python} is not a program")
+    if options.write and not table.has_markers():
+        parser.error(f"{table.PAGE} needs the lines {table.START.strip()} and {table.END}")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--datasets", nargs="*", default=["amazon-beauty", "ml-1m"])
-    parser.add_argument("--stock-batches", type=int, default=2, choices=range(1, 5), help="batches to time")
-    parser.add_argument("--no-anomaly", action="store_true", help="turn off the anomaly detection that RecBole ships")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="for both sides")
-    parser.add_argument("--precision", choices=["float32", "bf16"], default="float32", help="for recx's epoch")
-    options = parser.parse_args()
-    device = options.device
-    if device == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch finds no CUDA device")
-    facts = diagnose()
-    hardware = f"{facts['gpus'][0]}, scan {facts['scan']}" if device == "cuda" else f"{facts['threads']} threads"
-    print(f"{hardware}, torch {facts['versions']['torch']}, {options.precision}\n")
-    print("| Work | recx | Peer | Ratio |\n|---|---|---|---|")
-    fused, loop = alone(scans, device)
-    row("Scan, forward and backward", fused, "per-step PyTorch loop", loop)
-    for dataset in options.datasets:
-        mine = alone(ours, dataset, device, options.precision)
-        theirs = alone(stock, dataset, options.stock_batches, not options.no_anomaly, device)
-        row(f"STARRec epoch, {dataset}", mine["epoch"], "RecBole SASRec", theirs["epoch"])
-        row(f"pop100 evaluation, {dataset}", mine["pop100"], "RecBole SASRec", theirs["pop100"])
-        print(f"| Peak memory of a whole run, {dataset} | {mine['memory']:,.0f} MB | | |", flush=True)
+    options, facts = parse(), diagnose()
+    on_gpu = options.device == "cuda"
+    hardware = f"{facts['gpus'][0]}, scan {facts['scan']}" if on_gpu else f"{facts['threads']} threads"
+    lines = [f"{hardware}, torch {facts['versions']['torch']}, {options.precision}\n\n{table.HEADER}"]
+    print(lines[0], flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for line in all_rows(options, Path(folder)):
+            print(line, flush=True)
+            lines.append(line)
+    lines.append("".join(f"\n- {note}" for name, note in NOTES.items() if name in options.only))
+    print(lines[-1])
+    if options.write:
+        table.write("\n".join(lines))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,37 @@
+"""Hands RecTools the same training events, and runs `rectools_steps.py` in its environment."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.ours import sasrec_settings
+from recbole_ext.data.dataset import Part
+from recbole_ext.data.loading import load_dataset
+
+
+def rectools_rate(python: str, dataset: str, device: str) -> tuple[str, float]:
+    """RecTools' version, and its real targets a second."""
+    settings = sasrec_settings(dataset)
+    data = load_dataset(settings)
+    events = np.flatnonzero(data.parts == Part.TRAIN)
+    shape = {
+        "n_blocks": settings["n_layers"],
+        "n_heads": settings["n_heads"],
+        "n_factors": settings["hidden_size"],
+        "dropout_rate": settings["hidden_dropout_prob"],
+        "session_max_len": settings["MAX_ITEM_LIST_LENGTH"],
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(f"{folder}/events.npz", users=data.sequence_of(events), items=data.items[events], n_items=data.n_items)
+        script = Path(__file__).with_name("rectools_steps.py")
+        command = [python, str(script), f"{folder}/events.npz", json.dumps(shape), device, str(torch.get_num_threads())]
+        done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    version, rate = done.stdout.splitlines()[-1].split()
+    return version, float(rate)
