@@ -61,11 +61,16 @@ class Layout:
         return self.tensor(self.offsets[1:] - 1)
 
     @cached_property
-    def _host_buckets(self) -> list[tuple[np.ndarray, np.ndarray]]:
+    def bucket_members(self) -> list[np.ndarray]:
+        """The sequences in each bucket."""
         size = np.ceil(np.log(np.maximum(self.lengths / _SHORTEST_BUCKET, 1)) / np.log(_BUCKET_GROWTH))
+        return [np.flatnonzero(size == group) for group in np.unique(size)]
+
+    @cached_property
+    def _host_buckets(self) -> list[tuple[np.ndarray, np.ndarray]]:
         buckets = []
-        for group in np.unique(size):
-            lengths, starts = self.lengths[size == group, None], self.offsets[:-1][size == group, None]
+        for members in self.bucket_members:
+            lengths, starts = self.lengths[members, None], self.offsets[members, None]
             slots = np.arange(lengths.max())
             tokens = starts + np.minimum(slots, lengths - 1)
             buckets.append((tokens, slots < lengths))

@@ -1,7 +1,7 @@
-"""Long depthwise convolution within each packed sequence.
+"""Depthwise convolution within each packed sequence.
 
 Every form takes a signal (T, E) and a kernel (L, E) whose row j weighs the token j places back, and returns (T, E).
-No sequence may be longer than L.
+Only the short form takes sequences longer than L.
 """
 
 from typing import Any
@@ -11,10 +11,11 @@ import torch
 from numba import njit, prange
 from numpy import ndarray
 from torch import Tensor
+from torch.nn import functional as F
 
 from recbole_ext.data.packing import Layout
 from recbole_ext.ops.precision import in_float32
-from recbole_ext.ops.simd import LANES, fma, load, padded, splat, store, workers
+from recbole_ext.ops.simd import LANES, fits_kernels, fma, load, padded, splat, store, workers
 
 
 @in_float32
@@ -40,6 +41,20 @@ def causal_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor
     return reference_convolution(signal, kernel, layout)
 
 
+def shifted_sum(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
+    """Causal, by one shifted copy for each tap."""
+    out, earlier = signal * kernel[0], F.pad(signal, (0, 0, len(kernel) - 1, 0))
+    for back in range(1, len(kernel)):
+        shifted = earlier[len(kernel) - 1 - back : -back]
+        out = torch.addcmul(out, shifted * (layout.positions >= back)[:, None].to(out.dtype), kernel[back])
+    return out
+
+
+def short_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
+    """Causal, for a kernel of a few taps."""
+    return (_DirectSum.apply if fits_kernels(signal) else shifted_sum)(signal, kernel, layout)
+
+
 @njit(parallel=True, cache=True)
 def _forward(signal: ndarray, kernel: ndarray, offsets: ndarray, out: ndarray) -> None:
     channels = signal.shape[1]
@@ -48,7 +63,7 @@ def _forward(signal: ndarray, kernel: ndarray, offsets: ndarray, out: ndarray) -
         for sequence in range(len(offsets) - 1):
             for t in range(offsets[sequence], offsets[sequence + 1]):
                 total = splat(0)
-                for s in range(offsets[sequence], t + 1):
+                for s in range(max(offsets[sequence], t + 1 - len(kernel)), t + 1):
                     total = fma(load(kernel, (t - s) * channels + e), load(signal, s * channels + e), total)
                 store(out, t * channels + e, total)
 
@@ -63,7 +78,7 @@ def _backward(
         for sequence in range(len(offsets) - 1):
             for s in range(offsets[sequence], offsets[sequence + 1]):
                 value, total = load(signal, s * channels + e), splat(0)
-                for t in range(s, offsets[sequence + 1]):
+                for t in range(s, min(offsets[sequence + 1], s + len(kernel))):
                     upstream, tap = load(dout, t * channels + e), (t - s) * channels + e
                     total = fma(load(kernel, tap), upstream, total)
                     store(dkernel, tap, fma(value, upstream, load(dkernel, tap)))

@@ -10,7 +10,7 @@ from recbole_ext.ops.simd import workers
 
 
 @njit(inline="always")
-def _hash(index: int, seed: int) -> int:
+def hashed(index: int, seed: int) -> int:
     bits = np.uint32(np.uint32(index) + np.uint32(seed))
     bits = np.uint32(np.uint32(bits ^ bits >> np.uint32(16)) * np.uint32(0x85EBCA6B))
     bits = np.uint32(bits ^ np.uint32(seed >> 32))
@@ -22,17 +22,17 @@ def _hash(index: int, seed: int) -> int:
 def _fill_mask(mask: np.ndarray, seed: int, threshold: int, scale: float) -> None:
     """Each entry is a hash of the seed and its index, so the number of threads does not matter."""
     for i in prange(len(mask)):
-        mask[i] = np.float32(scale) if _hash(i, seed) >= np.uint32(threshold) else np.float32(0)
+        mask[i] = np.float32(scale) if hashed(i, seed) >= np.uint32(threshold) else np.float32(0)
 
 
 @njit(parallel=True, cache=True)
 def _fill_keyed(mask: np.ndarray, keys: np.ndarray, site: int, threshold: int, scale: float) -> None:
     for client in prange(len(keys)):
         for row in range(mask.shape[1]):
-            seed = np.int64(_hash(row, keys[client] + (site << 20))) + ((keys[client] >> 32) << 32)
+            seed = np.int64(hashed(row, keys[client] + (site << 20))) + ((keys[client] >> 32) << 32)
             line = mask[client, row]
             for column in range(len(line)):
-                line[column] = np.float32(scale) if _hash(column, seed) >= np.uint32(threshold) else np.float32(0)
+                line[column] = np.float32(scale) if hashed(column, seed) >= np.uint32(threshold) else np.float32(0)
 
 
 def keyed_mask(keys: np.ndarray, site: int, rows: int, columns: int, p: float) -> Tensor:

@@ -68,7 +68,9 @@ def backward(
     for worker in prange(len(shares) - 1):
         history = np.empty((longest + 1) * row, np.float32)
         decays = np.empty(longest * row, np.float32)
-        carried = np.empty(row, np.float32)
+        carried, own_da = np.empty(row, np.float32), da[worker]
+        # Summing across lanes is slow, so it waits until all channels are in.
+        db_lanes, dc_lanes = np.zeros(longest * row, np.float32), np.zeros(longest * row, np.float32)
         for sequence in range(shares[worker], shares[worker + 1]):
             first, length = offsets[sequence], offsets[sequence + 1] - offsets[sequence]
             for e in range(0, channels, LANES):
@@ -95,14 +97,19 @@ def backward(
                     for n in range(states):
                         at = i * row + n * LANES
                         dh = fma(upstream, load_splat(c, t * states + n), load(carried, n * LANES))
-                        dc[t, n] += total(upstream * load(history, at + row))
-                        db[t, n] += total(dh * drive)
+                        store(dc_lanes, at, fma(upstream, load(history, at + row), load(dc_lanes, at)))
+                        store(db_lanes, at, fma(dh, drive, load(db_lanes, at)))
                         ddrive = fma(dh, load_splat(b, t * states + n), ddrive)
                         dprevious = dh * load(decays, at)
                         store(carried, n * LANES, dprevious)
                         dexponent = dprevious * load(history, at)
                         dstep = fma(dexponent, load(a, n * channels + e), dstep)
-                        slot = (np.intp(worker) * states + n) * channels + e
-                        store(da, slot, fma(dexponent, step, load(da, slot)))
+                        store(own_da, n * channels + e, fma(dexponent, step, load(own_da, n * channels + e)))
                     store(du, t * channels + e, ddrive * step)
                     store(ddelta, t * channels + e, fma(ddrive, signal, dstep))
+            for i in range(length):
+                for n in range(states):
+                    at = i * row + n * LANES
+                    db[first + i, n], dc[first + i, n] = total(load(db_lanes, at)), total(load(dc_lanes, at))
+                    store(db_lanes, at, splat(0))
+                    store(dc_lanes, at, splat(0))

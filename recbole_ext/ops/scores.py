@@ -7,9 +7,9 @@ import torch
 from numba import njit, prange
 from torch import Tensor
 
-from recbole_ext.ops.matmul_cpu import ROWS, multiply
+from recbole_ext.ops.matmul_cpu import multiply
 from recbole_ext.ops.precision import in_float32
-from recbole_ext.ops.simd import LANES, padded, splat, store, workers
+from recbole_ext.ops.simd import padded, workers
 
 _PANEL = 96  # Items per panel: at width 64, a panel fits the first-level cache.
 
@@ -19,12 +19,16 @@ def _product(states: np.ndarray, panels: np.ndarray, scores: np.ndarray) -> None
     width, items = states.shape[1], scores.shape[1]
     for panel in prange(len(panels)):
         first = np.intp(panel) * _PANEL
-        for row in range(0, len(states), ROWS):
-            at = row * items + first
-            for i in range(ROWS):
-                for j in range(0, _PANEL, LANES):
-                    store(scores, at + i * items + j, splat(0))
-            multiply(states, row * width, width, 1, panels, first * width, scores, at, items, ROWS, _PANEL, width)
+        multiply(
+            (states, 0, width),
+            1,
+            (panels, first * width, _PANEL),
+            (scores, first, items),
+            len(states),
+            _PANEL,
+            width,
+            False,
+        )
 
 
 @njit(parallel=True, cache=True)
@@ -49,11 +53,11 @@ def table_product(table: Tensor) -> Callable[[Tensor], Tensor]:
 
     @in_float32
     def product(states: Tensor) -> Tensor:
-        rows = padded(states, ROWS, 1)
+        rows = padded(states, 1, 1)
         scores = torch.empty(len(rows), len(panels) * _PANEL)
         workers()
         _product(rows, panels, scores.numpy())
-        return scores[: len(states), :count]
+        return scores[:, :count]
 
     return product
 

@@ -23,12 +23,14 @@ LANES = 16
 LOG2_E = np.float32(np.log2(np.e))
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
-_FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
+FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
 
 # 2^f = 1 + f·p(f) on [-1/2, 1/2], to a relative error of 3e-7. Lowest power first.
 _EXP2_SERIES = [1.0, 0.69314718, 0.24022349, 0.05550381, 0.0096663685, 0.0013381303]
 # Results stop at 2^-72, far below float32 rounding, so that their products are not slow denormals.
 _EXP2_FLOOR = -72.0
+# The normal's tail, from Abramowitz and Stegun 26.2.17.
+_TAIL_SCALE, _TAIL_SERIES = 0.2316419, [0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429]
 # Adding this rounds to an integer and leaves that integer, plus the exponent bias, in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
 
@@ -44,7 +46,7 @@ vector = _Vector()
 @register_model(_Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _FLOATS)
+        super().__init__(manager, kind, FLOATS)
 
 
 def workers() -> int:
@@ -57,6 +59,10 @@ def workers() -> int:
     return count
 
 
+def fits_kernels(x: torch.Tensor) -> bool:
+    return x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
 def padded(tensor: torch.Tensor, rows: int = 1, columns: int = LANES) -> np.ndarray:
     """A matrix as a contiguous array, with zeros added up to multiples of `rows` and `columns`."""
     extra = (0, -tensor.shape[1] % columns, 0, -tensor.shape[0] % rows)
@@ -65,16 +71,16 @@ def padded(tensor: torch.Tensor, rows: int = 1, columns: int = LANES) -> np.ndar
 
 
 def _constant(value: float) -> Any:
-    return ir.Constant(_FLOATS, [value] * LANES)
+    return ir.Constant(FLOATS, [float(value)] * LANES)
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
-    return builder.bitcast(builder.gep(data, [args[1]]), _FLOATS.as_pointer())
+    return builder.bitcast(builder.gep(data, [args[1]]), FLOATS.as_pointer())
 
 
-def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    kind = ir.FunctionType(FLOATS, [FLOATS] * 3)
     function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
     return builder.call(function, [a, b, c])
 
@@ -100,7 +106,20 @@ def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
     return types.void(array, types.intp, vector), emit
 
 
-def _broadcast(builder: Any, scalar: Any) -> Any:
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Ask for a cache line. The offset may lie past the array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _address(context, builder, signature, args)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT(0), _INT(2), _INT(1)])  # To read, into the second-level cache, as data.
+
+    return types.void(array, types.intp), emit
+
+
+def emit_splat(builder: Any, scalar: Any) -> Any:
     first = builder.insert_element(_constant(0.0), scalar, _INT(0))
     return builder.shuffle_vector(first, first, ir.Constant(_INTS, [0] * LANES))
 
@@ -108,7 +127,7 @@ def _broadcast(builder: Any, scalar: Any) -> Any:
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
     """One number in every lane."""
-    return vector(types.float32), lambda _, builder, __, args: _broadcast(builder, args[0])
+    return vector(types.float32), lambda _, builder, __, args: emit_splat(builder, args[0])
 
 
 @intrinsic
@@ -117,7 +136,7 @@ def load_splat(_: Any, array: Any, offset: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = builder.bitcast(_address(context, builder, signature, args), _FLOAT.as_pointer())
-        return _broadcast(builder, builder.load(address))
+        return emit_splat(builder, builder.load(address))
 
     return vector(array, types.intp), emit
 
@@ -125,7 +144,7 @@ def load_splat(_: Any, array: Any, offset: Any) -> Any:
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a·b + c."""
-    return vector(vector, vector, vector), lambda _, builder, __, args: _fma(builder, *args)
+    return vector(vector, vector, vector), lambda _, builder, __, args: emit_fma(builder, *args)
 
 
 @intrinsic
@@ -149,21 +168,43 @@ def total(_: Any, value: Any) -> Any:
     return types.float32(vector), emit
 
 
+def _series(builder: Any, coefficients: list[float], x: Any) -> Any:
+    value = _constant(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        value = emit_fma(builder, value, x, _constant(coefficient))
+    return value
+
+
+def _exp2(builder: Any, value: Any) -> Any:
+    x = _maximum(builder, value, _constant(_EXP2_FLOOR))
+    shifted = builder.fadd(x, _constant(_ROUNDER))
+    fraction = builder.fsub(x, builder.fsub(shifted, _constant(_ROUNDER)))
+    power = builder.shl(builder.bitcast(shifted, _INTS), ir.Constant(_INTS, [23] * LANES))
+    return builder.fmul(_series(builder, _EXP2_SERIES, fraction), builder.bitcast(power, FLOATS))
+
+
 @intrinsic
 def exp2(_: Any, value: Any) -> Any:
     """2^x for x below 127. NaN is passed on."""
+    return vector(vector), lambda _, builder, __, args: _exp2(builder, args[0])
+
+
+@intrinsic
+def normal(_: Any, value: Any) -> Any:
+    """The standard normal's distribution function, to 2e-7, and its density."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        x = _maximum(builder, args[0], _constant(_EXP2_FLOOR))
-        shifted = builder.fadd(x, _constant(_ROUNDER))
-        fraction = builder.fsub(x, builder.fsub(shifted, _constant(_ROUNDER)))
-        series = _constant(_EXP2_SERIES[-1])
-        for coefficient in reversed(_EXP2_SERIES[:-1]):
-            series = _fma(builder, series, fraction, _constant(coefficient))
-        power = builder.shl(builder.bitcast(shifted, _INTS), ir.Constant(_INTS, [23] * LANES))
-        return builder.fmul(series, builder.bitcast(power, _FLOATS))
+        x = args[0]
+        exponent = emit_fma(
+            builder, builder.fmul(x, x), _constant(-float(LOG2_E) / 2), _constant(-np.log2(2 * np.pi) / 2)
+        )
+        density, size = _exp2(builder, exponent), _maximum(builder, x, builder.fneg(x))
+        t = builder.fdiv(_constant(1.0), emit_fma(builder, size, _constant(_TAIL_SCALE), _constant(1.0)))
+        tail = builder.fmul(builder.fmul(density, t), _series(builder, _TAIL_SERIES, t))
+        below = builder.select(builder.fcmp_ordered("<", x, _constant(0.0)), tail, builder.fsub(_constant(1.0), tail))
+        return context.make_tuple(builder, signature.return_type, [below, density])
 
-    return vector(vector), emit
+    return types.UniTuple(vector, 2)(vector), emit
 
 
 def _define_operator(function: Callable[..., Any], instruction: str) -> None:

@@ -10,10 +10,18 @@ from numba import njit, prange
 from numpy import ndarray
 
 from recbole_ext.ops.matmul_cpu import multiply
-from recbole_ext.ops.simd import LANES, LOG2_E, exp2, load, load_splat, maximum, splat, store
+from recbole_ext.ops.simd import LANES, LOG2_E, exp2, fma, load, load_splat, maximum, splat, store
 
 TILE = 96  # Targets per tile: a multiple of LANES and of the 6 rows that `multiply` takes at once.
 BLOCK = 48  # Items per block: a multiple of 6.
+_LOWEST = -1e30  # A peak before any item. With -inf, a first block of removed items would give NaN.
+_LEAST_POWER = -36  # Of two, in rescaling a block. It keeps products above the slow denormals.
+
+
+@njit(inline="always")
+def _after(array: ndarray, block: int) -> tuple[ndarray, int, int]:
+    """Where the next block of rows lies. These arrays are larger than the cache."""
+    return array, (block + BLOCK) * array.shape[1], BLOCK * array.shape[1]
 
 
 @njit(cache=True)
@@ -33,41 +41,75 @@ def _tile(
     for r in range(TILE):
         for d in range(width):
             transposed[d, r] = hidden[r, d]
-    peak = np.full(TILE, -np.inf, np.float32)
+    # Each block is weighed against the peak so far, while it is in cache, and is rescaled when it is read again.
+    peaks, sums = np.full((items // BLOCK + 1, TILE), _LOWEST, np.float32), np.zeros(TILE, np.float32)
     for block in range(0, items, BLOCK):
-        for n in range(block, block + BLOCK):
-            for r in range(0, TILE, LANES):
-                store(logits, n * TILE + r, load_splat(bias, n))
-        multiply(table, block * width, width, 1, transposed, 0, logits, block * TILE, TILE, BLOCK, TILE, width)
-        for n in range(block, block + BLOCK):
-            for r in range(0, TILE, LANES):
-                store(peak, r, maximum(load(peak, r), load(logits, n * TILE + r)))
-    for r in range(len(targets)):
-        losses[r] = peak[r] - logits[targets[r], r]
-
-    sums = np.zeros(TILE, np.float32)
-    for block in range(0, items, BLOCK):
+        part, before = (logits, block * TILE, TILE), block // BLOCK * TILE
+        multiply(
+            (table, block * width, width),
+            1,
+            (transposed, 0, TILE),
+            part,
+            BLOCK,
+            TILE,
+            width,
+            False,
+            (_after(logits, block), _after(table, block)),
+        )
         for r in range(0, TILE, LANES):
-            top, partial = load(peak, r), splat(0)
+            top = other = load(peaks, before + r)
+            for n in range(block, block + BLOCK, 2):
+                top = maximum(top, load(logits, n * TILE + r) + load_splat(bias, n))
+                other = maximum(other, load(logits, (n + 1) * TILE + r) + load_splat(bias, n + 1))
+            top, partial = maximum(top, other), splat(0)
             for n in range(block, block + BLOCK):
-                weight = exp2((load(logits, n * TILE + r) - top) * splat(LOG2_E))
+                weight = exp2((load(logits, n * TILE + r) + load_splat(bias, n) - top) * splat(LOG2_E))
                 store(logits, n * TILE + r, weight)
                 partial = partial + weight
-            store(sums, r, load(sums, r) + partial)
+            store(sums, r, fma(load(sums, r), exp2((load(peaks, before + r) - top) * splat(LOG2_E)), partial))
+            store(peaks, before + TILE + r, top)
 
-    # The logits' gradient is (weight - sum at the target) / sum. The division goes on the small side.
+    # The logits' gradient is weight / sum, less 1 at the target. The division goes on the small side.
     scaled = np.zeros((TILE, width), np.float32)
     for r in range(len(targets)):
-        losses[r] += np.log(sums[r])
-        logits[targets[r], r] -= sums[r]
         for d in range(width):
             scaled[r, d] = hidden[r, d] / sums[r]
     for block in range(0, items, BLOCK):
-        multiply(logits, block * TILE, 1, TILE, table, block * width, dhidden, 0, width, TILE, width, BLOCK)
-        multiply(logits, block * TILE, TILE, 1, scaled, 0, dtable, block * width, width, BLOCK, width, TILE)
-    for r in range(len(targets)):
+        factors = peaks[block // BLOCK + 1]
+        for r in range(0, TILE, LANES):
+            drop = (load(factors, r) - load(peaks, items // BLOCK * TILE + r)) * splat(LOG2_E)
+            store(peaks, r, exp2(maximum(drop, splat(_LEAST_POWER))))
+        for n in range(block, block + BLOCK):
+            for r in range(0, TILE, LANES):
+                store(logits, n * TILE + r, load(logits, n * TILE + r) * load(peaks, r))
+        rows, gradients = (table, block * width, width), (dtable, block * width, width)
+        multiply(
+            (logits, block * TILE, 1),
+            TILE,
+            rows,
+            (dhidden, 0, width),
+            TILE,
+            width,
+            BLOCK,
+            True,
+            (_after(logits, block), _after(table, block)),
+        )
+        multiply(
+            (logits, block * TILE, TILE),
+            1,
+            (scaled, 0, width),
+            gradients,
+            BLOCK,
+            width,
+            TILE,
+            True,
+            (_after(dtable, block), (dtable, 0, 0)),
+        )
+    for r, target in enumerate(targets):
+        losses[r] = peaks[-1, r] + np.log(sums[r]) - bias[target] - np.sum(hidden[r] * table[target])
         for d in range(width):
-            dhidden[r, d] /= sums[r]
+            dhidden[r, d] = dhidden[r, d] / sums[r] - table[target, d]
+            dtable[target, d] -= hidden[r, d]
 
 
 @njit(parallel=True, cache=True)

@@ -8,6 +8,8 @@ import torch
 from numba import njit
 from torch import Tensor
 
+from recbole_ext.ops.simd import fits_kernels
+
 
 def pot_plan(prototypes: Tensor, tokens: Tensor, epsilon: float, iterations: int) -> Tensor:
     import ot  # Takes a second or two.
@@ -17,13 +19,9 @@ def pot_plan(prototypes: Tensor, tokens: Tensor, epsilon: float, iterations: int
     return ot.sinkhorn(supply, demand, cost, epsilon, numItermax=iterations, stopThr=0, warn=False)
 
 
-def _fits_kernel(x: Tensor) -> bool:
-    return x.device.type == "cpu" and x.dtype == torch.float32
-
-
 def fused_plan(prototypes: Tensor, tokens: Tensor, epsilon: float, iterations: int) -> Tensor:
     """POT's steps within one matrix. POT makes six of that size, which costs as much as the rest of a training step."""
-    if not _fits_kernel(tokens):
+    if not fits_kernels(tokens):
         return pot_plan(prototypes, tokens, epsilon, iterations)
     plan = (prototypes @ (tokens / epsilon).T).exp_()
     _balance(plan.numpy(), iterations)
@@ -63,12 +61,12 @@ def _column_best(plan: np.ndarray) -> np.ndarray:
 
 def best_prototypes(plan: Tensor) -> Tensor:
     """(K, M) to `plan.argmax(0)`."""
-    return torch.from_numpy(_column_best(plan.numpy())).long() if _fits_kernel(plan) else plan.argmax(0)
+    return torch.from_numpy(_column_best(plan.numpy())).long() if fits_kernels(plan) else plan.argmax(0)
 
 
 def best_tokens(plan: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """(K, M) to `plan.topk(count)`, in any order."""
-    if count > 1 or not _fits_kernel(plan):
+    if count > 1 or not fits_kernels(plan):
         return plan.topk(count, sorted=False)
     best = torch.from_numpy(plan.numpy().argmax(1))[:, None]  # NumPy's is vectorised.
     return plan.gather(1, best), best

@@ -1,28 +1,11 @@
 """FedAli's layer: alignment with prototypes (arXiv 2411.10595). M tokens meet K prototypes of width D."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recbole_ext.ops.transport import best_prototypes, best_tokens, fused_plan, pot_plan
-
-
-class _Unit(torch.autograd.Function):
-    """`F.normalize` of rows, with a backward pass of four steps where autograd takes a dozen."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        scale = x.norm(dim=1, keepdim=True).clamp_(min=1e-12).reciprocal_()
-        ctx.save_for_backward(y := x * scale, scale)
-        return y
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        y, scale = ctx.saved_tensors
-        return torch.addcmul(upstream, y, (upstream * y).sum(1, keepdim=True), value=-1).mul_(scale)
+from recbole_ext.ops.unit import unit_vectors
 
 
 class ALP(nn.Module):
@@ -71,11 +54,13 @@ class ALP(nn.Module):
         used, places = matches.unique(return_inverse=True)  # Tokens share prototypes, so each is gated once.
         chosen = bank.index_select(0, used)
         gated = self.beta * (F.glu(self.glu(chosen)) if self.glu else chosen)
-        return _Unit.apply(torch.add(gated.to(x.dtype).index_select(0, places), tokens, alpha=1 - self.beta)).view_as(x)
+        return unit_vectors(torch.add(gated.to(x.dtype).index_select(0, places), tokens, alpha=1 - self.beta)).view_as(
+            x
+        )
 
     def _affinity(self, bank: Tensor, tokens: Tensor) -> Tensor:
         """(K, M) how strongly each prototype claims each token."""
-        bank, tokens = _Unit.apply(bank), _Unit.apply(tokens)
+        bank, tokens = unit_vectors(bank), unit_vectors(tokens)
         if self.matching == "cosine":
             return (bank @ tokens.T).sub_(1).div_(self.epsilon).exp_()
         return self.plan(bank, tokens, self.epsilon, self.iterations)

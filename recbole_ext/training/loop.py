@@ -19,8 +19,9 @@ from recbole_ext.evaluation.evaluate import evaluate
 from recbole_ext.evaluation.protocols import Protocol
 from recbole_ext.models.build import build_model
 from recbole_ext.progress import SILENT, Progress
+from recbole_ext.training.allocator import reuse_freed_memory
 from recbole_ext.training.checkpoint import State, load_state, save_state, save_weights, snapshot
-from recbole_ext.training.optimizers import build_optimizer
+from recbole_ext.training.optimizers import build_optimizer, deferring
 from recbole_ext.training.step import Step, share_of
 
 
@@ -43,6 +44,7 @@ class Trainer:
         targets = data.targets(Part.TRAIN)
         if not len(targets):
             raise InputError(f"{settings['dataset']} has nothing to train on: no user has two training events.")
+        reuse_freed_memory()
         seed_epoch(settings["seed"], 0)
         self.model = build_model(settings, data, device)
         self.optimizer = build_optimizer(self.model, settings)
@@ -106,7 +108,8 @@ class Trainer:
         widest = torch.float32 if self.device.type == "mps" else torch.float64
         self.model.train()
         self.model.start_epoch(epoch)
-        with self.progress.task(f"Epoch {epoch} of at most {self.settings['epochs']}", total) as advance:
+        title = f"Epoch {epoch} of at most {self.settings['epochs']}"
+        with self.progress.task(title, total) as advance, deferring(self.model, self.optimizer, self.settings):
             for group in groups(windows.n_targets, self.settings["train_batch_size"]):
                 # Batch normalisation, in some of RecBole's models, cannot train on one row.
                 mine, count = share_of(windows[group], least=1 if self.one_pass else 2)

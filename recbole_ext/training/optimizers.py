@@ -1,13 +1,18 @@
 """RecBole's `learner` setting as an optimiser."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from recbole_ext import distributed, registry
 from recbole_ext.config.settings import Settings
+from recbole_ext.models.base import PackedRecommender
+from recbole_ext.training.deferred import DeferredAdam
 
+_LEAST_DEFERRED = 50_000  # Items. A smaller table is stepped whole as quickly.
 _LEARNERS: dict[str, Any] = {
     "adam": partial(torch.optim.Adam, fused=True),
     "adamw": partial(torch.optim.AdamW, fused=True),
@@ -34,3 +39,14 @@ def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimiz
             for (rate, is_exempt), weights in groups.items()
         ]
     )
+
+
+def deferring(model: nn.Module, optimizer: torch.optim.Optimizer, settings: Settings) -> AbstractContextManager[None]:
+    """The context to train an epoch in. It defers the item table's updates where that is exact and saves time."""
+    # A user's model may read the table in other ways than by looking rows up.
+    if not isinstance(model, PackedRecommender) or registry.find(settings["model"]).origin != "recx":
+        return nullcontext()
+    few_rows = model.n_items >= _LEAST_DEFERRED and (model.softmax_samples or model.loss_type == "BPR")
+    plain = "adam" in settings["learner"] and not (settings["weight_decay"] or settings["clip_grad_norm"]["max_norm"])
+    here = model.item_embedding.weight.device.type == "cpu" and distributed.size() == 1
+    return DeferredAdam(model.item_embedding, optimizer) if few_rows and plain and here else nullcontext()

@@ -21,13 +21,20 @@ def gradients(loss: Tensor, model: nn.Module, keep_graph: bool) -> Gradients:
     return {name: gradient for name, gradient in zip(named, found, strict=True) if gradient is not None}
 
 
+def _aligned(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Two gradients of one weight, flat. Of a deferred table, only the rows that either has."""
+    if a.is_sparse:
+        a, b = (a + 0 * b).coalesce().values(), (b + 0 * a).coalesce().values()
+    return a.flatten(), b.flatten()
+
+
 def choose_weight(loss: Loss, main: Gradients, penalty: Gradients, settings: Settings) -> dict[str, float]:
     """`penalty_weight`, with what to log beside it."""
     assert loss.penalty is not None
     shared = [
         name for name in penalty if name in main and (settings["pareto_item_table"] or name != "item_embedding.weight")
     ]
-    a, b = (torch.cat([side[name].flatten() for name in shared]) for side in (main, penalty))
+    a, b = (torch.cat(side) for side in zip(*(_aligned(main[name], penalty[name]) for name in shared), strict=True))
     main_size, penalty_size, product, *losses = torch.stack(
         [a.norm(), b.norm(), a @ b, loss.total, loss.penalty]
     ).tolist()
@@ -66,9 +73,8 @@ def pareto_backward(loss: Loss, model: nn.Module, settings: Settings) -> Loss:
     logs = choose_weight(Loss(total, penalty=penalty_loss), main, penalty, settings)
     weight = logs["penalty_weight"]
     for name, parameter in model.named_parameters():
-        parameter.grad = main[name].contiguous() if name in main else None
+        gradient = main.get(name)
         if weight and name in penalty:
-            parameter.grad = (
-                weight * penalty[name] if name not in main else main[name].add(penalty[name], alpha=weight).contiguous()
-            )
+            gradient = weight * penalty[name] if gradient is None else gradient.add(penalty[name], alpha=weight)
+        parameter.grad = gradient if gradient is None or gradient.is_sparse else gradient.contiguous()
     return Loss(total + weight * penalty_loss, loss.logs | {name: torch.tensor(value) for name, value in logs.items()})

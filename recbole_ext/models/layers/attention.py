@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.packing import Layout
 from recbole_ext.models.layers.basic import DropNorm, FeedForward, pick
-from recbole_ext.ops.attention import packed_attention
+from recbole_ext.ops.attention import Cosines, packed_attention
 
 ByBucket = list[Tensor] | None
 
@@ -25,12 +25,19 @@ class SelfAttention(nn.Module):
         return query, key, value
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, bias: ByBucket = None, maps: ByBucket = None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        layout: Layout,
+        bias: ByBucket = None,
+        maps: ByBucket = None,
+        cosines: Cosines | None = None,
     ) -> Tensor:
         """Scaled queries, keys and values (T, H, d) to (T, D)."""
         dropout = self.dropout if self.training else 0.0
         return packed_attention(
-            query, key, value, layout, causal=self.causal, dropout=dropout, bias=bias, maps=maps
+            query, key, value, layout, causal=self.causal, dropout=dropout, bias=bias, maps=maps, cosines=cosines
         ).flatten(1)
 
     def forward(self, x: Tensor, layout: Layout, bias: ByBucket = None, maps: ByBucket = None) -> Tensor:

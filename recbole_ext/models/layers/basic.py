@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recbole_ext.ops.dropout import dropout
+from recbole_ext.ops.feed_forward import feed_forward
 from recbole_ext.ops.precision import widened
+from recbole_ext.ops.simd import fits_kernels
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -47,6 +49,10 @@ class FeedForward(nn.Module):
         self.dropout = Dropout(inner_dropout)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.activation is F.gelu and x.ndim == 2 and fits_kernels(x) and not (self.training and self.dropout.p):
+            return (
+                feed_forward(x, self.up.weight, self.up.bias, self.down.weight, x.new_ones(len(x), 1)) + self.down.bias
+            )
         return self.down(self.dropout(self.activation(self.up(x))))
 
 

@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from recbole_ext.models.shares import batch_mean
+from recbole_ext.ops.feed_forward import feed_forward
 
 
 class Experts(nn.Module):
@@ -20,8 +20,8 @@ class Experts(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """(M, D) to the mixture (M, D) and the gates (M, X)."""
         gates = self.router(x).softmax(-1)
-        hidden = F.gelu(self.up(x)).unflatten(1, (gates.shape[1], -1)) * gates[:, :, None]
-        return self.down(hidden.flatten(1)) + gates @ self.down_bias, gates
+        mixed = feed_forward(x, self.up.weight, self.up.bias, self.down.weight, gates)
+        return mixed + gates @ self.down_bias, gates
 
 
 def diversity_loss(gates: Tensor) -> Tensor:

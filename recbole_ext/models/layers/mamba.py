@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.packing import Batch, Layout
+from recbole_ext.ops.convolution import short_convolution
 from recbole_ext.ops.precision import in_float32
 from recbole_ext.ops.scan import selective_scan
 
@@ -42,12 +43,7 @@ class Mamba(nn.Module):
         """(T, E) to (T, E): the depthwise causal convolution, never reaching into another sequence."""
         taps = self.conv1d.weight[:, 0].T.flip(0).contiguous()  # (K, E), latest first.
         assert self.conv1d.bias is not None
-        out = torch.addcmul(self.conv1d.bias, signal, taps[0])
-        earlier = F.pad(signal, (0, 0, len(taps) - 1, 0))
-        for back in range(1, len(taps)):
-            shifted = earlier[len(taps) - 1 - back : -back]
-            out = torch.addcmul(out, shifted * (layout.positions >= back)[:, None].to(out.dtype), taps[back])
-        return out
+        return short_convolution(signal, taps, layout) + self.conv1d.bias
 
     def scan(self, u: Tensor, dt_weight: Tensor, layout: Layout) -> Tensor:
         """(T, E) to (T, E): the state-space model with its skip connection."""

@@ -7,10 +7,9 @@ from torch.nn import functional as F
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.packing import Layout
 from recbole_ext.models.layers.attention import ByBucket, SelfAttention
-from recbole_ext.ops.attention import heads_first
+from recbole_ext.ops.attention import Cosines, thresholded_cosines
 from recbole_ext.ops.precision import in_float32
-
-_BELOW_THRESHOLD = 0.01
+from recbole_ext.ops.unit import unit_vectors
 
 
 class Similarity(nn.Module):
@@ -27,19 +26,17 @@ class Similarity(nn.Module):
         self.feature_scale = nn.Parameter(torch.ones(width)) if form == "code" else None
 
     @in_float32  # Rounding would move cosines across the threshold.
-    def forward(self, x: Tensor, layout: Layout) -> list[Tensor]:
-        """(T, D) to one (b, H or 1, l, l) per bucket."""
+    def sides(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """(T, D) to the unit vectors that are compared, (T, H or 1, D) each."""
         left = x[:, None]
         right = left * self.gate(x).sigmoid().unflatten(1, (-1, x.shape[1]))
         if self.feature_scale is not None:
             left = right = right * self.feature_scale
-        sides = (heads_first(F.normalize(side, dim=-1, eps=1e-8), layout) for side in (left, right))
-        cosines = [a @ b.mT for a, b in zip(*sides, strict=True)]
-        if self.threshold <= -1:
-            return cosines
-        # F.threshold keeps values above its limit, and the paper keeps the threshold itself too.
-        limit = torch.nextafter(torch.tensor(self.threshold, dtype=x.dtype), x.new_tensor(-2, device="cpu"))
-        return [F.threshold(cosine, limit.item(), _BELOW_THRESHOLD) for cosine in cosines]
+        return unit_vectors(left, 1e-8), unit_vectors(right, 1e-8)
+
+    def forward(self, x: Tensor, layout: Layout) -> list[Tensor]:
+        """(T, D) to one (b, H or 1, l, l) per bucket."""
+        return thresholded_cosines(*self.sides(x), self.threshold, layout)
 
 
 class PreferenceAttention(SelfAttention):
@@ -62,8 +59,8 @@ class PreferenceAttention(SelfAttention):
             of_product, of_similarity = self.mix_logits.softmax(0) * self.scale  # (H or 1) each.
             if self.log_scale is not None:
                 of_similarity = of_similarity * self.log_scale.exp()
-            bias = [part * of_similarity[:, None, None] for part in self.similarity(x, layout)]
-            out = self.attend(query * of_product[:, None], key, value, layout, bias, maps)
+            cosines = Cosines(*self.similarity.sides(x), self.similarity.threshold, of_similarity.expand(self.heads))
+            out = self.attend(query * of_product[:, None], key, value, layout, None, maps, cosines)
         if self.output_gate is not None:
             out = out * F.silu(self.output_gate(out))
         return self.output(out)
