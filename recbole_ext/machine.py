@@ -1,5 +1,7 @@
 """Facts about this installation and process."""
 
+import ctypes
+import functools
 import platform
 import sys
 from collections.abc import Iterator
@@ -50,3 +52,12 @@ def memory_limit() -> int:
 
 def memory_gb() -> float:
     return round(psutil.virtual_memory().total / 2**30, 1)
+
+
+@functools.cache
+def reuse_freed_memory() -> None:
+    """By default glibc gives a step's tensors back to the system, and the next step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        library, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3  # From malloc.h.
+        library.mallopt(mmap_threshold, 32 * 2**20)  # The most that it allows.
+        library.mallopt(trim_threshold, 128 * 2**20)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from recbole_ext import machine
 from recbole_ext.config.schema import LIST_METRICS
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset, Part
@@ -50,6 +51,7 @@ def evaluate(
 ) -> list[Outcome]:
     """One outcome per protocol. A part with no cases has no metrics."""
     cases = data.targets(part)
+    machine.reuse_freed_memory()
     model.eval()
     with torch.no_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(settings["eval_seed"])  # For models that draw numbers when they predict.

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 from recbole.evaluator import Evaluator
+from recbole.evaluator.base_metric import TopkMetric
 from recbole.evaluator.collector import DataStruct
 from recbole.evaluator.register import smaller_metrics
 
@@ -30,7 +31,10 @@ def compute_metrics(ranking: Ranking, data: Dataset, settings: Settings) -> dict
     ranks, ones = ranking.ranks[:, None], np.ones((len(ranking.ranks), 1), np.int32)
     names = settings["metrics"]
     inputs = DataStruct()
-    inputs.set("rec.topk", torch.from_numpy(np.hstack([ranks == np.arange(1, max(settings["topk"]) + 1), ones])))
+    # RecBole loops over its rows in Python, so it gets each different rank once.
+    places = np.arange(1, max(settings["topk"]) + 1)
+    distinct, row_of = np.unique(np.minimum(ranking.ranks, len(places) + 1), return_inverse=True)
+    inputs.set("rec.topk", torch.from_numpy(np.hstack([distinct[:, None] == places, ones[: len(distinct)]])))
     contested = ranking.candidates > 1
     mean_rank = np.hstack([ranks, ranking.candidates[:, None], ones])[contested]
     inputs.set("rec.meanrank", torch.from_numpy(mean_rank))
@@ -43,5 +47,9 @@ def compute_metrics(ranking: Ranking, data: Dataset, settings: Settings) -> dict
         inputs.set("data.count_items", {item: count for item, count in enumerate(counts.tolist()) if count})
     else:
         names = [name for name in names if name not in LIST_METRICS]
-    values = Evaluator(settings | {"metrics": names}).evaluate(inputs)
+    evaluator = Evaluator(settings | {"metrics": names})
+    for metric in evaluator.metric_class.values():
+        if isinstance(metric, TopkMetric):
+            metric.topk_result = lambda name, rows, mean=metric.topk_result: mean(name, rows[row_of])
+    values = evaluator.evaluate(inputs)
     return {name: float(value) for name, value in values.items() if math.isfinite(value)}

@@ -48,7 +48,7 @@ def thresholded_cosines(left: Tensor, right: Tensor, threshold: float, layout: L
         return cosines
     # F.threshold keeps values above its limit, and the paper keeps the threshold itself too.
     limit = torch.nextafter(torch.tensor(threshold, dtype=left.dtype), left.new_tensor(-2, device="cpu"))
-    return [F.threshold(cosine, limit.item(), attention_cpu.BELOW_THRESHOLD) for cosine in cosines]
+    return [F.threshold(cosine, limit.item(), float(attention_cpu.BELOW_THRESHOLD)) for cosine in cosines]
 
 
 def packed_attention(

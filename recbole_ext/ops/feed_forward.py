@@ -51,7 +51,7 @@ def _forward(x: ndarray, up: ndarray, bias: ndarray, down: ndarray, gates: ndarr
         h = np.empty((_TILE, _PANEL), np.float32)
         end = len(x) * (np.intp(worker) + 1) // count
         for start in range(len(x) * np.intp(worker) // count, end, _TILE):
-            rows = min(_TILE, end - start)
+            rows = int(min(_TILE, end - start))
             for panel in range(len(up)):
                 _hidden(x, start, rows, up, bias, panel, h)
                 expert = panel * experts // len(up)
@@ -85,7 +85,7 @@ def _backward(
         own_up, own_bias, own_down = dup[worker], dbias[worker], ddown[worker]
         end = len(x) * (np.intp(worker) + 1) // count
         for start in range(len(x) * np.intp(worker) // count, end, _TILE):
-            rows = min(_TILE, end - start)
+            rows = int(min(_TILE, end - start))
             for panel in range(len(up)):
                 first, expert = panel * _PANEL, panel * experts // len(up)
                 _hidden(x, start, rows, up, bias, panel, h)

@@ -32,11 +32,12 @@ def _product(states: np.ndarray, panels: np.ndarray, scores: np.ndarray) -> None
 
 
 @njit(parallel=True, cache=True)
-def _count(scores: np.ndarray, limits: np.ndarray, counts: np.ndarray) -> None:
-    for row in prange(len(scores)):
-        line, limit, count = scores[row], limits[row, 0], 0
+def _count(flat: np.ndarray, stride: int, items: int, limits: np.ndarray, counts: np.ndarray) -> None:
+    """The rows are slices of a flat array, because only loops that are known to be contiguous are vectorised."""
+    for row in prange(len(counts)):
+        line, limit, count = flat[np.intp(row) * stride :][:items], limits[row, 0], np.int32(0)
         for item in range(len(line)):
-            count += line[item] >= limit
+            count = np.int32(count + np.int32(line[item] >= limit))
         counts[row] = count
 
 
@@ -64,9 +65,10 @@ def table_product(table: Tensor) -> Callable[[Tensor], Tensor]:
 
 def count_at_least(scores: Tensor, limits: Tensor) -> Tensor:
     """Scores (B, V) and limits (B, 1) to `(scores >= limits).sum(1)`."""
-    if scores.device.type != "cpu":
+    if scores.device.type != "cpu" or scores.stride(1) != 1 or not len(scores):
         return (scores >= limits).sum(1)
     counts = torch.empty(len(scores), dtype=torch.long)
     workers()
-    _count(scores.numpy(), limits.numpy(), counts.numpy())
+    (rows, items), stride = scores.shape, scores.stride(0)
+    _count(scores.as_strided([(rows - 1) * stride + items], [1]).numpy(), stride, items, limits.numpy(), counts.numpy())
     return counts

@@ -31,8 +31,8 @@ _EXP2_SERIES = [1.0, 0.69314718, 0.24022349, 0.05550381, 0.0096663685, 0.0013381
 _EXP2_FLOOR = -72.0
 # The normal's tail, from Abramowitz and Stegun 26.2.17.
 _TAIL_SCALE, _TAIL_SERIES = 0.2316419, [0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429]
-# Adding this rounds to an integer and leaves that integer, plus the exponent bias, in the low bits.
-_ROUNDER = 1.5 * 2**23 + 127
+# Adding this rounds to an integer and leaves that integer in the low bits.
+_ROUNDER = 1.5 * 2**23
 
 
 class _Vector(types.Type):
@@ -180,7 +180,9 @@ def _exp2(builder: Any, value: Any) -> Any:
     shifted = builder.fadd(x, _constant(_ROUNDER))
     fraction = builder.fsub(x, builder.fsub(shifted, _constant(_ROUNDER)))
     power = builder.shl(builder.bitcast(shifted, _INTS), ir.Constant(_INTS, [23] * LANES))
-    return builder.fmul(_series(builder, _EXP2_SERIES, fraction), builder.bitcast(power, FLOATS))
+    # Adding to the exponent's bits leaves the multipliers free.
+    series = _series(builder, _EXP2_SERIES, fraction)
+    return builder.bitcast(builder.add(builder.bitcast(series, _INTS), power), FLOATS)
 
 
 @intrinsic
