@@ -10,6 +10,7 @@ from recbole_ext import distributed
 from recbole_ext.display import printable
 from recbole_ext.errors import InputError, RecxError
 
+from .compare import compare
 from .convert import convert
 from .data import data
 from .doctor import doctor
@@ -19,7 +20,10 @@ from .flower import flower
 from .models import models
 from .predict import predict
 from .recommend import recommend
+from .report import report
+from .study import study
 from .train import train
+from .tune import tune
 
 _INTERRUPTED = 130
 
@@ -53,4 +57,6 @@ def main() -> None:
 
 
 for command in (train, evaluate, recommend, predict, convert, data, embed, flower, models, doctor):
+    main.add_command(command)
+for command in (study, compare, tune, report):
     main.add_command(command)

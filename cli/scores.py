@@ -2,16 +2,11 @@
 
 from typing import Any
 
+from recbole_ext.display import protocol_name
+
 from .terminal import print_line, print_table
 
 _IN_EACH_ROW = ("split", "mode", "mask_seen", "sampler", "eval_seed", "cases_with_fewer_negatives")
-
-
-def describe(protocol: dict[str, Any]) -> str:
-    if protocol.get("sampler") == "distinct":
-        return f"{protocol['mode']}, distinct unseen negatives"
-    rules = ", RecBole's rules" if protocol.get("sampler") else ""
-    return f"{protocol['mode']}{rules}, seen items {'masked' if protocol['mask_seen'] else 'kept'}"
 
 
 def print_scores(reports: list[dict[str, Any]], part: str = "test") -> None:
@@ -20,7 +15,7 @@ def print_scores(reports: list[dict[str, Any]], part: str = "test") -> None:
     if not names:
         print_line("There are no test cases.")
         return
-    rows = [[describe(report["protocol"]), *(report[part].get(name, "-") for name in names)] for report in reports]
+    rows = [[protocol_name(report["protocol"]), *(report[part].get(name, "-") for name in names)] for report in reports]
     protocol = reports[0]["protocol"]
     unusual = [f"{key} {value}" for key, value in protocol.items() if key not in _IN_EACH_ROW]
     print_table([f"{part.title()} ({', '.join([protocol['split'], *unusual])})", *names], rows)
@@ -29,7 +24,7 @@ def print_scores(reports: list[dict[str, Any]], part: str = "test") -> None:
         means = [(f"({kind} mean)", reports[0][f"{part}_{kind}"] | {"cases": cases}) for kind in ("macro", "micro")]
         print_line()
         print_table(
-            [f"By domain ({describe(protocol)})", "cases", *names],
+            [f"By domain ({protocol_name(protocol)})", "cases", *names],
             [[title, *(row.get(name, "-") for name in ["cases", *names])] for title, row in [*groups.items(), *means]],
         )
 

@@ -5,16 +5,17 @@ from typing import Any
 import click
 
 from recbole_ext import distributed
+from recbole_ext.display import protocol_name
 
 from . import options
-from .scores import describe, print_classes, print_clicks, print_scores
+from .scores import print_classes, print_clicks, print_scores
 from .terminal import TerminalProgress, print_json, print_line
 
 
 @click.command()
 @click.option("--model", metavar="NAME", help="See `recx models`; or your own package.module:Class.")
 @click.option("--dataset", metavar="NAME", help="See `recx data list`.")
-@click.option("--preset", metavar="NAME", help="For federated models, `paper` gives the published settings.")
+@click.option("--preset", metavar="NAME", help="`tuned` or `best`; for federated models, `paper`.")
 @options.config_files
 @options.assignments
 @click.option("--seed", type=int)
@@ -93,7 +94,7 @@ def train(
         metric = settings["valid_metric"].lower()
         print_line(
             f"Epoch {result['best_step']} of {len(result['history'])} is best on validation: "
-            f"{metric} {result['valid'][metric]:.4f} ({describe(result['valid_protocol'])})"
+            f"{metric} {result['valid'][metric]:.4f} ({protocol_name(result['valid_protocol'])})"
         )
     print_line()
     print_scores(result["protocols"])

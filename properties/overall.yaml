@@ -5,6 +5,7 @@ device: auto                    # auto, cpu, cuda or mps. auto never chooses mps
 use_gpu: true                   # false makes `auto` choose the CPU.
 reproducibility: true           # Ask PyTorch for deterministic algorithms on the CPU.
 show_progress: true
+tensorboard: true               # Log to the folder log_tensorboard in the run.
 checkpoint_dir: runs            # Where a run goes when --output is not given.
 
 # Reading data
@@ -59,6 +60,7 @@ shuffle: true
 learner: adam                   # adam, adamw, sgd, adagrad or rmsprop.
 learning_rate: 0.001
 weight_decay: 0.0
+weight_average: 0.0             # Validate and keep a mean of the weights that fades by this at each step, such as 0.99.
 clip_grad_norm: {max_norm: ~, norm_type: 2}
 eval_step: 1                    # Validate every this many epochs. 0: never, and keep the last weights.
 stopping_step: 10               # Stop after this many validations without a gain. 0: never.

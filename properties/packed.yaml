@@ -1,4 +1,5 @@
 # What all of recx's own models share. A model's file is applied on top of this.
+preset: ~                       # tuned, or best with item text: settings from the folder `preset`.
 loss_type: CE                   # CE: softmax over all items. BPR: one uniform negative.
 softmax_samples: auto           # About this many sampled items in the softmax; or full. auto: 4096 past 100,000 items.
 layer_norm_eps: 1e-12

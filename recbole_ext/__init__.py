@@ -18,6 +18,7 @@ _HOMES = {
     "ALP": "sensing.alp",
     "Recommendation": "serving.opened",
     "PackedRecommender": "models.base",
+    "compare": "studies.comparison",
     "register": "bridge",
     "Progress": "progress",
     "RecxError": "errors",

@@ -1,9 +1,10 @@
-"""Keeps users' text inert in terminals and spreadsheets."""
+"""Text for people. It keeps users' text inert in terminals and spreadsheets."""
 
 import csv
 import io
 import re
 from collections.abc import Iterable
+from typing import Any
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)[=+\-@]")
@@ -25,3 +26,12 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(cell, row) for row in rows)
     return text.getvalue()
+
+
+def protocol_name(protocol: dict[str, Any]) -> str:
+    if "mask_seen" not in protocol:
+        return str(protocol["mode"])
+    if protocol.get("sampler") == "distinct":
+        return f"{protocol['mode']}, distinct unseen negatives"
+    rules = ", RecBole's rules" if protocol.get("sampler") else ""
+    return f"{protocol['mode']}{rules}, seen items {'masked' if protocol['mask_seen'] else 'kept'}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class Progress:
@@ -12,6 +13,9 @@ class Progress:
 
     def warn(self, text: str) -> None:
         """Work goes on, but not quite as the user may expect."""
+
+    def step(self, entry: dict[str, Any]) -> None:
+        """An epoch or a round is saved. `entry` is its part of the result's `history`."""
 
     @contextmanager
     def task(self, title: str, total: float | None) -> Iterator[Callable[[float], None]]:

@@ -24,6 +24,14 @@ def dataset_properties() -> dict[str, Path]:
     return {path.stem: path for path in sorted((_folder() / "dataset").glob("*.yaml"))}
 
 
+def study_files() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_folder() / "study").glob("*.yaml"))}
+
+
+def search_spaces() -> dict[str, Any]:
+    return yaml_io.read_mapping(_folder() / "search.yaml")
+
+
 def preset(name: str, task: str = "click") -> dict[str, Any]:
     path = _folder() / "preset" / (f"{name.lower()}.yaml" if task == "click" else f"{name.lower()}.{task}.yaml")
     return yaml_io.read_mapping(path) if name.isalpha() and path.exists() else {}

@@ -82,6 +82,7 @@ GENERAL: dict[str, Any] = {
     "use_gpu": bool,
     "reproducibility": bool,
     "show_progress": bool,
+    "tensorboard": bool,
     "checkpoint_dir": TEXT,
     # Data
     "data_path": TEXT | None,
@@ -126,6 +127,7 @@ GENERAL: dict[str, Any] = {
     "learner": choice("adam", "adamw", "sgd", "adagrad", "rmsprop"),
     "learning_rate": POSITIVE,
     "weight_decay": NON_NEGATIVE,
+    "weight_average": PROBABILITY,
     "clip_grad_norm": {"max_norm": POSITIVE | None, "norm_type": Annotated[float, AfterValidator(abs)]},
     "eval_step": integer(0),
     "stopping_step": integer(0),
@@ -156,6 +158,7 @@ GENERAL: dict[str, Any] = {
 
 # A model takes those of these that its property file names.
 MODEL: dict[str, Any] = {
+    "preset": choice("tuned", "best") | None,
     "hidden_size": COUNT,
     "inner_size": COUNT,
     "n_layers": COUNT,
@@ -295,14 +298,23 @@ SENSING: dict[str, Any] = {
 ALL_KEYS = frozenset({*GENERAL, *MODEL, *FEDERATED, *SENSING})
 GENERAL_FOR_SENSING = frozenset(
     {"seed", "device", "use_gpu", "reproducibility", "show_progress", "checkpoint_dir", "data_path", "offline"}
-    | {"eval_seed"}
+    | {"eval_seed", "tensorboard"}
 )
 TEXT_KEYS = ("text_fields", "text_encoder", "text_vectors", "text_components", "shuffle_text")
 # General settings that a federated model does not have.
 NOT_FEDERATED = frozenset(
     {"epochs", "train_batch_size", "train_mode", "shuffle", "learner", "weight_decay", "clip_grad_norm", "refit"}
     | {"mask_seen", "candidates", "sampler", "metrics", "topk", "tail_ratio", "eval_batch_size", "single_domain"}
-    | {"precision", "holdout_items", "permute_domains", "corrupt_domains", "randomise_times", "time_scale", *TEXT_KEYS}
+    | {
+        "precision",
+        "weight_average",
+        "holdout_items",
+        "permute_domains",
+        "corrupt_domains",
+        "randomise_times",
+        "time_scale",
+        *TEXT_KEYS,
+    }
 )
 # These change no weight, so a finished run can be scored again with other values.
 EVALUATION_KEYS = frozenset(
@@ -312,4 +324,4 @@ EVALUATION_KEYS = frozenset(
 SENSING_EVALUATION_KEYS = frozenset({"matching", "inference_bank", "eval_seed", "metric_decimal_place", "device"})
 # These change no epoch that is already trained.
 RESUME_KEYS = frozenset({"epochs", "rounds", "stopping_step", "refit", "device", "show_progress", "offline"})
-RESUME_KEYS |= {"flower_timeout", "flower_certificates"}
+RESUME_KEYS |= {"flower_timeout", "flower_certificates", "tensorboard"}

@@ -99,6 +99,7 @@ class Federation:
                 save_weights(best_file, current)
             del current  # It holds every client's state.
             self.progress.note(_summary(entry, improved))
+            self.progress.step(entry)
         self.engine.keep(state.best_epoch)
         self.restore(state.best_weights)
         return state

@@ -13,12 +13,20 @@ from recbole_ext.config.settings import Layer, Settings, amend, resolve
 from recbole_ext.data.folder import check_name
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.progress import SILENT, Progress
+from recbole_ext.training.board import Board
 from recbole_ext.training.run import Run
 
 
 def _complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]:
     job = importlib.import_module(registry.find(settings["model"]).job)  # Imports PyTorch, which takes seconds.
-    return job.complete(run, settings, progress)
+    if not settings["tensorboard"] or distributed.rank():
+        return job.complete(run, settings, progress)
+    board, result = Board(progress, run.board_folder, settings), {}
+    try:
+        result = job.complete(run, settings, board)
+    finally:
+        board.close(result)
+    return result
 
 
 def _refuse_federated_ranks(settings: Settings) -> None:

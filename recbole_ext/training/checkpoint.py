@@ -85,17 +85,22 @@ def read_state(path: Path) -> tuple[Weights, State]:
     return current, state
 
 
-def save_state(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: State) -> None:
+def save_state(
+    path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: State, average: Weights | None = None
+) -> None:
     tensors = {f"model/{name}": value for name, value in snapshot(model).items()}
+    tensors |= {f"average/{name}": value.cpu().contiguous() for name, value in (average or {}).items()}
     for index, moments in optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer/{index}/{name}": value.cpu().contiguous() for name, value in moments.items()}
     write_state(path, tensors, state)
 
 
-def load_state(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> State:
+def load_state(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, average: Weights | None = None) -> State:
     current, state = read_state(path)
     with reading(path):
         model.load_state_dict(section(current, "model/"))
+        for name, value in (average or {}).items():
+            value.copy_(current[f"average/{name}"])
         moments: dict[int, Weights] = {}
         for key, value in section(current, "optimizer/").items():
             index, name = key.split("/")

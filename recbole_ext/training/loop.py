@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from recbole_ext import distributed
+from recbole_ext import distributed, machine
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.batches import groups, make_batch, one_pass_windows, prefixes
 from recbole_ext.data.dataset import Dataset, Part
@@ -19,7 +19,7 @@ from recbole_ext.evaluation.evaluate import evaluate
 from recbole_ext.evaluation.protocols import Protocol
 from recbole_ext.models.build import build_model
 from recbole_ext.progress import SILENT, Progress
-from recbole_ext.training.allocator import reuse_freed_memory
+from recbole_ext.training.average import WeightAverage
 from recbole_ext.training.checkpoint import State, load_state, save_state, save_weights, snapshot
 from recbole_ext.training.optimizers import build_optimizer, deferring
 from recbole_ext.training.step import Step, share_of
@@ -44,10 +44,11 @@ class Trainer:
         targets = data.targets(Part.TRAIN)
         if not len(targets):
             raise InputError(f"{settings['dataset']} has nothing to train on: no user has two training events.")
-        reuse_freed_memory()
+        machine.reuse_freed_memory()
         seed_epoch(settings["seed"], 0)
         self.model = build_model(settings, data, device)
         self.optimizer = build_optimizer(self.model, settings)
+        self.average = WeightAverage(self.model, settings["weight_average"])
         takes_windows = self.model.causal or self.model.masks_items
         if settings["train_mode"] == "one_pass" and not takes_windows:
             raise InputError(
@@ -67,25 +68,28 @@ class Trainer:
 
     def fit(self, last_file: Path, best_file: Path | None = None) -> State:
         """Train, or go on from `last_file`. The model ends with the best weights."""
-        state = load_state(last_file, self.model, self.optimizer) if last_file.exists() else State()
+        state = load_state(last_file, self.model, self.optimizer, self.average.state) if last_file.exists() else State()
         while not state.is_done(self.settings["epochs"], self.settings["stopping_step"]):
             epoch = len(state.history) + 1
             entry = self.train_epoch(epoch)
             step = min(self.settings["eval_step"], self.settings["epochs"])
-            entry["valid"] = self.validate() if self.validates and epoch % step == 0 else {}
-            improved = not self.validates or state.would_be_best(entry["valid"], self.metric)
+            with self.average.applied():
+                entry["valid"] = self.validate() if self.validates and epoch % step == 0 else {}
+                improved = not self.validates or state.would_be_best(entry["valid"], self.metric)
+                if improved:
+                    state.best_epoch, state.best_weights = epoch, snapshot(self.model)
             state.history.append(entry)
-            if improved:
-                state.best_epoch, state.best_weights = epoch, snapshot(self.model)
             self._save(state, last_file, best_file if improved else None)
             score = f", valid {self.metric} {entry['valid'][self.metric]:.4f}" if entry["valid"] else ""
             best = " (best)" if improved and score else ""
             self.progress.note(f"Epoch {epoch}: loss {entry['loss']:.4f}, {entry['train_seconds']:.1f} s{score}{best}")
+            if best_file:  # A refit is no part of the history.
+                self.progress.step(entry)
         self.model.load_state_dict(state.best_weights)
         return state
 
     def _save(self, state: State, last_file: Path, best_file: Path | None) -> None:
-        distributed.on_first(lambda: save_state(last_file, self.model, self.optimizer, state))
+        distributed.on_first(lambda: save_state(last_file, self.model, self.optimizer, state, self.average.state))
         if best_file:
             distributed.on_first(lambda: save_weights(best_file, state.best_weights))
 
@@ -121,6 +125,7 @@ class Trainer:
                 if clip["max_norm"]:
                     torch.nn.utils.clip_grad_norm_(self.model.parameters(), **clip)
                 self.optimizer.step()
+                self.average.update()
                 for name, value in {"loss": loss.total, **loss.logs}.items():
                     sums[name] += value.detach().to(widest) * count
                 advance(targets)

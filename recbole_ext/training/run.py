@@ -40,7 +40,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     try:
         with filelock.FileLock(folder / _LOCK, timeout=0):
             yield
@@ -62,6 +62,7 @@ class Run:
         self.pretrained_file = folder / "pretrained.safetensors"
         self.confusion_file = folder / "confusion.csv"
         self.sites_file = folder / "sites.json"
+        self.board_folder = folder / "log_tensorboard"
         self.ranks_file = folder / "ranks.csv"
         self.predictions_file = folder / "predictions.csv"
         self.result_file = folder / "result.json"  # Written last, so it says that the run is finished.
@@ -76,7 +77,7 @@ class Run:
         run._refuse_if_used()
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with _locked(folder):
+            with locked(folder):
                 run._refuse_if_used()
                 run.save_settings(settings)
         except OSError as error:
@@ -105,7 +106,7 @@ class Run:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Keeps other trainers out. The lock ends with the process, however that ends."""
-        with _locked(self.folder):
+        with locked(self.folder):
             for leftover in self.folder.glob(_PARTIAL):
                 leftover.unlink()
             yield

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 import recbole_ext
@@ -192,3 +193,14 @@ def test_keys_that_may_change_later_exist():
     assert {key.partition(".")[0] for key in schema.EVALUATION_KEYS | schema.RESUME_KEYS} <= set(
         schema.GENERAL | schema.MODEL | schema.FEDERATED
     )
+
+
+def test_the_kept_weights_are_a_fading_mean_that_resumes_exactly_and_leaves_training_alone(cycle):
+    options, steps = SMALL | {"train_batch_size": 9999, "eval_step": 0, "stopping_step": 0}, []
+    for epochs in (1, 2, 3):  # Of one step each.
+        plain = recbole_ext.train("GRU4Rec", cycle, f"plain{epochs}", options | {"epochs": epochs})
+        steps.append(safetensors.torch.load_file(f"plain{epochs}/best.safetensors"))
+    recbole_ext.train("GRU4Rec", cycle, "mean", options | {"epochs": 2, "weight_average": 0.5})
+    assert without_timing(recbole_ext.resume("mean", {"epochs": 3}))["history"] == without_timing(plain)["history"]
+    expected = {name: (steps[0][name] + 2 * steps[1][name] + 4 * steps[2][name]) / 7 for name in steps[0]}
+    torch.testing.assert_close(safetensors.torch.load_file("mean/best.safetensors"), expected)

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
@@ -34,6 +35,9 @@ class _Events(Progress):
 
     def warn(self, text: str) -> None:
         self.send("warn", text)
+
+    def step(self, entry: dict[str, Any]) -> None:
+        self.send("step", entry)
 
 
 def _reason(error: Exception) -> str:

@@ -93,7 +93,7 @@ def _follow(events: Path, services: list[Service], timeout: float, stack: ExitSt
                     stack.callback(_kill, server := psutil.Process(text))
             elif kind == "done":
                 return
-            elif kind in ("note", "warn"):
+            elif kind in ("note", "warn", "step"):
                 getattr(progress, kind)(text)
             else:
                 raise InputError(text) if kind == "refused" else RecxError(text)

@@ -1,0 +1,1 @@
+"""Studies that `recx study NAME` runs."""

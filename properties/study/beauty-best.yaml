@@ -1,0 +1,7 @@
+title: The shipped presets on Amazon Beauty
+datasets: [amazon-beauty]
+seeds: [1, 2, 3]
+settings: {model: STARRec}
+variants:
+  ids only: {preset: tuned}
+  with text: {preset: best}

@@ -1,0 +1,12 @@
+title: M2Rec's claim, at a small scale
+datasets: [amazon-beauty]
+seeds: [1, 2, 3]
+protocol: full
+settings: {model: M2Rec, preset: tuned, epochs: 20}
+variants:
+  Mamba4Rec: {model: Mamba4Rec}
+  the paper's fusion:
+    text_encoder: &encoder sentence-transformers/all-MiniLM-L6-v2
+    text_in_items: false
+    text_components: ~
+  text in the items: {text_encoder: *encoder}

@@ -1,0 +1,9 @@
+# Name any data set with labels by --dataset. docs/results.md says where this one is from.
+title: MRFF's claim, at a small scale
+datasets: [kuaisar-r]
+seeds: [1, 2, 3]
+settings: {preset: paper, rounds: 30, eval_step: 3}
+variants:
+  FedSASRec:
+  MRFF:
+  random groups: {model: MRFF, routing: random}

@@ -1,0 +1,1 @@
+"""Many runs: studies, comparisons, tuning and reports."""

@@ -1,0 +1,126 @@
+"""From a study's file to the settings of all its runs. Everything is checked before anything is trained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from recbole_ext.config import yaml_io
+from recbole_ext.config.properties import overall, study_files
+from recbole_ext.config.settings import Layer, Settings, resolve
+from recbole_ext.data.folder import check_name
+from recbole_ext.errors import InputError, quoted, some, suggestion
+from recbole_ext.progress import Progress
+from recbole_ext.studies.cases import ranking_metric
+from recbole_ext.studies.folder import StudyFolder
+
+MOST_RUNS = 10_000
+_KEYS = ("title", "datasets", "variants", "seeds", "settings", "metric", "protocol")
+_SYNONYMS = {"dataset": "datasets", "models": "variants", "seed": "seeds"}
+
+
+@dataclass(frozen=True)
+class Job:
+    title: str
+    folder: Path
+    settings: Settings
+
+
+def _find(name: str) -> Path:
+    if Path(name).is_file():
+        return Path(name)
+    if name.lower() not in (shipped := study_files()):
+        raise InputError(f"There is no file or shipped study {quoted(name)}. Those are {some(shipped, 30)}.")
+    return shipped[name.lower()]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _named(value: Any, key: str, source: Path) -> dict[str, dict[str, Any]]:
+    """Names with their settings, from a mapping, or a list of names, of one-key mappings or of settings with `name`."""
+    pairs: list[tuple[Any, Any]] = []
+    for entry in _listed(value):
+        if isinstance(value, list) and isinstance(entry, dict) and (name := entry.get("name") or entry.get("model")):
+            pairs.append((name, {setting: given for setting, given in entry.items() if setting != "name"}))
+        else:
+            pairs += entry.items() if isinstance(entry, dict) else [(entry, None)]
+    if not pairs:
+        raise InputError(f"{source} names no {key}.")
+    seen = set()
+    for name, settings in pairs:
+        if not isinstance(name, str | int | float) or not str(name).strip() or not isinstance(settings or {}, dict):
+            raise InputError(
+                f"{source}: each of {key} should be a name, or a name with `key: value` settings under it."
+            )
+        if str(name).lower() in seen:
+            raise InputError(f"{source} has {quoted(name)} twice among its {key}.")
+        seen.add(str(name).lower())
+    return {str(name): settings or {} for name, settings in pairs}
+
+
+def _read(source: Path) -> dict[str, Any]:
+    study = {_SYNONYMS.get(str(k).lower(), str(k).lower()): value for k, value in yaml_io.read_mapping(source).items()}
+    for key in study.keys() - _KEYS:
+        hint = suggestion(key, _KEYS) or " Settings go under `settings`."
+        raise InputError(f"{source}: {quoted(key)} is not a key of a study.{hint}")
+    if not isinstance(study.get("settings") or {}, dict):
+        raise InputError(f"{source}: `settings` should have `key: value` lines.")
+    return study
+
+
+class _Once(Progress):
+    """Every seed and data set would give the same warning."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self.prefix = progress, ""
+        self._said: set[str] = set()
+
+    def warn(self, text: str) -> None:
+        if self.prefix + text not in self._said:
+            self._said.add(self.prefix + text)
+            self._progress.warn(self.prefix + text)
+
+
+def plan(
+    name: str, output: Path | None, layers: Sequence[Layer], only: dict[str, Sequence[Any]], progress: Progress
+) -> tuple[StudyFolder, list[Job]]:
+    """`layers` go above the file's settings. `only` may replace its `datasets` and `seeds`, and choose `variants`."""
+    source = _find(name)
+    study = _read(source)
+    datasets, variants = (
+        _named(study.get(key) or list(only.get(key, ())), key, source) for key in ("datasets", "variants")
+    )
+    datasets = {one: datasets.get(one, {}) for one in only.get("datasets") or datasets}
+    for unknown in set(only.get("variants", ())) - variants.keys():
+        raise InputError(f"{source} has no variant {quoted(unknown)}, only {some(variants, 30)}.")
+    variants = {one: variants[one] for one in only.get("variants") or variants}
+    seeds = list(only.get("seeds") or _listed(study.get("seeds")) or [overall()["seed"]])
+    if not all(type(seed) is int for seed in seeds) or len(set(seeds)) < len(seeds):
+        raise InputError(f"The seeds should be a list of different whole numbers, not {quoted(seeds)}.")
+    if (count := len(datasets) * len(variants) * len(seeds)) > MOST_RUNS:
+        raise InputError(f"{source} has {count:,} runs, more than the limit of {MOST_RUNS:,}.")
+    chosen = {key: str(study[key]) for key in ("metric", "protocol") if study.get(key)}
+    title, path = str(study.get("title") or source.stem), output or Path("studies", source.stem)
+    folder, once = StudyFolder(path, title, list(datasets), list(variants), seeds, **chosen), _Once(progress)
+    resolved = {}
+    for dataset in datasets:
+        check_name(dataset)
+        for variant, own in variants.items():
+            once.prefix, shared = f"{variant}: ", [{"model": variant}, study.get("settings") or {}, datasets[dataset]]
+            try:
+                for seed in {min(seeds), max(seeds)}:
+                    named = {"dataset": dataset, "seed": seed}
+                    resolved[dataset, variant] = resolve([*shared, own, *layers, named], once)
+            except InputError as error:
+                raise InputError(f"{source}, variant {quoted(variant)}: {error}") from None
+    if folder.metric and any("epochs" in settings for settings in resolved.values()):
+        ranking_metric(folder.metric)
+    return folder, [  # Seeds go outermost, so that a study that is cut short has every variant.
+        Job(
+            f"{variant} on {dataset}, seed {seed}", folder.run_folder(dataset, variant, seed), settings | {"seed": seed}
+        )
+        for seed in seeds
+        for (dataset, variant), settings in resolved.items()
+    ]

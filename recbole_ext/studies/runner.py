@@ -1,0 +1,109 @@
+"""Trains a study's runs, each in a process of its own, so that no crash or leak reaches the others."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from recbole_ext.config import trust
+from recbole_ext.config.schema import RESUME_KEYS
+from recbole_ext.errors import InputError, RecxError
+from recbole_ext.progress import Progress
+from recbole_ext.studies.plan import Job
+from recbole_ext.training.api import create_run, resume_run, train_new_run
+from recbole_ext.training.run import Run
+
+_OF_THE_MACHINE = {"data_path", "checkpoint_dir", "device", "use_gpu", "show_progress", "offline", "tensorboard"}
+_PRELOADED = ["recbole_ext.training.job", "torch._dynamo"]  # The second comes with the first optimiser.
+
+
+def is_finished(job: Job) -> bool:
+    """Refuses a run that the study's file no longer describes. One that it only lengthens is not finished."""
+    if not (run := Run(job.folder)).settings_file.exists():
+        return False
+    trust.remember(job.settings["model"])
+    stored = Run.open(job.folder).settings()
+    changed = {key for key, value in job.settings.items() if stored.get(key) != value} - _OF_THE_MACHINE
+    for key in sorted(changed - RESUME_KEYS):
+        raise InputError(
+            f"{job.folder} has {key} {stored.get(key)}, and the study now says {job.settings[key]}. "
+            "Rename the variant, delete that folder, or use another --output."
+        )
+    return run.result_file.exists() and not changed
+
+
+class _Relay(Progress):
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+
+    def note(self, text: str) -> None:
+        self._pipe.send(("note", text))
+
+    def warn(self, text: str) -> None:
+        self._pipe.send(("warn", text))
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
+
+
+def _work(job: Job, jobs: int, environment: dict[str, str], pipe: Connection) -> None:
+    import torch
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops it.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    os.environ.clear()  # It is that of the first study in this process.
+    os.environ.update(environment)
+    if jobs > 1 and "OMP_NUM_THREADS" not in environment:
+        torch.set_num_threads(max(1, torch.get_num_threads() // jobs))
+    try:
+        if Run(job.folder).settings_file.exists():
+            trust.remember(job.settings["model"])
+            resume_run(Run.open(job.folder), job.settings, _Relay(pipe))
+        else:
+            train_new_run(create_run(job.settings, job.folder), _Relay(pipe))
+    except Exception as error:
+        pipe.send(("failed", str(error) if isinstance(error, RecxError) else f"{type(error).__name__}: {error}"))
+
+
+def run_jobs(jobs: Sequence[Job], at_once: int, progress: Progress) -> dict[str, str]:
+    """Returns why each run that failed did so, by its title."""
+    context: Any = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    waiting, failures = list(reversed(jobs)), {}
+    running: dict[Any, tuple[Job, Any]] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < at_once:
+                job, (pipe, their_end) = waiting.pop(), context.Pipe(duplex=False)
+                progress.note(f"Run {len(jobs) - len(waiting)} of {len(jobs)}: {job.title}")
+                process = context.Process(target=_work, args=(job, at_once, dict(os.environ), their_end))
+                process.start()
+                their_end.close()
+                running[pipe] = job, process
+            for pipe in wait(list(running)):
+                (job, process), (kind, text) = running[pipe], ("ended", "")
+                with suppress(EOFError):
+                    kind, text = pipe.recv()  # type: ignore[union-attr]
+                if kind == "ended":
+                    process.join()
+                    del running[pipe]
+                    if process.exitcode:
+                        kind, text = "failed", f"Its process ended with status {process.exitcode}."
+                if kind == "failed":
+                    failures[job.title] = text
+                    progress.warn(f"{job.title} failed. {text}")
+                elif kind != "ended":
+                    getattr(progress, kind)(f"  {job.title}: {text}" if at_once > 1 else f"  {text}")
+    finally:
+        for _, process in running.values():
+            process.kill()
+            process.join()
+    return failures

@@ -1,0 +1,72 @@
+"""Intervals and paired tests. Scores are (seeds, units) arrays, where a unit is a user or a client."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.stats
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: tuple[float, float] | None  # None with fewer than two units.
+    p_value: float  # Two-sided, against zero.
+    covers_seeds: bool
+
+
+def _seed_terms(scores: np.ndarray) -> tuple[float, float]:
+    """The variance of the mean that the seeds' spread shows, and the part of it that is only noise within units."""
+    seeds, units = scores.shape
+    residuals = scores - scores.mean(0) - scores.mean(1, keepdims=True) + scores.mean()
+    return scores.mean(1).var(ddof=1) / seeds, np.square(residuals).sum() / ((seeds - 1) * (units - 1) * seeds * units)
+
+
+def estimate(scores: np.ndarray, baseline: np.ndarray | None = None) -> Estimate:
+    """The mean, or its difference from the baseline's on the same units.
+
+    With one seed this is the paired t test. With several on each side, units and seeds are crossed random effects,
+    and the degrees of freedom are Satterthwaite's.
+    """
+    sides = [scores] if baseline is None else [scores, baseline]
+    by_unit = scores.mean(0) - (0 if baseline is None else baseline.mean(0))
+    value, units, seeded = float(by_unit.mean()), len(by_unit), all(len(side) > 1 for side in sides)
+    if units < 2:
+        return Estimate(value, None, 1.0, False)
+    variance = by_unit.var(ddof=1) / units
+    doubt = variance**2 / (units - 1)
+    if seeded:
+        terms = [_seed_terms(side) for side in sides]
+        variance += max(0.0, sum(spread - noise for spread, noise in terms))
+        doubt += sum(spread**2 / (len(side) - 1) for (spread, _), side in zip(terms, sides, strict=True))
+    if variance < 1e-28:
+        return Estimate(value, (value, value), float(abs(value) < 1e-14), seeded)
+    law = scipy.stats.t(max(variance**2 / doubt, min(units, *(len(side) if seeded else units for side in sides)) - 1))
+    error = float(np.sqrt(variance))
+    margin = float(law.ppf((1 + CONFIDENCE) / 2)) * error
+    return Estimate(value, (value - margin, value + margin), float(2 * law.sf(abs(value) / error)), seeded)
+
+
+def holm(p_values: list[float]) -> list[float]:
+    """Adjusted so that the chance of any false finding among them stays at the level used."""
+    order, adjusted = np.argsort(p_values), np.empty(len(p_values))
+    adjusted[order] = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1))
+    return np.minimum(adjusted, 1).tolist()
+
+
+def by_unit(values: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """One number for each unit, whose mean is that of the cases' values and whose spread respects their clustering."""
+    index = np.unique(units, return_inverse=True)[1]
+    return values.mean() + np.bincount(index, values - values.mean()) * (index.max() + 1) / len(values)
+
+
+def auc_by_case(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """One number for each case, with the AUC as their mean and DeLong's variance."""
+    clicked, ranks = labels == 1, scipy.stats.rankdata(probabilities)
+    placements = np.empty(len(labels))
+    for side in (clicked, ~clicked):  # The share of the other side that lies below.
+        placements[side] = (ranks[side] - scipy.stats.rankdata(probabilities[side])) / (~side).sum()
+    placements[~clicked] = 1 - placements[~clicked]
+    auc = placements[clicked].mean()
+    return auc + (placements - auc) / np.where(clicked, clicked.mean(), 1 - clicked.mean())

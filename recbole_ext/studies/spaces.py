@@ -1,0 +1,90 @@
+"""Search spaces: a list of choices, or `low` and `high` with an optional `log` or `step`, for each setting."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+
+from recbole_ext import registry
+from recbole_ext.config import recbole_keys, yaml_io
+from recbole_ext.config.properties import model_defaults, search_spaces
+from recbole_ext.config.settings import Layer, Settings, resolve
+from recbole_ext.errors import InputError, quoted, suggestion
+
+Space = dict[str, BaseDistribution]
+_OF_TRAINING = {
+    "learning_rate",
+    "weight_decay",
+    "learner",
+    "train_batch_size",
+    "MAX_ITEM_LIST_LENGTH",
+    "weight_average",
+}
+_OF_TRAINING |= {"text_components"}
+# These would change what a validation score means, or are not the model's.
+_FIXED = ("valid_", "test_share", "partition", "n_clients", "dirichlet", "min_client", "holdout_", "threshold")
+_FIXED += ("LABEL_FIELD", "metric_", "preset", "engine", "flower_", "eval_step")
+
+
+def as_given(values: dict[str, Any]) -> dict[str, Any]:
+    """Drawn numbers are cut to three digits, and it is those that are tried."""
+    return {key: float(f"{value:.3g}") if isinstance(value, float) else value for key, value in values.items()}
+
+
+def _distribution(key: str, given: Any, current: Any, widen: bool) -> tuple[BaseDistribution, list[Any]]:
+    """With the values to check. `widen` adds to the choices the current value, which is the first trial."""
+    if isinstance(given, list) and given and not any(isinstance(value, list | dict) for value in given):
+        return CategoricalDistribution(given + [current] * (widen and current not in given)), given
+    try:
+        whole = all(type(given[end]) is int for end in ("low", "high")) and not isinstance(current, float)
+        return (IntDistribution if whole else FloatDistribution)(**given), [given["low"], given["high"]]
+    except (TypeError, ValueError, LookupError):
+        form = "a list of choices, or a range such as {low: 0.001, high: 0.01, log: true}"
+        raise InputError(f"The search for {key} is {quoted(given)}, and should be {form}.") from None
+
+
+def search_space(settings: Settings, layers: Sequence[Layer], file: Path | None) -> Space:
+    """That of the file, or else the model's default one without the settings that the user gave."""
+    entry, spelling = registry.find(settings["model"]), {key.lower(): key for key in settings}
+    if file:
+        wanted = yaml_io.read_mapping(file)
+    else:
+        given = {str(key).lower() for layer in layers for key in layer}
+        given |= {recbole_keys.SYNONYMS.get(key, "") for key in given}
+        shipped = search_spaces()
+        wanted = shipped[entry.task] | shipped.get(entry.name, {})
+        wanted = {key: value for key, value in wanted.items() if key in settings and key.lower() not in given}
+    if entry.name == "Pop":
+        raise InputError("Pop has nothing to tune.")
+    allowed, space = _OF_TRAINING | model_defaults(entry.name).keys(), {}
+    for name, values in wanted.items():
+        if not (key := spelling.get(str(name).lower())):
+            raise InputError(f"{entry.name} has no setting {quoted(name)}.{suggestion(str(name), settings)}")
+        if key not in allowed or key.startswith(_FIXED):
+            raise InputError(f"{key} cannot be searched: it is not a setting of the model or of its training.")
+        space[key], extremes = _distribution(key, values, settings[key], widen=not file)
+        problems = []
+        for value in extremes:
+            try:
+                resolve([*layers, {key: value}])
+            except InputError as error:
+                problems.append(error)
+        if own := [
+            error for error in problems if str(error).startswith(f"{key} is ") or len(problems) == len(extremes)
+        ]:
+            raise own[0]
+    if not space:
+        raise InputError(f"There is nothing to search for {entry.name}. Give a file with --space.")
+    return space
+
+
+def starting_point(space: Space, settings: Settings) -> dict[str, Any]:
+    """The current settings, where the space has them."""
+
+    def within(kind: Any, value: Any) -> bool:
+        if isinstance(kind, CategoricalDistribution):
+            return value in kind.choices
+        return isinstance(value, int | float) and kind.low <= value <= kind.high
+
+    return {key: settings[key] for key, kind in space.items() if within(kind, settings[key])}

@@ -1,0 +1,169 @@
+"""A search for settings with Optuna. A trial ends at its last validation, so no test case is ever scored."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import TrialState
+
+from recbole_ext.config import yaml_io
+from recbole_ext.config.settings import Layer, Settings, resolve
+from recbole_ext.errors import InputError, RecxError
+from recbole_ext.evaluation.metrics import smaller_is_better
+from recbole_ext.files import write_atomically, write_json
+from recbole_ext.progress import Progress
+from recbole_ext.studies.spaces import Space, as_given, search_space, starting_point
+from recbole_ext.training.api import create_run, train_new_run
+from recbole_ext.training.checkpoint import State
+from recbole_ext.training.memory import TooLarge
+from recbole_ext.training.run import locked, reading
+
+FORMAT = 1
+_RECORD, _BEST = "tuning.json", "best.yaml"
+_OF_THE_MACHINE = ("data_path", "device", "show_progress", "offline")
+_UNPRUNED_TRIALS, _UNPRUNED_VALIDATIONS = 3, 3
+
+
+class _Trained(Exception):
+    """A trial has nothing left to do but be tested."""
+
+
+class _Watcher(Progress):
+    def __init__(self, trial: optuna.Trial, settings: Settings, progress: Progress) -> None:
+        self._trial, self._settings, self.task = trial, settings, progress.task  # type: ignore[method-assign]
+        self._state, self._metric = State(), settings["valid_metric"].lower()
+
+    @property
+    def best(self) -> float:
+        if not self._state.best_epoch:
+            raise InputError("Tuning needs validation cases, and an eval_step above 0.")
+        return self._state.history[self._state.best_epoch - 1]["valid"][self._metric]
+
+    def step(self, entry: dict[str, Any]) -> None:
+        state, settings = self._state, self._settings
+        state.best_epoch = entry["step"] if state.would_be_best(entry["valid"], self._metric) else state.best_epoch
+        state.history.append(entry)
+        if entry["valid"]:
+            self._trial.report(self.best, sum(bool(past["valid"]) for past in state.history))
+        if state.is_done(settings.get("rounds") or settings["epochs"], settings["stopping_step"]):
+            raise _Trained
+        if entry["valid"] and self._trial.should_prune():
+            raise optuna.TrialPruned
+
+
+def _try(study: optuna.Study, trial: optuna.Trial, layers: Sequence[Layer], scratch: Path, progress: Progress) -> str:
+    """Tells the study how the trial went, and returns that in words."""
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        settings = resolve([*layers, as_given(trial.params), {"tensorboard": False}])
+    except InputError as error:  # Each value is sound, so these do not go together.
+        study.tell(trial, state=TrialState.FAIL)
+        return f"refused. {error}"
+    watcher = _Watcher(trial, settings, progress)
+    try:
+        with suppress(_Trained):
+            train_new_run(create_run(settings, scratch), watcher)
+        study.tell(trial, watcher.best)
+        return f"valid {settings['valid_metric'].lower()} {watcher.best:.4f}"
+    except optuna.TrialPruned:
+        study.tell(trial, state=TrialState.PRUNED)
+        return f"pruned at {watcher.best:.4f}"
+    except RecxError as error:
+        if isinstance(error, InputError) and not isinstance(error, TooLarge) and not _completed(study):
+            raise  # Most likely every trial would meet it.
+        study.tell(trial, state=TrialState.FAIL)
+        return f"failed. {error}"
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _completed(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
+    return study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+
+
+def _open(folder: Path, settings: Settings, space: Space) -> optuna.Study:
+    kept = {key: value for key, value in settings.items() if key not in _OF_THE_MACHINE}
+    ranges = {key: optuna.distributions.distribution_to_json(kind) for key, kind in space.items()}
+    record = json.loads(json.dumps({"format": FORMAT, "settings": kept, "space": ranges}))
+    if not (folder / _RECORD).exists():
+        write_json(folder / _RECORD, record)
+    with reading(folder / _RECORD):
+        stored = json.loads((folder / _RECORD).read_bytes())
+        if stored["format"] > FORMAT:
+            raise InputError(f"{folder} was made by a newer recx. Upgrade this one.")
+        changed = [key for key, value in stored["settings"].items() if record["settings"].get(key) != value]
+        if changed or stored["space"] != ranges:
+            raise InputError(f"{folder} holds a search with another {(changed or ['space'])[0]}. Use another --output.")
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    metric = settings["valid_metric"]
+    study = optuna.create_study(
+        study_name="recx",
+        storage=JournalStorage(JournalFileBackend(str(folder / "trials.log"))),
+        direction="minimize" if smaller_is_better(metric) else "maximize",
+        pruner=optuna.pruners.MedianPruner(_UNPRUNED_TRIALS, _UNPRUNED_VALIDATIONS),
+        load_if_exists=True,
+    )
+    if not study.trials:  # The first trial has the current settings.
+        study.enqueue_trial(starting_point(space, settings))
+    for trial in study.get_trials(states=[TrialState.RUNNING]):
+        study._storage.set_trial_user_attr(trial._trial_id, "interrupted", True)
+        study.tell(trial.number, state=TrialState.FAIL)
+        study.enqueue_trial(trial.params)
+    return study
+
+
+def _counted(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
+    return [trial for trial in study.trials if trial.state.is_finished() and "interrupted" not in trial.user_attrs]
+
+
+def _write_best(study: optuna.Study, layers: Sequence[Layer], path: Path) -> None:
+    """Whatever differs from the defaults, and all that was searched."""
+    best, named = resolve([*layers, as_given(study.best_params)]), ("model", "dataset")
+    plain, always = resolve([{key: best[key] for key in named}]), {*named, *study.best_params}
+    own = {
+        k: v
+        for k, v in best.items()
+        if k not in _OF_THE_MACHINE and (k in always or v != plain.get(k) or best.get("preset"))
+    }
+    write_atomically(path, f"# Validation {best['valid_metric']}: {study.best_value}\n{yaml_io.dump(own)}")
+
+
+def tune(
+    layers: Sequence[Layer], output: Path | None, trials: int, space_file: Path | None, progress: Progress
+) -> dict[str, Any]:
+    """Goes on until the folder has `trials` trials. Returns what `--json` prints."""
+    settings = resolve(layers, progress)
+    if settings.get("engine") == "flower":
+        raise InputError("Tuning runs on the local engine. Tune there, and train the best settings with Flower.")
+    space = search_space(settings, layers, space_file)
+    folder = output or Path("tuning", f"{settings['model'].rpartition(':')[2]}-{settings['dataset']}")
+    if not (folder / _RECORD).exists() and any(path.name != ".lock" for path in folder.glob("*")):
+        raise InputError(f"{folder} is not empty, and holds no search. Give --output a new folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder):
+        study = _open(folder, settings, space)
+        while (done := len(_counted(study))) < trials:
+            study.sampler = optuna.samplers.TPESampler(seed=(settings["seed"] + done) % 2**32, n_startup_trials=5)
+            trial = study.ask(space)
+            try:
+                outcome = _try(study, trial, layers, folder / "trial", progress)
+            except InputError:
+                if not done:  # Leave nothing that would refuse the mended command.
+                    (folder / _RECORD).unlink()
+                    (folder / "trials.log").unlink()
+                raise
+            chosen = ", ".join(f"{key} {value}" for key, value in as_given(trial.params).items())
+            progress.note(f"Trial {done + 1} of {trials} ({chosen}): {outcome}")
+            if _completed(study):
+                _write_best(study, layers, folder / _BEST)
+        if not _completed(study):
+            raise RecxError("No trial finished. Try another search space.")
+        _write_best(study, layers, folder / _BEST)
+    rows = [{"settings": as_given(t.params), "state": t.state.name.lower(), "valid": t.value} for t in _counted(study)]
+    best = {"settings": as_given(study.best_params), "valid": study.best_value}
+    return {"metric": settings["valid_metric"].lower(), "best": best, "file": str(folder / _BEST), "trials": rows}

@@ -1,0 +1,68 @@
+from pathlib import Path
+
+import pytest
+
+from recbole_ext import registry
+from recbole_ext.config.settings import resolve
+from recbole_ext.studies import tuning
+from recbole_ext.studies.spaces import search_space
+from recbole_ext.training import job
+from tests.sensing.support import TINY, waves, write_samples
+from tests.support import SMALL, Recorder, assignments, recx, recx_json
+
+FLAGS = ["--model", "GRU4Rec", "--dataset", "cycle", "--output", "t", *assignments(**SMALL, epochs=5)]
+
+
+def test_a_search_prunes_resumes_never_tests_and_writes_settings_that_repeat_its_best(cycle, monkeypatch):
+    Path("space.yaml").write_text("learning_rate: {low: 1e-5, high: 0.05, log: true}")
+
+    def interrupt(self, entry):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patches:
+        patches.setattr(job, "evaluate", None)
+        first = recx_json("tune", *FLAGS, "--space", "space.yaml", "--trials", 3)
+        with monkeypatch.context() as more:
+            more.setattr(tuning._Watcher, "step", interrupt)
+            recx("tune", *FLAGS, "--space", "space.yaml", status=130)
+        found = recx_json("tune", *FLAGS, "--space", "space.yaml", "--trials", 9)
+    assert found["trials"][:3] == first["trials"] and len(found["trials"]) == 9
+    assert {trial["state"] for trial in found["trials"]} == {"complete", "pruned"}
+    assert found["best"]["valid"] > found["trials"][0]["valid"]
+    assert recx_json("train", "--config", "t/best.yaml")["valid"]["ndcg@10"] == found["best"]["valid"]
+    assert "another seed" in recx("tune", *FLAGS, "--space", "space.yaml", "--seed", 1, status=2).stderr
+
+
+def test_a_federated_search_starts_from_the_defaults_and_leaves_given_settings_alone():
+    write_samples(waves())
+    found = recx_json(
+        "tune", "--model", "FedAli", "--dataset", "waves", "--trials", 2, *assignments(**TINY, valid_share=0.3)
+    )
+    assert found["trials"][0]["settings"] == {
+        "learning_rate": 0.003,
+        "dropout_prob": 0.1,
+        "alp_beta": 0.2,
+        "prototype_decay": 0.95,
+    }
+
+
+@pytest.mark.parametrize(
+    "entry", [entry for entry in registry.ALL_MODELS if entry.name != "Pop"], ids=lambda entry: entry.name
+)
+def test_every_model_has_a_space(entry):
+    layers = [{"model": entry.name, "dataset": "any"}]
+    assert "learning_rate" in search_space(resolve(layers, Recorder()), layers, None)
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        ("mask_seen: [true, false]", "cannot be searched"),
+        ("learning_rat: [1]", "Did you mean learning_rate"),
+        ("learning_rate: {low: 2, high: 1}", "should be a list of choices"),
+        ("learning_rate: [-1, 1]", "learning_rate is -1"),
+    ],
+)
+def test_a_bad_space_is_refused(space, message, cycle):
+    Path("space.yaml").write_text(space)
+    assert message in recx("tune", *FLAGS, "--space", "space.yaml", status=2).stderr and not Path("t").exists()
