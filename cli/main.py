@@ -56,7 +56,6 @@ def main() -> None:
     """Train, score and serve sequential recommenders on your own logs."""
 
 
-for command in (train, evaluate, recommend, predict, convert, data, embed, flower, models, doctor):
-    main.add_command(command)
-for command in (study, compare, tune, report):
+_OF_RUNS = train, evaluate, recommend, predict, study, compare, tune, report
+for command in (*_OF_RUNS, convert, data, embed, flower, models, doctor):
     main.add_command(command)
