@@ -65,7 +65,7 @@ def study(
     failures = run_jobs(waiting, jobs, progress)
     summary = {"folder": str(folder.path), "trained": len(waiting) - len(failures), "failed": failures}
     summary["unfinished"] = left = len(folder.unfinished())
-    if left <= len(failures) and left < len(planned):  # Otherwise other shards are still at work.
+    if left <= len(failures) < len(planned):  # Otherwise other shards are still at work.
         from recbole_ext.studies.report import Report
 
         report = Report(folder.path)
@@ -74,7 +74,7 @@ def study(
             print_tables([table for table in report.tables() if table.key in ("scores", "comparisons", "not_compared")])
             print_line(f"\nReport: {summary['report']}")
     elif not as_json:
-        print_line(f"{left} of {len(planned)} runs are not finished.")
+        print_line(f"{left} runs are not finished. `recx report` shows the others.")
     if as_json:
         print_json(summary)
     if failures:

@@ -96,7 +96,10 @@ class Classifier:
         """Each sample's name and label, from `.npz`, `.npy`, a sensor table, an image or a folder of images."""
         path, data = Path(path), self._data
         if path.suffix.lower() in (".npz", ".npy"):
-            x = read_arrays(path)["x"]
+            x = (arrays := read_arrays(path))["x"]
+            for fact, ours in (("channels", data.channels), ("rate", [data.rate] * bool(data.rate))):
+                if ours and fact in arrays and (theirs := arrays[fact].ravel().tolist()) != ours:
+                    raise InputError(f"{path} has the {fact} {some(theirs, 9)}, and this run has {some(ours, 9)}.")
             x = x[None] if x.shape == data.shape or x.ndim == 0 else x
             names = [str(row) for row in range(len(x))]
         else:

@@ -1,10 +1,11 @@
 """From a study's file to the settings of all its runs. Everything is checked before anything is trained."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from recbole_ext import registry
 from recbole_ext.config import yaml_io
 from recbole_ext.config.properties import overall, study_files
 from recbole_ext.config.settings import Layer, Settings, resolve
@@ -83,10 +84,33 @@ class _Once(Progress):
             self._progress.warn(self.prefix + text)
 
 
+def _check_scores(folder: StudyFolder, baseline: Settings) -> None:
+    """That the baseline will have the metric and the protocol that the study is compared by."""
+    entry = registry.find(baseline["model"])
+    if not entry.federated:
+        ranking_metric(folder.metric or "ndcg@10")
+    elif folder.metric:
+        known = ["personalization", "generalization", "unseen_generalization"] if entry.sensing else ["auc", "logloss"]
+        if entry.sensing and "global" in folder.metric.lower() and entry.load().has_global:
+            known += ["global", "unseen_global"]
+        if folder.metric.lower() not in known:
+            raise InputError(f"{entry.name} has no metric {quoted(folder.metric)}.{suggestion(folder.metric, known)}")
+    if folder.protocol:
+        from recbole_ext.evaluation.protocols import table_protocols
+
+        names = [] if entry.federated else [protocol.name for protocol in table_protocols(baseline)]
+        if folder.protocol.lower() not in names:
+            raise InputError(
+                f"{entry.name} has no protocol {quoted(folder.protocol)}, only {some(names, 9) or 'its own'}."
+            )
+
+
 def plan(
     name: str, output: Path | None, layers: Sequence[Layer], only: dict[str, Sequence[Any]], progress: Progress
 ) -> tuple[StudyFolder, list[Job]]:
     """`layers` go above the file's settings. `only` may replace its `datasets` and `seeds`, and choose `variants`."""
+    if any(str(key).lower() == "model" for layer in layers for key in layer):
+        raise InputError("A model in --config or --set would replace every variant's. Put it in the study's file.")
     source = _find(name)
     study = _read(source)
     datasets, variants = (
@@ -115,8 +139,12 @@ def plan(
                     resolved[dataset, variant] = resolve([*shared, own, *layers, named], once)
             except InputError as error:
                 raise InputError(f"{source}, variant {quoted(variant)}: {error}") from None
-    if folder.metric and any("epochs" in settings for settings in resolved.values()):
-        ranking_metric(folder.metric)
+    for dataset in datasets:
+        _check_scores(folder, resolved[dataset, next(iter(variants))])
+    if any(only.values()) and StudyFolder.is_one(path):  # The other runs in the folder are still the study's.
+        stored = StudyFolder.open(path)
+        whole = {key: list(dict.fromkeys(getattr(stored, key) + getattr(folder, key))) for key in only if only[key]}
+        folder = replace(folder, **whole)
     return folder, [  # Seeds go outermost, so that a study that is cut short has every variant.
         Job(
             f"{variant} on {dataset}, seed {seed}", folder.run_folder(dataset, variant, seed), settings | {"seed": seed}

@@ -11,7 +11,7 @@ CONFIDENCE = 0.95
 @dataclass(frozen=True)
 class Estimate:
     value: float
-    interval: tuple[float, float] | None  # None with fewer than two units.
+    interval: tuple[float, float] | None  # None where nothing varies to make one from.
     p_value: float  # Two-sided, against zero.
     covers_seeds: bool
 
@@ -41,7 +41,8 @@ def estimate(scores: np.ndarray, baseline: np.ndarray | None = None) -> Estimate
         variance += max(0.0, sum(spread - noise for spread, noise in terms))
         doubt += sum(spread**2 / (len(side) - 1) for (spread, _), side in zip(terms, sides, strict=True))
     if variance < 1e-28:
-        return Estimate(value, (value, value), float(abs(value) < 1e-14), seeded)
+        # Units that all differ alike, as clients that share one model do, are one observation and not many.
+        return Estimate(value, (value, value) if abs(value) < 1e-14 else None, 1.0, seeded)
     law = scipy.stats.t(max(variance**2 / doubt, min(units, *(len(side) if seeded else units for side in sides)) - 1))
     error = float(np.sqrt(variance))
     margin = float(law.ppf((1 + CONFIDENCE) / 2)) * error

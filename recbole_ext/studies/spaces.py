@@ -27,16 +27,22 @@ _FIXED = ("valid_", "test_share", "partition", "n_clients", "dirichlet", "min_cl
 _FIXED += ("LABEL_FIELD", "metric_", "preset", "engine", "flower_", "eval_step")
 
 
-def as_given(values: dict[str, Any]) -> dict[str, Any]:
-    """Drawn numbers are cut to three digits, and it is those that are tried."""
-    return {key: float(f"{value:.3g}") if isinstance(value, float) else value for key, value in values.items()}
+def as_given(trial: Any) -> dict[str, Any]:
+    """A trial's settings. A number drawn from a range is cut to three digits, within it, and that is what is tried."""
+    values = dict(trial.params)
+    for key, kind in trial.distributions.items():
+        if isinstance(kind, FloatDistribution):
+            values[key] = min(max(float(f"{values[key]:.3g}"), kind.low), kind.high)
+    return values
 
 
 def _distribution(key: str, given: Any, current: Any, widen: bool) -> tuple[BaseDistribution, list[Any]]:
-    """With the values to check. `widen` adds to the choices the current value, which is the first trial."""
+    """With the values to check. `widen` takes in the current value, which is the first trial."""
     if isinstance(given, list) and given and not any(isinstance(value, list | dict) for value in given):
         return CategoricalDistribution(given + [current] * (widen and current not in given)), given
     try:
+        if widen and isinstance(current, int | float) and (current > 0 or not given.get("log")):
+            given = given | {"low": min(given["low"], current), "high": max(given["high"], current)}
         whole = all(type(given[end]) is int for end in ("low", "high")) and not isinstance(current, float)
         return (IntDistribution if whole else FloatDistribution)(**given), [given["low"], given["high"]]
     except (TypeError, ValueError, LookupError):

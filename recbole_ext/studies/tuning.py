@@ -11,8 +11,11 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
+from recbole_ext import registry
 from recbole_ext.config import yaml_io
 from recbole_ext.config.settings import Layer, Settings, resolve
+from recbole_ext.data.loading import load_dataset
+from recbole_ext.data.sample_loading import load_samples
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.evaluation.metrics import smaller_is_better
 from recbole_ext.files import write_atomically, write_json
@@ -60,7 +63,7 @@ def _try(study: optuna.Study, trial: optuna.Trial, layers: Sequence[Layer], scra
     """Tells the study how the trial went, and returns that in words."""
     shutil.rmtree(scratch, ignore_errors=True)
     try:
-        settings = resolve([*layers, as_given(trial.params), {"tensorboard": False}])
+        settings = resolve([*layers, as_given(trial), {"tensorboard": False}])
     except InputError as error:  # Each value is sound, so these do not go together.
         study.tell(trial, state=TrialState.FAIL)
         return f"refused. {error}"
@@ -86,8 +89,9 @@ def _completed(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
     return study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
 
 
-def _open(folder: Path, settings: Settings, space: Space) -> optuna.Study:
+def _open(folder: Path, settings: Settings, space: Space, fingerprint: str) -> optuna.Study:
     kept = {key: value for key, value in settings.items() if key not in _OF_THE_MACHINE}
+    kept["version of the data"] = fingerprint
     ranges = {key: optuna.distributions.distribution_to_json(kind) for key, kind in space.items()}
     record = json.loads(json.dumps({"format": FORMAT, "settings": kept, "space": ranges}))
     if not (folder / _RECORD).exists():
@@ -123,7 +127,7 @@ def _counted(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
 
 def _write_best(study: optuna.Study, layers: Sequence[Layer], path: Path) -> None:
     """Whatever differs from the defaults, and all that was searched."""
-    best, named = resolve([*layers, as_given(study.best_params)]), ("model", "dataset")
+    best, named = resolve([*layers, as_given(study.best_trial)]), ("model", "dataset")
     plain, always = resolve([{key: best[key] for key in named}]), {*named, *study.best_params}
     own = {
         k: v
@@ -144,9 +148,11 @@ def tune(
     folder = output or Path("tuning", f"{settings['model'].rpartition(':')[2]}-{settings['dataset']}")
     if not (folder / _RECORD).exists() and any(path.name != ".lock" for path in folder.glob("*")):
         raise InputError(f"{folder} is not empty, and holds no search. Give --output a new folder.")
+    load = load_samples if registry.find(settings["model"]).sensing else load_dataset
+    fingerprint = load(settings | {"use_text": False}, progress).fingerprint()
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
-        study = _open(folder, settings, space)
+        study = _open(folder, settings, space, fingerprint)
         while (done := len(_counted(study))) < trials:
             study.sampler = optuna.samplers.TPESampler(seed=(settings["seed"] + done) % 2**32, n_startup_trials=5)
             trial = study.ask(space)
@@ -157,13 +163,13 @@ def tune(
                     (folder / _RECORD).unlink()
                     (folder / "trials.log").unlink()
                 raise
-            chosen = ", ".join(f"{key} {value}" for key, value in as_given(trial.params).items())
+            chosen = ", ".join(f"{key} {value}" for key, value in as_given(trial).items())
             progress.note(f"Trial {done + 1} of {trials} ({chosen}): {outcome}")
             if _completed(study):
                 _write_best(study, layers, folder / _BEST)
         if not _completed(study):
             raise RecxError("No trial finished. Try another search space.")
         _write_best(study, layers, folder / _BEST)
-    rows = [{"settings": as_given(t.params), "state": t.state.name.lower(), "valid": t.value} for t in _counted(study)]
-    best = {"settings": as_given(study.best_params), "valid": study.best_value}
+    rows = [{"settings": as_given(t), "state": t.state.name.lower(), "valid": t.value} for t in _counted(study)]
+    best = {"settings": as_given(study.best_trial), "valid": study.best_value}
     return {"metric": settings["valid_metric"].lower(), "best": best, "file": str(folder / _BEST), "trials": rows}

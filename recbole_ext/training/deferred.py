@@ -28,11 +28,11 @@ def _catch_up(
         row = rows[index]
         last, missed = done[row], now - done[row]
         done[row] = now
-        if missed and first[row].any():
+        if missed and (second[row].any() or first[row].any()):
             w, m, v = weight[row], first[row], second[row]
             size, moved = np.sqrt(v), np.zeros_like(v)
             left1, left2 = beta1**last, beta2**last
-            for k in range(1, min(missed, _HORIZON) + 1):
+            for k in range(1, min(missed, _HORIZON) + 1 if m.any() else 0):
                 left1, left2 = left1 * beta1, left2 * beta2
                 push, spread = np.float32(rate * powers1[k] / (1 - left1)), np.float32(roots2[k] / np.sqrt(1 - left2))
                 for j in range(len(w)):

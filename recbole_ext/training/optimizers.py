@@ -49,5 +49,6 @@ def deferring(model: nn.Module, optimizer: torch.optim.Optimizer, settings: Sett
     few_rows = model.n_items >= _LEAST_DEFERRED and (model.softmax_samples or model.loss_type == "BPR")
     reads_all = settings["weight_decay"] or settings["weight_average"] or settings["clip_grad_norm"]["max_norm"]
     plain = "adam" in settings["learner"] and not reads_all
-    here = model.item_embedding.weight.device.type == "cpu" and distributed.size() == 1
+    table = model.item_embedding.weight
+    here = table.requires_grad and table.device.type == "cpu" and distributed.size() == 1
     return DeferredAdam(model.item_embedding, optimizer) if few_rows and plain and here else nullcontext()

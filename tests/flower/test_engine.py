@@ -149,6 +149,15 @@ def test_a_site_that_is_lost_mid_round_comes_back_with_its_private_state(grid):
     assert "The site 'b' did not answer." in progress.warnings and result["sites"]["b"]["tested"]
 
 
+def test_a_client_app_that_dies_is_asked_again(grid):
+    pull, crashes = grid.pull_messages, [SimpleNamespace(has_error=lambda: True)]
+    grid.pull_messages = lambda ids: (
+        [crashes.pop()] if crashes and grid.sent[int(ids[0]) - 1].facts["ask"] == "train" else pull(ids)
+    )
+    result = recbole_ext.train("MRFF", "clicks", "run", CLICKS | {"engine": "flower", "flower_timeout": 30})
+    assert not crashes and [entry["clients"] for entry in result["history"]] == [12] * 3
+
+
 def test_a_sites_bad_rows_are_named_only_in_its_own_log(grid, capsys):
     write_click_sites(), grid.add("a"), grid.add("b")
     write_file("b", "user_id:token\titem_id:token\tlabel:float\ttimestamp:float\n" + "u\tsecret\t1\t1\n" * 5)

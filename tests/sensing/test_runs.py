@@ -74,7 +74,8 @@ def test_pretraining_lowers_its_loss_and_is_not_repeated():
 
 
 def test_predictions_ignore_order_and_come_from_the_model_asked_for():
-    result, arrays = train(), waves()
+    write_samples(arrays := waves() | {"rate": np.array(50.0)})
+    result = train()
     run, order = recbole_ext.load("run"), np.random.default_rng(0).permutation(216)
     labels, chances = zip(*run.predict(arrays["x"]), strict=True)
     assert (np.array(labels) == arrays["classes"][arrays["y"]]).mean() > 0.9
@@ -87,6 +88,8 @@ def test_predictions_ignore_order_and_come_from_the_model_asked_for():
     assert [row["label"] for row in recx_json("predict", "run", "new.npy")] == list(labels[:3])
     np.savetxt("new.csv", arrays["x"][12:14].reshape(-1, 6), delimiter=";", header="ax;ay;az;gx;gy;gz", comments="")
     assert [row["label"] for row in recx_json("predict", "run", "new.csv")] == list(labels[12:14])
+    np.savez("slow.npz", x=arrays["x"], rate=25)
+    assert "has the rate 25" in recx("predict", "run", "slow.npz", status=2).stderr
     np.save("wrong.npy", np.zeros((2, 5, 6)))
     assert "takes (N, 32, 6)" in recx("predict", "run", "wrong.npy", status=2).stderr
     assert "no client '9'" in recx("predict", "run", "new.npy", "--client", 9, status=2).stderr

@@ -30,6 +30,11 @@ def test_identical_scores_and_a_single_user_prove_nothing():
     assert (estimate(scores[:, :1], 0 * scores[:, :1]).interval, estimate(scores[:, :1]).p_value) == (None, 1)
 
 
+def test_clients_that_share_one_model_prove_nothing():
+    found = estimate(np.full((1, 40), 80.01), np.full((1, 40), 80.0))
+    assert (found.interval, found.p_value) == (None, 1)
+
+
 def test_holms_steps():
     assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6]) and holm([]) == []
 

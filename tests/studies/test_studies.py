@@ -58,6 +58,8 @@ def test_a_killed_study_repeats_no_finished_run(cycle):
     assert "users and seeds" in again.stdout and "seen items kept" in again.stdout and "report.html" in again.stdout
 
     assert recx_json("study", "s.yaml")["trained"] == 0
+    assert len(recx_json("study", "s.yaml", "--variant", "GRU4Rec", "--seed", 2)["variants"][0]["seeds"]) == 2
+    assert "every variant" in recx("study", "s.yaml", "--set", "model=Pop", status=2).stderr
     assert "has learning_rate 0.02" in recx("study", "s.yaml", "--set", "learning_rate=0.5", status=2).stderr
     longer = recx_json("study", "s.yaml", "--set", "epochs=4", "--shard", "2/4")
     assert longer["trained"] == 1 and longer["comparisons"][0]["difference"] > 0
@@ -176,6 +178,8 @@ def test_tables_keep_text_as_text():
         ({"variants": ["Pop"], "seeds": [-1, 1]}, "seed is -1"),
         ({"variants": ["Pop"], "seeds": list(range(10_001))}, "limit of 10,000"),
         ({"variants": ["Pop"], "metric": "auc"}, "Cannot compare 'auc'"),
+        ({"variants": ["Pop"], "protocol": "full_mask"}, "no protocol 'full_mask'"),
+        ({"variants": ["FedPer"], "metric": "global"}, "no metric 'global'"),
         ({}, "names no variants"),
     ],
 )

@@ -8,7 +8,7 @@ from recbole_ext.studies import tuning
 from recbole_ext.studies.spaces import search_space
 from recbole_ext.training import job
 from tests.sensing.support import TINY, waves, write_samples
-from tests.support import SMALL, Recorder, assignments, recx, recx_json
+from tests.support import SMALL, Recorder, assignments, cycles, recx, recx_json, write_sequences
 
 FLAGS = ["--model", "GRU4Rec", "--dataset", "cycle", "--output", "t", *assignments(**SMALL, epochs=5)]
 
@@ -31,6 +31,8 @@ def test_a_search_prunes_resumes_never_tests_and_writes_settings_that_repeat_its
     assert found["best"]["valid"] > found["trials"][0]["valid"]
     assert recx_json("train", "--config", "t/best.yaml")["valid"]["ndcg@10"] == found["best"]["valid"]
     assert "another seed" in recx("tune", *FLAGS, "--space", "space.yaml", "--seed", 1, status=2).stderr
+    write_sequences(cycle, cycles(seed=1))
+    assert "another version of the data" in recx("tune", *FLAGS, "--space", "space.yaml", status=2).stderr
 
 
 def test_a_federated_search_starts_from_the_defaults_and_leaves_given_settings_alone():

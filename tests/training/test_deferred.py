@@ -17,7 +17,7 @@ def test_deferred_rows_end_where_dense_adam_puts_them():
         torch.manual_seed(0)
         table, scales = nn.Embedding(30, 5), torch.ones(30).index_fill(0, torch.tensor(1), 1e-8)
         optimizer = torch.optim.Adam(table.parameters(), 0.01, fused=True)
-        for epoch in (steps[:20], steps[20:]):
+        for epoch in (steps[:20], steps[20:195], steps[195:]):
             with DeferredAdam(table, optimizer) if deferred else torch.enable_grad():
                 for rows in map(torch.tensor, epoch):
                     optimizer.zero_grad()
@@ -25,6 +25,7 @@ def test_deferred_rows_end_where_dense_adam_puts_them():
                     optimizer.step()
         results.append([table.weight, optimizer.state[table.weight]])
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(*(state["exp_avg_sq"] for _, state in results), atol=0, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -43,3 +44,9 @@ def test_training_is_the_same_with_deferred_rows(model, options, monkeypatch):
             [trainer.train_epoch(1)["loss"], trainer.train_epoch(2)["loss"], trainer.model.item_embedding.weight]
         )
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_a_frozen_table_is_not_deferred(monkeypatch):
+    monkeypatch.setattr(optimizers, "_LEAST_DEFERRED", 0)
+    trainer = Trainer(settings_for(model="Pop", softmax_samples=5), in_memory(cycles()), CPU)
+    assert trainer.train_epoch(1)["step"] == 1 and not trainer.model.item_embedding.weight.requires_grad

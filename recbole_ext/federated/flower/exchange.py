@@ -66,6 +66,7 @@ class Exchange:
         waiting, deadline, failures = set(sites), time.monotonic() + self._timeout, []
         sent: dict[str, tuple[int, str]] = {}
         asked: set[int] = set()
+        retried: set[int] = set()
         answered = False
         while waiting and time.monotonic() < deadline:
             self._greet(strict=False)
@@ -74,15 +75,21 @@ class Exchange:
                 if name in waiting and node not in asked:
                     asked.add(node)
                     sent[self._send(request(name), node)] = node, name
-            for (_, name), reply in self._replies(sent):
-                if reply and name in waiting:
+            for (node, name), reply in self._replies(sent):
+                if not reply and node in self._nodes and name in waiting:  # Its ClientApp died.
+                    if node in retried:
+                        waiting.remove(name)
+                        failures.append(f"The site {quoted(name)} crashed twice. Its log says why.")
+                    retried.add(node)
+                    asked.discard(node)
+                elif reply and name in waiting:
                     waiting.remove(name)
                     if "failed" in reply.facts:
                         failures.append(f"The site {quoted(name)} failed. {reply.facts['failed']}")
                     else:
                         answered = True
                         yield name, reply
-            expected = self._greetings or any(node in self._nodes and name in waiting for node, name in sent.values())
+            expected = self._greetings or waiting & set(self._nodes.values())
             if answered and not (expected or patient):
                 break
             time.sleep(_PAUSE if waiting else 0)
