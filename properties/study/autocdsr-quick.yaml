@@ -6,4 +6,3 @@ settings: {softmax_samples: 2048, learning_rate: 0.004, epochs: 12, eval_step: 2
 variants:
   SASRec:
   AutoCDSR:
-  permuted domains: {model: AutoCDSR, permute_domains: true}

@@ -6,7 +6,6 @@ settings: {model: M2Rec, preset: tuned, epochs: 20}
 variants:
   Mamba4Rec: {model: Mamba4Rec}
   the paper's fusion:
-    text_encoder: &encoder sentence-transformers/all-MiniLM-L6-v2
+    text_encoder: sentence-transformers/all-MiniLM-L6-v2
     text_in_items: false
     text_components: ~
-  text in the items: {text_encoder: *encoder}

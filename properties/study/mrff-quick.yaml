@@ -6,4 +6,3 @@ settings: {preset: paper, rounds: 30, eval_step: 3}
 variants:
   FedSASRec:
   MRFF:
-  random groups: {model: MRFF, routing: random}

@@ -137,7 +137,7 @@ def _clients(axes: Axes, scores: dict[str, dict[str, float]]) -> None:
     if len(scores) <= _MOST_LABELS:
         axes.set_xticks(range(len(scores)), [_label(name) for name in scores], rotation=90, fontsize=6)
     axes.set(ylabel="macro-F1 x 100", xlabel="client")
-    _legend(axes, lines, names)
+    axes.legend(lines, map(_label, names), frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
 
 
 def _confusion(axes: Axes, counts: list[list[int]], classes: list[str]) -> None:

@@ -15,7 +15,7 @@ from recbole_ext.studies import summaries
 from recbole_ext.studies.cases import Finished
 from recbole_ext.studies.comparison import Arm, compare_arms, study_arms
 from recbole_ext.studies.folder import StudyFolder
-from recbole_ext.studies.tables import Table, shown
+from recbole_ext.studies.tables import Table
 from recbole_ext.training.run import reading
 
 _HEAD = """<!doctype html>
@@ -89,7 +89,7 @@ class Report:
 
         tables, first = self.tables(), ("scores", "comparisons")
         parts = [f"{_HEAD}<title>{_text(self.title)}</title></head><body><h1>{_text(self.title)}</h1>"]
-        parts += [f"<p>{shown(self._missing)} runs are not finished, and are left out.</p>"] if self._missing else []
+        parts += [f"<p>Runs left out because they are not finished: {self._missing:,}.</p>"] if self._missing else []
         parts += [_table(table) for table in tables if table.key in first]
         # The browser draws the text, so it does not matter that Matplotlib's font lacks some letters.
         with warnings.catch_warnings(action="ignore"), reading(self.folder / "result.json"):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from recbole_ext.display import protocol_name
+from recbole_ext.errors import some
 from recbole_ext.studies.comparison import LEVEL, Arm
 from recbole_ext.studies.tables import Table
 
@@ -13,9 +14,8 @@ _USUAL = ("mode", "mask_seen", "sampler", "eval_seed", "cases_with_fewer_negativ
 
 
 def protocol_in_full(protocol: dict[str, Any]) -> str:
-    return "; ".join(
-        [protocol_name(protocol), *(f"{key}: {value}" for key, value in protocol.items() if key not in _USUAL)]
-    )
+    rest = {key: value if isinstance(value, list) else [value] for key, value in protocol.items() if key not in _USUAL}
+    return "; ".join([protocol_name(protocol), *(f"{key}: {some(values)}" for key, values in rest.items())])
 
 
 def _differences(key: str, title: str, rows: list[dict[str, Any]]) -> Table:
