@@ -29,14 +29,12 @@ def test_the_wheel_holds_every_source_file_and_trains_outside_the_checkout(cycle
     with zipfile.ZipFile(next(Path("source/dist").glob("*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info" not in name} == expected
         wheel.extractall("site")
-    script = (
-        f"import recbole_ext as r; print(r.__file__, r.train('SASRec', '{cycle}', 'run', {{'epochs': 1}})['model'])"
-    )
+    script = f"import recbole_ext as r; print(r.__file__, r.train('Pop', '{cycle}', 'run', {{'epochs': 1}})['model'])"
     environment = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
     printed = subprocess.run(
         [sys.executable, "-c", script], env=environment, check=True, capture_output=True, text=True
     )
-    assert printed.stdout.split() == [str(Path("site/recbole_ext/__init__.py").absolute()), "SASRec"]
+    assert printed.stdout.split() == [str(Path("site/recbole_ext/__init__.py").absolute()), "Pop"]
 
 
 def test_the_public_api_is_documented():

@@ -1,4 +1,5 @@
 import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from recbole_ext.data.dataset import Part
 from recbole_ext.data.sample_loading import load_samples
 from recbole_ext.evaluation.classes import macro_f1
 from tests.sensing.support import TINY, waves, write_samples
-from tests.support import Recorder, assignments, recx, recx_json, settings_for, without_timing
+from tests.support import ROOT, Recorder, assignments, recx, recx_json, settings_for, without_timing
 
 NO_GLOBAL = {"FedPer", "FedProto", "FedPAC", "LocalOnly"}
 LEARNS = TINY | {"rounds": 4, "local_epochs": 2, "learning_rate": 0.01, "valid_share": 0.3}
@@ -104,3 +105,10 @@ def test_digits_need_no_files_and_a_private_model_needs_a_client():
     assert "no global model" in recx("predict", "run", "new", status=2).stderr
     [row] = recx_json("predict", "run", "new", "--client", 3)
     assert row["sample"] == "blank.png" and row["label"] in list("0123456789")
+
+
+def test_a_stored_run_of_format_1_scores_the_same_and_goes_on():
+    shutil.copytree(ROOT / "tests" / "stored" / "format-1" / "FedAli", "old")
+    stored = json.loads(Path("old/result.json").read_text())
+    assert recbole_ext.load("old").evaluate()["test"] == stored["test"]
+    assert recbole_ext.resume("old", {"rounds": 3})["history"][:2] == stored["history"]

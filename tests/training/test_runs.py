@@ -112,10 +112,10 @@ def test_resuming_a_finished_run_changes_nothing(cycle):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
 def test_a_refused_resume_changes_nothing(cycle):
     train("run", epochs=1, refit=True)
-    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    before = {path: path.read_bytes() for path in Path("run").rglob("*.*")}
     with pytest.raises(InputError, match="no CUDA"):
         recbole_ext.resume("run", {"epochs": 2, "device": "cuda"})
-    assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
+    assert {path: path.read_bytes() for path in Path("run").rglob("*.*")} == before
 
 
 def test_a_full_disk_is_one_message_and_keeps_the_checkpoint(cycle, monkeypatch):
