@@ -31,6 +31,11 @@ def feed_forward(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, gates: Te
     return (_Fused.apply if fused else reference_feed_forward)(x, up, up_bias, down, gates)
 
 
+@njit(inline="always")
+def _share(rows: int, worker: int, count: int) -> tuple[int, int]:
+    return rows * worker // count, rows * (worker + 1) // count
+
+
 @njit(cache=True)
 def _hidden(x: ndarray, start: int, rows: int, up: ndarray, bias: ndarray, panel: int, h: ndarray) -> None:
     """h (rows, PANEL), before the GELU."""
@@ -49,9 +54,9 @@ def _forward(x: ndarray, up: ndarray, bias: ndarray, down: ndarray, gates: ndarr
     out, experts = y.shape[1], gates.shape[1]
     for worker in prange(count):
         h = np.empty((_TILE, _PANEL), np.float32)
-        end = len(x) * (np.intp(worker) + 1) // count
-        for start in range(len(x) * np.intp(worker) // count, end, _TILE):
-            rows = int(min(_TILE, end - start))
+        begin, end = _share(len(x), np.intp(worker), count)
+        for start in range(begin, end, _TILE):
+            rows = min(_TILE, end - start)
             for panel in range(len(up)):
                 _hidden(x, start, rows, up, bias, panel, h)
                 expert = panel * experts // len(up)
@@ -83,9 +88,9 @@ def _backward(
     for worker in prange(count):
         h, dh = np.empty((_TILE, _PANEL), np.float32), np.empty((_TILE, _PANEL), np.float32)
         own_up, own_bias, own_down = dup[worker], dbias[worker], ddown[worker]
-        end = len(x) * (np.intp(worker) + 1) // count
-        for start in range(len(x) * np.intp(worker) // count, end, _TILE):
-            rows = int(min(_TILE, end - start))
+        begin, end = _share(len(x), np.intp(worker), count)
+        for start in range(begin, end, _TILE):
+            rows = min(_TILE, end - start)
             for panel in range(len(up)):
                 first, expert = panel * _PANEL, panel * experts // len(up)
                 _hidden(x, start, rows, up, bias, panel, h)

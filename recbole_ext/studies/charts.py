@@ -60,10 +60,10 @@ def _curves(axes: Axes, arms: Sequence[Arm], title: str, value: Callable[[dict[s
         for run in arm.runs:
             if points := {entry["step"]: value(entry) for entry in run.result["history"] if value(entry) is not None}:
                 kept = [list(points).index(run.result["best_step"])] if run.result["best_step"] in points else []
-                style = {"color": f"C{index}", "linestyle": ["-", "--", ":"][index // 10 % 3], "linewidth": 1.1}
+                style: Any = {"color": f"C{index}", "linestyle": ["-", "--", ":"][index // 10 % 3], "linewidth": 1.1}
                 [handles[arm.name]] = axes.plot(
                     list(points), list(points.values()), marker="o", markersize=4, markevery=kept, **style
-                )  # type: ignore[arg-type]
+                )
     _by_step(axes, arms[0].runs[0], title)
     _legend(axes, list(handles.values()), list(handles))
 

@@ -143,7 +143,9 @@ def plan(
         _check_scores(folder, resolved[dataset, next(iter(variants))])
     if any(only.values()) and StudyFolder.is_one(path):  # The other runs in the folder are still the study's.
         stored = StudyFolder.open(path)
-        whole = {key: list(dict.fromkeys(getattr(stored, key) + getattr(folder, key))) for key in only if only[key]}
+        whole: dict[str, Any] = {
+            key: list(dict.fromkeys(getattr(stored, key) + getattr(folder, key))) for key in only if only[key]
+        }
         folder = replace(folder, **whole)
     return folder, [  # Seeds go outermost, so that a study that is cut short has every variant.
         Job(

@@ -88,10 +88,11 @@ def run_jobs(jobs: Sequence[Job], at_once: int, progress: Progress) -> dict[str,
                 process.start()
                 their_end.close()
                 running[pipe] = job, process
-            for pipe in wait(list(running)):
+            ready: list[Any] = wait(list(running))
+            for pipe in ready:
                 (job, process), (kind, text) = running[pipe], ("ended", "")
                 with suppress(EOFError):
-                    kind, text = pipe.recv()  # type: ignore[union-attr]
+                    kind, text = pipe.recv()
                 if kind == "ended":
                     process.join()
                     del running[pipe]

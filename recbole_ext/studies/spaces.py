@@ -23,7 +23,16 @@ _OF_TRAINING = {
 }
 _OF_TRAINING |= {"text_components"}
 # These would change what a validation score means, or are not the model's.
-_FIXED = ("valid_", "test_share", "partition", "n_clients", "dirichlet", "min_client", "holdout_", "threshold")
+_FIXED: tuple[str, ...] = (
+    "valid_",
+    "test_share",
+    "partition",
+    "n_clients",
+    "dirichlet",
+    "min_client",
+    "holdout_",
+    "threshold",
+)
 _FIXED += ("LABEL_FIELD", "metric_", "preset", "engine", "flower_", "eval_step")
 
 
