@@ -42,9 +42,9 @@ def build_strategy(settings: Settings, data: Samples, network: Network) -> FedAv
     return registry.find(settings["model"]).load()(network, data, settings)
 
 
-def build_federation(settings: Settings, data: Samples, network: Network) -> Federation:
+def build_federation(settings: Settings, data: Samples, network: Network, progress: Progress = SILENT) -> Federation:
     strategy = build_strategy(settings, data, network)
-    return Federation(strategy, LocalEngine(strategy, settings), settings)
+    return Federation(strategy, LocalEngine(strategy, settings), settings, progress)
 
 
 def open_strategy(run: Run, settings: Settings) -> FedAvg:
@@ -109,12 +109,13 @@ def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]
         if unlabelled:
             pretrain(network, unlabelled, settings, progress)
             save_weights(run.pretrained_file, snapshot(network))
+        elif settings["pretrain_epochs"]:
+            load_weights(run.pretrained_file, network)
         if settings["engine"] == "flower":  # It leaves no round to run below.
             fit_on_flower(run, settings, progress)
         if at_sites:
             return run.result()
-        strategy = open_strategy(run, settings)
-        federation = Federation(strategy, LocalEngine(strategy, settings), settings, progress)
+        federation = build_federation(settings, data, network, progress)
         state = federation.fit(run.last_file, run.best_file, validates)
         save_weights(run.best_file, state.best_weights)  # A crash may have come between the two files.
         state.best_weights = {}

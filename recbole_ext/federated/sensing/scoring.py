@@ -10,7 +10,7 @@ from recbole_ext.config.settings import Settings
 from recbole_ext.data.samples import Samples
 from recbole_ext.errors import RecxError
 from recbole_ext.evaluation.classes import macro_f1
-from recbole_ext.federated.messages import Report
+from recbole_ext.federated.messages import Report, join
 from recbole_ext.sensing.network import Network
 
 SCORES = ("personalization", "generalization", "global")
@@ -40,9 +40,10 @@ def inputs(network: Network, data: Samples, rows: np.ndarray) -> Tensor:
 
 def _joined(reports: list[Report], cosine: bool = False) -> dict[str, np.ndarray]:
     """By score, all clients' matrices in their order."""
-    names = [name for name in reports[0].values if name.startswith(COSINE) == cosine or name == "client"]
-    values = {name: torch.cat([report.values[name] for report in reports]).numpy() for name in names}
-    return {name.removeprefix(COSINE): value[values["client"].argsort()] for name, value in values.items()}
+    values = join([report.values for report in reports])
+    names = [name for name in values if name.startswith(COSINE) == cosine or name == "client"]
+    order = values["client"].argsort()
+    return {name.removeprefix(COSINE): values[name][order].numpy() for name in names}
 
 
 def _by_client(matrices: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
