@@ -1,4 +1,4 @@
-"""Runs and a data set as released formats wrote them. Never regenerate these: they must keep opening as they are."""
+"""Folders as released formats wrote them. Never regenerate these: they must keep opening as they are."""
 
 import json
 import shutil
@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import recbole_ext
-from tests.support import ROOT, recx_json
+from tests.support import ROOT, assignments, recx, recx_json
 
 FORMAT_1 = ROOT / "tests" / "stored" / "format-1"
 SCORES = json.loads((FORMAT_1 / "scores.json").read_text())
@@ -26,3 +26,27 @@ def test_a_stored_run_scores_recommends_and_resumes(model):
 def test_a_stored_data_set_loads():
     counts = recx_json("data", "show", "log", "--data-path", FORMAT_1)["counts"]
     assert counts == json.loads((FORMAT_1 / "STARRec" / "result.json").read_text())["counts"]
+
+
+def test_a_stored_study_is_compared_reported_and_extended():
+    shutil.copytree(FORMAT_1 / "study", "study")
+    [stored], [found] = (
+        comparison["comparisons"]
+        for comparison in (json.loads((FORMAT_1 / "comparison.json").read_text()), recx_json("compare", "study"))
+    )
+    for key in ("difference", "interval", "p_value"):
+        assert found[key] == pytest.approx(stored[key])
+    assert "GRU4Rec" in recx("report", "study", "--format", "markdown").stdout
+    command = ["study", FORMAT_1 / "study.yaml", "--output", "study", "--data-path", FORMAT_1]
+    assert recx_json(*command)["trained"] == 0
+    assert recx_json(*command, "--seed", 3, "--variant", "GRU4Rec")["trained"] == 1
+
+
+def test_a_stored_search_goes_on():
+    """It has three finished trials, and one that was interrupted and does not count."""
+    shutil.copytree(FORMAT_1 / "tuning", "tuning")
+    given = ["--model", "GRU4Rec", "--dataset", "log", *assignments(epochs=2, embedding_size=4, hidden_size=4)]
+    trials = recx_json("tune", *given, "--data-path", FORMAT_1, "--output", "tuning", "--trials", 4)["trials"]
+    assert [trial["valid"] for trial in trials[:3]] == [0.752223, 0.602191, 0.757701]
+    assert len(trials) == 4
+    assert recx_json("train", "--config", FORMAT_1 / "tuning" / "best.yaml", "--dry-run")["learning_rate"] == 0.00031
