@@ -6,7 +6,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from recbole_ext.data.converters.request import EVENT_FORMATS, FORMATS, IMAGE_SIZE, OVERLAP, ROLES, WINDOW, Request
+from recbole_ext.converters.request import EVENT_FORMATS, FORMATS, IMAGE_SIZE, OVERLAP, ROLES, WINDOW, Request
 
 from . import options
 from .terminal import TerminalProgress, print_json, print_line
@@ -95,7 +95,7 @@ def convert(output: str | None, header: str, channels: str, no_time: bool, as_js
     Your own data is a `table` of events, a table of `sensors`, or `images` in one folder for each class.
     """
     from recbole_ext.config.settings import data_folder
-    from recbole_ext.data.converters.convert import convert as run
+    from recbole_ext.converters.convert import convert as run
 
     _check_options(click.get_current_context())
     columns = options.given(**{role: given.pop(role) for role in ROLES + _GROUPS}) | ({"time": ""} if no_time else {})

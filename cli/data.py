@@ -17,7 +17,7 @@ def data() -> None:
 def list_(data_path: str | None, as_json: bool) -> None:
     """The data sets on disk, built in, or in the catalogue."""
     from recbole_ext.config.settings import data_folder
-    from recbole_ext.data.statistics import listing
+    from recbole_ext.next_item.statistics import listing
 
     rows = listing(data_folder(data_path))
     if as_json:
@@ -41,8 +41,8 @@ def show(
     """Counts, history lengths, tied times, domains and text, after the settings' filters and split."""
     from recbole_ext.config.settings import resolve, user_layers
     from recbole_ext.data.locate import has_events, locate
-    from recbole_ext.data.sample_loading import describe_samples
-    from recbole_ext.data.statistics import describe
+    from recbole_ext.next_item.statistics import describe
+    from recbole_ext.sensing.loading import describe_samples
 
     progress, layers = TerminalProgress(), [*user_layers(files, assignments), options.given(**flags)]
     if has_events(locate(resolve(layers, needs_model=False), progress)):

@@ -10,7 +10,7 @@ from .terminal import print_json, print_table
 @options.as_json
 def doctor(as_json: bool) -> None:
     """Show versions and hardware, and check the compiled kernels."""
-    from recbole_ext.training.diagnosis import diagnose
+    from recbole_ext.doctor import diagnose
 
     report = diagnose()
     checks = report["checks"]

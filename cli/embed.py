@@ -24,7 +24,7 @@ def embed(
     from recbole_ext.config.settings import resolve, user_layers
     from recbole_ext.data.loading import load_dataset, open_file
     from recbole_ext.data.locate import locate
-    from recbole_ext.data.text_vectors import raw_vectors, write_matrix
+    from recbole_ext.next_item.text.vectors import raw_vectors, write_matrix
 
     if output and (output.exists() or output.suffix != ".npz"):
         raise click.UsageError("--output takes the name of a new .npz file.")

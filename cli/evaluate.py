@@ -28,7 +28,7 @@ def evaluate(
 ) -> None:
     """Score a run's best weights on its test cases. What is not given is as in the run."""
     from recbole_ext.config.settings import user_layers
-    from recbole_ext.serving.loading import load
+    from recbole_ext.runs.loading import load
 
     flags = options.given(mask_seen=mask_seen, eval_args=mode and {"mode": mode})
     layers = [*user_layers(assignments=assignments), flags]

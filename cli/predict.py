@@ -34,10 +34,10 @@ def predict(
 
     FILE is a table of users and items; or a sensor table, an image, a folder of images, or an .npz or .npy file.
     """
-    from recbole_ext.data.converters.pairs import read_pairs
-    from recbole_ext.serving.clicks import ClickPredictor
-    from recbole_ext.serving.loading import load
-    from recbole_ext.serving.recommender import Recommender
+    from recbole_ext.converters.pairs import read_pairs
+    from recbole_ext.ctr.predictor import ClickPredictor
+    from recbole_ext.next_item.recommender import Recommender
+    from recbole_ext.runs.loading import load
 
     progress, form = TerminalProgress(), "json" if as_json else form
     predictor = load(run, device=device or "auto", progress=progress)

@@ -46,8 +46,8 @@ def train(
     from recbole_ext.config import trust, yaml_io
     from recbole_ext.config.schema import RESUME_KEYS
     from recbole_ext.config.settings import amend, resolve, user_layers
-    from recbole_ext.training.api import create_run, heard, resume_run, train_new_run
-    from recbole_ext.training.run import Run
+    from recbole_ext.runs.api import create_run, heard, resume_run, train_new_run
+    from recbole_ext.runs.folder import Run
 
     if resume and output:
         raise click.UsageError("A resumed run stays in its folder, so --output does not go with --resume.")

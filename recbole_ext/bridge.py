@@ -9,8 +9,8 @@ from torch import Tensor
 from recbole_ext import compat, registry
 from recbole_ext.config import recbole_keys
 from recbole_ext.config.properties import model_defaults
-from recbole_ext.training.checkpoint import load_weights, save_weights, snapshot
-from recbole_ext.training.pareto import choose_weight, gradients
+from recbole_ext.next_item.training.pareto import choose_weight, gradients
+from recbole_ext.runs.checkpoint import load_weights, save_weights, snapshot
 
 # How RecBole is told to score clicks. Its trainer knows no clients, so it trains one model on all the data.
 _LABELLED = {

@@ -27,7 +27,7 @@ class Entry:
     @property
     def job(self) -> str:
         """The module whose `complete` trains this model."""
-        package = {"next_item": "training", "click": "federated", "sensing": "federated.sensing"}[self.task]
+        package = {"next_item": "next_item", "click": "ctr", "sensing": "sensing"}[self.task]
         return f"recbole_ext.{package}.job"
 
     def load(self) -> Any:
@@ -50,7 +50,7 @@ class Entry:
 
 
 def _ours(name: str, summary: str) -> Entry:
-    return Entry(name, f"recbole_ext.models.{name.lower()}:{name}", summary, "recx")
+    return Entry(name, f"recbole_ext.next_item.models.{name.lower()}:{name}", summary, "recx")
 
 
 MODELS = (
@@ -67,14 +67,14 @@ MODELS = (
     _ours("Pop", "Items by their counts in training"),
 )
 FEDERATED_MODELS = tuple(
-    Entry(name, "recbole_ext.models.mrff:MRFF", summary, "recx", federated=True)
+    Entry(name, "recbole_ext.ctr.mrff:MRFF", summary, "recx", federated=True)
     for name, summary in {
         "MRFF": "Federated clicks, with private and group feed-forward layers (arXiv 2412.16969)",
         **{f"Fed{name}": f"Federated clicks by one shared {name}" for name in ("SASRec", "HSTU", "LLaMA")},
     }.items()
 )
 SENSING_MODELS = tuple(
-    Entry(name, f"recbole_ext.federated.sensing.{name.lower()}:{name}", summary, "recx", federated=True, sensing=True)
+    Entry(name, f"recbole_ext.sensing.strategies.{name.lower()}:{name}", summary, "recx", federated=True, sensing=True)
     for name, summary in {
         "FedAli": "Federated activities or images, aligned with prototypes (arXiv 2411.10595)",
         "FedAvg": "Federated activities or images, by averaged weights",

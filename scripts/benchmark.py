@@ -20,7 +20,7 @@ from benchmarks.stock import STOCK_EVENTS, stock
 from benchmarks.table import compared, row
 from benchmarks.timing import alone, figure
 
-from recbole_ext.training.diagnosis import diagnose
+from recbole_ext.doctor import diagnose
 
 TARGETS = {
     "amazon-beauty": {"epoch": 50, "rectools": 30, "limit": 60, "ranking": 6, "memory": 1},

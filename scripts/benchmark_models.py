@@ -12,7 +12,7 @@ import torch
 
 from recbole_ext.config.settings import resolve, user_layers
 from recbole_ext.data.loading import load_dataset
-from recbole_ext.training.loop import Trainer
+from recbole_ext.next_item.training.loop import Trainer
 
 TARGETS, TURNS = 16_000, 4
 

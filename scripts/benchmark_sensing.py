@@ -10,8 +10,8 @@ import argparse
 import torch
 
 from recbole_ext.config.settings import resolve, user_layers
-from recbole_ext.data.sample_loading import load_samples
-from recbole_ext.federated.sensing.job import build_federation, build_network
+from recbole_ext.sensing.job import build_federation, build_network
+from recbole_ext.sensing.loading import load_samples
 
 
 def main() -> None:

@@ -16,11 +16,11 @@ from benchmarks.timing import figure, seconds
 
 import recbole_ext
 from recbole_ext.config.settings import resolve
-from recbole_ext.data.packing import Batch
-from recbole_ext.models.build import build_model
-from recbole_ext.models.interface import Scorer
-from recbole_ext.serving.recommender import Recommender
-from recbole_ext.training.run import Run
+from recbole_ext.next_item.batches import Batch
+from recbole_ext.next_item.models.build import build_model
+from recbole_ext.next_item.models.interface import Scorer
+from recbole_ext.next_item.recommender import Recommender
+from recbole_ext.runs.folder import Run
 
 HISTORIES, TURNS, ITEMS = 500, 9, 12_101
 DEPTH = {"M2Rec": "num_layers", "SASRec": "n_layers"}

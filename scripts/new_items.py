@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from recbole_ext.data.dataset import Part
-from recbole_ext.evaluation.protocols import Protocol
-from recbole_ext.evaluation.ranking import rank_cases
-from recbole_ext.models.build import build_model
-from recbole_ext.training.checkpoint import load_weights
-from recbole_ext.training.run import Run
+from recbole_ext.next_item.evaluation.protocols import Protocol
+from recbole_ext.next_item.evaluation.ranking import rank_cases
+from recbole_ext.next_item.models.build import build_model
+from recbole_ext.runs.checkpoint import load_weights
+from recbole_ext.runs.folder import Run
 
 
 def main() -> None:

@@ -13,11 +13,11 @@ import torch
 from sklearn.metrics import adjusted_rand_score
 
 from recbole_ext.config.settings import resolve
+from recbole_ext.ctr.group_averaging import MEMBERSHIP
+from recbole_ext.ctr.job import build_federation
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.loading import load_dataset
 from recbole_ext.data.synthetic import planted_groups, write_log
-from recbole_ext.federated.group_averaging import MEMBERSHIP
-from recbole_ext.federated.job import build_federation
 from recbole_ext.federated.rounds import Federation
 
 USERS, GROUPS = 200, 4

@@ -14,10 +14,10 @@ import recbole_ext
 from recbole_ext.config.schema import METRICS
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.loading import load_dataset
-from recbole_ext.data.packing import Batch
 from recbole_ext.data.synthetic import planted_groups, write_log
-from recbole_ext.evaluation.evaluate import evaluate
-from recbole_ext.evaluation.protocols import Protocol
+from recbole_ext.next_item.batches import Batch
+from recbole_ext.next_item.evaluation.evaluate import evaluate
+from recbole_ext.next_item.evaluation.protocols import Protocol
 from tests.support import (
     CASES,
     CPU,
@@ -58,7 +58,7 @@ def recbole_script(name, dataset, **settings):
 
 def test_a_recbole_script_trains_and_evaluates_starrec_by_name(cycle):
     model, result = recbole_script("STARRec", cycle, epochs=12, topk=[1, 10])
-    assert type(model).__module__ == "recbole_ext.models.starrec"
+    assert type(model).__module__ == "recbole_ext.next_item.models.starrec"
     assert result["recall@1"] > 0.9
     assert [path.suffix for path in Path("saved").iterdir()] == [".safetensors"]
 

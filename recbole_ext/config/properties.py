@@ -48,7 +48,7 @@ def _of_recbole(name: str) -> dict[str, Any]:
 
 def _of_class(base: type) -> dict[str, Any]:
     target = f"{base.__module__}:{base.__name__}"
-    if target == "recbole_ext.models.base:PackedRecommender":
+    if target == "recbole_ext.next_item.models.base:PackedRecommender":
         return _packed()
     if any(entry.target == target for entry in registry.MODELS):
         return model_defaults(base.__name__)

@@ -8,14 +8,14 @@ import numpy as np
 
 from recbole_ext import registry
 from recbole_ext.config.settings import Layer, Settings, resolve
-from recbole_ext.data.click_features import commonest, feature_codes, feature_columns
+from recbole_ext.ctr.features import commonest, feature_codes, feature_columns
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.loading import item_column, load_dataset, open_file
 from recbole_ext.data.locate import has_events, locate
-from recbole_ext.data.sample_loading import load_samples
-from recbole_ext.data.samples import Samples
 from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.progress import SILENT, Progress
+from recbole_ext.sensing.loading import load_samples
+from recbole_ext.sensing.samples import Samples
 
 _VALUES = "values of "  # In feature_names: the values that a user feature may have.
 

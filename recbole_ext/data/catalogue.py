@@ -15,7 +15,7 @@ import filelock
 from recbole_ext.config import yaml_io
 from recbole_ext.config.properties import dataset_properties
 from recbole_ext.config.settings import CATALOGUE_KEY
-from recbole_ext.data.converters.request import Request
+from recbole_ext.converters.request import Request
 from recbole_ext.data.folder import own_files
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.files import cache_folder
@@ -81,7 +81,7 @@ def fetch(entry: Entry, root: Path, offline: bool, progress: Progress) -> Path:
     """Download, convert and check a data set. Returns its folder."""
     if offline or os.environ.get("RECX_OFFLINE", "").lower() not in ("", "0", "false", "no"):
         raise InputError(f"{entry.name} is not in {root}, and downloads are off. {entry.by_hand(root)}")
-    from recbole_ext.data.converters.convert import convert  # Imports DuckDB, which training does not need.
+    from recbole_ext.converters.convert import convert  # Imports DuckDB, which training does not need.
 
     home = root if _is_writable(root) else download_home()
     raw = cache_folder() / "downloads" / entry.name

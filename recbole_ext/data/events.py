@@ -8,8 +8,8 @@ import numpy as np
 
 from recbole_ext.config import intervals
 from recbole_ext.config.settings import Settings
+from recbole_ext.ctr.features import label_column, read_clicks
 from recbole_ext.data.atomic import AtomicFile, Rows
-from recbole_ext.data.click_features import label_column, read_clicks
 from recbole_ext.data.columns import Vocabulary, exact_numbers, floats
 from recbole_ext.errors import InputError, some
 from recbole_ext.progress import Progress

@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from recbole_ext.config.settings import Settings
+from recbole_ext.ctr.features import with_features
 from recbole_ext.data.atomic import AtomicFile
-from recbole_ext.data.click_features import with_features
 from recbole_ext.data.columns import Vocabulary, renumber
-from recbole_ext.data.controls import apply_controls
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.domains import single_domain, with_domains
 from recbole_ext.data.events import Events, read_events
@@ -18,8 +17,9 @@ from recbole_ext.data.folder import PARTS, find_file
 from recbole_ext.data.locate import has_events, locate
 from recbole_ext.data.presplit import history_column, read_histories
 from recbole_ext.data.splits import split
-from recbole_ext.data.text_vectors import with_text
 from recbole_ext.errors import InputError
+from recbole_ext.next_item.controls import apply_controls
+from recbole_ext.next_item.text.vectors import with_text
 from recbole_ext.progress import SILENT, Progress
 
 

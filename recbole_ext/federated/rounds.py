@@ -12,8 +12,8 @@ from recbole_ext.errors import InputError, RecxError
 from recbole_ext.federated.messages import Report, Tensors, finite_rows, size_in_bytes
 from recbole_ext.federated.strategy import Engine, Strategy
 from recbole_ext.progress import SILENT, Progress
-from recbole_ext.training.checkpoint import State, read_state, save_weights, section, write_state
-from recbole_ext.training.run import reading
+from recbole_ext.runs.checkpoint import State, read_state, save_weights, section, write_state
+from recbole_ext.runs.folder import reading
 
 
 class Federation:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from recbole_ext.data.packing import Bucket, Layout
 from recbole_ext.ops import attention_cpu
 from recbole_ext.ops.dropout import dropout as drop
+from recbole_ext.ops.layout import Bucket, Layout
 from recbole_ext.ops.precision import in_float32, widened
 from recbole_ext.ops.simd import LANES, fits_kernels, workers
 

@@ -13,7 +13,7 @@ from numpy import ndarray
 from torch import Tensor
 from torch.nn import functional as F
 
-from recbole_ext.data.packing import Layout
+from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.precision import in_float32
 from recbole_ext.ops.simd import LANES, fits_kernels, fma, load, padded, splat, store, workers
 

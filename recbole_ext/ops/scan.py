@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.data.packing import Layout
 from recbole_ext.errors import RecxError
 from recbole_ext.ops import scan_cpu
+from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.precision import in_float32
 from recbole_ext.ops.simd import padded, workers
 

@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from recbole_ext.data.packing import Layout
+from recbole_ext.ops.layout import Layout
 
 OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 warns if this is left to its default.
 _SCRATCH_ELEMENTS = 2**24  # 64 MB. Sets how many sequences the backward pass works on at once.

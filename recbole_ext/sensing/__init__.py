@@ -1,1 +1,1 @@
-"""Encoders of sensor windows and images, the ALP layer, and their pre-training."""
+"""Federated activity and image recognition: FedAli and its baselines."""

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recbole_ext.config.settings import Settings
-from recbole_ext.models.layers.basic import Dropout, FeedForward
+from recbole_ext.ops.layers import Dropout, FeedForward
 from recbole_ext.sensing.alp import ALP
 
 NORM_EPS = 1e-6

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from recbole_ext.config.settings import Settings
 from recbole_ext.errors import InputError
-from recbole_ext.models.layers.basic import FeedForward
+from recbole_ext.ops.layers import FeedForward
 from recbole_ext.sensing.alp import ALP
 from recbole_ext.sensing.blocks import NORM_EPS, Block, initialise
 

@@ -5,11 +5,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recbole_ext.config.settings import Settings
-from recbole_ext.data.samples import Samples
 from recbole_ext.errors import RecxError
 from recbole_ext.progress import Progress
 from recbole_ext.sensing.blocks import NORM_EPS, Block, initialise
 from recbole_ext.sensing.network import Network
+from recbole_ext.sensing.samples import Samples
 
 _DECODER_KERNELS = 3, 7, 7, 15
 _DROPOUT = 0.1

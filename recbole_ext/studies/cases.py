@@ -10,9 +10,9 @@ import pandas as pd
 
 from recbole_ext.config import yaml_io
 from recbole_ext.errors import InputError, quoted
-from recbole_ext.evaluation.classes import macro_f1
+from recbole_ext.runs.folder import Run, reading
+from recbole_ext.sensing.metrics import macro_f1
 from recbole_ext.studies.significance import auc_by_case
-from recbole_ext.training.run import Run, reading
 
 _FROM_RANKS = {
     "ndcg": lambda ranks, k: 1 / np.log2(ranks + 1),

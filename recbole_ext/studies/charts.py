@@ -12,10 +12,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from recbole_ext.runs.folder import reading
 from recbole_ext.studies.cases import Finished
 from recbole_ext.studies.comparison import Arm
 from recbole_ext.studies.tables import shown
-from recbole_ext.training.run import reading
 
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "recx", "font.size": 9}
 _STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from recbole_ext.errors import InputError
 from recbole_ext.files import write_json
-from recbole_ext.training.run import reading
+from recbole_ext.runs.folder import reading
 
 FORMAT = 1
 RECORD = "study.json"

@@ -96,7 +96,7 @@ def _check_scores(folder: StudyFolder, baseline: Settings) -> None:
         if folder.metric.lower() not in known:
             raise InputError(f"{entry.name} has no metric {quoted(folder.metric)}.{suggestion(folder.metric, known)}")
     if folder.protocol:
-        from recbole_ext.evaluation.protocols import table_protocols
+        from recbole_ext.next_item.evaluation.protocols import table_protocols
 
         names = [] if entry.federated else [protocol.name for protocol in table_protocols(baseline)]
         if folder.protocol.lower() not in names:

@@ -13,12 +13,12 @@ from recbole_ext.config import trust
 from recbole_ext.config.schema import RESUME_KEYS
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.progress import Progress
+from recbole_ext.runs.api import create_run, resume_run, train_new_run
+from recbole_ext.runs.folder import Run
 from recbole_ext.studies.plan import Job
-from recbole_ext.training.api import create_run, resume_run, train_new_run
-from recbole_ext.training.run import Run
 
 _OF_THE_MACHINE = {"data_path", "checkpoint_dir", "device", "use_gpu", "show_progress", "offline", "tensorboard"}
-_PRELOADED = ["recbole_ext.training.job", "torch._dynamo"]  # The second comes with the first optimiser.
+_PRELOADED = ["recbole_ext.next_item.job", "torch._dynamo"]  # The second comes with the first optimiser.
 
 
 def is_finished(job: Job) -> bool:

@@ -15,16 +15,16 @@ from recbole_ext import registry
 from recbole_ext.config import yaml_io
 from recbole_ext.config.settings import Layer, Settings, resolve
 from recbole_ext.data.loading import load_dataset
-from recbole_ext.data.sample_loading import load_samples
 from recbole_ext.errors import InputError, RecxError
-from recbole_ext.evaluation.metrics import smaller_is_better
 from recbole_ext.files import write_atomically, write_json
+from recbole_ext.next_item.evaluation.metrics import smaller_is_better
 from recbole_ext.progress import Progress
+from recbole_ext.runs.api import create_run, train_new_run
+from recbole_ext.runs.checkpoint import State
+from recbole_ext.runs.folder import locked, reading
+from recbole_ext.runs.memory import TooLarge
+from recbole_ext.sensing.loading import load_samples
 from recbole_ext.studies.spaces import Space, as_given, search_space, starting_point
-from recbole_ext.training.api import create_run, train_new_run
-from recbole_ext.training.checkpoint import State
-from recbole_ext.training.memory import TooLarge
-from recbole_ext.training.run import locked, reading
 
 FORMAT = 1
 _RECORD, _BEST = "tuning.json", "best.yaml"

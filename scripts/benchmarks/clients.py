@@ -3,8 +3,8 @@
 import torch
 
 from recbole_ext.config.settings import resolve
+from recbole_ext.ctr.job import build_federation
 from recbole_ext.data.loading import load_dataset
-from recbole_ext.federated.job import build_federation
 
 SAMPLED_CLIENTS = 300
 

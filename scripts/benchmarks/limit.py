@@ -8,7 +8,7 @@ from torch import nn
 from benchmarks.timing import seconds
 from recbole_ext.config.settings import resolve
 from recbole_ext.data.loading import load_dataset
-from recbole_ext.training.loop import Trainer
+from recbole_ext.next_item.training.loop import Trainer
 
 
 def epoch_flops(dataset: str) -> float:

@@ -14,12 +14,12 @@ from benchmarks.timing import SampledEpochs, seconds
 from recbole_ext.config.settings import Settings, resolve
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.loading import load_dataset
-from recbole_ext.evaluation.evaluate import evaluate
-from recbole_ext.evaluation.protocols import table_protocols
-from recbole_ext.models.build import build_model
-from recbole_ext.training.checkpoint import load_weights
-from recbole_ext.training.loop import Trainer
-from recbole_ext.training.run import Run
+from recbole_ext.next_item.evaluation.evaluate import evaluate
+from recbole_ext.next_item.evaluation.protocols import table_protocols
+from recbole_ext.next_item.models.build import build_model
+from recbole_ext.next_item.training.loop import Trainer
+from recbole_ext.runs.checkpoint import load_weights
+from recbole_ext.runs.folder import Run
 
 SAMPLED_TARGETS = 100_000
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.timing import seconds
-from recbole_ext.data.packing import Layout
+from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.scan import reference_scan, selective_scan
 
 SEQUENCES, LENGTH, CHANNELS, STATES = 64, 50, 128, 32

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from recbole_ext.training.loop import Trainer
+from recbole_ext.next_item.training.loop import Trainer
 
 
 def seconds(work: Callable[[], object], repeats: int = 1, budget: float = math.inf) -> float:

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import pytest
 
+from recbole_ext.converters.request import FORMATS
 from recbole_ext.data import catalogue
-from recbole_ext.data.converters.request import FORMATS
 from recbole_ext.errors import RecxError
 from recbole_ext.progress import SILENT
-from tests.data.converters.sensing_files import hhar_files
+from tests.converters.sensing_files import hhar_files
 from tests.support import cycles, recx, recx_json
 
 REVIEWS = [

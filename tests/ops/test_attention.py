@@ -2,8 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recbole_ext.data.packing import Layout
 from recbole_ext.ops.attention import packed_attention, reference_attention
+from recbole_ext.ops.layout import Layout
 from tests.support import assert_same_values_and_gradients
 
 

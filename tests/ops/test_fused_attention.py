@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from recbole_ext.data.packing import Layout
 from recbole_ext.ops.attention import Cosines, bucketed_attention, packed_attention
 from recbole_ext.ops.convolution import shifted_sum, short_convolution
+from recbole_ext.ops.layout import Layout
 from tests.support import assert_same_values_and_gradients, threads
 
 LENGTHS = st.lists(st.integers(1, 40), min_size=1, max_size=5)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from recbole_ext.data.packing import Batch
+from recbole_ext.next_item.batches import Batch
 from recbole_ext.ops.sampling import inclusion_chances, sample_classes
 from tests.support import in_memory, small_model
 

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recbole_ext.data.packing import Layout
+from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.scan import reference_scan, selective_scan
 from tests.support import assert_same_values_and_gradients, threads
 

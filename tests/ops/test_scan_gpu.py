@@ -11,9 +11,9 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from recbole_ext.data.packing import Layout
 from recbole_ext.errors import RecxError
 from recbole_ext.ops import scan
+from recbole_ext.ops.layout import Layout
 from tests.support import ROOT, assert_same_values_and_gradients
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

@@ -3,8 +3,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from recbole_ext.data.sample_loading import load_samples
-from recbole_ext.federated.sensing.job import build_federation, build_network
+from recbole_ext.sensing.job import build_federation, build_network
+from recbole_ext.sensing.loading import load_samples
 from tests.support import CPU, settings_for
 
 TINY = {"hidden_size": 16, "inner_size": 16, "head_size": 16, "prototypes": 8, "rounds": 2, "eval_step": 1}

@@ -20,7 +20,7 @@ import recbole_ext
 from recbole_ext.config.properties import study_files
 from recbole_ext.studies.plan import plan
 from recbole_ext.studies.tables import Table, as_text
-from tests.flower.support import CLICKS, write_clicks
+from tests.federated.flower.support import CLICKS, write_clicks
 from tests.sensing.support import TINY, waves, write_samples
 from tests.support import ROOT, SMALL, Recorder, cycles, recx, recx_json, write_file, write_sequences
 

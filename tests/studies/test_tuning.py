@@ -4,9 +4,9 @@ import pytest
 
 from recbole_ext import registry
 from recbole_ext.config.settings import resolve
+from recbole_ext.next_item import job
 from recbole_ext.studies import tuning
 from recbole_ext.studies.spaces import search_space
-from recbole_ext.training import job
 from tests.sensing.support import TINY, waves, write_samples
 from tests.support import SMALL, Recorder, assignments, cycles, recx, recx_json, write_sequences
 

@@ -17,7 +17,7 @@ from recbole_ext.federated.flower.launch import EVENTS
 from recbole_ext.federated.flower.packets import Packet
 from recbole_ext.federated.flower.site_folder import SITE_VARIABLE, SiteFolder
 from recbole_ext.progress import Progress
-from recbole_ext.training.run import Run
+from recbole_ext.runs.folder import Run
 
 server_app, client_app = ServerApp(), ClientApp()
 

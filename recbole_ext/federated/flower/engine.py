@@ -15,7 +15,7 @@ from recbole_ext.federated.flower.packets import Packet, as_arrays
 from recbole_ext.federated.flower.site import as_tensors
 from recbole_ext.federated.flower.site_folder import States
 from recbole_ext.federated.messages import BY_CLIENT, Broadcast, Report, Tensors, Upload, join
-from recbole_ext.training.checkpoint import save_weights
+from recbole_ext.runs.checkpoint import save_weights
 
 _AT = "round at the sites"
 

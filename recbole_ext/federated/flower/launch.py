@@ -15,7 +15,7 @@ from recbole_ext.federated.flower import processes
 from recbole_ext.federated.flower.processes import LOOPBACK, Service
 from recbole_ext.federated.flower.site_folder import SITE_VARIABLE, SiteFolder
 from recbole_ext.progress import Progress
-from recbole_ext.training.run import Run
+from recbole_ext.runs.folder import Run
 
 EVENTS = "events.jsonl"  # What the ServerApp has to say, one [kind, text] to a line.
 # Flower reads this without running it, and looks for assignments to both names.

@@ -11,7 +11,6 @@ from flwr.serverapp import Grid
 from recbole_ext.config.settings import Settings
 from recbole_ext.data.agreed import kind_of
 from recbole_ext.data.dataset import Part
-from recbole_ext.data.samples import Samples
 from recbole_ext.federated.flower.engine import FlowerEngine, SimulatedSites, Site
 from recbole_ext.federated.flower.exchange import Exchange
 from recbole_ext.federated.flower.launch import shard_folder
@@ -23,11 +22,12 @@ from recbole_ext.federated.privacy import guarantee
 from recbole_ext.federated.rounds import Federation
 from recbole_ext.federated.strategy import Strategy
 from recbole_ext.files import write_json
-from recbole_ext.models.build import choose_device
+from recbole_ext.next_item.models.build import choose_device
+from recbole_ext.next_item.results import common_summary
 from recbole_ext.progress import Progress
-from recbole_ext.training.checkpoint import save_weights
-from recbole_ext.training.results import common_summary
-from recbole_ext.training.run import FORMAT, Run, reading
+from recbole_ext.runs.checkpoint import save_weights
+from recbole_ext.runs.folder import FORMAT, Run, reading
+from recbole_ext.sensing.samples import Samples
 
 # The seed would let a site take the server's noise out. Paths are nobody else's business.
 _KEPT_BACK = {"seed": 0, "data_path": None, "checkpoint_dir": "runs", "flower_certificates": None}
@@ -69,7 +69,7 @@ def _meet(grid: Grid, run: Run, settings: Settings, strategy: Strategy, progress
 def _scores(federation: Federation, data: Any, sites: dict[str, Site], rounds: int) -> dict[str, Any]:
     settings, reports = federation.settings, federation.reports(Part.TEST)
     if isinstance(data, Samples):
-        from recbole_ext.federated.sensing.job import sensing_report
+        from recbole_ext.sensing.job import sensing_report
 
         names = [f"{name}/{number + 1}" for name, site in sites.items() for number in range(len(site.clients))]
         return sensing_report(reports, data, settings, Part.TEST, names)

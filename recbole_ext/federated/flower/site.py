@@ -21,9 +21,9 @@ from recbole_ext.federated.messages import Broadcast, Tensors, Upload, join
 from recbole_ext.federated.rounds import Federation
 from recbole_ext.federated.strategy import Strategy
 from recbole_ext.files import write_json
-from recbole_ext.models.build import choose_device
-from recbole_ext.training.checkpoint import save_weights
-from recbole_ext.training.run import FORMAT, Run, reading
+from recbole_ext.next_item.models.build import choose_device
+from recbole_ext.runs.checkpoint import save_weights
+from recbole_ext.runs.folder import FORMAT, Run, reading
 
 # What a site takes in place of the server's settings, unless it gives its own.
 _AT_A_SITE = {"engine": "local", "flower_address": None, "flower_certificates": None, "flower_insecure": False}

@@ -7,7 +7,7 @@ from typing import Any
 
 from recbole_ext.errors import InputError
 from recbole_ext.files import write_json
-from recbole_ext.training.run import Run, reading
+from recbole_ext.runs.folder import Run, reading
 
 SITE_VARIABLE = "RECX_SITE"  # Tells a ClientApp its folder.
 FORMAT = 1

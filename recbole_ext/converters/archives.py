@@ -1,0 +1,67 @@
+"""Folders and archives as lists of files."""
+
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from recbole_ext.converters.workspace import Workspace
+from recbole_ext.errors import InputError, quoted
+
+_TAR = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+
+
+def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes] | None]]]:
+    """Each plain file's name, size and opener. Links and devices are passed over."""
+    if archive.suffix.lower() == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            for info in zipped.infolist():
+                if not info.is_dir():
+                    yield info.filename, info.file_size, partial(zipped.open, info)
+    else:
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                if member.isfile():
+                    yield member.name, member.size, partial(tar.extractfile, member)
+
+
+def _unpack(archive: Path, folder: Path, wanted: Callable[[str], object]) -> Path:
+    folder.mkdir(parents=True)
+    try:
+        for name, size, opener in _members(archive):
+            relative = PurePosixPath(name.replace("\\", "/"))
+            target = folder.joinpath(*relative.parts)
+            if ".." in relative.parts or not target.is_relative_to(folder):
+                raise InputError(f"{archive} holds {quoted(name)}, which would land outside its folder.")
+            if not wanted(relative.name):
+                continue
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if size > shutil.disk_usage(folder).free:
+                raise InputError(f"{archive} holds {quoted(name)} of {size:,} bytes, more than the disk has free.")
+            source = opener()
+            assert source is not None
+            with source, target.open("wb") as file:
+                shutil.copyfileobj(source, file)
+    except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, RuntimeError) as error:
+        raise InputError(f"Cannot unpack {archive}: {str(error).splitlines()[0]}") from error
+    return folder
+
+
+def expand(sources: Iterable[Path], space: Workspace, wanted: Callable[[str], object] = bool) -> list[Path]:
+    """The files named, those under the folders named, and those in the archives named whose names are `wanted`."""
+    files = []
+    for source in sources:
+        if not source.exists():
+            raise InputError(f"There is no file or folder {source}.")
+        if source.is_file() and source.name.lower().endswith((".zip", *_TAR)):
+            source = _unpack(source, space.new_path() / source.name, wanted)
+        if source.is_dir():
+            paths = (path for path in sorted(source.rglob("*")) if path.is_file())
+            files += [p for p in paths if not any(part.startswith(".") for part in p.relative_to(source).parts)]
+        else:
+            files.append(source)
+    return list(dict.fromkeys(files))

@@ -1,0 +1,148 @@
+"""CSV, TSV and their kin."""
+
+import csv
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import duckdb
+
+from recbole_ext.converters.table import LINE_BYTES, File, malformed, reader_options, select_cells, sql_path
+from recbole_ext.converters.workspace import Workspace, literal
+from recbole_ext.data.lines import HEADER_WITHIN
+from recbole_ext.errors import InputError, quoted
+
+MAX_COLUMNS = 10_000
+_SEPARATORS = ("\t", ",", ";", "|", "::", " ")
+
+
+def _split(line: str, separator: str) -> list[str]:
+    if len(separator) > 1:
+        return line.split(separator)
+    return [field.strip() for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+
+
+class Delimited:
+    def __init__(self, file: File, top: list[str], is_header: Callable[[list[str]], int], space: Workspace) -> None:
+        """`is_header` scores a row by how much it looks like the header, which may have titles above it."""
+        self.path, self._file, self._space = file.path, file, space
+        csv.field_size_limit(max(csv.field_size_limit(), LINE_BYTES))
+        separators = [file.separator] if file.separator else _SEPARATORS
+        rows = [
+            (number, separator, _split(line, separator)[: MAX_COLUMNS + 1])
+            for number, line in enumerate(top[:HEADER_WITHIN], 1)
+            for separator in separators
+            if line.strip()
+        ]
+        if file.header:
+            self._skip, self.columns = 0, list(file.header)
+            self._separator = min(rows, key=lambda row: abs(len(row[2]) - len(file.header)))[1]
+        else:
+            # Spaces split any title into many words, so they count only when nothing else finds the header.
+            self._skip, self._separator, self.columns = max(
+                rows, key=lambda row: (is_header(row[2]) - (row[1] == " ") * 1.5, len(row[2]) > 1)
+            )
+        if len(self.columns) > MAX_COLUMNS:
+            raise InputError(f"{self.path} has more than the limit of {MAX_COLUMNS:,} columns.")
+        self._copy = space.new_path()
+        self._quote = self._escape = ""
+
+    def _write_copy(self) -> tuple[int, int]:
+        """Returns how many lines are not empty, and how many of those look like one whole row."""
+        filled = whole = 0
+        with self._copy.open("w", encoding="utf-8", newline="\n") as copy:
+            for first, lines in self._file.blocks(self._space):
+                body = lines[max(0, self._skip + 1 - first) :]
+                if any(map(str.isspace, body)):
+                    body = ["" if line.isspace() else line for line in body]
+                copy.write("\n".join([*body, ""]))
+                filled += len(body) - body.count("")
+                whole += list(map(str.count, body, itertools.repeat(self._separator))).count(len(self.columns) - 1)
+        return filled, whole
+
+    def _sniff(self, regular: bool) -> None:
+        """Commas and semicolons always go with quoting. Other files often have bare quotes, so there quoting is
+        used only if it is needed: if the file is not `regular`, with one whole row on every line.
+        """
+        try:
+            sniffed = (
+                f"sniff_csv({sql_path(self._copy)}, delim={literal(self._separator)}, all_varchar=true, comment='')"
+            )
+            quote, escape = self._space.row(f"SELECT Quote, Escape FROM {sniffed}")
+        except duckdb.Error:  # Malformed rows. Reading will name the first.
+            quote = escape = ""
+        if self._separator in ",; " or (quote == '"' and not regular):
+            self._quote, self._escape = '"', "\\" if (quote, escape) == ('"', "\\") else '"'
+
+    def _cell(self, index: int) -> str:
+        """Without quoting, a cell that is quoted whole is still unescaped, as in an atomic file."""
+        cell = f"c{index}"
+        if self._quote:
+            return cell
+        whole = f"""starts_with({cell}, '"') AND regexp_full_match({cell}, '"([^"]|"")*"')"""
+        return f"""if({whole}, replace({cell}[2:-2], '""', '"'), {cell})"""
+
+    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
+        filled, whole = self._write_copy()
+        self._sniff(regular=whole == filled)
+        columns = ", ".join(f"c{index}: 'VARCHAR'" for index in range(len(self.columns)))
+        self._space.rows("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
+        (read,) = self._space.row(
+            f"""INSERT INTO {into} SELECT {select_cells(indices, self._cell)} FROM read_csv({sql_path(self._copy)},
+                auto_detect=false, header=false, columns={{{columns}}}, delim={literal(self._separator)},
+                quote={literal(self._quote)}, escape={literal(self._escape)}, comment='',
+                {reader_options()}, store_rejects=true)"""
+        )
+        rejected, unclosed = self._space.row(
+            "SELECT count(DISTINCT line), count(*) FILTER (error_type = 'UNQUOTED VALUE') FROM reject_errors"
+        )
+        runs_on = read + rejected < whole  # Skipping would lose those lines without a trace.
+        if rejected and (not skip_bad_rows or (unclosed and runs_on)):
+            raise self._first_reject("error_type = 'UNQUOTED VALUE'" if skip_bad_rows else "true")
+        if read + rejected != filled:
+            self._audit(read + rejected, whole, filled)
+        return rejected
+
+    def _first_reject(self, condition: str) -> InputError:
+        record, kind, text = self._space.row(
+            f"SELECT line, error_type, csv_line FROM reject_errors WHERE {condition} ORDER BY line LIMIT 1"
+        )
+        where = next(itertools.islice(self._records(), record - 1, None), (str(self.path),))[0]
+        if kind == "UNQUOTED VALUE":
+            return InputError(f"{where}: a quoted field is not closed where it should be: {quoted(text.strip())}.")
+        return malformed(where, f"{quoted(text.strip())} does not have the table's {len(self.columns)} fields")
+
+    def _audit(self, counted: int, whole: int, filled: int) -> None:
+        """Count again where records are not lines: DuckDB silently drops one whose quote is open at the end."""
+        count, last, first_long = 0, "", ""
+        for where, fields in self._records():
+            if fields:
+                count, last = count + 1, where
+                first_long = first_long or where * any("\n" in field for field in fields)
+        if count != counted:
+            raise InputError(f"{last}: a quoted field is not closed before the file ends.")
+        doubt = f"{first_long}: quoted text runs on over lines that look like rows. Is a quote there a stray one?"
+        if whole == filled:
+            raise InputError(doubt)
+        if counted < whole:
+            self._space.progress.warn(doubt)
+
+    def place(self, row: int) -> str:
+        return next(itertools.islice((where for where, fields in self._records() if fields), row, None), str(self.path))
+
+    def _records(self) -> Iterator[tuple[str, list[str]]]:
+        """Where each record starts, and its fields. DuckDB knows only a record's number."""
+        with self._copy.open(encoding="utf-8", newline="\n") as copy:
+            reader = csv.reader(
+                copy,
+                delimiter=self._separator[0],
+                quoting=csv.QUOTE_MINIMAL if self._quote else csv.QUOTE_NONE,
+                escapechar="\\" if self._escape == "\\" else None,
+                skipinitialspace=True,
+            )
+            start = self._skip + 1
+            try:
+                for fields in reader:
+                    yield f"{self.path}, line {start}", fields
+                    start = self._skip + reader.line_num + 1
+            except csv.Error:  # Past the size of any field.
+                raise InputError(f"{self.path}, line {start}: a quoted field is not closed.") from None

@@ -1,0 +1,96 @@
+"""Side files about items or users, from any table."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from recbole_ext.converters import names
+from recbole_ext.converters.plan import Features
+from recbole_ext.converters.request import Request
+from recbole_ext.converters.table import File
+from recbole_ext.converters.tables import open_table
+from recbole_ext.converters.workspace import Workspace, workspace
+from recbole_ext.converters.writing import header_line, row_line
+from recbole_ext.errors import InputError, some
+from recbole_ext.progress import Progress
+
+TITLES = ("title", "name", "itemname", "itemtitle", "productname", "producttitle", "movietitle")
+_LISTS = ("categories", "genres", "tags", "tag")
+# RecBole keeps one table of fields for all files, so these would clash with the events' own.
+_TAKEN = ("user_id", "item_id", "timestamp", "position", "rating", "label")
+
+
+def _field_names(columns: Sequence[str], side: str, chosen: dict[int, str]) -> list[str]:
+    """`chosen` has the names that the user gave to some columns."""
+    simple = [names.simplified(column) for column in columns]
+    if side == "item" and "title" not in chosen.values():
+        chosen = dict.fromkeys([simple.index(name) for name in TITLES if name in simple][:1], "title") | chosen
+    fields: list[str] = []
+    for index, column in enumerate(columns):
+        name = re.sub(r"\W+", "_", re.sub(r":(token|float)(_seq)?$", "", column.lower())).strip("_") or "column"
+        while name in (*_TAKEN, *fields, *chosen.values()) or (name == "domain" and side == "user"):
+            name = f"{side}_{name}"
+        fields.append(chosen.get(index, name))
+    return fields
+
+
+def _as_list(cell: str | None) -> list[object]:
+    if cell and cell.startswith("["):
+        try:
+            return list(json.loads(cell))
+        except (ValueError, RecursionError):
+            pass
+    return list(re.split(r"[|,;]", cell or ""))
+
+
+def table_features(file: File, side: str, request: Request, space: Workspace, *, title_only: bool = False) -> Features:
+    """Every column of the table but the id, which has the same name as among the events, or a usual one."""
+
+    def key_columns(row: list[str]) -> list[int]:
+        given = request.columns.get(side)
+        return (given and names.named(row, given)) or names.matches(row, side) or names.named(row, "id")
+
+    table = open_table(file, lambda row: 2 * bool(key_columns(row)), space)
+    if not (keys := key_columns(table.columns)):
+        raise InputError(f"{file.path} has no {side} id among {some(table.columns, 20)}. Call that column {side}_id.")
+    others = [index for index, column in enumerate(table.columns) if column and index != keys[0]]
+    columns = [table.columns[index] for index in others]
+    wanted = {"title": request.title, "domain": request.item_domain} if side == "item" else {}
+    chosen = {
+        names.pick(file.path, columns, role, name, required=True) or 0: role for role, name in wanted.items() if name
+    }
+    fields = _field_names(columns, side, chosen)
+    if title_only:
+        others, fields = [others[fields.index("title")]], ["title"]
+
+    cells = [f"c{index}" for index in range(len(others))]
+    space.rows(f"CREATE OR REPLACE TABLE features ({', '.join(f'{c} VARCHAR' for c in ['id', *cells])})")
+    bad = table.load("features", [keys[0], *others], request.skip_bad_rows)
+    types = {}
+    for name, cell in zip(fields, cells, strict=True):
+        # Whole numbers are as often codes as amounts, so only a column with decimals counts as a number.
+        is_float, is_list = space.row(
+            rf"""SELECT bool_and(regexp_full_match(trim({cell}), '-?(0|[1-9]\d*)(\.\d+)?')) AND bool_or('.' IN {cell}),
+                bool_and(starts_with({cell}, '[') AND json_valid({cell})) FROM features WHERE trim({cell}) <> ''"""
+        )
+        kind = "token_seq" if is_list or name in _LISTS else "float" if is_float else "token"
+        types[name] = "token" if name in ("title", "domain") else kind
+
+    def rows() -> Iterator[tuple[object, ...] | None]:
+        yield from [None] * bad
+        for token, *values in space.stream("FROM features"):
+            pairs = zip(values, types.values(), strict=True)
+            yield token, *(_as_list(value) if kind == "token_seq" else value for value, kind in pairs)
+
+    return Features(types, rows())
+
+
+def table_as_item_file(path: Path, folder: Path, progress: Progress) -> Path:
+    """Write a table about items as an atomic file in `folder`."""
+    request, target = Request(format="table", sources=(path,), name="items", output=folder), folder / "items.item"
+    with workspace(folder / "scratch", progress) as space:
+        features = table_features(File(path), "item", request, space)
+        lines = [row_line(str(row[0] or "").strip(), row[1:]) for row in features.rows if row]
+    target.write_text(header_line("item", features) + "".join(lines), encoding="utf-8")
+    return target

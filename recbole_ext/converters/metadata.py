@@ -1,0 +1,47 @@
+"""Item metadata with one record on each line, as Amazon and Google Local publish it."""
+
+import html
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from recbole_ext.converters.json_lines import read_records
+from recbole_ext.converters.plan import Features
+from recbole_ext.converters.request import Request
+from recbole_ext.converters.table import malformed
+from recbole_ext.converters.workspace import Workspace
+
+_TAG = re.compile(r"</?[a-zA-Z][^<>]{0,1000}>")
+
+
+def _texts(value: Any) -> list[str]:
+    """All the text in a value or in nested lists, without HTML."""
+    if isinstance(value, list):
+        return [text for part in value for text in _texts(part)]
+    return [] if value is None else [html.unescape(_TAG.sub(" ", str(value)))]
+
+
+def metadata_features(
+    paths: Sequence[Path], ids: Sequence[str], fields: dict[str, list[str]], request: Request, space: Workspace
+) -> Features:
+    """`ids` and the values of `fields` are keys to try in turn. The field `categories` is a list."""
+
+    def first(record: dict[str, Any], keys: Sequence[str]) -> list[str]:
+        return _texts(next((record[key] for key in keys if record.get(key)), None))
+
+    def rows() -> Iterator[tuple[object, ...] | None]:
+        for path in paths:
+            for number, record in read_records(path, request.encoding or "utf-8", space.progress):
+                if record and (token := first(record, ids)):
+                    texts = {name: first(record, keys) for name, keys in fields.items()}
+                    yield (
+                        token[0],
+                        *(list(dict.fromkeys(v)) if k == "categories" else " ".join(v) for k, v in texts.items()),
+                    )
+                elif request.skip_bad_rows:
+                    yield None
+                else:
+                    raise malformed(f"{path}, line {number}", f"this is not one whole record with {ids[-1]}")
+
+    return Features({name: "token_seq" if name == "categories" else "token" for name in fields}, rows())

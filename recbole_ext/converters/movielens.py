@@ -1,0 +1,72 @@
+"""MovieLens in its three layouts: 100k, `.dat` (1M and 10M) and CSV."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from recbole_ext.converters.features import table_features
+from recbole_ext.converters.plan import EventFile, Features, Plan
+from recbole_ext.converters.request import Request
+from recbole_ext.converters.table import File
+from recbole_ext.converters.workspace import Workspace
+from recbole_ext.errors import InputError, some
+
+# The columns of u.item's genre flags.
+_GENRES = (
+    *("unknown", "Action", "Adventure", "Animation", "Children's", "Comedy", "Crime", "Documentary", "Drama"),
+    *("Fantasy", "Film-Noir", "Horror", "Musical", "Mystery", "Romance", "Sci-Fi", "Thriller", "War", "Western"),
+)
+_RATINGS = ("user_id", "item_id", "rating", "timestamp")
+# From file name to what it holds, its separator, and its columns if it has no header.
+_FILES: dict[str, tuple[str, str | None, tuple[str, ...]]] = {
+    "u.data": ("events", "\t", _RATINGS),
+    "u.item": ("item", "|", ("item_id", "title", "", "", "", *_GENRES)),
+    "u.user": ("user", "|", ("user_id", "age", "gender", "occupation", "zip_code")),
+    "ratings.dat": ("events", "::", _RATINGS),
+    "movies.dat": ("item", "::", ("item_id", "title", "genres")),
+    "users.dat": ("user", "::", ("user_id", "gender", "age", "occupation", "zip_code")),
+    "ratings.csv": ("events", None, ()),
+    "movies.csv": ("item", None, ()),
+}
+
+
+def _movies(file: File, request: Request, space: Workspace) -> Features:
+    def rows() -> Iterator[tuple[object, ...] | None]:
+        row: Any
+        for row in table_features(file, "item", request, space).rows:
+            if row is not None:
+                token, title, *rest = row
+                flagged = [genre for genre, flag in zip(_GENRES, rest, strict=False) if flag == "1"]
+                genres = [g for g in rest[0] if g != "(no genres listed)"] if isinstance(rest[0], list) else flagged
+                dated = re.fullmatch(r"(.*) \((\d{4})\)", (title or "").strip())
+                row = (token, *(dated.groups() if dated else (title, None)), genres)
+            yield row
+
+    return Features({"title": "token", "release_year": "token", "categories": "token_seq"}, rows())
+
+
+def plan(paths: list[Path], request: Request, space: Workspace) -> Plan:
+    files: dict[str, File] = {}
+    # 100k and 1M are Latin-1. 10M, which alone has tags.dat, and the CSV releases are UTF-8.
+    tagged = any(path.with_name("tags.dat").exists() for path in paths)
+    for path in paths:
+        name = path.name.lower().removesuffix(".gz")
+        if name in _FILES:
+            kind, separator, header = _FILES[name]
+            if kind in files:
+                raise InputError(f"{files[kind].path} and {path} belong to two releases. Convert one at a time.")
+            files[kind] = File(
+                path, request.encoding or ("latin-1" if header and not tagged else "utf-8"), header, separator
+            )
+        elif path in request.sources:
+            raise InputError(f"{path} is none of MovieLens's files: {some(_FILES, 8)}. Try `recx convert table`.")
+    if "events" not in files:
+        raise InputError("There is no u.data, ratings.dat or ratings.csv among the sources.")
+    result = Plan([EventFile(files["events"])], time_format="s")
+    if "item" in files:
+        result.features["item"] = partial(_movies, files["item"], request, space)
+    if "user" in files:
+        result.features["user"] = partial(table_features, files["user"], "user", request, space)
+    return result

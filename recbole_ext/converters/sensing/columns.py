@@ -1,0 +1,102 @@
+"""Which columns of a sensor table hold what."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from recbole_ext.converters import names
+from recbole_ext.converters.sensing.recordings import GROUPS, MOTION
+from recbole_ext.converters.table import File, Table
+from recbole_ext.converters.tables import open_table
+from recbole_ext.converters.workspace import Workspace
+from recbole_ext.errors import InputError, quoted, some, suggestion
+
+MAX_CHANNELS = 256
+_USUAL = {
+    "time": [
+        "timestamp timestamps timestampms timestampus timestampns",
+        "times timesec timems timeus timens creationtime attrtime unixtime epoch epochms",
+        "datetime time date",
+        "secondselapsed elapsed elapseds seconds millis t ts",
+    ],
+    "label": ["label", "activity activityname activitylabel", "class gt activityid target gesture"],
+    "subject": ["subject subjectid", "user userid participant participantid person personid proband"],
+    "position": ["position bodyposition", "placement bodypart"],
+    "device": ["device deviceid", "model phone"],
+}
+_COUNTERS = ("", "id", "index", "idx", "row", "sample", "unnamed0", "arrivaltime", "trial", "session", "recording")
+_SENSORS = {"acc": "a|acc|accel|acceleration|accelerometer", "gyro": "g|gyr|gyro|gyroscope"}
+
+
+@dataclass(frozen=True)
+class Columns:
+    roles: dict[str, int]  # Of time, clock (beside a date), label and GROUPS, those that the table has.
+    channels: dict[str, int]
+    tentative: bool = False  # Only those of the channels that hold numbers count.
+
+
+def _motion_name(column: str) -> str | None:
+    """`Accel X (m/s²)`, `ax` and `x_acc` are all `acc_x`."""
+    simple = names.simplified(re.sub(r"\(.*\)|\[.*\]", "", column))
+    for sensor, words in _SENSORS.items():
+        if match := re.fullmatch(f"(?:{words})([xyz])(?:axis)?|([xyz])(?:axis)?(?:{words})", simple):
+            return f"{sensor}_{match[1] or match[2]}"
+    return None
+
+
+def _channel(columns: Sequence[str], name: str) -> list[int]:
+    usual = _motion_name(name)
+    return names.named(columns, name) or [
+        i for i, column in enumerate(columns) if usual and _motion_name(column) == usual
+    ]
+
+
+def _likeness(given: dict[str, str], channels: Sequence[str], row: list[str]) -> int:
+    """How much a row looks like the header."""
+    roles = sum(bool(names.matches(row, role, given.get(role), _USUAL)) for role in _USUAL)
+    return roles + sum(bool(_channel(row, name)) for name in channels or MOTION)
+
+
+def _named_channels(table: Table, channels: Sequence[str]) -> dict[str, int]:
+    found = {}
+    for name in channels:
+        indices = _channel(table.columns, name)
+        if not indices:
+            listed = some(map(quoted, table.columns), 20)
+            hint = suggestion(name, table.columns)
+            raise InputError(f"{table.path} has no column for the channel {quoted(name)}, only {listed}.{hint}")
+        if len(indices) > 1:
+            both = " and ".join(quoted(table.columns[index]) for index in indices[:2])
+            raise InputError(f"{table.path}: both {both} could be the channel {quoted(name)}. Rename one.")
+        found[name] = indices[0]
+    return found
+
+
+def open_sensor_table(
+    file: File, given: dict[str, str], channels: Sequence[str], space: Workspace, *, labelled: bool
+) -> tuple[Table, Columns]:
+    """`given` maps roles to columns, and '' leaves one out. Without `channels`, the usual ones or the other columns."""
+    table = open_table(file, partial(_likeness, given, channels), space)
+    header, roles = table.columns, {}
+    if labelled and not file.header and any(re.fullmatch(r"-?\d+[.,]\d+", column) for column in header):
+        raise InputError(f"{table.path} seems to have no header. Name its columns, as in --columns time,x,y,z,label.")
+    chosen = _named_channels(table, channels or [name for name in MOTION if name in map(_motion_name, header)])
+    free = ["" if index in chosen.values() else column for index, column in enumerate(header)]
+    simple = [names.simplified(column) for column in free]
+    if "time" not in given and sorted(simple[i] for i in names.matches(free, "time", None, _USUAL)) == ["date", "time"]:
+        roles["clock"], given = simple.index("time"), given | {"time": "date"}
+    for role in ("time", "label", *GROUPS):
+        if given.get(role) != "":
+            required = labelled and role not in GROUPS
+            index = names.pick(table.path, free, role, given.get(role), required=required, usual=_USUAL)
+            if index is not None:
+                roles[role], free[index] = index, ""
+    tentative = not chosen
+    if tentative:
+        others = {*_COUNTERS, *(name for groups in _USUAL.values() for group in groups for name in group.split())}
+        rest = [column for column in free if names.simplified(column) not in others]
+        chosen = _named_channels(table, rest[: MAX_CHANNELS + 1])
+    if len(chosen) > MAX_CHANNELS:
+        raise InputError(f"{table.path} has more than the limit of {MAX_CHANNELS} channels. A row is one moment.")
+    return table, Columns(roles, chosen, tentative)

@@ -1,0 +1,73 @@
+"""The phones of the Heterogeneity Human Activity Recognition set."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from recbole_ext.converters.request import Request
+from recbole_ext.converters.sensing.account import Account
+from recbole_ext.converters.sensing.columns import open_sensor_table
+from recbole_ext.converters.sensing.downloads import by_name, find
+from recbole_ext.converters.sensing.readings import Readings
+from recbole_ext.converters.sensing.recordings import MOTION, MOTION_RATE, Recording, Recordings
+from recbole_ext.converters.sensing.streams import NO_LABEL, Framing, Stream, cut
+from recbole_ext.converters.table import File
+from recbole_ext.converters.workspace import Workspace
+from recbole_ext.errors import InputError, quoted
+
+CLASSES = ("sit", "stand", "walk", "stairsup", "stairsdown", "bike")
+_FILES = ("Phones_accelerometer.csv", "Phones_gyroscope.csv")
+_COLUMNS = {"time": "Creation_Time", "label": "gt", "subject": "User", "position": "", "device": "Device"}
+
+
+def _model(key: dict[str, str]) -> str:
+    """The handsets nexus4_1 and nexus4_2 are one model."""
+    return key["device"].rsplit("_", 1)[0]
+
+
+def _load(path: Path, request: Request, account: Account, space: Workspace) -> Readings:
+    table, columns = open_sensor_table(File(path), _COLUMNS, ["x", "y", "z", "Arrival_Time"], space, labelled=True)
+    readings = Readings(table, columns, "ns", request.skip_bad_rows, account, space)
+    if unknown := set(readings.labels).difference(CLASSES):
+        raise InputError(f"{path} has the activity {quoted(min(unknown))}, which HHAR does not have.")
+    return readings
+
+
+def _stream(readings: Readings, key: dict[str, str]) -> Stream:
+    stream, _ = readings.stream(key)
+    codes = np.array([*map(CLASSES.index, readings.labels), NO_LABEL])
+    return replace(stream, labels=codes[stream.labels])
+
+
+def _recordings(paths: list[Path], request: Request, account: Account, space: Workspace) -> Iterator[Recording]:
+    acc, gyro = (_load(path, request, account, space) for path in paths)
+    framing = Framing.asked(request, MOTION_RATE)
+    keys, gyro_keys = acc.wearers(), gyro.wearers()
+    without = sorted(set(map(_model, keys)).difference(map(_model, gyro_keys)))
+    if without:
+        space.progress.warn(f"There are no gyroscope rows for {', '.join(without)}. Those channels are zero there.")
+    keys += [key for key in gyro_keys if key not in keys]
+    with space.progress.task("Cutting windows", len(keys)) as advance:
+        for key in keys:
+            streams = [_stream(readings, key) for readings in ([acc] if _model(key) in without else [acc, gyro])]
+            # Each handset's clock has its own origin. Arrival times are coarse, but put all handsets in one order.
+            order = np.argsort(streams[0].times)
+            created, arrived = streams[0].times[order], streams[0].values[order, 3]
+            for piece in cut([replace(s, values=s.values[:, :3]) for s in streams], framing, account):
+                x = np.pad(piece.x, [(0, 0), (0, 0), (0, len(MOTION) - piece.x.shape[2])])
+                times = int(arrived[created.searchsorted(piece.times[0])]) + (piece.times - piece.times[0]) // 10**6
+                groups = {"subject": key["subject"], "device": _model(key)}
+                yield Recording(x, piece.starts, CLASSES[piece.label], groups, times)
+            advance(1)
+    acc.close()
+    gyro.close()
+
+
+def read(request: Request, account: Account, space: Workspace) -> Recordings:
+    found = by_name(find(request.sources, "|".join(_FILES), space, inner=r"Activity.*recognition.*exp\.zip"))
+    if missing := [name for name in _FILES if name.lower() not in found]:
+        raise InputError(f"HHAR's {missing[0]} is not among the sources.")
+    paths = [found[name.lower()] for name in _FILES]
+    return Recordings(_recordings(paths, request, account, space), MOTION, MOTION_RATE, {"label": CLASSES})

@@ -1,0 +1,154 @@
+"""A user's own sensor tables."""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from recbole_ext.converters import names
+from recbole_ext.converters.archives import expand
+from recbole_ext.converters.request import Request
+from recbole_ext.converters.sensing.account import Account
+from recbole_ext.converters.sensing.columns import Columns, open_sensor_table
+from recbole_ext.converters.sensing.readings import Readings
+from recbole_ext.converters.sensing.recordings import Recording, Recordings, natural
+from recbole_ext.converters.sensing.streams import GAP, SECOND, Framing, Piece, Stream, cut
+from recbole_ext.converters.table import File, Table
+from recbole_ext.converters.workspace import Workspace
+from recbole_ext.errors import InputError, quoted, some
+
+_CALENDAR = 6 * 10**8 * SECOND  # Later times are dates. Earlier ones count from when a logger started.
+_MOST_REPEATS = 0.25  # Of a stream's rows.
+_MOST_UPSAMPLING = 10
+_SHORTEST_TAKE = 16  # Rows, on average. A clock that jumps back more often than this is a shuffled file.
+
+
+@dataclass(frozen=True)
+class _Take:
+    """Rows in time order, between two restarts of the clock."""
+
+    stream: Stream
+    rows: np.ndarray
+    step: float | None  # The usual one, in nanoseconds.
+
+
+class SensorTable:
+    def __init__(
+        self,
+        table: Table,
+        columns: Columns,
+        time_format: str | None,
+        skip_bad_rows: bool,
+        account: Account,
+        space: Workspace,
+    ) -> None:
+        self._path, self._account, self._timed = table.path, account, "time" in columns.roles
+        heading = names.simplified(table.columns[columns.roles["time"]]) if self._timed else ""
+        if unit := re.fullmatch(r"(?:time|timestamp|epoch)(ms|us|ns)|(millis)|time(?:s|sec)|seconds.*", heading):
+            time_format = time_format or unit[1] or ("ms" if unit[2] else "s")
+        self._unit_known = bool(time_format)
+        self.readings = Readings(table, columns, time_format, skip_bad_rows, account, space)
+
+    def _takes(self, key: dict[str, str]) -> Iterator[_Take]:
+        stream, rows = self.readings.stream(key)
+        steps = np.diff(stream.times)
+        restarts = np.flatnonzero(steps < -max(GAP, 3 * np.median(np.abs(steps)))) + 1 if len(steps) else steps
+        for indices in np.split(np.arange(len(rows)), restarts if len(restarts) * _SHORTEST_TAKE < len(rows) else []):
+            indices = indices[np.argsort(stream.times[indices], kind="stable")]
+            steps = np.diff(stream.times[indices])
+            if np.count_nonzero(steps == 0) > max(1, _MOST_REPEATS * len(indices)):
+                raise InputError(
+                    f"{self._path}: {np.count_nonzero(steps == 0):,} of {len(indices):,} rows repeat a time. Either "
+                    "the times are rounded, or a column for the subject, position or device was not found."
+                )
+            steps = steps[steps > 0]
+            step = float(steps[steps <= 2.5 * np.median(steps)].mean()) if len(steps) else None
+            if step and step >= SECOND and not self._unit_known and len(indices) >= _SHORTEST_TAKE:
+                self._refuse_unknown_unit(rows[:1], step)
+            yield _Take(stream[indices], rows[indices], step)
+
+    def _refuse_unknown_unit(self, row: np.ndarray, step: float) -> None:
+        (time,) = self.readings.written_times(row)
+        if re.fullmatch(r"[-+.\deE]+", time or ""):
+            raise InputError(
+                f"{self._path}: times such as {quoted(time)} put the rows {step / SECOND:g} s apart, so their unit "
+                "is in doubt. Call the column time_s, time_ms, time_us or time_ns, or convert with --time-format."
+            )
+
+    def own_rate(self) -> float | None:
+        """That of the longest take, to three digits."""
+        takes = (
+            (len(take.rows), take.step) for key in self.readings.wearers() for take in self._takes(key) if take.step
+        )
+        _, step = max(takes, default=(0, None))
+        return float(f"{SECOND / step:.3g}") if step else None
+
+    def pieces(self, framing: Framing, by_time: bool = True) -> Iterator[tuple[dict[str, str], Piece, np.ndarray]]:
+        """With each piece, its stream's key and the row at which each window starts."""
+        for key in self.readings.wearers():
+            for take in self._takes(key) if self._timed and by_time else [self._evenly(key, framing)]:
+                step = take.step or 0
+                if len(take.rows) >= _SHORTEST_TAKE and step * framing.rate > _MOST_UPSAMPLING * SECOND:
+                    raise InputError(
+                        f"{self._path} has {SECOND / step:.3g} rows a second, too few for {framing.rate:g} Hz."
+                    )
+                for piece in cut([take.stream], framing, self._account, max(GAP, round(3 * step))):
+                    yield key, piece, take.rows[take.stream.times.searchsorted(piece.times - round(step / 2))]
+
+    def _evenly(self, key: dict[str, str], framing: Framing) -> _Take:
+        stream, rows = self.readings.stream(key)
+        return _Take(replace(stream, times=framing.times(np.arange(len(rows)))), rows, SECOND / framing.rate)
+
+
+def _open(path: Path, channels: Sequence[str], request: Request, account: Account, space: Workspace) -> SensorTable:
+    file = File(path, request.encoding or "utf-8", request.header)
+    table, columns = open_sensor_table(file, request.columns, channels, space, labelled=True)
+    roles = {role: table.columns[index] for role, index in columns.roles.items()}
+    if account.columns and (odd := (roles.keys() ^ account.columns.keys()) - {"clock"}):
+        raise InputError(f"Only one of {path} and {account.sources[0]} has a {min(odd)} column.")
+    account.columns = account.columns or roles
+    opened = SensorTable(table, columns, request.time_format, request.skip_bad_rows, account, space)
+    used = {*columns.roles.values(), *(columns.channels[name] for name in opened.readings.channels)}
+    if not channels and (unused := [quoted(name) for i, name in enumerate(table.columns) if name and i not in used]):
+        space.progress.note(f"Not used: {some(unused, 20)}. --channels chooses the channels.")
+    return opened
+
+
+def _warn_of_lookalikes(texts: set[str], space: Workspace) -> None:
+    seen: dict[str, str] = {}
+    for text in sorted(texts):
+        other = seen.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)
+        if other != text:
+            space.progress.warn(f"The labels {quoted(other)} and {quoted(text)} look alike, but are two classes.")
+
+
+def read(request: Request, account: Account, space: Workspace) -> Recordings:
+    if request.columns.get("label") == "":
+        raise InputError("A data set needs labels, so --label cannot be empty.")
+    if request.columns.get("time") == "" and not request.rate:
+        raise InputError("Without times, say how many rows make a second with --rate.")
+    paths = [p for source in request.sources for p in sorted(expand([source], space), key=lambda p: natural(str(p)))]
+    if not paths:
+        raise InputError("There is no table among the sources.")
+    first = _open(paths[0], request.channels, request, account, space)
+    channels = first.readings.channels
+    rate = request.rate or first.own_rate()
+    if not rate:
+        raise account.nothing_left(f"{paths[0]} has too few rows to tell their rate")
+    framing = Framing.asked(request, rate)
+
+    def recordings() -> Iterator[Recording]:
+        labels = set()
+        for table in itertools.chain([first], (_open(path, channels, request, account, space) for path in paths[1:])):
+            for key, piece, _ in table.pieces(framing):
+                times = piece.times if piece.times[0] > _CALENDAR else None
+                yield Recording(piece.x, piece.starts, table.readings.labels[piece.label], key, times)
+            labels.update(table.readings.labels)
+            table.readings.close()
+        _warn_of_lookalikes(labels, space)
+
+    return Recordings(recordings(), channels, rate)

@@ -1,0 +1,143 @@
+"""Sensors' readings, aligned by time, resampled and cut into windows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.signal import resample_poly
+
+from recbole_ext.converters.request import OVERLAP, WINDOW, Request
+from recbole_ext.converters.sensing.account import Account, check_size
+
+SECOND = 10**9
+GAP = SECOND  # Nothing is interpolated across a longer silence.
+NO_LABEL = -1
+_JITTER = 1.05  # A stream that is no faster than this, relative to the rate, needs no filter.
+_OVERSAMPLING = 4  # Or the corners of the interpolated line would alias.
+_FATES = ("kept", "no label", "too few in a row to fill a window", "the other sensor has no readings then")
+_KEPT, _UNLABELLED, _TOO_FEW, _ALONE = range(len(_FATES))
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One sensor's n readings, in any order."""
+
+    times: np.ndarray  # [n] int64 nanoseconds.
+    values: np.ndarray  # [n, channels]
+    labels: np.ndarray  # [n] integers.
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Stream":
+        return Stream(self.times[rows], self.values[rows], self.labels[rows])
+
+
+@dataclass(frozen=True)
+class Framing:
+    rate: float
+    window: int
+    hop: int
+
+    @classmethod
+    def asked(cls, request: Request, rate: float, overlap: float = OVERLAP) -> "Framing":
+        window = request.window or WINDOW
+        shared = overlap if request.overlap is None else request.overlap
+        return cls(rate, window, max(1, round(window * (1 - shared))))
+
+    def samples(self, begin: int, end: int) -> int:
+        """How many fit between two times. The slack is for clocks that round."""
+        return math.floor((end - begin) * self.rate / SECOND + 0.25) + 1
+
+    def times(self, samples: np.ndarray) -> np.ndarray:
+        return np.rint(samples * (SECOND / self.rate)).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The n windows of one unbroken stretch of one label."""
+
+    label: int
+    x: np.ndarray  # [n, T, C]
+    starts: np.ndarray  # [n] samples from the stretch's beginning.
+    times: np.ndarray  # [n] nanoseconds.
+
+
+@dataclass(frozen=True)
+class _Span:
+    begin: int
+    end: int
+    label: int
+    rows: tuple[slice, ...]  # For each stream, the stretch that covers the span.
+
+
+def _in_order(stream: Stream, account: Account) -> Stream:
+    first = np.unique(stream.times, return_index=True)[1]
+    account.dropped["repeated time"] += len(stream.times) - len(first)
+    return stream[first]
+
+
+def _stretches(stream: Stream, framing: Framing, gap: int) -> Iterator[_Span]:
+    """Those that have a label and are long enough for a window."""
+    breaks = np.flatnonzero((np.diff(stream.times) > gap) | (np.diff(stream.labels) != 0)) + 1
+    for first, stop in zip([0, *breaks], [*breaks, len(stream.times)], strict=True):
+        if stop > first and stream.labels[first] != NO_LABEL:
+            begin, end = int(stream.times[first]), int(stream.times[stop - 1])
+            if framing.samples(begin, end) >= framing.window:
+                yield _Span(begin, end, int(stream.labels[first]), (slice(first, stop),))
+
+
+def _common(ours: list[_Span], theirs: list[_Span]) -> Iterator[_Span]:
+    i = j = 0
+    while i < len(ours) and j < len(theirs):
+        a, b = ours[i], theirs[j]
+        begin, end = max(a.begin, b.begin), min(a.end, b.end)
+        if begin <= end and a.label == b.label:
+            yield _Span(begin, end, a.label, a.rows + b.rows)
+        i, j = (i + 1, j) if a.end < b.end else (i, j + 1)
+
+
+def resample(stream: Stream, begin: int, count: int, rate: float) -> np.ndarray:
+    """[count, channels] from `begin` on. A faster stream is interpolated at a multiple of `rate`, then decimated."""
+    steps = np.diff(stream.times)
+    step = max(np.median(steps), steps.mean() / 2)  # Readings that come in bursts have a tiny median step.
+    ratio = SECOND / step / rate
+    factor = math.ceil(_OVERSAMPLING * ratio) if ratio > _JITTER else 1
+    grid, times = np.arange(count * factor) * (SECOND / rate / factor), (stream.times - begin).astype(float)
+    result = np.empty((count, stream.values.shape[1]))
+    for channel, values in enumerate(stream.values.T):
+        fine = np.interp(grid, times, values)
+        result[:, channel] = resample_poly(fine, 1, factor, padtype="edge")  # A copy if the factor is 1.
+    return result
+
+
+def cut(streams: Sequence[Stream], framing: Framing, account: Account, gap: int = GAP) -> Iterator[Piece]:
+    """Windows, in time order, of the times when all streams have the same label. Their channels are joined."""
+    streams = [_in_order(stream, account) for stream in streams]
+    fates = [np.where(stream.labels == NO_LABEL, _UNLABELLED, _TOO_FEW).astype(np.int8) for stream in streams]
+
+    def mark(begin: int, end: int, rows: Sequence[slice], fate: int) -> None:
+        for stream, own, stretch in zip(streams, fates, rows, strict=True):
+            times = stream.times[stretch]
+            own[stretch][times.searchsorted(begin) : times.searchsorted(end, "right")] = fate
+
+    stretches = [list(_stretches(stream, framing, gap)) for stream in streams]
+    for own, found in zip(fates, stretches, strict=True):
+        for span in found:
+            own[span.rows[0]] = _ALONE
+    spans = stretches[0]
+    for others in stretches[1:]:
+        spans = list(_common(spans, others))
+    for span in spans:
+        mark(span.begin, span.end, span.rows, _TOO_FEW)
+        count = framing.samples(span.begin, span.end)
+        if count < framing.window:
+            continue
+        starts = np.arange(0, count - framing.window + 1, framing.hop)
+        channels = sum(stream.values.shape[1] for stream in streams)
+        check_size(len(starts) * framing.window * channels, "Lower --overlap or --rate.")
+        parts = [resample(s[rows], span.begin, count, framing.rate) for s, rows in zip(streams, span.rows, strict=True)]
+        windows = np.lib.stride_tricks.sliding_window_view(np.hstack(parts), framing.window, axis=0)[:: framing.hop]
+        mark(span.begin, span.begin + int(framing.times(starts[-1] + framing.window - 0.5)), span.rows, _KEPT)
+        yield Piece(span.label, windows.transpose(0, 2, 1), starts, span.begin + framing.times(starts))
+    kept, *dropped = np.bincount(np.concatenate(fates), minlength=len(_FATES)).tolist()
+    account.kept += kept
+    account.dropped.update(dict(zip(_FATES[1:], dropped, strict=True)))

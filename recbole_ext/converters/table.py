@@ -1,0 +1,61 @@
+"""What the readers of CSV, JSON lines and Parquet share.
+
+DuckDB never guesses a type here: its guesses merge the ids `1e3` and `1000`, and swap day and month.
+Text files are first copied to plain UTF-8, which undoes compression and odd line ends in one place.
+"""
+
+import glob
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from recbole_ext.converters.workspace import Workspace, literal
+from recbole_ext.data.lines import MAX_LINE, read_blocks, top_lines
+from recbole_ext.errors import InputError
+
+LINE_BYTES = 4 * MAX_LINE
+
+
+@dataclass(frozen=True)
+class File:
+    """A table's path, and what is known of its layout beforehand."""
+
+    path: Path
+    encoding: str = "utf-8"
+    header: Sequence[str] = ()  # The columns of a file that has no header.
+    separator: str | None = None
+
+    def blocks(self, space: Workspace) -> Iterator[tuple[int, list[str]]]:
+        return read_blocks(self.path, self.encoding, "--encoding ", space.progress)
+
+    def top(self) -> list[str]:
+        return top_lines(self.path, self.encoding, "--encoding ")
+
+
+class Table(Protocol):
+    path: Path
+    columns: list[str]
+
+    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
+        """Append these columns' well-formed rows to the table `into`. Returns how many were malformed."""
+
+    def place(self, row: int) -> str:
+        """Where the row with this index, from 0, stands in the file."""
+
+
+def malformed(where: str, problem: str) -> InputError:
+    return InputError(f"{where}: {problem}. Mend it, or drop such rows with --skip-bad-rows.")
+
+
+def sql_path(path: Path) -> str:
+    return literal(glob.escape(str(path.absolute())))
+
+
+def reader_options() -> str:
+    """DuckDB's parallel reader can lose or invent rows where two buffers meet, and says nothing of it."""
+    return f"parallel=false, max_line_size={LINE_BYTES}, buffer_size={LINE_BYTES}, hive_partitioning=false"
+
+
+def select_cells(indices: Sequence[int | None], cell: Callable[[int], str]) -> str:
+    return ", ".join("NULL" if index is None else cell(index) for index in indices)

@@ -1,0 +1,135 @@
+"""The `time` column of the table `raw` as whole nanoseconds since 1970, in SQL.
+
+Dates repeat, so Python reads each distinct date once, and SQL adds the clock time.
+"""
+
+from dataclasses import dataclass
+
+import duckdb
+import pandas as pd
+
+from recbole_ext.converters.dates import ORDER_NAMES, parse_dates
+from recbole_ext.converters.workspace import Workspace, literal
+from recbole_ext.errors import InputError, quoted
+
+UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_DAY = 86_400 * 10**9
+_EXCEL_1970 = 25_569
+_RECENT = 6e8, 4.2e9  # Epoch seconds of 1989 and 2103. Within this span, a number's size tells its unit.
+_MOST_DATES = 300_000  # More than the days that fit in 64-bit nanoseconds.
+_COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_PARTS = ["day", "hour", "minute", "second", "fraction", "half", "zone", "sign", "zone_hour", "zone_minute", "year"]
+_CLOCK = (
+    r"^(.*?)(?:(?:[ _,:]+|t)(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?[\s\pZ]*(?:([ap])\.?m\.?)?\s*"
+    r"((?:z|utc|gmt)?\s*(?:([-+])(\d\d?):?([0-5]\d)?)?)(?:\s+(\d{4}))?)?$"
+)
+# DuckDB's casts also take 1_000 and 0x10, which no export means as a time.
+_NUMBER = "if(contains(time, '_') OR contains(time, 'x'), NULL, TRY_CAST(time AS DOUBLE))"
+
+
+@dataclass(frozen=True)
+class Times:
+    nanoseconds: str  # An expression over `relation`; NULL where the time cannot be read.
+    relation: str = "(SELECT rowid AS row, * FROM raw)"
+
+
+def _scaled(factor: int | str) -> str:
+    whole = "contains(time, '.') OR contains(time, 'e') OR contains(time, 'E')"
+    exact = f"if({whole}, (time::DECIMAL(28, 9) * ({factor})::DECIMAL(10, 0))::BIGINT, time::BIGINT * {factor})"
+    return f"if({_NUMBER} IS NULL, NULL, TRY({exact}))"
+
+
+def _by_pattern(pattern: str) -> str:
+    return f"TRY(epoch_ns(try_strptime(time, {literal(pattern)})))"
+
+
+def _recent(factor: int) -> str:
+    return f"{_NUMBER} BETWEEN {_RECENT[0] * 1e9 / factor} AND {_RECENT[1] * 1e9 / factor}"
+
+
+def _numbers(space: Workspace, with_dates: bool) -> str:
+    """An expression for the cells that are numbers."""
+    counts = ", ".join(f"count(*) FILTER ({_recent(factor)})" for factor in UNITS.values())
+    total, small, low, high, typical, *recent = space.row(
+        f"""SELECT count(*), count(*) FILTER ({_NUMBER} < {_RECENT[0]}), min({_NUMBER}), max({_NUMBER}),
+            approx_quantile(abs({_NUMBER}), 0.99), {counts} FROM raw WHERE isfinite({_NUMBER})"""
+    )
+    if not total:
+        return "NULL"
+    for digits, pattern in _COMPACT.items():
+        if 1900 <= low / 10 ** (digits - 4) <= high / 10 ** (digits - 4) < 2100:
+            parsed = space.row(f"SELECT count({_by_pattern(pattern)}) FROM raw")[0]
+            if parsed > 0.9 * total:
+                return _by_pattern(pattern)
+    if _EXCEL_1970 < low <= high < 73_050 and not with_dates:
+        raise InputError(
+            f"The times, from {low:g} to {high:g}, could be a spreadsheet's day numbers or seconds. "
+            "Say which with --time-format excel or --time-format s."
+        )
+    units = [unit for unit, count in zip(UNITS, recent, strict=True) if count]
+    by_size = " ".join(f"WHEN {_recent(factor)} THEN {factor}" for factor in UNITS.values())
+    if with_dates:  # Beside dates, a number such as 2024 is a mistake.
+        return _scaled(f"CASE {by_size} END::BIGINT")
+    if len(units) > 1 and small + sum(recent) >= 0.99 * total:
+        space.progress.warn(f"The times mix the units {', '.join(units)}. Each is read by its size.")
+        return _scaled(f"CASE {by_size} WHEN {_NUMBER} < {_RECENT[0]} THEN {UNITS['s']} END::BIGINT")
+    return _scaled(next((factor for factor in UNITS.values() if typical * factor < 2**63), 1))
+
+
+def _dates(space: Workspace, order_name: str | None, otherwise: str) -> Times:
+    pieces = f"if({_NUMBER} IS NULL, regexp_extract(lower(time), {literal(_CLOCK)}, {_PARTS}), NULL)"
+
+    def number(part: str) -> str:
+        return f"coalesce(TRY_CAST(p.{part} AS BIGINT), 0)"
+
+    hour = f"if(p.half = '', {number('hour')}, {number('hour')} % 12 + if(p.half = 'p', 12, 0))"
+    zone = f"if(p.sign = '-', -1, 1) * ({number('zone_hour')} * 60 + {number('zone_minute')})"
+    seconds = f"({hour} * 60 + {number('minute')} - {zone}) * 60 + {number('second')}"
+    valid = f"{number('hour')} <= if(p.half = '', 24, 12) AND {number('minute')} < 60 AND {number('second')} <= 60"
+    space.rows(
+        f"""CREATE TABLE clocks AS
+            SELECT trim(p.day || ' ' || p.year) AS day, p.zone <> '' AS zoned,
+                if({valid}, ({seconds}) * {10**9} + rpad(p.fraction, 9, '0')::BIGINT, NULL) AS clock
+            FROM (SELECT {pieces} AS p FROM raw)"""
+    )
+    texts = space.rows(
+        f"SELECT day FROM clocks WHERE day <> '' GROUP BY day ORDER BY count(*) DESC, day LIMIT {_MOST_DATES}"
+    )
+    days = parse_dates([text for (text,) in texts], order_name)
+    space.database.register(
+        "days",
+        pd.DataFrame({"text": pd.Series(days.keys(), dtype=object), "days": pd.Series(days.values(), dtype="int64")}),
+    )
+    if space.row("SELECT count(DISTINCT zoned) FROM clocks WHERE day <> ''")[0] > 1:
+        space.progress.warn("Some times name their zone and some do not. Those without one are taken as UTC.")
+    relation = """(SELECT * FROM (SELECT rowid AS row, * FROM raw) POSITIONAL JOIN clocks)
+        LEFT JOIN days ON day = text::VARCHAR"""
+    return Times(f"coalesce(TRY(days * {_DAY} + clock), {otherwise})", relation)
+
+
+def read_times(space: Workspace, time_format: str | None) -> Times:
+    name = time_format and time_format.lower()
+    if name in UNITS:
+        return Times(_scaled(UNITS[name]))
+    if name == "excel":  # A spreadsheet keeps milliseconds at best.
+        days = "TRY_CAST(replace(time, ',', '.') AS DOUBLE)"
+        return Times(f"TRY(round(({days} - {_EXCEL_1970}) * 86400000)::BIGINT * 1000000)")
+    if time_format and name not in ORDER_NAMES:
+        try:
+            if "%" in time_format:
+                space.rows(f"SELECT try_strptime('', {literal(time_format)})")
+                return Times(_by_pattern(time_format))
+        except duckdb.Error:
+            pass
+        choices = ", ".join([*UNITS, "excel", *ORDER_NAMES])
+        raise InputError(f"--time-format {quoted(time_format)} is not one of {choices}, nor a pattern like %d/%m/%Y.")
+    texts, numbers = space.row(f"SELECT count(time) - count({_NUMBER}), count({_NUMBER}) FROM raw")
+    of_numbers = _numbers(space, with_dates=texts >= numbers) if numbers else "NULL"
+    return _dates(space, name, of_numbers) if texts else Times(of_numbers)
+
+
+def as_seconds(nanoseconds: str) -> str:
+    """SQL for exact decimal seconds, with no trailing zeros."""
+    size = f"abs({nanoseconds})"
+    fraction = f"'.' || rtrim(lpad(({size} % {10**9})::VARCHAR, 9, '0'), '0')"
+    return f"if({nanoseconds} < 0, '-', '') || ({size} // {10**9}) || if({size} % {10**9} = 0, '', {fraction})"

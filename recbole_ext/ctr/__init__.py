@@ -1,0 +1,1 @@
+"""Federated click-through rate prediction: MRFF and its baselines."""

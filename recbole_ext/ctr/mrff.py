@@ -1,0 +1,198 @@
+"""MRFF (arXiv 2412.16969): a click model whose feed-forward layers belong to the user and to the user's group.
+
+The module holds one set of initial weights. Its computation reads `ClientWeights`, so many clients run at once.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from recbole.model.abstract_recommender import SequentialRecommender
+from recbole.utils import InputType
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.ctr.backbones import MIXERS, ClientFeedForward
+from recbole_ext.ctr.batches import SUMMARIES, ClickBatch, ClickSummaries
+from recbole_ext.ctr.client_layers import ClientWeights, Drop, KeyedDropout, no_dropout
+from recbole_ext.errors import RecxError
+from recbole_ext.next_item.models.view import features_of
+
+_HEAD_SIZE, _LLAMA_FFN_SIZE = 32, 128
+# Who holds each part of the model, by the name of its module.
+_OWNERS = {
+    **dict.fromkeys(("user_embedding", "private_ffn"), "private"),
+    "group_ffn": "group",
+    **dict.fromkeys(
+        ("item_embedding", "position_embedding", "mixer", "public_ffns", "gate", "final_norm", "head"), "public"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Encoded:
+    states: Tensor  # (C, L, D)
+    user: Tensor  # (C, 1, U)
+    groups: Tensor  # (C, layers), or (C, 0) with no groups.
+    chances: Tensor | None  # (C, layers, groups) the gates' outputs.
+
+
+def balance_loss(shares: Tensor, chances: Tensor, groups: Tensor, form: str) -> Tensor:
+    """(C) N·Σ f·p, for the groups' shares f (layers, N). The authors' code sums over the chosen group alone."""
+    terms = shares * chances
+    return shares.shape[1] * (terms if form == "paper" else terms.take_along_dim(groups[:, :, None], 2)).sum((1, 2))
+
+
+def _in_one_table(codes: Tensor) -> tuple[Tensor, int]:
+    """Each feature's codes (rows, features), moved to rows of their own in one table; and that table's size."""
+    sizes = codes.amax(0) + 1
+    return codes + sizes.cumsum(0) - sizes, int(sizes.sum())
+
+
+class Block(nn.Module):
+    def __init__(self, config: Settings, width: int, user_width: int) -> None:
+        super().__init__()
+        llama, groups = config["backbone"] == "LLaMA", config["n_groups"]
+        shape = width, config["ffn_size"] or (_LLAMA_FFN_SIZE if llama else width), llama
+        self.mixer = MIXERS[config["backbone"]](width, config["MAX_ITEM_LIST_LENGTH"])
+        self.public_ffns = nn.ModuleList(ClientFeedForward(*shape) for _ in range(config["public_ffns"]))
+        self.private_ffn = ClientFeedForward(*shape) if config["private_ffn"] else None
+        self.group_ffn = ClientFeedForward(*shape, groups) if groups else None
+        self.gate = nn.Linear(width + user_width, groups) if groups and config["routing"] != "random" else None
+
+
+class MRFF(SequentialRecommender, nn.Module):
+    input_type = InputType.POINTWISE
+    n_items: int
+    max_seq_length: int
+    item_rows: Tensor
+    user_rows: Tensor
+
+    def __init__(self, config: Settings, dataset: Any) -> None:
+        super().__init__(config, dataset)
+        self.LABEL, self.LABEL_SEQ = config["LABEL_FIELD"], config["LABEL_FIELD"] + config["LIST_SUFFIX"]
+        self.dropout_prob, self.routing, self.n_groups = config["dropout_prob"], config["routing"], config["n_groups"]
+        (item_rows, item_count), (user_rows, user_count) = map(_in_one_table, features_of(dataset))
+        self.register_buffer("item_rows", item_rows, persistent=False)
+        self.register_buffer("user_rows", user_rows, persistent=False)
+        size, llama = config["embedding_size"], config["backbone"] == "LLaMA"
+        width, user_width = size * item_rows.shape[1], size * user_rows.shape[1]
+        self.item_embedding, self.user_embedding = nn.Embedding(item_count, size), nn.Embedding(user_count, size)
+        self.item_embedding.weight.data[item_rows[0]] = 0
+        self.position_embedding = None if llama else nn.Embedding(self.max_seq_length, width)
+        self.blocks = nn.ModuleList(Block(config, width, user_width) for _ in range(config["n_layers"]))
+        self.final_norm = nn.RMSNorm(width) if llama else nn.LayerNorm(width)
+        self.head = nn.ModuleDict(
+            {"hidden": nn.Linear(2 * width + user_width, _HEAD_SIZE), "output": nn.Linear(_HEAD_SIZE, 1)}
+        )
+        if config["past_labels"]:  # It starts as the user's own click rate, and the network learns the rest.
+            self.head["past"] = nn.Linear(SUMMARIES, 1, bias=False)
+            self.head["past"].weight.data = torch.eye(1, SUMMARIES)
+        self.owners = self.classify(config)
+
+    def classify(self, config: Settings) -> dict[str, str]:
+        """Each parameter as private, group or public. One that fits no rule is an error, not a default."""
+        owners = {}
+        for name, _ in self.named_parameters():
+            part = name.split(".")[2 if name.startswith("blocks.") else 0]
+            if part not in _OWNERS:
+                raise RecxError(f"The parameter {name} is neither private, group nor public.")
+            owners[name] = "private" if part == "head" and config["private_head"] else _OWNERS[part]
+            if config["federation"] == "local":
+                owners[name] = "private"
+            elif config["federation"] == "central" and owners[name] == "private":
+                owners[name] = "public"
+        return owners
+
+    def item_vectors(self, w: ClientWeights, items: Tensor) -> Tensor:
+        """(C, L) to (C, L, D)."""
+        return w.look_up("item_embedding", self.item_rows[items]).flatten(2)
+
+    def encode(self, w: ClientWeights, batch: ClickBatch, drop: Drop = no_dropout) -> Encoded:
+        real, lengths = batch.real[:, :, None], batch.real.sum(1, keepdim=True)
+        user = w.look_up("user_embedding", self.user_rows[batch.users]).flatten(1)[:, None]
+        h = self.item_vectors(w, batch.items) * math.sqrt(self.item_rows.shape[1] * self.item_embedding.embedding_dim)
+        if self.position_embedding:  # Counted so that the latest item is always last, as under left padding.
+            places = self.max_seq_length - lengths + torch.arange(h.shape[1], device=h.device)
+            h = h + w.look_up("position_embedding", places.clamp(max=self.max_seq_length - 1))
+        h, groups, chances = drop(h) * real, [], []
+        for index, block in enumerate(self.blocks):
+            assert isinstance(block, Block)
+            name = f"blocks.{index}"
+            h, y = block.mixer(w, f"{name}.mixer", h, drop)
+            for number, ffn in enumerate(block.public_ffns):
+                h = h + ffn(w, f"{name}.public_ffns.{number}", y, drop)
+            if block.private_ffn:
+                h = h + block.private_ffn(w, f"{name}.private_ffn", y, drop)
+            if block.group_ffn:
+                group, scale = batch.users % self.n_groups, None  # Users are numbered with no regard to their taste.
+                if block.gate:
+                    pooled = (y * real).sum(1, keepdim=True) / lengths[:, :, None]
+                    chance = w.linear(f"{name}.gate", torch.cat([pooled, user], dim=-1)).softmax(-1)  # (C, 1, N)
+                    top, group = chance.amax(-1, keepdim=True), chance[:, 0].argmax(-1)
+                    scale = 1 + top - top.detach() if self.routing == "straight_through" else None
+                    chances.append(chance)
+                out = block.group_ffn(w, f"{name}.group_ffn", y, drop, group)
+                h = h + (out if scale is None else out * scale)
+                groups.append(group)
+            h = h * real
+        chosen = torch.stack(groups, 1) if groups else lengths[:, :0]
+        return Encoded(w.norm("final_norm", h), user, chosen, torch.cat(chances, 1) if chances else None)
+
+    def logits(self, w: ClientWeights, states: Tensor, user: Tensor, candidates: Tensor, summaries: Tensor) -> Tensor:
+        """(C, n) for candidates (C, n). States and summaries have n positions or 1."""
+        count = candidates.shape[1]
+        joined = torch.cat(
+            [states.expand(-1, count, -1), self.item_vectors(w, candidates), user.expand(-1, count, -1)], -1
+        )
+        out = w.linear("head.output", w.linear("head.hidden", joined).relu())
+        return (out + w.linear("head.past", summaries.to(out)) if "past" in self.head else out).squeeze(-1)
+
+    def click_losses(self, w: ClientWeights, batch: ClickBatch, drop: Drop) -> tuple[Tensor, Encoded]:
+        """(C) each row's mean binary cross-entropy over its real positions."""
+        encoded = self.encode(w, batch, drop)
+        logits = self.logits(w, encoded.states, encoded.user, batch.candidates, batch.summaries)
+        losses = F.binary_cross_entropy_with_logits(logits, batch.labels.to(logits), reduction="none")
+        return (losses * batch.real).sum(1) / batch.real.sum(1), encoded
+
+    def last_logits(
+        self, w: ClientWeights, batch: ClickBatch, candidates: Tensor | None = None, drop: Drop = no_dropout
+    ) -> Tensor:
+        """(C, n) after each whole row, for `candidates` (C, n) or for the row's own last one."""
+        encoded = self.encode(w, batch, drop)
+        asked = batch.last(batch.candidates) if candidates is None else candidates
+        return self.logits(w, batch.last(encoded.states), encoded.user, asked, batch.last(batch.summaries))
+
+    # RecBole's interface. Its trainer knows no clients, so this is one model on all the data.
+
+    def _logits_of(self, interaction: Any, candidates: Tensor) -> Tensor:
+        items, lengths = interaction[self.ITEM_SEQ], interaction[self.ITEM_SEQ_LEN]
+        real = torch.arange(items.shape[1], device=items.device) < lengths[:, None]
+        summaries = torch.zeros(*items.shape, SUMMARIES, device=items.device)
+        if "past" in self.head:
+            starts = np.arange(len(items)) * items.shape[1]
+            past = ClickSummaries(interaction[self.LABEL_SEQ].flatten().cpu().numpy())
+            summaries += torch.from_numpy(past.over(starts, starts + lengths.cpu().numpy())).to(items.device)[:, None]
+        drop = (
+            KeyedDropout(torch.randint(2**62, (len(items),)).numpy(), self.dropout_prob)
+            if self.training
+            else no_dropout
+        )
+        batch = ClickBatch(interaction[self.USER_ID], items, real, items, summaries, real.float())
+        return self.last_logits(ClientWeights(dict(self.named_parameters())), batch, candidates, drop)
+
+    def calculate_loss(self, interaction: Any) -> Tensor:
+        logits = self._logits_of(interaction, interaction[self.ITEM_ID][:, None])[:, 0]
+        return F.binary_cross_entropy_with_logits(logits, interaction[self.LABEL].float())
+
+    def predict(self, interaction: Any) -> Tensor:
+        return self._logits_of(interaction, interaction[self.ITEM_ID][:, None])[:, 0].sigmoid()
+
+    def full_sort_predict(self, interaction: Any) -> Tensor:
+        users = interaction[self.USER_ID]
+        return self._logits_of(
+            interaction, torch.arange(self.n_items, device=users.device).expand(len(users), -1)
+        ).sigmoid()

@@ -1,0 +1,89 @@
+"""A federated click run, answering with each user's private model."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from recbole_ext.config.schema import EVALUATION_KEYS
+from recbole_ext.config.settings import Layer, Settings, amend
+from recbole_ext.ctr.client_layers import ClientWeights
+from recbole_ext.ctr.job import build_federation, click_report
+from recbole_ext.ctr.strategy import ClickStrategy
+from recbole_ext.data.dataset import Part
+from recbole_ext.errors import InputError
+from recbole_ext.federated.local import LocalEngine
+from recbole_ext.federated.rounds import Federation
+from recbole_ext.runs.folder import reading
+from recbole_ext.runs.opened import OpenedRun, Recommendation, look_up
+
+
+class ClickPredictor(OpenedRun):
+    def _restored(self, settings: Settings) -> Federation:
+        with torch.random.fork_rng(devices=[]):
+            federation = build_federation(settings, self._trained, self._device)
+        with reading(self._run.best_file):
+            federation.restore(safetensors.torch.load_file(self._run.best_file))
+        return federation
+
+    @cached_property
+    def _federation(self) -> Federation:
+        return self._restored(self._settings)
+
+    def evaluate(self, *settings: Layer, valid: bool = False) -> dict[str, Any]:
+        """`protocol` and `test`, or `valid`, beside the click rate's scores and the intervals."""
+        chosen, part = (
+            amend(self._settings, settings, EVALUATION_KEYS, self._progress),
+            Part.VALID if valid else Part.TEST,
+        )
+        if not len(self._trained.targets(part)):
+            raise InputError(f"{self._run.folder} has no {part.name.lower()} cases.")
+        return click_report(self._restored(chosen), self._trained, part)[0]
+
+    @torch.no_grad()
+    def _probabilities(self, user: int, items: Tensor) -> Tensor:
+        """After the user's whole history."""
+        strategy, engine = self._federation.strategy, self._federation.engine
+        assert isinstance(strategy, ClickStrategy) and isinstance(engine, LocalEngine)
+        weights = ClientWeights(self._federation.server, engine.private_of(np.array([user - 1])))
+        batch = strategy.batches.before(np.array([self._trained.events_of(user).stop]), open_ended=True)
+        return strategy.model.last_logits(weights, batch, items[None].to(self._device))[0].sigmoid()
+
+    def predict(self, users: Sequence[str], items: Sequence[str]) -> list[float]:
+        """The chance that each user clicks the item beside them, if it is the next that they are shown."""
+        who, what = (
+            np.array(look_up(users, self._user_index, "user")),
+            torch.tensor(look_up(items, self._item_index, "item")),
+        )
+        if len(who) != len(what):
+            raise InputError(f"There are {len(who)} users and {len(what)} items. Give them in pairs.")
+        probabilities, order = torch.empty(len(who)), np.argsort(who, kind="stable")
+        for pairs in np.split(order, np.flatnonzero(np.diff(who[order])) + 1) if len(who) else ():
+            probabilities[pairs] = self._probabilities(int(who[pairs[0]]), what[pairs]).cpu()
+        return probabilities.tolist()
+
+    def recommend(self, history: Sequence[str], k: int = 10, **options: Any) -> list[Recommendation]:
+        raise InputError("A federated run answers with a user's private model, so it needs --user, not a new history.")
+
+    def recommend_users(
+        self,
+        users: Sequence[str] | None = None,
+        k: int = 10,
+        *,
+        keep_seen: bool = False,
+        only_new: bool = False,
+        domain: str | None = None,
+    ) -> Iterator[tuple[str, list[Recommendation]]]:
+        """Each user's id and the k items that they are likeliest to click. None means all users."""
+        data, left_out = self._trained, self._left_out(only_new, domain)
+        assert data.item_features is not None
+        # Items with the same features have the same score.
+        _, kinds, kind_of = np.unique(data.item_features, axis=0, return_index=True, return_inverse=True)
+        for user in range(1, data.n_users) if users is None else look_up(users, self._user_index, "user"):
+            scores = self._probabilities(user, torch.from_numpy(kinds))[kind_of.ravel()]
+            scores[[0, *([] if keep_seen else data.items_seen_by(user).tolist())]] = -torch.inf
+            yield data.user_tokens[user], self._lists(scores[None], k, left_out)[0]

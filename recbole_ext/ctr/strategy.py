@@ -1,0 +1,179 @@
+"""The strategy of MRFF and its baselines. Client c is the user with index c + 1."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.ctr.batches import ClickBatches
+from recbole_ext.ctr.client_layers import ClientWeights, KeyedDropout
+from recbole_ext.ctr.group_averaging import MEMBERSHIP, MOMENTS, SERVER_ONLY, SHARES, GroupAveraging
+from recbole_ext.ctr.mrff import MRFF, balance_loss
+from recbole_ext.ctr.scores import click_metrics
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.errors import InputError, RecxError
+from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, join
+from recbole_ext.federated.privacy import protect
+from recbole_ext.federated.strategy import client_keys
+from recbole_ext.ops.layout import ranges
+
+_ADAM_EPS = 1e-8
+_CASES_AT_ONCE = 256
+
+
+def fresh_adam_step(gradient: Tensor, rate: float) -> Tensor:
+    """The first step of a new Adam, which is all that a client takes: about the rate times the gradient's sign."""
+    return torch.div(gradient, gradient.abs().add_(_ADAM_EPS)).mul_(-rate)
+
+
+def joined(reports: list[Report]) -> dict[str, np.ndarray]:
+    """The cases of all reports, in the order of the data."""
+    values = {name: value.numpy() for name, value in join([report.values for report in reports]).items()}
+    if "user" not in values:  # They came from other sites.
+        return values | {"user": np.arange(len(values["label"]))}
+    order = np.lexsort((values["case"], values["user"]))
+    return {name: value[order] for name, value in values.items()}
+
+
+class ClickStrategy:
+    def __init__(self, model: MRFF, data: Dataset, settings: Settings, device: torch.device) -> None:
+        self.model, self.data, self.settings, self.device = model, data, settings, device
+        self.batches = ClickBatches(data, settings["MAX_ITEM_LIST_LENGTH"], device)
+        self.n_clients = data.n_users - 1
+        by_server = settings["server_adam"] and settings["federation"] == "federated"
+        shared = [name for name, owner in model.owners.items() if owner != "private" and by_server]
+        self._by_server_adam = {name for name in shared if not (".gate." in name and settings["gate_learning_rate"])}
+        # By part: its cases, and where each user's start among them.
+        self._cases = {part: (cases := data.targets(part), np.searchsorted(cases, data.offsets)) for part in Part}
+        targets, starts = self._cases[Part.TRAIN]
+        if data.n_users > 1 and not len(targets):  # The server of real sites has no users.
+            raise InputError(f"{settings['dataset']} has nothing to train on: no user has two training events.")
+        self.last_target = targets[starts[1:] - 1]
+        users = np.flatnonzero(np.diff(starts))
+        lengths = self.batches.lengths(self.last_target[users])
+        self.trainable, self.n_targets = users[np.argsort(lengths, kind="stable")], int(lengths.sum())
+
+    def _initial(self, private: bool) -> Tensors:
+        weights = self.model.named_parameters()
+        return {
+            name: value.detach().clone() for name, value in weights if (self.model.owners[name] == "private") == private
+        }
+
+    def initial_private(self) -> Tensors:
+        return self._initial(private=True)
+
+    def initial_server(self) -> Tensors:
+        layers = self.settings["n_layers"] * bool(self.model.n_groups)
+        shares = torch.zeros(layers, self.model.n_groups, device=self.device)
+        weights = self._initial(private=False)
+        moments = {
+            MOMENTS + name: value.new_zeros(2, *value.shape)
+            for name, value in weights.items()
+            if name in self._by_server_adam
+        }
+        return (
+            weights
+            | moments
+            | {
+                SHARES: shares,
+                MEMBERSHIP: torch.full((self.n_clients, layers), -1, device=self.device),
+            }
+        )
+
+    def broadcast(self, server: Tensors, round_: int) -> Broadcast:
+        return Broadcast(round_, {name: value for name, value in server.items() if not name.startswith(SERVER_ONLY)})
+
+    def aggregation(self, server: Tensors, round_: int) -> GroupAveraging:
+        layer_of = {name: int(name.split(".")[1]) for name, owner in self.model.owners.items() if owner == "group"}
+        return GroupAveraging(
+            server, layer_of, self.settings["client_fraction"] * len(self.trainable), round_, self.settings
+        )
+
+    def _step(self, name: str, gradient: Tensor) -> Tensor:
+        settings = self.settings
+        if ".gate." in name and settings["gate_learning_rate"]:
+            return -settings["gate_learning_rate"] * gradient
+        if name in self._by_server_adam:
+            return gradient
+        own_rate = (
+            self.model.owners[name] == "private"
+            and settings["federation"] != "local"
+            and settings["private_learning_rate"]
+        )
+        return fresh_adam_step(gradient, own_rate or settings["learning_rate"])
+
+    def train(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors) -> tuple[Upload, Tensors]:
+        """One step on the client's latest training events."""
+        settings, weights = self.settings, ClientWeights(broadcast.tensors, private, tracked=len(clients))
+        drop = KeyedDropout(client_keys(settings["seed"], broadcast.round, clients), settings["dropout_prob"])
+        losses, encoded = self.model.click_losses(weights, self.batches.before(self.last_target[clients]), drop)
+        total = losses.sum()
+        if encoded.chances is not None:
+            balance = balance_loss(broadcast.tensors[SHARES], encoded.chances, encoded.groups, settings["balance_form"])
+            total = total + settings["balance_weight"] * balance.sum()
+        gradients = torch.autograd.grad(total, list(weights.used.values()))
+        steps = {name: self._step(name, gradient) for name, gradient in zip(weights.used, gradients, strict=True)}
+        trained = {name: value + steps.pop(name) for name, value in private.items()}
+        facts = {"groups": encoded.groups} if self.model.n_groups else {}
+        updates = protect(steps, clients, broadcast.round, settings)
+        return Upload(torch.as_tensor(clients, device=self.device), updates, losses.detach(), facts), trained
+
+    @torch.no_grad()
+    def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Part) -> Report:
+        """Each case's probability and label, with dropout off and the group chosen afresh."""
+        cases, starts = self._cases[part]
+        counts = np.diff(starts)[clients]
+        cases, rows = cases[ranges(starts[clients], counts)], np.repeat(np.arange(len(clients)), counts)
+        probabilities = [torch.empty(0)]
+        for start in range(0, len(cases), _CASES_AT_ONCE):
+            span = slice(start, start + _CASES_AT_ONCE)
+            weights = ClientWeights(broadcast.tensors, {name: value[rows[span]] for name, value in private.items()})
+            probabilities.append(self.model.last_logits(weights, self.batches.before(cases[span]))[:, 0].cpu())
+        assert self.data.clicks is not None
+        facts = {
+            "user": clients[rows] + 1,
+            "case": ranges(np.zeros_like(counts), counts),
+            "label": self.data.clicks[cases],
+        }
+        probability = torch.cat(probabilities).double().sigmoid()
+        return Report({"probability": probability} | {name: torch.from_numpy(value) for name, value in facts.items()})
+
+    def outgoing(self, reports: list[Report]) -> Report:
+        """Probabilities in ascending order and their labels, with nothing to say whose they are."""
+        cases = join([report.values for report in reports])
+        return Report({name: cases[name][cases["probability"].argsort()] for name in ("probability", "label")})
+
+    def score(self, reports: list[Report]) -> dict[str, float]:
+        cases = joined(reports)
+        if np.isnan(cases["probability"]).any():
+            raise RecxError("The model's predictions hold NaN, so they cannot be scored. Try a lower learning_rate.")
+        return click_metrics(cases["probability"], cases["label"], cases["user"], self.settings["metric_decimal_place"])
+
+
+class CentralClicks(ClickStrategy):
+    """The control with no federation: one client holds all the data, and a round is an epoch of Adam."""
+
+    def __init__(self, model: MRFF, data: Dataset, settings: Settings, device: torch.device) -> None:
+        super().__init__(model, data, settings, device)
+        self._users, self.n_clients, self.trainable = self.trainable, 1, np.zeros(1, np.int64)
+
+    def train(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors) -> tuple[Upload, Tensors]:
+        settings = self.settings
+        weights = {name: broadcast.tensors[name].clone().requires_grad_() for name in self.model.owners}
+        optimizer = torch.optim.Adam(weights.values(), settings["central_learning_rate"])
+        users, total = np.random.default_rng([settings["seed"], broadcast.round]).permutation(self._users), 0.0
+        for some in np.array_split(users, -(-len(users) // settings["clients_at_once"])):
+            drop = KeyedDropout(client_keys(settings["seed"], broadcast.round, some), settings["dropout_prob"])
+            losses = self.model.click_losses(ClientWeights(weights), self.batches.before(self.last_target[some]), drop)[
+                0
+            ]
+            optimizer.zero_grad()
+            losses.mean().backward()
+            optimizer.step()
+            total += losses.sum().item()
+        updates = {name: (value.detach() - broadcast.tensors[name])[None] for name, value in weights.items()}
+        loss = torch.tensor([total / len(users)], device=self.device)
+        return Upload(torch.as_tensor(clients, device=self.device), updates, loss), private
+
+    def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Part) -> Report:
+        return super().report(broadcast, np.arange(self.data.n_users - 1), private, part)

@@ -1,1 +1,0 @@
-"""Protocols, candidates, ranks and RecBole's metrics."""

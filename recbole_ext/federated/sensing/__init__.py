@@ -1,1 +1,0 @@
-"""FedAli and its baselines, one strategy to a file."""

@@ -1,1 +1,0 @@
-"""One file per model. Shape letters are listed in docs/architecture.md."""

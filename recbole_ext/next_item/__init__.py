@@ -1,0 +1,1 @@
+"""Next-item recommendation: STAR-Rec, M2Rec, AutoCDSR and their baselines."""

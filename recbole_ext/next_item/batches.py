@@ -1,0 +1,96 @@
+"""Slices of the flat events as batches. No prefix is ever stored."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.ops.layout import Layout, ranges
+
+NO_DOMAIN = -1  # Of a mask token, whose item is not known.
+
+
+@dataclass(frozen=True)
+class Batch:
+    """B histories as T packed tokens, and the M places in them where the next item is predicted."""
+
+    layout: Layout
+    items: Tensor  # (T)
+    at: Tensor  # (M) indices into the tokens.
+    targets: Tensor | None = None  # (M) the item that follows each place, in training.
+    users: Tensor | None = None  # (B) 0 for a user who is not in the vocabulary.
+    seconds: np.ndarray | None = None  # (T) float64, which not every device has.
+    domains: Tensor | None = None  # (T) from 0, or NO_DOMAIN.
+    target_domains: Tensor | None = None  # (M)
+
+    @classmethod
+    def of_histories(cls, histories: Sequence[Sequence[int]], device: torch.device | str = "cpu") -> "Batch":
+        """A batch that is read at the end of each history."""
+        layout = Layout([len(history) for history in histories], device)
+        items = np.concatenate([np.asarray(history, dtype=np.int64) for history in histories])
+        return cls(layout, layout.tensor(items), layout.last)
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Window i feeds events start[i] up to but not including end[i] to the model."""
+
+    start: np.ndarray
+    end: np.ndarray
+    n_targets: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __getitem__(self, index: np.ndarray | slice) -> "Windows":
+        return Windows(self.start[index], self.end[index], self.n_targets[index])
+
+
+def prefixes(data: Dataset, targets: np.ndarray, length: int) -> Windows:
+    """One window per target: the `length` events before it, or fewer."""
+    return Windows(np.maximum(data.first_of(targets), targets - length), targets, np.ones_like(targets))
+
+
+def one_pass_windows(data: Dataset, length: int) -> Windows:
+    """Windows of at most `length` events that together predict every training target exactly once.
+
+    A long history is cut from its end, so its latest targets get the most context.
+    """
+    targets = data.targets(Part.TRAIN)
+    first = data.first_of(targets)
+    latest = targets[np.searchsorted(first, first, side="right") - 1]
+    ends, index, counts = np.unique(
+        latest - (latest - targets) // length * length, return_index=True, return_counts=True
+    )
+    return Windows(np.maximum(first[index], ends - length), ends, counts)
+
+
+def groups(sizes: np.ndarray, budget: int) -> Iterator[slice]:
+    """Consecutive runs whose sizes sum to at most `budget`. One larger than that goes alone."""
+    totals = np.cumsum(sizes)
+    start = 0
+    while start < len(sizes):
+        before = totals[start] - sizes[start]
+        end = max(start + 1, int(np.searchsorted(totals, before + budget, side="right")))
+        yield slice(start, end)
+        start = end
+
+
+def make_batch(data: Dataset, windows: Windows, device: torch.device, *, one_pass: bool = False) -> Batch:
+    """A batch read at each window's end or, in one pass, wherever a training target follows."""
+    layout = Layout(windows.end - windows.start, device)
+    events = ranges(windows.start, layout.lengths)
+    at = np.flatnonzero(data.parts[events + 1] == Part.TRAIN) if one_pass else layout.offsets[1:] - 1
+    return Batch(
+        layout,
+        items=layout.tensor(data.items[events]).long(),
+        at=layout.tensor(at),
+        targets=layout.tensor(data.items[events[at] + 1]).long(),
+        users=layout.tensor(data.owners[data.sequence_of(windows.start)]).long(),
+        seconds=None if data.seconds is None else data.seconds[events],
+        domains=None if data.labels is None else layout.tensor(data.labels[events]).long(),
+        target_domains=None if data.labels is None else layout.tensor(data.labels[events[at] + 1]).long(),
+    )

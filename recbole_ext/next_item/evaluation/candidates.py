@@ -1,0 +1,131 @@
+"""Each case's seen items and sampled negatives. Neither depends on the model or on the batch."""
+
+from functools import cached_property
+
+import numpy as np
+from numba import njit, prange
+
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.filters import first_of_each_pair
+from recbole_ext.next_item.evaluation.protocols import Protocol
+from recbole_ext.ops.layout import ranges
+from recbole_ext.ops.simd import workers
+
+
+@njit(cache=True)
+def _draw_row(
+    weights: tuple[np.ndarray, np.ndarray], target: int, distinct: bool, taken: np.ndarray, mark: int, drawn: np.ndarray
+) -> None:
+    """Fill `drawn` with items whose entry in `taken` is not `mark`."""
+    (cumulative, guide), count = weights, len(drawn)
+    filled = tries = 0
+    while filled < count and (tries < 20 * count or not distinct):
+        share = np.random.random()
+        item = guide[int(share * len(guide))]
+        while cumulative[item] <= share * cumulative[-1]:
+            item += 1
+        tries += 1
+        if taken[item] != mark:
+            taken[item], drawn[filled] = mark, item
+            filled += 1
+        elif not distinct and item != target:
+            filled += 1
+    # Little weight is left. A race of exponential clocks picks from it with the same law, and ends.
+    clocks = np.full(len(cumulative) if filled < count else 0, np.inf)
+    for item in range(1, len(clocks)):
+        if taken[item] != mark and cumulative[item] > cumulative[item - 1]:
+            clocks[item] = np.random.exponential() / (cumulative[item] - cumulative[item - 1])
+    for slot in range(filled, count):
+        item = clocks.argmin()
+        if clocks[item] == np.inf:
+            break
+        drawn[slot], clocks[item] = item, np.inf
+
+
+@njit(parallel=True, cache=True)
+def _draw(
+    weights: tuple[np.ndarray, np.ndarray],
+    targets: np.ndarray,
+    seen: np.ndarray,
+    seen_offsets: np.ndarray,
+    seeds: np.ndarray,
+    count: int,
+    distinct: bool,
+    threads: int,
+) -> np.ndarray:
+    """(B, count) items drawn in proportion to their weights, never the target. 0 is an empty slot.
+
+    Distinct draws avoid seen items and each other. Otherwise a repeated draw leaves its slot empty.
+    """
+    drawn, cumulative = np.zeros((len(targets), count), np.int64), weights[0]
+    for thread in prange(threads):
+        taken = np.zeros(len(cumulative), np.int32)  # Holds the row, from 1, that last took each item.
+        for row in range(np.intp(thread), len(targets), threads):
+            np.random.seed(seeds[row])  # Each thread has a generator of its own.
+            target = targets[row]
+            if cumulative[target] - cumulative[target - 1] < cumulative[-1]:
+                taken[target] = row + 1
+                for place in range(seen_offsets[row], seen_offsets[row + 1] if distinct else 0):
+                    taken[seen[place]] = row + 1
+                _draw_row(weights, target, distinct, taken, row + 1, drawn[row])
+    return drawn
+
+
+def _guided(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Their running sums, and for each of some equal slices of the total, the first item in it."""
+    cumulative, slices = np.cumsum(weights, dtype=np.float64), 2 ** (len(weights).bit_length() + 1)
+    return cumulative, np.searchsorted(cumulative, np.arange(slices) / slices * cumulative[-1], "right").astype(
+        np.int32
+    )
+
+
+class Candidates:
+    """For cases that are ranked against the items of one domain or, with None, against all."""
+
+    def __init__(self, data: Dataset, seed: int, domain: int | None = None) -> None:
+        self._data, self._seed, self._domain = data, seed, domain
+        self.pool = np.arange(data.n_items) > 0 if domain is None else data.domain_items[domain]  # (items)
+        self._cumulative: dict[tuple[str, str | None], tuple[np.ndarray, np.ndarray]] = {}
+        self._last_seen: tuple[np.ndarray, tuple[np.ndarray, np.ndarray]] | None = None  # Every protocol asks for it.
+
+    @cached_property
+    def _first_sightings(self) -> np.ndarray:
+        """The events whose item is new to their sequence."""
+        events = np.arange(len(self._data.items))
+        return np.flatnonzero(first_of_each_pair(self._data.sequence_of(events), self._data.items, events, "first"))
+
+    def seen(self, cases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Rows and items: each case's whole history, without repeats, its target, or items outside the pool."""
+        if self._last_seen and np.array_equal(self._last_seen[0], cases):
+            return self._last_seen[1]
+        data, sightings = self._data, self._first_sightings
+        start, end = np.searchsorted(sightings, data.first_of(cases)), np.searchsorted(sightings, cases)
+        rows = np.repeat(np.arange(len(cases)), end - start)
+        items = data.items[sightings[ranges(start, end - start)]].astype(np.int64)
+        others = (items != data.items[cases][rows]) & self.pool[items]
+        self._last_seen = cases.copy(), (rows[others], items[others])
+        return self._last_seen[1]
+
+    def _weights(self, protocol: Protocol) -> np.ndarray:
+        data = self._data
+        if protocol.mode.startswith("uni"):
+            return self.pool
+        if protocol.sampler == "distinct":
+            events = np.flatnonzero(data.parts == Part.TRAIN)
+        else:  # RecBole counts the targets of all three parts, and so no user's first event.
+            events = np.concatenate([data.targets(part) for part in (Part.TRAIN, Part.VALID, Part.TEST)])
+        if self._domain is not None and data.domains is not None:
+            events = events[data.domains[events] == self._domain]
+        return np.bincount(data.items[events], minlength=data.n_items)
+
+    def negatives(self, cases: np.ndarray, protocol: Protocol) -> np.ndarray:
+        """(B, N) negatives, with 0 where a slot is empty."""
+        kind = protocol.mode[:3], protocol.sampler
+        if kind not in self._cumulative:
+            self._cumulative[kind] = _guided(self._weights(protocol))
+        rows, items = self.seen(cases)
+        offsets = np.searchsorted(rows, np.arange(len(cases) + 1))
+        origins = cases if self._data.origins is None else self._data.origins[cases]
+        seeds = (origins + np.random.SeedSequence(self._seed).generate_state(1)[0]).astype(np.uint32)
+        targets, distinct = self._data.items[cases].astype(np.int64), protocol.sampler == "distinct"
+        return _draw(self._cumulative[kind], targets, items, offsets, seeds, protocol.negatives, distinct, workers())

@@ -1,0 +1,73 @@
+"""A model's scores on one part of the data, each with its protocol."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from recbole_ext import machine
+from recbole_ext.config.schema import LIST_METRICS
+from recbole_ext.config.settings import Settings
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.next_item.evaluation.groups import by_domain, macro_mean
+from recbole_ext.next_item.evaluation.metrics import compute_metrics, list_length
+from recbole_ext.next_item.evaluation.protocols import Protocol
+from recbole_ext.next_item.evaluation.ranking import Ranking, rank_cases
+from recbole_ext.next_item.models.interface import Model
+from recbole_ext.progress import SILENT, Progress
+
+
+@dataclass(frozen=True)
+class Outcome:
+    part: Part
+    protocol: Protocol
+    metrics: dict[str, float]
+    ranking: Ranking  # In the order of `Dataset.targets`.
+    short_cases: int  # Cases with fewer distinct negatives to draw than the mode asks for.
+
+    def report(self, data: Dataset, settings: Settings) -> dict[str, Any]:
+        short = {"cases_with_fewer_negatives": self.short_cases} if self.short_cases else {}
+        name = self.part.name.lower()
+        report = {"protocol": self.protocol.describe(data, settings) | short, name: self.metrics}
+        if data.domains is not None and self.metrics:
+            groups = by_domain(self.ranking, data, self.part, settings)
+            report |= {
+                f"{name}_by_domain": groups,
+                f"{name}_macro": macro_mean(groups, settings),
+                f"{name}_micro": self.metrics,
+            }
+        return report
+
+
+def evaluate(
+    model: Model,
+    data: Dataset,
+    part: Part,
+    protocols: Sequence[Protocol],
+    settings: Settings,
+    device: torch.device,
+    progress: Progress = SILENT,
+) -> list[Outcome]:
+    """One outcome per protocol. A part with no cases has no metrics."""
+    cases = data.targets(part)
+    machine.reuse_freed_memory()
+    model.eval()
+    with torch.no_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.manual_seed(settings["eval_seed"])  # For models that draw numbers when they predict.
+        rankings = rank_cases(model.scorer(), data, cases, protocols, settings, device, list_length(settings))
+    outcomes = []
+    for protocol, ranking in zip(protocols, rankings, strict=True):
+        short = int((ranking.candidates <= protocol.negatives).sum()) if protocol.sampler == "distinct" else 0
+        if short:
+            progress.warn(
+                f"{protocol.name}: {short:,} of {len(cases):,} cases have fewer than {protocol.negatives} unseen "
+                f"items to draw (the least is {ranking.candidates.min() - 1}), and are ranked against those."
+            )
+        if not ranking.top.all():
+            left_out = ", ".join(name for name in settings["metrics"] if name in LIST_METRICS)
+            progress.warn(f"{protocol.name}: some cases have fewer candidates than topk, so no {left_out}.")
+        outcomes.append(
+            Outcome(part, protocol, compute_metrics(ranking, data, settings) if len(cases) else {}, ranking, short)
+        )
+    return outcomes

@@ -1,0 +1,62 @@
+"""What a target is ranked against."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.data.dataset import Dataset
+from recbole_ext.next_item.controls import CONTROL_KEYS
+
+
+@dataclass(frozen=True)
+class Protocol:
+    mode: str  # full, uniN or popN.
+    mask_seen: bool = False
+    sampler: str | None = None  # distinct or recbole; None for full ranking.
+
+    @classmethod
+    def of(cls, settings: Settings, phase: str) -> "Protocol":
+        """The protocol that the settings ask for in the phase `valid` or `test`."""
+        mode = settings["eval_args"]["mode"][phase]
+        return cls(mode, settings["mask_seen"], None if mode == "full" else settings["sampler"])
+
+    @property
+    def negatives(self) -> int:
+        return int(self.mode[3:])
+
+    @property
+    def name(self) -> str:
+        """As in the columns of ranks.csv. Distinct negatives are unseen, so masking changes nothing there."""
+        masked = self.mask_seen and self.sampler != "distinct"
+        return self.mode + "_recbole" * (self.sampler == "recbole") + "_masked" * masked
+
+    def describe(self, data: Dataset, settings: Settings) -> dict[str, Any]:
+        sampled = {"sampler": self.sampler, "eval_seed": settings["eval_seed"]} if self.sampler else {}
+        pool = {} if data.domains is None else {"candidates": settings["candidates"]}
+        ties = {"tie_order": settings["tie_order"]} if settings["tie_order"] != "file" else {}
+        controls = {key: settings[key] for key in CONTROL_KEYS if settings.get(key)}
+        return {
+            "split": data.split,
+            "mode": self.mode,
+            "mask_seen": self.mask_seen,
+            **sampled,
+            **pool,
+            **ties,
+            **controls,
+        }
+
+
+_STANDARD = (
+    Protocol("full"),
+    Protocol("full", mask_seen=True),
+    Protocol("uni100", sampler="distinct"),
+    Protocol("pop100", sampler="distinct"),
+    Protocol("uni100", sampler="recbole"),
+    Protocol("pop100", sampler="recbole"),
+)
+
+
+def table_protocols(settings: Settings) -> list[Protocol]:
+    """The test protocol of the settings, then the other standard ones."""
+    chosen = Protocol.of(settings, "test")
+    return [chosen, *(protocol for protocol in _STANDARD if protocol.name != chosen.name)]

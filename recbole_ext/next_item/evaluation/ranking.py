@@ -1,0 +1,134 @@
+"""Ranks of targets. Each history is encoded once, and every protocol reads the same scores."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recbole_ext import distributed
+from recbole_ext.config.settings import Settings
+from recbole_ext.data.dataset import Dataset
+from recbole_ext.errors import RecxError
+from recbole_ext.next_item.batches import Batch, groups, make_batch, prefixes
+from recbole_ext.next_item.evaluation.candidates import Candidates
+from recbole_ext.next_item.evaluation.protocols import Protocol
+from recbole_ext.next_item.models.interface import Scorer
+from recbole_ext.ops.scores import count_at_least
+
+_TILE_SCORES = 2**22  # Scores held at once, unless that is fewer than _TILE_ROWS rows.
+_TILE_ROWS = 64
+_TILE_TOKENS = 2**12
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """One entry per case."""
+
+    ranks: np.ndarray  # From 1. A tie counts against the target.
+    candidates: np.ndarray  # How many items were ranked, the target included.
+    top: np.ndarray  # (cases, k) the best items; 0 where there are fewer than k.
+
+    def __getitem__(self, cases: np.ndarray) -> "Ranking":
+        return Ranking(self.ranks[cases], self.candidates[cases], self.top[cases])
+
+
+def tiles(lengths: np.ndarray, n_items: int, settings: Settings) -> Iterator[slice]:
+    """Runs of histories that are small enough to encode and score at once."""
+    rows = min(settings["eval_batch_size"], max(_TILE_ROWS, _TILE_SCORES // n_items))
+    return groups(np.maximum(lengths, _TILE_TOKENS / rows), _TILE_TOKENS)
+
+
+@torch.no_grad()
+def checked_scores(scorer: Scorer, batch: Batch) -> Tensor:
+    """(M, items) scores, with -inf for padding."""
+    scores = scorer(batch).float()
+    scores[:, 0] = -torch.inf
+    if scores.amax(1).isnan().any():
+        raise RecxError("The model's scores hold NaN, so they cannot be ranked. Try a lower learning_rate.")
+    return scores
+
+
+def best_items(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Scores and items, (B, k) each, best first. Item 0 fills up for those at -inf."""
+    values, items = scores.topk(min(k, scores.shape[1]))
+    items = items.masked_fill(values == -torch.inf, 0)
+    extra = (0, k - items.shape[1])
+    return torch.nn.functional.pad(values, extra, value=-torch.inf), torch.nn.functional.pad(items, extra)
+
+
+def _rank_tile(
+    scores: Tensor, targets: Tensor, cases: np.ndarray, protocol: Protocol, candidates: Candidates, k: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The three fields of a `Ranking`, for scores (B, items) and targets (B)."""
+    own = scores.gather(1, targets[:, None])
+    if protocol.mask_seen:
+        rows, seen = (torch.as_tensor(x, device=scores.device) for x in candidates.seen(cases))
+
+    if protocol.sampler:
+        negatives = torch.as_tensor(candidates.negatives(cases, protocol), device=scores.device)
+        if protocol.mask_seen:
+            pairs = negatives + torch.arange(len(cases), device=scores.device)[:, None] * scores.shape[1]
+            negatives = negatives.masked_fill(torch.isin(pairs, rows * scores.shape[1] + seen), 0)
+        items = torch.cat([targets[:, None], negatives], 1)
+        ranks, sizes = ((scores.gather(1, items) >= own) & (items > 0)).sum(1), (items > 0).sum(1)
+        if k:
+            scores = torch.full_like(scores, -torch.inf).scatter_(1, items, scores.gather(1, items))
+    else:
+        sizes = torch.full_like(targets, int(candidates.pool.sum()))
+        ranks = count_at_least(scores, own).minimum(sizes)  # Only a target at -inf ties with items outside the pool.
+        if protocol.mask_seen:
+            ranks.index_add_(0, rows, (scores[rows, seen] >= own[rows, 0]).long(), alpha=-1)
+            sizes -= torch.bincount(rows, minlength=len(cases))
+            if k:
+                scores = scores.index_put((rows, seen), scores.new_full((), -torch.inf))
+    return ranks, sizes, best_items(scores, k)[1]
+
+
+def rank_cases(
+    scorer: Scorer,
+    data: Dataset,
+    cases: np.ndarray,
+    protocols: Sequence[Protocol],
+    settings: Settings,
+    device: torch.device,
+    k: int = 0,
+) -> list[Ranking]:
+    """Rank the events `cases` under each protocol. With k > 0, keep the top k items too.
+
+    Under torchrun the processes take the tiles in turn, and each ends with the whole result.
+    """
+    windows = prefixes(data, cases, settings["MAX_ITEM_LIST_LENGTH"])
+    shapes = (len(cases),), (len(cases),), (len(cases), k)
+    rankings = [Ranking(*(np.empty(shape, np.int64) for shape in shapes)) for _ in protocols]
+    pools: dict[int | None, np.ndarray] = {None: np.arange(len(cases))}
+    if data.domains is not None and settings["candidates"] == "domain":
+        pools = {
+            int(domain): np.flatnonzero(data.domains[cases] == domain) for domain in np.unique(data.domains[cases])
+        }
+
+    def my_tiles() -> Iterator[tuple[np.ndarray, list[Ranking]]]:
+        for domain, members in pools.items():
+            candidates = Candidates(data, settings["eval_seed"], domain)
+            outside = torch.as_tensor(~candidates.pool, device=device)
+            for span in distributed.my_turns(tiles((windows.end - windows.start)[members], data.n_items, settings)):
+                tile = members[span]
+                batch = make_batch(data, windows[tile], device)
+                scores = checked_scores(scorer, batch)
+                if domain is not None:
+                    scores.masked_fill_(outside, -torch.inf)
+                assert batch.targets is not None
+                ranked = (_rank_tile(scores, batch.targets, cases[tile], each, candidates, k) for each in protocols)
+                yield tile, [Ranking(*(x.cpu().numpy() for x in fields)) for fields in ranked]
+
+    done = my_tiles()
+    if distributed.size() > 1:
+        with distributed.together():
+            mine = list(done)
+        done = chain(*distributed.gather(mine))
+    for tile, parts in done:
+        for ranking, part in zip(rankings, parts, strict=True):
+            ranking.ranks[tile], ranking.candidates[tile], ranking.top[tile] = part.ranks, part.candidates, part.top
+    return rankings

@@ -1,0 +1,1 @@
+"""Next-item models, one in each file."""

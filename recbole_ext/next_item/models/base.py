@@ -1,0 +1,132 @@
+"""What recx's recommenders share: the item table, the loss, and RecBole's three methods."""
+
+from typing import Any
+
+import torch
+from recbole.model.abstract_recommender import SequentialRecommender
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.next_item.batches import Batch
+from recbole_ext.next_item.models.interface import Loss, Model, Scorer
+from recbole_ext.next_item.models.layers.mamba import Mamba
+from recbole_ext.next_item.models.layers.text import TextInItems
+from recbole_ext.next_item.models.view import text_of, train_counts
+from recbole_ext.ops.layout import Layout
+from recbole_ext.ops.sampling import inclusion_chances, sample_classes
+from recbole_ext.ops.scores import table_product
+from recbole_ext.ops.softmax import softmax_loss
+
+_MOST_FOR_FULL_SOFTMAX = 100_000
+_AUTO_SAMPLES = 4096
+
+
+def uniform_negatives(targets: Tensor, n_items: int) -> Tensor:
+    """For each target, another item. `n_items` counts padding."""
+    return (targets - 1 + torch.randint_like(targets, 1, max(2, n_items - 1))) % (n_items - 1) + 1
+
+
+class PackedRecommender(SequentialRecommender, Model):
+    """A subclass builds its layers, calls `initialise`, and implements `encode`."""
+
+    causal = True
+    needs_times = False
+    n_items: int
+    max_seq_length: int
+    class_bias: Tensor
+    sample_chances: Tensor | None
+
+    def __init__(self, config: Settings, dataset: Any, width: int | None = None) -> None:
+        super().__init__(config, dataset)
+        width = width or config["hidden_size"]
+        self.loss_type, self.embedding_noise = config["loss_type"], config["embedding_noise"]
+        self.TIME_SEQ = config["TIME_FIELD"] + config["LIST_SUFFIX"]
+        self.item_embedding = nn.Embedding(self.n_items, width, padding_idx=0)
+        self.register_buffer("class_bias", torch.zeros(self.n_items), persistent=False)
+        samples = config["softmax_samples"]
+        if samples == "auto":
+            samples = _AUTO_SAMPLES if self.n_items > _MOST_FOR_FULL_SOFTMAX else "full"
+        self.softmax_samples = None if samples == "full" or self.loss_type != "CE" else samples
+        chances = inclusion_chances(train_counts(dataset)[1:], samples) if self.softmax_samples else None
+        self.register_buffer("sample_chances", chances, persistent=False)
+        self.item_text = None
+        if self.wants_text_in_items(config):
+            options = config["text_learning_rate"], config["text_scale"], config["id_dropout"]
+            self.item_text = TextInItems(text_of(config, dataset), width, *options)
+            # An item with no training events is its text alone, as a new one is. As a class it could only
+            # learn that it is never the answer.
+            self.class_bias[train_counts(dataset) == 0] = -torch.inf
+
+    def wants_text_in_items(self, config: Settings) -> bool:
+        return config["use_text"]
+
+    def initialise(self, std: float, mamba_init: str = "recbole") -> None:
+        """Draw linear and embedding weights from N(0, std²), and zero the linear biases.
+
+        The released Mamba recommenders do this inside Mamba too, which starts every step size near 0.69.
+        """
+        mambas = [module for module in self.modules() if isinstance(module, Mamba)]
+        kept = {part for mamba in mambas for part in mamba.modules()} if mamba_init == "package" else set()
+        for module in self.modules():
+            if isinstance(module, nn.Linear | nn.Embedding) and module not in kept:
+                nn.init.normal_(module.weight, std=std)
+                if isinstance(module, nn.Linear) and module.bias is not None:
+                    nn.init.zeros_(module.bias)
+        self.item_embedding.weight.data[0] = 0
+        self.item_embedding.weight.data[self.class_bias.isinf()] = 0
+
+    def encode(self, batch: Batch) -> Tensor:
+        """(M, D) the state at each place where the batch is read."""
+        raise NotImplementedError
+
+    def embed(self, items: Tensor) -> Tensor:
+        """(T) to (T, D)."""
+        x = self.item_embedding(items)
+        if self.item_text:
+            x = self.item_text.add_to(x, items)
+        if self.embedding_noise:
+            x = x + self.embedding_noise * x.detach().square().mean(-1, keepdim=True).sqrt() * torch.randn_like(x)
+        return x
+
+    def item_vectors(self, items: Tensor | None = None) -> Tensor:
+        """What states are scored against: (C, D) for the given items, or (V, D) for all."""
+        ids = self.item_embedding.weight if items is None else self.item_embedding(items)
+        return self.item_text.add_to(ids, items) if self.item_text else ids
+
+    def prediction_loss(self, states: Tensor, targets: Tensor | None) -> Tensor:
+        """States (M, D) and their targets (M) to the mean loss. Padding is not a class."""
+        assert targets is not None
+        if self.loss_type == "BPR":
+            margin = self.item_vectors(targets) - self.item_vectors(uniform_negatives(targets, self.n_items))
+            return -F.logsigmoid((states * margin).sum(-1)).mean()
+        bias = self.class_bias.index_fill(0, targets, 0.0)  # A masked history item may have no training count.
+        if self.sample_chances is None:
+            return softmax_loss(states, self.item_vectors()[1:], targets - 1, bias[1:])
+        classes, places, correction = sample_classes(self.sample_chances, targets - 1)
+        return softmax_loss(states, self.item_vectors(classes + 1), places, bias[classes + 1] + correction)
+
+    def batch_loss(self, batch: Batch) -> Loss:
+        return Loss(self.prediction_loss(self.encode(batch), batch.targets))
+
+    def scorer(self) -> Scorer:
+        against_items = table_product(self.item_vectors().detach())
+        return lambda batch: against_items(self.encode(batch).detach())
+
+    # RecBole's interface, on its right-padded prefixes.
+
+    def pack(self, interaction: Any) -> Batch:
+        padded = interaction[self.ITEM_SEQ]
+        layout = Layout(interaction[self.ITEM_SEQ_LEN].cpu().numpy(), padded.device)
+        targets = interaction[self.POS_ITEM_ID] if self.POS_ITEM_ID in interaction else None  # noqa: SIM401
+        seconds = layout.unpad(interaction[self.TIME_SEQ]).cpu().double().numpy() if self.needs_times else None
+        return Batch(layout, layout.unpad(padded), layout.last, targets, seconds=seconds)
+
+    def calculate_loss(self, interaction: Any) -> Tensor:
+        return self.batch_loss(self.pack(interaction)).total
+
+    def predict(self, interaction: Any) -> Tensor:
+        return (self.encode(self.pack(interaction)) * self.item_vectors(interaction[self.ITEM_ID])).sum(-1)
+
+    def full_sort_predict(self, interaction: Any) -> Tensor:
+        return self.encode(self.pack(interaction)) @ self.item_vectors().T

@@ -1,0 +1,41 @@
+"""What training, evaluation and serving ask of a model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from recbole_ext.next_item.batches import Batch
+
+Scorer = Callable[[Batch], Tensor]
+
+
+@dataclass
+class Loss:
+    total: Tensor
+    logs: dict[str, Tensor] = field(default_factory=dict)  # Averaged over the epoch into the run's history.
+    penalty: Tensor | None = None  # To be added with a weight that the Pareto step chooses.
+
+
+class Model(nn.Module):
+    causal = False  # Does the output at t depend only on items up to t? Then it can train in one pass.
+    masks_items = False  # Does it hide targets itself? Then it can train on whole windows though not causal.
+    softmax_samples: int | None = None  # None where the loss is not a sampled softmax.
+
+    def start_epoch(self, epoch: int) -> None:
+        """Training is about to run this epoch, counted from 1."""
+
+    def batch_loss(self, batch: Batch) -> Loss:
+        """The mean loss over the batch's targets. Under torchrun, other kinds of term need `shares.batch_mean`."""
+        raise NotImplementedError
+
+    def scorer(self) -> Scorer:
+        """A function from a batch to a new tensor of scores (M, items), without gradients.
+
+        It is valid until the weights change.
+        """
+        raise NotImplementedError
+
+    def cross_domain_attention(self, batch: Batch) -> Tensor | None:
+        """The share of attention that crosses domains when predicting, if the model has such a thing."""
+        return None

@@ -1,0 +1,68 @@
+"""Multi-head self-attention and the post-norm transformer layer, as RecBole's SASRec has them."""
+
+import math
+
+from torch import Tensor, nn
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.ops.attention import Cosines, packed_attention
+from recbole_ext.ops.layers import DropNorm, FeedForward, pick
+from recbole_ext.ops.layout import Layout
+
+ByBucket = list[Tensor] | None
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float, causal: bool) -> None:
+        super().__init__()
+        self.heads, self.dropout, self.causal = heads, dropout, causal
+        self.scale = 1 / math.sqrt(width // heads)
+        self.query, self.key, self.value, self.output = (nn.Linear(width, width) for _ in range(4))
+
+    def split_heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """(T, D) to queries, keys and values, each (T, H, d)."""
+        query, key, value = (f(x).unflatten(1, (self.heads, -1)) for f in (self.query, self.key, self.value))
+        return query, key, value
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        layout: Layout,
+        bias: ByBucket = None,
+        maps: ByBucket = None,
+        cosines: Cosines | None = None,
+    ) -> Tensor:
+        """Scaled queries, keys and values (T, H, d) to (T, D)."""
+        dropout = self.dropout if self.training else 0.0
+        return packed_attention(
+            query, key, value, layout, causal=self.causal, dropout=dropout, bias=bias, maps=maps, cosines=cosines
+        ).flatten(1)
+
+    def forward(self, x: Tensor, layout: Layout, bias: ByBucket = None, maps: ByBucket = None) -> Tensor:
+        """(T, D) to (T, D)."""
+        query, key, value = self.split_heads(x)
+        return self.output(self.attend(query * self.scale, key, value, layout, bias, maps))
+
+
+class TransformerLayer(nn.Module):
+    def __init__(self, config: Settings, attention: nn.Module) -> None:
+        super().__init__()
+        width = config["hidden_size"]
+        ending = width, config["hidden_dropout_prob"], config["layer_norm_eps"]
+        self.attention = attention
+        self.attention_norm = DropNorm(*ending)
+        self.feed_forward = FeedForward(width, config["inner_size"], config["hidden_act"])
+        self.output_norm = DropNorm(*ending)
+
+    def forward(
+        self, x: Tensor, layout: Layout, at: Tensor | None, bias: ByBucket = None, maps: ByBucket = None
+    ) -> Tensor:
+        """(T, D) to (T, D), or to (M, D) at the given tokens."""
+        return self.finish(pick(self.attention(x, layout, bias, maps), at), pick(x, at))
+
+    def finish(self, attended: Tensor, x: Tensor) -> Tensor:
+        """The position-wise rest of the layer, given the attention's output and its input."""
+        x = self.attention_norm(attended, x)
+        return self.output_norm(self.feed_forward(x), x)

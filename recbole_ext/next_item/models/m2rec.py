@@ -1,0 +1,58 @@
+"""M2Rec (arXiv 2505.04445): Mamba4Rec with a Fourier filter, frozen item text and a gate.
+
+This follows the paper. The authors' code has none of the three in working form; see docs/models.md.
+"""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.errors import InputError
+from recbole_ext.next_item.batches import Batch
+from recbole_ext.next_item.models.interface import Loss
+from recbole_ext.next_item.models.layers.filters import FilteredMamba, gaps_in_seconds
+from recbole_ext.next_item.models.layers.text import TextGate, TextProjection
+from recbole_ext.next_item.models.mamba4rec import Mamba4Rec
+from recbole_ext.next_item.models.view import has_times, text_of
+from recbole_ext.ops.layers import pick
+
+_GAP_BUCKETS = 32  # Powers of two of seconds. One more stands for the first position.
+
+
+class M2Rec(Mamba4Rec):
+    def __init__(self, config: Settings, dataset: Any) -> None:
+        super().__init__(config, dataset)
+        width, mode, std = config["hidden_size"], config["filter_mode"], config["initializer_range"]
+        self.causal = mode != "circular"
+        self.needs_times = mode == "time"
+        if self.needs_times and not has_times(config, dataset):
+            raise InputError(f"filter_mode time needs timestamps, and {config['dataset']} has none.")
+        self.gap_embedding = nn.Embedding(_GAP_BUCKETS + 1, width) if self.needs_times else None
+        self.fusion = config["text_fusion"] if config["use_text"] else "none"
+        if self.fusion != "none":
+            self.text_branch = TextProjection(text_of(config, dataset), width, config["text_learning_rate"])
+            self.gate = TextGate(width, config["text_gate"])
+        self.initialise(std, config["mamba_init"])
+
+    def wants_text_in_items(self, config: Settings) -> bool:
+        return config["use_text"] and config["text_in_items"]
+
+    def mixer(self, config: Settings) -> nn.Module:
+        return FilteredMamba(config)
+
+    def encode(self, batch: Batch) -> Tensor:
+        x = self.embed(batch.items)
+        if self.fusion == "input":
+            x = self.gate(self.text_branch(batch.items), x)
+        if self.gap_embedding:
+            buckets = np.minimum(np.log2(1 + gaps_in_seconds(batch)).astype(np.int64), _GAP_BUCKETS - 1)
+            buckets[batch.layout.offsets[:-1]] = _GAP_BUCKETS
+            x = x + self.gap_embedding(batch.layout.tensor(buckets))
+        states = self.run_layers(x, batch)
+        return self.gate(self.text_branch(pick(batch.items, batch.at)), states) if self.fusion == "output" else states
+
+    def batch_loss(self, batch: Batch) -> Loss:
+        loss = super().batch_loss(batch)
+        return loss if self.fusion == "none" else Loss(loss.total, {"text_gate": self.gate.weights.clone()})

@@ -1,0 +1,33 @@
+"""Mamba4Rec (Liu et al., arXiv 2403.03900)."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.next_item.batches import Batch
+from recbole_ext.next_item.models.base import PackedRecommender
+from recbole_ext.next_item.models.layers.mamba import Mamba
+from recbole_ext.next_item.models.layers.mamba_layer import MambaLayer
+from recbole_ext.ops.layers import DropNorm
+
+
+class Mamba4Rec(PackedRecommender):
+    def __init__(self, config: Settings, dataset: Any) -> None:
+        super().__init__(config, dataset)
+        self.input_norm = DropNorm(config["hidden_size"], config["dropout_prob"], config["layer_norm_eps"])
+        self.layers = nn.ModuleList(MambaLayer(config, self.mixer(config)) for _ in range(config["num_layers"]))
+        self.initialise(config["initializer_range"], config["mamba_init"])
+
+    def mixer(self, config: Settings) -> nn.Module:
+        return Mamba(config)
+
+    def run_layers(self, embedded: Tensor, batch: Batch) -> Tensor:
+        """(T, D) to (M, D)."""
+        x = self.input_norm(embedded)
+        for layer in self.layers:
+            x = layer(x, batch, batch.at if layer is self.layers[-1] else None)
+        return x
+
+    def encode(self, batch: Batch) -> Tensor:
+        return self.run_layers(self.embed(batch.items), batch)

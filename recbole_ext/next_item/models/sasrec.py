@@ -1,0 +1,11 @@
+"""SASRec (Kang and McAuley, ICDM 2018) in RecBole's form: post-norm layers and a full softmax."""
+
+from typing import Any
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.next_item.models.transformer import TransformerRecommender
+
+
+class SASRec(TransformerRecommender):
+    def __init__(self, config: Settings, dataset: Any) -> None:
+        super().__init__(config, dataset, masked=False)

@@ -1,0 +1,92 @@
+"""The transformer under SASRec, BERT4Rec and the models built on them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.errors import InputError
+from recbole_ext.next_item.batches import NO_DOMAIN, Batch
+from recbole_ext.next_item.models.base import PackedRecommender
+from recbole_ext.next_item.models.batch_means import batch_mean
+from recbole_ext.next_item.models.interface import Loss
+from recbole_ext.next_item.models.layers.attention import SelfAttention, TransformerLayer
+from recbole_ext.next_item.models.layers.cloze import Cloze
+from recbole_ext.next_item.models.layers.cross_domain import attention_share, cross_domain_pairs
+from recbole_ext.next_item.models.view import Domains
+from recbole_ext.ops.layers import Dropout
+
+
+class TransformerRecommender(PackedRecommender):
+    """Post-norm layers over item and position embeddings. With `masked`, it is bidirectional and fills in masks."""
+
+    def __init__(self, config: Settings, dataset: Any, *, masked: bool, causal: bool | None = None) -> None:
+        super().__init__(config, dataset)
+        width = config["hidden_size"]
+        self.masks_items, self.causal = masked, not masked if causal is None else causal
+        self.blocks_cross_domain = "block_cross_domain" in config and config["block_cross_domain"]
+        if self.blocks_cross_domain:
+            Domains(config, dataset)  # Refuses data that has none, before any training.
+        self.position_embedding = nn.Embedding(self.max_seq_length + masked, width)
+        self.input_norm = nn.LayerNorm(width, eps=config["layer_norm_eps"])
+        self.dropout = Dropout(config["hidden_dropout_prob"])
+        self.layers = self.stack(config, config["n_layers"])
+        self.cloze = Cloze(config, self.n_items) if masked else None
+        self.initialise(config["initializer_range"])
+
+    def attention(self, config: Settings) -> nn.Module:
+        return SelfAttention(config["hidden_size"], config["n_heads"], config["attn_dropout_prob"], self.causal)
+
+    def stack(self, config: Settings, count: int) -> nn.ModuleList:
+        return nn.ModuleList(TransformerLayer(config, self.attention(config)) for _ in range(count))
+
+    def item_vectors(self, items: Tensor | None = None) -> Tensor:
+        vectors = super().item_vectors(items)
+        return self.cloze.with_bias(vectors, items) if self.cloze else vectors
+
+    def with_positions(self, embedded: Tensor, batch: Batch) -> Tensor:
+        return self.dropout(self.input_norm(embedded + self.position_embedding(batch.layout.positions)))
+
+    def run_layers(self, embedded: Tensor, batch: Batch, maps: list[Tensor] | None) -> Tensor:
+        """(T, D) to (M, D). Attention weights are appended to `maps`."""
+        x, bias = self.with_positions(embedded, batch), None
+        if self.blocks_cross_domain and not self.training:
+            if batch.domains is None:
+                raise InputError("block_cross_domain needs data with domains.")
+            bias = [torch.where(pairs, -torch.inf, 0.0) for pairs in cross_domain_pairs(batch.domains, batch.layout)]
+        for layer in self.layers:
+            x = layer(x, batch.layout, batch.at if layer is self.layers[-1] else None, bias, maps)
+        return x
+
+    def states(self, batch: Batch, maps: list[Tensor] | None = None) -> Tensor:
+        """One state for each of the batch's places. A masked model does not see the items there."""
+        if not self.cloze:
+            return self.run_layers(self.embed(batch.items), batch, maps)
+        return self.cloze.read_out(self.run_layers(self.cloze.hide(self.embed(batch.items), batch.at), batch, maps))
+
+    def encode(self, batch: Batch) -> Tensor:
+        """A masked model reads each history's end only."""
+        return self.states(self.cloze.for_prediction(batch) if self.cloze else batch)
+
+    def recommendation_loss(self, batch: Batch, maps: list[Tensor] | None = None) -> Tensor:
+        """A masked model has drawn its own targets, so the trainer does not know how many each rank has."""
+        loss = self.prediction_loss(self.states(batch, maps), batch.targets)
+        return batch_mean(loss, len(batch.at)) if self.cloze else loss
+
+    def batch_loss(self, batch: Batch) -> Loss:
+        batch = self.cloze.for_training(batch) if self.cloze else batch
+        return Loss(self.recommendation_loss(batch))
+
+    def cross_domain_share(self, batch: Batch, maps: list[Tensor]) -> Tensor:
+        """The AutoCDSR paper's Eq. 5, as a mean over layers, heads and queries."""
+        assert batch.domains is not None
+        return attention_share(
+            maps, cross_domain_pairs(batch.domains, batch.layout), (batch.domains != NO_DOMAIN).sum()
+        )
+
+    def cross_domain_attention(self, batch: Batch) -> Tensor | None:
+        maps: list[Tensor] = []
+        batch = self.cloze.for_prediction(batch) if self.cloze else batch
+        self.states(batch, maps)
+        return self.cross_domain_share(batch, maps) if maps else None

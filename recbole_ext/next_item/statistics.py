@@ -1,0 +1,90 @@
+"""What `recx data list` and `recx data show` report."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.data import catalogue
+from recbole_ext.data.dataset import Dataset
+from recbole_ext.data.loading import load_dataset, open_file
+from recbole_ext.data.locate import available, built_in, locate
+from recbole_ext.errors import InputError, quoted
+from recbole_ext.next_item.text.fields import item_texts, text_columns
+from recbole_ext.progress import Progress
+
+_QUANTILES = {"min": 0, "p25": 0.25, "median": 0.5, "p75": 0.75, "p95": 0.95, "max": 1}
+
+
+def listing(root: Path) -> list[dict[str, Any]]:
+    folders, entries = available(root), catalogue.entries()
+    rows = []
+    for name in sorted({*folders, *entries}):
+        folder = folders.get(name)
+        status = "to download" if not folder else "built in" if folder in built_in().values() else "on disk"
+        about = {key: getattr(entries.get(name), key, None) for key in ("summary", "credit", "terms", "urls")}
+        rows.append({"name": name, "status": status, "path": folder and str(folder), **about})
+    return rows
+
+
+def _ties(data: Dataset) -> dict[str, float | None] | None:
+    """Among consecutive events of one user: how many share a time, and how many of those ascend by item id."""
+    if data.seconds is None or data.tied is None:
+        return None
+    by_id = sorted(range(data.n_items), key=lambda item: (len(data.item_tokens[item]), data.item_tokens[item]))
+    place = np.argsort(by_id).astype(np.int32)
+    later = np.flatnonzero(data.tied)
+    ascending = place[data.items[later]] > place[data.items[later - 1]]
+    return {
+        "share": round(len(later) / max(1, len(data.items) - len(data.owners)), 4),
+        "ascending_item_id": round(float(ascending.mean()), 4) if len(later) else None,
+    }
+
+
+def _domains(data: Dataset) -> dict[str, dict[str, int]]:
+    if data.domains is None:
+        return {}
+    users = np.repeat(data.owners, np.diff(data.offsets))
+    return {
+        data.domain_tokens[domain]: {
+            "users": int(np.count_nonzero(np.bincount(users[data.domains == domain]))),
+            "items": int(data.domain_items[domain].sum()),
+            "interactions": count,
+        }
+        for domain, count in enumerate(np.bincount(data.domains).tolist())
+        if count
+    }
+
+
+def describe(settings: Settings, user: str | None, with_spectrum: bool, progress: Progress) -> dict[str, Any]:
+    data, folder = load_dataset(settings, progress), locate(settings, progress)
+    lengths = np.diff(data.offsets)
+    items = open_file(folder, "item", settings)
+    texts = item_texts(items, settings)
+    report = {
+        "dataset": settings["dataset"],
+        "path": str(folder),
+        "counts": data.counts(),
+        "split": data.split,
+        "tie_order": settings["tie_order"],
+        "lengths": {name: int(np.quantile(lengths, q, method="lower")) for name, q in _QUANTILES.items()}
+        | {"mean": round(float(lengths.mean()), 2)},
+        "tied_timestamps": _ties(data),
+        "domains": _domains(data),
+        "text": {
+            "fields": text_columns(items, settings),
+            "coverage": round(sum(token in texts for token in data.item_tokens) / (data.n_items - 1), 4),
+        },
+    }
+    if entry := catalogue.entries().get(settings["dataset"]):
+        report |= {"credit": entry.credit, "terms": entry.terms}
+    if with_spectrum:
+        from recbole_ext.next_item.spectrum import spectrum  # Imports scikit-learn and PyTorch.
+
+        report["spectrum"] = spectrum(data)
+    if user is not None:
+        if not user or user not in data.user_tokens:
+            raise InputError(f"{settings['dataset']} has no user {quoted(user)}.")
+        report["sequence"] = [data.item_tokens[data.items[e]] for e in data.events_of(data.user_tokens.index(user))]
+    return report

@@ -1,0 +1,1 @@
+"""The training loop of next-item models."""

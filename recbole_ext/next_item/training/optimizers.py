@@ -1,0 +1,54 @@
+"""RecBole's `learner` setting as an optimiser."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from recbole_ext import distributed, registry
+from recbole_ext.config.settings import Settings
+from recbole_ext.next_item.models.base import PackedRecommender
+from recbole_ext.next_item.training.lazy_adam import DeferredAdam
+
+_LEAST_DEFERRED = 50_000  # Items. A smaller table is stepped whole as quickly.
+_LEARNERS: dict[str, Any] = {
+    "adam": partial(torch.optim.Adam, fused=True),
+    "adamw": partial(torch.optim.AdamW, fused=True),
+    "sgd": torch.optim.SGD,
+    "adagrad": torch.optim.Adagrad,
+    "rmsprop": torch.optim.RMSprop,
+}
+
+
+def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
+    """A module may name parameters in `no_weight_decay`, and may set `own_learning_rate` for all it holds."""
+    exempt: set[nn.Parameter] = set()
+    rates: dict[nn.Parameter, float] = {}
+    for module in model.modules():
+        exempt |= {getattr(module, name) for name in getattr(module, "no_weight_decay", ())}
+        if rate := getattr(module, "own_learning_rate", None):
+            rates |= dict.fromkeys(module.parameters(), rate)
+    groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
+    for weight in model.parameters():
+        groups.setdefault((rates.get(weight) or settings["learning_rate"], weight in exempt), []).append(weight)
+    return _LEARNERS[settings["learner"]](
+        [
+            {"params": weights, "lr": rate, "weight_decay": 0.0 if is_exempt else settings["weight_decay"]}
+            for (rate, is_exempt), weights in groups.items()
+        ]
+    )
+
+
+def deferring(model: nn.Module, optimizer: torch.optim.Optimizer, settings: Settings) -> AbstractContextManager[None]:
+    """The context to train an epoch in. It defers the item table's updates where that is exact and saves time."""
+    # A user's model may read the table in other ways than by looking rows up.
+    if not isinstance(model, PackedRecommender) or registry.find(settings["model"]).origin != "recx":
+        return nullcontext()
+    few_rows = model.n_items >= _LEAST_DEFERRED and (model.softmax_samples or model.loss_type == "BPR")
+    reads_all = settings["weight_decay"] or settings["weight_average"] or settings["clip_grad_norm"]["max_norm"]
+    plain = "adam" in settings["learner"] and not reads_all
+    table = model.item_embedding.weight
+    here = table.requires_grad and table.device.type == "cpu" and distributed.size() == 1
+    return DeferredAdam(model.item_embedding, optimizer) if few_rows and plain and here else nullcontext()

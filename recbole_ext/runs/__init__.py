@@ -1,0 +1,1 @@
+"""Run folders and their life cycle: train, resume and load. This package knows no task."""

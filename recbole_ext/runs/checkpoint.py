@@ -1,0 +1,109 @@
+"""Weights and training state as safetensors files."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from recbole_ext.files import replacing
+from recbole_ext.next_item.evaluation.metrics import smaller_is_better
+from recbole_ext.runs.folder import FORMAT, reading
+
+Weights = dict[str, Tensor]
+
+
+@dataclass
+class State:
+    """What training has done so far. Random numbers depend only on seed and epoch, so none are kept."""
+
+    history: list[dict[str, Any]] = field(default_factory=list)
+    best_epoch: int = 0
+    best_weights: Weights = field(default_factory=dict)
+
+    def is_done(self, most_steps: int, patience: int) -> bool:
+        without_gain = sum(bool(entry["valid"]) for entry in self.history[self.best_epoch :])
+        return len(self.history) >= most_steps or 0 < patience <= without_gain
+
+    def would_be_best(self, valid: dict[str, float], metric: str) -> bool:
+        if not valid or not self.best_epoch:
+            return bool(valid)
+        gain = valid[metric] - self.history[self.best_epoch - 1]["valid"][metric]
+        return gain < 0 if smaller_is_better(metric) else gain > 0
+
+
+def snapshot(model: nn.Module) -> Weights:
+    """A copy on the CPU in which tied weights share no memory, as safetensors requires."""
+    return {name: value.detach().cpu().contiguous().clone() for name, value in model.state_dict().items()}
+
+
+def save_weights(path: Path, weights: Weights, **metadata: str) -> None:
+    """Straight from the tensors' memory: many clients' models may not fit in it twice."""
+    with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors makes its files private, whatever the umask.
+        try:
+            safetensors.torch.save_file(weights, partial, {"format": str(FORMAT), **metadata})
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+        partial.chmod(mode)
+
+
+def load_weights(path: Path, model: nn.Module, new_items: int = 0) -> None:
+    """If the model has `new_items` more items than the file, their rows are zero."""
+    with reading(path):
+        weights = safetensors.torch.load_file(path)
+        for name in weights.keys() & {"item_embedding.weight", "cloze.item_bias"} if new_items else ():
+            weights[name] = nn.functional.pad(weights[name], (0, 0, 0, new_items))
+        model.load_state_dict(weights)
+
+
+def section(tensors: Weights, prefix: str) -> Weights:
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+
+
+def write_state(path: Path, current: Weights, state: State) -> None:
+    """One file holds it all, the best weights too, so that no crash can leave parts that disagree."""
+    best = (
+        {} if state.best_weights is current else {f"best/{name}": value for name, value in state.best_weights.items()}
+    )
+    record = json.dumps({"history": state.history, "best_epoch": state.best_epoch})
+    save_weights(path, current | best, state=record)
+
+
+def read_state(path: Path) -> tuple[Weights, State]:
+    with reading(path), safetensors.safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        current = {name: value for name, value in tensors.items() if not name.startswith("best/")}
+        state = State(**json.loads(file.metadata()["state"]), best_weights=section(tensors, "best/"))
+    if state.best_epoch and not state.best_weights:  # They were the current ones, and are not stored twice.
+        state.best_weights = current
+    return current, state
+
+
+def save_state(
+    path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: State, average: Weights | None = None
+) -> None:
+    tensors = {f"model/{name}": value for name, value in snapshot(model).items()}
+    tensors |= {f"average/{name}": value.cpu().contiguous() for name, value in (average or {}).items()}
+    for index, moments in optimizer.state_dict()["state"].items():
+        tensors |= {f"optimizer/{index}/{name}": value.cpu().contiguous() for name, value in moments.items()}
+    write_state(path, tensors, state)
+
+
+def load_state(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, average: Weights | None = None) -> State:
+    current, state = read_state(path)
+    with reading(path):
+        model.load_state_dict(section(current, "model/"))
+        for name, value in (average or {}).items():
+            value.copy_(current[f"average/{name}"])
+        moments: dict[int, Weights] = {}
+        for key, value in section(current, "optimizer/").items():
+            index, name = key.split("/")
+            moments.setdefault(int(index), {})[name] = value
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+    return state

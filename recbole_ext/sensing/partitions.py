@@ -1,0 +1,84 @@
+"""Which client holds each sample, and which part it is in."""
+
+import numpy as np
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.data.dataset import Part
+from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.sensing.sample_files import Arrays
+
+KEYS = ("subject", "position", "device")
+_MOST_DRAWN = 20_000_000  # Shares drawn before a Dirichlet partition is given up.
+
+
+def named(arrays: Arrays, key: str) -> tuple[np.ndarray, list[str]]:
+    """Each sample's index into the names of its subjects, positions or devices; and those names."""
+    values, index = np.unique(arrays[key], return_inverse=True)
+    names, first = arrays.get(f"{key}s"), int(key == "subject")
+    if names is not None and values.dtype.kind in "iu" and first <= values[0] <= values[-1] < names.size + first:
+        values = names.ravel()[values - first]
+    return index, values.astype(str).tolist()
+
+
+def natural_clients(arrays: Arrays, keys: list[str]) -> tuple[np.ndarray, list[str]]:
+    """One client for each combination of the keys' values."""
+    indices, names = zip(*(named(arrays, key) for key in keys), strict=True)
+    kinds, clients = np.unique(np.stack(indices, 1), axis=0, return_inverse=True)
+    return clients.ravel(), ["/".join(group[i] for group, i in zip(names, kind, strict=True)) for kind in kinds]
+
+
+def dirichlet_clients(y: np.ndarray, settings: Settings) -> np.ndarray:
+    """Each class is cut into runs, by Dirichlet shares. The shares are redrawn until every client has enough."""
+    count, least, sizes = settings["n_clients"], settings["min_client_samples"], np.bincount(y)
+    generator = np.random.default_rng(settings["partition_seed"])
+    for _ in range(1 + _MOST_DRAWN // (max(count * len(sizes), 1000)) if count * least <= len(y) else 0):
+        shares = generator.dirichlet(np.full(count, settings["dirichlet_alpha"]), len(sizes))
+        dealt = np.diff((shares.cumsum(1) * sizes[:, None]).round().astype(np.int64), prepend=0)
+        if dealt.sum(0).min() >= least:
+            clients = np.empty(len(y), np.int64)
+            clients[np.argsort(y, kind="stable")] = np.repeat(np.tile(np.arange(count), len(sizes)), dealt.ravel())
+            return clients
+    raise InputError(
+        f"Cannot deal {len(y):,} samples to {count:,} clients of at least {least:,} each. "
+        "Lower n_clients or min_client_samples, or raise dirichlet_alpha."
+    )
+
+
+def ordered_parts(clients: np.ndarray, y: np.ndarray, settings: Settings) -> np.ndarray:
+    """Within each client and class, in the samples' order: training first, then validation, then test."""
+    _, group, sizes = np.unique(clients * (y.max() + 1) + y, return_inverse=True, return_counts=True)
+    place = np.empty(len(y), np.int64)
+    place[np.argsort(group, kind="stable")] = np.arange(len(y)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    before_test = np.maximum(1, np.round(sizes * (1 - settings["test_share"])))
+    before_valid = np.maximum(1, np.round(before_test * (1 - settings["valid_share"])))
+    return (place >= before_valid[group]).astype(np.int8) + (place >= before_test[group])
+
+
+def held_out(arrays: Arrays, keys: list[str], settings: Settings) -> dict[str, np.ndarray]:
+    """For each key that the settings hold some values of out, a mask of those samples."""
+    masks = {}
+    for key in KEYS:
+        if wanted := settings[f"holdout_{key}s"]:
+            if key not in keys:
+                raise InputError(f"holdout_{key}s needs clients that differ by {key}, and this data set's do not.")
+            index, names = named(arrays, key)
+            lower = [name.lower() for name in names]
+            if unknown := [name for name in wanted if name.lower() not in lower]:
+                raise InputError(f"There is no {key} {quoted(unknown[0])}, only {some(names, 30)}.")
+            chosen = [names.index(name) if name in names else lower.index(name.lower()) for name in wanted]
+            masks[key] = np.isin(index, chosen)
+    return masks
+
+
+def without_overlaps(parts: np.ndarray, recording: np.ndarray, start: np.ndarray, length: int) -> np.ndarray:
+    """Leaves out each window that shares raw samples with an earlier one in another part."""
+    parts, order = parts.copy(), np.lexsort((start, recording))
+    last_recording, last_end, last_part = None, 0, Part.CONTEXT
+    for row, (which, first, part) in zip(
+        order, zip(*(a[order].tolist() for a in (recording, start, parts)), strict=True), strict=True
+    ):
+        if which == last_recording and first < last_end and part != last_part:
+            parts[row] = Part.CONTEXT
+        elif part != Part.CONTEXT:
+            last_recording, last_end, last_part = which, first + length, part
+    return parts

@@ -1,0 +1,90 @@
+"""What clients report of held-out samples, and the scores made from that."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.errors import RecxError
+from recbole_ext.federated.messages import Report, join
+from recbole_ext.sensing.metrics import macro_f1
+from recbole_ext.sensing.network import Network
+from recbole_ext.sensing.samples import Samples
+
+SCORES = ("personalization", "generalization", "global")
+COSINE = "cosine "  # In a report, names that start like this are of the same models with cosine matching.
+_SINKHORN_BATCH = 32  # As in the authors' code. Matching depends on it.
+_TOKENS_AT_ONCE = 4096
+
+
+@torch.no_grad()
+def guess(network: Network, data: Samples, rows: np.ndarray, seed: int) -> np.ndarray:
+    """The rows' classes. They go in shuffled batches, as neighbours share labels and Sinkhorn could pass those on."""
+    network.eval()
+    balanced = any(alp.matching == "sinkhorn" for alp in network.alps)
+    size = _SINKHORN_BATCH if balanced else max(1, _TOKENS_AT_ONCE // network.patches.count)
+    order, guesses = np.random.default_rng(seed).permutation(len(rows)), np.empty(len(rows), np.int64)
+    for batch in np.array_split(order, -(-len(rows) // size)) if len(rows) else ():
+        best = network(inputs(network, data, rows[batch])).max(1)
+        if best.values.isnan().any():
+            raise RecxError("The model's predictions hold NaN, so they cannot be scored. Try a lower learning_rate.")
+        guesses[batch] = best.indices.cpu().numpy()
+    return guesses
+
+
+def inputs(network: Network, data: Samples, rows: np.ndarray) -> Tensor:
+    return torch.from_numpy(data.normalised(data.x[rows])).to(network.patches.positions.device)
+
+
+def _joined(reports: list[Report], cosine: bool = False) -> dict[str, np.ndarray]:
+    """By score, all clients' matrices in their order."""
+    values = join([report.values for report in reports])
+    names = [name for name in values if name.startswith(COSINE) == cosine or name == "client"]
+    order = values["client"].argsort()
+    return {name.removeprefix(COSINE): values[name][order].numpy() for name in names}
+
+
+def _by_client(matrices: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: macro_f1(value) for name, value in matrices.items() if name != "client"}
+
+
+def _rounded(values: dict[str, Any], settings: Settings) -> dict[str, float]:
+    return {name: round(float(v), settings["metric_decimal_place"]) for name, v in values.items() if np.isfinite(v)}
+
+
+def scores(reports: list[Report], settings: Settings, cosine: bool = False) -> dict[str, float]:
+    """The server's model is scored on the pooled cases, and the clients' models each count the same."""
+    matrices, found = _joined(reports, cosine), {}
+    for name, each in _by_client(matrices).items():
+        if np.isfinite(each).any():
+            found[name] = macro_f1(matrices[name].sum(0)) if name.endswith("global") else np.nanmean(each)
+    main = [found[name] for name in SCORES if name in found]
+    return _rounded(found | ({"mean": np.mean(main)} if main else {}), settings)
+
+
+def details(reports: list[Report], names: list[str], settings: Settings) -> dict[str, Any]:
+    """Each client's scores, their deviation over clients, and the confusion matrices summed over clients."""
+    matrices = _joined(reports)
+    each = {name: values for name, values in _by_client(matrices).items() if np.isfinite(values).any()}
+    return {
+        "by_client": {
+            names[client]: _rounded({name: values[row] for name, values in each.items()}, settings)
+            for row, client in enumerate(matrices["client"])
+        },
+        "deviation": _rounded({name: np.nanstd(values) for name, values in each.items()}, settings),
+        "confusion": {name: matrices[name].sum(0).tolist() for name in each},
+    }
+
+
+def confusion_rows(reports: list[Report], names: list[str], classes: list[str]) -> list[tuple[object, ...]]:
+    """Every client's matrices as a table of their cells that are not zero."""
+    matrices = _joined(reports)
+    clients = matrices.pop("client")
+    cells = [
+        (names[clients[row]], score, classes[truth], classes[guessed], int(counts[row, truth, guessed]))
+        for score, counts in matrices.items()
+        for row, truth, guessed in np.argwhere(counts)
+    ]
+    return [("client", "score", "truth", "prediction", "count"), *cells]

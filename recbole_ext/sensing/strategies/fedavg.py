@@ -1,0 +1,196 @@
+"""FedAvg (McMahan et al., AISTATS 2017), and the base of the other sensing strategies.
+
+A client's private state is its model as it stood after its last training. That is what its scores are of.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from recbole_ext.config.settings import Settings
+from recbole_ext.data.dataset import Part
+from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, join
+from recbole_ext.federated.strategy import client_keys
+from recbole_ext.sensing import scoring
+from recbole_ext.sensing.metrics import confusion
+from recbole_ext.sensing.network import Network
+from recbole_ext.sensing.samples import Samples
+from recbole_ext.sensing.strategies.averaging import SAMPLES, WeightedAveraging
+
+TRAINED = "has trained"  # In the private state. Until it has, a client answers with the server's weights.
+_ADAM_EPS = 1e-7
+_SAMPLES_AT_ONCE = 256
+
+Penalty = Callable[[Tensor, Tensor], Tensor]  # From a batch's features (B, D) and rows (B) to a term of the loss.
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One client's part in one round."""
+
+    client: int
+    broadcast: Broadcast
+    private: Tensors
+    x: Tensor
+    y: Tensor
+
+
+class FedAvg:
+    has_global = True  # Does the server hold a whole model?
+
+    def __init__(self, network: Network, data: Samples, settings: Settings) -> None:
+        self.network, self.data, self.settings = network, data, settings
+        self.weights = network.state_dict()  # Views of the one network, which serves every client in turn.
+        self.device = network.patches.positions.device
+        self.n_clients, self.n_targets = len(data.client_names), len(data.training_rows())
+        self.trainable = np.unique(data.clients[data.training_rows()])
+        self._initial = {name: value.clone() for name, value in self.weights.items()}
+
+    # What a strategy may change.
+
+    def is_shared(self, name: str) -> bool:
+        """Is this weight uploaded and averaged?"""
+        return True
+
+    def starting_weights(self, turn: Turn) -> Tensors:
+        return turn.private | {name: turn.broadcast.tensors[name] for name in self.weights if self.is_shared(name)}
+
+    def penalty(self, turn: Turn) -> Penalty | None:
+        """Called with the starting weights in the network."""
+        return None
+
+    def fit(self, turn: Turn) -> Tensor:
+        """Train the network, and return the mean loss."""
+        settings = self.settings
+        return self.descend(turn, self.network, settings["local_epochs"], settings["learning_rate"], self.penalty(turn))
+
+    def facts(self, turn: Turn) -> Tensors:
+        """What a trained client sends beside its shared weights."""
+        return {}
+
+    def combine(self, server: Tensors, facts: Tensors) -> Tensors:
+        """What the server makes of all the clients' facts."""
+        return {}
+
+    def global_weights(self, server: Tensors) -> Tensors:
+        return server
+
+    def training_rows(self, client: int) -> np.ndarray:
+        return self.data.rows(Part.TRAIN, client)
+
+    # On the server.
+
+    def initial_server(self) -> Tensors:
+        return {name: value for name, value in self._initial.items() if self.is_shared(name)}
+
+    def broadcast(self, server: Tensors, round_: int) -> Broadcast:
+        return Broadcast(round_, server)
+
+    def aggregation(self, server: Tensors, round_: int) -> WeightedAveraging:
+        return WeightedAveraging(server, self.combine)
+
+    def score(self, reports: list[Report]) -> dict[str, float]:
+        return scoring.scores(reports, self.settings)
+
+    # On clients.
+
+    def initial_private(self) -> Tensors:
+        return self._initial | {TRAINED: torch.zeros((), device=self.device)}
+
+    def load(self, weights: Tensors) -> None:
+        for name in self.weights.keys() & weights.keys():
+            self.weights[name].copy_(weights[name])
+
+    def client_weights(self, server: Tensors, private: Tensors) -> Tensors:
+        return server | private if private.get(TRAINED) else private | self.global_weights(server)
+
+    @torch.no_grad()
+    def features(self, x: Tensor) -> Tensor:
+        """(N, D) without dropout."""
+        return torch.cat([self.network.eval().features(part) for part in x.split(_SAMPLES_AT_ONCE)])
+
+    def descend(self, turn: Turn, part: nn.Module, epochs: int, rate: float, penalty: Penalty | None) -> Tensor:
+        """Epochs of a new Adam on one part of the network. Returns the mean loss."""
+        self.network.train().requires_grad_(False)
+        optimizer = torch.optim.Adam(part.requires_grad_().parameters(), rate, eps=_ADAM_EPS, fused=True)
+        total = torch.zeros((), device=self.device)
+        for rows in self._batches(len(turn.y), epochs):
+            features = self.network.features(turn.x[rows])
+            loss = F.cross_entropy(self.network.head(features), turn.y[rows])
+            loss = loss + penalty(features, rows) if penalty else loss
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            total += loss.detach() * len(rows)
+        return total / (epochs * len(turn.y))
+
+    def _batches(self, count: int, epochs: int) -> Iterable[Tensor]:
+        """Of even sizes: Adam would take a full step on a last batch of one."""
+        for _ in range(epochs):
+            yield from (
+                torch.randperm(count).to(self.device).tensor_split(-(-count // self.settings["train_batch_size"]))
+            )
+
+    def _train_one(self, broadcast: Broadcast, client: int, private: Tensors) -> tuple[Tensors, Tensors, Tensor]:
+        rows = self.training_rows(client)
+        x, y = scoring.inputs(self.network, self.data, rows), torch.from_numpy(self.data.y[rows]).to(self.device)
+        turn = Turn(client, broadcast, private, x, y)
+        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            torch.manual_seed(int(client_keys(self.settings["seed"], broadcast.round, np.array([client]))[0]))
+            self.load(self.starting_weights(turn))
+            loss = self.fit(turn)
+        weights = {name: value.clone() for name, value in self.weights.items()} | {TRAINED: torch.ones_like(loss)}
+        return weights, self.facts(turn) | {SAMPLES: y.new_tensor(len(y))}, loss
+
+    def train(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors) -> tuple[Upload, Tensors]:
+        results = [self._train_one(broadcast, client, _row(private, row)) for row, client in enumerate(clients)]
+        weights, facts = (_stacked([result[index] for result in results]) for index in (0, 1))  # type: ignore[misc]
+        shared = {name: weights[name] for name in self.weights if self.is_shared(name)}
+        losses = torch.stack([result[2] for result in results])
+        upload = Upload(torch.as_tensor(clients, device=self.device), shared, losses, facts)
+        return upload, {name: weights[name] for name in private}
+
+    def _confusion(self, rows: np.ndarray) -> np.ndarray:
+        guesses = scoring.guess(self.network, self.data, rows, self.settings["eval_seed"])
+        return confusion(self.data.y[rows], guesses, len(self.data.classes))
+
+    def _matrices(self, server: Tensors, client: int, private: Tensors, part: Part) -> dict[str, np.ndarray]:
+        data, unseen, nothing = self.data, self.data.unseen[client], np.empty(0, np.int64)
+        own, others = data.rows(part, client), data.pooled_rows(part, unseen=True)
+        by_client = {"personalization": own, "generalization": data.pooled_rows(part), "unseen_generalization": others}
+        self.load(self.client_weights(server, private))
+        matrices = {name: self._confusion(nothing if unseen else rows) for name, rows in by_client.items()}
+        if self.has_global:
+            self.load(self.global_weights(server))
+            matrices["global"] = self._confusion(nothing if unseen else own)
+            matrices["unseen_global"] = self._confusion(own if unseen else nothing)
+        return matrices
+
+    def _report_one(self, server: Tensors, client: int, private: Tensors, part: Part) -> Tensors:
+        matrices = self._matrices(server, client, private, part)
+        if part == Part.TEST and self.settings.get("matching") == "sinkhorn":
+            self.network.match_by("cosine")
+            again = self._matrices(server, client, private, part)
+            self.network.match_by("sinkhorn")
+            matrices |= {scoring.COSINE + name: value for name, value in again.items()}
+        return {name: torch.from_numpy(value) for name, value in matrices.items()} | {"client": torch.tensor(client)}
+
+    def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Part) -> Report:
+        """A confusion matrix for each client and score."""
+        each = [self._report_one(broadcast.tensors, c, _row(private, row), part) for row, c in enumerate(clients)]
+        return Report(_stacked(each))
+
+    def outgoing(self, reports: list[Report]) -> Report:
+        return Report(join([report.values for report in reports]))
+
+
+def _row(tensors: Tensors, row: int) -> Tensors:
+    return {name: value[row] for name, value in tensors.items()}
+
+
+def _stacked(rows: list[Tensors]) -> Tensors:
+    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}

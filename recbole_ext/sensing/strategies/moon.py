@@ -1,0 +1,22 @@
+"""MOON (Li, He and Song, CVPR 2021): features are drawn to the server model's, and from the client's last ones."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from recbole_ext.sensing.strategies.fedavg import FedAvg, Penalty, Turn
+
+
+def contrast(features: Tensor, of_server: Tensor, previous: Tensor, temperature: float) -> Tensor:
+    """(B, D) three times to the mean loss of telling the server's features from the previous ones."""
+    margin = torch.cosine_similarity(features, of_server) - torch.cosine_similarity(features, previous)
+    return -F.logsigmoid(margin / temperature).mean()
+
+
+class MOON(FedAvg):
+    def penalty(self, turn: Turn) -> Penalty:
+        self.load(self.client_weights(turn.broadcast.tensors, turn.private))
+        previous = self.features(turn.x)
+        self.load(self.starting_weights(turn))
+        of_server, mu, tau = self.features(turn.x), self.settings["contrast_weight"], self.settings["temperature"]
+        return lambda features, rows: mu * contrast(features, of_server[rows], previous[rows], tau)
