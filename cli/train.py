@@ -32,7 +32,7 @@ from .terminal import TerminalProgress, print_json, print_line
 @click.option("--resume", metavar="RUN", type=click.Path(path_type=Path), help="Finish an interrupted run.")
 @click.option("--dry-run", is_flag=True, help="Print the resolved settings and stop.")
 @options.as_json
-@distributed.joined()
+@distributed.process_group()
 def train(
     files: tuple[str, ...],
     assignments: tuple[str, ...],
@@ -46,15 +46,15 @@ def train(
     from recbole_ext.config import trust, yaml_io
     from recbole_ext.config.schema import RESUME_KEYS
     from recbole_ext.config.settings import amend, resolve, user_layers
-    from recbole_ext.runs.api import create_run, heard, resume_run, train_new_run
+    from recbole_ext.runs.api import create_run, rank_zero_progress, resume_run, train_new_run
     from recbole_ext.runs.folder import Run
 
     if resume and output:
         raise click.UsageError("A resumed run stays in its folder, so --output does not go with --resume.")
     if resume and flags["model"]:
-        distributed.on_first(lambda: trust.remember(flags["model"]))
+        distributed.on_rank_zero(lambda: trust.remember(flags["model"]))
     terminal = TerminalProgress()
-    progress = heard(terminal)
+    progress = rank_zero_progress(terminal)
     layers = [*user_layers(files, assignments), options.given(**flags)]
     settings = (
         amend(Run.open(resume).settings(), layers, RESUME_KEYS, progress) if resume else resolve(layers, progress)

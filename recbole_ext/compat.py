@@ -130,7 +130,7 @@ def _while_patched(method: Callable[..., Any], owner: Any, name: str, value: Any
     return mock.patch.object(owner, name, value)(method)
 
 
-def mend_model(model: Any) -> None:
+def fix_model(model: Any) -> None:
     """FEARec draws another history with the same target until one differs, and so never ends if all are equal.
 
     It does stop at once when there is only one, so keep one of each.

@@ -1,6 +1,6 @@
 """The processes that torchrun starts, and what they tell each other.
 
-Outside `joined` there is one process, whatever the launcher, so a script may serve or score on one rank alone.
+Outside `process_group` there is one process, whatever the launcher, so a script may serve or score on one rank alone.
 PyTorch is imported late, and only under torchrun: a run's folder is made before that import.
 """
 
@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 from recbole_ext.errors import RecxError
 
-_PATIENCE = timedelta(days=1)  # Rank 0 may download or embed for hours. torchrun ends the wait if a rank dies.
-_group: ContextVar[Any] = ContextVar("group", default=None)  # `torch.distributed`, inside `joined`.
+_TIMEOUT = timedelta(days=1)  # Rank 0 may download or embed for hours. torchrun ends the wait if a rank dies.
+_group: ContextVar[Any] = ContextVar("group", default=None)  # `torch.distributed`, inside `process_group`.
 _failures = itertools.count()
 Value = TypeVar("Value")
 
@@ -26,7 +26,7 @@ def _launched() -> bool:
 
 
 @contextmanager
-def joined() -> Iterator[None]:
+def process_group() -> Iterator[None]:
     """Work with torchrun's other processes, if there are any. A group that the caller has made is used as it is."""
     if not _launched():
         yield
@@ -35,7 +35,7 @@ def joined() -> Iterator[None]:
     import torch.distributed as dist
 
     if not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_TIMEOUT)
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     token = _group.set(dist)
     try:
@@ -70,7 +70,7 @@ def gather(value: Value) -> list[Value]:
 
 
 @contextmanager
-def together() -> Iterator[None]:
+def synchronised_errors() -> Iterator[None]:
     """All ranks leave the block at once, and if one is refused all raise. The block must not talk to other ranks."""
     try:
         yield
@@ -82,16 +82,16 @@ def together() -> Iterator[None]:
         raise failure
 
 
-def on_first(work: Callable[[], Value]) -> Value:
+def on_rank_zero(work: Callable[[], Value]) -> Value:
     """Rank 0 does the work. The others wait, and get its result or its error."""
-    with together():
+    with synchronised_errors():
         box: list[Any] = [None if rank() else work()]
     if size() > 1:
         _group.get().broadcast_object_list(box, 0)
     return box[0]
 
 
-def my_turns(jobs: Iterator[Value]) -> Iterator[Value]:
+def share_of_rank(jobs: Iterator[Value]) -> Iterator[Value]:
     """This rank's part of jobs that every rank lists alike."""
     return itertools.islice(jobs, rank(), None, size())
 

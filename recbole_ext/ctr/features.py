@@ -35,7 +35,7 @@ def read_clicks(rows: Rows, column: str, settings: Settings) -> np.ndarray:
     return (values >= next(iter(threshold.values())) if threshold else values).astype(np.int8)
 
 
-def commonest(values: list[str], most: int) -> list[str]:
+def most_frequent(values: list[str], most: int) -> list[str]:
     return [value for value, _ in Counter(filter(None, values)).most_common(most)]
 
 
@@ -74,7 +74,7 @@ def with_features(data: Dataset, files: dict[str, AtomicFile], settings: Setting
 
     def coded(side: str, tokens: list[str]) -> dict[str, np.ndarray]:
         columns = feature_columns(files.get(side), side, tokens, settings)
-        return {name: feature_codes(values, commonest(values, most)) for name, values in columns.items()}
+        return {name: feature_codes(values, most_frequent(values, most)) for name, values in columns.items()}
 
     items, users = coded("item", data.item_tokens), coded("user", data.user_tokens)
     if settings["embed_item_id"] or not items:

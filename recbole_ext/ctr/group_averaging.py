@@ -37,7 +37,7 @@ class GroupAveraging:
         self._count = self._compared = self._switched = 0
 
     def add(self, upload: Upload) -> None:
-        groups = upload.facts.get("groups")
+        groups = upload.metadata.get("groups")
         for name, update in upload.updates.items():
             if groups is not None and name in self._layer_of:
                 self._sums[name].index_add_(0, groups[:, self._layer_of[name]], update)

@@ -7,7 +7,7 @@ import torch
 
 from recbole_ext.config.settings import Settings
 from recbole_ext.ctr.scores import click_metrics, click_rates, intervals
-from recbole_ext.ctr.strategy import CentralClicks, ClickStrategy, joined
+from recbole_ext.ctr.strategy import CentralClicks, ClickStrategy, joined_cases
 from recbole_ext.data.agreed import agreed_items
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.display import csv_text
@@ -57,7 +57,7 @@ def _federation_that_fits(settings: Settings, data: Dataset, device: torch.devic
 def click_report(federation: Federation, data: Dataset, part: Part) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The part's scores beside those of each user's click rate; and its cases."""
     settings, name, reports = federation.settings, part.name.lower(), federation.reports(part)
-    cases = joined(reports)
+    cases = joined_cases(reports)
     truth, rates = (cases["label"], cases["user"]), click_rates(data)[cases["user"]]
     labels = {"threshold": settings["threshold"]} if settings["threshold"] else {}
     return {

@@ -37,12 +37,12 @@ class Encoded:
     states: Tensor  # (C, L, D)
     user: Tensor  # (C, 1, U)
     groups: Tensor  # (C, layers), or (C, 0) with no groups.
-    chances: Tensor | None  # (C, layers, groups) the gates' outputs.
+    probabilities: Tensor | None  # (C, layers, groups) the gates' outputs.
 
 
-def balance_loss(shares: Tensor, chances: Tensor, groups: Tensor, form: str) -> Tensor:
+def balance_loss(shares: Tensor, probabilities: Tensor, groups: Tensor, form: str) -> Tensor:
     """(C) N·Σ f·p, for the groups' shares f (layers, N). The authors' code sums over the chosen group alone."""
-    terms = shares * chances
+    terms = shares * probabilities
     return shares.shape[1] * (terms if form == "paper" else terms.take_along_dim(groups[:, :, None], 2)).sum((1, 2))
 
 
@@ -118,7 +118,7 @@ class MRFF(SequentialRecommender, nn.Module):
         if self.position_embedding:  # Counted so that the latest item is always last, as under left padding.
             places = self.max_seq_length - lengths + torch.arange(h.shape[1], device=h.device)
             h = h + w.look_up("position_embedding", places.clamp(max=self.max_seq_length - 1))
-        h, groups, chances = drop(h) * real, [], []
+        h, groups, probabilities = drop(h) * real, [], []
         for index, block in enumerate(self.blocks):
             assert isinstance(block, Block)
             name = f"blocks.{index}"
@@ -131,16 +131,16 @@ class MRFF(SequentialRecommender, nn.Module):
                 group, scale = batch.users % self.n_groups, None  # Users are numbered with no regard to their taste.
                 if block.gate:
                     pooled = (y * real).sum(1, keepdim=True) / lengths[:, :, None]
-                    chance = w.linear(f"{name}.gate", torch.cat([pooled, user], dim=-1)).softmax(-1)  # (C, 1, N)
-                    top, group = chance.amax(-1, keepdim=True), chance[:, 0].argmax(-1)
+                    probability = w.linear(f"{name}.gate", torch.cat([pooled, user], dim=-1)).softmax(-1)  # (C, 1, N)
+                    top, group = probability.amax(-1, keepdim=True), probability[:, 0].argmax(-1)
                     scale = 1 + top - top.detach() if self.routing == "straight_through" else None
-                    chances.append(chance)
+                    probabilities.append(probability)
                 out = block.group_ffn(w, f"{name}.group_ffn", y, drop, group)
                 h = h + (out if scale is None else out * scale)
                 groups.append(group)
             h = h * real
         chosen = torch.stack(groups, 1) if groups else lengths[:, :0]
-        return Encoded(w.norm("final_norm", h), user, chosen, torch.cat(chances, 1) if chances else None)
+        return Encoded(w.norm("final_norm", h), user, chosen, torch.cat(probabilities, 1) if probabilities else None)
 
     def logits(self, w: ClientWeights, states: Tensor, user: Tensor, candidates: Tensor, summaries: Tensor) -> Tensor:
         """(C, n) for candidates (C, n). States and summaries have n positions or 1."""

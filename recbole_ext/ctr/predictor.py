@@ -54,7 +54,7 @@ class ClickPredictor(OpenedRun):
         return strategy.model.last_logits(weights, batch, items[None].to(self._device))[0].sigmoid()
 
     def predict(self, users: Sequence[str], items: Sequence[str]) -> list[float]:
-        """The chance that each user clicks the item beside them, if it is the next that they are shown."""
+        """The probability that each user clicks the item beside them, if it is the next that they are shown."""
         who, what = (
             np.array(look_up(users, self._user_index, "user")),
             torch.tensor(look_up(items, self._item_index, "item")),

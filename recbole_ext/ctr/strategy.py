@@ -26,7 +26,7 @@ def fresh_adam_step(gradient: Tensor, rate: float) -> Tensor:
     return torch.div(gradient, gradient.abs().add_(_ADAM_EPS)).mul_(-rate)
 
 
-def joined(reports: list[Report]) -> dict[str, np.ndarray]:
+def joined_cases(reports: list[Report]) -> dict[str, np.ndarray]:
     """The cases of all reports, in the order of the data."""
     values = {name: value.numpy() for name, value in join([report.values for report in reports]).items()}
     if "user" not in values:  # They came from other sites.
@@ -108,15 +108,17 @@ class ClickStrategy:
         drop = KeyedDropout(client_keys(settings["seed"], broadcast.round, clients), settings["dropout_prob"])
         losses, encoded = self.model.click_losses(weights, self.batches.before(self.last_target[clients]), drop)
         total = losses.sum()
-        if encoded.chances is not None:
-            balance = balance_loss(broadcast.tensors[SHARES], encoded.chances, encoded.groups, settings["balance_form"])
+        if encoded.probabilities is not None:
+            balance = balance_loss(
+                broadcast.tensors[SHARES], encoded.probabilities, encoded.groups, settings["balance_form"]
+            )
             total = total + settings["balance_weight"] * balance.sum()
         gradients = torch.autograd.grad(total, list(weights.used.values()))
         steps = {name: self._step(name, gradient) for name, gradient in zip(weights.used, gradients, strict=True)}
         trained = {name: value + steps.pop(name) for name, value in private.items()}
-        facts = {"groups": encoded.groups} if self.model.n_groups else {}
+        metadata = {"groups": encoded.groups} if self.model.n_groups else {}
         updates = protect(steps, clients, broadcast.round, settings)
-        return Upload(torch.as_tensor(clients, device=self.device), updates, losses.detach(), facts), trained
+        return Upload(torch.as_tensor(clients, device=self.device), updates, losses.detach(), metadata), trained
 
     @torch.no_grad()
     def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Part) -> Report:
@@ -130,13 +132,15 @@ class ClickStrategy:
             weights = ClientWeights(broadcast.tensors, {name: value[rows[span]] for name, value in private.items()})
             probabilities.append(self.model.last_logits(weights, self.batches.before(cases[span]))[:, 0].cpu())
         assert self.data.clicks is not None
-        facts = {
+        metadata = {
             "user": clients[rows] + 1,
             "case": ranges(np.zeros_like(counts), counts),
             "label": self.data.clicks[cases],
         }
         probability = torch.cat(probabilities).double().sigmoid()
-        return Report({"probability": probability} | {name: torch.from_numpy(value) for name, value in facts.items()})
+        return Report(
+            {"probability": probability} | {name: torch.from_numpy(value) for name, value in metadata.items()}
+        )
 
     def outgoing(self, reports: list[Report]) -> Report:
         """Probabilities in ascending order and their labels, with nothing to say whose they are."""
@@ -144,7 +148,7 @@ class ClickStrategy:
         return Report({name: cases[name][cases["probability"].argsort()] for name in ("probability", "label")})
 
     def score(self, reports: list[Report]) -> dict[str, float]:
-        cases = joined(reports)
+        cases = joined_cases(reports)
         if np.isnan(cases["probability"]).any():
             raise RecxError("The model's predictions hold NaN, so they cannot be scored. Try a lower learning_rate.")
         return click_metrics(cases["probability"], cases["label"], cases["user"], self.settings["metric_decimal_place"])

@@ -8,7 +8,7 @@ import numpy as np
 
 from recbole_ext import registry
 from recbole_ext.config.settings import Layer, Settings, resolve
-from recbole_ext.ctr.features import commonest, feature_codes, feature_columns
+from recbole_ext.ctr.features import feature_codes, feature_columns, most_frequent
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.loading import item_column, load_dataset, open_file
 from recbole_ext.data.locate import has_events, locate
@@ -36,7 +36,7 @@ def agreed_items(settings: Settings) -> Dataset:
     columns |= {"(id)": tokens} if settings["embed_item_id"] or not columns else {}
     people = list(users.table(users.require(settings["USER_ID_FIELD"], "USER_ID_FIELD"), [])) if users else []
     wanted = feature_columns(users, "user", people, settings)
-    values = {_VALUES + name: commonest(column, most) for name, column in wanted.items()}
+    values = {_VALUES + name: most_frequent(column, most) for name, column in wanted.items()}
     nothing = np.empty(0, np.int32)
     return Dataset(
         [""],
@@ -47,7 +47,7 @@ def agreed_items(settings: Settings) -> Dataset:
         items=nothing,
         parts=nothing,
         clicks=nothing,
-        item_features=np.stack([feature_codes(column, commonest(column, most)) for column in columns.values()], 1),
+        item_features=np.stack([feature_codes(column, most_frequent(column, most)) for column in columns.values()], 1),
         # Row 0 is no user. Its codes are the largest, so every site's table of user vectors has the same size.
         user_features=np.array([[len(choices) for choices in values.values()] or [1]], np.int32),
         feature_names={"item": list(columns), "user": list(wanted), **values},

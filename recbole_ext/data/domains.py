@@ -35,7 +35,7 @@ def find_domain(data: Dataset, name: str) -> int:
     return data.domain_tokens.index(name)
 
 
-def usual_labels(data: Dataset) -> np.ndarray:
+def usual_domains(data: Dataset) -> np.ndarray:
     """(items) the label that each item has most often."""
     assert data.labels is not None
     pairs, counts = np.unique(data.items.astype(np.int64) * MAX_DOMAINS + data.labels, return_counts=True)
@@ -81,7 +81,7 @@ def relabelled(data: Dataset, settings: Settings, generator: np.random.Generator
     """Permute or corrupt the labels that models see. Where the domain belongs to the item, so does the new label."""
     if data.domains is None:
         raise InputError(f"permute_domains and corrupt_domains need domains, and {settings['dataset']} has none.")
-    by_item = usual_labels(data)
+    by_item = usual_domains(data)
     per_item = np.array_equal(by_item[data.items], data.domains)
     labels, count = by_item[1:] if per_item else data.domains, len(data.domain_tokens)
     if settings["permute_domains"]:

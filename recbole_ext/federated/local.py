@@ -38,9 +38,9 @@ class LocalEngine:
         )
         for some, private in self._batches(clients[draws[clients] >= self._settings["client_dropout"]]):
             upload, trained = self._strategy.train(broadcast, some, private)
-            sound = finite_rows(trained, like=upload.loss)  # A client whose step failed keeps its old state.
+            finite = finite_rows(trained, like=upload.loss)  # A client whose step failed keeps its old state.
             for name, value in trained.items():
-                self._private[name][upload.clients[sound] - self._hosted.start] = value[sound]
+                self._private[name][upload.clients[finite] - self._hosted.start] = value[finite]
             yield upload
 
     def report(self, broadcast: Broadcast, part: Part) -> list[Report]:

@@ -23,11 +23,13 @@ class Upload:
     clients: Tensor  # (C)
     updates: Tensors  # Shared weights, or changes to them.
     loss: Tensor  # (C)
-    facts: Tensors = field(default_factory=dict)  # What else the strategy reveals, such as groups.
+    metadata: Tensors = field(default_factory=dict)  # What else the strategy reveals, such as groups.
 
     def __getitem__(self, rows: Tensor) -> "Upload":
-        updates, facts = ({name: value[rows] for name, value in part.items()} for part in (self.updates, self.facts))
-        return Upload(self.clients[rows], updates, self.loss[rows], facts)
+        updates, metadata = (
+            {name: value[rows] for name, value in part.items()} for part in (self.updates, self.metadata)
+        )
+        return Upload(self.clients[rows], updates, self.loss[rows], metadata)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Federation:
         return self.engine.report(self.strategy.broadcast(self.server, 0), part)
 
     def _sample(self, round_: int) -> np.ndarray:
-        """A fixed number of clients or, as the privacy accountant assumes, each by its own chance."""
+        """A fixed number of clients or, as the privacy accountant assumes, each by its own probability."""
         clients, fraction = self.strategy.trainable, self.settings["client_fraction"]
         draws = np.random.default_rng([self.settings["seed"], round_]).random(len(clients))
         if self.settings.get("noise_multiplier"):
@@ -50,15 +50,15 @@ class Federation:
         answered, used, bytes_up, loss = 0, 0, 0, 0.0
         with self.progress.task(f"Round {round_} of at most {self.settings['rounds']}", len(asked)) as advance:
             for upload in self.engine.train(broadcast, asked):
-                sound = finite_rows(upload.updates, upload.facts, like=upload.loss)
+                finite = finite_rows(upload.updates, upload.metadata, like=upload.loss)
                 answered, used, bytes_up = (
-                    answered + len(sound),
-                    used + int(sound.sum()),
+                    answered + len(finite),
+                    used + int(finite.sum()),
                     bytes_up + size_in_bytes(upload),
                 )
-                loss += upload.loss[sound].double().sum().item()
-                aggregation.add(upload if sound.all() else upload[sound])
-                advance(len(sound))
+                loss += upload.loss[finite].double().sum().item()
+                aggregation.add(upload if finite.all() else upload[finite])
+                advance(len(finite))
         if answered and not used:
             raise RecxError(f"Every client sent NaN or infinite values in round {round_}. Try a lower learning_rate.")
         self.server, logs = aggregation.finish()

@@ -55,7 +55,9 @@ def _training(run: Run, settings: Settings, threads: int, device: torch.device, 
 
 
 def data_of(run: Run, settings: Settings, progress: Progress) -> Dataset:
-    return distributed.on_first(lambda: run.data() if run.manifest_file.exists() else load_dataset(settings, progress))
+    return distributed.on_rank_zero(
+        lambda: run.data() if run.manifest_file.exists() else load_dataset(settings, progress)
+    )
 
 
 def begin(
@@ -71,7 +73,7 @@ def begin(
             return int(run.manifest()["threads"])
 
     is_new = not run.manifest_file.exists()
-    threads = max(1, distributed.on_first(store) // distributed.local_size())
+    threads = max(1, distributed.on_rank_zero(store) // distributed.local_size())
     for note in data.notes():
         progress.note(note)
     if not validates:
@@ -80,10 +82,10 @@ def begin(
 
 
 def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]:
-    with distributed.together():
+    with distributed.synchronised_errors():
         device = choose_device(settings)
     data = data_of(run, settings, progress)
-    with distributed.together():  # So that rank 0 lives to remove the folder of a run that is refused.
+    with distributed.synchronised_errors():  # So that rank 0 lives to remove the folder of a run that is refused.
         with memory.building(lambda chosen: build_model(chosen, data, torch.device("cpu")), settings, device):
             trainer = Trainer(settings, data, device, progress)
         memory.check_batches(trainer)
@@ -92,15 +94,15 @@ def complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]
     with begin(run, data, settings, device, trainer.validates, progress):
         state = trainer.fit(run.last_file, run.best_file)
         # A crash may have come between the two files.
-        distributed.on_first(lambda: save_weights(run.best_file, state.best_weights))
+        distributed.on_rank_zero(lambda: save_weights(run.best_file, state.best_weights))
         outcomes = evaluate(trainer.model, data, Part.TEST, table_protocols(settings), settings, device, progress)
         [valid] = evaluate(trainer.model, data, Part.VALID, [Protocol.of(settings, "valid")], settings, device)
-        distributed.on_first(lambda: write_atomically(run.ranks_file, ranks_csv(data, outcomes)))
+        distributed.on_rank_zero(lambda: write_atomically(run.ranks_file, ranks_csv(data, outcomes)))
         if settings["refit"]:
             progress.note(f"Training again on all events, for {state.best_epoch} epochs.")
             again = Trainer(settings | {"epochs": state.best_epoch}, data.all_for_training(), device, progress)
             weights = again.fit(run.refit_last_file).best_weights
-            distributed.on_first(lambda: save_weights(run.refit_file, weights))
+            distributed.on_rank_zero(lambda: save_weights(run.refit_file, weights))
         result = summary(trainer, state, valid, outcomes)
-    distributed.on_first(lambda: write_json(run.result_file, result))
-    return distributed.on_first(lambda: result)  # Times and memory differ between ranks.
+    distributed.on_rank_zero(lambda: write_json(run.result_file, result))
+    return distributed.on_rank_zero(lambda: result)  # Times and memory differ between ranks.

@@ -12,7 +12,7 @@ from torch import Tensor
 from recbole_ext.config.schema import EVALUATION_KEYS
 from recbole_ext.config.settings import Layer, Settings, amend
 from recbole_ext.data.dataset import Dataset, Part
-from recbole_ext.data.domains import usual_labels
+from recbole_ext.data.domains import usual_domains
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.evaluation.evaluate import evaluate
@@ -56,8 +56,8 @@ class Recommender(OpenedRun):
         return self._model(weights, self._served, self._settings | {"embedding_noise": 0.0}).scorer()
 
     @cached_property
-    def _usual_labels(self) -> np.ndarray:
-        return usual_labels(self._served)
+    def _usual_domains(self) -> np.ndarray:
+        return usual_domains(self._served)
 
     def evaluate(self, *settings: Layer, valid: bool = False) -> dict[str, Any]:
         """`protocol` and `test`, or `valid`, as in result.json. Never uses refitted weights."""
@@ -88,7 +88,7 @@ class Recommender(OpenedRun):
             len(seconds) == len(items) and np.isfinite(seconds).all() and (np.diff(seconds) >= 0).all()
         ):
             raise InputError(f"Give {len(items)} times, one for each item of the history, oldest first.")
-        labels = None if self._served.domains is None else self._usual_labels[items]
+        labels = None if self._served.domains is None else self._usual_domains[items]
         return self._top(
             [_History(0, np.array(items), seconds, labels)], k, keep_seen, self._left_out(only_new, domain)
         )[0]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def inclusion_chances(counts: Tensor, expected: int) -> Tensor:
+def inclusion_probabilities(counts: Tensor, expected: int) -> Tensor:
     """(V) each item's chance of being drawn, by its training count. They sum to at most `expected`."""
     weights = (counts.double() + 1) ** 0.75
     return (expected * weights / weights.sum()).clamp(max=1).float()

@@ -40,33 +40,33 @@ def _refuse_federated_ranks(settings: Settings) -> None:
 @contextmanager
 def _writing(run: Run) -> Iterator[None]:
     with ExitStack() as lock:
-        distributed.on_first(lambda: lock.enter_context(run.writing()))
+        distributed.on_rank_zero(lambda: lock.enter_context(run.writing()))
         yield
 
 
-def heard(progress: Progress) -> Progress:
+def rank_zero_progress(progress: Progress) -> Progress:
     return SILENT if distributed.rank() else progress
 
 
 def create_run(settings: Settings, output: str | Path | None) -> Run:
     check_name(settings["dataset"])
     _refuse_federated_ranks(settings)
-    distributed.on_first(lambda: trust.remember(settings["model"]))
-    return distributed.on_first(lambda: Run.create(settings, Path(output) if output else None))
+    distributed.on_rank_zero(lambda: trust.remember(settings["model"]))
+    return distributed.on_rank_zero(lambda: Run.create(settings, Path(output) if output else None))
 
 
 def train_new_run(run: Run, progress: Progress) -> dict[str, Any]:
     """A run that is refused before it stores its data leaves no folder behind."""
     try:
         with _writing(run):
-            return _complete(run, distributed.on_first(run.settings), progress)
+            return _complete(run, distributed.on_rank_zero(run.settings), progress)
     except RecxError:
         if not distributed.rank() and not run.manifest_file.exists():
             run.discard()
         raise
 
 
-@distributed.joined()
+@distributed.process_group()
 def train(
     model: str,
     dataset: str,
@@ -76,7 +76,7 @@ def train(
     progress: Progress = SILENT,
 ) -> dict[str, Any]:
     """Train into the new folder `output`, and return what result.json holds."""
-    progress = heard(progress)
+    progress = rank_zero_progress(progress)
     resolved = resolve([settings or {}, {"model": model, "dataset": dataset}], progress)
     return train_new_run(create_run(resolved, output), progress)
 
@@ -101,18 +101,20 @@ def resume_run(run: Run, settings: Settings, progress: Progress) -> dict[str, An
             outdated.unlink(missing_ok=True)
         run.save_settings(settings)
 
-    with distributed.together():  # A refusal must come before anything changes, and so must the other ranks' reading.
+    with (
+        distributed.synchronised_errors()
+    ):  # A refusal must come before anything changes, and so must the other ranks' reading.
         choose_device(settings)
     with _writing(run):
-        distributed.on_first(reopen)
+        distributed.on_rank_zero(reopen)
         return _complete(run, settings, progress)
 
 
-@distributed.joined()
+@distributed.process_group()
 def resume(run: str | Path, settings: Layer | None = None, *, progress: Progress = SILENT) -> dict[str, Any]:
     """Finish an interrupted run, or lengthen a finished one, and return what result.json holds."""
-    progress = heard(progress)
+    progress = rank_zero_progress(progress)
     if settings and "model" in settings:
-        distributed.on_first(lambda: trust.remember(settings["model"]))
+        distributed.on_rank_zero(lambda: trust.remember(settings["model"]))
     opened = Run.open(Path(run))
     return resume_run(opened, amend(opened.settings(), [settings or {}], RESUME_KEYS, progress), progress)

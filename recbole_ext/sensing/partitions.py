@@ -33,10 +33,10 @@ def dirichlet_clients(y: np.ndarray, settings: Settings) -> np.ndarray:
     generator = np.random.default_rng(settings["partition_seed"])
     for _ in range(1 + _MOST_DRAWN // (max(count * len(sizes), 1000)) if count * least <= len(y) else 0):
         shares = generator.dirichlet(np.full(count, settings["dirichlet_alpha"]), len(sizes))
-        dealt = np.diff((shares.cumsum(1) * sizes[:, None]).round().astype(np.int64), prepend=0)
-        if dealt.sum(0).min() >= least:
+        counts = np.diff((shares.cumsum(1) * sizes[:, None]).round().astype(np.int64), prepend=0)
+        if counts.sum(0).min() >= least:
             clients = np.empty(len(y), np.int64)
-            clients[np.argsort(y, kind="stable")] = np.repeat(np.tile(np.arange(count), len(sizes)), dealt.ravel())
+            clients[np.argsort(y, kind="stable")] = np.repeat(np.tile(np.arange(count), len(sizes)), counts.ravel())
             return clients
     raise InputError(
         f"Cannot deal {len(y):,} samples to {count:,} clients of at least {least:,} each. "

@@ -33,7 +33,7 @@ class MaskedAutoencoder(nn.Module):
         self.network = network
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The guesses and the true values of some random patches, (B, hidden, P) each."""
+        """The predictions and the true values of some random patches, (B, hidden, P) each."""
         patches, cut = self.network.patches, self.network.patches.cut(x)
         order = torch.rand(cut.shape[:2], device=x.device).argsort(1)
         hidden, shown = order[:, : self.hidden], order[:, self.hidden :].sort(1).values

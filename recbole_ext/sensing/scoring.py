@@ -20,18 +20,18 @@ _TOKENS_AT_ONCE = 4096
 
 
 @torch.no_grad()
-def guess(network: Network, data: Samples, rows: np.ndarray, seed: int) -> np.ndarray:
+def predict(network: Network, data: Samples, rows: np.ndarray, seed: int) -> np.ndarray:
     """The rows' classes. They go in shuffled batches, as neighbours share labels and Sinkhorn could pass those on."""
     network.eval()
     balanced = any(alp.matching == "sinkhorn" for alp in network.alps)
     size = _SINKHORN_BATCH if balanced else max(1, _TOKENS_AT_ONCE // network.patches.count)
-    order, guesses = np.random.default_rng(seed).permutation(len(rows)), np.empty(len(rows), np.int64)
+    order, predictions = np.random.default_rng(seed).permutation(len(rows)), np.empty(len(rows), np.int64)
     for batch in np.array_split(order, -(-len(rows) // size)) if len(rows) else ():
         best = network(inputs(network, data, rows[batch])).max(1)
         if best.values.isnan().any():
             raise RecxError("The model's predictions hold NaN, so they cannot be scored. Try a lower learning_rate.")
-        guesses[batch] = best.indices.cpu().numpy()
-    return guesses
+        predictions[batch] = best.indices.cpu().numpy()
+    return predictions
 
 
 def inputs(network: Network, data: Samples, rows: np.ndarray) -> Tensor:
@@ -83,8 +83,8 @@ def confusion_rows(reports: list[Report], names: list[str], classes: list[str]) 
     matrices = _joined(reports)
     clients = matrices.pop("client")
     cells = [
-        (names[clients[row]], score, classes[truth], classes[guessed], int(counts[row, truth, guessed]))
+        (names[clients[row]], score, classes[truth], classes[predicted], int(counts[row, truth, predicted]))
         for score, counts in matrices.items()
-        for row, truth, guessed in np.argwhere(counts)
+        for row, truth, predicted in np.argwhere(counts)
     ]
     return [("client", "score", "truth", "prediction", "count"), *cells]

@@ -104,9 +104,9 @@ class Finished:
     def _clicks(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
         with reading(self.run.predictions_file):
             table = _table(self.run.predictions_file)
-            labels, chances = table["label"].to_numpy(np.int64), table["probability"].to_numpy(np.float64)
-            losses = -np.log(np.where(labels == 1, chances, 1 - chances).clip(min=1e-15))
-            return auc_by_case(chances, labels) if metric == "auc" else losses, pd.factorize(table["user"])[0]
+            labels, probabilities = table["label"].to_numpy(np.int64), table["probability"].to_numpy(np.float64)
+            losses = -np.log(np.where(labels == 1, probabilities, 1 - probabilities).clip(min=1e-15))
+            return auc_by_case(probabilities, labels) if metric == "auc" else losses, pd.factorize(table["user"])[0]
 
     def _clients(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
         """A pooled score has no value for one client, so the jackknife's pseudo-values stand in."""

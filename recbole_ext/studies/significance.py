@@ -43,14 +43,16 @@ def estimate(scores: np.ndarray, baseline: np.ndarray | None = None) -> Estimate
     if variance < 1e-28:
         # Units that all differ alike, as clients that share one model do, are one observation and not many.
         return Estimate(value, (value, value) if abs(value) < 1e-14 else None, 1.0, seeded)
-    law = scipy.stats.t(max(variance**2 / doubt, min(units, *(len(side) if seeded else units for side in sides)) - 1))
+    distribution = scipy.stats.t(
+        max(variance**2 / doubt, min(units, *(len(side) if seeded else units for side in sides)) - 1)
+    )
     error = float(np.sqrt(variance))
-    margin = float(law.ppf((1 + CONFIDENCE) / 2)) * error
-    return Estimate(value, (value - margin, value + margin), float(2 * law.sf(abs(value) / error)), seeded)
+    margin = float(distribution.ppf((1 + CONFIDENCE) / 2)) * error
+    return Estimate(value, (value - margin, value + margin), float(2 * distribution.sf(abs(value) / error)), seeded)
 
 
 def holm(p_values: list[float]) -> list[float]:
-    """Adjusted so that the chance of any false finding among them stays at the level used."""
+    """Adjusted so that the probability of any false finding among them stays at the level used."""
     order, adjusted = np.argsort(p_values), np.empty(len(p_values))
     adjusted[order] = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1))
     return np.minimum(adjusted, 1).tolist()

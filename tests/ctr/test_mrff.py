@@ -59,12 +59,14 @@ def test_only_the_chosen_group_gets_a_gradient_and_clicks_never_train_the_gate(b
 
 def test_the_balance_loss():
     logits = torch.randn(3, 2, 4, requires_grad=True)
-    chances, uniform, first = logits.softmax(-1), torch.full((2, 4), 0.25), torch.eye(4)[[0, 0]]
-    even = balance_loss(uniform, chances, chances.argmax(-1), "paper")
+    probabilities, uniform, first = logits.softmax(-1), torch.full((2, 4), 0.25), torch.eye(4)[[0, 0]]
+    even = balance_loss(uniform, probabilities, probabilities.argmax(-1), "paper")
     torch.testing.assert_close(even, torch.full((3,), 2.0))
     assert torch.autograd.grad(even.sum(), logits, retain_graph=True)[0].abs().max() < 1e-6
     assert balance_loss(first, first[None], torch.zeros(1, 2).long(), "paper") == 8
-    torch.testing.assert_close(balance_loss(uniform, chances, chances.argmax(-1), "code"), chances.amax(-1).sum(1))
+    torch.testing.assert_close(
+        balance_loss(uniform, probabilities, probabilities.argmax(-1), "code"), probabilities.amax(-1).sum(1)
+    )
 
 
 @pytest.mark.parametrize("weight", [0, 0.1])

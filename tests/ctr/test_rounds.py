@@ -44,7 +44,7 @@ def test_nothing_private_is_sent_and_private_state_survives_rounds(options):
     owners, upload = fed.strategy.model.owners, one_upload(fed)
     private = {name for name, owner in owners.items() if owner == "private"}
     assert ("head.output.weight" in private) == ("private_head" in options) and "user_embedding.weight" in private
-    assert set(upload.updates) == set(owners) - private and set(upload.facts) == {"groups"}
+    assert set(upload.updates) == set(owners) - private and set(upload.metadata) == {"groups"}
     assert set(fed.strategy.broadcast(fed.server, 1).tensors) == set(upload.updates) | {SHARES}
     start = fed.engine.snapshot()["blocks.0.private_ffn.up.weight"]
     fed.train_round(1), fed.train_round(2)
@@ -67,7 +67,7 @@ def test_the_servers_adam_is_pytorchs():
 def test_each_group_takes_its_members_mean():
     fed = federation(server_adam=False)
     groups = torch.tensor([[0, 1], [0, 1], [2, 1], [2, 1], [2, 3], [0, 1]])
-    upload = replace(one_upload(fed), facts={"groups": groups})
+    upload = replace(one_upload(fed), metadata={"groups": groups})
     fed.server[MEMBERSHIP][:6] = torch.tensor([0, 1])
     aggregation = fed.strategy.aggregation(fed.server, 1)
     aggregation.add(upload[torch.arange(2)]), aggregation.add(upload[torch.arange(2, 6)])
@@ -165,10 +165,18 @@ def test_it_learns_which_items_are_liked_with_no_side_features(model, options):
 
 def test_metrics_equal_scikit_learns():
     generator = np.random.default_rng(0)
-    chances, labels, users = generator.integers(1, 10, 200) / 10, generator.integers(2, size=200), np.arange(200) % 4
-    within = np.mean([roc_auc_score(labels[users == user], chances[users == user]) for user in range(4)])
-    expected = {"auc": roc_auc_score(labels, chances), "logloss": log_loss(labels, chances), "user_auc": within}
-    assert click_metrics(chances, labels, users, 12) == pytest.approx(expected)
+    probabilities, labels, users = (
+        generator.integers(1, 10, 200) / 10,
+        generator.integers(2, size=200),
+        np.arange(200) % 4,
+    )
+    within = np.mean([roc_auc_score(labels[users == user], probabilities[users == user]) for user in range(4)])
+    expected = {
+        "auc": roc_auc_score(labels, probabilities),
+        "logloss": log_loss(labels, probabilities),
+        "user_auc": within,
+    }
+    assert click_metrics(probabilities, labels, users, 12) == pytest.approx(expected)
 
 
 def test_the_commands_on_a_moved_run():

@@ -2,14 +2,14 @@ import pytest
 import torch
 
 from recbole_ext.next_item.batches import Batch
-from recbole_ext.ops.sampling import inclusion_chances, sample_classes
+from recbole_ext.ops.sampling import inclusion_probabilities, sample_classes
 from tests.support import in_memory, small_model
 
 
 def test_the_corrected_sum_is_unbiased_and_targets_appear_once():
     torch.manual_seed(0)
     counts, targets = torch.arange(200) ** 2, torch.tensor([3, 150, 3])
-    logits, chances, sums = torch.linspace(0, 3, 200), inclusion_chances(counts, 60), []
+    logits, chances, sums = torch.linspace(0, 3, 200), inclusion_probabilities(counts, 60), []
     assert chances.sum() == pytest.approx(60, abs=0.01)
     for _ in range(2000):
         classes, places, bias = sample_classes(chances, targets)

@@ -160,9 +160,9 @@ def test_each_sensor_fills_its_own_half_of_a_token():
 
 def test_the_autoencoder_never_sees_what_it_must_guess():
     settings, x = settings_for("waves", "FedAvg", **TINY), draw(1, 32, 6).requires_grad_()
-    guesses, truth = MaskedAutoencoder(Network(settings, (32, 6), 3), settings).eval()(x)
-    seen, hidden = (torch.autograd.grad(y.square().sum(), x, retain_graph=True)[0] != 0 for y in (guesses, truth))
-    assert guesses.shape == (1, 4, 24) and torch.equal(seen, ~hidden)
+    predictions, truth = MaskedAutoencoder(Network(settings, (32, 6), 3), settings).eval()(x)
+    seen, hidden = (torch.autograd.grad(y.square().sum(), x, retain_graph=True)[0] != 0 for y in (predictions, truth))
+    assert predictions.shape == (1, 4, 24) and torch.equal(seen, ~hidden)
 
 
 @given(st.integers(0, 99))

@@ -63,8 +63,10 @@ def test_a_dirichlet_partition_is_skewed_seeded_and_big_enough():
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1, max_size=20))
 def test_macro_f1_is_scikit_learns(pairs):
-    truth, guesses = np.array(pairs).T
-    assert macro_f1(confusion(truth, guesses, 6)) == pytest.approx(100 * f1_score(truth, guesses, average="macro"))
+    truth, predictions = np.array(pairs).T
+    assert macro_f1(confusion(truth, predictions, 6)) == pytest.approx(
+        100 * f1_score(truth, predictions, average="macro")
+    )
 
 
 def test_labels_as_text_and_names_in_capitals_give_the_same_clients():

@@ -70,15 +70,15 @@ def test_moons_term_is_ln_2_when_its_references_coincide():
 def test_private_weights_never_travel(model, encoder, head):
     fed = federation(model)
     upload = uploads(fed)
-    for sent in (upload.updates | upload.facts, fed.strategy.broadcast(fed.server, 1).tensors):
+    for sent in (upload.updates | upload.metadata, fed.strategy.broadcast(fed.server, 1).tensors):
         assert ("norm.weight" in sent, any("head" in name for name in sent)) == (encoder, head)
 
 
 def test_fedproto_weighs_class_means_by_their_counts_and_starts_as_local_training():
     fed = federation("FedProto")
-    facts = uploads(fed).facts
+    metadata = uploads(fed).metadata
     fed.train_round(1)
-    expected = np.average(facts[MEANS][:, 1], axis=0, weights=facts[COUNTS][:, 1])
+    expected = np.average(metadata[MEANS][:, 1], axis=0, weights=metadata[COUNTS][:, 1])
     np.testing.assert_allclose(fed.server[MEANS][1], expected, atol=1e-6)
     alone = trained("LocalOnly", 1)
     torch.testing.assert_close(fed.engine.snapshot(), alone.engine.snapshot())
@@ -108,10 +108,10 @@ def test_fedalis_first_round_leaves_the_glu_alone_and_later_ones_reset_the_local
     fed, glu, bank = federation(prototype_decay=1), "blocks.0.alp.glu.weight", "blocks.0.alp.{}_bank"
     first = uploads(fed, 1)
     assert (first.updates[glu] == fed.server[glu]).all()
-    assert not torch.equal(first.facts[bank.format("local")][0], fed.server[bank.format("global")])
+    assert not torch.equal(first.metadata[bank.format("local")][0], fed.server[bank.format("global")])
     second = uploads(fed, 2)
     assert (second.updates[glu] != fed.server[glu]).any()
-    assert (second.facts[bank.format("local")] == fed.server[bank.format("global")]).all()
+    assert (second.metadata[bank.format("local")] == fed.server[bank.format("global")]).all()
 
 
 @pytest.mark.parametrize(

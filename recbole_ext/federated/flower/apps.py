@@ -63,7 +63,7 @@ def _serve(grid: Grid, context: Context) -> None:
 def answer(folder: SiteFolder, request: Packet) -> Packet:
     """A real site keeps the reason for a failure to itself, since that may quote its rows."""
     named = {"name": folder.name, "identity": folder.identity}
-    if folder.shard and request.facts["ask"] == "hello":
+    if folder.shard and request.metadata["ask"] == "hello":
         return Packet(named)
     try:
         from recbole_ext.federated.flower.site import respond
@@ -72,7 +72,7 @@ def answer(folder: SiteFolder, request: Packet) -> Packet:
     except Exception as error:
         sys.stderr.write(f"Error: {printable(_reason(error))}\n")  # The node's log.
         return Packet(named | {"failed": _reason(error) if folder.shard else "Its own log says why."})
-    return Packet(named | reply.facts, reply.arrays)
+    return Packet(named | reply.metadata, reply.arrays)
 
 
 @client_app.query()

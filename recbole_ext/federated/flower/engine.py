@@ -35,25 +35,25 @@ class FlowerEngine:
         self.answered: list[str] = []  # The sites in the latest report.
 
     def _ask(
-        self, broadcast: Broadcast, facts: dict[str, dict[str, Any]], patient: bool
+        self, broadcast: Broadcast, metadata: dict[str, dict[str, Any]], patient: bool
     ) -> Iterator[tuple[str, Packet]]:
         def request(name: str) -> Packet:
-            site, run = self._sites[name], self._exchange.hello.facts["run"]
+            site, run = self._sites[name], self._exchange.hello.metadata["run"]
             rows = slice(site.shift, site.clients.stop)
             tensors = {
                 key: value[rows] if key.startswith(BY_CLIENT) else value for key, value in broadcast.tensors.items()
             }
             common = {"run": run, "round": broadcast.round, "at": self._at, "keep": self._keep}
-            return Packet(common | facts[name], as_arrays(tensors))
+            return Packet(common | metadata[name], as_arrays(tensors))
 
-        return self._exchange.ask(list(facts), request, patient)
+        return self._exchange.ask(list(metadata), request, patient)
 
     def train(self, broadcast: Broadcast, clients: np.ndarray) -> Iterator[Upload]:
-        facts = {}
+        metadata = {}
         for name, site in self._sites.items():
             own = clients[(site.clients.start <= clients) & (clients < site.clients.stop)]
-            facts[name] = {"ask": "train", "clients": (own - site.shift).tolist()}
-        for name, reply in self._ask(broadcast, facts, self.patient):
+            metadata[name] = {"ask": "train", "clients": (own - site.shift).tolist()}
+        for name, reply in self._ask(broadcast, metadata, self.patient):
             if reply.arrays:
                 updates, extra = (as_tensors(reply.section(part), self._device) for part in ("updates/", "facts/"))
                 who, loss = (torch.tensor(reply.arrays[key], device=self._device) for key in ("clients", "loss"))
@@ -61,8 +61,8 @@ class FlowerEngine:
         self._at = broadcast.round
 
     def report(self, broadcast: Broadcast, part: Part) -> list[Report]:
-        facts = {name: {"ask": "report", "part": int(part)} for name in self._sites}
-        replies, reports = dict(self._ask(broadcast, facts, self.patient or part == Part.TEST)), []
+        metadata = {name: {"ask": "report", "part": int(part)} for name in self._sites}
+        replies, reports = dict(self._ask(broadcast, metadata, self.patient or part == Part.TEST)), []
         self.answered = [name for name in self._sites if name in replies]
         for name in self.answered:
             if values := as_tensors(replies[name].arrays, torch.device("cpu")):

@@ -43,8 +43,8 @@ class Exchange:
             if not reply:
                 self._progress.warn(f"Node {node} did not answer as a recx site. Was it started by `recx flower node`?")
                 continue
-            name, problem = reply.facts["name"], reply.facts.get("failed")
-            if not problem and self.met.setdefault(name, reply.facts)["identity"] != reply.facts["identity"]:
+            name, problem = reply.metadata["name"], reply.metadata.get("failed")
+            if not problem and self.met.setdefault(name, reply.metadata)["identity"] != reply.metadata["identity"]:
                 problem = "Another site has that name. Give each its own --name, and keep its --output folder."
             if not problem:
                 self._nodes[node] = name
@@ -84,8 +84,8 @@ class Exchange:
                     asked.discard(node)
                 elif reply and name in waiting:
                     waiting.remove(name)
-                    if "failed" in reply.facts:
-                        failures.append(f"The site {quoted(name)} failed. {reply.facts['failed']}")
+                    if "failed" in reply.metadata:
+                        failures.append(f"The site {quoted(name)} failed. {reply.metadata['failed']}")
                     else:
                         answered = True
                         yield name, reply

@@ -13,7 +13,7 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Packet:
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
     arrays: Arrays = field(default_factory=dict)
 
     def section(self, prefix: str) -> Arrays:
@@ -23,7 +23,7 @@ class Packet:
         """All arrays travel as one, because Flower makes two requests for each."""
         joined = safetensors.numpy.save({name: np.asarray(value, order="C") for name, value in self.arrays.items()})
         arrays = ArrayRecord({"safetensors": Array(np.frombuffer(joined, np.uint8))})
-        return RecordDict({"facts": ConfigRecord({"json": json.dumps(self.facts)}), "arrays": arrays})
+        return RecordDict({"facts": ConfigRecord({"json": json.dumps(self.metadata)}), "arrays": arrays})
 
     @classmethod
     def of(cls, content: RecordDict) -> "Packet":

@@ -51,16 +51,16 @@ def _meet(grid: Grid, run: Run, settings: Settings, strategy: Strategy, progress
         write_json(run.sites_file, {"format": FORMAT, "run": name, "sites": {}})
     with reading(run.sites_file):
         record = json.loads(run.sites_file.read_bytes())
-        facts = {"ask": "hello", "run": record["run"], "started": bool(record["sites"])}
+        metadata = {"ask": "hello", "run": record["run"], "started": bool(record["sites"])}
     arrays, texts = run.data(kind_of(settings)).stored()
     arrays = {f"vocabulary/{name}": value for name, value in arrays.items()}
-    facts |= {"settings": settings | _KEPT_BACK, "vocabulary": texts}
-    hello = Packet(facts, arrays | as_arrays(strategy.initial_private(), "private/"))
+    metadata |= {"settings": settings | _KEPT_BACK, "vocabulary": texts}
+    hello = Packet(metadata, arrays | as_arrays(strategy.initial_private(), "private/"))
     exchange = Exchange(grid, hello, settings["flower_timeout"], progress)
     if not record["sites"]:
         progress.note(f"Waiting for {settings['flower_sites']} sites.")
         exchange.gather(settings["flower_sites"])
-        record["sites"], facts["started"] = dict(sorted(exchange.met.items())), True
+        record["sites"], metadata["started"] = dict(sorted(exchange.met.items())), True
         write_json(run.sites_file, record, indent=None)
     exchange.met = record["sites"]
     return exchange
@@ -85,7 +85,7 @@ def _deploy(grid: Grid, run: Run, settings: Settings, strategy: Strategy, progre
         trainable += [first + client for client in site["trainable"]]
         first += site["clients"]
     strategy.n_clients, strategy.trainable = first, np.array(trainable, np.int64)
-    progress.note(f"{first:,} clients at {len(sites)} sites. Each keeps its part in {exchange.hello.facts['run']}.")
+    progress.note(f"{first:,} clients at {len(sites)} sites. Each keeps its part in {exchange.hello.metadata['run']}.")
     federation = Federation(strategy, engine := FlowerEngine(exchange, sites, device), settings, progress)
     state = federation.fit(run.last_file, run.best_file, settings["eval_step"] > 0)
     save_weights(run.best_file, state.best_weights)
@@ -93,7 +93,7 @@ def _deploy(grid: Grid, run: Run, settings: Settings, strategy: Strategy, progre
     result = common_summary(settings, data, state, device, _scores(federation, data, sites, len(state.history)))
     result["counts"] = {"clients": first, "train_targets": sum(site["targets"] for site in roster.values())}
     result["sites"] = {name: {"clients": len(sites[name].clients), "tested": name in engine.answered} for name in sites}
-    write_json(run.result_file, result | {"site_run": exchange.hello.facts["run"], "engine": "flower"})
+    write_json(run.result_file, result | {"site_run": exchange.hello.metadata["run"], "engine": "flower"})
 
 
 def serve(grid: Grid, run: Run, scratch: Path, progress: Progress) -> None:

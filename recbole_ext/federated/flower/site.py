@@ -41,11 +41,11 @@ def as_tensors(arrays: Arrays, device: torch.device) -> Tensors:
 
 def _join_run(run: Run, folder: SiteFolder, hello: Packet) -> None:
     """Store this site's own data as a run. Its seed is secret, so the server cannot take the site's noise out."""
-    theirs = hello.facts["settings"]
+    theirs = hello.metadata["settings"]
     ours = _AT_A_SITE | (_AT_A_SENSING_SITE if registry.find(theirs["model"]).sensing else {})
     own = {key: value for key, value in folder.settings.items() if key in theirs}
     settings = restore(theirs | ours | {"seed": secrets.randbits(32)} | own)
-    data = site_data(settings, kind_of(settings)(**hello.facts["vocabulary"], **hello.section("vocabulary/")))
+    data = site_data(settings, kind_of(settings)(**hello.metadata["vocabulary"], **hello.section("vocabulary/")))
     run.folder.mkdir(exist_ok=True)
     run.save_settings(settings)
     first = as_tensors(hello.section("private/"), torch.device("cpu"))
@@ -55,11 +55,11 @@ def _join_run(run: Run, folder: SiteFolder, hello: Packet) -> None:
 
 class _Site:
     def __init__(self, folder: SiteFolder, request: Packet) -> None:
-        check_name(request.facts["run"])
+        check_name(request.metadata["run"])
         shard = folder.shard
-        self.run = Run(folder.path.joinpath(shard["run"] if shard else request.facts["run"]))
-        if request.facts["ask"] == "hello" and not self.run.manifest_file.exists():
-            if request.facts["started"]:
+        self.run = Run(folder.path.joinpath(shard["run"] if shard else request.metadata["run"]))
+        if request.metadata["ask"] == "hello" and not self.run.manifest_file.exists():
+            if request.metadata["started"]:
                 raise InputError(f"{self.run.folder} is gone, and with it this site's private state.")
             _join_run(self.run, folder, request)
         self.settings = self.run.settings()
@@ -76,25 +76,25 @@ class _Site:
 
     def _restored(self, request: Packet) -> Broadcast:
         """Bring the clients to the round that the server stands at."""
-        path = self.states.as_of(request.facts["at"]) or self.states.path(0)
+        path = self.states.as_of(request.metadata["at"]) or self.states.path(0)
         with reading(path):
             self.engine.restore(safetensors.torch.load_file(path))
-        return Broadcast(request.facts["round"], as_tensors(request.arrays, self.device))
+        return Broadcast(request.metadata["round"], as_tensors(request.arrays, self.device))
 
     def train(self, request: Packet) -> Packet:
         broadcast = self._restored(request)
-        self.states.keep_only(request.facts["at"], request.facts["keep"])
-        uploads: list[Upload] = list(self.engine.train(broadcast, np.array(request.facts["clients"], np.int64)))
+        self.states.keep_only(request.metadata["at"], request.metadata["keep"])
+        uploads: list[Upload] = list(self.engine.train(broadcast, np.array(request.metadata["clients"], np.int64)))
         save_weights(self.states.path(broadcast.round), self.engine.snapshot())
-        parts: dict[str, Any] = {"updates/": [u.updates for u in uploads], "facts/": [u.facts for u in uploads]}
+        parts: dict[str, Any] = {"updates/": [u.updates for u in uploads], "facts/": [u.metadata for u in uploads]}
         parts[""] = [{"clients": upload.clients, "loss": upload.loss} for upload in uploads]
         return Packet({}, {k: v for prefix, part in parts.items() for k, v in as_arrays(join(part), prefix).items()})
 
     def report(self, request: Packet) -> Packet:
-        broadcast, part = self._restored(request), Part(request.facts["part"])
+        broadcast, part = self._restored(request), Part(request.metadata["part"])
         reports = self.engine.report(broadcast, part)
-        if part == Part.TEST and request.facts["at"] == request.facts["keep"]:
-            self._finish(broadcast, request.facts["at"], self.strategy.score(reports))
+        if part == Part.TEST and request.metadata["at"] == request.metadata["keep"]:
+            self._finish(broadcast, request.metadata["at"], self.strategy.score(reports))
         return Packet({}, as_arrays(self.strategy.outgoing(reports).values) if reports else {})
 
     def _finish(self, broadcast: Broadcast, round_: int, scores: dict[str, float]) -> None:
@@ -110,4 +110,4 @@ class _Site:
 
 def respond(folder: SiteFolder, request: Packet) -> Packet:
     site = _Site(folder, request)
-    return {"hello": site.hello, "train": site.train, "report": site.report}[request.facts["ask"]](request)
+    return {"hello": site.hello, "train": site.train, "report": site.report}[request.metadata["ask"]](request)

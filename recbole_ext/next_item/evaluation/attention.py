@@ -23,7 +23,7 @@ def cross_domain_attention(model: Model, data: Dataset, settings: Settings, devi
 
     def my_total() -> float | None:
         total = 0.0
-        for tile in distributed.my_turns(tiles(lengths, data.n_items, settings)):
+        for tile in distributed.share_of_rank(tiles(lengths, data.n_items, settings)):
             if (share := model.cross_domain_attention(make_batch(data, windows[tile], device))) is None:
                 return None
             total += share.item() * lengths[tile].sum()

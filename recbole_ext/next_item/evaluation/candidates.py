@@ -30,7 +30,7 @@ def _draw_row(
             filled += 1
         elif not distinct and item != target:
             filled += 1
-    # Little weight is left. A race of exponential clocks picks from it with the same law, and ends.
+    # Little weight is left. A race of exponential clocks picks from it with the same distribution, and ends.
     clocks = np.full(len(cumulative) if filled < count else 0, np.inf)
     for item in range(1, len(clocks)):
         if taken[item] != mark and cumulative[item] > cumulative[item - 1]:

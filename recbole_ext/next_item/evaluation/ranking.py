@@ -113,7 +113,9 @@ def rank_cases(
         for domain, members in pools.items():
             candidates = Candidates(data, settings["eval_seed"], domain)
             outside = torch.as_tensor(~candidates.pool, device=device)
-            for span in distributed.my_turns(tiles((windows.end - windows.start)[members], data.n_items, settings)):
+            for span in distributed.share_of_rank(
+                tiles((windows.end - windows.start)[members], data.n_items, settings)
+            ):
                 tile = members[span]
                 batch = make_batch(data, windows[tile], device)
                 scores = checked_scores(scorer, batch)
@@ -125,7 +127,7 @@ def rank_cases(
 
     done = my_tiles()
     if distributed.size() > 1:
-        with distributed.together():
+        with distributed.synchronised_errors():
             mine = list(done)
         done = chain(*distributed.gather(mine))
     for tile, parts in done:

@@ -48,7 +48,7 @@ class PrefixAdapter(Model):
         except (TypeError, ValueError, AttributeError, KeyError, NotImplementedError) as error:
             unset = f" It read these settings, which have no value: {', '.join(config.unset)}." * bool(config.unset)
             raise InputError(f"{settings['model']} could not be built: {error}.{unset}") from error
-        compat.mend_model(self.inner)
+        compat.fix_model(self.inner)
 
     def _interaction(self, batch: Batch) -> Interaction:
         inner, layout = self.inner, batch.layout

@@ -14,7 +14,7 @@ from recbole_ext.next_item.models.layers.mamba import Mamba
 from recbole_ext.next_item.models.layers.text import TextInItems
 from recbole_ext.next_item.models.view import text_of, train_counts
 from recbole_ext.ops.layout import Layout
-from recbole_ext.ops.sampling import inclusion_chances, sample_classes
+from recbole_ext.ops.sampling import inclusion_probabilities, sample_classes
 from recbole_ext.ops.scores import table_product
 from recbole_ext.ops.softmax import softmax_loss
 
@@ -35,7 +35,7 @@ class PackedRecommender(SequentialRecommender, Model):
     n_items: int
     max_seq_length: int
     class_bias: Tensor
-    sample_chances: Tensor | None
+    sample_probabilities: Tensor | None
 
     def __init__(self, config: Settings, dataset: Any, width: int | None = None) -> None:
         super().__init__(config, dataset)
@@ -48,8 +48,8 @@ class PackedRecommender(SequentialRecommender, Model):
         if samples == "auto":
             samples = _AUTO_SAMPLES if self.n_items > _MOST_FOR_FULL_SOFTMAX else "full"
         self.softmax_samples = None if samples == "full" or self.loss_type != "CE" else samples
-        chances = inclusion_chances(train_counts(dataset)[1:], samples) if self.softmax_samples else None
-        self.register_buffer("sample_chances", chances, persistent=False)
+        probabilities = inclusion_probabilities(train_counts(dataset)[1:], samples) if self.softmax_samples else None
+        self.register_buffer("sample_probabilities", probabilities, persistent=False)
         self.item_text = None
         if self.wants_text_in_items(config):
             options = config["text_learning_rate"], config["text_scale"], config["id_dropout"]
@@ -101,9 +101,9 @@ class PackedRecommender(SequentialRecommender, Model):
             margin = self.item_vectors(targets) - self.item_vectors(uniform_negatives(targets, self.n_items))
             return -F.logsigmoid((states * margin).sum(-1)).mean()
         bias = self.class_bias.index_fill(0, targets, 0.0)  # A masked history item may have no training count.
-        if self.sample_chances is None:
+        if self.sample_probabilities is None:
             return softmax_loss(states, self.item_vectors()[1:], targets - 1, bias[1:])
-        classes, places, correction = sample_classes(self.sample_chances, targets - 1)
+        classes, places, correction = sample_classes(self.sample_probabilities, targets - 1)
         return softmax_loss(states, self.item_vectors(classes + 1), places, bias[classes + 1] + correction)
 
     def batch_loss(self, batch: Batch) -> Loss:

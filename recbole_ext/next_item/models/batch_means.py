@@ -16,7 +16,7 @@ _fraction: ContextVar[float | None] = ContextVar("fraction", default=None)
 
 
 @contextmanager
-def holding(fraction: float | None) -> Iterator[None]:
+def loss_scale(fraction: float | None) -> Iterator[None]:
     """A training step in which this rank has that fraction of the targets. None is for a process on its own."""
     token = _fraction.set(fraction)
     try:

@@ -42,7 +42,7 @@ def _catch_up(
                 w[j], m[j], v[j] = w[j] - m[j] * moved[j], m[j] * decay1, v[j] * decay2
 
 
-class DeferredAdam:
+class LazyAdam:
     """Within a `with`, it takes the table over from the optimiser, whose state it keeps and leaves whole."""
 
     def __init__(self, table: nn.Embedding, optimizer: torch.optim.Optimizer) -> None:

@@ -19,7 +19,7 @@ from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.models.build import build_model
 from recbole_ext.next_item.training.average import WeightAverage
-from recbole_ext.next_item.training.optimizers import build_optimizer, deferring
+from recbole_ext.next_item.training.optimizers import build_optimizer, lazy_updates
 from recbole_ext.next_item.training.step import Step, share_of
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.checkpoint import State, load_state, save_state, save_weights, snapshot
@@ -89,9 +89,9 @@ class Trainer:
         return state
 
     def _save(self, state: State, last_file: Path, best_file: Path | None) -> None:
-        distributed.on_first(lambda: save_state(last_file, self.model, self.optimizer, state, self.average.state))
+        distributed.on_rank_zero(lambda: save_state(last_file, self.model, self.optimizer, state, self.average.state))
         if best_file:
-            distributed.on_first(lambda: save_weights(best_file, state.best_weights))
+            distributed.on_rank_zero(lambda: save_weights(best_file, state.best_weights))
 
     def validate(self) -> dict[str, float]:
         protocols = [Protocol.of(self.settings, "valid")]
@@ -113,7 +113,7 @@ class Trainer:
         self.model.train()
         self.model.start_epoch(epoch)
         title = f"Epoch {epoch} of at most {self.settings['epochs']}"
-        with self.progress.task(title, total) as advance, deferring(self.model, self.optimizer, self.settings):
+        with self.progress.task(title, total) as advance, lazy_updates(self.model, self.optimizer, self.settings):
             for group in groups(windows.n_targets, self.settings["train_batch_size"]):
                 # Batch normalisation, in some of RecBole's models, cannot train on one row.
                 mine, count = share_of(windows[group], least=1 if self.one_pass else 2)

@@ -10,9 +10,9 @@ from torch import nn
 from recbole_ext import distributed, registry
 from recbole_ext.config.settings import Settings
 from recbole_ext.next_item.models.base import PackedRecommender
-from recbole_ext.next_item.training.lazy_adam import DeferredAdam
+from recbole_ext.next_item.training.lazy_adam import LazyAdam
 
-_LEAST_DEFERRED = 50_000  # Items. A smaller table is stepped whole as quickly.
+_LAZY_FROM_ITEMS = 50_000  # Items. A smaller table is stepped whole as quickly.
 _LEARNERS: dict[str, Any] = {
     "adam": partial(torch.optim.Adam, fused=True),
     "adamw": partial(torch.optim.AdamW, fused=True),
@@ -41,14 +41,16 @@ def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimiz
     )
 
 
-def deferring(model: nn.Module, optimizer: torch.optim.Optimizer, settings: Settings) -> AbstractContextManager[None]:
+def lazy_updates(
+    model: nn.Module, optimizer: torch.optim.Optimizer, settings: Settings
+) -> AbstractContextManager[None]:
     """The context to train an epoch in. It defers the item table's updates where that is exact and saves time."""
     # A user's model may read the table in other ways than by looking rows up.
     if not isinstance(model, PackedRecommender) or registry.find(settings["model"]).origin != "recx":
         return nullcontext()
-    few_rows = model.n_items >= _LEAST_DEFERRED and (model.softmax_samples or model.loss_type == "BPR")
+    few_rows = model.n_items >= _LAZY_FROM_ITEMS and (model.softmax_samples or model.loss_type == "BPR")
     reads_all = settings["weight_decay"] or settings["weight_average"] or settings["clip_grad_norm"]["max_norm"]
     plain = "adam" in settings["learner"] and not reads_all
     table = model.item_embedding.weight
     here = table.requires_grad and table.device.type == "cpu" and distributed.size() == 1
-    return DeferredAdam(model.item_embedding, optimizer) if few_rows and plain and here else nullcontext()
+    return LazyAdam(model.item_embedding, optimizer) if few_rows and plain and here else nullcontext()

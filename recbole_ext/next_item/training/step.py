@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from recbole_ext import distributed
 from recbole_ext.config.settings import Settings
 from recbole_ext.next_item.batches import Batch, Windows
-from recbole_ext.next_item.models.batch_means import holding
+from recbole_ext.next_item.models.batch_means import loss_scale
 from recbole_ext.next_item.models.interface import Loss, Model
 from recbole_ext.next_item.training.pareto import pareto_backward
 
@@ -57,7 +57,7 @@ class Step:
 
     def backward(self, batch: Batch, fraction: float) -> Loss:
         """Set the gradients to the whole batch's, of whose targets `batch` counts for that fraction."""
-        with holding(fraction if self.ranks > 1 else None):
+        with loss_scale(fraction if self.ranks > 1 else None):
             total = self._wrapped(batch)
             if self._forward.loss.penalty is not None:
                 return pareto_backward(self._forward.loss, self.model, self.settings)

@@ -6,7 +6,7 @@ from torch import Tensor
 from recbole_ext.federated.messages import Tensors
 from recbole_ext.sensing.kmeans import k_means
 from recbole_ext.sensing.strategies.averaging import SAMPLES
-from recbole_ext.sensing.strategies.fedavg import FedAvg, Turn
+from recbole_ext.sensing.strategies.fedavg import ClientContext, FedAvg
 
 
 class FedAli(FedAvg):
@@ -27,27 +27,29 @@ class FedAli(FedAvg):
     def global_weights(self, server: Tensors) -> Tensors:
         return server | {local: server[name] for local, name in self._banks.items()}
 
-    def starting_weights(self, turn: Turn) -> Tensors:
-        keeps_bank = turn.broadcast.round == 1 or self.settings["keep_local_bank"]
-        return turn.private | (turn.broadcast.tensors if keeps_bank else self.global_weights(turn.broadcast.tensors))
+    def starting_weights(self, context: ClientContext) -> Tensors:
+        keeps_bank = context.broadcast.round == 1 or self.settings["keep_local_bank"]
+        return context.private | (
+            context.broadcast.tensors if keeps_bank else self.global_weights(context.broadcast.tensors)
+        )
 
-    def fit(self, turn: Turn) -> Tensor:
+    def fit(self, context: ClientContext) -> Tensor:
         """The first round only fills the banks: its prototypes are not yet mixed in."""
         for alp in self.network.alps:
-            alp.beta = self.settings["alp_beta"] if turn.broadcast.round > 1 else 0.0
-        loss = super().fit(turn)
+            alp.beta = self.settings["alp_beta"] if context.broadcast.round > 1 else 0.0
+        loss = super().fit(context)
         for alp in self.network.alps:
             alp.beta = self.settings["alp_beta"]
         return loss
 
-    def facts(self, turn: Turn) -> Tensors:
+    def metadata(self, context: ClientContext) -> Tensors:
         return {name: self.weights[name].clone() for name in self._banks}
 
-    def combine(self, server: Tensors, facts: Tensors) -> Tensors:
-        shares, merged = facts[SAMPLES] / facts[SAMPLES].sum(), {}
+    def combine(self, server: Tensors, metadata: Tensors) -> Tensors:
+        shares, merged = metadata[SAMPLES] / metadata[SAMPLES].sum(), {}
         for local, name in self._banks.items():
-            mean = torch.tensordot(shares, facts[local], 1)
+            mean = torch.tensordot(shares, metadata[local], 1)
             merged[name] = (
-                k_means(facts[local].flatten(0, 1), mean) if self.settings["bank_merge"] == "kmeans" else mean
+                k_means(metadata[local].flatten(0, 1), mean) if self.settings["bank_merge"] == "kmeans" else mean
             )
         return merged

@@ -29,7 +29,7 @@ Penalty = Callable[[Tensor, Tensor], Tensor]  # From a batch's features (B, D) a
 
 
 @dataclass(frozen=True)
-class Turn:
+class ClientContext:
     """One client's part in one round."""
 
     client: int
@@ -56,24 +56,28 @@ class FedAvg:
         """Is this weight uploaded and averaged?"""
         return True
 
-    def starting_weights(self, turn: Turn) -> Tensors:
-        return turn.private | {name: turn.broadcast.tensors[name] for name in self.weights if self.is_shared(name)}
+    def starting_weights(self, context: ClientContext) -> Tensors:
+        return context.private | {
+            name: context.broadcast.tensors[name] for name in self.weights if self.is_shared(name)
+        }
 
-    def penalty(self, turn: Turn) -> Penalty | None:
+    def penalty(self, context: ClientContext) -> Penalty | None:
         """Called with the starting weights in the network."""
         return None
 
-    def fit(self, turn: Turn) -> Tensor:
+    def fit(self, context: ClientContext) -> Tensor:
         """Train the network, and return the mean loss."""
         settings = self.settings
-        return self.descend(turn, self.network, settings["local_epochs"], settings["learning_rate"], self.penalty(turn))
+        return self.train_locally(
+            context, self.network, settings["local_epochs"], settings["learning_rate"], self.penalty(context)
+        )
 
-    def facts(self, turn: Turn) -> Tensors:
+    def metadata(self, context: ClientContext) -> Tensors:
         """What a trained client sends beside its shared weights."""
         return {}
 
-    def combine(self, server: Tensors, facts: Tensors) -> Tensors:
-        """What the server makes of all the clients' facts."""
+    def combine(self, server: Tensors, metadata: Tensors) -> Tensors:
+        """What the server makes of all the clients' metadata."""
         return {}
 
     def global_weights(self, server: Tensors) -> Tensors:
@@ -113,20 +117,22 @@ class FedAvg:
         """(N, D) without dropout."""
         return torch.cat([self.network.eval().features(part) for part in x.split(_SAMPLES_AT_ONCE)])
 
-    def descend(self, turn: Turn, part: nn.Module, epochs: int, rate: float, penalty: Penalty | None) -> Tensor:
+    def train_locally(
+        self, context: ClientContext, part: nn.Module, epochs: int, rate: float, penalty: Penalty | None
+    ) -> Tensor:
         """Epochs of a new Adam on one part of the network. Returns the mean loss."""
         self.network.train().requires_grad_(False)
         optimizer = torch.optim.Adam(part.requires_grad_().parameters(), rate, eps=_ADAM_EPS, fused=True)
         total = torch.zeros((), device=self.device)
-        for rows in self._batches(len(turn.y), epochs):
-            features = self.network.features(turn.x[rows])
-            loss = F.cross_entropy(self.network.head(features), turn.y[rows])
+        for rows in self._batches(len(context.y), epochs):
+            features = self.network.features(context.x[rows])
+            loss = F.cross_entropy(self.network.head(features), context.y[rows])
             loss = loss + penalty(features, rows) if penalty else loss
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             total += loss.detach() * len(rows)
-        return total / (epochs * len(turn.y))
+        return total / (epochs * len(context.y))
 
     def _batches(self, count: int, epochs: int) -> Iterable[Tensor]:
         """Of even sizes: Adam would take a full step on a last batch of one."""
@@ -138,25 +144,25 @@ class FedAvg:
     def _train_one(self, broadcast: Broadcast, client: int, private: Tensors) -> tuple[Tensors, Tensors, Tensor]:
         rows = self.training_rows(client)
         x, y = scoring.inputs(self.network, self.data, rows), torch.from_numpy(self.data.y[rows]).to(self.device)
-        turn = Turn(client, broadcast, private, x, y)
+        context = ClientContext(client, broadcast, private, x, y)
         with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
             torch.manual_seed(int(client_keys(self.settings["seed"], broadcast.round, np.array([client]))[0]))
-            self.load(self.starting_weights(turn))
-            loss = self.fit(turn)
+            self.load(self.starting_weights(context))
+            loss = self.fit(context)
         weights = {name: value.clone() for name, value in self.weights.items()} | {TRAINED: torch.ones_like(loss)}
-        return weights, self.facts(turn) | {SAMPLES: y.new_tensor(len(y))}, loss
+        return weights, self.metadata(context) | {SAMPLES: y.new_tensor(len(y))}, loss
 
     def train(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors) -> tuple[Upload, Tensors]:
         results = [self._train_one(broadcast, client, _row(private, row)) for row, client in enumerate(clients)]
-        weights, facts = (_stacked([result[index] for result in results]) for index in (0, 1))  # type: ignore[misc]
+        weights, metadata = (_stacked([result[index] for result in results]) for index in (0, 1))  # type: ignore[misc]
         shared = {name: weights[name] for name in self.weights if self.is_shared(name)}
         losses = torch.stack([result[2] for result in results])
-        upload = Upload(torch.as_tensor(clients, device=self.device), shared, losses, facts)
+        upload = Upload(torch.as_tensor(clients, device=self.device), shared, losses, metadata)
         return upload, {name: weights[name] for name in private}
 
     def _confusion(self, rows: np.ndarray) -> np.ndarray:
-        guesses = scoring.guess(self.network, self.data, rows, self.settings["eval_seed"])
-        return confusion(self.data.y[rows], guesses, len(self.data.classes))
+        predictions = scoring.predict(self.network, self.data, rows, self.settings["eval_seed"])
+        return confusion(self.data.y[rows], predictions, len(self.data.classes))
 
     def _matrices(self, server: Tensors, client: int, private: Tensors, part: Part) -> dict[str, np.ndarray]:
         data, unseen, nothing = self.data, self.data.unseen[client], np.empty(0, np.int64)

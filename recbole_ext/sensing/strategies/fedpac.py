@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from recbole_ext.federated.messages import BY_CLIENT, Tensors
 from recbole_ext.sensing.strategies.averaging import CLIENTS, SAMPLES
-from recbole_ext.sensing.strategies.fedavg import Turn
+from recbole_ext.sensing.strategies.fedavg import ClientContext
 from recbole_ext.sensing.strategies.fedproto import COUNTS, MEANS, FedProto, class_means
 
 _VARIANCE = "feature variance"
@@ -40,33 +40,33 @@ class FedPAC(FedProto):
         heads = {BY_CLIENT + name: torch.stack([self._initial[name]] * self.n_clients) for name in self._head}
         return super().initial_server() | heads
 
-    def starting_weights(self, turn: Turn) -> Tensors:
-        head = {name: turn.broadcast.tensors[BY_CLIENT + name][turn.client] for name in self._head}
-        return super().starting_weights(turn) | head
+    def starting_weights(self, context: ClientContext) -> Tensors:
+        head = {name: context.broadcast.tensors[BY_CLIENT + name][context.client] for name in self._head}
+        return super().starting_weights(context) | head
 
-    def prototypes(self, turn: Turn) -> Tensors:
+    def prototypes(self, context: ClientContext) -> Tensors:
         """The client's own class means, until the server has some."""
-        return turn.broadcast.tensors if turn.broadcast.tensors[COUNTS].any() else super().facts(turn)
+        return context.broadcast.tensors if context.broadcast.tensors[COUNTS].any() else super().metadata(context)
 
-    def fit(self, turn: Turn) -> Tensor:
-        network, rate, penalty = self.network, self.settings["learning_rate"], self.penalty(turn)
-        self.descend(turn, network.head, 1, _HEAD_RATE * rate, None)
+    def fit(self, context: ClientContext) -> Tensor:
+        network, rate, penalty = self.network, self.settings["learning_rate"], self.penalty(context)
+        self.train_locally(context, network.head, 1, _HEAD_RATE * rate, None)
         encoder = nn.ModuleList(part for part in network.children() if part is not network.head)
-        return self.descend(turn, encoder, self.settings["local_epochs"], rate, penalty)
+        return self.train_locally(context, encoder, self.settings["local_epochs"], rate, penalty)
 
-    def facts(self, turn: Turn) -> Tensors:
-        features = self.features(turn.x)
-        classes = class_means(features, turn.y, len(self.data.classes))
+    def metadata(self, context: ClientContext) -> Tensors:
+        features = self.features(context.x)
+        classes = class_means(features, context.y, len(self.data.classes))
         summary = classes[MEANS] * classes[COUNTS][:, None] / len(features)
         variance = (features.square().sum(1).mean() - summary.square().sum()) / len(features)
         return classes | {_VARIANCE: variance} | {name: self.weights[name].clone() for name in self._head}
 
-    def combine(self, server: Tensors, facts: Tensors) -> Tensors:
-        summaries = (facts[MEANS] * (facts[COUNTS] / facts[SAMPLES][:, None])[..., None]).flatten(1)
-        shares = torch.from_numpy(head_shares(*(x.cpu().double().numpy() for x in (summaries, facts[_VARIANCE]))))
-        return super().combine(server, facts) | {
+    def combine(self, server: Tensors, metadata: Tensors) -> Tensors:
+        summaries = (metadata[MEANS] * (metadata[COUNTS] / metadata[SAMPLES][:, None])[..., None]).flatten(1)
+        shares = torch.from_numpy(head_shares(*(x.cpu().double().numpy() for x in (summaries, metadata[_VARIANCE]))))
+        return super().combine(server, metadata) | {
             BY_CLIENT + name: server[BY_CLIENT + name].index_copy(
-                0, facts[CLIENTS], torch.tensordot(shares.to(facts[name]), facts[name], 1)
+                0, metadata[CLIENTS], torch.tensordot(shares.to(metadata[name]), metadata[name], 1)
             )
             for name in self._head
         }

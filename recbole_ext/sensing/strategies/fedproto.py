@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from recbole_ext.federated.messages import Tensors
-from recbole_ext.sensing.strategies.fedavg import FedAvg, Penalty, Turn
+from recbole_ext.sensing.strategies.fedavg import ClientContext, FedAvg, Penalty
 
 MEANS, COUNTS = "class means", "class counts"  # (classes, D) and (classes). A count of 0 means no prototype yet.
 
@@ -26,22 +26,22 @@ class FedProto(FedAvg):
         means = torch.zeros(len(self.data.classes), self.settings["hidden_size"], device=self.device)
         return super().initial_server() | {MEANS: means, COUNTS: torch.zeros_like(means[:, 0], dtype=torch.long)}
 
-    def prototypes(self, turn: Turn) -> Tensors:
-        return turn.broadcast.tensors
+    def prototypes(self, context: ClientContext) -> Tensors:
+        return context.broadcast.tensors
 
-    def penalty(self, turn: Turn) -> Penalty:
-        prototypes, weight = self.prototypes(turn), self.settings["prototype_weight"]
-        targets, unknown = prototypes[MEANS][turn.y], prototypes[COUNTS][turn.y, None] == 0
+    def penalty(self, context: ClientContext) -> Penalty:
+        prototypes, weight = self.prototypes(context), self.settings["prototype_weight"]
+        targets, unknown = prototypes[MEANS][context.y], prototypes[COUNTS][context.y, None] == 0
         return lambda features, rows: (
             weight * F.mse_loss(features, features.detach().where(unknown[rows], targets[rows]))
         )
 
-    def facts(self, turn: Turn) -> Tensors:
-        return class_means(self.features(turn.x), turn.y, len(self.data.classes))
+    def metadata(self, context: ClientContext) -> Tensors:
+        return class_means(self.features(context.x), context.y, len(self.data.classes))
 
-    def combine(self, server: Tensors, facts: Tensors) -> Tensors:
-        counts = facts[COUNTS].sum(0)
-        means = (facts[MEANS] * facts[COUNTS][..., None]).sum(0) / counts[:, None]
+    def combine(self, server: Tensors, metadata: Tensors) -> Tensors:
+        counts = metadata[COUNTS].sum(0)
+        means = (metadata[MEANS] * metadata[COUNTS][..., None]).sum(0) / counts[:, None]
         return {
             MEANS: means.where(counts[:, None] > 0, server[MEANS]),
             COUNTS: counts.where(counts > 0, server[COUNTS]),

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from recbole_ext.sensing.strategies.fedavg import FedAvg, Penalty, Turn
+from recbole_ext.sensing.strategies.fedavg import ClientContext, FedAvg, Penalty
 
 
 def contrast(features: Tensor, of_server: Tensor, previous: Tensor, temperature: float) -> Tensor:
@@ -14,9 +14,9 @@ def contrast(features: Tensor, of_server: Tensor, previous: Tensor, temperature:
 
 
 class MOON(FedAvg):
-    def penalty(self, turn: Turn) -> Penalty:
-        self.load(self.client_weights(turn.broadcast.tensors, turn.private))
-        previous = self.features(turn.x)
-        self.load(self.starting_weights(turn))
-        of_server, mu, tau = self.features(turn.x), self.settings["contrast_weight"], self.settings["temperature"]
+    def penalty(self, context: ClientContext) -> Penalty:
+        self.load(self.client_weights(context.broadcast.tensors, context.private))
+        previous = self.features(context.x)
+        self.load(self.starting_weights(context))
+        of_server, mu, tau = self.features(context.x), self.settings["contrast_weight"], self.settings["temperature"]
         return lambda features, rows: mu * contrast(features, of_server[rows], previous[rows], tau)

@@ -27,7 +27,7 @@ AT_SITES = {"engine": "flower", "flower_address": "127.0.0.1:1", "flower_timeout
 
 class Grid:
     def __init__(self):
-        self.nodes, self.sent, self.received, self.replies, self.before = {}, [], [], {}, lambda facts, node: None
+        self.nodes, self.sent, self.received, self.replies, self.before = {}, [], [], {}, lambda metadata, node: None
 
     def add(self, name, **settings):
         own = {"dataset": name, "data_path": str(Path("dataset_atomic").absolute())} | settings
@@ -39,7 +39,7 @@ class Grid:
     def push_messages(self, messages):
         [(content, node)] = messages
         self.sent.append(request := Packet.of(content))
-        self.before(request.facts, node)
+        self.before(request.metadata, node)
         if node in self.nodes:
             reply = apps.answer(self.nodes[node], request).content()
             self.received.append(Packet.of(reply))
@@ -85,7 +85,7 @@ def test_every_strategy_gives_the_local_engines_weights_across_a_resume(model, o
     assert_same_weights("flower", "local")
     assert result["test"] == pytest.approx(local["test"], abs=1e-4) and result["engine"] == "flower"
     assert [entry["bytes_up"] for entry in result["history"]] == [entry["bytes_up"] for entry in local["history"]]
-    assert sum(packet.facts["ask"] == "train" for packet in grid.sent) == 6
+    assert sum(packet.metadata["ask"] == "train" for packet in grid.sent) == 6
 
 
 def test_no_private_weight_or_row_leaves_a_click_site(grid):
@@ -100,12 +100,12 @@ def test_no_private_weight_or_row_leaves_a_click_site(grid):
     }
     assert "user_embedding.weight" in private
     for packet in grid.received:
-        assert packet.facts.keys() <= {"name", "identity", "clients", "trainable", "targets"}
+        assert packet.metadata.keys() <= {"name", "identity", "clients", "trainable", "targets"}
         assert not private & packet.section("updates/").keys()
         rest = {name for name in packet.arrays if not name.startswith("updates/")}
         assert rest in (set(), {"clients", "loss", "facts/groups"}, {"probability", "label"})
         assert (np.diff(packet.arrays.get("probability", [0])) >= 0).all()
-    assert not any("987654" in json.dumps(packet.facts) for packet in grid.sent)
+    assert not any("987654" in json.dumps(packet.metadata) for packet in grid.sent)
     assert not safetensors.numpy.load_file("run/events.safetensors")["items"].size
     assert not any(name.endswith(tuple(private)) for name in safetensors.numpy.load_file("run/last.safetensors"))
 
@@ -134,12 +134,12 @@ def test_a_site_that_is_lost_mid_round_comes_back_with_its_private_state(grid):
     write_click_sites(), grid.add("a"), grid.add("b")
     states = {}
 
-    def before(facts, node):
-        if facts["ask"] == "train" and grid.nodes[node].name == "b":
-            states[facts["round"]] = {path.name: path.read_bytes() for path in Path("site-b").glob("*/private-*")}
-            if facts["round"] == 2:
+    def before(metadata, node):
+        if metadata["ask"] == "train" and grid.nodes[node].name == "b":
+            states[metadata["round"]] = {path.name: path.read_bytes() for path in Path("site-b").glob("*/private-*")}
+            if metadata["round"] == 2:
                 del grid.nodes[node]
-        elif facts["ask"] == "report" and facts["at"] == 3:
+        elif metadata["ask"] == "report" and metadata["at"] == 3:
             grid.add("b")
 
     grid.before, progress = before, Recorder()
@@ -152,7 +152,7 @@ def test_a_site_that_is_lost_mid_round_comes_back_with_its_private_state(grid):
 def test_a_client_app_that_dies_is_asked_again(grid):
     pull, crashes = grid.pull_messages, [SimpleNamespace(has_error=lambda: True)]
     grid.pull_messages = lambda ids: (
-        [crashes.pop()] if crashes and grid.sent[int(ids[0]) - 1].facts["ask"] == "train" else pull(ids)
+        [crashes.pop()] if crashes and grid.sent[int(ids[0]) - 1].metadata["ask"] == "train" else pull(ids)
     )
     result = recbole_ext.train("MRFF", "clicks", "run", CLICKS | {"engine": "flower", "flower_timeout": 30})
     assert not crashes and [entry["clients"] for entry in result["history"]] == [12] * 3

@@ -40,9 +40,7 @@ def launch(tmp_path_factory):
         patch.setenv("RECX_HOME", str(folder / "recx-home"))
         write_data()
         recbole_ext.train("SASRec", "two", "begun_alone", PLAIN | {"epochs": 1})
-        options = (
-            f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m {ranks_script.__name__}"
-        )
+        options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m {ranks_script.__name__}"
         loopback = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
         command = [sys.executable, "-m", "torch.distributed.run", *options.split()]
         with subprocess.Popen(command, env=os.environ | loopback) as torchrun:

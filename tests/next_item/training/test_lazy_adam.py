@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from recbole_ext.next_item.training import optimizers
-from recbole_ext.next_item.training.lazy_adam import DeferredAdam
+from recbole_ext.next_item.training.lazy_adam import LazyAdam
 from recbole_ext.next_item.training.loop import Trainer
 from tests.support import CPU, SMALL, cycles, in_memory, settings_for
 
@@ -18,7 +18,7 @@ def test_deferred_rows_end_where_dense_adam_puts_them():
         table, scales = nn.Embedding(30, 5), torch.ones(30).index_fill(0, torch.tensor(1), 1e-8)
         optimizer = torch.optim.Adam(table.parameters(), 0.01, fused=True)
         for epoch in (steps[:20], steps[20:195], steps[195:]):
-            with DeferredAdam(table, optimizer) if deferred else torch.enable_grad():
+            with LazyAdam(table, optimizer) if deferred else torch.enable_grad():
                 for rows in map(torch.tensor, epoch):
                     optimizer.zero_grad()
                     (table(rows).sin() * scales[rows, None]).sum().backward()
@@ -35,10 +35,10 @@ def test_deferred_rows_end_where_dense_adam_puts_them():
 def test_training_is_the_same_with_deferred_rows(model, options, monkeypatch):
     data, results = in_memory(cycles(items=200), domains=True), []
     for least in (0, 10**9):
-        monkeypatch.setattr(optimizers, "_LEAST_DEFERRED", least)
+        monkeypatch.setattr(optimizers, "_LAZY_FROM_ITEMS", least)
         trainer = Trainer(settings_for(model=model, **SMALL, softmax_samples=20, **options), data, CPU)
         assert isinstance(
-            optimizers.deferring(trainer.model, trainer.optimizer, trainer.settings), DeferredAdam
+            optimizers.lazy_updates(trainer.model, trainer.optimizer, trainer.settings), LazyAdam
         ) != bool(least)
         results.append(
             [trainer.train_epoch(1)["loss"], trainer.train_epoch(2)["loss"], trainer.model.item_embedding.weight]
@@ -47,6 +47,6 @@ def test_training_is_the_same_with_deferred_rows(model, options, monkeypatch):
 
 
 def test_a_frozen_table_is_not_deferred(monkeypatch):
-    monkeypatch.setattr(optimizers, "_LEAST_DEFERRED", 0)
+    monkeypatch.setattr(optimizers, "_LAZY_FROM_ITEMS", 0)
     trainer = Trainer(settings_for(model="Pop", softmax_samples=5), in_memory(cycles()), CPU)
     assert trainer.train_epoch(1)["step"] == 1 and not trainer.model.item_embedding.weight.requires_grad
