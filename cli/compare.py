@@ -3,8 +3,7 @@ from pathlib import Path
 import click
 
 from . import options
-from .tables import print_tables
-from .terminal import print_json
+from .terminal import print_json, print_tables
 
 
 @click.command()
@@ -20,6 +19,12 @@ def compare(
     """Test runs against the first, or a study's variants against its first, on the same cases."""
     from recbole_ext.studies import comparison
     from recbole_ext.studies.summaries import comparison_tables
+    from recbole_ext.studies.tables import as_text
 
     found = comparison.compare(runs, metric, protocol, baseline)
-    print_json(found) if as_json else print_tables(comparison_tables(found), form)
+    if as_json:
+        print_json(found)
+    elif form == "table":
+        print_tables(comparison_tables(found))
+    else:
+        click.echo(as_text(comparison_tables(found), form), nl=False)

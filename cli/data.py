@@ -39,18 +39,22 @@ def show(
     user: str | None, spectrum: bool, files: tuple[str, ...], assignments: tuple[str, ...], as_json: bool, **flags: Any
 ) -> None:
     """Counts, history lengths, tied times, domains and text, after the settings' filters and split."""
+    from recbole_ext.config.schema import task_schema
     from recbole_ext.config.settings import resolve, user_layers
-    from recbole_ext.data.locate import has_events, locate
+    from recbole_ext.data.locate import holds_events
     from recbole_ext.next_item.statistics import describe
     from recbole_ext.sensing.loading import describe_samples
+    from recbole_ext.tasks import task_named
 
     progress, layers = TerminalProgress(), [*user_layers(files, assignments), options.given(**flags)]
-    if has_events(locate(resolve(layers, needs_model=False), progress)):
-        report, show = describe(resolve(layers, progress, needs_model=False), user, spectrum, progress), _print
+    if holds_events(layers, progress):
+        settings = resolve(layers, progress, task_schema(task_named("next_item")))
+        report, show = describe(settings, user, spectrum, progress), _print
     elif user is not None or spectrum:
         raise click.UsageError("--user and --spectrum go with interaction logs, not with windows or images.")
     else:
-        report, show = describe_samples(resolve([*layers, {"model": "FedAli"}], progress), progress), _print_samples
+        settings = resolve(layers, progress, task_schema(task_named("sensing")))
+        report, show = describe_samples(settings, progress), _print_samples
     print_json(report) if as_json else show(report)
 
 
@@ -97,7 +101,11 @@ def _print_spectrum(spectrum: dict[str, Any]) -> None:
     print_line()
     print_table(
         ["Period", "Signal", "Power", "Against nearby periods", ""],
-        [(period, signal, p["power"], p["contrast"], "a cycle" * p["cycle"]) for period, signal, p in rows if p],
+        [
+            (period, signal, p["power"], p["contrast"], "a cycle" if p["cycle"] else "")
+            for period, signal, p in rows
+            if p
+        ],
     )
     if not any(peak and peak["cycle"] for *_, peak in rows):
         print_line("No cycle stands out at these periods.")

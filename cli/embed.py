@@ -21,15 +21,19 @@ def embed(
     output: Path | None, files: tuple[str, ...], assignments: tuple[str, ...], as_json: bool, **flags: Any
 ) -> None:
     """Encode a data set's item text into the cache. `train` does this itself when it needs to."""
+    from recbole_ext.config.schema import task_schema
     from recbole_ext.config.settings import resolve, user_layers
-    from recbole_ext.data.loading import load_dataset, open_file
+    from recbole_ext.data.loading import open_file
     from recbole_ext.data.locate import locate
+    from recbole_ext.next_item.loading import load_dataset
     from recbole_ext.next_item.text.vectors import raw_vectors, write_matrix
+    from recbole_ext.tasks import task_named
 
     if output and (output.exists() or output.suffix != ".npz"):
         raise click.UsageError("--output takes the name of a new .npz file.")
     progress = TerminalProgress()
-    settings = resolve([*user_layers(files, assignments), options.given(**flags)], progress, needs_model=False)
+    layers = [*user_layers(files, assignments), options.given(**flags)]
+    settings = resolve(layers, progress, task_schema(task_named("next_item")))
     tokens = load_dataset(settings, progress).item_tokens[1:]
     vectors, report = raw_vectors(open_file(locate(settings, progress), "item", settings), tokens, settings, progress)
     if output:

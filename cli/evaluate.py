@@ -3,8 +3,7 @@ from pathlib import Path
 import click
 
 from . import options
-from .scores import print_classes, print_clicks, print_scores
-from .terminal import TerminalProgress, print_json
+from .terminal import TerminalProgress, print_json, print_tables
 
 
 @click.command()
@@ -28,17 +27,10 @@ def evaluate(
 ) -> None:
     """Score a run's best weights on its test cases. What is not given is as in the run."""
     from recbole_ext.config.settings import user_layers
-    from recbole_ext.runs.loading import load
+    from recbole_ext.runs.api import load
 
     flags = options.given(mask_seen=mask_seen, eval_args=mode and {"mode": mode})
     layers = [*user_layers(assignments=assignments), flags]
-    report = load(run, device=device or "auto", model=model, progress=TerminalProgress()).evaluate(*layers, valid=valid)
-    part = "valid" if valid else "test"
-    if as_json:
-        print_json(report)
-    elif report["protocol"]["mode"] == "labeled":
-        print_clicks(report, part)
-    elif report["protocol"]["mode"] == "macro-F1":
-        print_classes(report, part)
-    else:
-        print_scores([report], part)
+    opened = load(run, device=device or "auto", model=model, progress=TerminalProgress())
+    report = opened.evaluate(*layers, valid=valid)
+    print_json(report) if as_json else print_tables(opened.task.tables(report, "valid" if valid else "test"))

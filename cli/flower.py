@@ -58,8 +58,7 @@ def node(
 ) -> None:
     """Run a site's SuperNode on its own data, until Ctrl-C. Settings given here win over the server's."""
     from recbole_ext.config.settings import user_layers
-    from recbole_ext.data.agreed import site_settings
-    from recbole_ext.federated.flower.hosting import serve_node
+    from recbole_ext.federated.flower.hosting import serve_node, site_settings
     from recbole_ext.federated.flower.processes import connection
 
     server = connection(address, str(authority) if authority else None, insecure)

@@ -7,7 +7,7 @@ import click
 
 
 def _encoding(_: click.Context, __: click.Parameter, name: str | None) -> str | None:
-    from recbole_ext.config.schema import known_encoding
+    from recbole_ext.data.settings import known_encoding
 
     try:
         return name and known_encoding(name)

@@ -37,7 +37,7 @@ def predict(
     from recbole_ext.converters.pairs import read_pairs
     from recbole_ext.ctr.predictor import ClickPredictor
     from recbole_ext.next_item.recommender import Recommender
-    from recbole_ext.runs.loading import load
+    from recbole_ext.runs.api import load
 
     progress, form = TerminalProgress(), "json" if as_json else form
     predictor = load(run, device=device or "auto", progress=progress)

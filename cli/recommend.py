@@ -53,7 +53,7 @@ def recommend(
         raise click.UsageError("--times goes with --history.")
     seconds = [click.FLOAT(time) for time in times.split()] if times else None
     from recbole_ext.data.atomic import split_fields
-    from recbole_ext.runs.loading import load
+    from recbole_ext.runs.api import load
 
     recommender = load(run, device=device or "auto", new_items=new_items, model=model, progress=TerminalProgress())
     lists: Iterable[tuple[str | None, list[Any]]]

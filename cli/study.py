@@ -7,8 +7,7 @@ import click
 from recbole_ext.errors import RecxError
 
 from . import options
-from .tables import print_tables
-from .terminal import TerminalProgress, print_json, print_line, print_table
+from .terminal import TerminalProgress, print_json, print_line, print_table, print_tables
 
 
 def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:

@@ -12,13 +12,15 @@ import rich.progress
 from rich.cells import cell_len
 from rich.console import Console
 
-from recbole_ext.display import printable
+from recbole_ext.display import Table, printable
 from recbole_ext.progress import Progress
 
 _LOG_EVERY = 30  # Seconds between progress lines, where there is no terminal to draw a bar on.
 
 
 class TerminalProgress(Progress):
+    """Shows the library's reports on standard error, with a progress bar where that is a terminal."""
+
     def __init__(self) -> None:
         self.quiet = False  # Warnings still show.
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -79,3 +81,15 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for number, line in enumerate(lines):
         cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
         click.secho("  ".join(cells).rstrip(), bold=number == 0 or None)
+
+
+def print_tables(tables: Sequence[Table]) -> None:
+    for index, table in enumerate(tables):
+        if index:
+            print_line()
+        if table.title:
+            print_line(table.title)
+        if table.header:
+            print_table(table.header, table.cells())
+        if table.note:
+            print_line(table.note)

@@ -5,11 +5,10 @@ from typing import Any
 import click
 
 from recbole_ext import distributed
-from recbole_ext.display import protocol_name
+from recbole_ext.tasks import task_of
 
 from . import options
-from .scores import print_classes, print_clicks, print_scores
-from .terminal import TerminalProgress, print_json, print_line
+from .terminal import TerminalProgress, print_json, print_line, print_tables
 
 
 @click.command()
@@ -44,7 +43,7 @@ def train(
 ) -> None:
     """Train a model, and score it under every standard protocol."""
     from recbole_ext.config import trust, yaml_io
-    from recbole_ext.config.schema import RESUME_KEYS
+    from recbole_ext.config.kinds import Mark
     from recbole_ext.config.settings import amend, resolve, user_layers
     from recbole_ext.runs.api import create_run, rank_zero_progress, resume_run, train_new_run
     from recbole_ext.runs.folder import Run
@@ -57,7 +56,7 @@ def train(
     progress = rank_zero_progress(terminal)
     layers = [*user_layers(files, assignments), options.given(**flags)]
     settings = (
-        amend(Run.open(resume).settings(), layers, RESUME_KEYS, progress) if resume else resolve(layers, progress)
+        amend(Run.open(resume).settings(), layers, Mark.RESUME, progress) if resume else resolve(layers, progress)
     )
     if dry_run:
         if not distributed.rank():
@@ -78,25 +77,6 @@ def train(
         print_json(result)
         return
     print_line(f"{result['model']} on {result['dataset']}, seed {result['seed']}: {run.folder}")
-    if "rounds" in settings:
-        print_line(f"Round {result['best_step']} of {len(result['history'])} is kept.")
-    if "classes" in result:
-        print_classes(result)
-        return
-    if privacy := result.get("privacy"):
-        budget = f"epsilon {privacy['epsilon']} at delta {privacy['delta']}, " if privacy["epsilon"] is not None else ""
-        print_line(f"Privacy guarantee: {budget}{privacy['guarantee']}\n")
-        print_clicks(result)
-        return
-    if text := result.get("text"):
-        print_line(f"Item text from {text['encoder']}, for {text['coverage']:.1%} of items")
-    if result["valid"]:
-        metric = settings["valid_metric"].lower()
-        print_line(
-            f"Epoch {result['best_step']} of {len(result['history'])} is best on validation: "
-            f"{metric} {result['valid'][metric]:.4f} ({protocol_name(result['valid_protocol'])})"
-        )
-    print_line()
-    print_scores(result["protocols"])
-    if "cross_domain_attention" in result:
-        print_line(f"\nShare of attention that crosses domains: {result['cross_domain_attention']:.4f}")
+    task = task_of(settings["model"])
+    print_line("".join(f"{line}\n" for line in task.summary(result, settings)))
+    print_tables(task.tables(result, "test"))

@@ -15,7 +15,7 @@ BERT4Rec: {mask_ratio: {low: 0.1, high: 0.6, step: 0.1}}
 AutoCDSR: {n_heads: [1, 2, 4], penalty_warmup: [0, 4, 8]}
 AutoCDSRPlus: {bottleneck_tokens: [1, 2, 4], penalty_warmup: [0, 4, 8]}
 
-click:
+ctr:
   learning_rate: {low: 0.001, high: 0.1, log: true}
   private_learning_rate: {low: 0.00003, high: 0.01, log: true}
   dropout_prob: {low: 0.1, high: 0.5, step: 0.1}

@@ -72,6 +72,6 @@ def register() -> None:
     """
     for entry in registry.MODELS + registry.FEDERATED_MODELS:
         taken = (recbole_keys.recbole_folder() / "properties" / "model" / f"{entry.name}.yaml").exists()
-        defaults = model_defaults(entry.name) | (_LABELLED if entry.federated else {})
+        defaults = model_defaults(entry.name) | (_LABELLED if entry in registry.FEDERATED_MODELS else {})
         trainer = ParetoTrainer if "penalty_weight" in defaults else SafeTrainer
-        compat.add_model("Recx" * taken + entry.name, entry.load(), trainer, defaults)
+        compat.add_model(f"Recx{entry.name}" if taken else entry.name, entry.load(), trainer, defaults)

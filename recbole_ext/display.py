@@ -3,7 +3,8 @@
 import csv
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -35,3 +36,26 @@ def protocol_name(protocol: dict[str, Any]) -> str:
         return f"{protocol['mode']}, distinct unseen negatives"
     rules = ", RecBole's rules" if protocol.get("sampler") else ""
     return f"{protocol['mode']}{rules}, seen items {'masked' if protocol['mask_seen'] else 'kept'}"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of results with a title and a note, for the terminal, a report or a paper."""
+
+    key: str  # What --table calls it.
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    note: str = ""
+
+    def cells(self) -> list[list[str]]:
+        """The rows as they are shown."""
+        return [[shown(value) for value in row] for row in self.rows]
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.2f}" if abs(value) >= 10 else f"{value:.4f}"
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"{value:,}"
+    return "-" if value is None else printable(str(value)).replace("\n", "\\n")

@@ -13,22 +13,13 @@ from recbole_ext.errors import InputError, quoted, suggestion
 
 @dataclass(frozen=True)
 class Entry:
+    """A model's name, where its class is, and its task."""
+
     name: str
     target: str  # module:Class
     summary: str
     origin: Literal["recx", "recbole", "user"]
-    federated: bool = False
-    sensing: bool = False
-
-    @property
-    def task(self) -> str:
-        return "sensing" if self.sensing else "click" if self.federated else "next_item"
-
-    @property
-    def job(self) -> str:
-        """The module whose `complete` trains this model."""
-        package = {"next_item": "next_item", "click": "ctr", "sensing": "sensing"}[self.task]
-        return f"recbole_ext.{package}.job"
+    task: str = "next_item"  # The package that trains it.
 
     def load(self) -> Any:
         module, _, name = self.target.partition(":")
@@ -67,18 +58,18 @@ MODELS = (
     _ours("Pop", "Items by their counts in training"),
 )
 FEDERATED_MODELS = tuple(
-    Entry(name, "recbole_ext.ctr.mrff:MRFF", summary, "recx", federated=True)
+    Entry(name, "recbole_ext.ctr.mrff:MRFF", summary, "recx", "ctr")
     for name, summary in {
         "MRFF": "Federated clicks, with private and group feed-forward layers (arXiv 2412.16969)",
         **{f"Fed{name}": f"Federated clicks by one shared {name}" for name in ("SASRec", "HSTU", "LLaMA")},
     }.items()
 )
 SENSING_MODELS = tuple(
-    Entry(name, f"recbole_ext.sensing.strategies.{name.lower()}:{name}", summary, "recx", federated=True, sensing=True)
+    Entry(name, f"recbole_ext.sensing.strategies.{name.lower()}:{name}", summary, "recx", "sensing")
     for name, summary in {
         "FedAli": "Federated activities or images, aligned with prototypes (arXiv 2411.10595)",
         "FedAvg": "Federated activities or images, by averaged weights",
-        "FedProx": "FedAvg with a pull towards the server's weights",
+        "FedProx": "FedAvg with a proximal term",
         "FedPer": "FedAvg with a private head",
         "MOON": "FedAvg with a contrast between the server's features and the client's last ones",
         "FedProto": "Private weights, and shared mean features of the classes",

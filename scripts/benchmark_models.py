@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from recbole_ext.config.settings import resolve, user_layers
-from recbole_ext.data.loading import load_dataset
+from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.training.loop import Trainer
 
 TARGETS, TURNS = 16_000, 4

@@ -9,6 +9,7 @@ import argparse
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +17,9 @@ from benchmarks.generated import generated
 from benchmarks.timing import SampledEpochs, alone, figure, seconds
 
 from recbole_ext import machine
-from recbole_ext.config.settings import Settings, resolve
-from recbole_ext.ctr.job import build_federation
+from recbole_ext.config.settings import resolve
 from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.federated.job import local_federation
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import rank_cases
 from recbole_ext.next_item.training.loop import Trainer
@@ -71,7 +72,7 @@ def scaled(work: Callable[[int], object], total: int, least: int) -> tuple[float
     return (estimate, True) if estimate > LONGEST else (timed(total), False)
 
 
-def next_item(settings: Settings, data: Dataset) -> list[tuple[float, bool]]:
+def next_item(settings: Any, data: Dataset) -> list[tuple[float, bool]]:
     started = time.perf_counter()
     trainer, cases = Trainer(settings, data, CPU), data.targets(Part.TEST)
     set_up = time.perf_counter() - started
@@ -84,9 +85,9 @@ def next_item(settings: Settings, data: Dataset) -> list[tuple[float, bool]]:
     return [(set_up, False), epoch, scaled(rank, len(cases), 64)]
 
 
-def federated(settings: Settings, data: Dataset) -> list[tuple[float, bool]]:
+def federated(settings: Any, data: Dataset) -> list[tuple[float, bool]]:
     started = time.perf_counter()
-    federation = build_federation(settings, data, CPU)
+    federation = local_federation(settings, data, CPU)
     set_up = time.perf_counter() - started
     times = set_up, seconds(lambda: federation.train_round(1)), seconds(lambda: federation.reports(Part.TEST))
     return [(value, False) for value in times]

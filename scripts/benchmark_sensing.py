@@ -10,7 +10,7 @@ import argparse
 import torch
 
 from recbole_ext.config.settings import resolve, user_layers
-from recbole_ext.sensing.job import build_federation, build_network
+from recbole_ext.federated.job import local_federation
 from recbole_ext.sensing.loading import load_samples
 
 
@@ -24,7 +24,7 @@ def main() -> None:
     for model in ("FedAli", "FedAvg"):
         settings = resolve([*user_layers(assignments=arguments.set), {"model": model, "dataset": arguments.dataset}])
         data = load_samples(settings)
-        federations.append(build_federation(settings, data, build_network(settings, data, torch.device("cpu"))))
+        federations.append(local_federation(settings, data, torch.device("cpu")))
     rounds = [[each.train_round(round_) for each in federations] for round_ in range(1, arguments.turns + 2)]
     ours, theirs = (min(turn[side]["train_seconds"] for turn in rounds[1:]) for side in (0, 1))
     upload = rounds[0][0]["bytes_up"] / rounds[0][1]["bytes_up"]

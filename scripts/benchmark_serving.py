@@ -16,6 +16,7 @@ from benchmarks.timing import figure, seconds
 
 import recbole_ext
 from recbole_ext.config.settings import resolve
+from recbole_ext.data.dataset import Dataset
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.build import build_model
 from recbole_ext.next_item.models.interface import Scorer
@@ -28,7 +29,7 @@ DEPTH = {"M2Rec": "num_layers", "SASRec": "n_layers"}
 
 def latency(folder: Path) -> None:
     """On random users' whole histories. The first call loads the weights and kernels, and is reported apart."""
-    run, data = recbole_ext.load(folder, device="cpu"), Run.open(folder).data()
+    run, data = recbole_ext.load(folder, device="cpu"), Run.open(folder).data(Dataset)
     assert isinstance(run, Recommender), "The run should be of a next-item model."
     users = np.random.default_rng(0).integers(1, data.n_users, HISTORIES + 1)
     histories = [[data.item_tokens[item] for item in data.items[data.events_of(user)] if item] for user in users]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import rank_cases
 from recbole_ext.next_item.models.build import build_model
@@ -24,7 +24,7 @@ def main() -> None:
     print("| Run | Part | Cases | Ranked among | Recall@10 | By chance |\n|---|---|---|---|---|---|")
     for folder in parser.parse_args().runs:
         run, device = Run.open(folder), torch.device("cpu")
-        settings, data = run.settings(), run.data()
+        settings, data = run.settings(), run.data(Dataset)
         model = build_model(settings, data, device).eval().requires_grad_(False)
         load_weights(run.best_file, model)
         new = data.train_counts[data.items] == 0

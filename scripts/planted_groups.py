@@ -7,17 +7,18 @@ import argparse
 import itertools
 import tempfile
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
 from sklearn.metrics import adjusted_rand_score
 
 from recbole_ext.config.settings import resolve
+from recbole_ext.ctr.features import load_clicks
 from recbole_ext.ctr.group_averaging import MEMBERSHIP
-from recbole_ext.ctr.job import build_federation
 from recbole_ext.data.dataset import Part
-from recbole_ext.data.loading import load_dataset
 from recbole_ext.data.synthetic import planted_groups, write_log
+from recbole_ext.federated.job import local_federation
 from recbole_ext.federated.rounds import Federation
 
 USERS, GROUPS = 200, 4
@@ -26,11 +27,11 @@ SETTINGS = {"past_labels": False, "embedding_size": 16, "dropout_prob": 0.1, "ev
 
 def guessed_groups(federation: Federation, noise: float) -> float:
     """How often the first block's group follows from an upload's weights alone: the nearest group's, as broadcast."""
-    federation.settings["laplace_noise"] = noise
+    cast(Any, federation.settings)["laplace_noise"] = noise
     names, right = [name for name in federation.server if name.startswith("blocks.0.group_ffn")], []
     known = torch.cat([federation.server[name].flatten(1) for name in names], 1)
     for upload in federation.engine.train(federation.strategy.broadcast(federation.server, 0), np.arange(USERS)):
-        groups = upload.facts["groups"][:, 0]
+        groups = upload.metadata["groups"][:, 0]
         sent = known[groups] + torch.cat([upload.updates[name].flatten(1) for name in names], 1)
         right.append(torch.cdist(sent, known).argmin(1) == groups)
     return torch.cat(right).float().mean().item()
@@ -58,7 +59,7 @@ def main() -> None:
                 ]
             )
             torch.manual_seed(settings["seed"])
-            federation = build_federation(settings, load_dataset(settings), torch.device("cpu"))
+            federation = local_federation(settings, load_clicks(settings), torch.device("cpu"))
             last = [federation.train_round(round_ + 1) for round_ in range(rounds)][-1]
             cells = [
                 ", ".join(f"{adjusted_rand_score(truth, found):.2f}" for found in federation.server[MEMBERSHIP].T),

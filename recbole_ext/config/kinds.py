@@ -1,27 +1,61 @@
-"""Kinds of value that settings take, as pydantic types."""
+"""What a setting's annotation is made of: a type that pydantic checks, and marks that say what else is true of it."""
 
-from typing import Annotated, Any
+import functools
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Annotated, Any, get_type_hints
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
+from typing_extensions import is_typeddict
 
-from recbole_ext.config import intervals
 from recbole_ext.errors import suggestion
 
-
-def _not_a_switch(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
+SETTINGS_VERSION = 1  # Raise it in a release that adds a setting. Studies and searches store it.
 
 
-def _interval(value: Any) -> Any:
-    if value is not None:
-        intervals.parse(value)
-    return value
+class Mark(Enum):
+    """A property of a setting. Code that needs all settings with a property asks `Schema.marked` for them."""
+
+    RESUME = auto()  # It changes no step that is already trained, so a resumed run may change it.
+    EVALUATION = auto()  # It changes no weight, so a finished run can be scored again with another value.
+    MACHINE = auto()  # It describes the machine, so a study or a search may go on with another value.
+    CONTROL = auto()  # It is an experimental control, and is printed beside every score when it is on.
+    TRAINING = auto()  # `tune` may search it, although it is in no model's property file.
+    PROTOCOL = auto()  # `tune` may not search it, because it changes what a score means or is not the model's.
+    SIZE = auto()  # Memory grows with it.
+    DEPTH = auto()  # The number of weights grows linearly with it.
+    PATH = auto()  # If it names a file, it is stored as an absolute path.
 
 
-def choice(*options: str) -> Any:
-    """One of `options`, in any letter case."""
+@dataclass(frozen=True)
+class Added:
+    """Marks a setting that is newer than the first release. Runs and studies from before `version` get `old`."""
+
+    version: int
+    old: Any
+
+
+@functools.cache
+def fields_of(kind: Any) -> dict[str, Any]:
+    """The annotations of a group of settings, which is a TypedDict. Any other type has none."""
+    return get_type_hints(kind, include_extras=True) if is_typeddict(kind) else {}
+
+
+@functools.cache
+def adapter(kind: Any) -> TypeAdapter:
+    return TypeAdapter(kind)
+
+
+def accepts(kind: Any, value: Any) -> bool:
+    try:
+        adapter(kind).validate_python(value)
+    except ValidationError:
+        return False
+    return True
+
+
+def one_of(*options: str) -> BeforeValidator:
+    """Accepts one of `options`, in any letter case."""
 
     def pick(value: Any) -> str:
         for option in options:
@@ -29,40 +63,50 @@ def choice(*options: str) -> Any:
                 return option
         raise ValueError(f"should be one of {', '.join(options)}.{suggestion(str(value), options)}")
 
-    return Annotated[str, BeforeValidator(pick)]
+    return BeforeValidator(pick)
 
 
-def word_or(kind: Any, description: str, *words: str) -> Any:
-    """One of `words`, in any letter case, or a value of `kind`."""
+def word_or(kind: Any, description: str, *words: str) -> AfterValidator:
+    """Accepts one of `words`, in any letter case, or a value of `kind`."""
 
     def pick(value: Any) -> Any:
-        try:
-            return str(value).lower() if str(value).lower() in words else TypeAdapter(kind).validate_python(value)
-        except ValidationError:
-            raise ValueError(f"should be {', '.join(words)} or {description}") from None
+        if str(value).lower() in words:
+            return str(value).lower()
+        if not accepts(kind, value):
+            raise ValueError(f"should be {', '.join(words)} or {description}")
+        return adapter(kind).validate_python(value)
 
-    return Annotated[Any, AfterValidator(pick)]
-
-
-def several(kind: Any) -> Any:
-    """A list that is not empty, or a single value that stands for one."""
-    listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-    return Annotated[list[kind], Field(min_length=1), listed]
+    return AfterValidator(pick)
 
 
-def integer(low: int, high: int = 2**31 - 1) -> Any:
-    return Annotated[int, Field(ge=low, le=high), BeforeValidator(_not_a_switch)]
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
 
 
-def number(**limits: float) -> Any:
-    return Annotated[float, Field(allow_inf_nan=False, **limits), BeforeValidator(_not_a_switch)]  # type: ignore[call-overload]
+def _as_list(value: Any) -> Any:
+    if isinstance(value, list | tuple) and not value:
+        raise ValueError("should have at least one value")
+    return value if isinstance(value, list | tuple) else [value]
 
 
-COUNT = integer(1)
-SEED = integer(0, 2**32 - 1)
-POSITIVE = number(gt=0)
-NON_NEGATIVE = number(ge=0)
-PROBABILITY = number(ge=0, lt=1)
-SHARE = number(ge=0, le=1)
-TEXT: Any = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
-INTERVAL: Any = Annotated[Any, AfterValidator(_interval)]
+ONE_OR_MORE = BeforeValidator(_as_list)  # For a list: a single value stands for a list of one.
+Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_boolean)]
+Count = Annotated[Integer, Field(ge=1, lt=2**31)]
+CountOrZero = Annotated[Integer, Field(ge=0, lt=2**31)]
+Size = Annotated[Count, Mark.SIZE]
+Seed = Annotated[Integer, Field(ge=0, lt=2**32)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Probability = Annotated[Number, Field(ge=0, lt=1)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+Texts = Annotated[list[Text], ONE_OR_MORE]
+
+
+def like(default: Any) -> Any:
+    """The type of a setting that has a default and no annotation. Text and null defaults say nothing of it."""
+    kinds = {bool: bool, int: Integer | Number, float: Number, list: list, tuple: list, dict: dict}
+    return kinds[type(default)] | None if type(default) in kinds else Any

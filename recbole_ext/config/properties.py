@@ -1,81 +1,92 @@
 """The shipped property files, and the defaults of models that have none there."""
 
+import copy
+import functools
 import inspect
 import re
+from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from recbole_ext import registry
 from recbole_ext.config import recbole_keys, yaml_io
+from recbole_ext.tasks import Task, task_of
 
 _READS = re.compile(r"""config(?:\[|\.get\()\s*["'](\w+)["']""")
+_FOLDER = Path(str(resources.files("recbole_ext.properties")))
+_parsed = functools.cache(yaml_io.read_mapping)
 
 
-def _folder() -> Path:
-    return Path(str(resources.files("recbole_ext.properties")))
+def _read(name: str, folder: Path = _FOLDER) -> dict[str, Any]:
+    """A file that does not exist has no settings."""
+    return copy.deepcopy(_parsed(path)) if (path := folder / f"{name}.yaml").exists() else {}
 
 
 def overall() -> dict[str, Any]:
-    return yaml_io.read_mapping(_folder() / "overall.yaml")
-
-
-def dataset_properties() -> dict[str, Path]:
-    return {path.stem: path for path in sorted((_folder() / "dataset").glob("*.yaml"))}
-
-
-def study_files() -> dict[str, Path]:
-    return {path.stem: path for path in sorted((_folder() / "study").glob("*.yaml"))}
+    return _read("overall")
 
 
 def search_spaces() -> dict[str, Any]:
-    return yaml_io.read_mapping(_folder() / "search.yaml")
+    return _read("search")
 
 
-def preset(name: str, task: str = "click") -> dict[str, Any]:
-    path = _folder() / "preset" / (f"{name.lower()}.yaml" if task == "click" else f"{name.lower()}.{task}.yaml")
-    return yaml_io.read_mapping(path) if name.isalpha() and path.exists() else {}
+def preset(name: str, task: Task) -> dict[str, Any]:
+    return _read(f"preset/{name.lower()}.{task.name}") if name.isalpha() else {}
 
 
-def _packed() -> dict[str, Any]:
-    return yaml_io.read_mapping(_folder() / "packed.yaml")
+def dataset_properties() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_FOLDER.glob("dataset/*.yaml"))}
+
+
+def study_files() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_FOLDER.glob("study/*.yaml"))}
+
+
+@functools.cache
+def all_keys() -> frozenset[str]:
+    """Every key that some model of recx or of RecBole has, in lower case."""
+    theirs = recbole_keys.recbole_folder() / "properties"
+    paths = [*_FOLDER.glob("*.yaml"), *_FOLDER.glob("model/*.yaml"), *theirs.glob("model/*.yaml")]
+    paths += [theirs / "overall.yaml", theirs / "dataset" / "sample.yaml"]
+    keys = [key for path in paths if path.stem != "search" for key in _parsed(path)]
+    return frozenset(map(str.lower, [*keys, *recbole_keys.REASONS]))
+
+
+def task_defaults(task: Task) -> dict[str, Any]:
+    """What all of recx's own models for this task share."""
+    return {key: value for name in task.property_files for key, value in _read(name).items()}
 
 
 def _of_recbole(name: str) -> dict[str, Any]:
-    path = recbole_keys.recbole_folder() / "properties" / "model" / f"{name}.yaml"
-    return yaml_io.read_mapping(path) if path.exists() else {}
+    return _read(name, recbole_keys.recbole_folder() / "properties" / "model")
 
 
 def _of_class(base: type) -> dict[str, Any]:
-    target = f"{base.__module__}:{base.__name__}"
-    if target == "recbole_ext.next_item.models.base:PackedRecommender":
-        return _packed()
-    if any(entry.target == target for entry in registry.MODELS):
+    if base.__module__.startswith("recbole."):
+        return _of_recbole(base.__name__)
+    if any(entry.target == f"{base.__module__}:{base.__name__}" for entry in registry.MODELS):
         return model_defaults(base.__name__)
-    return _of_recbole(base.__name__) if target.startswith("recbole.") else dict(vars(base).get("defaults", {}))
+    return _read(vars(base)["_property_file"]) if "_property_file" in vars(base) else vars(base).get("defaults", {})
 
 
-def _of_recx(name: str) -> dict[str, Any]:
-    return yaml_io.read_mapping(_folder() / "model" / f"{name}.yaml")
+def class_defaults(classes: Iterable[type]) -> dict[str, Any]:
+    """Later classes win."""
+    return {key: value for base in classes for key, value in _of_class(base).items()}
 
 
 def model_defaults(name: str, backbone: object = None) -> dict[str, Any]:
     """A model with a backbone has its defaults too. A user's class has its bases', and its attribute `defaults`."""
     entry = registry.find(name)
-    if entry.federated:
-        shared = (yaml_io.read_mapping(_folder() / f"{kind}.yaml") for kind in ("federated", entry.task))
-        return {key: value for layer in (*shared, _of_recx(entry.name)) for key, value in layer.items()}
-    if entry.origin == "recx":
-        own = _of_recx(entry.name)
-        if "backbone" not in own:
-            return _packed() | own
+    if entry.origin != "recx":
+        return _of_recbole(entry.name) if entry.origin == "recbole" else class_defaults(entry.load().__mro__[::-1])
+    shared, own = task_defaults(task_of(name)), _read(f"model/{entry.name}")
+    if entry in registry.MODELS and "backbone" in own:
         # The settings for masking exist on either backbone, so that a RecBole script can switch it.
-        bert = _of_recx("BERT4Rec")
-        chosen = bert if str(backbone or own["backbone"]).lower() == "bert4rec" else _of_recx("SASRec")
-        return _packed() | {key: bert[key] for key in ("mask_ratio", "ft_ratio")} | chosen | own
-    if entry.origin == "recbole":
-        return _of_recbole(entry.name)
-    return {key: value for base in reversed(entry.load().__mro__) for key, value in _of_class(base).items()}
+        bert = _read("model/BERT4Rec")
+        shared |= {key: bert[key] for key in ("mask_ratio", "ft_ratio")}
+        shared |= bert if str(backbone or own["backbone"]).lower() == "bert4rec" else _read("model/SASRec")
+    return shared | own
 
 
 def undeclared_keys(name: str) -> set[str]:

@@ -1,11 +1,7 @@
 """RecBole's keys that recx does not use, and what to tell someone who sets them."""
 
-import functools
 import importlib.util
 from pathlib import Path
-from typing import Any
-
-from recbole_ext.config import yaml_io
 
 # Models spell the same idea in two ways. Either spelling reaches the one that the model has.
 SYNONYMS = {
@@ -29,7 +25,7 @@ OBSOLETE = {
 }
 
 _NEGATIVES = "loss_type CE needs no negatives, and BPR draws one uniformly"
-_SEVERAL_PROCESSES = "training runs in one process"
+_SEVERAL_PROCESSES = "start several processes with torchrun"
 REASONS = {
     "epochs": "federated runs count rounds",
     "gpu_id": "choose a GPU with CUDA_VISIBLE_DEVICES",
@@ -48,12 +44,3 @@ def recbole_folder() -> Path:
     spec = importlib.util.find_spec("recbole")
     assert spec and spec.origin
     return Path(spec.origin).parent
-
-
-@functools.cache
-def all_keys() -> frozenset[str]:
-    """Every key in RecBole's general and model property files."""
-    folder = recbole_folder() / "properties"
-    paths = [folder / "overall.yaml", folder / "dataset" / "sample.yaml", *folder.glob("model/*.yaml")]
-    files: list[dict[str, Any]] = [yaml_io.read_mapping(path) for path in paths]
-    return frozenset(key for file in files for key in file) | frozenset(REASONS)

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from recbole_ext import registry
-from recbole_ext.config import recbole_keys, schema, trust, yaml_io
-from recbole_ext.config.properties import dataset_properties, model_defaults, overall, preset, undeclared_keys
+from recbole_ext.config import kinds, recbole_keys, trust, yaml_io
+from recbole_ext.config.kinds import Mark, fields_of
+from recbole_ext.config.properties import all_keys, dataset_properties, overall, preset
+from recbole_ext.config.schema import Schema, schema_of
 from recbole_ext.config.validation import refuse, validate
 from recbole_ext.errors import InputError, suggestion
 from recbole_ext.progress import SILENT, Progress
 
-Settings = dict[str, Any]
+Settings = dict[str, Any]  # Of any model. Code for one task reads them through that task's TypedDict.
 Layer = Mapping[str, Any]
 CATALOGUE_KEY = "catalogue"  # In a data set's property file: where it comes from. Not a setting.
 
@@ -30,65 +32,72 @@ def user_layers(files: Iterable[str | Path] = (), assignments: Iterable[str] = (
     ]
 
 
-def _general(model: str | None) -> Settings:
-    task = registry.find(model).task if model else None
-    if task == "sensing":
-        return {key: value for key, value in overall().items() if key in schema.GENERAL_FOR_SENSING}
-    return {key: value for key, value in overall().items() if task != "click" or key not in schema.NOT_FEDERATED}
+def resolve(layers: Sequence[Layer], progress: Progress = SILENT, schema: Schema | None = None) -> Any:
+    """Validated settings from the defaults and the user's layers, which name the data set and the model.
 
-
-def resolve(layers: Sequence[Layer], progress: Progress = SILENT, *, needs_model: bool = True) -> Settings:
-    """Validated settings from the defaults and the user's layers, which name the model and data set."""
+    A command that needs no model gives its task's `schema` instead.
+    """
     named = {str(key).lower(): value for layer in layers for key, value in layer.items()}
-    for key in ("model", "dataset") if needs_model else ("dataset",):
+    for key in ("dataset",) if schema else ("model", "dataset"):
         if named.get(key) is None:
             raise InputError(f"Name a {key} with --{key}, or with `{key}:` in a --config file.")
-    dataset = str(named["dataset"])
-    model = registry.find(str(named["model"])).name if needs_model else None
-
-    settings = {"model": model, "dataset": dataset} | _general(model)
-    if model:
-        _merge(settings, _normalised(model_defaults(model, named.get("backbone"))))
-    if path := dataset_properties().get(dataset):
-        _apply(settings, {k: v for k, v in yaml_io.read_mapping(path).items() if k != CATALOGUE_KEY}, SILENT)
-    if model and "preset" in settings and named.get("preset"):
-        _apply(settings, preset(str(named["preset"]), registry.find(model).task), SILENT)
-    extra = undeclared_keys(model) if model else ()
-    problems = [problem for layer in layers for problem in _apply(settings, layer, progress, extra)]
-    if model and "engine" not in settings and str(named.get("engine")).lower() == "flower":
+    model = None if schema else registry.find(str(named["model"])).name
+    schema = schema or schema_of(str(model), named.get("backbone"), quick=True)
+    settings = {"model": model, "dataset": str(named["dataset"])} | _defaults(schema)
+    if path := dataset_properties().get(str(named["dataset"])):
+        _apply(settings, {k: v for k, v in yaml_io.read_mapping(path).items() if k != CATALOGUE_KEY}, schema, SILENT)
+    if named.get("preset") and "preset" in schema.marked(Mark.PROTOCOL):  # A user's class may have its own.
+        _apply(settings, preset(str(named["preset"]), schema.task), schema, SILENT)
+    problems = [problem for layer in layers for problem in _apply(settings, layer, schema, progress)]
+    if model and "engine" not in schema.kinds and str(named.get("engine")).lower() == "flower":
         problems.append(f"{model} is not federated, so it cannot use Flower. For several processes, use torchrun")
-    settings["model"] = model
-    if not model:
-        del settings["model"]
-    settings = validate(settings, problems)
-    for key in ("text_vectors", "text_encoder", "flower_certificates"):  # A run must find them from any working folder.
-        if settings.get(key) and Path(settings[key]).expanduser().exists():
+    del settings["model"]
+    if model:
+        settings = {"model": model} | settings
+        # Importing a model takes seconds, and its own defaults are valid.
+        if any(kind is Any and settings.get(key) != schema.defaults.get(key) for key, kind in schema.kinds.items()):
+            schema = schema_of(model, named.get("backbone"))
+    settings = validate(settings, schema, problems)
+    for key in schema.marked(Mark.PATH):  # A run must find them from any working folder.
+        if settings[key] and Path(settings[key]).expanduser().exists():
             settings[key] = str(Path(settings[key]).expanduser().absolute())
     return settings | {"data_path": str(data_folder(settings["data_path"]))}
 
 
-def restore(stored: Settings) -> Settings:
-    """A run's stored settings, checked. A setting that is newer than the run gets its default."""
-    model = str(stored.get("model"))
-    trust.require(model)
-    settings = _general(model)
-    _merge(settings, _normalised(model_defaults(model)))
-    _merge(settings, _normalised(stored))
-    return validate(settings, [])
+def resolve_as_of(version: int, layers: Sequence[Layer], progress: Progress = SILENT) -> Any:
+    """For a study or a search that began under an earlier `SETTINGS_VERSION`. Its runs must all behave alike."""
+    settings = resolve(layers, progress)
+    old = schema_of(settings["model"]).old_behaviour(version) if version < kinds.SETTINGS_VERSION else {}
+    return resolve([old, *layers]) if old else settings
 
 
-def amend(settings: Settings, layers: Sequence[Layer], allowed: Collection[str], progress: Progress) -> Settings:
-    """A run's settings with some of the `allowed` keys changed."""
-    amended = copy.deepcopy(settings)
-    amended = validate(amended, [problem for layer in layers for problem in _apply(amended, layer, progress)])
+def restore(stored: Settings) -> Any:
+    """A run's stored settings, checked. A setting that is newer than the run gets its old behaviour."""
+    trust.require(model := str(stored.get("model")))
+    schema = schema_of(model)
+    settings = _defaults(schema) | schema.old_behaviour(0)
+    _merge(settings, _normalised(stored, schema.kinds))
+    return validate(settings, schema, [])
+
+
+def amend(settings: Layer, layers: Sequence[Layer], changeable: Mark, progress: Progress) -> Any:
+    """A run's settings, with changes to keys that have the mark `changeable`."""
+    amended, schema = copy.deepcopy(dict(settings)), schema_of(settings["model"])
+    problems = [problem for layer in layers for problem in _apply(amended, layer, schema, progress)]
+    amended, allowed = validate(amended, schema, problems), schema.marked(changeable)
     amended["model"] = registry.find(amended["model"]).name
-    choices = ", ".join(sorted(key for key in allowed if key.partition(".")[0] in settings))
     fixed = _changed(settings, amended, {*allowed, "data_path"})
-    refuse([f"{key} is fixed for this run; what can change here is {choices}" for key in fixed])
+    refuse([f"{key} is fixed for this run; what can change here is {', '.join(sorted(allowed))}" for key in fixed])
     return amended
 
 
-def _changed(old: Settings, new: Settings, ignored: Collection[str], prefix: str = "") -> Iterator[str]:
+def _defaults(schema: Schema) -> Settings:
+    settings = _normalised({key: value for key, value in overall().items() if key in schema.defaults}, schema.kinds)
+    _merge(settings, _normalised(schema.defaults, schema.kinds))
+    return settings
+
+
+def _changed(old: Layer, new: Settings, ignored: Collection[str], prefix: str = "") -> Iterator[str]:
     for key, value in new.items():
         if prefix + key not in ignored and value != old.get(key):
             if isinstance(value, dict) and isinstance(old.get(key), dict):
@@ -97,9 +106,9 @@ def _changed(old: Settings, new: Settings, ignored: Collection[str], prefix: str
                 yield prefix + key
 
 
-def _apply(settings: Settings, layer: Layer, progress: Progress, extra: Collection[str] = ()) -> list[str]:
+def _apply(settings: Settings, layer: Layer, schema: Schema, progress: Progress) -> list[str]:
     """Merge a layer's known keys into `settings`. Warn of those with no effect; return the wrong ones."""
-    spelling = {key.lower(): key for key in ["model", *extra, *settings]}
+    spelling = {key.lower(): key for key in [*schema.kinds, *settings]}
     problems, known, unused = [], {}, []
     present = {str(given).lower() for given in layer}
     for given, value in layer.items():
@@ -109,20 +118,20 @@ def _apply(settings: Settings, layer: Layer, progress: Progress, extra: Collecti
             known[key] = value
         elif name in recbole_keys.OBSOLETE:
             problems.append(f"{given} is obsolete in RecBole. Write, for example, {recbole_keys.OBSOLETE[name]}")
-        elif name in map(str.lower, [*schema.ALL_KEYS, *recbole_keys.all_keys()]):
+        elif name in all_keys():
             unused.append(f"{given} ({recbole_keys.REASONS[name]})" if name in recbole_keys.REASONS else given)
         else:
-            hint = suggestion(name, spelling.values()) or suggestion(name, recbole_keys.all_keys())
+            hint = suggestion(name, spelling.values()) or suggestion(name, all_keys())
             problems.append(f"{given} is not a setting.{hint}")
     if unused:
         progress.warn(f"These settings have no effect here: {', '.join(unused)}.")
-    _merge(settings, _normalised(known))
+    _merge(settings, _normalised(known, schema.kinds))
     return problems
 
 
-def _normalised(layer: Layer, kinds: Mapping[str, Any] = schema.GENERAL) -> Settings:
+def _normalised(layer: Layer, fields: Mapping[str, Any]) -> Settings:
     """A copy with nested keys in the schema's letter case, and RecBole's short forms written out."""
-    spelling = {key.lower(): key for key in kinds}
+    spelling = {key.lower(): key for key in fields}
     result: Settings = {}
     for given, value in layer.items():
         key = spelling.get(str(given).lower(), given)
@@ -132,11 +141,11 @@ def _normalised(layer: Layer, kinds: Mapping[str, Any] = schema.GENERAL) -> Sett
             value = "none"
         if key == "clip_grad_norm" and not isinstance(value, dict):
             value = {"max_norm": value}
-        if isinstance(kinds.get(key), dict):
+        if group := fields_of(fields.get(key)):
             if key == "mode" and not isinstance(value, dict):
                 value = {"valid": value, "test": value}
             if isinstance(value, dict):
-                value = _normalised(value, kinds[key])
+                value = _normalised(value, group)
         result[key] = copy.deepcopy(value)
     return result
 

@@ -2,35 +2,38 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from recbole_ext.config.settings import Settings
+from recbole_ext.ctr.settings import ClickSettings
 from recbole_ext.data.atomic import AtomicFile, Rows
-from recbole_ext.data.columns import floats
+from recbole_ext.data.columns import Reader, floats
 from recbole_ext.data.dataset import Dataset
+from recbole_ext.data.loading import load_log, open_file
+from recbole_ext.data.locate import locate
 from recbole_ext.errors import InputError, quoted
+from recbole_ext.progress import SILENT, Progress
 
-_NEAR_UNIQUE = (
-    0.5  # A column with more distinct values than this share of its rows names things; it does not group them.
-)
+_NEAR_UNIQUE = 0.5  # A column with more distinct values than this share of its rows is a name, not a category.
 
 
-def label_column(file: AtomicFile, settings: Settings) -> str:
+def _label_reader(file: AtomicFile, settings: ClickSettings) -> dict[str, Reader]:
+    read = partial(_read_clicks, threshold=settings["threshold"])
     if settings["threshold"]:
-        return file.require(next(iter(settings["threshold"])), "threshold")
+        return {"clicks": Reader(next(iter(settings["threshold"])), "threshold", read)}
     if settings["LABEL_FIELD"].lower() not in file.types:
         raise InputError(
             f"{settings['model']} predicts clicks, and {file.path} has no column {settings['LABEL_FIELD']}. Name it "
             "with LABEL_FIELD, or make labels from ratings with --set threshold.rating=4."
         )
-    return settings["LABEL_FIELD"].lower()
+    return {"clicks": Reader(settings["LABEL_FIELD"], "LABEL_FIELD", read)}
 
 
-def read_clicks(rows: Rows, column: str, settings: Settings) -> np.ndarray:
-    values, threshold = floats(rows, column), settings["threshold"]
-    for row in np.flatnonzero(np.isnan(values) if threshold else (values != 0) & (values != 1))[:1]:
-        wanted = "a number" if threshold else "0 or 1. See the setting threshold"
+def _read_clicks(rows: Rows, column: str, threshold: dict[str, float] | None) -> np.ndarray:
+    values = floats(rows, column)
+    if (bad := np.isnan(values) if threshold else (values != 0) & (values != 1)).any():
+        row, wanted = int(bad.argmax()), "a number" if threshold else "0 or 1. See the setting threshold"
         raise rows.error(row, f"{column} is {quoted(rows.columns[column][row])}, and should be {wanted}.")
     return (values >= next(iter(threshold.values())) if threshold else values).astype(np.int8)
 
@@ -45,14 +48,16 @@ def feature_codes(values: list[str], known: list[str]) -> np.ndarray:
     return np.array([index.get(value, 0) for value in values], np.int32)
 
 
-def feature_columns(file: AtomicFile | None, side: str, tokens: list[str], settings: Settings) -> dict[str, list[str]]:
+def feature_columns(
+    file: AtomicFile | None, side: str, tokens: list[str], settings: ClickSettings
+) -> dict[str, list[str]]:
     """Each feature's value for each token. Of a list of tokens, the first counts."""
-    setting, wanted = f"{side}_features", settings[f"{side}_features"]
+    setting, wanted = f"{side}_features", settings["item_features"] if side == "item" else settings["user_features"]
     if file is None:
         if wanted:
             raise InputError(f"{setting} names columns, and {settings['dataset']} has no .{side} file.")
         return {}
-    key = file.require(settings[f"{side.upper()}_ID_FIELD"], f"{side.upper()}_ID_FIELD")
+    key = file.id_column(side)
     usable = [
         n for n, kind in file.types.items() if "token" in kind and n not in (key, settings["TITLE_FIELD"].lower())
     ]
@@ -67,13 +72,14 @@ def feature_columns(file: AtomicFile | None, side: str, tokens: list[str], setti
     return columns
 
 
-def with_features(data: Dataset, files: dict[str, AtomicFile], settings: Settings) -> Dataset:
+def load_clicks(settings: ClickSettings, progress: Progress = SILENT) -> Dataset:
+    data, folder = load_log(settings, progress, partial(_label_reader, settings=settings)), locate(settings, progress)
     if data.clicks is None:
         raise InputError(f"{settings['model']} needs a label for every event, which pre-split histories do not have.")
     most = settings["max_feature_values"]
 
     def coded(side: str, tokens: list[str]) -> dict[str, np.ndarray]:
-        columns = feature_columns(files.get(side), side, tokens, settings)
+        columns = feature_columns(open_file(folder, side, settings), side, tokens, settings)
         return {name: feature_codes(values, most_frequent(values, most)) for name, values in columns.items()}
 
     items, users = coded("item", data.item_tokens), coded("user", data.user_tokens)

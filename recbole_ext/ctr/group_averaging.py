@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recbole_ext.config.settings import Settings
+from recbole_ext.ctr.settings import ClickSettings
 from recbole_ext.federated.messages import Tensors, Upload
 from recbole_ext.federated.privacy import with_gaussian_noise
 
@@ -17,17 +17,14 @@ _BETAS = 0.9, 0.999
 
 
 class GroupAveraging:
+    """One round's aggregation of the uploads of click clients."""
+
     def __init__(
-        self, server: Tensors, layer_of: dict[str, int], expected: float, round_: int, settings: Settings
+        self, server: Tensors, layer_of: dict[str, int], expected: float, round_: int, settings: ClickSettings
     ) -> None:
         """`layer_of` names the parameters that have a row for each group. `expected` is the mean number of uploads."""
-        self._server, self._layer_of, self._expected, self._round, self._settings = (
-            server,
-            layer_of,
-            expected,
-            round_,
-            settings,
-        )
+        self._server, self._layer_of, self._expected = server, layer_of, expected
+        self._round, self._settings = round_, settings
         self._sums = {
             name: torch.zeros_like(value)
             for name, value in server.items()
@@ -55,9 +52,8 @@ class GroupAveraging:
         """The new moments, and the step."""
         first, second = moments[0].lerp(gradient, 1 - _BETAS[0]), moments[1].lerp(gradient.square(), 1 - _BETAS[1])
         size = (second / (1 - _BETAS[1] ** self._round)).sqrt() + 1e-8
-        return torch.stack([first, second]), -self._settings["learning_rate"] * first / (
-            1 - _BETAS[0] ** self._round
-        ) / size
+        step = -self._settings["learning_rate"] * first / (1 - _BETAS[0] ** self._round) / size
+        return torch.stack([first, second]), step
 
     def finish(self) -> tuple[Tensors, dict[str, Any]]:
         # Under Gaussian noise the divisor must not reveal who took part.
@@ -75,7 +71,5 @@ class GroupAveraging:
             return server, {}
         server[SHARES] = self._members / self._count
         switching = round(self._switched / self._compared, 4) if self._compared else None
-        return server, {
-            "group_shares": server[SHARES].double().round(decimals=4).tolist(),
-            "group_switching": switching,
-        }
+        shares = server[SHARES].double().round(decimals=4).tolist()
+        return server, {"group_shares": shares, "group_switching": switching}

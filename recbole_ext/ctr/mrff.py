@@ -14,12 +14,12 @@ from recbole.utils import InputType
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.ctr.backbones import MIXERS, ClientFeedForward
 from recbole_ext.ctr.batches import SUMMARIES, ClickBatch, ClickSummaries
 from recbole_ext.ctr.client_layers import ClientWeights, Drop, KeyedDropout, no_dropout
+from recbole_ext.ctr.settings import ClickSettings
+from recbole_ext.data.view import DatasetView
 from recbole_ext.errors import RecxError
-from recbole_ext.next_item.models.view import features_of
 
 _HEAD_SIZE, _LLAMA_FFN_SIZE = 32, 128
 # Who holds each part of the model, by the name of its module.
@@ -34,6 +34,8 @@ _OWNERS = {
 
 @dataclass(frozen=True)
 class Encoded:
+    """What the encoder makes of a batch of C clients."""
+
     states: Tensor  # (C, L, D)
     user: Tensor  # (C, 1, U)
     groups: Tensor  # (C, layers), or (C, 0) with no groups.
@@ -46,14 +48,29 @@ def balance_loss(shares: Tensor, probabilities: Tensor, groups: Tensor, form: st
     return shares.shape[1] * (terms if form == "paper" else terms.take_along_dim(groups[:, :, None], 2)).sum((1, 2))
 
 
-def _in_one_table(codes: Tensor) -> tuple[Tensor, int]:
+def _features(dataset: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Categorical codes of the items and of the users, (rows, features) each."""
+    if isinstance(dataset, DatasetView):
+        return np.asarray(dataset.data.item_features), np.asarray(dataset.data.user_features)
+
+    def codes(table: Any, key: str, otherwise: np.ndarray) -> np.ndarray:
+        names = [name for name in (table.columns if table is not None else ()) if name != key]
+        return np.stack([table[name] for name in names if dataset.field2type[name].value == "token"] or [otherwise], 1)
+
+    items = codes(dataset.item_feat, dataset.iid_field, np.arange(dataset.item_num))
+    return items, codes(dataset.user_feat, dataset.uid_field, np.ones(dataset.user_num, np.int64))
+
+
+def _in_one_table(codes: np.ndarray) -> tuple[Tensor, int]:
     """Each feature's codes (rows, features), moved to rows of their own in one table; and that table's size."""
-    sizes = codes.amax(0) + 1
-    return codes + sizes.cumsum(0) - sizes, int(sizes.sum())
+    sizes = codes.max(0).astype(np.int64) + 1
+    return torch.from_numpy(codes + sizes.cumsum() - sizes), int(sizes.sum())
 
 
 class Block(nn.Module):
-    def __init__(self, config: Settings, width: int, user_width: int) -> None:
+    """One layer's modules: a sequence mixer, the public, private and group feed-forward layers, and the gate."""
+
+    def __init__(self, config: ClickSettings, width: int, user_width: int) -> None:
         super().__init__()
         llama, groups = config["backbone"] == "LLaMA", config["n_groups"]
         shape = width, config["ffn_size"] or (_LLAMA_FFN_SIZE if llama else width), llama
@@ -65,17 +82,19 @@ class Block(nn.Module):
 
 
 class MRFF(SequentialRecommender, nn.Module):
+    """MRFF and, by its settings, the baselines with one shared backbone."""
+
     input_type = InputType.POINTWISE
     n_items: int
     max_seq_length: int
     item_rows: Tensor
     user_rows: Tensor
 
-    def __init__(self, config: Settings, dataset: Any) -> None:
+    def __init__(self, config: ClickSettings, dataset: Any) -> None:
         super().__init__(config, dataset)
         self.LABEL, self.LABEL_SEQ = config["LABEL_FIELD"], config["LABEL_FIELD"] + config["LIST_SUFFIX"]
         self.dropout_prob, self.routing, self.n_groups = config["dropout_prob"], config["routing"], config["n_groups"]
-        (item_rows, item_count), (user_rows, user_count) = map(_in_one_table, features_of(dataset))
+        (item_rows, item_count), (user_rows, user_count) = map(_in_one_table, _features(dataset))
         self.register_buffer("item_rows", item_rows, persistent=False)
         self.register_buffer("user_rows", user_rows, persistent=False)
         size, llama = config["embedding_size"], config["backbone"] == "LLaMA"
@@ -93,7 +112,7 @@ class MRFF(SequentialRecommender, nn.Module):
             self.head["past"].weight.data = torch.eye(1, SUMMARIES)
         self.owners = self.classify(config)
 
-    def classify(self, config: Settings) -> dict[str, str]:
+    def classify(self, config: ClickSettings) -> dict[str, str]:
         """Each parameter as private, group or public. One that fits no rule is an error, not a default."""
         owners = {}
         for name, _ in self.named_parameters():

@@ -5,44 +5,29 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from recbole_ext.config.schema import EVALUATION_KEYS
-from recbole_ext.config.settings import Layer, Settings, amend
 from recbole_ext.ctr.client_layers import ClientWeights
-from recbole_ext.ctr.job import build_federation, click_report
 from recbole_ext.ctr.strategy import ClickStrategy
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import InputError
+from recbole_ext.federated.job import best_federation
 from recbole_ext.federated.local import LocalEngine
 from recbole_ext.federated.rounds import Federation
-from recbole_ext.runs.folder import reading
-from recbole_ext.runs.opened import OpenedRun, Recommendation, look_up
+from recbole_ext.runs.lists import ListingRun, Recommendation, look_up
 
 
-class ClickPredictor(OpenedRun):
-    def _restored(self, settings: Settings) -> Federation:
-        with torch.random.fork_rng(devices=[]):
-            federation = build_federation(settings, self._trained, self._device)
-        with reading(self._run.best_file):
-            federation.restore(safetensors.torch.load_file(self._run.best_file))
-        return federation
+class ClickPredictor(ListingRun):
+    """A click run that gives click probabilities, and lists of the items that a user is likeliest to click."""
 
     @cached_property
     def _federation(self) -> Federation:
-        return self._restored(self._settings)
+        return best_federation(self._run, self._settings, self._trained, self._device)
 
-    def evaluate(self, *settings: Layer, valid: bool = False) -> dict[str, Any]:
-        """`protocol` and `test`, or `valid`, beside the click rate's scores and the intervals."""
-        chosen, part = (
-            amend(self._settings, settings, EVALUATION_KEYS, self._progress),
-            Part.VALID if valid else Part.TEST,
-        )
-        if not len(self._trained.targets(part)):
-            raise InputError(f"{self._run.folder} has no {part.name.lower()} cases.")
-        return click_report(self._restored(chosen), self._trained, part)[0]
+    def _report(self, settings: Any, part: Part) -> dict[str, Any]:
+        federation = best_federation(self._run, settings, self._trained, self._device)
+        return federation.strategy.describe(federation.reports(part), part)
 
     @torch.no_grad()
     def _probabilities(self, user: int, items: Tensor) -> Tensor:

@@ -1,21 +1,28 @@
 """The strategy of MRFF and its baselines. Client c is the user with index c + 1."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.ctr.batches import ClickBatches
 from recbole_ext.ctr.client_layers import ClientWeights, KeyedDropout
 from recbole_ext.ctr.group_averaging import MEMBERSHIP, MOMENTS, SERVER_ONLY, SHARES, GroupAveraging
 from recbole_ext.ctr.mrff import MRFF, balance_loss
-from recbole_ext.ctr.scores import click_metrics
+from recbole_ext.ctr.scores import click_metrics, click_rates, intervals
+from recbole_ext.ctr.settings import ClickSettings
 from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.view import model_arguments
+from recbole_ext.display import csv_text
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, join
-from recbole_ext.federated.privacy import protect
+from recbole_ext.federated.privacy import guarantee, protect
 from recbole_ext.federated.strategy import client_keys
+from recbole_ext.files import write_atomically
 from recbole_ext.ops.layout import ranges
+from recbole_ext.progress import Progress
+from recbole_ext.runs.folder import Run
 
 _ADAM_EPS = 1e-8
 _CASES_AT_ONCE = 256
@@ -36,7 +43,12 @@ def joined_cases(reports: list[Report]) -> dict[str, np.ndarray]:
 
 
 class ClickStrategy:
-    def __init__(self, model: MRFF, data: Dataset, settings: Settings, device: torch.device) -> None:
+    """Every user is a client, and takes one step in a round. The server averages the public and group weights."""
+
+    reports_last_round = False
+
+    def __init__(self, settings: ClickSettings, data: Dataset, device: torch.device) -> None:
+        model = MRFF(*model_arguments(settings, data, device)).to(device)
         self.model, self.data, self.settings, self.device = model, data, settings, device
         self.batches = ClickBatches(data, settings["MAX_ITEM_LIST_LENGTH"], device)
         self.n_clients = data.n_users - 1
@@ -53,6 +65,10 @@ class ClickStrategy:
         lengths = self.batches.lengths(self.last_target[users])
         self.trainable, self.n_targets = users[np.argsort(lengths, kind="stable")], int(lengths.sum())
 
+    def prepare(self, run: Run, progress: Progress) -> None:
+        if self.settings["laplace_noise"]:
+            progress.warn("laplace_noise is the paper's noise on uploads. It gives no privacy guarantee.")
+
     def _initial(self, private: bool) -> Tensors:
         weights = self.model.named_parameters()
         return {
@@ -63,7 +79,7 @@ class ClickStrategy:
         return self._initial(private=True)
 
     def initial_server(self) -> Tensors:
-        layers = self.settings["n_layers"] * bool(self.model.n_groups)
+        layers = self.settings["n_layers"] if self.model.n_groups else 0
         shares = torch.zeros(layers, self.model.n_groups, device=self.device)
         weights = self._initial(private=False)
         moments = {
@@ -71,14 +87,8 @@ class ClickStrategy:
             for name, value in weights.items()
             if name in self._by_server_adam
         }
-        return (
-            weights
-            | moments
-            | {
-                SHARES: shares,
-                MEMBERSHIP: torch.full((self.n_clients, layers), -1, device=self.device),
-            }
-        )
+        membership = torch.full((self.n_clients, layers), -1, device=self.device)
+        return weights | moments | {SHARES: shares, MEMBERSHIP: membership}
 
     def broadcast(self, server: Tensors, round_: int) -> Broadcast:
         return Broadcast(round_, {name: value for name, value in server.items() if not name.startswith(SERVER_ONLY)})
@@ -95,12 +105,8 @@ class ClickStrategy:
             return -settings["gate_learning_rate"] * gradient
         if name in self._by_server_adam:
             return gradient
-        own_rate = (
-            self.model.owners[name] == "private"
-            and settings["federation"] != "local"
-            and settings["private_learning_rate"]
-        )
-        return fresh_adam_step(gradient, own_rate or settings["learning_rate"])
+        private = self.model.owners[name] == "private" and settings["federation"] != "local"
+        return fresh_adam_step(gradient, (private and settings["private_learning_rate"]) or settings["learning_rate"])
 
     def train(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors) -> tuple[Upload, Tensors]:
         """One step on the client's latest training events."""
@@ -153,12 +159,38 @@ class ClickStrategy:
             raise RecxError("The model's predictions hold NaN, so they cannot be scored. Try a lower learning_rate.")
         return click_metrics(cases["probability"], cases["label"], cases["user"], self.settings["metric_decimal_place"])
 
+    def describe(self, reports: list[Report], part: Part, clients: list[str] | None = None) -> dict[str, Any]:
+        """With the scores of each user's click rate, and intervals over users. Real sites do not reveal their users."""
+        settings, name = self.settings, part.name.lower()
+        split = "at each site" if clients else self.data.split
+        protocol = {"split": split, "mode": "labeled", "past_labels": settings["past_labels"]}
+        if settings["threshold"]:
+            protocol["threshold"] = settings["threshold"]
+        scores: dict[str, Any] = {"protocol": protocol, name: self.score(reports)}
+        if not clients:
+            cases = joined_cases(reports)
+            truth, rates = (cases["label"], cases["user"]), click_rates(self.data)[cases["user"]]
+            scores[f"{name}_click_rate"] = click_metrics(rates, *truth, settings["metric_decimal_place"])
+            scores[f"{name}_intervals"] = intervals(cases["probability"], rates, *truth, settings["eval_seed"])
+        return scores
+
+    def details(self, rounds: int) -> dict[str, Any]:
+        about = {"federation": self.settings["federation"], "features": self.data.feature_names}
+        return about | {"targets_per_round": self.n_targets, "privacy": guarantee(self.settings, rounds)}
+
+    def save_cases(self, reports: list[Report], run: Run) -> None:
+        data, cases = self.data, joined_cases(reports)
+        users = [data.user_tokens[user] for user in cases["user"]]
+        items = [data.item_tokens[item] for item in data.items[data.targets(Part.TEST)]]
+        rows = zip(users, items, cases["label"].tolist(), cases["probability"].tolist(), strict=True)
+        write_atomically(run.predictions_file, csv_text([("user", "item", "label", "probability"), *rows]))
+
 
 class CentralClicks(ClickStrategy):
     """The control with no federation: one client holds all the data, and a round is an epoch of Adam."""
 
-    def __init__(self, model: MRFF, data: Dataset, settings: Settings, device: torch.device) -> None:
-        super().__init__(model, data, settings, device)
+    def __init__(self, settings: ClickSettings, data: Dataset, device: torch.device) -> None:
+        super().__init__(settings, data, device)
         self._users, self.n_clients, self.trainable = self.trainable, 1, np.zeros(1, np.int64)
 
     def train(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors) -> tuple[Upload, Tensors]:
@@ -168,9 +200,8 @@ class CentralClicks(ClickStrategy):
         users, total = np.random.default_rng([settings["seed"], broadcast.round]).permutation(self._users), 0.0
         for some in np.array_split(users, -(-len(users) // settings["clients_at_once"])):
             drop = KeyedDropout(client_keys(settings["seed"], broadcast.round, some), settings["dropout_prob"])
-            losses = self.model.click_losses(ClientWeights(weights), self.batches.before(self.last_target[some]), drop)[
-                0
-            ]
+            batch = self.batches.before(self.last_target[some])
+            losses, _ = self.model.click_losses(ClientWeights(weights), batch, drop)
             optimizer.zero_grad()
             losses.mean().backward()
             optimizer.step()

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.lines import HEADER_WITHIN, read_blocks, top_lines
+from recbole_ext.data.settings import LogSettings
 from recbole_ext.errors import InputError, quoted, suggestion
 from recbole_ext.progress import SILENT, Progress
 
@@ -55,9 +55,12 @@ def split_fields(line: str, separator: str) -> list[str]:
 class AtomicFile:
     """Columns are named in lower case. `types` maps them to token, token_seq, float or float_seq."""
 
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(self, path: Path, settings: LogSettings) -> None:
         self.path = path
-        self._encoding = settings["encoding"]
+        self._encoding, self._ids = (
+            settings["encoding"],
+            {"user": settings["USER_ID_FIELD"], "item": settings["ITEM_ID_FIELD"]},
+        )
         top = top_lines(path, self._encoding, _ENCODING_OPTION)[:HEADER_WITHIN]
         self._header_line, self._separator, fields = self._find_header(top, settings["field_separator"])
         self._width = len(fields)
@@ -94,6 +97,10 @@ class AtomicFile:
             columns = ", ".join(self.types)
             raise InputError(f"{self.path} has no column {column}, only {columns}.{hint} See the setting {setting}.")
         return column.lower()
+
+    def id_column(self, side: str) -> str:
+        """The column of the ids of a side, which is `user` or `item`."""
+        return self.require(self._ids[side], f"{side.upper()}_ID_FIELD")
 
     def rows(self, names: list[str], progress: Progress = SILENT) -> Iterator[Rows]:
         """The named columns, a block at a time. Empty rows are skipped and short ones filled with ''."""

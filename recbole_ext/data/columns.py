@@ -1,13 +1,22 @@
 """Columns of text as arrays: ids as indices, times as exact numbers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
+from typing import NamedTuple
 
 import numpy as np
 
 from recbole_ext.data.atomic import Rows
-from recbole_ext.errors import quoted
+from recbole_ext.errors import InputError, quoted, some
+
+
+class Reader(NamedTuple):
+    """How a column of the events becomes an array."""
+
+    column: str
+    setting: str  # The setting that names another column.
+    read: Callable[[Rows, str], np.ndarray]
 
 
 class Vocabulary:
@@ -68,3 +77,11 @@ def floats(rows: Rows, column: str) -> np.ndarray:
         except ValueError:
             raise rows.error(row, f"{column} {quoted(cell)} is not a number.") from None
     return values
+
+
+def in_shared_vocabulary(own: list[str], shared: list[str], kind: str, dataset: str) -> np.ndarray:
+    """The index of each of a site's own tokens among those that all sites have agreed on."""
+    index = {token: place for place, token in enumerate(shared)}
+    if unknown := [token for token in own if token not in index]:
+        raise InputError(f"{dataset} has {kind} that the sites did not agree on: {some(map(quoted, unknown))}.")
+    return np.array([index[token] for token in own])

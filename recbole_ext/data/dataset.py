@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -120,6 +120,10 @@ class Dataset:
     def stored(self) -> tuple[dict[str, np.ndarray], dict[str, object]]:
         return stored_fields(self)
 
+    @classmethod
+    def from_stored(cls, arrays: dict[str, Any], texts: dict[str, Any]) -> Self:
+        return cls(**arrays, **texts)
+
     def fingerprint(self) -> str:
         """Changes with the ids, the order, the split, the domains or the clicks; not with how the files were saved."""
         digest = hashlib.sha256(json.dumps([self.user_tokens, self.item_tokens]).encode())
@@ -144,6 +148,8 @@ class Dataset:
 
     def notes(self) -> list[str]:
         """The counts, in words."""
+        if not len(self.items):  # The server of real sites has only their vocabulary.
+            return []
         counts = self.counts()
         texts = [
             "{users:,} users, {items:,} items, {interactions:,} interactions: {train_targets:,} training targets, "

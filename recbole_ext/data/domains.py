@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.columns import renumber
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.errors import InputError, quoted, some, suggestion
@@ -75,17 +74,3 @@ def single_domain(data: Dataset, name: str) -> Dataset:
         domain_tokens=[name],
         origins=events,
     )
-
-
-def relabelled(data: Dataset, settings: Settings, generator: np.random.Generator) -> Dataset:
-    """Permute or corrupt the labels that models see. Where the domain belongs to the item, so does the new label."""
-    if data.domains is None:
-        raise InputError(f"permute_domains and corrupt_domains need domains, and {settings['dataset']} has none.")
-    by_item = usual_domains(data)
-    per_item = np.array_equal(by_item[data.items], data.domains)
-    labels, count = by_item[1:] if per_item else data.domains, len(data.domain_tokens)
-    if settings["permute_domains"]:
-        labels = generator.permutation(labels)
-    others = (labels + generator.integers(1, max(2, count), len(labels))) % count
-    labels = np.where(generator.random(len(labels)) < settings["corrupt_domains"], others, labels).astype(np.int16)
-    return replace(data, shown_domains=labels[data.items - 1] if per_item else labels)

@@ -1,16 +1,15 @@
 """The rows of interaction files as arrays, before filtering and splitting."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from recbole_ext.config import intervals
-from recbole_ext.config.settings import Settings
-from recbole_ext.ctr.features import label_column, read_clicks
 from recbole_ext.data.atomic import AtomicFile, Rows
-from recbole_ext.data.columns import Vocabulary, exact_numbers, floats
+from recbole_ext.data.columns import Reader, Vocabulary, exact_numbers, floats
+from recbole_ext.data.settings import LogSettings
 from recbole_ext.errors import InputError, some
 from recbole_ext.progress import Progress
 
@@ -31,13 +30,13 @@ class Events:
     times: np.ndarray | None  # float64 in the file's own unit; None where there are only positions.
     wanted: np.ndarray  # False where `val_interval` refuses the row.
     parts: np.ndarray | None = None  # Where the user brings the split.
-    clicks: np.ndarray | None = None
+    columns: dict[str, np.ndarray] = field(default_factory=dict)
     domains: np.ndarray | None = None
     domain_tokens: list[str] = field(default_factory=list)
 
     def select(self, rows: np.ndarray) -> "Events":
         arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
-        return replace(self, **arrays)
+        return replace(self, **arrays, columns={name: values[rows] for name, values in self.columns.items()})
 
     def seconds(self) -> np.ndarray | None:
         if self.times is None:
@@ -46,7 +45,7 @@ class Events:
         return self.times / next(per_second for least, per_second in _UNITS if typical >= least)
 
 
-def passes_value_filters(file: AtomicFile, rows: Rows, settings: Settings) -> np.ndarray:
+def passes_value_filters(file: AtomicFile, rows: Rows, settings: LogSettings) -> np.ndarray:
     """Which rows `val_interval` keeps, judged by the columns that this file has."""
     keep = np.ones(len(rows.lines), bool)
     for name, allowed in (settings["val_interval"] or {}).items():
@@ -62,12 +61,16 @@ def passes_value_filters(file: AtomicFile, rows: Rows, settings: Settings) -> np
     return keep
 
 
-def filtered_columns(file: AtomicFile, settings: Settings) -> list[str]:
+def filtered_columns(file: AtomicFile, settings: LogSettings) -> list[str]:
     return [name.lower() for name in settings["val_interval"] or () if name.lower() in file.types]
 
 
 def read_events(
-    files: Sequence[AtomicFile], settings: Settings, progress: Progress, parts: Sequence[int] = ()
+    files: Sequence[AtomicFile],
+    settings: LogSettings,
+    progress: Progress,
+    readers: Mapping[str, Reader],
+    parts: Sequence[int] = (),
 ) -> Events:
     """`parts` gives each file's part, where the user brings the split. Such files need no column of order."""
     users, items, domains = Vocabulary(), Vocabulary(), Vocabulary()
@@ -75,13 +78,12 @@ def read_events(
     order = next((name for name in (time, _POSITION) if name in files[0].types), None if parts else time)
     blocks: dict[str, list[np.ndarray]] = defaultdict(list)
     for index, file in enumerate(files):
-        user = file.require(settings["USER_ID_FIELD"], "USER_ID_FIELD")
-        item = file.require(settings["ITEM_ID_FIELD"], "ITEM_ID_FIELD")
+        user = file.id_column("user")
+        item = file.id_column("item")
         names = [user, item, *filtered_columns(file, settings)]
         names += [file.require(order, "TIME_FIELD")] if order else []
         names += [file.require(domain, "DOMAIN_FIELD")] if domain in files[0].types else []
-        label = label_column(file, settings) if "past_labels" in settings else None  # Only click models have labels.
-        names += [label] if label else []
+        names += [file.require(reader.column, reader.setting) for reader in readers.values()]
         blank: list[int] = []
         for rows in file.rows(names, progress):
             if "" in rows.columns[user] or "" in rows.columns[item]:
@@ -96,8 +98,8 @@ def read_events(
             blocks["wanted"].append(passes_value_filters(file, rows, settings))
             if domain in files[0].types:
                 blocks["domains"].append(domains.encode(rows.columns[domain]))
-            if label:
-                blocks["clicks"].append(read_clicks(rows, label, settings))
+            for name, reader in readers.items():
+                blocks[f"column {name}"].append(reader.read(rows, reader.column.lower()))
             if parts:
                 blocks["parts"].append(np.full(len(wholes), parts[index], np.int8))
         if blank:
@@ -108,8 +110,16 @@ def read_events(
     if not len(wholes):
         raise InputError(f"{files[0].path} has no interactions.")
     times = wholes + fractions if order == time else None
-    order_key = _order_key(wholes, fractions)
-    return Events(users.tokens, items.tokens, order=order_key, times=times, domain_tokens=domains.tokens, **arrays)
+    order_key, columns = _order_key(wholes, fractions), {name: arrays.pop(f"column {name}") for name in readers}
+    return Events(
+        users.tokens,
+        items.tokens,
+        order=order_key,
+        times=times,
+        domain_tokens=domains.tokens,
+        columns=columns,
+        **arrays,
+    )
 
 
 def _order_key(wholes: np.ndarray, fractions: np.ndarray) -> np.ndarray:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from recbole_ext.config import intervals
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.atomic import AtomicFile
 from recbole_ext.data.events import Events, filtered_columns, passes_value_filters
+from recbole_ext.data.settings import LogSettings
 from recbole_ext.errors import InputError, suggestion
 from recbole_ext.progress import Progress
 
@@ -37,7 +37,7 @@ def k_core(users: np.ndarray, items: np.ndarray, user_interval: object, item_int
     return alive
 
 
-def _listed(file: AtomicFile, key: str, tokens: list[str], settings: Settings) -> np.ndarray:
+def _listed(file: AtomicFile, key: str, tokens: list[str], settings: LogSettings) -> np.ndarray:
     """Which tokens have a row in a side file that passes the value filters."""
     listed = set()
     for rows in file.rows([key, *filtered_columns(file, settings)]):
@@ -45,7 +45,7 @@ def _listed(file: AtomicFile, key: str, tokens: list[str], settings: Settings) -
     return np.fromiter(map(listed.__contains__, tokens), bool, len(tokens))
 
 
-def apply_filters(events: Events, files: Mapping[str, AtomicFile], settings: Settings, progress: Progress) -> Events:
+def apply_filters(events: Events, files: Mapping[str, AtomicFile], settings: LogSettings, progress: Progress) -> Events:
     """`files` has `inter`, and `user` and `item` where they exist."""
     columns = {column for file in files.values() for column in file.types}
     for name in settings["val_interval"] or ():
@@ -68,9 +68,8 @@ def apply_filters(events: Events, files: Mapping[str, AtomicFile], settings: Set
         file = files.get(side)
         loaded = settings["load_col"] is None or side in settings["load_col"]
         if file and settings["filter_inter_by_user_or_item"] and (loaded or filtered_columns(file, settings)):
-            setting = f"{side.upper()}_ID_FIELD"
             ids, tokens = (events.users, events.user_tokens) if side == "user" else (events.items, events.item_tokens)
-            listed = _listed(file, file.require(settings[setting], setting), tokens, settings)
+            listed = _listed(file, file.id_column(side), tokens, settings)
             events = keep(listed[ids], f"filter_inter_by_user_or_item with {file.path.name}")
     mask = k_core(events.users, events.items, settings["user_inter_num_interval"], settings["item_inter_num_interval"])
     return keep(mask, "user_inter_num_interval and item_inter_num_interval")

@@ -1,42 +1,40 @@
 """From a folder of atomic files to a `Dataset`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from recbole_ext.config.settings import Settings
-from recbole_ext.ctr.features import with_features
 from recbole_ext.data.atomic import AtomicFile
-from recbole_ext.data.columns import Vocabulary, renumber
+from recbole_ext.data.columns import Reader, Vocabulary, renumber
 from recbole_ext.data.dataset import Dataset, Part
-from recbole_ext.data.domains import single_domain, with_domains
+from recbole_ext.data.domains import with_domains
 from recbole_ext.data.events import Events, read_events
 from recbole_ext.data.filters import FILTER_KEYS, apply_filters
 from recbole_ext.data.folder import PARTS, find_file
 from recbole_ext.data.locate import has_events, locate
 from recbole_ext.data.presplit import history_column, read_histories
+from recbole_ext.data.settings import LogSettings
 from recbole_ext.data.splits import split
 from recbole_ext.errors import InputError
-from recbole_ext.next_item.controls import apply_controls
-from recbole_ext.next_item.text.vectors import with_text
 from recbole_ext.progress import SILENT, Progress
 
 
-def open_file(folder: Path, suffix: str, settings: Settings) -> AtomicFile | None:
+def open_file(folder: Path, suffix: str, settings: LogSettings) -> AtomicFile | None:
     path = find_file(folder, suffix)
     return AtomicFile(path, settings) if path else None
 
 
-def item_column(file: AtomicFile | None, column: str, tokens: list[str], settings: Settings) -> list[str]:
+def item_column(file: AtomicFile | None, column: str, tokens: list[str], settings: LogSettings) -> list[str]:
     """Each item's cell, or '' where there is none."""
     if file is None or column.lower() not in file.types:
         return [""] * len(tokens)
-    table = file.table(file.require(settings["ITEM_ID_FIELD"], "ITEM_ID_FIELD"), [column.lower()])
+    table = file.table(file.id_column("item"), [column.lower()])
     return [table.get(token, ("",))[0] for token in tokens]
 
 
-def _split_files(folder: Path, settings: Settings) -> dict[Part, AtomicFile]:
+def _split_files(folder: Path, settings: LogSettings) -> dict[Part, AtomicFile]:
     """The user's own split, if the settings name one or the folder has nothing else."""
     if not has_events(folder):
         raise InputError(f"{settings['dataset']} holds windows or images, not interactions. Try --model FedAli.")
@@ -54,7 +52,7 @@ def _split_files(folder: Path, settings: Settings) -> dict[Part, AtomicFile]:
     return files
 
 
-def _sequence_order(events: Events, settings: Settings) -> np.ndarray:
+def _sequence_order(events: Events, settings: LogSettings) -> np.ndarray:
     """Every sort here is stable, so what still ties keeps file order."""
     keys = [events.order]
     if settings["tie_order"] == "shuffle":
@@ -67,7 +65,7 @@ def _sequence_order(events: Events, settings: Settings) -> np.ndarray:
     return np.lexsort([*keys, *([] if events.parts is None else [events.parts]), events.users])
 
 
-def _as_dataset(events: Events, settings: Settings, progress: Progress) -> Dataset:
+def _as_dataset(events: Events, settings: LogSettings, progress: Progress) -> Dataset:
     """`events` are in sequence order."""
     users, user_tokens = renumber(events.users, events.user_tokens)
     items, item_tokens = renumber(events.items, events.item_tokens)
@@ -88,26 +86,38 @@ def _as_dataset(events: Events, settings: Settings, progress: Progress) -> Datas
         parts=parts,
         seconds=events.seconds(),
         split=name,
-        clicks=events.clicks,
+        clicks=events.columns.get("clicks"),
         tied=np.concatenate([[False], same_user & (events.order[1:] == events.order[:-1])]),
     )
     return data if events.domains is None else with_domains(data, events.domains, events.domain_tokens)
 
 
-def load_dataset(settings: Settings, progress: Progress = SILENT) -> Dataset:
+def load_log(
+    settings: LogSettings,
+    progress: Progress = SILENT,
+    readers: Callable[[AtomicFile], dict[str, Reader]] = lambda file: {},
+) -> Dataset:
     folder = locate(settings, progress)
     files = {suffix: file for suffix in ("user", "item") if (file := open_file(folder, suffix, settings))}
     given = _split_files(folder, settings)
-    if given and (unused := [key for key in FILTER_KEYS if settings[key]]):
+    if given and (unused := [key for key in FILTER_KEYS if settings.get(key)]):
         progress.warn(f"As in RecBole, pre-split files are not filtered, so {', '.join(unused)} has no effect.")
     if given and history_column(settings) in given[Part.TRAIN].types:
         data = read_histories(given, settings)
     else:
         if given:
-            events = read_events(list(given.values()), settings | {"val_interval": None}, progress, list(given))
+            events = read_events(
+                list(given.values()),
+                settings | {"val_interval": None},
+                progress,
+                readers(given[Part.TRAIN]),
+                list(given),
+            )
         else:
             files["inter"] = AtomicFile(find_file(folder, "inter") or folder, settings)
-            events = apply_filters(read_events([files["inter"]], settings, progress), files, settings, progress)
+            events = apply_filters(
+                read_events([files["inter"]], settings, progress, readers(files["inter"])), files, settings, progress
+            )
         events = events.select(_sequence_order(events, settings))
         data = _as_dataset(events, settings, progress)
 
@@ -116,10 +126,4 @@ def load_dataset(settings: Settings, progress: Progress = SILENT) -> Dataset:
         vocabulary = Vocabulary()
         by_item = vocabulary.encode(item_column(items, settings["DOMAIN_FIELD"], data.item_tokens, settings))
         data = with_domains(data, by_item[data.items], vocabulary.tokens)
-    data = replace(data, titles=item_column(items, settings["TITLE_FIELD"], data.item_tokens, settings))
-    if "past_labels" in settings:
-        return with_features(data, files, settings)
-    data = apply_controls(data, settings)
-    if settings["single_domain"]:
-        data = single_domain(data, settings["single_domain"])
-    return with_text(data, items, settings, progress) if settings.get("use_text") else data
+    return replace(data, titles=item_column(items, settings["TITLE_FIELD"], data.item_tokens, settings))

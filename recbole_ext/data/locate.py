@@ -1,15 +1,19 @@
 """From a data set's name to its folder."""
 
 import os
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from recbole_ext.config.general import RunSettings
 from recbole_ext.config.recbole_keys import recbole_folder
-from recbole_ext.config.settings import Settings
+from recbole_ext.config.schema import task_schema
+from recbole_ext.config.settings import Layer, data_folder, resolve
 from recbole_ext.data import catalogue
 from recbole_ext.data.folder import check_format, check_name
 from recbole_ext.errors import InputError, suggestion
 from recbole_ext.progress import Progress
+from recbole_ext.tasks import task_named
 
 
 def built_in() -> dict[str, Path]:
@@ -44,8 +48,8 @@ def available(root: Path) -> dict[str, Path]:
     return built_in() | _on_disk(catalogue.download_home()) | _on_disk(root)
 
 
-def locate(settings: Settings, progress: Progress) -> Path:
-    name, root = settings["dataset"], Path(settings["data_path"])
+def locate(settings: RunSettings, progress: Progress) -> Path:
+    name, root = settings["dataset"], data_folder(settings["data_path"])
     check_name(name)
     if folder := available(root).get(name):
         check_format(folder)
@@ -59,3 +63,8 @@ def locate(settings: Settings, progress: Progress) -> Path:
         )
     hint = suggestion(name, [*available(root), *entries])
     raise InputError(f"There is no data set {name} in {root}.{hint} See `recx data list` and --data-path.")
+
+
+def holds_events(layers: Sequence[Layer], progress: Progress) -> bool:
+    """Whether the data set that the user names is an interaction log, and not a set of windows or images."""
+    return has_events(locate(resolve(layers, schema=task_schema(task_named("next_item"))), progress))

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.atomic import AtomicFile
 from recbole_ext.data.columns import Vocabulary
 from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.settings import LogSettings
 from recbole_ext.errors import InputError
 
 
@@ -20,15 +20,14 @@ class _Row(NamedTuple):
     target: int
 
 
-def history_column(settings: Settings) -> str:
+def history_column(settings: LogSettings) -> str:
     return (settings["ITEM_ID_FIELD"] + settings["LIST_SUFFIX"]).lower()
 
 
-def _read(files: Mapping[Part, AtomicFile], users: Vocabulary, items: Vocabulary, settings: Settings) -> list[_Row]:
+def _read(files: Mapping[Part, AtomicFile], users: Vocabulary, items: Vocabulary, settings: LogSettings) -> list[_Row]:
     table = []
     for part, file in files.items():
-        names = [file.require(settings[key], key) for key in ("USER_ID_FIELD", "ITEM_ID_FIELD")]
-        names.append(file.require(history_column(settings), "LIST_SUFFIX"))
+        names = [file.id_column("user"), file.id_column("item"), file.require(history_column(settings), "LIST_SUFFIX")]
         for rows in file.rows(names):
             for row, (user, target, history) in enumerate(zip(*(rows.columns[name] for name in names), strict=True)):
                 if not user or not target:
@@ -40,7 +39,7 @@ def _read(files: Mapping[Part, AtomicFile], users: Vocabulary, items: Vocabulary
     return sorted(table, key=lambda row: (row.user, row.part, len(row.history)))
 
 
-def read_histories(files: Mapping[Part, AtomicFile], settings: Settings) -> Dataset:
+def read_histories(files: Mapping[Part, AtomicFile], settings: LogSettings) -> Dataset:
     """Rows whose histories continue each other become one sequence, which trains in one pass."""
     users, items = Vocabulary(), Vocabulary()
     owners: list[int] = []

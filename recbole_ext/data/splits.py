@@ -1,12 +1,13 @@
 """Which events are for training, validation and test."""
 
 from datetime import UTC, datetime
+from typing import Any, cast
 
 import numpy as np
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.events import Events
+from recbole_ext.data.settings import LogSettings
 from recbole_ext.errors import InputError
 
 _HELD_OUT = {
@@ -53,9 +54,9 @@ def by_time(events: Events, cuts: list[float] | list[str]) -> np.ndarray:
     return valid.astype(np.int8) + test
 
 
-def split(events: Events, offsets: np.ndarray, settings: Settings) -> tuple[str, np.ndarray]:
+def split(events: Events, offsets: np.ndarray, settings: LogSettings) -> tuple[str, np.ndarray]:
     """The split's name, and each event's part. `events` are in sequence order."""
-    [(kind, value)] = settings["eval_args"]["split"].items()
+    [(kind, value)] = cast(dict[str, Any], settings["eval_args"]["split"]).items()
     if kind == "LS":
         return "leave-one-out", leave_one_out(offsets, value)
     detail = "/".join(cut if isinstance(cut, str) else f"{cut:g}" for cut in value)

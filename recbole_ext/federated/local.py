@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Part
 from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, finite_rows
+from recbole_ext.federated.settings import FederatedSettings
 from recbole_ext.federated.strategy import Strategy
 
 _DROPOUT_STREAM = 1
@@ -15,7 +15,7 @@ _DROPOUT_STREAM = 1
 class LocalEngine:
     """Beyond the clients' private state, memory depends on `clients_at_once` only."""
 
-    def __init__(self, strategy: Strategy, settings: Settings, hosted: range | None = None) -> None:
+    def __init__(self, strategy: Strategy, settings: FederatedSettings, hosted: range | None = None) -> None:
         """It has all the strategy's clients, or those `hosted`."""
         self._strategy, self._settings = strategy, settings
         self._hosted = range(strategy.n_clients) if hosted is None else hosted

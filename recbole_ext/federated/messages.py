@@ -14,12 +14,16 @@ BY_CLIENT = "for each client: "  # In a broadcast, a name that starts like this 
 
 @dataclass(frozen=True)
 class Broadcast:
+    """What the server sends to the clients."""
+
     round: int
     tensors: Tensors
 
 
 @dataclass(frozen=True)
 class Upload:
+    """What C clients send back after training."""
+
     clients: Tensor  # (C)
     updates: Tensors  # Shared weights, or changes to them.
     loss: Tensor  # (C)

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.federated.messages import Tensors
+from recbole_ext.federated.settings import PrivacySettings
 from recbole_ext.federated.strategy import client_keys
 
 _LAPLACE_STREAM, _GAUSSIAN_STREAM = 2, 3
 
 
-def protect(updates: Tensors, clients: np.ndarray, round_: int, settings: Settings) -> Tensors:
+def protect(updates: Tensors, clients: np.ndarray, round_: int, settings: PrivacySettings) -> Tensors:
     """What clients do to their updates (C, ...) before sending them. Clipping comes last, so its bound holds."""
     if not updates or not (settings["laplace_noise"] or settings["clip_update"]):
         return updates
@@ -29,12 +29,12 @@ def protect(updates: Tensors, clients: np.ndarray, round_: int, settings: Settin
     return {name: part.reshape(value.shape) for (name, value), part in zip(updates.items(), parts, strict=True)}
 
 
-def with_gaussian_noise(sums: Tensors, round_: int, settings: Settings) -> Tensors:
+def with_gaussian_noise(sums: Tensors, round_: int, settings: PrivacySettings) -> Tensors:
     """What the server does to the sums of clipped updates."""
     if not settings["noise_multiplier"]:
         return sums
     generator = np.random.default_rng([settings["seed"], round_, _GAUSSIAN_STREAM])
-    deviation = settings["noise_multiplier"] * settings["clip_update"]
+    deviation = settings["noise_multiplier"] * (settings["clip_update"] or 0)
 
     def noise(like: Tensor) -> Tensor:
         return torch.from_numpy(generator.normal(0, deviation, like.shape)).to(like)
@@ -42,7 +42,7 @@ def with_gaussian_noise(sums: Tensors, round_: int, settings: Settings) -> Tenso
     return {name: value + noise(value) for name, value in sums.items()}
 
 
-def guarantee(settings: Settings, rounds: int) -> dict[str, Any]:
+def guarantee(settings: PrivacySettings, rounds: int) -> dict[str, Any]:
     """For result.json."""
     if not settings["noise_multiplier"]:
         return {"mechanism": "laplace" if settings["laplace_noise"] else "none", "guarantee": "none", "epsilon": None}

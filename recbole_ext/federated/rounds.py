@@ -6,18 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Part
-from recbole_ext.errors import InputError, RecxError
+from recbole_ext.errors import RecxError
 from recbole_ext.federated.messages import Report, Tensors, finite_rows, size_in_bytes
+from recbole_ext.federated.settings import FederatedSettings
 from recbole_ext.federated.strategy import Engine, Strategy
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.checkpoint import State, read_state, save_weights, section, write_state
 from recbole_ext.runs.folder import reading
+from recbole_ext.runs.schedule import Schedule
+from recbole_ext.tasks import RunData
+
+
+def schedule_of(settings: FederatedSettings, data: RunData) -> Schedule:
+    """The server of real sites has no cases of its own, and expects that the sites have some."""
+    return Schedule(settings, bool(settings["flower_address"] or data.counts()["valid_cases"]))
 
 
 class Federation:
-    def __init__(self, strategy: Strategy, engine: Engine, settings: Settings, progress: Progress = SILENT) -> None:
+    """The server's state, and the rounds in which it trains with the clients of an engine."""
+
+    def __init__(
+        self, strategy: Strategy, engine: Engine, settings: FederatedSettings, progress: Progress = SILENT
+    ) -> None:
         self.strategy, self.engine, self.settings, self.progress = strategy, engine, settings, progress
         self.server = strategy.initial_server()
 
@@ -33,7 +44,7 @@ class Federation:
         return self.engine.report(self.strategy.broadcast(self.server, 0), part)
 
     def _sample(self, round_: int) -> np.ndarray:
-        """A fixed number of clients or, as the privacy accountant assumes, each by its own probability."""
+        """A fixed number of clients, or Poisson sampling where the privacy accountant assumes that."""
         clients, fraction = self.strategy.trainable, self.settings["client_fraction"]
         draws = np.random.default_rng([self.settings["seed"], round_]).random(len(clients))
         if self.settings.get("noise_multiplier"):
@@ -43,19 +54,14 @@ class Federation:
     def train_round(self, round_: int) -> dict[str, Any]:
         """Returns the round's entry in the history."""
         started, asked = time.perf_counter(), self._sample(round_)
-        broadcast, aggregation = (
-            self.strategy.broadcast(self.server, round_),
-            self.strategy.aggregation(self.server, round_),
-        )
+        broadcast = self.strategy.broadcast(self.server, round_)
+        aggregation = self.strategy.aggregation(self.server, round_)
         answered, used, bytes_up, loss = 0, 0, 0, 0.0
         with self.progress.task(f"Round {round_} of at most {self.settings['rounds']}", len(asked)) as advance:
             for upload in self.engine.train(broadcast, asked):
                 finite = finite_rows(upload.updates, upload.metadata, like=upload.loss)
-                answered, used, bytes_up = (
-                    answered + len(finite),
-                    used + int(finite.sum()),
-                    bytes_up + size_in_bytes(upload),
-                )
+                answered, used = answered + len(finite), used + int(finite.sum())
+                bytes_up += size_in_bytes(upload)
                 loss += upload.loss[finite].double().sum().item()
                 aggregation.add(upload if finite.all() else upload[finite])
                 advance(len(finite))
@@ -74,26 +80,26 @@ class Federation:
             "train_seconds": round(time.perf_counter() - started, 4),
         }
 
-    def fit(self, last_file: Path, best_file: Path, validates: bool) -> State:
+    def test_scores(self, reports: list[Report], state: State, clients: list[str] | None = None) -> dict[str, Any]:
+        """The task's part of result.json."""
+        scores = self.strategy.describe(reports, Part.TEST, clients) | self.strategy.details(len(state.history))
+        return scores | {"engine": self.settings["engine"]}
+
+    def fit(self, last_file: Path, best_file: Path) -> State:
         """Train, or go on from `last_file`. Server and clients end with the best round's state."""
-        settings, state, metric = self.settings, State(), self.settings["valid_metric"].lower()
+        state, schedule = State(), schedule_of(self.settings, self.strategy.data)
         if last_file.exists():
             current, state = read_state(last_file)
             with reading(last_file):
                 self.restore(current)
             del current
-        while not state.is_done(settings["rounds"], settings["stopping_step"]):
+        while not schedule.is_done(state):
             self.engine.keep(state.best_epoch)
             entry = self.train_round(round_ := len(state.history) + 1)
-            due = validates and round_ % min(settings["eval_step"], settings["rounds"]) == 0
-            entry["valid"] = self.strategy.score(self.reports(Part.VALID)) if due else {}
-            if due and metric not in entry["valid"]:
-                raise InputError(f"{metric} cannot be computed on these validation cases. Choose another valid_metric.")
+            entry["valid"] = schedule.validation(round_, lambda: self.strategy.score(self.reports(Part.VALID)))
             current = self.snapshot()
-            improved = not validates or state.would_be_best(entry["valid"], metric)
-            state.history.append(entry)
-            if improved:
-                state.best_epoch, state.best_weights = round_, current
+            if improved := schedule.record(state, entry):
+                state.best_weights = current
             write_state(last_file, current, state)
             if improved:
                 save_weights(best_file, current)

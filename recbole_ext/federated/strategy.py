@@ -4,9 +4,13 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
+from torch import nn
 
 from recbole_ext.data.dataset import Part
 from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload
+from recbole_ext.progress import Progress
+from recbole_ext.runs.folder import Run
+from recbole_ext.tasks import RunData
 
 
 class Aggregation(Protocol):
@@ -19,9 +23,19 @@ class Aggregation(Protocol):
 
 
 class Strategy(Protocol):
+    """A federated algorithm: what the server and the clients compute, and how their scores are reported."""
+
+    reports_last_round: bool  # Whether a result has the test scores of the last round, beside those of the best.
     n_clients: int
     n_targets: int  # How many training examples all clients together use in a round.
     trainable: np.ndarray  # The clients that have training data, in an order that batches well.
+
+    @property
+    def model(self) -> nn.Module: ...
+    @property
+    def data(self) -> RunData: ...
+    def prepare(self, run: Run, progress: Progress) -> None:
+        """Work that comes before the first round, such as pre-training."""
 
     # On the server.
 
@@ -32,6 +46,12 @@ class Strategy(Protocol):
     def aggregation(self, server: Tensors, round_: int) -> Aggregation: ...
 
     def score(self, reports: list[Report]) -> dict[str, float]: ...
+
+    def describe(self, reports: list[Report], part: Part, clients: list[str] | None = None) -> dict[str, Any]:
+        """The scores with their protocol. `clients` are the names that the server gives to those of real sites."""
+
+    def details(self, rounds: int) -> dict[str, Any]: ...
+    def save_cases(self, reports: list[Report], run: Run) -> None: ...
 
     # On clients. `private` has their state, with the client axis first.
 
@@ -47,6 +67,8 @@ class Strategy(Protocol):
 
 
 class Engine(Protocol):
+    """Where the clients run, and how messages reach them."""
+
     def train(self, broadcast: Broadcast, clients: np.ndarray) -> Iterator[Upload]:
         """The uploads of those clients that answer."""
 

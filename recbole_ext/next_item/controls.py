@@ -4,23 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset, Part
-from recbole_ext.data.domains import relabelled
+from recbole_ext.data.domains import usual_domains
 from recbole_ext.errors import InputError
-
-# Shown beside every score when they are on.
-CONTROL_KEYS = (
-    "randomise_times",
-    "time_scale",
-    "holdout_items",
-    "shuffle_text",
-    "embedding_noise",
-    "permute_domains",
-    "corrupt_domains",
-    "block_cross_domain",
-    "single_domain",
-)
+from recbole_ext.next_item.settings import NextItemSettings
 
 
 def randomised_times(data: Dataset, generator: np.random.Generator) -> np.ndarray:
@@ -41,7 +28,21 @@ def without_training_events_of(data: Dataset, items: np.ndarray) -> Dataset:
     return replace(data, parts=parts).select(keep)
 
 
-def apply_controls(data: Dataset, settings: Settings) -> Dataset:
+def relabelled(data: Dataset, settings: NextItemSettings, generator: np.random.Generator) -> Dataset:
+    """Permute or corrupt the labels that models see. Where the domain belongs to the item, so does the new label."""
+    if data.domains is None:
+        raise InputError(f"permute_domains and corrupt_domains need domains, and {settings['dataset']} has none.")
+    by_item = usual_domains(data)
+    per_item = np.array_equal(by_item[data.items], data.domains)
+    labels, count = by_item[1:] if per_item else data.domains, len(data.domain_tokens)
+    if settings["permute_domains"]:
+        labels = generator.permutation(labels)
+    others = (labels + generator.integers(1, max(2, count), len(labels))) % count
+    labels = np.where(generator.random(len(labels)) < settings["corrupt_domains"], others, labels).astype(np.int16)
+    return replace(data, shown_domains=labels[data.items - 1] if per_item else labels)
+
+
+def apply_controls(data: Dataset, settings: NextItemSettings) -> Dataset:
     generator = np.random.default_rng(settings["control_seed"])
     if settings["holdout_items"]:
         count = round(settings["holdout_items"] * (data.n_items - 1))

@@ -3,22 +3,23 @@
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.converters.names import simplified
 from recbole_ext.data.atomic import AtomicFile
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.loading import item_column
 from recbole_ext.errors import InputError, some
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text.encoder import TextEncoder
 from recbole_ext.next_item.text.fields import item_texts
 from recbole_ext.next_item.text.vectors import prepared, read_matrix
 from recbole_ext.progress import Progress
 
 
-def _described(path: Path, settings: Settings, progress: Progress) -> tuple[dict[str, str], list[str]]:
+def _described(path: Path, settings: NextItemSettings, progress: Progress) -> tuple[dict[str, str], list[str]]:
     """Texts by id, and their titles, from an .item file or any table."""
     if ".item" in path.suffixes:
         file = AtomicFile(path, settings)
@@ -36,11 +37,11 @@ def _described(path: Path, settings: Settings, progress: Progress) -> tuple[dict
         fields = list(
             dict.fromkeys("title" if name in likely - present.keys() else name for name in settings["text_fields"])
         )
-        plain = {"ITEM_ID_FIELD": "item_id", "TITLE_FIELD": "title", "encoding": "utf-8", "field_separator": None}
+        plain: Any = {"ITEM_ID_FIELD": "item_id", "TITLE_FIELD": "title", "encoding": "utf-8", "field_separator": None}
         return _described(converted, settings | plain | {"text_fields": fields}, progress)
 
 
-def with_new_items(data: Dataset, path: Path, settings: Settings, progress: Progress) -> Dataset:
+def with_new_items(data: Dataset, path: Path, settings: NextItemSettings, progress: Progress) -> Dataset:
     """The file's items that the run does not know yet come after the others."""
     if data.text is None or not settings.get("text_in_items", True):
         raise InputError("New items need a run whose candidates have text. Train with --set use_text=true.")

@@ -9,8 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.config.schema import EVALUATION_KEYS
-from recbole_ext.config.settings import Layer, Settings, amend
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.domains import usual_domains
 from recbole_ext.errors import InputError
@@ -21,11 +19,12 @@ from recbole_ext.next_item.evaluation.ranking import checked_scores, tiles
 from recbole_ext.next_item.models.build import build_model
 from recbole_ext.next_item.models.interface import Model, Scorer
 from recbole_ext.next_item.new_items import with_new_items
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layout import Layout
 from recbole_ext.progress import Progress
 from recbole_ext.runs.checkpoint import load_weights
 from recbole_ext.runs.folder import Run
-from recbole_ext.runs.opened import OpenedRun, Recommendation, look_up
+from recbole_ext.runs.lists import ListingRun, Recommendation, look_up
 
 _USERS_AT_ONCE = 4096  # Whose histories are looked up before any of them is scored.
 
@@ -37,13 +36,17 @@ class _History(NamedTuple):
     domains: np.ndarray | None
 
 
-class Recommender(OpenedRun):
+class Recommender(ListingRun):
+    """A next-item run that recommends for known users and for new histories."""
+
+    _settings: NextItemSettings
+
     def __init__(self, run: Run, device: str, new_items: Path | None, progress: Progress) -> None:
         super().__init__(run, device, progress)
         if new_items:
             self._served = with_new_items(self._trained, new_items, self._settings, progress)
 
-    def _model(self, weights: Path, data: Dataset, settings: Settings) -> Model:
+    def _model(self, weights: Path, data: Dataset, settings: NextItemSettings) -> Model:
         with torch.random.fork_rng(devices=[]):
             model = build_model(settings, data, self._device)
         load_weights(weights, model, new_items=data.n_items - self._trained.n_items)
@@ -59,15 +62,12 @@ class Recommender(OpenedRun):
     def _usual_domains(self) -> np.ndarray:
         return usual_domains(self._served)
 
-    def evaluate(self, *settings: Layer, valid: bool = False) -> dict[str, Any]:
-        """`protocol` and `test`, or `valid`, as in result.json. Never uses refitted weights."""
-        data, chosen = self._trained, amend(self._settings, settings, EVALUATION_KEYS, self._progress)
-        part = Part.VALID if valid else Part.TEST
-        if not len(data.targets(part)):
-            raise InputError(f"{self._run.folder} has no {part.name.lower()} cases.")
-        model, protocols = self._model(self._run.best_file, data, chosen), [Protocol.of(chosen, part.name.lower())]
-        [outcome] = evaluate(model, data, part, protocols, chosen, self._device, self._progress)
-        return outcome.report(data, chosen)
+    def _report(self, settings: NextItemSettings, part: Part) -> dict[str, Any]:
+        """Refitted weights have seen the held-out events, so they are never scored."""
+        data, protocols = self._trained, [Protocol.of(settings, part.name.lower())]
+        model = self._model(self._run.best_file, data, settings)
+        [outcome] = evaluate(model, data, part, protocols, settings, self._device, self._progress)
+        return outcome.report(data, settings)
 
     def recommend(
         self,

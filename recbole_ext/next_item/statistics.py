@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.data import catalogue
 from recbole_ext.data.dataset import Dataset
-from recbole_ext.data.loading import load_dataset, open_file
+from recbole_ext.data.loading import open_file
 from recbole_ext.data.locate import available, built_in, locate
 from recbole_ext.errors import InputError, quoted
+from recbole_ext.next_item.loading import load_dataset
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text.fields import item_texts, text_columns
 from recbole_ext.progress import Progress
 
@@ -57,12 +58,12 @@ def _domains(data: Dataset) -> dict[str, dict[str, int]]:
     }
 
 
-def describe(settings: Settings, user: str | None, with_spectrum: bool, progress: Progress) -> dict[str, Any]:
+def describe(settings: NextItemSettings, user: str | None, with_spectrum: bool, progress: Progress) -> dict[str, Any]:
     data, folder = load_dataset(settings, progress), locate(settings, progress)
     lengths = np.diff(data.offsets)
     items = open_file(folder, "item", settings)
     texts = item_texts(items, settings)
-    report = {
+    report: dict[str, Any] = {
         "dataset": settings["dataset"],
         "path": str(folder),
         "counts": data.counts(),

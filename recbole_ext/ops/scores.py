@@ -72,3 +72,11 @@ def count_at_least(scores: Tensor, limits: Tensor) -> Tensor:
     (rows, items), stride = scores.shape, scores.stride(0)
     _count(scores.as_strided([(rows - 1) * stride + items], [1]).numpy(), stride, items, limits.numpy(), counts.numpy())
     return counts
+
+
+def best_items(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Scores and items, (B, k) each, best first. Item 0 fills up for those at -inf."""
+    values, items = scores.topk(min(k, scores.shape[1]))
+    items = items.masked_fill(values == -torch.inf, 0)
+    extra = (0, k - items.shape[1])
+    return torch.nn.functional.pad(values, extra, value=-torch.inf), torch.nn.functional.pad(items, extra)

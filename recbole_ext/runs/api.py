@@ -1,36 +1,42 @@
-"""Starting and resuming runs. Under torchrun every rank makes the same calls, and rank 0 writes and reports."""
+"""Starting, resuming and opening runs. Under torchrun all ranks make the same calls, and rank 0 writes and reports."""
 
-import importlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from recbole_ext import distributed, registry
+from recbole_ext import distributed
 from recbole_ext.config import trust
-from recbole_ext.config.schema import RESUME_KEYS
+from recbole_ext.config.kinds import Mark
 from recbole_ext.config.settings import Layer, Settings, amend, resolve
 from recbole_ext.data.folder import check_name
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.board import Board
 from recbole_ext.runs.folder import Run
+from recbole_ext.tasks import task_of
+
+if TYPE_CHECKING:
+    from recbole_ext.ctr.predictor import ClickPredictor
+    from recbole_ext.next_item.recommender import Recommender
+    from recbole_ext.sensing.classifier import Classifier
 
 
-def _complete(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]:
-    job = importlib.import_module(registry.find(settings["model"]).job)  # Imports PyTorch, which takes seconds.
+def _complete(run: Run, settings: Any, progress: Progress) -> dict[str, Any]:
+    from recbole_ext.runs.lifecycle import complete  # Imports PyTorch, which takes seconds.
+
     if not settings["tensorboard"] or distributed.rank():
-        return job.complete(run, settings, progress)
+        return complete(run, settings, progress)
     board, result = Board(progress, run.board_folder, settings), {}
     try:
-        result = job.complete(run, settings, board)
+        result = complete(run, settings, board)
     finally:
         board.close(result)
     return result
 
 
 def _refuse_federated_ranks(settings: Settings) -> None:
-    if distributed.size() > 1 and registry.find(settings["model"]).federated:
+    if distributed.size() > 1 and task_of(settings["model"]).federated:
         raise InputError(
             f"{settings['model']} is federated, and torchrun trains only centralised models. "
             "Run it without torchrun; --engine flower spreads its clients over processes."
@@ -56,12 +62,13 @@ def create_run(settings: Settings, output: str | Path | None) -> Run:
 
 
 def train_new_run(run: Run, progress: Progress) -> dict[str, Any]:
-    """A run that is refused before it stores its data leaves no folder behind."""
+    """A run that is refused before its first checkpoint, or fails before it stores its data, leaves no folder."""
     try:
         with _writing(run):
             return _complete(run, distributed.on_rank_zero(run.settings), progress)
-    except RecxError:
-        if not distributed.rank() and not run.manifest_file.exists():
+    except RecxError as error:
+        worth_keeping = [run.last_file, run.pretrained_file] if isinstance(error, InputError) else [run.manifest_file]
+        if not distributed.rank() and not any(map(Path.exists, worth_keeping)):
             run.discard()
         raise
 
@@ -81,19 +88,19 @@ def train(
     return train_new_run(create_run(resolved, output), progress)
 
 
-def resume_run(run: Run, settings: Settings, progress: Progress) -> dict[str, Any]:
-    """`settings` are the run's own, amended in RESUME_KEYS at most."""
+def resume_run(run: Run, settings: Any, progress: Progress) -> dict[str, Any]:
+    """`settings` are the run's own, with changes only to keys that a resumed run may change."""
     _refuse_federated_ranks(settings)
     stored = run.settings()
-    changed = {key for key in RESUME_KEYS if settings.get(key) != stored.get(key)}
-    unit = "rounds" if "rounds" in settings else "epochs"
+    changed = {key for key in settings if settings[key] != stored.get(key)}
+    unit = task_of(settings["model"]).step_key
     longer = bool(changed & {unit, "stopping_step"})
     if run.result_file.exists() and not longer and "refit" not in changed:
         progress.note(f"{run.folder} is already finished.")
         return run.result()
     if run.result_file.exists() and settings[unit] < (done := len(run.result()["history"])):
         raise InputError(f"{run.folder} has already trained {done} {unit}, so {unit} cannot be {settings[unit]}.")
-    from recbole_ext.next_item.models.build import choose_device
+    from recbole_ext.runs.environment import choose_device
 
     def reopen() -> None:
         # More epochs may move the best one, which sets the length of the refit.
@@ -117,4 +124,22 @@ def resume(run: str | Path, settings: Layer | None = None, *, progress: Progress
     if settings and "model" in settings:
         distributed.on_rank_zero(lambda: trust.remember(settings["model"]))
     opened = Run.open(Path(run))
-    return resume_run(opened, amend(opened.settings(), [settings or {}], RESUME_KEYS, progress), progress)
+    return resume_run(opened, amend(opened.settings(), [settings or {}], Mark.RESUME, progress), progress)
+
+
+def load(
+    run: str | Path,
+    *,
+    device: str = "auto",
+    new_items: str | Path | None = None,
+    model: str | None = None,
+    progress: Progress = SILENT,
+) -> "Recommender | ClickPredictor | Classifier":
+    """Open a run folder. `model` allows the import of the user's own `package.module:Class`."""
+    if model:
+        trust.remember(model)
+    opened = Run.open(Path(run))
+    task = task_of(opened.settings()["model"])
+    if new_items and task.federated:
+        raise InputError("New items need a run with item text, and a federated run has none.")
+    return task.open_run(opened, device, Path(new_items) if new_items else None, progress)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from recbole_ext.files import replacing
-from recbole_ext.next_item.evaluation.metrics import smaller_is_better
 from recbole_ext.runs.folder import FORMAT, reading
 
 Weights = dict[str, Tensor]
@@ -24,16 +23,6 @@ class State:
     history: list[dict[str, Any]] = field(default_factory=list)
     best_epoch: int = 0
     best_weights: Weights = field(default_factory=dict)
-
-    def is_done(self, most_steps: int, patience: int) -> bool:
-        without_gain = sum(bool(entry["valid"]) for entry in self.history[self.best_epoch :])
-        return len(self.history) >= most_steps or 0 < patience <= without_gain
-
-    def would_be_best(self, valid: dict[str, float], metric: str) -> bool:
-        if not valid or not self.best_epoch:
-            return bool(valid)
-        gain = valid[metric] - self.history[self.best_epoch - 1]["valid"][metric]
-        return gain < 0 if smaller_is_better(metric) else gain > 0
 
 
 def snapshot(model: nn.Module) -> Weights:

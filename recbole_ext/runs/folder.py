@@ -18,15 +18,14 @@ import safetensors.numpy
 from recbole_ext import machine
 from recbole_ext.config import yaml_io
 from recbole_ext.config.settings import Settings, restore
-from recbole_ext.data.dataset import Dataset
 from recbole_ext.errors import InputError
 from recbole_ext.files import write_atomically, write_json
-from recbole_ext.sensing.samples import Samples
+from recbole_ext.tasks import RunData
 
 FORMAT = 1
 _LOCK = ".lock"
 _PARTIAL = ".*.partial"
-Data = TypeVar("Data", Dataset, Samples)
+Data = TypeVar("Data", bound=RunData)
 
 
 @contextmanager
@@ -49,6 +48,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 class Run:
+    """The paths of a run's files, and the reading and writing of those that all tasks have."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.settings_file = folder / "settings.yaml"
@@ -94,9 +95,7 @@ class Run:
     def open(cls, folder: Path) -> "Run":
         run = cls(folder)
         if run.manifest_file.exists():
-            with reading(run.manifest_file):
-                if (found := run.manifest()["format"]) > FORMAT:
-                    raise InputError(f"{folder} has format {found}, and this recx reads up to {FORMAT}. Upgrade it.")
+            run.manifest()
         elif run.last_file.exists():
             raise InputError(f"{run.manifest_file} is missing.")
         elif not run.settings_file.is_file():
@@ -112,41 +111,48 @@ class Run:
             yield
 
     def discard(self) -> None:
-        """Remove a run that was refused before it stored anything but its settings."""
-        self.settings_file.unlink()
+        """Remove a run that was refused before it trained."""
+        for path in (self.manifest_file, self.vocabulary_file, self.events_file, self.sites_file, self.settings_file):
+            path.unlink(missing_ok=True)
         (self.folder / _LOCK).unlink(missing_ok=True)
         if not any(self.folder.iterdir()) and self.folder.resolve() != Path.cwd():
             self.folder.rmdir()
 
-    def settings(self) -> Settings:
+    def settings(self) -> Any:
         return restore(yaml_io.read_mapping(self.settings_file))
 
     def save_settings(self, settings: Settings) -> None:
         write_atomically(self.settings_file, yaml_io.dump(settings))
 
     def manifest(self) -> dict[str, Any]:
-        return _read_json(self.manifest_file)
+        return read_record(self.manifest_file, FORMAT)
 
     def result(self) -> dict[str, Any]:
-        return _read_json(self.result_file)
+        return read_record(self.result_file)
 
-    def save_data(self, data: Dataset | Samples, threads: int) -> None:
+    def save_data(self, data: RunData, threads: int) -> None:
         arrays, texts = data.stored()
         write_json(self.vocabulary_file, texts, indent=None)
         write_atomically(self.events_file, safetensors.numpy.save(arrays))
         manifest = {"format": FORMAT, "data_fingerprint": data.fingerprint(), "threads": threads}
         write_json(self.manifest_file, manifest | {"versions": machine.versions()})
 
-    def data(self, kind: type[Data] = Dataset) -> Data:  # type: ignore[assignment]
-        vocabulary = _read_json(self.vocabulary_file)
+    def data(self, kind: type[Data]) -> Data:
+        vocabulary = read_record(self.vocabulary_file)
         with reading(self.events_file):
             arrays: dict[str, Any] = safetensors.numpy.load_file(self.events_file)
-            data = kind(**vocabulary, **arrays)
+            data = kind.from_stored(arrays, vocabulary)
             if data.fingerprint() != self.manifest()["data_fingerprint"]:
                 raise ValueError(f"with {self.vocabulary_file.name}, it does not match the run's fingerprint")
         return data
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_record(path: Path, newest_format: int | None = None) -> dict[str, Any]:
+    """A JSON object. If it has a format, that must be one that this release can read."""
     with reading(path):
-        return dict(json.loads(path.read_bytes()))
+        record = dict(json.loads(path.read_bytes()))
+        if newest_format and record["format"] > newest_format:
+            raise InputError(
+                f"{path.parent} has format {record['format']}, and this recx reads up to {newest_format}. Upgrade it."
+            )
+        return record

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.ops.layers import Dropout, FeedForward
 from recbole_ext.sensing.alp import ALP
+from recbole_ext.sensing.settings import SensingSettings
 
 NORM_EPS = 1e-6
 _KERNELS = 4
@@ -61,7 +61,7 @@ class SensorMixer(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, settings: Settings, kernel: int | None, drop_path: float, alp: ALP | None = None) -> None:
+    def __init__(self, settings: SensingSettings, kernel: int | None, drop_path: float, alp: ALP | None = None) -> None:
         """With no `kernel`, the block is a ViT's."""
         super().__init__()
         width, heads, dropout = settings["hidden_size"], settings["n_heads"], settings["dropout_prob"]

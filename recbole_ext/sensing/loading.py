@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.locate import has_samples, locate, samples_file
 from recbole_ext.errors import InputError
@@ -13,6 +12,7 @@ from recbole_ext.progress import SILENT, Progress
 from recbole_ext.sensing import partitions
 from recbole_ext.sensing.sample_files import Arrays, labelled_arrays
 from recbole_ext.sensing.samples import Samples
+from recbole_ext.sensing.settings import SensingSettings
 
 _ROWS_AT_ONCE = 1024
 
@@ -40,7 +40,7 @@ def _statistics(x: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return mean.astype(np.float32), np.where(deviation > 1e-12, deviation, 1).astype(np.float32)
 
 
-def load_samples(settings: Settings, progress: Progress = SILENT) -> Samples:
+def load_samples(settings: SensingSettings, progress: Progress = SILENT) -> Samples:
     folder = locate(settings, progress)
     if not has_samples(folder):
         raise InputError(
@@ -85,7 +85,7 @@ def load_samples(settings: Settings, progress: Progress = SILENT) -> Samples:
     )
 
 
-def describe_samples(settings: Settings, progress: Progress) -> dict[str, Any]:
+def describe_samples(settings: SensingSettings, progress: Progress) -> dict[str, Any]:
     """What `recx data show` reports."""
     data = load_samples(settings, progress)
     parts = {part.name.lower(): part for part in (Part.TRAIN, Part.VALID, Part.TEST)}

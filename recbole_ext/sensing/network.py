@@ -1,34 +1,25 @@
 """The classifier: HART for windows (B, T, C), and a ViT for images (B, H, W, C)."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.errors import InputError
 from recbole_ext.ops.layers import FeedForward
 from recbole_ext.sensing.alp import ALP
 from recbole_ext.sensing.blocks import NORM_EPS, Block, initialise
+from recbole_ext.sensing.settings import SensingSettings
 
 MOST_TOKENS = 1024
 _KERNEL_LENGTHS = 3, 7, 15, 31  # By block. Later blocks keep the last.
-_ALP_OPTIONS = {
-    "beta": "alp_beta",
-    "decay": "prototype_decay",
-    "epsilon": "sinkhorn_epsilon",
-    "iterations": "sinkhorn_iterations",
-    "fused": "fused_sinkhorn",
-    "matching": "matching",
-    "update": "bank_update",
-    "glu": "use_glu",
-    "inference_bank": "inference_bank",
-}
 
 
 class Patches(nn.Module):
     """Cuts samples into Z patches of P values, and embeds those. Ragged edges are padded with zeros."""
 
-    def __init__(self, shape: tuple[int, ...], settings: Settings) -> None:
+    def __init__(self, shape: tuple[int, ...], settings: SensingSettings) -> None:
         super().__init__()
         self.is_image, width = len(shape) == 3, settings["hidden_size"]
         self.size = settings["patch_size"] or -(-max(shape[:-1]) // (settings["image_patches"] if self.is_image else 8))
@@ -56,22 +47,25 @@ class Patches(nn.Module):
 
 
 class Network(nn.Module):
-    """It has ALP layers if the settings have `prototypes`."""
+    """Patches, transformer blocks and a head. `alp` gives the alignment layer of each block, if it has one."""
 
-    def __init__(self, settings: Settings, shape: tuple[int, ...], n_classes: int) -> None:
+    def __init__(
+        self,
+        settings: SensingSettings,
+        shape: tuple[int, ...],
+        n_classes: int,
+        alp: Callable[[int], ALP | None] = lambda block: None,
+    ) -> None:
         super().__init__()
+        self.alignment_layer = alp
         width, depth = settings["hidden_size"], settings["n_layers"]
         self.patches = Patches(shape, settings)
         if width % (multiple := settings["n_heads"] if self.patches.is_image else 8):
             raise InputError(f"hidden_size {width} should be a multiple of {multiple} for this data.")
         self.blocks = nn.Sequential()
         for index in range(depth):
-            alp = None
-            if "prototypes" in settings:
-                options = {option: settings[key] for option, key in _ALP_OPTIONS.items()}
-                alp = ALP(width, max(1, settings["prototypes"] >> index), **options)
             kernel = None if self.patches.is_image else _KERNEL_LENGTHS[min(index, len(_KERNEL_LENGTHS) - 1)]
-            self.blocks.append(Block(settings, kernel, settings["drop_path"] * index / max(1, depth - 1), alp))
+            self.blocks.append(Block(settings, kernel, settings["drop_path"] * index / max(1, depth - 1), alp(index)))
         self.norm = nn.LayerNorm(width, eps=NORM_EPS)
         self.head = FeedForward(width, settings["head_size"], "swish", settings["dropout_prob"], outputs=n_classes)
         initialise(self)

@@ -1,11 +1,13 @@
 """Which client holds each sample, and which part it is in."""
 
+from typing import cast
+
 import numpy as np
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.sensing.sample_files import Arrays
+from recbole_ext.sensing.settings import SensingSettings
 
 KEYS = ("subject", "position", "device")
 _MOST_DRAWN = 20_000_000  # Shares drawn before a Dirichlet partition is given up.
@@ -27,7 +29,7 @@ def natural_clients(arrays: Arrays, keys: list[str]) -> tuple[np.ndarray, list[s
     return clients.ravel(), ["/".join(group[i] for group, i in zip(names, kind, strict=True)) for kind in kinds]
 
 
-def dirichlet_clients(y: np.ndarray, settings: Settings) -> np.ndarray:
+def dirichlet_clients(y: np.ndarray, settings: SensingSettings) -> np.ndarray:
     """Each class is cut into runs, by Dirichlet shares. The shares are redrawn until every client has enough."""
     count, least, sizes = settings["n_clients"], settings["min_client_samples"], np.bincount(y)
     generator = np.random.default_rng(settings["partition_seed"])
@@ -39,12 +41,12 @@ def dirichlet_clients(y: np.ndarray, settings: Settings) -> np.ndarray:
             clients[np.argsort(y, kind="stable")] = np.repeat(np.tile(np.arange(count), len(sizes)), counts.ravel())
             return clients
     raise InputError(
-        f"Cannot deal {len(y):,} samples to {count:,} clients of at least {least:,} each. "
+        f"Cannot partition {len(y):,} samples among {count:,} clients of at least {least:,} each. "
         "Lower n_clients or min_client_samples, or raise dirichlet_alpha."
     )
 
 
-def ordered_parts(clients: np.ndarray, y: np.ndarray, settings: Settings) -> np.ndarray:
+def ordered_parts(clients: np.ndarray, y: np.ndarray, settings: SensingSettings) -> np.ndarray:
     """Within each client and class, in the samples' order: training first, then validation, then test."""
     _, group, sizes = np.unique(clients * (y.max() + 1) + y, return_inverse=True, return_counts=True)
     place = np.empty(len(y), np.int64)
@@ -54,11 +56,11 @@ def ordered_parts(clients: np.ndarray, y: np.ndarray, settings: Settings) -> np.
     return (place >= before_valid[group]).astype(np.int8) + (place >= before_test[group])
 
 
-def held_out(arrays: Arrays, keys: list[str], settings: Settings) -> dict[str, np.ndarray]:
+def held_out(arrays: Arrays, keys: list[str], settings: SensingSettings) -> dict[str, np.ndarray]:
     """For each key that the settings hold some values of out, a mask of those samples."""
     masks = {}
     for key in KEYS:
-        if wanted := settings[f"holdout_{key}s"]:
+        if wanted := cast(list[str], settings.get(f"holdout_{key}s")):
             if key not in keys:
                 raise InputError(f"holdout_{key}s needs clients that differ by {key}, and this data set's do not.")
             index, names = named(arrays, key)

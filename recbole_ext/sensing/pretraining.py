@@ -1,15 +1,19 @@
 """Masked-autoencoder pre-training. It reads no labels."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.settings import Settings
-from recbole_ext.errors import RecxError
+from recbole_ext.errors import InputError, RecxError
 from recbole_ext.progress import Progress
 from recbole_ext.sensing.blocks import NORM_EPS, Block, initialise
+from recbole_ext.sensing.loading import load_samples
 from recbole_ext.sensing.network import Network
 from recbole_ext.sensing.samples import Samples
+from recbole_ext.sensing.settings import HOLDOUTS, SensingSettings
 
 _DECODER_KERNELS = 3, 7, 7, 15
 _DROPOUT = 0.1
@@ -21,7 +25,9 @@ def _rows(x: Tensor, index: Tensor) -> Tensor:
 
 
 class MaskedAutoencoder(nn.Module):
-    def __init__(self, network: Network, settings: Settings) -> None:
+    """The network as an encoder of the visible patches, and a decoder that fills in the hidden ones."""
+
+    def __init__(self, network: Network, settings: SensingSettings) -> None:
         super().__init__()
         width, patches = settings["hidden_size"], network.patches
         self.hidden = min(patches.count - 1, max(1, int(settings["mask_ratio"] * patches.count)))
@@ -45,10 +51,22 @@ class MaskedAutoencoder(nn.Module):
         return self.output(_rows(self.decoder(tokens), hidden)), _rows(cut, hidden)
 
 
-def pretrain(network: Network, data: Samples, settings: Settings, progress: Progress) -> list[float]:
-    """Trains the encoder and its banks on the training samples of `data`. Returns each epoch's loss."""
+def _unlabelled(data: Samples, settings: SensingSettings, progress: Progress) -> Samples:
+    """The run's own samples, or those of `pretrain_dataset` on the run's scale."""
+    if settings["pretrain_dataset"] in (None, settings["dataset"]) and not settings["flower_address"]:
+        return data
+    changes: Any = dict.fromkeys(HOLDOUTS) | {"dataset": settings["pretrain_dataset"]}
+    other = load_samples(settings | changes, progress)
+    if other.shape != data.shape:
+        raise InputError(f"pretrain_dataset has samples of shape {other.shape}, and these have {data.shape}.")
+    return replace(other, mean=data.mean, deviation=data.deviation)
+
+
+def pretrain(network: Network, data: Samples, settings: SensingSettings, progress: Progress) -> list[float]:
+    """Trains the encoder and its banks on training samples. Returns each epoch's loss."""
+    data = _unlabelled(data, settings, progress)
     device, light = network.patches.positions.device, settings | {"dropout_prob": _DROPOUT, "drop_path": _DROPOUT}
-    learner = Network(light, data.shape, network.head.down.out_features)
+    learner = Network(light, data.shape, network.head.down.out_features, network.alignment_layer)
     learner.load_state_dict(network.state_dict())
     model = MaskedAutoencoder(learner, light).to(device).train()
     optimizer = torch.optim.Adam(model.parameters(), settings["pretrain_learning_rate"], fused=True)

@@ -1,8 +1,9 @@
-"""Labelled sensor windows or images, dealt to clients and split."""
+"""Labelled sensor windows or images, partitioned among clients and split."""
 
 import hashlib
 import json
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from recbole_ext.data.dataset import Part, stored_fields
 
 @dataclass(frozen=True, eq=False)
 class Samples:
+    """N labelled samples, each with its client and its part."""
+
     x: np.ndarray  # (N, T, C) windows or (N, H, W, C) images, as they were read.
     y: np.ndarray  # (N) indices into `classes`.
     clients: np.ndarray  # (N) indices into `client_names`.
@@ -44,6 +47,10 @@ class Samples:
     def stored(self) -> tuple[dict[str, np.ndarray], dict[str, object]]:
         return stored_fields(self)
 
+    @classmethod
+    def from_stored(cls, arrays: dict[str, Any], texts: dict[str, Any]) -> Self:
+        return cls(**arrays, **texts)
+
     def fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps([self.classes, self.client_names]).encode())
         for array in (self.y, self.clients, self.parts, self.unseen):
@@ -70,5 +77,6 @@ class Samples:
             "{clients:,} clients, {classes:,} classes: {train_targets:,} training, {valid_cases:,} validation and "
             "{test_cases:,} test samples."
         )
-        held_out = " {unseen_clients:,} more clients are held out, with {unseen_cases:,} samples."
-        return [(text + held_out * bool(self.unseen.any())).format(**counts)]
+        if self.unseen.any():
+            text += " {unseen_clients:,} more clients are held out, with {unseen_cases:,} samples."
+        return [text.format(**counts)] if len(self.x) else []  # The server of real sites has no samples.

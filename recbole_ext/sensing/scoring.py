@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.config.settings import Settings
+from recbole_ext.data.dataset import Part
 from recbole_ext.errors import RecxError
 from recbole_ext.federated.messages import Report, join
 from recbole_ext.sensing.metrics import macro_f1
 from recbole_ext.sensing.network import Network
 from recbole_ext.sensing.samples import Samples
+from recbole_ext.sensing.settings import HOLDOUTS, SensingSettings
 
 SCORES = ("personalization", "generalization", "global")
 COSINE = "cosine "  # In a report, names that start like this are of the same models with cosine matching.
@@ -50,11 +51,11 @@ def _by_client(matrices: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: macro_f1(value) for name, value in matrices.items() if name != "client"}
 
 
-def _rounded(values: dict[str, Any], settings: Settings) -> dict[str, float]:
+def _rounded(values: dict[str, Any], settings: SensingSettings) -> dict[str, float]:
     return {name: round(float(v), settings["metric_decimal_place"]) for name, v in values.items() if np.isfinite(v)}
 
 
-def scores(reports: list[Report], settings: Settings, cosine: bool = False) -> dict[str, float]:
+def scores(reports: list[Report], settings: SensingSettings, cosine: bool = False) -> dict[str, float]:
     """The server's model is scored on the pooled cases, and the clients' models each count the same."""
     matrices, found = _joined(reports, cosine), {}
     for name, each in _by_client(matrices).items():
@@ -64,17 +65,29 @@ def scores(reports: list[Report], settings: Settings, cosine: bool = False) -> d
     return _rounded(found | ({"mean": np.mean(main)} if main else {}), settings)
 
 
-def details(reports: list[Report], names: list[str], settings: Settings) -> dict[str, Any]:
-    """Each client's scores, their deviation over clients, and the confusion matrices summed over clients."""
+def describe(
+    reports: list[Report], data: Samples, settings: SensingSettings, part: Part, names: list[str]
+) -> dict[str, Any]:
+    """The protocol, the scores, each client's scores with their standard deviation, and the confusion matrices."""
+    protocol = {"split": "in order, within each client and class", "mode": "macro-F1", "clients": data.partition}
+    options = {
+        key: value for key in ("test_share", "valid_share", "matching", *HOLDOUTS) if (value := settings.get(key))
+    }
     matrices = _joined(reports)
     each = {name: values for name, values in _by_client(matrices).items() if np.isfinite(values).any()}
+    by_client = {
+        names[client]: _rounded({name: values[row] for name, values in each.items()}, settings)
+        for row, client in enumerate(matrices["client"])
+    }
+    key, cosine = part.name.lower(), scores(reports, settings, cosine=True)
     return {
-        "by_client": {
-            names[client]: _rounded({name: values[row] for name, values in each.items()}, settings)
-            for row, client in enumerate(matrices["client"])
-        },
-        "deviation": _rounded({name: np.nanstd(values) for name, values in each.items()}, settings),
-        "confusion": {name: matrices[name].sum(0).tolist() for name in each},
+        "protocol": protocol | options,
+        key: scores(reports, settings),
+        "classes": data.classes,
+        **({f"{key}_cosine": cosine} if cosine else {}),
+        f"{key}_by_client": by_client,
+        f"{key}_deviation": _rounded({name: np.nanstd(values) for name, values in each.items()}, settings),
+        f"{key}_confusion": {name: matrices[name].sum(0).tolist() for name in each},
     }
 
 

@@ -12,10 +12,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from recbole_ext.display import shown
+from recbole_ext.runs.finished import Finished
 from recbole_ext.runs.folder import reading
-from recbole_ext.studies.cases import Finished
 from recbole_ext.studies.comparison import Arm
-from recbole_ext.studies.tables import shown
 
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "recx", "font.size": 9}
 _STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25}
@@ -25,6 +25,8 @@ _MOST_LABELS = 60
 
 @dataclass(frozen=True)
 class Chart:
+    """One picture with its caption."""
+
     title: str
     svg: bytes
 
@@ -50,7 +52,7 @@ def _legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
 
 
 def _by_step(axes: Axes, run: Finished, title: str) -> None:
-    axes.set(xlabel="epoch" if run.task == "next_item" else "round", ylabel=title)
+    axes.set(xlabel=run.task.step_key.removesuffix("s"), ylabel=title)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 

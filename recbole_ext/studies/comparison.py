@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from recbole_ext.errors import InputError, quoted, some
-from recbole_ext.studies.cases import Cases, Finished
+from recbole_ext.runs.finished import Cases, Finished
 from recbole_ext.studies.folder import StudyFolder
 from recbole_ext.studies.significance import Estimate, by_unit, estimate, holm
 
@@ -39,11 +39,15 @@ def study_arms(study: StudyFolder) -> list[Arm]:
 
 def _difference(ours: Cases, theirs: Cases) -> str | None:
     """Why two runs' cases cannot be paired."""
-    different = [name for name in ours.facts | theirs.facts if ours.facts.get(name) != theirs.facts.get(name)]
+    different = [
+        name for name in ours.conditions | theirs.conditions if ours.conditions.get(name) != theirs.conditions.get(name)
+    ]
     if not different and len(ours.units) != len(theirs.units):
         different = ["number of cases"]
-    hint = " --protocol chooses a protocol that both have." * any("candidates" in name for name in different[:1])
-    return f"they differ in {different[0]}.{hint}" if different else None
+    if not different:
+        return None
+    hint = " --protocol chooses a protocol that both have." if "candidates" in different[0] else ""
+    return f"they differ in {different[0]}.{hint}"
 
 
 def _scores(runs: list[Cases], mask: np.ndarray | None = None) -> np.ndarray:
@@ -52,7 +56,10 @@ def _scores(runs: list[Cases], mask: np.ndarray | None = None) -> np.ndarray:
 
 
 def _interval(found: Estimate, unit: str) -> dict[str, Any]:
-    return {"interval": found.interval and list(found.interval), "covers": unit + " and seeds" * found.covers_seeds}
+    return {
+        "interval": found.interval and list(found.interval),
+        "covers": f"{unit} and seeds" if found.covers_seeds else unit,
+    }
 
 
 def _entry(arm: Arm, cases: list[Cases], metric: str) -> dict[str, Any]:
@@ -66,7 +73,7 @@ def _entry(arm: Arm, cases: list[Cases], metric: str) -> dict[str, Any]:
         "values": scores.mean(1).tolist(),
         "mean": float(scores.mean()),
         "deviation": float(scores.mean(1).std(ddof=1)) if len(scores) > 1 else None,
-        **_interval(estimate(scores), arm.runs[0].unit),
+        **_interval(estimate(scores), arm.runs[0].task.unit),
     }
 
 
@@ -93,7 +100,7 @@ def compare_arms(arms: Sequence[Arm], metric: str | None, protocol: str | None, 
     found: dict[str, list[dict[str, Any]]] = {"comparisons": [], "by_history_length": [], "by_domain": []}
     for arm in arms:
         first = next(other for other in arms if strict or other.dataset == arm.dataset)
-        name = (metric or first.runs[0].default_metric).lower()
+        name = (metric or first.runs[0].task.default_metric(first.runs[0])).lower()
         try:
             cases = [run.cases(name, protocol) for run in arm.runs]
             if reason := next(filter(None, (_difference(other, cases[0]) for other in cases)), None):
@@ -110,10 +117,8 @@ def compare_arms(arms: Sequence[Arm], metric: str | None, protocol: str | None, 
                 raise
             refused.append({"dataset": arm.dataset, "name": arm.name, "reason": str(error)})
             continue
-        about, unit = (
-            {"dataset": arm.dataset, "name": arm.name, "baseline": first.name, "metric": name},
-            arm.runs[0].unit,
-        )
+        about = {"dataset": arm.dataset, "name": arm.name, "baseline": first.name, "metric": name}
+        unit = arm.runs[0].task.unit
         found["comparisons"].append(about | _paired(cases, baseline, None, unit))
         for kind, masks in baseline[0].groups.items():
             found[f"by_{kind}"] += [

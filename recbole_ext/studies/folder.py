@@ -1,14 +1,13 @@
 """A study's folder: its record, and where each of its runs lies."""
 
 import hashlib
-import json
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from recbole_ext.errors import InputError
 from recbole_ext.files import write_json
-from recbole_ext.runs.folder import reading
+from recbole_ext.runs.folder import read_record, reading
 
 FORMAT = 1
 RECORD = "study.json"
@@ -26,6 +25,8 @@ def _folder_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class StudyFolder:
+    """What study.json holds."""
+
     path: Path
     title: str
     datasets: list[str]
@@ -33,6 +34,7 @@ class StudyFolder:
     seeds: list[int]
     metric: str | None = None
     protocol: str | None = None
+    settings_version: int = 1
 
     @staticmethod
     def is_one(path: Path) -> bool:
@@ -41,9 +43,8 @@ class StudyFolder:
     @classmethod
     def open(cls, path: Path) -> "StudyFolder":
         with reading(path / RECORD):
-            record = dict(json.loads((path / RECORD).read_bytes()))
-            if record.pop("format") > FORMAT:
-                raise InputError(f"{path} was made by a newer recx. Upgrade this one.")
+            record = read_record(path / RECORD, FORMAT)
+            del record["format"]
             return cls(path, **record)
 
     def save(self) -> None:

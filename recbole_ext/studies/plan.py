@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from recbole_ext import registry
-from recbole_ext.config import yaml_io
+from recbole_ext.config import kinds, yaml_io
 from recbole_ext.config.properties import overall, study_files
-from recbole_ext.config.settings import Layer, Settings, resolve
+from recbole_ext.config.settings import Layer, Settings, resolve_as_of
 from recbole_ext.data.folder import check_name
 from recbole_ext.errors import InputError, quoted, some, suggestion
 from recbole_ext.progress import Progress
-from recbole_ext.studies.cases import ranking_metric
 from recbole_ext.studies.folder import StudyFolder
+from recbole_ext.tasks import task_of
 
 MOST_RUNS = 10_000
 _KEYS = ("title", "datasets", "variants", "seeds", "settings", "metric", "protocol")
@@ -22,6 +21,8 @@ _SYNONYMS = {"dataset": "datasets", "models": "variants", "seed": "seeds"}
 
 @dataclass(frozen=True)
 class Job:
+    """One run of a study."""
+
     title: str
     folder: Path
     settings: Settings
@@ -63,9 +64,9 @@ def _named(value: Any, key: str, source: Path) -> dict[str, dict[str, Any]]:
 
 def _read(source: Path) -> dict[str, Any]:
     study = {_SYNONYMS.get(str(k).lower(), str(k).lower()): value for k, value in yaml_io.read_mapping(source).items()}
-    for key in study.keys() - _KEYS:
-        hint = suggestion(key, _KEYS) or " Settings go under `settings`."
-        raise InputError(f"{source}: {quoted(key)} is not a key of a study.{hint}")
+    if unknown := sorted(study.keys() - _KEYS):
+        hint = suggestion(unknown[0], _KEYS) or " Settings go under `settings`."
+        raise InputError(f"{source}: {quoted(unknown[0])} is not a key of a study.{hint}")
     if not isinstance(study.get("settings") or {}, dict):
         raise InputError(f"{source}: `settings` should have `key: value` lines.")
     return study
@@ -86,23 +87,10 @@ class _Once(Progress):
 
 def _check_scores(folder: StudyFolder, baseline: Settings) -> None:
     """That the baseline will have the metric and the protocol that the study is compared by."""
-    entry = registry.find(baseline["model"])
-    if not entry.federated:
-        ranking_metric(folder.metric or "ndcg@10")
-    elif folder.metric:
-        known = ["personalization", "generalization", "unseen_generalization"] if entry.sensing else ["auc", "logloss"]
-        if entry.sensing and "global" in folder.metric.lower() and entry.load().has_global:
-            known += ["global", "unseen_global"]
-        if folder.metric.lower() not in known:
-            raise InputError(f"{entry.name} has no metric {quoted(folder.metric)}.{suggestion(folder.metric, known)}")
-    if folder.protocol:
-        from recbole_ext.next_item.evaluation.protocols import table_protocols
-
-        names = [] if entry.federated else [protocol.name for protocol in table_protocols(baseline)]
-        if folder.protocol.lower() not in names:
-            raise InputError(
-                f"{entry.name} has no protocol {quoted(folder.protocol)}, only {some(names, 9) or 'its own'}."
-            )
+    names = task_of(baseline["model"]).comparable_by(baseline, folder.metric)
+    if folder.protocol and folder.protocol.lower() not in names:
+        only = some(names, 9) or "its own"
+        raise InputError(f"{baseline['model']} has no protocol {quoted(folder.protocol)}, only {only}.")
 
 
 def plan(
@@ -117,18 +105,22 @@ def plan(
         _named(study.get(key) or list(only.get(key, ())), key, source) for key in ("datasets", "variants")
     )
     datasets = {one: datasets.get(one, {}) for one in only.get("datasets") or datasets}
-    for unknown in set(only.get("variants", ())) - variants.keys():
-        raise InputError(f"{source} has no variant {quoted(unknown)}, only {some(variants, 30)}.")
+    if unknown := sorted(set(only.get("variants", ())) - variants.keys()):
+        raise InputError(f"{source} has no variant {quoted(unknown[0])}, only {some(variants, 30)}.")
     variants = {one: variants[one] for one in only.get("variants") or variants}
     seeds = list(only.get("seeds") or _listed(study.get("seeds")) or [overall()["seed"]])
     if not all(type(seed) is int for seed in seeds) or len(set(seeds)) < len(seeds):
         raise InputError(f"The seeds should be a list of different whole numbers, not {quoted(seeds)}.")
     if (count := len(datasets) * len(variants) * len(seeds)) > MOST_RUNS:
         raise InputError(f"{source} has {count:,} runs, more than the limit of {MOST_RUNS:,}.")
-    chosen = {key: str(study[key]) for key in ("metric", "protocol") if study.get(key)}
+    chosen: dict[str, Any] = {key: str(study[key]) for key in ("metric", "protocol") if study.get(key)}
     title, path = str(study.get("title") or source.stem), output or Path("studies", source.stem)
     folder, once = StudyFolder(path, title, list(datasets), list(variants), seeds, **chosen), _Once(progress)
-    resolved = {}
+    stored = StudyFolder.open(path) if StudyFolder.is_one(path) else None
+    folder, resolved = (
+        replace(folder, settings_version=stored.settings_version if stored else kinds.SETTINGS_VERSION),
+        {},
+    )
     for dataset in datasets:
         check_name(dataset)
         for variant, own in variants.items():
@@ -136,13 +128,14 @@ def plan(
             try:
                 for seed in {min(seeds), max(seeds)}:
                     named = {"dataset": dataset, "seed": seed}
-                    resolved[dataset, variant] = resolve([*shared, own, *layers, named], once)
+                    resolved[dataset, variant] = resolve_as_of(
+                        folder.settings_version, [*shared, own, *layers, named], once
+                    )
             except InputError as error:
                 raise InputError(f"{source}, variant {quoted(variant)}: {error}") from None
     for dataset in datasets:
         _check_scores(folder, resolved[dataset, next(iter(variants))])
-    if any(only.values()) and StudyFolder.is_one(path):  # The other runs in the folder are still the study's.
-        stored = StudyFolder.open(path)
+    if any(only.values()) and stored:  # The other runs in the folder are still the study's.
         whole: dict[str, Any] = {
             key: list(dict.fromkeys(getattr(stored, key) + getattr(folder, key))) for key in only if only[key]
         }

@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from recbole_ext.config import yaml_io
-from recbole_ext.display import printable
+from recbole_ext.display import Table, printable
 from recbole_ext.errors import InputError, quoted
 from recbole_ext.files import write_atomically
+from recbole_ext.runs.finished import Finished
 from recbole_ext.runs.folder import reading
 from recbole_ext.studies import summaries
-from recbole_ext.studies.cases import Finished
 from recbole_ext.studies.comparison import Arm, compare_arms, study_arms
 from recbole_ext.studies.folder import StudyFolder
-from recbole_ext.studies.tables import Table
 
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">

@@ -62,14 +62,3 @@ def by_unit(values: np.ndarray, units: np.ndarray) -> np.ndarray:
     """One number for each unit, whose mean is that of the cases' values and whose spread respects their clustering."""
     index = np.unique(units, return_inverse=True)[1]
     return values.mean() + np.bincount(index, values - values.mean()) * (index.max() + 1) / len(values)
-
-
-def auc_by_case(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """One number for each case, with the AUC as their mean and DeLong's variance."""
-    clicked, ranks = labels == 1, scipy.stats.rankdata(probabilities)
-    placements = np.empty(len(labels))
-    for side in (clicked, ~clicked):  # The share of the other side that lies below.
-        placements[side] = (ranks[side] - scipy.stats.rankdata(probabilities[side])) / (~side).sum()
-    placements[~clicked] = 1 - placements[~clicked]
-    auc = placements[clicked].mean()
-    return auc + (placements - auc) / np.where(clicked, clicked.mean(), 1 - clicked.mean())

@@ -8,32 +8,13 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from recbole_ext import registry
 from recbole_ext.config import recbole_keys, yaml_io
+from recbole_ext.config.kinds import Mark
 from recbole_ext.config.properties import model_defaults, search_spaces
+from recbole_ext.config.schema import schema_of
 from recbole_ext.config.settings import Layer, Settings, resolve
 from recbole_ext.errors import InputError, quoted, suggestion
 
 Space = dict[str, BaseDistribution]
-_OF_TRAINING = {
-    "learning_rate",
-    "weight_decay",
-    "learner",
-    "train_batch_size",
-    "MAX_ITEM_LIST_LENGTH",
-    "weight_average",
-}
-_OF_TRAINING |= {"text_components"}
-# These would change what a validation score means, or are not the model's.
-_FIXED: tuple[str, ...] = (
-    "valid_",
-    "test_share",
-    "partition",
-    "n_clients",
-    "dirichlet",
-    "min_client",
-    "holdout_",
-    "threshold",
-)
-_FIXED += ("LABEL_FIELD", "metric_", "preset", "engine", "flower_", "eval_step")
 
 
 def as_given(trial: Any) -> dict[str, Any]:
@@ -48,7 +29,7 @@ def as_given(trial: Any) -> dict[str, Any]:
 def _distribution(key: str, given: Any, current: Any, widen: bool) -> tuple[BaseDistribution, list[Any]]:
     """With the values to check. `widen` takes in the current value, which is the first trial."""
     if isinstance(given, list) and given and not any(isinstance(value, list | dict) for value in given):
-        return CategoricalDistribution(given + [current] * (widen and current not in given)), given
+        return CategoricalDistribution([*given, current] if widen and current not in given else given), given
     try:
         if widen and isinstance(current, int | float) and (current > 0 or not given.get("log")):
             given = given | {"low": min(given["low"], current), "high": max(given["high"], current)}
@@ -72,11 +53,12 @@ def search_space(settings: Settings, layers: Sequence[Layer], file: Path | None)
         wanted = {key: value for key, value in wanted.items() if key in settings and key.lower() not in given}
     if entry.name == "Pop":
         raise InputError("Pop has nothing to tune.")
-    allowed, space = _OF_TRAINING | model_defaults(entry.name).keys(), {}
+    schema, space = schema_of(entry.name), {}
+    allowed = {*schema.marked(Mark.TRAINING), *model_defaults(entry.name)} - {*schema.marked(Mark.PROTOCOL)}
     for name, values in wanted.items():
         if not (key := spelling.get(str(name).lower())):
             raise InputError(f"{entry.name} has no setting {quoted(name)}.{suggestion(str(name), settings)}")
-        if key not in allowed or key.startswith(_FIXED):
+        if key not in allowed:
             raise InputError(f"{key} cannot be searched: it is not a setting of the model or of its training.")
         space[key], extremes = _distribution(key, values, settings[key], widen=not file)
         problems = []

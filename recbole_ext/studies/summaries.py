@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.display import protocol_name
+from recbole_ext.display import Table, protocol_name
 from recbole_ext.errors import some
 from recbole_ext.studies.comparison import LEVEL, Arm
-from recbole_ext.studies.tables import Table
 
 _USUAL = ("mode", "mask_seen", "sampler", "eval_seed", "cases_with_fewer_negatives")
 

@@ -1,36 +1,13 @@
-"""Tables of results, and their forms as text. Users' text stays text in each."""
+"""Tables as Markdown, LaTeX and CSV. Users' text stays text in each."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
-from recbole_ext.display import csv_text, printable
+from recbole_ext.display import Table, csv_text, shown
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
 _LATEX |= {">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
 _LATEX |= {mark: "\\" + mark for mark in "&%$#_{}"}
-
-
-@dataclass(frozen=True)
-class Table:
-    key: str  # What --table calls it.
-    title: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[Any]]
-    note: str = ""
-
-    def cells(self) -> list[list[str]]:
-        """The rows as they are shown."""
-        return [[shown(value) for value in row] for row in self.rows]
-
-
-def shown(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.2f}" if abs(value) >= 10 else f"{value:.4f}"
-    if isinstance(value, int) and not isinstance(value, bool):
-        return f"{value:,}"
-    return "-" if value is None else printable(str(value)).replace("\n", "\\n")
 
 
 def _markdown(table: Table) -> str:

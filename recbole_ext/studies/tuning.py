@@ -11,24 +11,23 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
-from recbole_ext import registry
-from recbole_ext.config import yaml_io
+from recbole_ext.config import kinds, yaml_io
+from recbole_ext.config.kinds import Mark
+from recbole_ext.config.schema import schema_of
 from recbole_ext.config.settings import Layer, Settings, resolve
-from recbole_ext.data.loading import load_dataset
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.files import write_atomically, write_json
-from recbole_ext.next_item.evaluation.metrics import smaller_is_better
 from recbole_ext.progress import Progress
 from recbole_ext.runs.api import create_run, train_new_run
 from recbole_ext.runs.checkpoint import State
-from recbole_ext.runs.folder import locked, reading
+from recbole_ext.runs.folder import locked, read_record, reading
 from recbole_ext.runs.memory import TooLarge
-from recbole_ext.sensing.loading import load_samples
+from recbole_ext.runs.schedule import Schedule
 from recbole_ext.studies.spaces import Space, as_given, search_space, starting_point
+from recbole_ext.tasks import task_of
 
 FORMAT = 1
 _RECORD, _BEST = "tuning.json", "best.yaml"
-_OF_THE_MACHINE = ("data_path", "device", "show_progress", "offline")
 _UNPRUNED_TRIALS, _UNPRUNED_VALIDATIONS = 3, 3
 
 
@@ -37,23 +36,23 @@ class _Trained(Exception):
 
 
 class _Watcher(Progress):
+    """Follows a trial's history, and ends the trial when it is trained or pruned."""
+
     def __init__(self, trial: optuna.Trial, settings: Settings, progress: Progress) -> None:
-        self._trial, self._settings, self.task = trial, settings, progress.task  # type: ignore[method-assign]
-        self._state, self._metric = State(), settings["valid_metric"].lower()
+        self._trial, self.task = trial, progress.task  # type: ignore[method-assign]
+        self._state, self._schedule = State(), Schedule(settings)
 
     @property
     def best(self) -> float:
-        if not self._state.best_epoch:
+        if not (self._state.best_epoch and self._schedule.validates):
             raise InputError("Tuning needs validation cases, and an eval_step above 0.")
-        return self._state.history[self._state.best_epoch - 1]["valid"][self._metric]
+        return self._state.history[self._state.best_epoch - 1]["valid"][self._schedule.metric]
 
     def step(self, entry: dict[str, Any]) -> None:
-        state, settings = self._state, self._settings
-        state.best_epoch = entry["step"] if state.would_be_best(entry["valid"], self._metric) else state.best_epoch
-        state.history.append(entry)
+        self._schedule.record(self._state, entry)
         if entry["valid"]:
-            self._trial.report(self.best, sum(bool(past["valid"]) for past in state.history))
-        if state.is_done(settings.get("rounds") or settings["epochs"], settings["stopping_step"]):
+            self._trial.report(self.best, sum(bool(past["valid"]) for past in self._state.history))
+        if self._schedule.is_done(self._state):
             raise _Trained
         if entry["valid"] and self._trial.should_prune():
             raise optuna.TrialPruned
@@ -64,7 +63,7 @@ def _try(study: optuna.Study, trial: optuna.Trial, layers: Sequence[Layer], scra
     shutil.rmtree(scratch, ignore_errors=True)
     try:
         settings = resolve([*layers, as_given(trial), {"tensorboard": False}])
-    except InputError as error:  # Each value is sound, so these do not go together.
+    except InputError as error:  # Each value is valid, so these do not go together.
         study.tell(trial, state=TrialState.FAIL)
         return f"refused. {error}"
     watcher = _Watcher(trial, settings, progress)
@@ -90,49 +89,51 @@ def _completed(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
 
 
 def _open(folder: Path, settings: Settings, space: Space, fingerprint: str) -> optuna.Study:
-    kept = {key: value for key, value in settings.items() if key not in _OF_THE_MACHINE}
+    machine = schema_of(settings["model"]).marked(Mark.MACHINE)
+    kept = {key: value for key, value in settings.items() if key not in machine}
     kept["version of the data"] = fingerprint
     ranges = {key: optuna.distributions.distribution_to_json(kind) for key, kind in space.items()}
     record = json.loads(json.dumps({"format": FORMAT, "settings": kept, "space": ranges}))
     if not (folder / _RECORD).exists():
-        write_json(folder / _RECORD, record)
+        write_json(folder / _RECORD, record | {"settings_version": kinds.SETTINGS_VERSION})
     with reading(folder / _RECORD):
-        stored = json.loads((folder / _RECORD).read_bytes())
-        if stored["format"] > FORMAT:
-            raise InputError(f"{folder} was made by a newer recx. Upgrade this one.")
-        changed = [key for key, value in stored["settings"].items() if record["settings"].get(key) != value]
+        stored = read_record(folder / _RECORD, FORMAT)
+        changed = [
+            k for k, value in stored["settings"].items() if k not in machine and record["settings"].get(k) != value
+        ]
         if changed or stored["space"] != ranges:
             raise InputError(f"{folder} holds a search with another {(changed or ['space'])[0]}. Use another --output.")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    metric = settings["valid_metric"]
     study = optuna.create_study(
         study_name="recx",
         storage=JournalStorage(JournalFileBackend(str(folder / "trials.log"))),
-        direction="minimize" if smaller_is_better(metric) else "maximize",
+        direction="minimize" if Schedule(settings).smaller_is_better else "maximize",
         pruner=optuna.pruners.MedianPruner(_UNPRUNED_TRIALS, _UNPRUNED_VALIDATIONS),
         load_if_exists=True,
     )
     if not study.trials:  # The first trial has the current settings.
         study.enqueue_trial(starting_point(space, settings))
     for trial in study.get_trials(states=[TrialState.RUNNING]):
-        study._storage.set_trial_user_attr(trial._trial_id, "interrupted", True)
+        study.set_user_attr(f"interrupted {trial.number}", True)
         study.tell(trial.number, state=TrialState.FAIL)
         study.enqueue_trial(trial.params)
     return study
 
 
 def _counted(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
-    return [trial for trial in study.trials if trial.state.is_finished() and "interrupted" not in trial.user_attrs]
+    """An interrupted trial is tried again, and does not count. The first release marked the trial itself."""
+    marks = study.user_attrs
+    finished = (trial for trial in study.trials if trial.state.is_finished())
+    return [t for t in finished if f"interrupted {t.number}" not in marks and "interrupted" not in t.user_attrs]
 
 
 def _write_best(study: optuna.Study, layers: Sequence[Layer], path: Path) -> None:
     """Whatever differs from the defaults, and all that was searched."""
     best, named = resolve([*layers, as_given(study.best_trial)]), ("model", "dataset")
     plain, always = resolve([{key: best[key] for key in named}]), {*named, *study.best_params}
+    machine = schema_of(best["model"]).marked(Mark.MACHINE)
     own = {
-        k: v
-        for k, v in best.items()
-        if k not in _OF_THE_MACHINE and (k in always or v != plain.get(k) or best.get("preset"))
+        k: v for k, v in best.items() if k not in machine and (k in always or v != plain.get(k) or best.get("preset"))
     }
     write_atomically(path, f"# Validation {best['valid_metric']}: {study.best_value}\n{yaml_io.dump(own)}")
 
@@ -142,14 +143,17 @@ def tune(
 ) -> dict[str, Any]:
     """Goes on until the folder has `trials` trials. Returns what `--json` prints."""
     settings = resolve(layers, progress)
-    if settings.get("engine") == "flower":
+    task = task_of(settings["model"])
+    if task.federated and settings["engine"] == "flower":
         raise InputError("Tuning runs on the local engine. Tune there, and train the best settings with Flower.")
-    space = search_space(settings, layers, space_file)
     folder = output or Path("tuning", f"{settings['model'].rpartition(':')[2]}-{settings['dataset']}")
     if not (folder / _RECORD).exists() and any(path.name != ".lock" for path in folder.glob("*")):
         raise InputError(f"{folder} is not empty, and holds no search. Give --output a new folder.")
-    load = load_samples if registry.find(settings["model"]).sensing else load_dataset
-    fingerprint = load(settings | {"use_text": False}, progress).fingerprint()
+    if (folder / _RECORD).exists():
+        version = read_record(folder / _RECORD, FORMAT).get("settings_version", 1)
+        settings = resolve(layers := [schema_of(settings["model"]).old_behaviour(version), *layers])
+    space = search_space(settings, layers, space_file)
+    fingerprint = task.load_data(settings | {"use_text": False}, progress).fingerprint()
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
         study = _open(folder, settings, space, fingerprint)
@@ -159,7 +163,7 @@ def tune(
             try:
                 outcome = _try(study, trial, layers, folder / "trial", progress)
             except InputError:
-                if not done:  # Leave nothing that would refuse the mended command.
+                if not done:  # Leave nothing that would refuse the corrected command.
                     (folder / _RECORD).unlink()
                     (folder / "trials.log").unlink()
                 raise

@@ -3,8 +3,8 @@
 import torch
 
 from recbole_ext.config.settings import resolve
-from recbole_ext.ctr.job import build_federation
-from recbole_ext.data.loading import load_dataset
+from recbole_ext.ctr.features import load_clicks
+from recbole_ext.federated.job import local_federation
 
 SAMPLED_CLIENTS = 300
 
@@ -12,10 +12,10 @@ SAMPLED_CLIENTS = 300
 def round_seconds(dataset: str, device: str = "cpu") -> tuple[int, float, float]:
     """The clients, and the fastest of three rounds each way. One at a time is scaled up from a random sample."""
     settings = resolve([{"model": "MRFF", "dataset": dataset}])
-    data = load_dataset(settings)
+    data = load_clicks(settings)
 
     def fastest(changes: dict[str, float]) -> tuple[float, int]:
-        federation = build_federation(settings | changes, data, torch.device(device))
+        federation = local_federation(settings | changes, data, torch.device(device))
         return min((entry["train_seconds"], entry["clients"]) for entry in map(federation.train_round, (1, 2, 3)))
 
     batched, clients = fastest({})

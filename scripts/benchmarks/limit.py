@@ -7,7 +7,7 @@ from torch import nn
 
 from benchmarks.timing import seconds
 from recbole_ext.config.settings import resolve
-from recbole_ext.data.loading import load_dataset
+from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.training.loop import Trainer
 
 

@@ -12,10 +12,10 @@ import torch
 import recbole_ext
 from benchmarks.timing import SampledEpochs, seconds
 from recbole_ext.config.settings import Settings, resolve
-from recbole_ext.data.dataset import Part
-from recbole_ext.data.loading import load_dataset
+from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import table_protocols
+from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.models.build import build_model
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.runs.checkpoint import load_weights
@@ -24,7 +24,7 @@ from recbole_ext.runs.folder import Run
 SAMPLED_TARGETS = 100_000
 
 
-def whole_run(dataset: str, folder: Path, settings: Settings) -> dict[str, Any]:
+def whole_run(dataset: str, folder: Path, settings: Any) -> dict[str, Any]:
     """What `recx train` reports for STARRec, from a fresh process."""
     command = [sys.executable, "-m", "recbole_ext", "train", "--model", "STARRec", "--dataset", dataset, "--json"]
     command += ["--output", str(folder), *(f"--set={key}={json.dumps(value)}" for key, value in settings.items())]
@@ -42,7 +42,7 @@ def pop100(folder: Path, device: str) -> float:
 def all_protocols(folder: Path, device: str) -> float:
     """Every test case under each protocol of a run's closing table, with the metrics."""
     run, where = Run.open(folder), torch.device(device)
-    settings, data = run.settings(), run.data()
+    settings, data = run.settings(), run.data(Dataset)
     load_weights(run.best_file, model := build_model(settings, data, where))
     return seconds(lambda: evaluate(model, data, Part.TEST, table_protocols(settings), settings, where), 2)
 

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.ours import sasrec_settings
 from recbole_ext.data.dataset import Part
-from recbole_ext.data.loading import load_dataset
+from recbole_ext.next_item.loading import load_dataset
 
 
 def rectools_rate(python: str, dataset: str, device: str) -> tuple[str, float]:

@@ -1,13 +1,15 @@
 import re
 from pathlib import Path
+from typing import Any
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from recbole_ext import registry
-from recbole_ext.config import recbole_keys, schema, yaml_io
-from recbole_ext.config.properties import dataset_properties, model_defaults
+from recbole_ext.config import recbole_keys, yaml_io
+from recbole_ext.config.properties import dataset_properties, model_defaults, overall
+from recbole_ext.config.schema import schema_of
 from recbole_ext.config.settings import resolve, restore, user_layers
 from recbole_ext.errors import InputError
 from tests.support import CASES, Recorder, load_case, settings_for
@@ -124,9 +126,11 @@ def test_model_and_data_set_may_come_from_a_file():
         resolve([{"model": "StarRek", "dataset": "toy"}])
 
 
-@pytest.mark.parametrize("entry", registry.MODELS, ids=lambda entry: entry.name)
+@pytest.mark.parametrize(
+    "entry", registry.MODELS + registry.FEDERATED_MODELS + registry.SENSING_MODELS, ids=lambda entry: entry.name
+)
 def test_shipped_files_are_valid_and_survive_storage(entry):
-    assert set(model_defaults(entry.name)) <= set(schema.MODEL | schema.GENERAL)
+    assert Any not in schema_of(entry.name).kinds.values()
     for dataset in ["1e3", *dataset_properties()]:
         settings = settings_for(dataset, entry.name)
         assert restore(yaml_io.parse(yaml_io.dump(settings), "stored")) == settings
@@ -154,7 +158,7 @@ def test_bad_files(content, message):
 
 
 @given(
-    key=st.sampled_from([*schema.GENERAL, "eval_args.mode", "eval_args.split", "n_heads"]),
+    key=st.sampled_from([*overall(), "eval_args.mode", "eval_args.split", "n_heads"]),
     value=st.text("ab01-.,:[]{}()~ '!&*", max_size=8),
 )
 def test_any_assignment_is_accepted_or_refused_cleanly(key, value):

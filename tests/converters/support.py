@@ -2,7 +2,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recbole_ext.data.loading import load_dataset
+from recbole_ext.next_item.loading import load_dataset
 from tests.support import recx, recx_json, settings_for
 
 

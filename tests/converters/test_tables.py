@@ -18,7 +18,7 @@ from recbole_ext.converters import convert as conversion
 from recbole_ext.converters import table
 from recbole_ext.data import lines
 from recbole_ext.data.dataset import Part
-from recbole_ext.data.loading import load_dataset
+from recbole_ext.next_item.loading import load_dataset
 from tests.converters.support import convert, loaded, refusal, saved, written
 from tests.support import recx, sequences_of, settings_for, target_tokens
 

@@ -1,8 +1,8 @@
 import numpy as np
 import torch
 
-from recbole_ext.ctr.job import build_federation
-from recbole_ext.data.loading import load_dataset
+from recbole_ext.ctr.features import load_clicks
+from recbole_ext.federated.job import local_federation
 from tests.support import CPU, settings_for
 
 BACKBONES = ["SASRec", "HSTU", "LLaMA"]
@@ -12,7 +12,7 @@ TINY = {"embedding_size": 4, "ffn_size": 8, "MAX_ITEM_LIST_LENGTH": 12, "rounds"
 def federation(model="MRFF", **options):
     settings = settings_for("clicks", model, **TINY | options)
     torch.manual_seed(0)
-    return build_federation(settings, load_dataset(settings), CPU)
+    return local_federation(settings, load_clicks(settings), CPU)
 
 
 def one_upload(fed, clients=range(6), round_=1):

@@ -8,10 +8,10 @@ from recbole_ext import RecxError
 from recbole_ext.ctr.batches import ClickBatches, ClickSummaries
 from recbole_ext.ctr.client_layers import ClientWeights, no_dropout
 from recbole_ext.ctr.group_averaging import SHARES
-from recbole_ext.ctr.mrff import balance_loss
+from recbole_ext.ctr.mrff import MRFF, balance_loss
 from recbole_ext.ctr.strategy import fresh_adam_step
 from recbole_ext.data.dataset import Part
-from recbole_ext.next_item.models.build import construct
+from recbole_ext.data.view import model_arguments
 from recbole_ext.ops.dropout import keyed_mask
 from tests.ctr.support import BACKBONES, federation, one_upload
 from tests.support import CPU, in_memory, settings_for
@@ -32,7 +32,7 @@ def some_batch(fed, clients=(0, 3, 9)):
 def test_the_papers_parameter_counts(name, options, total, active):
     tables = {"item_features": [3, 31, 38, 293, 404, 46], "user_features": [8, 3, 7, 4]}
     data = replace(in_memory([[1, 1]]), **{key: np.outer([0, 1], np.array(rows) - 1) for key, rows in tables.items()})
-    model = construct(settings_for(model=name, preset="paper", **options), data, CPU)
+    model = MRFF(*model_arguments(settings_for(model=name, preset="paper", **options), data, CPU))
     sizes = {key: weight.numel() for key, weight in model.named_parameters()}
     assert sum(sizes.values()) == total
     assert sum(size // 4 if model.owners[key] == "group" else size for key, size in sizes.items()) == active

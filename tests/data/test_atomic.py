@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from recbole_ext.data import lines
 from recbole_ext.data.atomic import split_fields
 from recbole_ext.data.dataset import Part
-from recbole_ext.data.loading import load_dataset
 from recbole_ext.errors import InputError
+from recbole_ext.next_item.loading import load_dataset
 from tests.support import HEADER, Recorder, load_case, sequences_of, settings_for, target_tokens, write_file
 
 CLEAN = f"{HEADER}\nu1\tb\t20\nu1\ta\t10\nu2\tc\t5\nu1\tc\t30\n"

@@ -6,10 +6,10 @@ from recbole.data.dataset import Dataset as RecBoleDataset
 
 import recbole_ext
 from recbole_ext.data.dataset import Part
-from recbole_ext.data.loading import load_dataset
 from recbole_ext.data.splits import by_ratio
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.batches import make_batch, one_pass_windows, prefixes
+from recbole_ext.next_item.loading import load_dataset
 from tests.support import (
     CASES,
     CPU,

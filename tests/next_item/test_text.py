@@ -6,7 +6,7 @@ import pytest
 
 import recbole_ext
 from recbole_ext.data.dataset import Part
-from recbole_ext.data.loading import load_dataset
+from recbole_ext.next_item.loading import load_dataset
 from tests.support import SMALL, assignments, recx, recx_json, sequences_of, settings_for, write_file, write_sequences
 
 COLOURS = ["red", "green", "blue", "black"]

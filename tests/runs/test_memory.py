@@ -4,13 +4,14 @@ import pytest
 import torch
 
 import recbole_ext
-from recbole_ext import machine
+from recbole_ext import machine, registry
 from recbole_ext.data.synthetic import planted_groups, write_log
 from recbole_ext.errors import InputError
+from recbole_ext.next_item.models.build import build_model
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.runs import memory
 from tests.sensing.support import waves, write_samples
-from tests.support import CPU, SMALL, cycles, in_memory, settings_for, write_sequences
+from tests.support import CPU, SMALL, cycles, in_memory, settings_for
 
 LIMIT = 2**26
 
@@ -18,7 +19,6 @@ LIMIT = 2**26
 @pytest.fixture
 def data(cycle, monkeypatch):
     monkeypatch.setattr(machine, "memory_limit", lambda: LIMIT)
-    write_sequences("long", [[t % 20 for t in range(4000)]])
     write_log(Path("dataset_atomic/clicks"), planted_groups(200, events=12), "label")
     write_samples(waves())
 
@@ -30,15 +30,12 @@ def data(cycle, monkeypatch):
         ("STARRec", "cycle", {"n_layers": 10**6}, "the weights"),
         ("STARRec", "cycle", {"n_experts": 1000}, "the weights"),
         ("Mamba4Rec", "cycle", {"d_state": 10**6}, "the weights"),
+        ("SASRec", "cycle", {"MAX_ITEM_LIST_LENGTH": 100_000}, "the weights"),
         ("NARM", "cycle", {"hidden_size": 10**4}, "the weights"),
-        ("SASRec", "long", {"MAX_ITEM_LIST_LENGTH": 4000}, "one batch"),
-        ("SASRec", "long", {"train_batch_size": 4000, "train_mode": "prefix"}, "one batch"),
         ("MRFF", "clicks", {"n_groups": 10**6}, "the weights"),
         ("MRFF", "clicks", {"ffn_size": 4000}, "the private weights of 200 clients"),
-        ("FedSASRec", "clicks", {"clients_at_once": 1000, "ffn_size": 900, "embedding_size": 32}, "one batch of"),
         ("FedAvg", "waves", {"n_layers": 10**6}, "the weights"),
         ("FedAli", "waves", {"prototypes": 65_536}, "the private weights"),
-        ("FedAli", "waves", {"prototypes": 16_000, "hidden_size": 8, "patch_size": 1}, "one batch"),
     ],
 )
 def test_settings_that_cannot_fit_are_refused(data, model, dataset, settings, cause):
@@ -54,16 +51,23 @@ def test_a_long_window_costs_nothing_on_short_histories(data):
 def test_depth_is_extrapolated_exactly(monkeypatch):
     settings, data = settings_for(**SMALL, n_layers=40), in_memory(cycles())
 
-    def build(chosen):
-        return Trainer(chosen, data, CPU).model
+    def build(chosen, device):
+        return build_model(chosen, data, device)
 
-    need = 4 * sum(weight.nbytes for weight in build(settings).parameters())
+    need = 4 * sum(weight.nbytes for weight in build(settings, CPU).parameters())
     monkeypatch.setattr(machine, "memory_limit", lambda: need)
-    with memory.building(build, settings, CPU):
-        build(settings)
+    memory.check_weights(build, 4, settings, CPU)
     monkeypatch.setattr(machine, "memory_limit", lambda: need - 1)
-    with pytest.raises(InputError, match="n_layers"), memory.building(build, settings, CPU):
-        pass
+    with pytest.raises(InputError, match="n_layers"):
+        memory.check_weights(build, 4, settings, CPU)
+
+
+@pytest.mark.parametrize("entry", registry.MODELS[:-1] + registry.RECBOLE_MODELS, ids=lambda entry: entry.name)
+def test_every_models_weights_can_be_counted(entry, monkeypatch):
+    monkeypatch.setattr(machine, "memory_limit", lambda: 1)
+    settings, data = settings_for(model=entry.name, train_batch_size=9999), in_memory(cycles(), domains=True)
+    with pytest.raises(memory.TooLarge):
+        memory.check_weights(lambda chosen, device: build_model(chosen, data, device), 1, settings, CPU)
 
 
 @pytest.mark.parametrize("epoch", [1, 2])

@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from recbole_ext.sensing.job import build_federation, build_network
+from recbole_ext.federated.job import local_federation
 from recbole_ext.sensing.loading import load_samples
 from tests.support import CPU, settings_for
 
@@ -38,4 +38,4 @@ def federation(model="FedAli", **options):
     settings = settings_for("waves", model, **TINY | options)
     data = load_samples(settings)
     torch.manual_seed(0)
-    return build_federation(settings, data, build_network(settings, data, CPU))
+    return local_federation(settings, data, CPU)

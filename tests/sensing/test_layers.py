@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,8 +11,10 @@ from torch.nn import functional as F
 
 from recbole_ext import ALP
 from recbole_ext.ops.transport import best_prototypes, best_tokens, fused_plan, pot_plan
+from recbole_ext.sensing import task
 from recbole_ext.sensing.blocks import LightConvolution
 from recbole_ext.sensing.kmeans import k_means
+from recbole_ext.sensing.loading import load_samples
 from recbole_ext.sensing.network import Network
 from recbole_ext.sensing.pretraining import MaskedAutoencoder
 from tests.sensing.support import TINY
@@ -136,17 +140,22 @@ def test_the_banded_convolution_is_a_depthwise_one(tokens, length):
     assert_same_values_and_gradients(banded, reference, [draw(2, tokens, 12), draw(4, length)])
 
 
+def network_of(settings, shape, classes):
+    data = replace(load_samples(settings), x=np.zeros((1, *shape)), classes=list(range(classes)))
+    return task.strategy(settings, data, torch.device("cpu")).model
+
+
 @pytest.mark.parametrize("shape", [(32, 6), (30, 4), (9, 8, 3)])
 @pytest.mark.parametrize(("model", "alone"), [("FedAvg", True), ("FedAli", True), ("FedAli", False)])
 def test_only_sinkhorn_lets_batch_mates_change_the_logits(shape, model, alone):
     torch.manual_seed(0)
     settings = settings_for("waves", model, **TINY, matching="cosine" if alone else "sinkhorn")
-    network, x = Network(settings, shape, 3).eval(), draw(6, *shape)
+    network, x = network_of(settings, shape, 3).eval(), draw(6, *shape)
     assert torch.allclose(network(x), torch.cat([network(one[None]) for one in x]), atol=1e-5) == alone
 
 
 def test_the_papers_sizes():
-    plain, aligned = (Network(settings_for("waves", m, preset="paper"), (128, 6), 6) for m in ("FedAvg", "FedAli"))
+    plain, aligned = (network_of(settings_for("waves", m, preset="paper"), (128, 6), 6) for m in ("FedAvg", "FedAli"))
     base, with_glu = (sum(weight.numel() for weight in network.parameters()) for network in (plain, aligned))
     assert (base, with_glu - base, sum(alp.local_bank.numel() for alp in aligned.alps)) == (1_445_918, 444_672, 774_144)
     assert Network(settings_for("cifar10", "FedAvg", preset="paper"), (32, 32, 3), 10).patches.count == 64

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from recbole_ext.studies.significance import auc_by_case, by_unit, estimate, holm
+from recbole_ext.ctr.cases import auc_by_case
+from recbole_ext.studies.significance import by_unit, estimate, holm
 
 
 @given(st.integers(2, 60), st.integers(0, 999))

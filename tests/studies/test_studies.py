@@ -18,8 +18,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import recbole_ext
 from recbole_ext.config.properties import study_files
+from recbole_ext.display import Table
 from recbole_ext.studies.plan import plan
-from recbole_ext.studies.tables import Table, as_text
+from recbole_ext.studies.tables import as_text
 from tests.federated.flower.support import CLICKS, write_clicks
 from tests.sensing.support import TINY, waves, write_samples
 from tests.support import ROOT, SMALL, Recorder, cycles, recx, recx_json, write_file, write_sequences

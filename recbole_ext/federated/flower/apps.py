@@ -53,11 +53,11 @@ def _serve(grid: Grid, context: Context) -> None:
     try:
         from recbole_ext.federated.flower.server import serve
 
-        serve(grid, Run.open(run), scratch, events)
+        scores = serve(grid, Run.open(run), scratch, events)
     except Exception as error:
         events.send("refused" if isinstance(error, InputError) else "failed", _reason(error))
         raise
-    events.send("done")
+    events.send("done", scores)
 
 
 def answer(folder: SiteFolder, request: Packet) -> Packet:

@@ -8,16 +8,24 @@ from typing import Any
 
 import filelock
 
+from recbole_ext import registry
+from recbole_ext.config.properties import model_defaults
+from recbole_ext.config.schema import task_schema
+from recbole_ext.config.settings import Layer, resolve
+from recbole_ext.data.locate import holds_events
 from recbole_ext.errors import InputError
 from recbole_ext.federated.flower import processes
 from recbole_ext.federated.flower.site_folder import SITE_VARIABLE, SiteFolder
 from recbole_ext.progress import Progress
+from recbole_ext.tasks import task_named
 
 _EVERY_INTERFACE = ("0.0.0.0", "::")
 
 
 @dataclass(frozen=True)
 class Certificates:
+    """The files that a SuperLink needs for TLS."""
+
     authority: Path
     certificate: Path
     key: Path
@@ -54,6 +62,16 @@ def serve_link(
             service.wait()
         finally:
             service.stop()
+
+
+def site_settings(layers: list[Layer], progress: Progress) -> dict[str, Any]:
+    """The settings that a site gives itself, checked. The server chooses the model, so any model's are accepted."""
+    task = task_named("ctr" if holds_events(layers, progress) else "sensing")
+    models = [entry for entry in registry.ALL_MODELS if entry.task == task.name]
+    defaults = {key: value for entry in models for key, value in model_defaults(entry.name).items()}
+    settings = resolve(layers, progress, task_schema(task, defaults, [entry.load() for entry in models]))
+    given = {str(key).lower() for layer in layers for key in layer} | {"data_path"}
+    return {key: value for key, value in settings.items() if key.lower() in given}
 
 
 def serve_node(link: dict[str, Any], folder: Path, name: str, settings: dict[str, Any], key: Path | None) -> None:

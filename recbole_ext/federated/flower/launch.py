@@ -6,14 +6,15 @@ import tempfile
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.federated.flower import processes
 from recbole_ext.federated.flower.processes import LOOPBACK, Service
 from recbole_ext.federated.flower.site_folder import SITE_VARIABLE, SiteFolder
+from recbole_ext.federated.settings import FederatedSettings
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
 
@@ -23,7 +24,7 @@ _APP = "from recbole_ext.federated.flower import apps\nserver_app = apps.server_
 _MOST_RESTARTS = 3
 
 
-def check_engine(settings: Settings) -> None:
+def check_engine(settings: FederatedSettings) -> None:
     """Refuses before anything is stored."""
     if settings["engine"] == "flower":
         processes.require_flower()
@@ -80,11 +81,11 @@ def _kill(process: psutil.Process) -> None:
         process.kill()
 
 
-def _follow(events: Path, services: list[Service], timeout: float, stack: ExitStack, progress: Progress) -> None:
+def _follow(events: Path, services: list[Service], timeout: float, stack: ExitStack, progress: Progress) -> Any:
     server, read, deadline = None, 0, time.monotonic() + timeout
     restarts: list[Service] = []
     while True:
-        gone = server is not None and not server.is_running()  # Asked first, so that its last words are read.
+        gone = server is not None and not server.is_running()  # Asked first, so that its last events are read.
         lines = events.read_bytes()[read:].split(b"\n")[:-1]
         read += sum(len(line) + 1 for line in lines)
         for kind, text in map(json.loads, lines):
@@ -92,7 +93,7 @@ def _follow(events: Path, services: list[Service], timeout: float, stack: ExitSt
                 with suppress(psutil.NoSuchProcess):
                     stack.callback(_kill, server := psutil.Process(text))
             elif kind == "done":
-                return
+                return text
             elif kind in ("note", "warn", "step"):
                 getattr(progress, kind)(text)
             else:
@@ -105,8 +106,8 @@ def _follow(events: Path, services: list[Service], timeout: float, stack: ExitSt
         time.sleep(0.2)
 
 
-def fit_on_flower(run: Run, settings: Settings, progress: Progress) -> None:
-    """Leaves the run's checkpoints and, if its sites are real, its result."""
+def fit_on_flower(run: Run, settings: FederatedSettings, progress: Progress) -> dict[str, Any]:
+    """Leaves the run's checkpoints. If the sites are real, it returns their test scores."""
     with tempfile.TemporaryDirectory(prefix="recx-flower-", ignore_cleanup_errors=True) as name, ExitStack() as stack:
         scratch, address = Path(name), settings["flower_address"]
         services: list[Service] = []
@@ -116,4 +117,4 @@ def fit_on_flower(run: Run, settings: Settings, progress: Progress) -> None:
         link = processes.connection(address, settings["flower_certificates"], settings["flower_insecure"])
         (scratch / EVENTS).touch()
         processes.flwr(scratch / "flwr", link, "run", str(_write_app(scratch, run)))
-        _follow(scratch / EVENTS, services, min(300, 60 + settings["flower_timeout"]), stack, progress)
+        return _follow(scratch / EVENTS, services, min(300, 60 + settings["flower_timeout"]), stack, progress)

@@ -1,6 +1,5 @@
 """The ServerApp's work: meet the sites, and run the round loop."""
 
-import json
 import secrets
 from pathlib import Path
 from typing import Any
@@ -8,53 +7,50 @@ from typing import Any
 import numpy as np
 from flwr.serverapp import Grid
 
-from recbole_ext.config.settings import Settings
-from recbole_ext.data.agreed import kind_of
+from recbole_ext import machine
 from recbole_ext.data.dataset import Part
 from recbole_ext.federated.flower.engine import FlowerEngine, SimulatedSites, Site
 from recbole_ext.federated.flower.exchange import Exchange
 from recbole_ext.federated.flower.launch import shard_folder
 from recbole_ext.federated.flower.packets import Packet, as_arrays
-from recbole_ext.federated.flower.site import open_strategy
 from recbole_ext.federated.flower.site_folder import shard_clients
+from recbole_ext.federated.job import open_strategy
 from recbole_ext.federated.local import LocalEngine
-from recbole_ext.federated.privacy import guarantee
 from recbole_ext.federated.rounds import Federation
+from recbole_ext.federated.settings import FederatedSettings
 from recbole_ext.federated.strategy import Strategy
 from recbole_ext.files import write_json
-from recbole_ext.next_item.models.build import choose_device
-from recbole_ext.next_item.results import common_summary
 from recbole_ext.progress import Progress
-from recbole_ext.runs.checkpoint import save_weights
-from recbole_ext.runs.folder import FORMAT, Run, reading
-from recbole_ext.sensing.samples import Samples
+from recbole_ext.runs.environment import choose_device
+from recbole_ext.runs.folder import FORMAT, Run, read_record, reading
 
 # The seed would let a site take the server's noise out. Paths are nobody else's business.
 _KEPT_BACK = {"seed": 0, "data_path": None, "checkpoint_dir": "runs", "flower_certificates": None}
 
 
-def _simulate(grid: Grid, run: Run, settings: Settings, strategy: Strategy, scratch: Path, progress: Progress) -> None:
+def _simulate(
+    grid: Grid, run: Run, settings: FederatedSettings, strategy: Strategy, scratch: Path, progress: Progress
+) -> None:
     count = settings["flower_sites"]
     exchange = Exchange(grid, Packet({"ask": "hello", "run": "shard"}), settings["flower_timeout"], progress)
     sites = {str(index + 1): Site(shard_clients(strategy.n_clients, index, count), 0) for index in range(count)}
     folders = [shard_folder(scratch, index) for index in range(count)]
     engine = SimulatedSites(exchange, sites, choose_device(settings), folders)
     engine.restore(LocalEngine(strategy, settings).snapshot())
-    validates = settings["eval_step"] > 0 and run.data(kind_of(settings)).counts()["valid_cases"] > 0
-    Federation(strategy, engine, settings, progress).fit(run.last_file, run.best_file, validates)
+    Federation(strategy, engine, settings, progress).fit(run.last_file, run.best_file)
 
 
-def _meet(grid: Grid, run: Run, settings: Settings, strategy: Strategy, progress: Progress) -> Exchange:
+def _meet(grid: Grid, run: Run, settings: FederatedSettings, strategy: Strategy, progress: Progress) -> Exchange:
     """The sites that first join are the run's for good, in the order of their names."""
     if not run.sites_file.exists():
         name = f"{run.folder.absolute().name.lstrip('.')}-{secrets.token_hex(3)}"
         write_json(run.sites_file, {"format": FORMAT, "run": name, "sites": {}})
     with reading(run.sites_file):
-        record = json.loads(run.sites_file.read_bytes())
+        record = read_record(run.sites_file, FORMAT)
         metadata = {"ask": "hello", "run": record["run"], "started": bool(record["sites"])}
-    arrays, texts = run.data(kind_of(settings)).stored()
+    arrays, texts = strategy.data.stored()
     arrays = {f"vocabulary/{name}": value for name, value in arrays.items()}
-    metadata |= {"settings": settings | _KEPT_BACK, "vocabulary": texts}
+    metadata |= {"settings": {**settings, **_KEPT_BACK}, "vocabulary": texts}
     hello = Packet(metadata, arrays | as_arrays(strategy.initial_private(), "private/"))
     exchange = Exchange(grid, hello, settings["flower_timeout"], progress)
     if not record["sites"]:
@@ -66,18 +62,9 @@ def _meet(grid: Grid, run: Run, settings: Settings, strategy: Strategy, progress
     return exchange
 
 
-def _scores(federation: Federation, data: Any, sites: dict[str, Site], rounds: int) -> dict[str, Any]:
-    settings, reports = federation.settings, federation.reports(Part.TEST)
-    if isinstance(data, Samples):
-        from recbole_ext.sensing.job import sensing_report
-
-        names = [f"{name}/{number + 1}" for name, site in sites.items() for number in range(len(site.clients))]
-        return sensing_report(reports, data, settings, Part.TEST, names)
-    protocol = {"split": "at each site", "mode": "labeled", "past_labels": settings["past_labels"]}
-    return {"protocol": protocol, "test": federation.strategy.score(reports), "privacy": guarantee(settings, rounds)}
-
-
-def _deploy(grid: Grid, run: Run, settings: Settings, strategy: Strategy, progress: Progress) -> None:
+def _deploy(
+    grid: Grid, run: Run, settings: FederatedSettings, strategy: Strategy, progress: Progress
+) -> dict[str, Any]:
     exchange, device = _meet(grid, run, settings, strategy, progress), choose_device(settings)
     roster, sites, trainable, first = dict(exchange.met), {}, [], 0
     for name, site in roster.items():
@@ -85,21 +72,24 @@ def _deploy(grid: Grid, run: Run, settings: Settings, strategy: Strategy, progre
         trainable += [first + client for client in site["trainable"]]
         first += site["clients"]
     strategy.n_clients, strategy.trainable = first, np.array(trainable, np.int64)
+    strategy.n_targets = sum(site["targets"] for site in roster.values())
     progress.note(f"{first:,} clients at {len(sites)} sites. Each keeps its part in {exchange.hello.metadata['run']}.")
     federation = Federation(strategy, engine := FlowerEngine(exchange, sites, device), settings, progress)
-    state = federation.fit(run.last_file, run.best_file, settings["eval_step"] > 0)
-    save_weights(run.best_file, state.best_weights)
-    data = run.data(kind_of(settings))
-    result = common_summary(settings, data, state, device, _scores(federation, data, sites, len(state.history)))
-    result["counts"] = {"clients": first, "train_targets": sum(site["targets"] for site in roster.values())}
-    result["sites"] = {name: {"clients": len(sites[name].clients), "tested": name in engine.answered} for name in sites}
-    write_json(run.result_file, result | {"site_run": exchange.hello.metadata["run"], "engine": "flower"})
+    state = federation.fit(run.last_file, run.best_file)
+    names = [f"{name}/{number + 1}" for name, site in sites.items() for number in range(len(site.clients))]
+    return federation.test_scores(federation.reports(Part.TEST), state, names) | {
+        "counts": {"clients": first, "train_targets": strategy.n_targets},
+        "sites": {name: {"clients": len(sites[name].clients), "tested": name in engine.answered} for name in sites},
+        "site_run": exchange.hello.metadata["run"],
+        "peak_memory_mb": machine.peak_memory_mb(),
+    }
 
 
-def serve(grid: Grid, run: Run, scratch: Path, progress: Progress) -> None:
+def serve(grid: Grid, run: Run, scratch: Path, progress: Progress) -> dict[str, Any]:
+    """Runs the rounds. For real sites it returns the test scores too, because only they can compute those."""
     settings = run.settings()
     strategy = open_strategy(run, settings)
     if settings["flower_address"]:
-        _deploy(grid, run, settings, strategy, progress)
-    else:
-        _simulate(grid, run, settings, strategy, scratch, progress)
+        return _deploy(grid, run, settings, strategy, progress)
+    _simulate(grid, run, settings, strategy, scratch, progress)
+    return {}

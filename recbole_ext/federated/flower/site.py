@@ -1,6 +1,5 @@
 """What a site does with each request. The strategy and the local engine do the work."""
 
-import importlib
 import secrets
 from typing import Any
 
@@ -8,31 +7,25 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from recbole_ext import registry
-from recbole_ext.config.settings import Settings, restore
-from recbole_ext.data.agreed import kind_of, site_data
+from recbole_ext.config.settings import restore
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.folder import check_name
 from recbole_ext.errors import InputError
 from recbole_ext.federated.flower.packets import Arrays, Packet, as_arrays
 from recbole_ext.federated.flower.site_folder import SiteFolder, States, shard_clients
+from recbole_ext.federated.job import open_strategy
 from recbole_ext.federated.local import LocalEngine
 from recbole_ext.federated.messages import Broadcast, Tensors, Upload, join
 from recbole_ext.federated.rounds import Federation
-from recbole_ext.federated.strategy import Strategy
 from recbole_ext.files import write_json
-from recbole_ext.next_item.models.build import choose_device
 from recbole_ext.runs.checkpoint import save_weights
+from recbole_ext.runs.environment import choose_device
 from recbole_ext.runs.folder import FORMAT, Run, reading
+from recbole_ext.tasks import federated_task_of
 
 # What a site takes in place of the server's settings, unless it gives its own.
 _AT_A_SITE = {"engine": "local", "flower_address": None, "flower_certificates": None, "flower_insecure": False}
 _AT_A_SITE |= {"device": "auto", "offline": True}
-_AT_A_SENSING_SITE = {"n_clients": 1, "min_client_samples": 1, "pretrain_epochs": 0}
-
-
-def open_strategy(run: Run, settings: Settings) -> Strategy:
-    return importlib.import_module(registry.find(settings["model"]).job).open_strategy(run, settings)
 
 
 def as_tensors(arrays: Arrays, device: torch.device) -> Tensors:
@@ -42,10 +35,10 @@ def as_tensors(arrays: Arrays, device: torch.device) -> Tensors:
 def _join_run(run: Run, folder: SiteFolder, hello: Packet) -> None:
     """Store this site's own data as a run. Its seed is secret, so the server cannot take the site's noise out."""
     theirs = hello.metadata["settings"]
-    ours = _AT_A_SITE | (_AT_A_SENSING_SITE if registry.find(theirs["model"]).sensing else {})
+    task = federated_task_of(theirs["model"])
     own = {key: value for key, value in folder.settings.items() if key in theirs}
-    settings = restore(theirs | ours | {"seed": secrets.randbits(32)} | own)
-    data = site_data(settings, kind_of(settings)(**hello.metadata["vocabulary"], **hello.section("vocabulary/")))
+    settings = restore(theirs | _AT_A_SITE | task.site_settings | {"seed": secrets.randbits(32)} | own)
+    data = task.site_data(settings, task.Data.from_stored(hello.section("vocabulary/"), hello.metadata["vocabulary"]))
     run.folder.mkdir(exist_ok=True)
     run.save_settings(settings)
     first = as_tensors(hello.section("private/"), torch.device("cpu"))

@@ -1,13 +1,11 @@
 """A node's files. Flower starts a new process for each message, so all that a site remembers is here."""
 
-import json
 import secrets
 from pathlib import Path
 from typing import Any
 
-from recbole_ext.errors import InputError
 from recbole_ext.files import write_json
-from recbole_ext.runs.folder import Run, reading
+from recbole_ext.runs.folder import Run, read_record, reading
 
 SITE_VARIABLE = "RECX_SITE"  # Tells a ClientApp its folder.
 FORMAT = 1
@@ -15,12 +13,12 @@ _RECORD = "site.json"
 
 
 class SiteFolder:
+    """A site's name, identity and own settings, which are in site.json."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with reading(path / _RECORD):
-            record = json.loads((path / _RECORD).read_bytes())
-            if record["format"] > FORMAT:
-                raise InputError(f"{path} was made by a newer recx. Upgrade this one.")
+            record = read_record(path / _RECORD, FORMAT)
             self.name, self.identity, self.settings = record["name"], record["identity"], record["settings"]
             self.shard: dict[str, Any] | None = record["shard"]  # For a simulated site: a share of a run's clients.
 

@@ -5,15 +5,17 @@ from dataclasses import replace
 import torch
 
 from recbole_ext import distributed
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.next_item.batches import make_batch, prefixes
 from recbole_ext.next_item.evaluation.ranking import tiles
 from recbole_ext.next_item.models.interface import Model
+from recbole_ext.next_item.settings import NextItemSettings
 
 
 @torch.no_grad()
-def cross_domain_attention(model: Model, data: Dataset, settings: Settings, device: torch.device) -> float | None:
+def cross_domain_attention(
+    model: Model, data: Dataset, settings: NextItemSettings, device: torch.device
+) -> float | None:
     """The mean over all positions of the test cases' histories, by the true domains. None where it does not apply."""
     windows = prefixes(data, data.targets(Part.TEST), settings["MAX_ITEM_LIST_LENGTH"])
     if data.domains is None or not len(windows):

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 
 from recbole_ext import machine
-from recbole_ext.config.schema import LIST_METRICS
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.next_item.evaluation.groups import by_domain, macro_mean
 from recbole_ext.next_item.evaluation.metrics import compute_metrics, list_length
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import Ranking, rank_cases
 from recbole_ext.next_item.models.interface import Model
+from recbole_ext.next_item.settings import LIST_METRICS, NextItemSettings
 from recbole_ext.progress import SILENT, Progress
 
 
@@ -26,7 +25,7 @@ class Outcome:
     ranking: Ranking  # In the order of `Dataset.targets`.
     short_cases: int  # Cases with fewer distinct negatives to draw than the mode asks for.
 
-    def report(self, data: Dataset, settings: Settings) -> dict[str, Any]:
+    def report(self, data: Dataset, settings: NextItemSettings) -> dict[str, Any]:
         short = {"cases_with_fewer_negatives": self.short_cases} if self.short_cases else {}
         name = self.part.name.lower()
         report = {"protocol": self.protocol.describe(data, settings) | short, name: self.metrics}
@@ -45,7 +44,7 @@ def evaluate(
     data: Dataset,
     part: Part,
     protocols: Sequence[Protocol],
-    settings: Settings,
+    settings: NextItemSettings,
     device: torch.device,
     progress: Progress = SILENT,
 ) -> list[Outcome]:

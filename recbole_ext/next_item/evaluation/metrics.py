@@ -7,25 +7,19 @@ import torch
 from recbole.evaluator import Evaluator
 from recbole.evaluator.base_metric import TopkMetric
 from recbole.evaluator.collector import DataStruct
-from recbole.evaluator.register import smaller_metrics
 
 from recbole_ext import compat
-from recbole_ext.config.schema import LIST_METRICS
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.next_item.evaluation.ranking import Ranking
+from recbole_ext.next_item.settings import LIST_METRICS, NextItemSettings
 
 
-def list_length(settings: Settings) -> int:
+def list_length(settings: NextItemSettings) -> int:
     """How many top items the metrics need to see."""
     return max(settings["topk"]) if set(settings["metrics"]) & set(LIST_METRICS) else 0
 
 
-def smaller_is_better(metric: str) -> bool:
-    return metric.lower().partition("@")[0] in smaller_metrics
-
-
-def compute_metrics(ranking: Ranking, data: Dataset, settings: Settings) -> dict[str, float]:
+def compute_metrics(ranking: Ranking, data: Dataset, settings: NextItemSettings) -> dict[str, float]:
     """A metric that is undefined for lack of candidates is left out."""
     compat.allow_metrics()
     ranks, ones = ranking.ranks[:, None], np.ones((len(ranking.ranks), 1), np.int32)

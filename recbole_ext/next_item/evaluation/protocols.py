@@ -3,21 +3,24 @@
 from dataclasses import dataclass
 from typing import Any
 
-from recbole_ext.config.settings import Settings
+from recbole_ext.config.kinds import Mark
+from recbole_ext.config.schema import schema_of
 from recbole_ext.data.dataset import Dataset
-from recbole_ext.next_item.controls import CONTROL_KEYS
+from recbole_ext.next_item.settings import NextItemSettings
 
 
 @dataclass(frozen=True)
 class Protocol:
+    """The candidates of a ranking: all items or sampled negatives, with or without the user's seen items."""
+
     mode: str  # full, uniN or popN.
     mask_seen: bool = False
     sampler: str | None = None  # distinct or recbole; None for full ranking.
 
     @classmethod
-    def of(cls, settings: Settings, phase: str) -> "Protocol":
+    def of(cls, settings: NextItemSettings, phase: str) -> "Protocol":
         """The protocol that the settings ask for in the phase `valid` or `test`."""
-        mode = settings["eval_args"]["mode"][phase]
+        mode = settings["eval_args"]["mode"]["valid" if phase == "valid" else "test"]
         return cls(mode, settings["mask_seen"], None if mode == "full" else settings["sampler"])
 
     @property
@@ -27,23 +30,15 @@ class Protocol:
     @property
     def name(self) -> str:
         """As in the columns of ranks.csv. Distinct negatives are unseen, so masking changes nothing there."""
-        masked = self.mask_seen and self.sampler != "distinct"
-        return self.mode + "_recbole" * (self.sampler == "recbole") + "_masked" * masked
+        name = f"{self.mode}_recbole" if self.sampler == "recbole" else self.mode
+        return f"{name}_masked" if self.mask_seen and self.sampler != "distinct" else name
 
-    def describe(self, data: Dataset, settings: Settings) -> dict[str, Any]:
+    def describe(self, data: Dataset, settings: NextItemSettings) -> dict[str, Any]:
         sampled = {"sampler": self.sampler, "eval_seed": settings["eval_seed"]} if self.sampler else {}
         pool = {} if data.domains is None else {"candidates": settings["candidates"]}
         ties = {"tie_order": settings["tie_order"]} if settings["tie_order"] != "file" else {}
-        controls = {key: settings[key] for key in CONTROL_KEYS if settings.get(key)}
-        return {
-            "split": data.split,
-            "mode": self.mode,
-            "mask_seen": self.mask_seen,
-            **sampled,
-            **pool,
-            **ties,
-            **controls,
-        }
+        controls = {key: on for key in schema_of(settings["model"]).marked(Mark.CONTROL) if (on := settings.get(key))}
+        return {"split": data.split, "mode": self.mode, "mask_seen": self.mask_seen} | sampled | pool | ties | controls
 
 
 _STANDARD = (
@@ -56,7 +51,7 @@ _STANDARD = (
 )
 
 
-def table_protocols(settings: Settings) -> list[Protocol]:
+def table_protocols(settings: NextItemSettings) -> list[Protocol]:
     """The test protocol of the settings, then the other standard ones."""
     chosen = Protocol.of(settings, "test")
     return [chosen, *(protocol for protocol in _STANDARD if protocol.name != chosen.name)]

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from recbole_ext import distributed
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.errors import RecxError
 from recbole_ext.next_item.batches import Batch, groups, make_batch, prefixes
 from recbole_ext.next_item.evaluation.candidates import Candidates
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.models.interface import Scorer
-from recbole_ext.ops.scores import count_at_least
+from recbole_ext.next_item.settings import NextItemSettings
+from recbole_ext.ops.scores import best_items, count_at_least
 
 _TILE_SCORES = 2**22  # Scores held at once, unless that is fewer than _TILE_ROWS rows.
 _TILE_ROWS = 64
@@ -35,7 +35,7 @@ class Ranking:
         return Ranking(self.ranks[cases], self.candidates[cases], self.top[cases])
 
 
-def tiles(lengths: np.ndarray, n_items: int, settings: Settings) -> Iterator[slice]:
+def tiles(lengths: np.ndarray, n_items: int, settings: NextItemSettings) -> Iterator[slice]:
     """Runs of histories that are small enough to encode and score at once."""
     rows = min(settings["eval_batch_size"], max(_TILE_ROWS, _TILE_SCORES // n_items))
     return groups(np.maximum(lengths, _TILE_TOKENS / rows), _TILE_TOKENS)
@@ -49,14 +49,6 @@ def checked_scores(scorer: Scorer, batch: Batch) -> Tensor:
     if scores.amax(1).isnan().any():
         raise RecxError("The model's scores hold NaN, so they cannot be ranked. Try a lower learning_rate.")
     return scores
-
-
-def best_items(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Scores and items, (B, k) each, best first. Item 0 fills up for those at -inf."""
-    values, items = scores.topk(min(k, scores.shape[1]))
-    items = items.masked_fill(values == -torch.inf, 0)
-    extra = (0, k - items.shape[1])
-    return torch.nn.functional.pad(values, extra, value=-torch.inf), torch.nn.functional.pad(items, extra)
 
 
 def _rank_tile(
@@ -92,7 +84,7 @@ def rank_cases(
     data: Dataset,
     cases: np.ndarray,
     protocols: Sequence[Protocol],
-    settings: Settings,
+    settings: NextItemSettings,
     device: torch.device,
     k: int = 0,
 ) -> list[Ranking]:

@@ -1,5 +1,6 @@
 """Any RecBole sequential model under recx's trainer, on padded prefixes that are sliced batch by batch."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,12 +9,12 @@ from recbole.data.transform import construct_transform
 from torch import Tensor
 
 from recbole_ext import compat
-from recbole_ext.config.settings import Settings
+from recbole_ext.data.view import DatasetView
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.base import uniform_negatives
 from recbole_ext.next_item.models.interface import Loss, Model, Scorer
-from recbole_ext.next_item.models.view import DatasetView
+from recbole_ext.next_item.settings import NextItemSettings
 
 _PAIRS_AT_ONCE = 4096  # For a model that has only `predict`.
 
@@ -21,7 +22,7 @@ _PAIRS_AT_ONCE = 4096  # For a model that has only `predict`.
 class LenientConfig(dict):
     """Like RecBole's `Config`, gives None for a key that is not set. It remembers which those were."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
         self.unset: list[str] = []
 
@@ -36,7 +37,7 @@ class LenientConfig(dict):
 
 class PrefixAdapter(Model):
     @compat.printing_to_stderr()
-    def __init__(self, model_class: type, settings: Settings, dataset: DatasetView) -> None:
+    def __init__(self, model_class: type, settings: NextItemSettings, dataset: DatasetView) -> None:
         super().__init__()
         compat.allow_metrics()
         config = LenientConfig(settings)

@@ -3,13 +3,16 @@
 Domains enter the penalty only, so prediction is the backbone's own. training/pareto.py chooses the weight.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
+from pydantic import Field
 from torch import Tensor
 
-from recbole_ext.config.settings import Settings
+from recbole_ext.config.kinds import Count, CountOrZero, NonNegative, one_of, word_or
 from recbole_ext.next_item.batches import Batch
+from recbole_ext.next_item.models.inputs import Domains
 from recbole_ext.next_item.models.interface import Loss
 from recbole_ext.next_item.models.layers.cross_domain import (
     attention_entropy,
@@ -17,12 +20,33 @@ from recbole_ext.next_item.models.layers.cross_domain import (
     cross_domain_pairs,
     random_pairs,
 )
-from recbole_ext.next_item.models.transformer import TransformerRecommender
-from recbole_ext.next_item.models.view import Domains
+from recbole_ext.next_item.models.transformer import TransformerRecommender, TransformerSettings
+
+
+class AutoCDSRSettings(TransformerSettings):
+    """properties/model/AutoCDSR.yaml describes each of these."""
+
+    backbone: Annotated[str, one_of("SASRec", "BERT4Rec")]
+    penalty: Annotated[str, one_of("domains", "random_pairs", "entropy")]
+    penalty_weight: Annotated[Any, word_or(NonNegative, "a number of at least 0", "pareto", "mgda")]
+    penalty_warmup: CountOrZero
+    preference_count: Annotated[Count, Field(le=100)]
+    preference_index: CountOrZero | None
+    pareto_item_table: bool
+    pareto_rescale: bool
 
 
 class AutoCDSR(TransformerRecommender):
-    def __init__(self, config: Settings, dataset: Any, *, causal: bool | None = None) -> None:
+    """SASRec or BERT4Rec, with a second loss whose weight is fixed or chosen at each step."""
+
+    Settings: ClassVar[type] = AutoCDSRSettings
+
+    @staticmethod
+    def check_settings(settings: AutoCDSRSettings) -> Iterator[str]:
+        if (settings["preference_index"] or 0) > settings["preference_count"]:
+            yield "preference_index cannot be more than preference_count"
+
+    def __init__(self, config: AutoCDSRSettings, dataset: Any, *, causal: bool | None = None) -> None:
         super().__init__(config, dataset, masked=config["backbone"] == "BERT4Rec", causal=causal)
         self.domains = Domains(config, dataset)
         self.fixed_weight = None if isinstance(config["penalty_weight"], str) else config["penalty_weight"]

@@ -1,20 +1,33 @@
 """AutoCDSR+ (arXiv 2505.21811): a stream for each domain, with a penalty on reading the tokens that join them."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 
-from recbole_ext.config.settings import Settings
+from recbole_ext.config.kinds import CountOrZero, Mark, Size, one_of
 from recbole_ext.next_item.batches import NO_DOMAIN, Batch
-from recbole_ext.next_item.models.autocdsr import AutoCDSR
+from recbole_ext.next_item.models.autocdsr import AutoCDSR, AutoCDSRSettings
 from recbole_ext.next_item.models.batch_means import batch_mean
 from recbole_ext.next_item.models.layers.bottleneck import Streams, per_position, per_sequence
 from recbole_ext.ops.layers import pick
 
 
+class AutoCDSRPlusSettings(AutoCDSRSettings):
+    """properties/model/AutoCDSRPlus.yaml describes each of these."""
+
+    bottleneck_tokens: Size
+    bottleneck: Annotated[str, one_of("per_position", "per_sequence")]
+    bottleneck_mean: bool
+    shared_layers: Annotated[CountOrZero, Mark.SIZE, Mark.DEPTH]
+
+
 class AutoCDSRPlus(AutoCDSR):
-    def __init__(self, config: Settings, dataset: Any) -> None:
+    """AutoCDSR in which domains exchange information only through bottleneck tokens."""
+
+    Settings = AutoCDSRPlusSettings
+
+    def __init__(self, config: AutoCDSRPlusSettings, dataset: Any) -> None:
         # Tokens that read a whole sequence show every position its future, so that form is never causal.
         causal = config["backbone"] == "SASRec" and config["bottleneck"] == "per_position"
         super().__init__(config, dataset, causal=causal)

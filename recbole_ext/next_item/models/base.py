@@ -1,18 +1,18 @@
 """What recx's recommenders share: the item table, the loss, and RecBole's three methods."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from recbole.model.abstract_recommender import SequentialRecommender
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.next_item.batches import Batch
+from recbole_ext.next_item.models.inputs import text_of, train_counts
 from recbole_ext.next_item.models.interface import Loss, Model, Scorer
 from recbole_ext.next_item.models.layers.mamba import Mamba
 from recbole_ext.next_item.models.layers.text import TextInItems
-from recbole_ext.next_item.models.view import text_of, train_counts
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.sampling import inclusion_probabilities, sample_classes
 from recbole_ext.ops.scores import table_product
@@ -30,6 +30,8 @@ def uniform_negatives(targets: Tensor, n_items: int) -> Tensor:
 class PackedRecommender(SequentialRecommender, Model):
     """A subclass builds its layers, calls `initialise`, and implements `encode`."""
 
+    Settings: ClassVar[type] = NextItemSettings  # A subclass may declare the types of its own settings here.
+    _property_file = "packed"
     causal = True
     needs_times = False
     n_items: int
@@ -37,7 +39,7 @@ class PackedRecommender(SequentialRecommender, Model):
     class_bias: Tensor
     sample_probabilities: Tensor | None
 
-    def __init__(self, config: Settings, dataset: Any, width: int | None = None) -> None:
+    def __init__(self, config: NextItemSettings, dataset: Any, width: int | None = None) -> None:
         super().__init__(config, dataset)
         width = width or config["hidden_size"]
         self.loss_type, self.embedding_noise = config["loss_type"], config["embedding_noise"]
@@ -58,7 +60,7 @@ class PackedRecommender(SequentialRecommender, Model):
             # learn that it is never the answer.
             self.class_bias[train_counts(dataset) == 0] = -torch.inf
 
-    def wants_text_in_items(self, config: Settings) -> bool:
+    def wants_text_in_items(self, config: Any) -> bool:
         return config["use_text"]
 
     def initialise(self, std: float, mamba_init: str = "recbole") -> None:

@@ -6,10 +6,11 @@ mask gets a position of its own after the history.
 
 from typing import Any
 
-from recbole_ext.config.settings import Settings
-from recbole_ext.next_item.models.transformer import TransformerRecommender
+from recbole_ext.next_item.models.transformer import TransformerRecommender, TransformerSettings
 
 
 class BERT4Rec(TransformerRecommender):
-    def __init__(self, config: Settings, dataset: Any) -> None:
+    """The bidirectional transformer, trained to fill in masked items."""
+
+    def __init__(self, config: TransformerSettings, dataset: Any) -> None:
         super().__init__(config, dataset, masked=True)

@@ -4,15 +4,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.base import PackedRecommender
 from recbole_ext.next_item.models.layers.recurrent import PackedGRU
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layers import Dropout, pick
 
 
 class GRU4Rec(PackedRecommender):
-    def __init__(self, config: Settings, dataset: Any) -> None:
+    """A GRU over the item embeddings."""
+
+    def __init__(self, config: NextItemSettings, dataset: Any) -> None:
         width = config["embedding_size"]
         super().__init__(config, dataset, width)
         self.initialise(config["initializer_range"])  # The layers below keep their own, larger initial values.

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.next_item.models.layers.attention import ByBucket, SelfAttention
 from recbole_ext.next_item.models.sasrec import SASRec
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.scan import selective_scan
 
@@ -27,5 +27,7 @@ class LinearAttention(SelfAttention):
 
 
 class LinRec(SASRec):
-    def attention(self, config: Settings) -> nn.Module:
+    """SASRec with linear attention in place of softmax attention."""
+
+    def attention(self, config: NextItemSettings) -> nn.Module:
         return LinearAttention(config["hidden_size"], config["n_heads"], dropout=0.0, causal=True)

@@ -3,26 +3,46 @@
 This follows the paper. The authors' code has none of the three in working form; see docs/models.md.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from recbole_ext.config.settings import Settings
+from recbole_ext.config.kinds import (
+    one_of,
+)
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.batches import Batch
+from recbole_ext.next_item.models.inputs import has_times, text_of
 from recbole_ext.next_item.models.interface import Loss
-from recbole_ext.next_item.models.layers.filters import FilteredMamba, gaps_in_seconds
+from recbole_ext.next_item.models.layers.filters import FilteredMamba, FilterSettings, gaps_in_seconds
 from recbole_ext.next_item.models.layers.text import TextGate, TextProjection
 from recbole_ext.next_item.models.mamba4rec import Mamba4Rec
-from recbole_ext.next_item.models.view import has_times, text_of
 from recbole_ext.ops.layers import pick
 
 _GAP_BUCKETS = 32  # Powers of two of seconds. One more stands for the first position.
 
 
+class M2RecSettings(FilterSettings):
+    """properties/model/M2Rec.yaml describes each of these."""
+
+    text_in_items: bool
+    text_fusion: Annotated[str, one_of("output", "input", "none")]
+    text_gate: Annotated[str, one_of("scalar", "position", "fixed")]
+
+
 class M2Rec(Mamba4Rec):
-    def __init__(self, config: Settings, dataset: Any) -> None:
+    """Mamba4Rec with a filter in each Mamba block, and a gate that mixes in item text."""
+
+    Settings = M2RecSettings
+
+    @staticmethod
+    def check_settings(settings: M2RecSettings) -> Iterator[str]:
+        if settings["use_text"] and settings["text_fusion"] == "none" and not settings["text_in_items"]:
+            yield "with text_fusion none and text_in_items false, nothing reads the text. Set use_text false"
+
+    def __init__(self, config: M2RecSettings, dataset: Any) -> None:
         super().__init__(config, dataset)
         width, mode, std = config["hidden_size"], config["filter_mode"], config["initializer_range"]
         self.causal = mode != "circular"
@@ -36,10 +56,10 @@ class M2Rec(Mamba4Rec):
             self.gate = TextGate(width, config["text_gate"])
         self.initialise(std, config["mamba_init"])
 
-    def wants_text_in_items(self, config: Settings) -> bool:
+    def wants_text_in_items(self, config: M2RecSettings) -> bool:
         return config["use_text"] and config["text_in_items"]
 
-    def mixer(self, config: Settings) -> nn.Module:
+    def mixer(self, config: M2RecSettings) -> nn.Module:
         return FilteredMamba(config)
 
     def encode(self, batch: Batch) -> Tensor:

@@ -5,22 +5,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.base import PackedRecommender
+from recbole_ext.next_item.models.inputs import train_counts
 from recbole_ext.next_item.models.interface import Loss
-from recbole_ext.next_item.models.view import train_counts
+from recbole_ext.next_item.settings import NextItemSettings
 
 
 class Pop(PackedRecommender):
     """An item's vector is its count, and every state is 1."""
 
-    def __init__(self, config: Settings, dataset: Any) -> None:
+    def __init__(self, config: NextItemSettings, dataset: Any) -> None:
         super().__init__(config, dataset, width=1)
         self.item_embedding.weight.requires_grad_(False).copy_(train_counts(dataset)[:, None])
 
-    def wants_text_in_items(self, config: Settings) -> bool:
+    def wants_text_in_items(self, config: NextItemSettings) -> bool:
         if config["use_text"]:
             raise InputError("Pop only counts items, so it cannot use text.")
         return False

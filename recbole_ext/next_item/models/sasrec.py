@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from recbole_ext.config.settings import Settings
-from recbole_ext.next_item.models.transformer import TransformerRecommender
+from recbole_ext.next_item.models.transformer import TransformerRecommender, TransformerSettings
 
 
 class SASRec(TransformerRecommender):
-    def __init__(self, config: Settings, dataset: Any) -> None:
+    """The causal transformer."""
+
+    def __init__(self, config: TransformerSettings, dataset: Any) -> None:
         super().__init__(config, dataset, masked=False)

@@ -5,13 +5,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.settings import Settings
+from recbole_ext.config.kinds import (
+    CountOrZero,
+    Probability,
+)
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.layers.mamba import Mamba
 from recbole_ext.next_item.models.layers.recurrent import PackedGRU
 from recbole_ext.next_item.models.mamba4rec import Mamba4Rec
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layers import Dropout
 from recbole_ext.ops.layout import Layout, ranges
+
+
+class SIGMASettings(NextItemSettings):
+    """properties/model/SIGMA.yaml describes each of these."""
+
+    gate_dropout_prob: Probability
+    unflipped_items: CountOrZero
 
 
 def partly_reversed(layout: Layout, kept: int) -> Tensor:
@@ -25,7 +36,7 @@ def partly_reversed(layout: Layout, kept: int) -> Tensor:
 
 
 class GatedMamba(nn.Module):
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: SIGMASettings) -> None:
         super().__init__()
         width, self.kept = config["hidden_size"], config["unflipped_items"]
         self.mamba = Mamba(config)
@@ -53,7 +64,10 @@ class GatedMamba(nn.Module):
 
 
 class SIGMA(Mamba4Rec):
+    """Mamba4Rec with the gated mixer."""
+
+    Settings = SIGMASettings
     causal = False  # Both the reversal and the centred convolution read later items.
 
-    def mixer(self, config: Settings) -> nn.Module:
+    def mixer(self, config: SIGMASettings) -> nn.Module:
         return GatedMamba(config)

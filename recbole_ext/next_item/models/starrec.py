@@ -3,23 +3,39 @@
 docs/models.md lists where this departs from the authors' code, and why.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 
-from recbole_ext.config.settings import Settings
+from recbole_ext.config.kinds import (
+    NonNegative,
+    Size,
+    one_of,
+)
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.base import PackedRecommender
 from recbole_ext.next_item.models.interface import Loss
 from recbole_ext.next_item.models.layers.experts import Experts, diversity_loss
 from recbole_ext.next_item.models.layers.mamba import Mamba
-from recbole_ext.next_item.models.layers.preference import PreferenceAttention
+from recbole_ext.next_item.models.layers.preference import PreferenceAttention, PreferenceSettings
 from recbole_ext.ops.layers import DropNorm, FeedForward, pick
 
 
+class STARRecSettings(PreferenceSettings):
+    """properties/model/STARRec.yaml describes each of these."""
+
+    position_embedding: bool
+    use_mamba: bool
+    use_attention: bool
+    feed_forward: Annotated[str, one_of("experts", "dense", "none")]
+    n_experts: Size
+    diversity_weight: NonNegative
+
+
 class STARLayer(nn.Module):
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: STARRecSettings) -> None:
         super().__init__()
         width, count = config["hidden_size"], config["n_experts"]
 
@@ -53,7 +69,16 @@ class STARLayer(nn.Module):
 
 
 class STARRec(PackedRecommender):
-    def __init__(self, config: Settings, dataset: Any) -> None:
+    """Layers of attention and Mamba, with a diversity loss on the gates of their experts."""
+
+    Settings = STARRecSettings
+
+    @staticmethod
+    def check_settings(settings: STARRecSettings) -> Iterator[str]:
+        if not (settings["use_mamba"] or settings["use_attention"]):
+            yield "use_mamba and use_attention cannot both be false"
+
+    def __init__(self, config: STARRecSettings, dataset: Any) -> None:
         super().__init__(config, dataset)
         width = config["hidden_size"]
         self.causal = config["causal_attention"] or not config["use_attention"]

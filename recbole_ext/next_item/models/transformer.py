@@ -1,27 +1,36 @@
 """The transformer under SASRec, BERT4Rec and the models built on them."""
 
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from recbole_ext.config.settings import Settings
+from recbole_ext.config.kinds import Mark
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.batches import NO_DOMAIN, Batch
 from recbole_ext.next_item.models.base import PackedRecommender
 from recbole_ext.next_item.models.batch_means import batch_mean
+from recbole_ext.next_item.models.inputs import Domains
 from recbole_ext.next_item.models.interface import Loss
 from recbole_ext.next_item.models.layers.attention import SelfAttention, TransformerLayer
 from recbole_ext.next_item.models.layers.cloze import Cloze
 from recbole_ext.next_item.models.layers.cross_domain import attention_share, cross_domain_pairs
-from recbole_ext.next_item.models.view import Domains
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layers import Dropout
+
+
+class TransformerSettings(NextItemSettings):
+    """A transformer's sizes have RecBole's usual names."""
+
+    block_cross_domain: Annotated[bool, Mark.CONTROL, Mark.EVALUATION]
 
 
 class TransformerRecommender(PackedRecommender):
     """Post-norm layers over item and position embeddings. With `masked`, it is bidirectional and fills in masks."""
 
-    def __init__(self, config: Settings, dataset: Any, *, masked: bool, causal: bool | None = None) -> None:
+    Settings: ClassVar[type] = TransformerSettings
+
+    def __init__(self, config: TransformerSettings, dataset: Any, *, masked: bool, causal: bool | None = None) -> None:
         super().__init__(config, dataset)
         width = config["hidden_size"]
         self.masks_items, self.causal = masked, not masked if causal is None else causal
@@ -35,10 +44,10 @@ class TransformerRecommender(PackedRecommender):
         self.cloze = Cloze(config, self.n_items) if masked else None
         self.initialise(config["initializer_range"])
 
-    def attention(self, config: Settings) -> nn.Module:
+    def attention(self, config: NextItemSettings) -> nn.Module:
         return SelfAttention(config["hidden_size"], config["n_heads"], config["attn_dropout_prob"], self.causal)
 
-    def stack(self, config: Settings, count: int) -> nn.ModuleList:
+    def stack(self, config: TransformerSettings, count: int) -> nn.ModuleList:
         return nn.ModuleList(TransformerLayer(config, self.attention(config)) for _ in range(count))
 
     def item_vectors(self, items: Tensor | None = None) -> Tensor:

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.atomic import AtomicFile
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.errors import InputError, some
 from recbole_ext.files import write_atomically
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text.encoder import TextEncoder
 from recbole_ext.next_item.text.fields import item_texts, text_columns
 from recbole_ext.progress import Progress
 
 
-def read_matrix(path: Path, settings: Settings) -> dict[str, np.ndarray]:
+def read_matrix(path: Path, settings: NextItemSettings) -> dict[str, np.ndarray]:
     """Vectors by item id, from an .npz with `ids` and `vectors`, or an atomic file with one float_seq column."""
     try:
         if path.suffix.lower() in (".npz", ".npy"):
@@ -49,7 +49,7 @@ def write_matrix(path: Path, vectors: dict[str, np.ndarray]) -> None:
 
 
 def raw_vectors(
-    file: AtomicFile | None, tokens: list[str], settings: Settings, progress: Progress
+    file: AtomicFile | None, tokens: list[str], settings: NextItemSettings, progress: Progress
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Vectors by id for those of the items that have one, and a report of where they came from."""
     report: dict[str, Any]
@@ -108,7 +108,7 @@ def prepared(rows: np.ndarray, whitening: np.ndarray | None) -> np.ndarray:
 
 
 def text_matrix(
-    file: AtomicFile | None, tokens: list[str], settings: Settings, progress: Progress
+    file: AtomicFile | None, tokens: list[str], settings: NextItemSettings, progress: Progress
 ) -> tuple[np.ndarray, np.ndarray | None, dict[str, Any]]:
     """(items, width) with zeros for padding and for items without text; the whitening; and the report."""
     vectors, report = raw_vectors(file, tokens[1:], settings, progress)
@@ -122,6 +122,6 @@ def text_matrix(
     return matrix, whitening, report
 
 
-def with_text(data: Dataset, file: AtomicFile | None, settings: Settings, progress: Progress) -> Dataset:
+def with_text(data: Dataset, file: AtomicFile | None, settings: NextItemSettings, progress: Progress) -> Dataset:
     matrix, whitening, report = text_matrix(file, data.item_tokens, settings, progress)
     return replace(data, text=matrix, text_whitening=whitening, text_report=report)

@@ -1,6 +1,5 @@
 """The one training loop."""
 
-import random
 import time
 from collections import defaultdict
 from functools import cached_property
@@ -11,41 +10,34 @@ import numpy as np
 import torch
 
 from recbole_ext import distributed, machine
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.next_item.batches import groups, make_batch, one_pass_windows, prefixes
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.models.build import build_model
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.training.average import WeightAverage
 from recbole_ext.next_item.training.optimizers import build_optimizer, lazy_updates
 from recbole_ext.next_item.training.step import Step, share_of
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.checkpoint import State, load_state, save_state, save_weights, snapshot
-
-
-def seed_epoch(seed: int, epoch: int) -> np.random.Generator:
-    """Seed every generator that a model might use. Epoch 0 is the model's construction."""
-    return _seed_all(seed, epoch)
-
-
-def _seed_all(*keys: int) -> np.random.Generator:
-    derived = int(np.random.SeedSequence(keys).generate_state(1)[0])
-    random.seed(derived)
-    np.random.seed(derived)
-    torch.manual_seed(derived)
-    return np.random.default_rng(derived)
+from recbole_ext.runs.environment import seed_all
+from recbole_ext.runs.schedule import Schedule
 
 
 class Trainer:
-    def __init__(self, settings: Settings, data: Dataset, device: torch.device, progress: Progress = SILENT) -> None:
+    """Builds a next-item model and its optimiser, and trains it epoch by epoch with checkpoints."""
+
+    def __init__(
+        self, settings: NextItemSettings, data: Dataset, device: torch.device, progress: Progress = SILENT
+    ) -> None:
         self.settings, self.data, self.device, self.progress = settings, data, device, progress
         targets = data.targets(Part.TRAIN)
         if not len(targets):
             raise InputError(f"{settings['dataset']} has nothing to train on: no user has two training events.")
         machine.reuse_freed_memory()
-        seed_epoch(settings["seed"], 0)
+        seed_all(settings["seed"], 0)
         self.model = build_model(settings, data, device)
         self.optimizer = build_optimizer(self.model, settings)
         self.average = WeightAverage(self.model, settings["weight_average"])
@@ -58,8 +50,7 @@ class Trainer:
         self.one_pass = takes_windows and settings["train_mode"] != "prefix"
         length = settings["MAX_ITEM_LIST_LENGTH"]
         self.windows = one_pass_windows(data, length) if self.one_pass else prefixes(data, targets, length)
-        self.validates = settings["eval_step"] > 0 and len(data.targets(Part.VALID)) > 0
-        self.metric = settings["valid_metric"].lower()
+        self.schedule = Schedule(settings, len(data.targets(Part.VALID)) > 0)
 
     @cached_property
     def step(self) -> Step:
@@ -69,18 +60,15 @@ class Trainer:
     def fit(self, last_file: Path, best_file: Path | None = None) -> State:
         """Train, or go on from `last_file`. The model ends with the best weights."""
         state = load_state(last_file, self.model, self.optimizer, self.average.state) if last_file.exists() else State()
-        while not state.is_done(self.settings["epochs"], self.settings["stopping_step"]):
-            epoch = len(state.history) + 1
-            entry = self.train_epoch(epoch)
-            step = min(self.settings["eval_step"], self.settings["epochs"])
+        schedule = self.schedule
+        while not schedule.is_done(state):
+            entry = self.train_epoch(epoch := len(state.history) + 1)
             with self.average.applied():
-                entry["valid"] = self.validate() if self.validates and epoch % step == 0 else {}
-                improved = not self.validates or state.would_be_best(entry["valid"], self.metric)
-                if improved:
-                    state.best_epoch, state.best_weights = epoch, snapshot(self.model)
-            state.history.append(entry)
+                entry["valid"] = schedule.validation(epoch, self.validate)
+                if improved := schedule.record(state, entry):
+                    state.best_weights = snapshot(self.model)
             self._save(state, last_file, best_file if improved else None)
-            score = f", valid {self.metric} {entry['valid'][self.metric]:.4f}" if entry["valid"] else ""
+            score = f", valid {schedule.metric} {entry['valid'][schedule.metric]:.4f}" if entry["valid"] else ""
             best = " (best)" if improved and score else ""
             self.progress.note(f"Epoch {epoch}: loss {entry['loss']:.4f}, {entry['train_seconds']:.1f} s{score}{best}")
             if best_file:  # A refit is no part of the history.
@@ -95,18 +83,15 @@ class Trainer:
 
     def validate(self) -> dict[str, float]:
         protocols = [Protocol.of(self.settings, "valid")]
-        metrics = evaluate(self.model, self.data, Part.VALID, protocols, self.settings, self.device)[0].metrics
-        if self.metric not in metrics:
-            raise InputError(f"There are too few candidates for valid_metric {self.metric}. Choose another.")
-        return metrics
+        return evaluate(self.model, self.data, Part.VALID, protocols, self.settings, self.device)[0].metrics
 
     def train_epoch(self, epoch: int) -> dict[str, Any]:
         """One pass over every training target. Returns the epoch's entry in the history."""
         started = time.perf_counter()
-        generator = seed_epoch(self.settings["seed"], epoch)
+        generator = seed_all(self.settings["seed"], epoch)
         windows = self.windows[generator.permutation(len(self.windows))] if self.settings["shuffle"] else self.windows
         if distributed.rank():  # The same batches, but other dropout masks and negatives.
-            _seed_all(self.settings["seed"], epoch, distributed.rank())
+            seed_all(self.settings["seed"], epoch, distributed.rank())
         total, clip = int(windows.n_targets.sum()), self.settings["clip_grad_norm"]
         sums: dict[str, Any] = defaultdict(float)
         widest = torch.float32 if self.device.type == "mps" else torch.float64
@@ -123,7 +108,7 @@ class Trainer:
                     make_batch(self.data, mine, self.device, one_pass=self.one_pass), count / targets
                 )
                 if clip["max_norm"]:
-                    torch.nn.utils.clip_grad_norm_(self.model.parameters(), **clip)
+                    torch.nn.utils.clip_grad_norm_(self.model.parameters(), clip["max_norm"], clip["norm_type"])
                 self.optimizer.step()
                 self.average.update()
                 for name, value in {"loss": loss.total, **loss.logs}.items():

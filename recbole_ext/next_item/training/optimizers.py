@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from recbole_ext import distributed, registry
-from recbole_ext.config.settings import Settings
 from recbole_ext.next_item.models.base import PackedRecommender
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.training.lazy_adam import LazyAdam
 
 _LAZY_FROM_ITEMS = 50_000  # Items. A smaller table is stepped whole as quickly.
@@ -22,7 +22,7 @@ _LEARNERS: dict[str, Any] = {
 }
 
 
-def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
+def build_optimizer(model: nn.Module, settings: NextItemSettings) -> torch.optim.Optimizer:
     """A module may name parameters in `no_weight_decay`, and may set `own_learning_rate` for all it holds."""
     exempt: set[nn.Parameter] = set()
     rates: dict[nn.Parameter, float] = {}
@@ -42,7 +42,7 @@ def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimiz
 
 
 def lazy_updates(
-    model: nn.Module, optimizer: torch.optim.Optimizer, settings: Settings
+    model: nn.Module, optimizer: torch.optim.Optimizer, settings: NextItemSettings
 ) -> AbstractContextManager[None]:
     """The context to train an epoch in. It defers the item table's updates where that is exact and saves time."""
     # A user's model may read the table in other ways than by looking rows up.

@@ -1,12 +1,13 @@
 """The backward pass of a loss with a penalty, whose weight is chosen at each step from the two gradients."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recbole_ext.config.settings import Settings
+from recbole_ext.next_item.models.autocdsr import AutoCDSRSettings
 from recbole_ext.next_item.models.batch_means import weighted_sums
 from recbole_ext.next_item.models.interface import Loss
 from recbole_ext.ops.pareto import penalty_weight, preference_constraints
@@ -28,7 +29,7 @@ def _aligned(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a.flatten(), b.flatten()
 
 
-def choose_weight(loss: Loss, main: Gradients, penalty: Gradients, settings: Settings) -> dict[str, float]:
+def choose_weight(loss: Loss, main: Gradients, penalty: Gradients, settings: AutoCDSRSettings) -> dict[str, float]:
     """`penalty_weight`, with what to log beside it."""
     assert loss.penalty is not None
     shared = [
@@ -56,7 +57,7 @@ def choose_weight(loss: Loss, main: Gradients, penalty: Gradients, settings: Set
     }
 
 
-def pareto_backward(loss: Loss, model: nn.Module, settings: Settings) -> Loss:
+def pareto_backward(loss: Loss, model: nn.Module, settings: Any) -> Loss:
     """Set every gradient to that of total + λ·penalty, with λ held constant, and return that loss.
 
     The penalty's own pass never reaches the softmax, so that is computed once. Under torchrun both gradients are

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from recbole_ext import distributed
-from recbole_ext.config.settings import Settings
 from recbole_ext.next_item.batches import Batch, Windows
 from recbole_ext.next_item.models.batch_means import loss_scale
 from recbole_ext.next_item.models.interface import Loss, Model
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.training.pareto import pareto_backward
 
 
@@ -45,7 +45,7 @@ class _Forward(nn.Module):
 
 
 class Step:
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: NextItemSettings) -> None:
         self.model, self.settings, self.ranks = model, settings, distributed.size()
         self._forward = _Forward(model, settings["precision"] == "bf16")
         self._wrapped: nn.Module = self._forward

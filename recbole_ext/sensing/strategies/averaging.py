@@ -11,6 +11,8 @@ SAMPLES, CLIENTS = "samples", "clients"  # Among the metadata: (C) how many each
 
 
 class WeightedAveraging:
+    """One round's aggregation of the uploads of sensing clients."""
+
     def __init__(self, server: Tensors, combine: Callable[[Tensors, Tensors], Tensors]) -> None:
         """`combine` takes the averaged state and all the uploads' metadata, and returns what else changes."""
         self._server, self._combine = server, combine

@@ -1,15 +1,59 @@
 """FedAli (arXiv 2411.10595): FedAvg, with ALP's local banks clustered into the global ones."""
 
+from typing import Annotated, Any
+
 import torch
+from pydantic import Field
 from torch import Tensor
 
+from recbole_ext.config.kinds import Count, Mark, Number, Share, Size, one_of
 from recbole_ext.federated.messages import Tensors
+from recbole_ext.sensing.alp import ALP
 from recbole_ext.sensing.kmeans import k_means
+from recbole_ext.sensing.settings import SensingSettings
 from recbole_ext.sensing.strategies.averaging import SAMPLES
 from recbole_ext.sensing.strategies.fedavg import ClientContext, FedAvg
 
+_ALP_OPTIONS = {
+    "beta": "alp_beta",
+    "decay": "prototype_decay",
+    "epsilon": "sinkhorn_epsilon",
+    "iterations": "sinkhorn_iterations",
+    "fused": "fused_sinkhorn",
+    "matching": "matching",
+    "update": "bank_update",
+    "glu": "use_glu",
+    "inference_bank": "inference_bank",
+}
+
+
+class FedAliSettings(SensingSettings):
+    """properties/model/FedAli.yaml describes each of these."""
+
+    prototypes: Annotated[Size, Field(le=65_536)]
+    alp_beta: Share
+    prototype_decay: Share
+    matching: Annotated[str, one_of("sinkhorn", "cosine"), Mark.EVALUATION]
+    sinkhorn_epsilon: Annotated[Number, Field(ge=0.03)]  # Below that, exp(-cost / epsilon) leaves float32's range.
+    sinkhorn_iterations: Annotated[Count, Field(le=1000)]
+    fused_sinkhorn: bool
+    bank_update: Annotated[str, one_of("soft", "hard")]
+    use_glu: bool
+    inference_bank: Annotated[str, one_of("local", "global"), Mark.EVALUATION]
+    keep_local_bank: bool
+    bank_merge: Annotated[str, one_of("kmeans", "average")]
+
 
 class FedAli(FedAvg):
+    """Clients send their local banks of prototypes beside their weights."""
+
+    Settings = FedAliSettings
+    settings: FedAliSettings
+
+    def alignment_layer(self, block: int) -> ALP:
+        options: dict[str, Any] = {option: self.settings.get(key) for option, key in _ALP_OPTIONS.items()}
+        return ALP(self.settings["hidden_size"], max(1, self.settings["prototypes"] >> block), **options)
+
     @property
     def _banks(self) -> dict[str, str]:
         """From each local bank's name to that of its global bank."""
@@ -35,10 +79,10 @@ class FedAli(FedAvg):
 
     def fit(self, context: ClientContext) -> Tensor:
         """The first round only fills the banks: its prototypes are not yet mixed in."""
-        for alp in self.network.alps:
+        for alp in self.model.alps:
             alp.beta = self.settings["alp_beta"] if context.broadcast.round > 1 else 0.0
         loss = super().fit(context)
-        for alp in self.network.alps:
+        for alp in self.model.alps:
             alp.beta = self.settings["alp_beta"]
         return loss
 

@@ -5,20 +5,28 @@ A client's private state is its model as it stood after its last training. That 
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.data.dataset import Part
+from recbole_ext.display import csv_text
 from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, join
 from recbole_ext.federated.strategy import client_keys
+from recbole_ext.files import write_atomically
+from recbole_ext.progress import Progress
+from recbole_ext.runs.checkpoint import load_weights, save_weights, snapshot
+from recbole_ext.runs.folder import Run
 from recbole_ext.sensing import scoring
+from recbole_ext.sensing.alp import ALP
 from recbole_ext.sensing.metrics import confusion
 from recbole_ext.sensing.network import Network
+from recbole_ext.sensing.pretraining import pretrain
 from recbole_ext.sensing.samples import Samples
+from recbole_ext.sensing.settings import SensingSettings
 from recbole_ext.sensing.strategies.averaging import SAMPLES, WeightedAveraging
 
 TRAINED = "has trained"  # In the private state. Until it has, a client answers with the server's weights.
@@ -30,7 +38,7 @@ Penalty = Callable[[Tensor, Tensor], Tensor]  # From a batch's features (B, D) a
 
 @dataclass(frozen=True)
 class ClientContext:
-    """One client's part in one round."""
+    """What one client has in one round: the server's message, its private state, and its training samples."""
 
     client: int
     broadcast: Broadcast
@@ -40,17 +48,23 @@ class ClientContext:
 
 
 class FedAvg:
-    has_global = True  # Does the server hold a whole model?
+    """Clients train the whole network, and the server averages their weights by their numbers of samples."""
 
-    def __init__(self, network: Network, data: Samples, settings: Settings) -> None:
-        self.network, self.data, self.settings = network, data, settings
-        self.weights = network.state_dict()  # Views of the one network, which serves every client in turn.
-        self.device = network.patches.positions.device
+    has_global = True  # Does the server hold a whole model?
+    reports_last_round = True
+
+    def __init__(self, settings: SensingSettings, data: Samples, device: torch.device) -> None:
+        self.data, self.settings, self.device = data, settings, device
+        self.model = Network(settings, data.shape, len(data.classes), self.alignment_layer).to(device)
+        self.weights = self.model.state_dict()  # Views of the one network, which serves every client in turn.
         self.n_clients, self.n_targets = len(data.client_names), len(data.training_rows())
         self.trainable = np.unique(data.clients[data.training_rows()])
         self._initial = {name: value.clone() for name, value in self.weights.items()}
 
     # What a strategy may change.
+
+    def alignment_layer(self, block: int) -> ALP | None:
+        return None
 
     def is_shared(self, name: str) -> bool:
         """Is this weight uploaded and averaged?"""
@@ -69,7 +83,7 @@ class FedAvg:
         """Train the network, and return the mean loss."""
         settings = self.settings
         return self.train_locally(
-            context, self.network, settings["local_epochs"], settings["learning_rate"], self.penalty(context)
+            context, self.model, settings["local_epochs"], settings["learning_rate"], self.penalty(context)
         )
 
     def metadata(self, context: ClientContext) -> Tensors:
@@ -88,6 +102,14 @@ class FedAvg:
 
     # On the server.
 
+    def prepare(self, run: Run, progress: Progress) -> None:
+        if self.settings["pretrain_epochs"]:
+            if not run.pretrained_file.exists():
+                pretrain(self.model, self.data, self.settings, progress)
+                save_weights(run.pretrained_file, snapshot(self.model))
+            load_weights(run.pretrained_file, self.model)
+            self._initial = {name: value.clone() for name, value in self.weights.items()}
+
     def initial_server(self) -> Tensors:
         return {name: value for name, value in self._initial.items() if self.is_shared(name)}
 
@@ -99,6 +121,16 @@ class FedAvg:
 
     def score(self, reports: list[Report]) -> dict[str, float]:
         return scoring.scores(reports, self.settings)
+
+    def describe(self, reports: list[Report], part: Part, clients: list[str] | None = None) -> dict[str, Any]:
+        return scoring.describe(reports, self.data, self.settings, part, clients or self.data.client_names)
+
+    def details(self, rounds: int) -> dict[str, Any]:
+        return {"parameters": sum(weight.numel() for weight in self.model.parameters())}
+
+    def save_cases(self, reports: list[Report], run: Run) -> None:
+        rows = scoring.confusion_rows(reports, self.data.client_names, self.data.classes)
+        write_atomically(run.confusion_file, csv_text(rows))
 
     # On clients.
 
@@ -115,18 +147,18 @@ class FedAvg:
     @torch.no_grad()
     def features(self, x: Tensor) -> Tensor:
         """(N, D) without dropout."""
-        return torch.cat([self.network.eval().features(part) for part in x.split(_SAMPLES_AT_ONCE)])
+        return torch.cat([self.model.eval().features(part) for part in x.split(_SAMPLES_AT_ONCE)])
 
     def train_locally(
         self, context: ClientContext, part: nn.Module, epochs: int, rate: float, penalty: Penalty | None
     ) -> Tensor:
         """Epochs of a new Adam on one part of the network. Returns the mean loss."""
-        self.network.train().requires_grad_(False)
+        self.model.train().requires_grad_(False)
         optimizer = torch.optim.Adam(part.requires_grad_().parameters(), rate, eps=_ADAM_EPS, fused=True)
         total = torch.zeros((), device=self.device)
         for rows in self._batches(len(context.y), epochs):
-            features = self.network.features(context.x[rows])
-            loss = F.cross_entropy(self.network.head(features), context.y[rows])
+            features = self.model.features(context.x[rows])
+            loss = F.cross_entropy(self.model.head(features), context.y[rows])
             loss = loss + penalty(features, rows) if penalty else loss
             optimizer.zero_grad()
             loss.backward()
@@ -137,13 +169,12 @@ class FedAvg:
     def _batches(self, count: int, epochs: int) -> Iterable[Tensor]:
         """Of even sizes: Adam would take a full step on a last batch of one."""
         for _ in range(epochs):
-            yield from (
-                torch.randperm(count).to(self.device).tensor_split(-(-count // self.settings["train_batch_size"]))
-            )
+            order = torch.randperm(count).to(self.device)
+            yield from order.tensor_split(-(-count // self.settings["train_batch_size"]))
 
     def _train_one(self, broadcast: Broadcast, client: int, private: Tensors) -> tuple[Tensors, Tensors, Tensor]:
         rows = self.training_rows(client)
-        x, y = scoring.inputs(self.network, self.data, rows), torch.from_numpy(self.data.y[rows]).to(self.device)
+        x, y = scoring.inputs(self.model, self.data, rows), torch.from_numpy(self.data.y[rows]).to(self.device)
         context = ClientContext(client, broadcast, private, x, y)
         with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
             torch.manual_seed(int(client_keys(self.settings["seed"], broadcast.round, np.array([client]))[0]))
@@ -161,7 +192,7 @@ class FedAvg:
         return upload, {name: weights[name] for name in private}
 
     def _confusion(self, rows: np.ndarray) -> np.ndarray:
-        predictions = scoring.predict(self.network, self.data, rows, self.settings["eval_seed"])
+        predictions = scoring.predict(self.model, self.data, rows, self.settings["eval_seed"])
         return confusion(self.data.y[rows], predictions, len(self.data.classes))
 
     def _matrices(self, server: Tensors, client: int, private: Tensors, part: Part) -> dict[str, np.ndarray]:
@@ -178,10 +209,10 @@ class FedAvg:
 
     def _report_one(self, server: Tensors, client: int, private: Tensors, part: Part) -> Tensors:
         matrices = self._matrices(server, client, private, part)
-        if part == Part.TEST and self.settings.get("matching") == "sinkhorn":
-            self.network.match_by("cosine")
+        if part == Part.TEST and any(alp.matching == "sinkhorn" for alp in self.model.alps):
+            self.model.match_by("cosine")
             again = self._matrices(server, client, private, part)
-            self.network.match_by("sinkhorn")
+            self.model.match_by("sinkhorn")
             matrices |= {scoring.COSINE + name: value for name, value in again.items()}
         return {name: torch.from_numpy(value) for name, value in matrices.items()} | {"client": torch.tensor(client)}
 

@@ -1,4 +1,4 @@
-"""FedPAC (Xu, Tong and Huang, ICLR 2023): FedProto's pull on a shared encoder, and a mix of heads for each client."""
+"""FedPAC (Xu, Tong and Huang, ICLR 2023): FedProto's penalty on a shared encoder, with a personal head."""
 
 import numpy as np
 import torch
@@ -29,6 +29,8 @@ def head_shares(summaries: np.ndarray, variances: np.ndarray) -> np.ndarray:
 
 
 class FedPAC(FedProto):
+    """The server gives each client a convex combination of all the clients' heads."""
+
     @property
     def _head(self) -> list[str]:
         return [name for name in self.weights if not self.is_shared(name)]
@@ -49,7 +51,7 @@ class FedPAC(FedProto):
         return context.broadcast.tensors if context.broadcast.tensors[COUNTS].any() else super().metadata(context)
 
     def fit(self, context: ClientContext) -> Tensor:
-        network, rate, penalty = self.network, self.settings["learning_rate"], self.penalty(context)
+        network, rate, penalty = self.model, self.settings["learning_rate"], self.penalty(context)
         self.train_locally(context, network.head, 1, _HEAD_RATE * rate, None)
         encoder = nn.ModuleList(part for part in network.children() if part is not network.head)
         return self.train_locally(context, encoder, self.settings["local_epochs"], rate, penalty)

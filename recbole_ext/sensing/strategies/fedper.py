@@ -4,6 +4,8 @@ from recbole_ext.sensing.strategies.fedavg import FedAvg
 
 
 class FedPer(FedAvg):
+    """FedAvg with a personal head."""
+
     has_global = False
 
     def is_shared(self, name: str) -> bool:

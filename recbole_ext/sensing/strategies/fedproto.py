@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from recbole_ext.config.kinds import NonNegative
 from recbole_ext.federated.messages import Tensors
+from recbole_ext.sensing.settings import SensingSettings
 from recbole_ext.sensing.strategies.fedavg import ClientContext, FedAvg, Penalty
 
 MEANS, COUNTS = "class means", "class counts"  # (classes, D) and (classes). A count of 0 means no prototype yet.
@@ -16,7 +18,17 @@ def class_means(features: Tensor, y: Tensor, classes: int) -> Tensors:
     return {MEANS: sums / counts.clamp(min=1)[:, None], COUNTS: counts}
 
 
+class FedProtoSettings(SensingSettings):
+    """properties/model/FedProto.yaml has the defaults."""
+
+    prototype_weight: NonNegative
+
+
 class FedProto(FedAvg):
+    """A penalty keeps a client's features near the shared prototypes of their classes."""
+
+    Settings = FedProtoSettings
+    settings: FedProtoSettings
     has_global = False
 
     def is_shared(self, name: str) -> bool:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from recbole_ext.config.kinds import NonNegative, Positive
+from recbole_ext.sensing.settings import SensingSettings
 from recbole_ext.sensing.strategies.fedavg import ClientContext, FedAvg, Penalty
 
 
@@ -13,7 +15,19 @@ def contrast(features: Tensor, of_server: Tensor, previous: Tensor, temperature:
     return -F.logsigmoid(margin / temperature).mean()
 
 
+class MOONSettings(SensingSettings):
+    """properties/model/MOON.yaml has the defaults."""
+
+    contrast_weight: NonNegative
+    temperature: Positive
+
+
 class MOON(FedAvg):
+    """FedAvg with a model-contrastive loss."""
+
+    Settings = MOONSettings
+    settings: MOONSettings
+
     def penalty(self, context: ClientContext) -> Penalty:
         self.load(self.client_weights(context.broadcast.tensors, context.private))
         previous = self.features(context.x)

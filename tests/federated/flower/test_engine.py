@@ -10,13 +10,12 @@ import safetensors.numpy
 
 import recbole_ext
 from recbole_ext import registry
-from recbole_ext.ctr import job as click_job
 from recbole_ext.errors import InputError, RecxError
+from recbole_ext.federated import job
 from recbole_ext.federated.flower import apps, exchange, processes, server
 from recbole_ext.federated.flower.launch import shard_folder
 from recbole_ext.federated.flower.packets import Packet
 from recbole_ext.federated.flower.site_folder import SiteFolder
-from recbole_ext.sensing import job as sensing_job
 from recbole_ext.sensing.loading import load_samples
 from tests.federated.flower.support import CLICKS, UNSEEDED, assert_same_weights, write_click_sites, write_sensing_sites
 from tests.sensing.support import TINY
@@ -57,12 +56,11 @@ def grid(monkeypatch, tmp_path):
     def fit(run, settings, progress):
         count = 0 if settings["flower_address"] else settings["flower_sites"]
         grid.nodes |= {i: SiteFolder.for_shard(shard_folder(tmp_path, i), run, i, count) for i in range(count)}
-        server.serve(grid, run, tmp_path, progress)
+        return server.serve(grid, run, tmp_path, progress)
 
     monkeypatch.setattr(exchange, "Message", lambda content, node, kind: (content, node))
     monkeypatch.setattr(exchange, "_PAUSE", 0)
-    for job in (click_job, sensing_job):
-        monkeypatch.setattr(job, "fit_on_flower", fit)
+    monkeypatch.setattr(job, "fit_on_flower", fit)
     return grid
 
 

@@ -6,10 +6,10 @@ import pytest
 
 import recbole_ext
 from recbole_ext.data.dataset import Part
-from recbole_ext.data.loading import load_dataset
 from recbole_ext.data.synthetic import signal_and_noise, write_log
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
+from recbole_ext.next_item.loading import load_dataset
 from tests.support import CPU, SMALL, FixedScores, recx, recx_json, settings_for, write_file
 
 # A domain per event: item `a` is in two of them, and no user has all three.

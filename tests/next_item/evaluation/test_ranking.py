@@ -6,14 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recbole_ext.config.schema import METRICS
 from recbole_ext.data.dataset import Part
-from recbole_ext.data.loading import load_dataset
 from recbole_ext.errors import RecxError
 from recbole_ext.next_item.evaluation.candidates import Candidates
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import rank_cases
+from recbole_ext.next_item.loading import load_dataset
+from recbole_ext.next_item.settings import METRICS
 from tests.support import CASES, CPU, FixedScores, Recorder, in_memory, load_case, settings_for, write_file
 
 UNI100 = Protocol("uni100", sampler="distinct")

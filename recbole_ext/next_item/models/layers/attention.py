@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from recbole_ext.config.settings import Settings
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.attention import Cosines, packed_attention
 from recbole_ext.ops.layers import DropNorm, FeedForward, pick
 from recbole_ext.ops.layout import Layout
@@ -47,7 +47,7 @@ class SelfAttention(nn.Module):
 
 
 class TransformerLayer(nn.Module):
-    def __init__(self, config: Settings, attention: nn.Module) -> None:
+    def __init__(self, config: NextItemSettings, attention: nn.Module) -> None:
         super().__init__()
         width = config["hidden_size"]
         ending = width, config["hidden_dropout_prob"], config["layer_norm_eps"]

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.next_item.batches import NO_DOMAIN, Batch
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layout import Layout
 
 
@@ -26,7 +26,7 @@ def _extended(batch: Batch, items: Tensor, domains: Tensor | None) -> Batch:
 class Cloze(nn.Module):
     """The mask token, the choice of what to mask, and the output head with its bias for each item."""
 
-    def __init__(self, config: Settings, n_items: int) -> None:
+    def __init__(self, config: NextItemSettings, n_items: int) -> None:
         super().__init__()
         width = config["hidden_size"]
         self.mask_ratio, self.last_ratio = config["mask_ratio"], config["ft_ratio"]

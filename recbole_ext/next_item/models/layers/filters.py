@@ -1,22 +1,39 @@
 """M2Rec's filters. Each maps the convolved signal (T, E) to (T, E)."""
 
 import math
+from typing import Annotated
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.settings import Settings
+from recbole_ext.config.kinds import (
+    ONE_OR_MORE,
+    Number,
+    Positive,
+    one_of,
+)
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.layers.mamba import Mamba
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.convolution import causal_convolution, circular_convolution
 from recbole_ext.ops.precision import in_float32
 from recbole_ext.ops.scan import selective_scan
 
 _DAY = 86_400
 _INSTANT = 1e-8  # Days. The scan weighs its input by the step, so a step cannot be 0.
+
+
+class FilterSettings(NextItemSettings):
+    """The settings of the filter inside Mamba."""
+
+    filter_mode: Annotated[str, one_of("causal", "circular", "channel", "time", "none")]
+    filter_cutoff: Annotated[Number, Field(ge=0, le=0.5)]
+    time_periods: Annotated[list[Positive], ONE_OR_MORE]
+    scan_norm: bool
 
 
 class FourierFilter(nn.Module):
@@ -102,7 +119,7 @@ class FilteredMamba(Mamba):
 
     low_pass: Tensor | None
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: FilterSettings) -> None:
         super().__init__(config)
         mode, cutoff, channels = config["filter_mode"], config["filter_cutoff"], len(self.D)
         self.filter: nn.Module | None = None

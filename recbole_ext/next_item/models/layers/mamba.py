@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.next_item.batches import Batch
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.convolution import short_convolution
 from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.precision import in_float32
@@ -19,7 +19,7 @@ class Mamba(nn.Module):
 
     no_weight_decay = ("A_log", "D")
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: NextItemSettings) -> None:
         super().__init__()
         width, d_state, d_conv = config["hidden_size"], config["d_state"], config["d_conv"]
         inner, rank = config["expand"] * width, math.ceil(width / 16)

@@ -2,13 +2,13 @@
 
 from torch import Tensor, nn
 
-from recbole_ext.config.settings import Settings
 from recbole_ext.next_item.batches import Batch
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layers import DropNorm, FeedForward, pick
 
 
 class MambaLayer(nn.Module):
-    def __init__(self, config: Settings, mixer: nn.Module) -> None:
+    def __init__(self, config: NextItemSettings, mixer: nn.Module) -> None:
         super().__init__()
         width, dropout = config["hidden_size"], config["dropout_prob"]
         self.mamba = mixer

@@ -1,15 +1,32 @@
 """STAR-Rec's preference-aware attention: dot products mixed with a thresholded item similarity."""
 
+from typing import Annotated
+
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.settings import Settings
+from recbole_ext.config.kinds import (
+    Number,
+    one_of,
+)
 from recbole_ext.next_item.models.layers.attention import ByBucket, SelfAttention
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.attention import Cosines, thresholded_cosines
 from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.precision import in_float32
 from recbole_ext.ops.unit import unit_vectors
+
+
+class PreferenceSettings(NextItemSettings):
+    """The settings of preference-aware attention."""
+
+    causal_attention: bool
+    output_gate: bool
+    similarity: Annotated[str, one_of("paper", "code", "none")]
+    similarity_threshold: Annotated[Number, Field(ge=-1, le=1)]
+    similarity_scale: bool
 
 
 class Similarity(nn.Module):
@@ -40,7 +57,7 @@ class Similarity(nn.Module):
 
 
 class PreferenceAttention(SelfAttention):
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: PreferenceSettings) -> None:
         width, heads = config["hidden_size"], config["n_heads"]
         super().__init__(width, heads, config["attn_dropout_prob"], config["causal_attention"])
         self.output_gate = nn.Linear(width, width) if config["output_gate"] else None

@@ -1,0 +1,50 @@
+"""The settings of MRFF and its baselines, which are all one class of model."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from pydantic import Field
+
+from recbole_ext.config.general import UsualModelSettings
+from recbole_ext.config.kinds import Count, CountOrZero, Mark, NonNegative, Number, Positive, Text, one_of
+from recbole_ext.data.settings import LogSettings, log_conflicts
+from recbole_ext.federated.settings import PrivacySettings, engine_conflicts
+
+
+class ClickSettings(LogSettings, PrivacySettings, UsualModelSettings):
+    """properties/ctr.yaml describes each of these."""
+
+    LABEL_FIELD: Annotated[Text, Mark.PROTOCOL]
+    threshold: Annotated[Annotated[dict[Text, Number], Field(min_length=1, max_length=1)] | None, Mark.PROTOCOL]
+    item_features: list[Text] | None
+    user_features: list[Text] | None
+    embed_item_id: bool
+    max_feature_values: Count
+    valid_metric: Annotated[str, one_of("AUC", "LogLoss"), Mark.PROTOCOL]
+    backbone: Annotated[str, one_of("SASRec", "HSTU", "LLaMA")]
+    ffn_size: Annotated[Count | None, Mark.SIZE]
+    past_labels: bool
+    public_ffns: Annotated[CountOrZero, Mark.SIZE, Mark.DEPTH]
+    private_ffn: bool
+    private_head: bool
+    n_groups: Annotated[CountOrZero, Mark.SIZE, Mark.DEPTH]
+    routing: Annotated[str, one_of("gate", "straight_through", "random")]
+    balance_weight: NonNegative
+    balance_form: Annotated[str, one_of("paper", "code")]
+    federation: Annotated[str, one_of("federated", "local", "central")]
+    private_learning_rate: Positive | None
+    server_adam: bool
+    gate_learning_rate: Positive | None
+    central_learning_rate: Positive
+
+
+def check(settings: ClickSettings) -> Iterator[str]:
+    yield from engine_conflicts(settings, centralised=settings["federation"] == "central")
+    yield from log_conflicts(settings)
+    if settings["noise_multiplier"] and not settings["clip_update"]:
+        yield "noise_multiplier needs clip_update, which bounds what one user can change"
+    used = [key for key in ("n_groups", "laplace_noise", "clip_update", "noise_multiplier") if settings.get(key)]
+    if used and settings["federation"] != "federated":
+        yield f"federation {settings['federation']} has no use for {', '.join(used)}. Try FedSASRec"
+    if set(settings["eval_args"]["mode"].values()) != {"full"}:
+        yield "a click model is scored on its labels, so eval_args.mode does not apply"

@@ -1,0 +1,74 @@
+"""The click prediction task, as `tasks.FederatedTask` describes it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from recbole_ext.ctr.cases import cases, comparable_by, default_metric  # noqa: F401
+from recbole_ext.ctr.features import load_clicks
+from recbole_ext.ctr.settings import ClickSettings, check  # noqa: F401
+from recbole_ext.ctr.sites import shared_vocabulary, site_data  # noqa: F401
+from recbole_ext.data.dataset import Dataset
+from recbole_ext.display import Table
+from recbole_ext.progress import Progress
+from recbole_ext.runs.folder import Run
+from recbole_ext.tasks import Job, RunData
+
+if TYPE_CHECKING:
+    import torch
+
+    from recbole_ext.ctr.strategy import ClickStrategy
+
+name, step_key, unit, federated = "ctr", "rounds", "users", True
+property_files: tuple[str, ...] = ("federated", "ctr")
+site_settings: dict[str, Any] = {}
+Settings: type = ClickSettings
+Data: type[RunData] = Dataset
+
+
+def load_data(settings: ClickSettings, progress: Progress) -> Dataset:
+    return shared_vocabulary(settings) if settings["flower_address"] else load_clicks(settings, progress)
+
+
+def strategy(settings: ClickSettings, data: Dataset, device: torch.device) -> ClickStrategy:
+    from recbole_ext.ctr.strategy import CentralClicks, ClickStrategy
+
+    return (CentralClicks if settings["federation"] == "central" else ClickStrategy)(settings, data, device)
+
+
+def job(run: Run, settings: ClickSettings, data: Dataset, device: torch.device, progress: Progress) -> Job:
+    from recbole_ext.federated.job import FederatedJob
+
+    return FederatedJob(run, settings, data, device, progress)
+
+
+def open_run(run: Run, device: str, new_items: Path | None, progress: Progress) -> Any:
+    from recbole_ext.ctr.predictor import ClickPredictor
+
+    return ClickPredictor(run, device, progress)
+
+
+def summary(result: dict[str, Any], settings: ClickSettings) -> Iterator[str]:
+    yield f"Round {result['best_step']} of {len(result['history'])} is kept."
+    if privacy := result.get("privacy"):
+        budget = f"epsilon {privacy['epsilon']} at delta {privacy['delta']}, " if privacy["epsilon"] is not None else ""
+        yield f"Privacy guarantee: {budget}{privacy['guarantee']}"
+
+
+def tables(report: dict[str, Any], part: str) -> list[Table]:
+    """The model's scores beside those of each user's click rate. The server of real sites has only the first."""
+    names, spans, protocol = list(report[part]), report.get(f"{part}_intervals"), report["protocol"]
+
+    def span(metric: str) -> str | None:
+        return "{:.4f} to {:.4f}".format(*spans[metric]) if spans and metric in spans else None
+
+    rows = [[f"This model, {'with' if protocol['past_labels'] else 'without'} past labels", *report[part].values()]]
+    if spans is not None:
+        rows += [
+            ["  95% interval over users", *map(span, names)],
+            ["Each user's click rate in training", *report[f"{part}_click_rate"].values()],
+            ["  95% interval of model minus click rate", *(span(f"{metric}_minus_click_rate") for metric in names)],
+        ]
+    return [Table(part, "", [f"{part.title()} ({protocol['split']}, logged labels)", *names], rows)]

@@ -1,0 +1,85 @@
+"""The one federated job. It serves every federated task, on the local engine and on Flower."""
+
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from recbole_ext.data.dataset import Part
+from recbole_ext.federated.flower.launch import check_engine, fit_on_flower
+from recbole_ext.federated.local import LocalEngine
+from recbole_ext.federated.rounds import Federation, schedule_of
+from recbole_ext.federated.settings import FederatedSettings
+from recbole_ext.federated.strategy import Strategy
+from recbole_ext.progress import SILENT, Progress
+from recbole_ext.runs import memory
+from recbole_ext.runs.checkpoint import State, read_state
+from recbole_ext.runs.environment import choose_device, seed_all
+from recbole_ext.runs.folder import Run, reading
+from recbole_ext.tasks import RunData, federated_task_of
+
+
+def build_strategy(settings: FederatedSettings, data: RunData, device: torch.device) -> Strategy:
+    seed_all(settings["seed"], 0)
+    return federated_task_of(settings["model"]).strategy(settings, data, device)
+
+
+def open_strategy(run: Run, settings: FederatedSettings) -> Strategy:
+    """The run's strategy as it stands before the first round."""
+    strategy = build_strategy(settings, run.data(federated_task_of(settings["model"]).Data), choose_device(settings))
+    strategy.prepare(run, SILENT)
+    return strategy
+
+
+def local_federation(settings: FederatedSettings, data: RunData, device: torch.device) -> Federation:
+    strategy = federated_task_of(settings["model"]).strategy(settings, data, device)
+    return Federation(strategy, LocalEngine(strategy, settings), settings)
+
+
+def best_federation(run: Run, settings: FederatedSettings, data: RunData, device: torch.device) -> Federation:
+    """The server and all clients as they stood after the best round."""
+    with torch.random.fork_rng(devices=[]):
+        federation = local_federation(settings, data, device)
+    with reading(run.best_file):
+        federation.restore(safetensors.torch.load_file(run.best_file))
+    return federation
+
+
+class FederatedJob:
+    """The `tasks.Job` of the click and sensing tasks."""
+
+    def __init__(
+        self, run: Run, settings: FederatedSettings, data: RunData, device: torch.device, progress: Progress
+    ) -> None:
+        check_engine(settings)
+        memory.check_weights(lambda chosen, where: build_strategy(chosen, data, where).model, 2, settings, device)
+        self._run, self._settings, self._progress = run, settings, progress
+        self._strategy = strategy = build_strategy(settings, data, device)
+        self.schedule = schedule_of(settings, data)
+        private = sum(value.nbytes for value in strategy.initial_private().values()) * strategy.n_clients
+        copies = 1 if device.type == "cuda" else 2  # A checkpoint has another copy, on the CPU.
+        memory.require(copies * private, f"the private weights of {strategy.n_clients:,} clients", settings, device)
+
+    def fit(self) -> State:
+        run, settings, strategy = self._run, self._settings, self._strategy
+        strategy.prepare(run, self._progress)
+        if settings["engine"] == "flower":
+            self._scores_of_sites = fit_on_flower(run, settings, self._progress)
+        if settings["flower_address"]:
+            return read_state(run.last_file)[1]
+        # If Flower has run the rounds, this only loads its checkpoint.
+        self._federation = Federation(strategy, LocalEngine(strategy, settings), settings, self._progress)
+        return self._federation.fit(run.last_file, run.best_file)
+
+    def scores(self, state: State) -> dict[str, Any]:
+        if self._settings["flower_address"]:
+            return self._scores_of_sites
+        strategy, federation = self._strategy, self._federation
+        strategy.save_cases(reports := federation.reports(Part.TEST), self._run)
+        scores = federation.test_scores(reports, state)
+        if strategy.reports_last_round:
+            if state.best_epoch < len(state.history):
+                federation.restore(read_state(self._run.last_file)[0])
+                reports = federation.reports(Part.TEST)
+            scores["test_last_round"] = strategy.score(reports)
+        return scores

@@ -1,0 +1,62 @@
+"""The one life cycle, which takes a run of any task from wherever it stands to its result."""
+
+from typing import Any
+
+import torch
+
+from recbole_ext import distributed, machine
+from recbole_ext.config.general import RunSettings
+from recbole_ext.files import write_json
+from recbole_ext.progress import Progress
+from recbole_ext.runs import memory
+from recbole_ext.runs.checkpoint import State, save_weights
+from recbole_ext.runs.environment import choose_device, repeatable
+from recbole_ext.runs.folder import FORMAT, Run, reading
+from recbole_ext.tasks import RunData, task_of
+
+
+def _store(run: Run, data: RunData) -> int:
+    """Returns the run's threads. They are a whole machine's, so another number of ranks divides the same total."""
+    if not run.manifest_file.exists():
+        run.save_data(data, torch.get_num_threads() * distributed.local_size())
+    with reading(run.manifest_file):
+        return int(run.manifest()["threads"])
+
+
+def _result(settings: RunSettings, data: RunData, state: State, device: torch.device, scores: Any) -> dict[str, Any]:
+    shared = {
+        "valid": state.history[state.best_epoch - 1]["valid"],
+        "counts": scores.get("counts") or data.counts(),  # Real sites count their own data.
+        "data_fingerprint": data.fingerprint(),
+        "best_step": state.best_epoch,
+        "device": device.type,
+        "threads": torch.get_num_threads(),
+        "history": state.history,
+        "peak_memory_mb": max(machine.peak_memory_mb(), scores.get("peak_memory_mb", 0)),
+    }
+    return {"format": FORMAT, **{key: settings.get(key) for key in ("model", "dataset", "seed")}, **scores, **shared}
+
+
+def complete(run: Run, settings: RunSettings, progress: Progress) -> dict[str, Any]:
+    """A new run and a resumed one are the same here. The data is stored only when nothing has refused it."""
+    task = task_of(settings["model"])
+    with distributed.synchronised_errors():
+        device = choose_device(settings)
+    data = distributed.on_rank_zero(
+        lambda: run.data(task.Data) if run.manifest_file.exists() else task.load_data(settings, progress)
+    )
+    with distributed.synchronised_errors(), memory.advice_on_failure(settings):
+        job = task.job(run, settings, data, device, progress)
+    threads = max(1, distributed.on_rank_zero(lambda: _store(run, data)) // distributed.local_size())
+    for note in data.notes():
+        progress.note(note)
+    if not job.schedule.validates:
+        progress.warn("Nothing is validated, so training runs to its end and keeps the last weights.")
+    with memory.advice_on_failure(settings), repeatable(threads, settings["reproducibility"] and device.type == "cpu"):
+        state = job.fit()
+        # A crash may have come after the last checkpoint was written, and before the best one was.
+        distributed.on_rank_zero(lambda: save_weights(run.best_file, state.best_weights))
+        state.best_weights = {}  # They may hold every client's state.
+        result = _result(settings, data, state, device, job.scores(state))
+    distributed.on_rank_zero(lambda: write_json(run.result_file, result))
+    return distributed.on_rank_zero(lambda: result)  # Times and memory differ between ranks.

@@ -1,0 +1,40 @@
+"""A sensing run's score for each client, from the matrices in confusion.csv."""
+
+import numpy as np
+
+from recbole_ext import registry
+from recbole_ext.errors import InputError, quoted, suggestion
+from recbole_ext.runs.finished import Cases, Finished, read_table
+from recbole_ext.runs.folder import reading
+from recbole_ext.sensing.metrics import macro_f1
+from recbole_ext.sensing.settings import SensingSettings
+
+
+def default_metric(run: Finished) -> str:
+    return "generalization"
+
+
+def comparable_by(settings: SensingSettings, metric: str | None) -> list[str]:
+    known = ["personalization", "generalization", "unseen_generalization"]
+    if metric and "global" in metric.lower() and registry.find(settings["model"]).load().has_global:
+        known += ["global", "unseen_global"]
+    if metric and metric.lower() not in known:
+        raise InputError(f"{settings['model']} has no metric {quoted(metric)}.{suggestion(metric, known)}")
+    return []
+
+
+def cases(run: Finished, metric: str, protocol: str | None) -> Cases:
+    """A pooled score has no value for one client, so the jackknife's pseudo-values are used instead."""
+    run.require_metric(metric, without_cases="mean")
+    with reading(run.run.confusion_file):
+        table = read_table(run.run.confusion_file)
+        table = table[table["score"] == metric]
+        clients = table["client"].factorize()[0]
+        names, classes = np.unique(table[["truth", "prediction"]].to_numpy(str).T, return_inverse=True)
+        matrices = np.zeros((clients.max() + 1, len(names), len(names)), np.int64)
+        np.add.at(matrices, (clients, *classes.reshape(2, -1)), table["count"].to_numpy(np.int64))
+    values = macro_f1(matrices)
+    if metric.endswith("global") and len(matrices) > 1:
+        without = macro_f1(matrices.sum(0) - matrices)
+        values = macro_f1(matrices.sum(0)) + (len(matrices) - 1) * (without.mean() - without)
+    return Cases(values, np.arange(len(values)), run.result["protocol"])

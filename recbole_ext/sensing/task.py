@@ -1,0 +1,68 @@
+"""The sensing task, as `tasks.FederatedTask` describes it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from recbole_ext import registry
+from recbole_ext.display import Table
+from recbole_ext.errors import some
+from recbole_ext.progress import Progress
+from recbole_ext.runs.folder import Run
+from recbole_ext.sensing.cases import cases, comparable_by, default_metric  # noqa: F401
+from recbole_ext.sensing.loading import load_samples
+from recbole_ext.sensing.samples import Samples
+from recbole_ext.sensing.settings import SensingSettings, check  # noqa: F401
+from recbole_ext.sensing.sites import shared_vocabulary, site_data  # noqa: F401
+from recbole_ext.tasks import Job, RunData
+
+if TYPE_CHECKING:
+    import torch
+
+    from recbole_ext.sensing.strategies.fedavg import FedAvg
+
+name, step_key, unit, federated = "sensing", "rounds", "clients", True
+property_files: tuple[str, ...] = ("federated", "sensing")
+site_settings: dict[str, Any] = {"n_clients": 1, "min_client_samples": 1, "pretrain_epochs": 0}
+Settings: type = SensingSettings
+Data: type[RunData] = Samples
+
+
+def load_data(settings: SensingSettings, progress: Progress) -> Samples:
+    return shared_vocabulary(settings) if settings["flower_address"] else load_samples(settings, progress)
+
+
+def strategy(settings: SensingSettings, data: Samples, device: torch.device) -> FedAvg:
+    return registry.find(settings["model"]).load()(settings, data, device)
+
+
+def job(run: Run, settings: SensingSettings, data: Samples, device: torch.device, progress: Progress) -> Job:
+    from recbole_ext.federated.job import FederatedJob
+
+    return FederatedJob(run, settings, data, device, progress)
+
+
+def open_run(run: Run, device: str, new_items: Path | None, progress: Progress) -> Any:
+    from recbole_ext.sensing.classifier import Classifier
+
+    return Classifier(run, device, progress)
+
+
+def summary(result: dict[str, Any], settings: SensingSettings) -> Iterator[str]:
+    yield f"Round {result['best_step']} of {len(result['history'])} is kept."
+
+
+def tables(report: dict[str, Any], part: str) -> list[Table]:
+    names = [score for score in report[part] if score != "mean"]
+    titles = {
+        part: "The round kept",
+        f"{part}_deviation": "  standard deviation over clients",
+        f"{part}_cosine": "  with cosine matching, as in `recx predict`",
+        f"{part}_last_round": "The last round",
+    }
+    protocol = {key: some(value, 99) if isinstance(value, list) else value for key, value in report["protocol"].items()}
+    about = "; ".join(f"{key}: {value}" for key, value in protocol.items() if key != "mode")
+    rows = [[title, *(f"{report[key][s]:.2f}" for s in names)] for key, title in titles.items() if key in report]
+    return [Table(part, about, [f"{part.title()} (macro-F1 x 100)", *names], rows)]
