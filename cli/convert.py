@@ -111,15 +111,15 @@ def convert(output: str | None, header: str, channels: str, no_time: bool, as_js
         print_line("Columns: " + ", ".join(f"{role} from {column}" for role, column in record["columns"].items()))
     if "channels" in record:
         print_line(f"Channels: {', '.join(record['channels'])}, at {record['rate']:g} Hz")
-    for title, account in {
+    for title, summary in {
         "Events" if of_events else "Sources": record,
         **{f"{s.title()} file": a for s, a in record.get("side_files", {}).items()},
     }.items():
-        print_line(f"{title}: {account['rows']:,} rows read, {account['kept']:,} kept")
-        for reason, count in account["dropped"].items():
+        print_line(f"{title}: {summary['rows']:,} rows read, {summary['kept']:,} kept")
+        for reason, count in summary["dropped"].items():
             print_line(f"  {count:,} dropped: {reason}")
-        if account.get("without_a_row"):
-            print_line(f"  {account['without_a_row']:,} ids in the events have no row here")
+        if summary.get("without_a_row"):
+            print_line(f"  {summary['without_a_row']:,} ids in the events have no row here")
     counts = ", ".join(f"{count:,} {key}" for key, count in record["counts"].items() if key != "interactions")
     print_line(f"Wrote {request.output / request.name}: {counts}.")
     action = ["train", "--model", "STARRec", "--dataset"] if of_events else ["data", "show"]

@@ -1,15 +1,16 @@
 """A whole conversion: read, account for every row, write, and only then publish."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from recbole_ext.converters import amazon, any_table, google_local, kuaishou, movielens
 from recbole_ext.converters.archives import expand
 from recbole_ext.converters.events import filter_events, read_events
-from recbole_ext.converters.plan import Plan
-from recbole_ext.converters.request import SENSING_FORMATS, Request
-from recbole_ext.converters.sensing.sets import write_set
+from recbole_ext.converters.request import Request
+from recbole_ext.converters.sensing import cifar, combined, dsads, hapt, hhar, images, own_table, realworld
+from recbole_ext.converters.sensing.recordings import window_arrays
 from recbole_ext.converters.workspace import Workspace, workspace
 from recbole_ext.converters.writing import write_events, write_features
 from recbole_ext.data.folder import FORMAT, RECORD, check_name, own_files
@@ -17,7 +18,7 @@ from recbole_ext.errors import InputError
 from recbole_ext.files import staging_folder, write_json
 from recbole_ext.progress import SILENT, Progress
 
-_PLANS: dict[str, Callable[[list[Path], Request, Workspace], Plan]] = {
+_EVENTS = {
     "table": any_table.plan,
     "amazon": amazon.plan,
     "movielens": movielens.plan,
@@ -25,6 +26,15 @@ _PLANS: dict[str, Callable[[list[Path], Request, Workspace], Plan]] = {
     "kuaisar": kuaishou.kuaisar,
     "google-local": google_local.plan,
 }
+_WINDOWS = {
+    "sensors": own_table.read,
+    "hhar": hhar.read,
+    "realworld": realworld.read,
+    "combined": combined.read,
+    "hapt": hapt.read,
+    "dsads": dsads.read,
+}
+_IMAGES = {"images": images.read, "cifar10": cifar.read, "cifar100": cifar.read}
 
 
 def _check_counts(counts: dict[str, int], request: Request) -> None:
@@ -32,25 +42,32 @@ def _check_counts(counts: dict[str, int], request: Request) -> None:
         raise InputError(f"The download of {request.name} differs from the published set: it has {'; '.join(wrong)}.")
 
 
-def _fill_with_samples(folder: Path, request: Request, space: Workspace) -> dict[str, Any]:
-    record = write_set(folder, request, space)
-    _check_counts(record["counts"], request)
-    return record
+def _convert_samples(folder: Path, request: Request, space: Workspace) -> dict[str, Any]:
+    if request.format in _IMAGES:
+        arrays = _IMAGES[request.format](request, space)
+    else:
+        arrays = window_arrays(_WINDOWS[request.format](request, space), space)
+    counts = {"samples": len(arrays["y"])}
+    counts |= {key: len(arrays[key]) for key in ("classes", "subjects", "positions", "devices") if key in arrays}
+    _check_counts(counts, request)
+    with space.progress.task("Writing", None):
+        np.savez(folder / f"{request.name}.npz", **arrays)  # type: ignore[arg-type]
+    details = {"counts": counts, "shape": list(arrays["x"].shape[1:]), "dtype": arrays["x"].dtype.name}
+    return details | {key: arrays[key].tolist() for key in ("channels", "rate") if key in arrays}
 
 
-def _fill_with_events(folder: Path, request: Request, space: Workspace) -> dict[str, Any]:
-    plan = _PLANS[request.format](expand(request.sources, space), request, space)
-    ledger = read_events(plan, request, space)
-    filter_events(request, space, ledger)
-    dropped = dict(+ledger.dropped)
+def _convert_events(folder: Path, request: Request, space: Workspace) -> dict[str, Any]:
+    plan = _EVENTS[request.format](expand(request.sources, space), request, space)
+    read_events(plan, request, space)
+    filter_events(request, space)
     # One count at a time: DuckDB can spill a GROUP BY to disk, and holds less that way.
     users, items = (
         space.row(f'SELECT count(*) FROM (SELECT "{c}" FROM events GROUP BY 1)')[0] for c in ("user", "item")
     )
     kept, unclicked = space.row("SELECT count(*), count(*) FILTER (label = 0) FROM events")
     if not kept:
-        reasons = "; ".join(f"{count:,} dropped: {reason}" for reason, count in dropped.items())
-        raise InputError(f"No interactions are left ({reasons})." if reasons else "The sources have no data rows.")
+        raise space.summary.nothing_left("No interactions are left")
+    space.summary.kept = kept
     counts = {"users": users, "items": items, "interactions": kept}
     _check_counts(counts, request)
     if unclicked:
@@ -60,20 +77,12 @@ def _fill_with_events(folder: Path, request: Request, space: Workspace) -> dict[
         )
     with space.progress.task("Writing", None):
         for part in dict.fromkeys(source.part for source in plan.events):
-            write_events(folder / ".".join(filter(None, [request.name, part, "inter"])), ledger.roles, part, space)
+            write_events(folder / ".".join(filter(None, [request.name, part, "inter"])), part, space)
     sides = {
         side: write_features(folder / f"{request.name}.{side}", side, features(), space)
         for side, features in plan.features.items()
     }
-    return {
-        "sources": [source.file.path.name for source in plan.events],
-        "columns": ledger.roles,
-        "rows": ledger.rows,
-        "kept": kept,
-        "dropped": dropped,
-        "counts": counts,
-        "side_files": sides,
-    }
+    return {"counts": counts, "side_files": sides}
 
 
 def _refuse_to_overwrite(folder: Path, request: Request) -> None:
@@ -103,9 +112,10 @@ def convert(request: Request, progress: Progress = SILENT) -> dict[str, Any]:
         finished = staging / "finished"
         finished.mkdir()
         with workspace(staging / "scratch", progress) as space:
-            fill = _fill_with_samples if request.format in SENSING_FORMATS else _fill_with_events
-            record = {"format": FORMAT, "name": request.name, "source_format": request.format}
-            record |= fill(finished, request, space)
+            details = (_convert_events if request.format in _EVENTS else _convert_samples)(finished, request, space)
+        record = {"format": FORMAT, "name": request.name, "source_format": request.format}
+        record |= {"sources": space.summary.sources, "columns": space.summary.columns}
+        record |= space.summary.row_counts() | details
         write_json(finished / RECORD, record)
         _refuse_to_overwrite(folder, request)
         _publish(finished, folder, progress)

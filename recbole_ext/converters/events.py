@@ -1,8 +1,7 @@
 """Events from source files into the table `events`, with a count of every row that is dropped."""
 
 import itertools
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from recbole_ext.converters import names
@@ -27,13 +26,6 @@ _SHOWN = {
     "rating is not a number": "rating",
     "label is not a number": "label",
 }
-
-
-@dataclass
-class Ledger:
-    rows: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
-    roles: dict[str, str] = field(default_factory=dict)  # The roles that were found, and their columns.
 
 
 @dataclass(frozen=True)
@@ -66,20 +58,21 @@ def _open(source: EventFile, request: Request, space: Workspace) -> tuple[Table,
     return table, found | {"clock": clock}
 
 
-def _load(plan: Plan, request: Request, space: Workspace, ledger: Ledger) -> list[_Loaded]:
+def _load(plan: Plan, request: Request, space: Workspace) -> list[_Loaded]:
     opened = [_open(source, request, space) for source in plan.events]
     space.rows(f"CREATE TABLE cells ({', '.join(f'{role}_ VARCHAR' for role in (*ROLES, 'clock'))})")
     loaded, end = [], 0
     for source, (table, found) in zip(plan.events, opened, strict=True):
-        ledger.roles = {role: table.columns[i] for role, i in found.items() if i is not None} | ledger.roles
+        columns = {role: table.columns[i] for role, i in found.items() if i is not None}
+        space.summary.columns = columns | space.summary.columns
+        space.summary.sources.append(table.path.name)
         bad = table.load("cells", list(found.values()), request.skip_bad_rows)
         first, end = end, space.row("SELECT count(*) FROM cells")[0]
-        ledger.rows += bad + end - first
-        ledger.dropped["malformed row"] += bad
+        space.summary.dropped["malformed row"] += bad
         loaded.append(_Loaded(source, table, first, end))
     if any(source.domain for source in plan.events):
-        ledger.roles.setdefault("domain", "the file's name")
-    if "clock" in ledger.roles:
+        space.summary.columns.setdefault("domain", "the file's name")
+    if "clock" in space.summary.columns:
         space.rows("UPDATE cells SET time_ = time_ || ' ' || clock_ WHERE clock_ NOTNULL")
     blanks = literal(" \t\n\xa0")
     # Trimming is slow, and few cells need it.
@@ -146,34 +139,32 @@ def _refuse_first_bad_row(loaded: list[_Loaded], space: Workspace) -> None:
         raise malformed(part.table.place(row - part.first), problem)
 
 
-def read_events(plan: Plan, request: Request, space: Workspace) -> Ledger:
+def read_events(plan: Plan, request: Request, space: Workspace) -> None:
     """Fill `events` (row, user, item, ns, rating, label, domain, part) with the good rows."""
-    ledger = Ledger()
-    loaded = _load(plan, request, space, ledger)
-    timed = "time" in ledger.roles
+    loaded = _load(plan, request, space)
+    timed = "time" in space.summary.columns
     with space.progress.task("Checking rows", None):
         times = read_times(space, request.time_format or plan.time_format) if timed else Times("row")
         _interpret(loaded, times, timed, space)
         if not request.skip_bad_rows:
             _refuse_first_bad_row(loaded, space)
-        ledger.dropped.update(
+        space.summary.dropped.update(
             dict(space.rows("SELECT problem, count(*) FROM events WHERE problem NOTNULL GROUP BY 1 ORDER BY 1"))
         )
         space.rows("DELETE FROM events WHERE problem NOTNULL; DROP TABLE raw; DROP TABLE IF EXISTS clocks")
-    return ledger
 
 
-def filter_events(request: Request, space: Workspace, ledger: Ledger) -> None:
+def filter_events(request: Request, space: Workspace) -> None:
     """The filters of `data/filters.py`, out of core."""
 
     def drop(reason: str, condition: str) -> int:
         count = space.row(f"DELETE FROM events WHERE {condition}")[0]
-        ledger.dropped[reason] += count
+        space.summary.dropped[reason] += count
         return count
 
     with space.progress.task("Filtering", None):
         if request.min_rating is not None:
-            if "rating" not in ledger.roles:
+            if "rating" not in space.summary.columns:
                 raise InputError("--min-rating needs a rating column. Name it with --rating.")
             drop("rating too low or missing", f"NOT coalesce(rating >= {literal(request.min_rating)}::DOUBLE, false)")
         if request.duplicates != "keep":

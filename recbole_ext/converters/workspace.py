@@ -9,6 +9,7 @@ from typing import Any
 
 import duckdb
 
+from recbole_ext.converters.summary import Summary
 from recbole_ext.errors import RecxError
 from recbole_ext.progress import Progress
 
@@ -26,6 +27,7 @@ class Workspace:
     folder: Path
     database: duckdb.DuckDBPyConnection
     progress: Progress
+    summary: Summary = field(default_factory=Summary)
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def new_path(self) -> Path:

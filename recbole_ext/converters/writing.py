@@ -1,11 +1,11 @@
 """Atomic files that both recx and RecBole's own loader read."""
 
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 from recbole_ext.converters.plan import Features
+from recbole_ext.converters.summary import Summary
 from recbole_ext.converters.times import as_seconds
 from recbole_ext.converters.workspace import Workspace, literal
 
@@ -26,13 +26,14 @@ def _cell(value: object) -> str:
     return _escaped(_one_line(value))
 
 
-def write_events(path: Path, roles: dict[str, str], part: str, space: Workspace) -> None:
+def write_events(path: Path, part: str, space: Workspace) -> None:
     def text(cell: str) -> str:
         return f"""if('"' IN {cell}, '"' || replace({cell}, '"', '""') || '"', {cell})"""
 
     def number(cell: str) -> str:
         return f"if({cell} = floor({cell}) AND abs({cell}) < 1e15, {cell}::BIGINT::VARCHAR, {cell}::VARCHAR)"
 
+    roles = space.summary.columns
     columns = {"user_id:token": text('"user"'), "item_id:token": text("item")}
     columns |= {f"{role}:float": number(role) for role in ("rating", "label") if role in roles}
     columns |= {"timestamp:float": as_seconds("ns")} if "time" in roles else {"position:float": "row"}
@@ -55,20 +56,19 @@ def row_line(token: str, cells: Iterable[object]) -> str:
 def write_features(path: Path, side: str, features: Features, space: Workspace) -> dict[str, object]:
     """One row for each item or user in `events`: RecBole drops the events of those that have none."""
     waiting = dict.fromkeys(token for (token,) in space.stream(f'SELECT "{side}" FROM events GROUP BY 1 ORDER BY 1'))
-    kept = 0
-    dropped: Counter[str] = Counter()
+    summary = Summary()
     with path.open("w", encoding="utf-8", newline="\n") as file:
         file.write(header_line(side, features))
         for row in features.rows:
             if row is None:
-                dropped["malformed row"] += 1
+                summary.dropped["malformed row"] += 1
             elif (token := str(row[0] or "").strip(" \t\n\xa0")) not in waiting:
-                dropped["repeated, or has no events"] += 1
+                summary.dropped["repeated, or has no events"] += 1
             else:
                 del waiting[token]
-                kept += 1
+                summary.kept += 1
                 file.write(row_line(token, row[1:]))
         file.writelines(_escaped(token) + "\t" * len(features.types) + "\n" for token in waiting)
-    if not kept:
+    if not summary.kept:
         space.progress.warn(f"No row of the {side} file matches an id in the events.")
-    return {"rows": kept + dropped.total(), "kept": kept, "dropped": dict(dropped), "without_a_row": len(waiting)}
+    return summary.row_counts() | {"without_a_row": len(waiting)}

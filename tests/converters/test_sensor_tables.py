@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recbole_ext.converters.sensing.account import Account
 from recbole_ext.converters.sensing.streams import SECOND, Framing, Stream, cut, resample
 from recbole_ext.converters.sensing.unlabelled import read_unlabelled
+from recbole_ext.converters.summary import Summary
 from recbole_ext.errors import InputError
 from recbole_ext.progress import SILENT
 from tests.converters.sensing_files import EPOCH, signal
@@ -129,12 +129,12 @@ def test_every_row_is_counted_and_no_window_crosses_a_gap_or_label(sensors):
         ticks = np.array([tick for tick, _ in rows], np.int64)
         labels = np.array([label if tick % 7 == 0 else tick // 30 for tick, label in rows], np.int64)
         streams.append(Stream(ticks * SECOND // 4, labels[:, None] * 1.0, labels))
-    account = Account()
-    for piece in cut(streams, Framing(4, 3, 2), account):
+    summary = Summary()
+    for piece in cut(streams, Framing(4, 3, 2), summary):
         assert piece.label >= 0 and np.allclose(piece.x, piece.label)
         for stream in streams:
             assert np.abs(stream.times[:, None] - piece.times).min(axis=0).max() <= SECOND / 2
-    assert account.kept + account.dropped.total() == sum(map(len, sensors))
+    assert summary.kept + summary.dropped.total() == sum(map(len, sensors))
 
 
 def unlabelled(text, shape, channels=(), rate=None):

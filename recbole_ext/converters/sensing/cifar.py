@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from recbole_ext.converters.request import Request
-from recbole_ext.converters.sensing.account import Account
 from recbole_ext.converters.sensing.downloads import by_name, find
 from recbole_ext.converters.sensing.plain_pickle import read_mapping
 from recbole_ext.converters.workspace import Workspace
@@ -58,7 +57,7 @@ def _batch(path: Path, layout: _Layout) -> tuple[np.ndarray, np.ndarray]:
         raise InputError(f"{path} is cut short, or is not a batch of this CIFAR set.") from error
 
 
-def read(request: Request, account: Account, space: Workspace) -> dict[str, np.ndarray]:
+def read(request: Request, space: Workspace) -> dict[str, np.ndarray]:
     layout = _LAYOUTS[request.format]
     forms = [[layout.names_text, *(f"{name}.bin" for name in layout.batches)], [layout.names_pickle, *layout.batches]]
     files = by_name(find(request.sources, "|".join(forms[0] + forms[1]), space))
@@ -72,7 +71,7 @@ def read(request: Request, account: Account, space: Workspace) -> dict[str, np.n
             raise InputError(f"{files[name]} is empty, or has a label outside the {len(classes)} classes.")
     y = np.concatenate(labels)
     train = len(y) - len(labels[-1])
-    account.sources, account.kept = form[1:], len(y)
+    space.summary.sources, space.summary.kept = form[1:], len(y)
     return {
         "x": np.ascontiguousarray(np.concatenate(pixels).reshape(-1, *_PLANES).transpose(0, 2, 3, 1)),
         "y": y,

@@ -10,7 +10,6 @@ import numpy as np
 
 from recbole_ext.converters.request import WINDOW, Request
 from recbole_ext.converters.sensing import hhar, realworld
-from recbole_ext.converters.sensing.account import Account
 from recbole_ext.converters.sensing.recordings import MOTION, MOTION_RATE, Recording, Recordings
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.data.folder import check_format
@@ -68,18 +67,18 @@ def _renamed(name: str, item: Recording) -> Recording:
     return replace(item, label=_RENAMED.get(item.label, item.label), groups=groups)
 
 
-def read(request: Request, account: Account, space: Workspace) -> Recordings:
+def read(request: Request, space: Workspace) -> Recordings:
     parts = {}
     for path in filter(None, map(_converted, request.sources)):
         name, arrays = _load(path)
         if name in parts:
             raise InputError(f"Two of the sources are converted {name} sets. Give one hhar and one realworld.")
         parts[name] = _stored(arrays, _SETS[name][1])
-        account.sources.append(path.name)
-        account.kept += len(arrays["y"])
+        space.summary.sources.append(path.name)
+        space.summary.kept += len(arrays["y"])
     raw = replace(request, sources=tuple(source for source in request.sources if not _converted(source)))
     if len(parts) == len(_SETS) and raw.sources:
         raise InputError(f"Both sets are given as converted, so {raw.sources[0]} would not be used.")
-    items = {name: parts.get(name) or module.read(raw, account, space).items for name, (module, _) in _SETS.items()}
+    items = {name: parts.get(name) or module.read(raw, space).items for name, (module, _) in _SETS.items()}
     joined = (_renamed(name, item) for name, own in items.items() for item in own)
     return Recordings(joined, MOTION, MOTION_RATE, {"label": _CLASSES})

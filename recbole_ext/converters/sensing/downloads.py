@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from recbole_ext.converters.archives import expand
-from recbole_ext.converters.sensing.account import Account
+from recbole_ext.converters.summary import Summary
 from recbole_ext.converters.table import malformed
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.data.lines import read_blocks
@@ -41,9 +41,9 @@ def _parsed(lines: list[str], width: int, separator: str | None) -> np.ndarray |
 
 
 def read_numbers(
-    path: Path, width: int, separator: str | None, header: str = "", skip_into: Account | None = None
+    path: Path, width: int, separator: str | None, header: str = "", skip_into: Summary | None = None
 ) -> np.ndarray:
-    """[rows, width]. Bad rows are an error, unless there is an account to count them in."""
+    """[rows, width]. Bad rows are an error, unless there is a summary to count them in."""
     lines = [line for _, block in read_blocks(path, "utf-8", "") for line in block]
     if header and lines:
         if lines[0].strip() != header:

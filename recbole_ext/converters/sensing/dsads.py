@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from recbole_ext.converters.request import WINDOW, Request
-from recbole_ext.converters.sensing.account import Account
 from recbole_ext.converters.sensing.downloads import by_name, find, read_numbers
 from recbole_ext.converters.sensing.recordings import MOTION, Recording, Recordings
 from recbole_ext.converters.workspace import Workspace
@@ -32,20 +31,20 @@ def _segment(path: Path) -> np.ndarray:
     return padded.reshape(WINDOW, -1, _UNIT)[..., : len(MOTION)].transpose(1, 0, 2)
 
 
-def _recordings(sessions: dict[tuple[int, int], list[Path]], account: Account, space: Workspace) -> Iterator[Recording]:
+def _recordings(sessions: dict[tuple[int, int], list[Path]], space: Workspace) -> Iterator[Recording]:
     with space.progress.task("Reading segments", len(sessions)) as advance:
         for (activity, subject), paths in sorted(sessions.items()):
             segments = sorted((int(path.stem[1:]), path) for path in by_name(paths).values())
             windows = np.stack([_segment(path) for _, path in segments], axis=1)
             starts = np.array([number - segments[0][0] for number, _ in segments]) * WINDOW
-            account.sources.append(f"a{activity:02}/p{subject}")
-            account.kept += _ROWS * len(segments)
+            space.summary.sources.append(f"a{activity:02}/p{subject}")
+            space.summary.kept += _ROWS * len(segments)
             for position, x in zip(_POSITIONS, windows, strict=True):
                 yield Recording(x, starts, _CLASSES[activity - 1], {"subject": str(subject), "position": position})
             advance(1)
 
 
-def read(request: Request, account: Account, space: Workspace) -> Recordings:
+def read(request: Request, space: Workspace) -> Recordings:
     sessions = defaultdict(list)
     for path in find(request.sources, r"s\d+\.txt", space, inner=r"data\.zip"):
         match = re.fullmatch(r"a(\d+)/p(\d+)", "/".join(path.absolute().parts[-3:-1]), re.IGNORECASE)
@@ -55,4 +54,4 @@ def read(request: Request, account: Account, space: Workspace) -> Recordings:
     if not sessions:
         raise InputError("No DSADS file, such as data/a01/p1/s01.txt, is among the sources.")
     order = {"label": _CLASSES, "position": _POSITIONS}
-    return Recordings(_recordings(sessions, account, space), MOTION, _RATE, dict(order))
+    return Recordings(_recordings(sessions, space), MOTION, _RATE, dict(order))

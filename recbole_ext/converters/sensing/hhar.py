@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from recbole_ext.converters.request import Request
-from recbole_ext.converters.sensing.account import Account
 from recbole_ext.converters.sensing.columns import open_sensor_table
 from recbole_ext.converters.sensing.downloads import by_name, find
 from recbole_ext.converters.sensing.readings import Readings
@@ -27,9 +26,9 @@ def _model(key: dict[str, str]) -> str:
     return key["device"].rsplit("_", 1)[0]
 
 
-def _load(path: Path, request: Request, account: Account, space: Workspace) -> Readings:
+def _load(path: Path, request: Request, space: Workspace) -> Readings:
     table, columns = open_sensor_table(File(path), _COLUMNS, ["x", "y", "z", "Arrival_Time"], space, labelled=True)
-    readings = Readings(table, columns, "ns", request.skip_bad_rows, account, space)
+    readings = Readings(table, columns, "ns", request.skip_bad_rows, space)
     if unknown := set(readings.labels).difference(CLASSES):
         raise InputError(f"{path} has the activity {quoted(min(unknown))}, which HHAR does not have.")
     return readings
@@ -41,8 +40,8 @@ def _stream(readings: Readings, key: dict[str, str]) -> Stream:
     return replace(stream, labels=codes[stream.labels])
 
 
-def _recordings(paths: list[Path], request: Request, account: Account, space: Workspace) -> Iterator[Recording]:
-    acc, gyro = (_load(path, request, account, space) for path in paths)
+def _recordings(paths: list[Path], request: Request, space: Workspace) -> Iterator[Recording]:
+    acc, gyro = (_load(path, request, space) for path in paths)
     framing = Framing.asked(request, MOTION_RATE)
     keys, gyro_keys = acc.wearers(), gyro.wearers()
     without = sorted(set(map(_model, keys)).difference(map(_model, gyro_keys)))
@@ -55,7 +54,7 @@ def _recordings(paths: list[Path], request: Request, account: Account, space: Wo
             # Each handset's clock has its own origin. Arrival times are coarse, but put all handsets in one order.
             order = np.argsort(streams[0].times)
             created, arrived = streams[0].times[order], streams[0].values[order, 3]
-            for piece in cut([replace(s, values=s.values[:, :3]) for s in streams], framing, account):
+            for piece in cut([replace(s, values=s.values[:, :3]) for s in streams], framing, space.summary):
                 x = np.pad(piece.x, [(0, 0), (0, 0), (0, len(MOTION) - piece.x.shape[2])])
                 times = int(arrived[created.searchsorted(piece.times[0])]) + (piece.times - piece.times[0]) // 10**6
                 groups = {"subject": key["subject"], "device": _model(key)}
@@ -65,9 +64,9 @@ def _recordings(paths: list[Path], request: Request, account: Account, space: Wo
     gyro.close()
 
 
-def read(request: Request, account: Account, space: Workspace) -> Recordings:
+def read(request: Request, space: Workspace) -> Recordings:
     found = by_name(find(request.sources, "|".join(_FILES), space, inner=r"Activity.*recognition.*exp\.zip"))
     if missing := [name for name in _FILES if name.lower() not in found]:
         raise InputError(f"HHAR's {missing[0]} is not among the sources.")
     paths = [found[name.lower()] for name in _FILES]
-    return Recordings(_recordings(paths, request, account, space), MOTION, MOTION_RATE, {"label": CLASSES})
+    return Recordings(_recordings(paths, request, space), MOTION, MOTION_RATE, {"label": CLASSES})

@@ -10,8 +10,7 @@ from PIL import Image, ImageOps
 
 from recbole_ext.converters.archives import expand
 from recbole_ext.converters.request import IMAGE_SIZE, Request
-from recbole_ext.converters.sensing.account import Account, check_size
-from recbole_ext.converters.sensing.recordings import natural
+from recbole_ext.converters.sensing.recordings import check_size, natural
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError
 
@@ -61,19 +60,19 @@ def _labels(folders: list[tuple[str, ...]], space: Workspace) -> list[str | None
     return [unicodedata.normalize("NFC", parts[depth]) if len(parts) > depth else None for parts in folders]
 
 
-def read(request: Request, account: Account, space: Workspace) -> dict[str, np.ndarray]:
+def read(request: Request, space: Workspace) -> dict[str, np.ndarray]:
     folders = {}
     for source in request.sources:
-        account.sources.append(source.resolve().name)
+        space.summary.sources.append(source.resolve().name)
         top = source.resolve().name if source.is_dir() else source.name.partition(".")[0]
         for path, name in listing(source, space).items():
             if path.suffix.lower() in SUFFIXES:
                 folders[path] = top, *name.parent.parts
             else:
-                account.dropped["not a known kind of image"] += 1
+                space.summary.dropped["not a known kind of image"] += 1
     found = zip(folders, _labels(list(folders.values()), space), strict=True)
     labels = {path: label for path, label in found if label}
-    account.dropped["outside the class folders"] += len(folders) - len(labels)
+    space.summary.dropped["outside the class folders"] += len(folders) - len(labels)
     if len(set(labels.values())) < 2:
         raise InputError(f"The sources need two or more folders, one for each class, of {', '.join(SUFFIXES)} files.")
     size = request.size or IMAGE_SIZE
@@ -87,10 +86,10 @@ def read(request: Request, account: Account, space: Workspace) -> dict[str, np.n
             except InputError as error:
                 if not request.skip_bad_rows:
                     raise InputError(f"{error} Remove it, or drop such files with --skip-bad-rows.") from error
-                account.dropped["unreadable image"] += 1
+                space.summary.dropped["unreadable image"] += 1
             advance(1)
     if not kept:
-        raise account.nothing_left("No image is left")
-    account.kept = len(kept)
+        raise space.summary.nothing_left("No image is left")
+    space.summary.kept = len(kept)
     codes = {name: code for code, name in enumerate(sorted(set(kept), key=natural))}
     return {"x": x[: len(kept)], "y": np.array([codes[k] for k in kept], np.int32), "classes": np.array(list(codes))}

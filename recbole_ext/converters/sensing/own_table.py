@@ -12,7 +12,6 @@ import numpy as np
 from recbole_ext.converters import names
 from recbole_ext.converters.archives import expand
 from recbole_ext.converters.request import Request
-from recbole_ext.converters.sensing.account import Account
 from recbole_ext.converters.sensing.columns import Columns, open_sensor_table
 from recbole_ext.converters.sensing.readings import Readings
 from recbole_ext.converters.sensing.recordings import Recording, Recordings, natural
@@ -38,20 +37,14 @@ class _Take:
 
 class SensorTable:
     def __init__(
-        self,
-        table: Table,
-        columns: Columns,
-        time_format: str | None,
-        skip_bad_rows: bool,
-        account: Account,
-        space: Workspace,
+        self, table: Table, columns: Columns, time_format: str | None, skip_bad_rows: bool, space: Workspace
     ) -> None:
-        self._path, self._account, self._timed = table.path, account, "time" in columns.roles
+        self._path, self._summary, self._timed = table.path, space.summary, "time" in columns.roles
         heading = names.simplified(table.columns[columns.roles["time"]]) if self._timed else ""
         if unit := re.fullmatch(r"(?:time|timestamp|epoch)(ms|us|ns)|(millis)|time(?:s|sec)|seconds.*", heading):
             time_format = time_format or unit[1] or ("ms" if unit[2] else "s")
         self._unit_known = bool(time_format)
-        self.readings = Readings(table, columns, time_format, skip_bad_rows, account, space)
+        self.readings = Readings(table, columns, time_format, skip_bad_rows, space)
 
     def _takes(self, key: dict[str, str]) -> Iterator[_Take]:
         stream, rows = self.readings.stream(key)
@@ -96,7 +89,7 @@ class SensorTable:
                     raise InputError(
                         f"{self._path} has {SECOND / step:.3g} rows a second, too few for {framing.rate:g} Hz."
                     )
-                for piece in cut([take.stream], framing, self._account, max(GAP, round(3 * step))):
+                for piece in cut([take.stream], framing, self._summary, max(GAP, round(3 * step))):
                     yield key, piece, take.rows[take.stream.times.searchsorted(piece.times - round(step / 2))]
 
     def _evenly(self, key: dict[str, str], framing: Framing) -> _Take:
@@ -104,14 +97,14 @@ class SensorTable:
         return _Take(replace(stream, times=framing.times(np.arange(len(rows)))), rows, SECOND / framing.rate)
 
 
-def _open(path: Path, channels: Sequence[str], request: Request, account: Account, space: Workspace) -> SensorTable:
+def _open(path: Path, channels: Sequence[str], request: Request, space: Workspace) -> SensorTable:
     file = File(path, request.encoding or "utf-8", request.header)
     table, columns = open_sensor_table(file, request.columns, channels, space, labelled=True)
     roles = {role: table.columns[index] for role, index in columns.roles.items()}
-    if account.columns and (odd := (roles.keys() ^ account.columns.keys()) - {"clock"}):
-        raise InputError(f"Only one of {path} and {account.sources[0]} has a {min(odd)} column.")
-    account.columns = account.columns or roles
-    opened = SensorTable(table, columns, request.time_format, request.skip_bad_rows, account, space)
+    if space.summary.columns and (odd := (roles.keys() ^ space.summary.columns.keys()) - {"clock"}):
+        raise InputError(f"Only one of {path} and {space.summary.sources[0]} has a {min(odd)} column.")
+    space.summary.columns = space.summary.columns or roles
+    opened = SensorTable(table, columns, request.time_format, request.skip_bad_rows, space)
     used = {*columns.roles.values(), *(columns.channels[name] for name in opened.readings.channels)}
     if not channels and (unused := [quoted(name) for i, name in enumerate(table.columns) if name and i not in used]):
         space.progress.note(f"Not used: {some(unused, 20)}. --channels chooses the channels.")
@@ -126,7 +119,7 @@ def _warn_of_lookalikes(texts: set[str], space: Workspace) -> None:
             space.progress.warn(f"The labels {quoted(other)} and {quoted(text)} look alike, but are two classes.")
 
 
-def read(request: Request, account: Account, space: Workspace) -> Recordings:
+def read(request: Request, space: Workspace) -> Recordings:
     if request.columns.get("label") == "":
         raise InputError("A data set needs labels, so --label cannot be empty.")
     if request.columns.get("time") == "" and not request.rate:
@@ -134,16 +127,16 @@ def read(request: Request, account: Account, space: Workspace) -> Recordings:
     paths = [p for source in request.sources for p in sorted(expand([source], space), key=lambda p: natural(str(p)))]
     if not paths:
         raise InputError("There is no table among the sources.")
-    first = _open(paths[0], request.channels, request, account, space)
+    first = _open(paths[0], request.channels, request, space)
     channels = first.readings.channels
     rate = request.rate or first.own_rate()
     if not rate:
-        raise account.nothing_left(f"{paths[0]} has too few rows to tell their rate")
+        raise space.summary.nothing_left(f"{paths[0]} has too few rows to tell their rate")
     framing = Framing.asked(request, rate)
 
     def recordings() -> Iterator[Recording]:
         labels = set()
-        for table in itertools.chain([first], (_open(path, channels, request, account, space) for path in paths[1:])):
+        for table in itertools.chain([first], (_open(path, channels, request, space) for path in paths[1:])):
             for key, piece, _ in table.pieces(framing):
                 times = piece.times if piece.times[0] > _CALENDAR else None
                 yield Recording(piece.x, piece.starts, table.readings.labels[piece.label], key, times)

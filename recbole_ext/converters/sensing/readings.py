@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from recbole_ext.converters.sensing.account import Account
 from recbole_ext.converters.sensing.columns import Columns
 from recbole_ext.converters.sensing.recordings import GROUPS
 from recbole_ext.converters.sensing.streams import NO_LABEL, Stream
@@ -19,20 +18,14 @@ _THOUSANDS = r"[-+]?[1-9]\d?\d?,\d\d\d"
 
 class Readings:
     def __init__(
-        self,
-        table: Table,
-        columns: Columns,
-        time_format: str | None,
-        skip_bad_rows: bool,
-        account: Account,
-        space: Workspace,
+        self, table: Table, columns: Columns, time_format: str | None, skip_bad_rows: bool, space: Workspace
     ) -> None:
         self._table, self._space, self._roles = table, space, columns.roles
         self._name = f"readings_{space.new_path().name}"
         self.groups = [group for group in GROUPS if group in columns.roles]
         self._cells = {f"c{index}": name for index, name in enumerate(columns.channels)}
-        account.sources.append(table.path.name)
-        account.dropped["malformed row"] += self._load(columns, skip_bad_rows)
+        space.summary.sources.append(table.path.name)
+        space.summary.dropped["malformed row"] += self._load(columns, skip_bad_rows)
         with space.progress.task("Checking rows", None):
             self._mend_decimal_commas()
             if columns.tentative:
@@ -41,7 +34,7 @@ class Readings:
                 raise InputError(f"{table.path} has no column of numbers that could be a channel.")
             self._interpret(read_times(space, time_format) if "time" in self._roles else Times("row"), skip_bad_rows)
         bad = f"FROM {self._name} WHERE problem NOTNULL"
-        account.dropped.update(dict(space.rows(f"SELECT problem, count(*) {bad} GROUP BY 1 ORDER BY 1")))
+        space.summary.dropped.update(dict(space.rows(f"SELECT problem, count(*) {bad} GROUP BY 1 ORDER BY 1")))
         space.rows(f"DELETE {bad}; DROP TABLE raw; DROP TABLE IF EXISTS clocks")
         self.channels = list(self._cells.values())
         self.labels = [label for (label,) in self._distinct("label") if label is not None]

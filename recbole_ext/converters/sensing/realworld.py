@@ -9,7 +9,6 @@ import numpy as np
 
 from recbole_ext.converters.archives import expand
 from recbole_ext.converters.request import Request
-from recbole_ext.converters.sensing.account import Account
 from recbole_ext.converters.sensing.downloads import find, read_numbers
 from recbole_ext.converters.sensing.recordings import MOTION, MOTION_RATE, Recording, Recordings
 from recbole_ext.converters.sensing.streams import Framing, Stream, cut
@@ -40,25 +39,23 @@ def _by_session(sources: tuple[Path, ...], space: Workspace) -> dict[tuple[int, 
     return sessions
 
 
-def _stream(paths: list[Path], request: Request, account: Account) -> Stream:
+def _stream(paths: list[Path], request: Request, space: Workspace) -> Stream:
     """The parts of a session are joined: their times tell them apart."""
-    parts = [read_numbers(path, 5, ",", _HEADER, account if request.skip_bad_rows else None) for path in paths]
+    parts = [read_numbers(path, 5, ",", _HEADER, space.summary if request.skip_bad_rows else None) for path in paths]
     rows = np.concatenate([np.empty((0, 5)), *parts])
     return Stream(rows[:, 1].astype(np.int64) * 10**6, rows[:, 2:], np.zeros(len(rows), np.int8))
 
 
-def _recordings(
-    sessions: dict[tuple[int, str], list[Path]], request: Request, account: Account, space: Workspace
-) -> Iterator[Recording]:
+def _recordings(sessions: dict[tuple[int, str], list[Path]], request: Request, space: Workspace) -> Iterator[Recording]:
     framing = Framing.asked(request, MOTION_RATE)
     with space.progress.task("Cutting windows", len(sessions)) as advance:
         for (subject, activity), paths in sorted(sessions.items()):
-            account.sources += [f"proband{subject}/{path.name}" for path in paths]
+            space.summary.sources += [f"proband{subject}/{path.name}" for path in paths]
             tables = find(expand(paths, space), _CSV, space)  # Unpacks twice, as some zips hold zips.
             for position in POSITIONS:
                 here = [path for path in tables if path.name.lower().endswith(f"_{position}.csv")]
                 sensors = [[path for path in here if path.name.lower().startswith(s)] for s in ("acc", "gyr")]
-                for piece in cut([_stream(own, request, account) for own in sensors], framing, account):
+                for piece in cut([_stream(own, request, space) for own in sensors], framing, space.summary):
                     groups = {"subject": str(subject), "position": position}
                     yield Recording(piece.x, piece.starts, activity, groups, piece.times)
             for path in tables:
@@ -67,6 +64,6 @@ def _recordings(
             advance(1)
 
 
-def read(request: Request, account: Account, space: Workspace) -> Recordings:
-    items = _recordings(_by_session(request.sources, space), request, account, space)
+def read(request: Request, space: Workspace) -> Recordings:
+    items = _recordings(_by_session(request.sources, space), request, space)
     return Recordings(items, MOTION, MOTION_RATE, {"label": CLASSES})

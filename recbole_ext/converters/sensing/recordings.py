@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from recbole_ext.converters.sensing.account import Account, check_size
 from recbole_ext.converters.workspace import Workspace
+from recbole_ext.errors import InputError
 
 GROUPS = ("subject", "position", "device")
 MOTION = ("acc_x", "acc_y", "acc_z", "gyro_x", "gyro_y", "gyro_z")
 MOTION_RATE = 50.0  # Of HHAR, RealWorld and HAPT.
 _HALF_ERROR = 0.01  # The most that float16 may lose, relative to a channel's deviation within windows.
 _BATCH = 2**22  # Values.
+MAX_VALUES = 2**30  # In `x`, which is built in memory.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Recordings:
     order: dict[str, Sequence[str]] = field(default_factory=dict)  # Of the names of `label` or a group, if not sorted.
 
 
+def check_size(values: int, advice: str) -> None:
+    if values > MAX_VALUES:
+        raise InputError(f"The samples would hold more than the limit of {MAX_VALUES:,} values. {advice}")
+
+
 def natural(name: str) -> list[str | tuple[int, str]]:
     """A sort key that puts s2 before s10."""
     return [(len(part), part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
@@ -47,7 +53,7 @@ def _coded(names: list[str], order: Sequence[str]) -> tuple[np.ndarray, np.ndarr
     return np.array([codes[name] for name in names], np.int32), np.array(known)
 
 
-def window_arrays(recordings: Recordings, account: Account, space: Workspace) -> dict[str, np.ndarray]:
+def window_arrays(recordings: Recordings, space: Workspace) -> dict[str, np.ndarray]:
     """Windows are sorted by subject, position, device and time. They wait on disk until their type is known."""
     spool, total, window = space.new_path(), 0, 0
     names, starts, times = [], [], []
@@ -65,7 +71,7 @@ def window_arrays(recordings: Recordings, account: Account, space: Workspace) ->
             times.append(total + np.arange(count) if item.times is None else item.times)
             total += count
     if not total:
-        raise account.nothing_left("No window could be cut")
+        raise space.summary.nothing_left("No window could be cut")
 
     source = np.repeat(np.arange(len(names)), [len(own) for own in starts])
     coded = {key: _coded([own[key] for own in names], recordings.order.get(key, ())) for key in names[0]}

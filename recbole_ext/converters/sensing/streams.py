@@ -8,7 +8,8 @@ import numpy as np
 from scipy.signal import resample_poly
 
 from recbole_ext.converters.request import OVERLAP, WINDOW, Request
-from recbole_ext.converters.sensing.account import Account, check_size
+from recbole_ext.converters.sensing.recordings import check_size
+from recbole_ext.converters.summary import Summary
 
 SECOND = 10**9
 GAP = SECOND  # Nothing is interpolated across a longer silence.
@@ -69,9 +70,9 @@ class _Span:
     rows: tuple[slice, ...]  # For each stream, the stretch that covers the span.
 
 
-def _in_order(stream: Stream, account: Account) -> Stream:
+def _in_order(stream: Stream, summary: Summary) -> Stream:
     first = np.unique(stream.times, return_index=True)[1]
-    account.dropped["repeated time"] += len(stream.times) - len(first)
+    summary.dropped["repeated time"] += len(stream.times) - len(first)
     return stream[first]
 
 
@@ -109,9 +110,9 @@ def resample(stream: Stream, begin: int, count: int, rate: float) -> np.ndarray:
     return result
 
 
-def cut(streams: Sequence[Stream], framing: Framing, account: Account, gap: int = GAP) -> Iterator[Piece]:
+def cut(streams: Sequence[Stream], framing: Framing, summary: Summary, gap: int = GAP) -> Iterator[Piece]:
     """Windows, in time order, of the times when all streams have the same label. Their channels are joined."""
-    streams = [_in_order(stream, account) for stream in streams]
+    streams = [_in_order(stream, summary) for stream in streams]
     fates = [np.where(stream.labels == NO_LABEL, _UNLABELLED, _TOO_FEW).astype(np.int8) for stream in streams]
 
     def mark(begin: int, end: int, rows: Sequence[slice], fate: int) -> None:
@@ -139,5 +140,5 @@ def cut(streams: Sequence[Stream], framing: Framing, account: Account, gap: int 
         mark(span.begin, span.begin + int(framing.times(starts[-1] + framing.window - 0.5)), span.rows, _KEPT)
         yield Piece(span.label, windows.transpose(0, 2, 1), starts, span.begin + framing.times(starts))
     kept, *dropped = np.bincount(np.concatenate(fates), minlength=len(_FATES)).tolist()
-    account.kept += kept
-    account.dropped.update(dict(zip(_FATES[1:], dropped, strict=True)))
+    summary.kept += kept
+    summary.dropped.update(dict(zip(_FATES[1:], dropped, strict=True)))

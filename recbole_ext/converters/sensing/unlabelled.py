@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from recbole_ext.converters.sensing.account import Account, check_size
 from recbole_ext.converters.sensing.columns import open_sensor_table
 from recbole_ext.converters.sensing.images import SUFFIXES, listing, read_image
 from recbole_ext.converters.sensing.own_table import SensorTable
+from recbole_ext.converters.sensing.recordings import check_size
 from recbole_ext.converters.sensing.streams import Framing
 from recbole_ext.converters.table import File
 from recbole_ext.converters.workspace import Workspace, workspace
@@ -36,8 +36,7 @@ def _windows(
         raise InputError(f"{file.path} is not a table of sensor readings, which is what this model takes.")
     window, width = shape
     table, columns = open_sensor_table(file, {"label": ""}, channels, space, labelled=False)
-    account = Account()
-    opened = SensorTable(table, columns, None, False, account, space)
+    opened = SensorTable(table, columns, None, False, space)
     found = opened.readings.channels
     if len(found) != width:
         raise InputError(f"The model takes {width} channels, and {file.path} has {len(found)}: {some(found, 20)}.")
@@ -48,8 +47,8 @@ def _windows(
         parts.append(piece.x.astype(np.float32))
     if not parts:
         pace = f" at {rate:g} Hz" if rate else ""
-        raise account.nothing_left(f"{file.path} has no unbroken stretch of {window} samples{pace}")
-    for reason, count in (+account.dropped).items():
+        raise space.summary.nothing_left(f"{file.path} has no unbroken stretch of {window} samples{pace}")
+    for reason, count in (+space.summary.dropped).items():
         space.progress.note(f"{count:,} rows not used: {reason}.")
     return names, np.concatenate(parts)
 
