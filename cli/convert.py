@@ -1,24 +1,26 @@
 import math
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from recbole_ext.converters.request import EVENT_FORMATS, FORMATS, IMAGE_SIZE, OVERLAP, ROLES, WINDOW, Request
+from recbole_ext.converters.request import EVENT_FORMATS, FORMATS, GROUPS, IMAGE_SIZE, OVERLAP, WINDOW, Request
+from recbole_ext.converters.roles import ROLES, flag
 
 from . import options
 from .terminal import TerminalProgress, print_json, print_line
 
 _FILE = click.Path(path_type=Path)
-_GROUPS = ("subject", "position", "device")
+_SENSOR_ROLES = ("time", "label")  # Sensor tables have these columns too.
 # The options that only some formats take.
 _TAKEN_BY = {
     ("title", "item_domain", "item_file", "user_file", "valid", "test"): ("table",),
-    ("user", "item", "rating", "domain", "min_rating", "duplicates", "k_core"): EVENT_FORMATS,
-    ("time", "label", "no_time", "header", "time_format", "encoding"): (*EVENT_FORMATS, "sensors"),
-    (*_GROUPS, "channels", "rate"): ("sensors",),
+    (*(role for role in ROLES if role not in _SENSOR_ROLES), "min_rating", "duplicates", "k_core"): EVENT_FORMATS,
+    (*_SENSOR_ROLES, "no_time", "header", "time_format", "encoding"): (*EVENT_FORMATS, "sensors"),
+    (*GROUPS, "channels", "rate"): ("sensors",),
     ("window", "overlap"): ("sensors", "hhar", "realworld", "hapt"),
     ("size",): ("images",),
     ("skip_bad_rows",): (*EVENT_FORMATS, "sensors", "hhar", "realworld", "combined", "images"),
@@ -40,17 +42,18 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(",")) if text else ()
 
 
+def _role_options(command: Callable[..., None]) -> Callable[..., None]:
+    for name, role in reversed(ROLES.items()):
+        command = click.option(flag(name), metavar="COLUMN", help=role.help)(command)
+    return command
+
+
 @click.command()
 @click.argument("format", type=click.Choice(FORMATS, case_sensitive=False))
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=_FILE)
 @click.option("--name", required=True, help="The data set's name, for --dataset.")
 @click.option("--output", "--data-path", metavar="DIR", help="Writes DIR/NAME/.  [default: the data path]")
-@click.option("--user", metavar="COLUMN", help="Columns with usual names are found without these flags.")
-@click.option("--item", metavar="COLUMN")
-@click.option("--time", metavar="COLUMN")
-@click.option("--rating", metavar="COLUMN", help="'' leaves it out, here and in the next two.")
-@click.option("--label", metavar="COLUMN")
-@click.option("--domain", metavar="COLUMN")
+@_role_options
 @click.option("--no-time", is_flag=True, help="The rows are in order, and have no times.")
 @click.option("--columns", "header", metavar="A,B,C", default="", help="The columns of a file with no header.")
 @click.option("--time-format", help="s, ms, us, ns, excel, dayfirst, monthfirst, yearfirst, or like '%d/%m/%Y %H:%M'.")
@@ -98,7 +101,7 @@ def convert(output: str | None, header: str, channels: str, no_time: bool, as_js
     from recbole_ext.converters.convert import convert as run
 
     _check_options(click.get_current_context())
-    columns = options.given(**{role: given.pop(role) for role in ROLES + _GROUPS}) | ({"time": ""} if no_time else {})
+    columns = options.given(**{role: given.pop(role) for role in (*ROLES, *GROUPS)}) | ({"time": ""} if no_time else {})
     request = Request(
         output=data_folder(output), columns=columns, header=_names(header), channels=_names(channels), **given
     )

@@ -6,7 +6,8 @@ from functools import partial
 
 from recbole_ext.converters import names
 from recbole_ext.converters.plan import EventFile, Plan
-from recbole_ext.converters.request import ROLES, Request
+from recbole_ext.converters.request import Request
+from recbole_ext.converters.roles import ROLES, flag, optional_roles
 from recbole_ext.converters.table import Table, malformed
 from recbole_ext.converters.tables import open_table
 from recbole_ext.converters.times import Times, read_times
@@ -16,16 +17,10 @@ from recbole_ext.errors import InputError, quoted
 _MISSING = "('na', 'n/a', 'nan', 'null', 'none', '-')"
 _TRUTH = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
 _EMPTY, _ANONYMOUS = "empty row", "anonymous"
-# Each reason that makes a row bad, and the cell to show with it.
-_SHOWN = {
-    "no user id": None,
-    "no item id": None,
-    "tab or line break in an id": None,
-    "no time": None,
-    "unreadable time": "time",
-    "rating is not a number": "rating",
-    "label is not a number": "label",
-}
+_REQUIRED = [name for name, role in ROLES.items() if role.required]
+_FLOATS, _TOKENS = optional_roles("float"), optional_roles("token")
+# In the table `raw`, the suffix keeps a role's name apart from SQL's keywords and from the columns of `times.py`.
+_CELLS = {name: f'"{name}"' if name in _REQUIRED else f"{name}_cell" for name in ROLES}
 
 
 @dataclass(frozen=True)
@@ -38,7 +33,7 @@ class _Loaded:
 
 def _open(source: EventFile, request: Request, space: Workspace) -> tuple[Table, dict[str, int | None]]:
     given = source.columns | request.columns
-    is_header = partial(names.roles_found, ROLES[:3], given)
+    is_header = partial(names.roles_found, _REQUIRED, given)
     table = open_table(source.file, is_header, space)
     if not source.file.header and not is_header(table.columns) and any(map(str.isdigit, table.columns)):
         raise InputError(f"{table.path} seems to have no header. Name its columns, as in --columns user,item,time.")
@@ -48,7 +43,7 @@ def _open(source: EventFile, request: Request, space: Workspace) -> tuple[Table,
     if clock is not None:
         given["time"] = "date"
     found = {
-        role: names.pick(table.path, table.columns, role, given.get(role), required=role in ROLES[:3])
+        role: names.pick(table.path, table.columns, role, given.get(role), required=role in _REQUIRED)
         if given.get(role) != ""
         else None
         for role in ROLES
@@ -77,13 +72,13 @@ def _load(plan: Plan, request: Request, space: Workspace) -> list[_Loaded]:
     blanks = literal(" \t\n\xa0")
     # Trimming is slow, and few cells need it.
     edge = "ascii({0}) IN (9, 10, 32, 160) OR suffix({0}, ' ') OR suffix({0}, chr(160)) OR suffix({0}, chr(9))"
-    trimmed = (f"nullif(if({edge.format(f'{r}_')}, trim({r}_, {blanks}), {r}_), '') AS \"{r}\"" for r in ROLES)
+    trimmed = (f"nullif(if({edge.format(f'{r}_')}, trim({r}_, {blanks}), {r}_), '') AS {_CELLS[r]}" for r in ROLES)
     space.rows(f"CREATE TABLE raw AS SELECT {', '.join(trimmed)} FROM cells; DROP TABLE cells")
     return loaded
 
 
 def _number(cell: str) -> str:
-    """A decimal comma is taken only where it cannot be a thousands mark."""
+    """SQL for a number. A comma is a decimal comma only where it cannot be a thousands separator."""
     comma = rf"if(regexp_full_match({cell}, '-?\d+,\d\d?'), replace({cell}, ',', '.')::DOUBLE, NULL)"
     words = " ".join(f"WHEN '{word}' THEN {value}" for word, value in _TRUTH.items())
     return f"coalesce(TRY_CAST({cell} AS DOUBLE), {comma}, CASE lower({cell}) {words} END)"
@@ -102,8 +97,9 @@ def _interpret(loaded: list[_Loaded], times: Times, timed: bool, space: Workspac
     breaks = " OR ".join(
         f"contains({c}, chr({code}))" for c, code in itertools.product(('"user"', "item"), (0, 9, 10, 13))
     )
+    values = {role: f"if(isfinite({role}_value), {role}_value, NULL)" for role in _FLOATS}
     tests = {
-        _EMPTY: 'coalesce("user", item, time, rating, label, domain) IS NULL',
+        _EMPTY: f"coalesce({', '.join(_CELLS.values())}) IS NULL",
         _ANONYMOUS: f'"user" IS NULL AND {_by_source(loaded, "anonymous_rows")}',
         "no user id": '"user" IS NULL',
         "no item id": "item IS NULL",
@@ -111,36 +107,36 @@ def _interpret(loaded: list[_Loaded], times: Times, timed: bool, space: Workspac
         "no time": f"{timed} AND time IS NULL",
         "unreadable time": f"{timed} AND ns IS NULL",
     } | {
-        f"{role} is not a number": f"NOT coalesce(isfinite({role}_value), false) AND lower({role}) NOT IN {_MISSING}"
-        for role in ("rating", "label")
+        f"{role} is not a number": f"{values[role]} IS NULL AND lower({role}_cell) NOT IN {_MISSING}"
+        for role in _FLOATS
     }
-    label = f"if({_by_source(loaded, 'label_is_count')}, sign(label_value), label_value)"
-    domain = (
-        rf"""coalesce(regexp_replace(nfc_normalize(domain), '[\s\x00]+', ' ', 'g'), {_by_source(loaded, "domain")})"""
-    )
+    numbers = [f"{_number(f'{role}_cell')} AS {role}_value" for role in _FLOATS]
+    values |= {role: rf"regexp_replace(nfc_normalize({role}_cell), '[\s\x00]+', ' ', 'g')" for role in _TOKENS}
+    values["label"] = f"if({_by_source(loaded, 'label_is_count')}, sign({values['label']}), {values['label']})"
+    values["domain"] = f"coalesce({values['domain']}, {_by_source(loaded, 'domain')})"
+    optional = ", ".join(f'{sql} AS "{role}"' for role, sql in values.items())
     space.rows(
         f"""CREATE TABLE events AS
-            SELECT row, "user", item, ns, if(isfinite(rating_value), rating_value, NULL) AS rating,
-                if(isfinite(label_value), {label}, NULL) AS label, {domain} AS domain,
-                {_by_source(loaded, "part")} AS part,
+            SELECT row, "user", item, ns, {optional}, {_by_source(loaded, "part")} AS part,
                 CASE {" ".join(f"WHEN {test} THEN '{reason}'" for reason, test in tests.items())} END AS problem
-            FROM (SELECT *, {times.nanoseconds} AS ns, {_number("rating")} AS rating_value,
-                {_number("label")} AS label_value FROM {times.relation})"""
+            FROM (SELECT *, {times.nanoseconds} AS ns, {", ".join(numbers)} FROM {times.relation})"""
     )
 
 
 def _refuse_first_bad_row(loaded: list[_Loaded], space: Workspace) -> None:
     bad = f"problem NOT IN ('{_EMPTY}', '{_ANONYMOUS}')"
-    for row, problem in space.rows(f"SELECT row, problem FROM events WHERE {bad} ORDER BY row LIMIT 1"):
-        if role := _SHOWN[problem]:
-            value = space.row(f"SELECT {role} FROM raw WHERE rowid = ?", row)[0]
-            problem += f": {quoted(value)}" + (" (see --time-format)" if role == "time" else f" (see --{role})")
+    if found := space.rows(f"SELECT row, problem FROM events WHERE {bad} ORDER BY row LIMIT 1"):
+        row, problem = found[0]
+        cell_to_show = {"unreadable time": "time"} | {f"{role} is not a number": role for role in _FLOATS}
+        if role := cell_to_show.get(problem):
+            (value,) = space.row(f"SELECT {_CELLS[role]} FROM raw WHERE rowid = ?", row)
+            problem += f": {quoted(value)} (see {'--time-format' if role == 'time' else flag(role)})"
         part = next(part for part in loaded if row < part.end)
         raise malformed(part.table.place(row - part.first), problem)
 
 
 def read_events(plan: Plan, request: Request, space: Workspace) -> None:
-    """Fill `events` (row, user, item, ns, rating, label, domain, part) with the good rows."""
+    """Fill `events` (row, user, item, ns, the optional roles, part) with the good rows."""
     loaded = _load(plan, request, space)
     timed = "time" in space.summary.columns
     with space.progress.task("Checking rows", None):

@@ -8,6 +8,7 @@ from pathlib import Path
 from recbole_ext.converters import names
 from recbole_ext.converters.plan import Features
 from recbole_ext.converters.request import Request
+from recbole_ext.converters.roles import optional_roles
 from recbole_ext.converters.table import File
 from recbole_ext.converters.tables import open_table
 from recbole_ext.converters.workspace import Workspace, workspace
@@ -18,7 +19,7 @@ from recbole_ext.progress import Progress
 TITLES = ("title", "name", "itemname", "itemtitle", "productname", "producttitle", "movietitle")
 _LISTS = ("categories", "genres", "tags", "tag")
 # RecBole keeps one table of fields for all files, so these would clash with the events' own.
-_TAKEN = ("user_id", "item_id", "timestamp", "position", "rating", "label")
+_TAKEN = ("user_id", "item_id", "timestamp", "position", *optional_roles("float", "token"))
 
 
 def _field_names(columns: Sequence[str], side: str, chosen: dict[int, str]) -> list[str]:
@@ -26,10 +27,11 @@ def _field_names(columns: Sequence[str], side: str, chosen: dict[int, str]) -> l
     simple = [names.simplified(column) for column in columns]
     if side == "item" and "title" not in chosen.values():
         chosen = dict.fromkeys([simple.index(name) for name in TITLES if name in simple][:1], "title") | chosen
+    taken = [name for name in _TAKEN if (side, name) != ("item", "domain")]  # Items may have their own domains.
     fields: list[str] = []
     for index, column in enumerate(columns):
         name = re.sub(r"\W+", "_", re.sub(r":(token|float)(_seq)?$", "", column.lower())).strip("_") or "column"
-        while name in (*_TAKEN, *fields, *chosen.values()) or (name == "domain" and side == "user"):
+        while name in (*taken, *fields, *chosen.values()):
             name = f"{side}_{name}"
         fields.append(chosen.get(index, name))
     return fields

@@ -4,32 +4,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from recbole_ext.converters.roles import ROLES, flag
 from recbole_ext.errors import InputError, quoted, some, suggestion
 
-# Within a role, an earlier group wins. Two matches within one group are ambiguous.
-USUAL = {
-    "user": [
-        "userid",
-        "uid customerid reviewerid visitorid clientid memberid accountid",
-        "user customer reviewer visitor client member username",
-        "sessionid session",
-    ],
-    "item": [
-        "itemid",
-        "parentasin",
-        "iid productid movieid asin videoid sku articleid trackid songid bookid isbn businessid gmapid stockcode",
-        "item product movie video article track song book",
-    ],
-    "time": [
-        "timestamp",
-        "unixreviewtime timems timestampms unixtime epoch eventtimestamp",
-        "datetime ts eventtime createdat",
-        "time date eventdate orderdate purchasedate invoicedate reviewtime day",
-    ],
-    "rating": ["rating", "overall stars"],
-    "label": ["label", "click isclick clicked"],
-    "domain": ["domain"],
-}
+USUAL = {name: role.usual_names for name, role in ROLES.items()}
 
 
 def simplified(name: str) -> str:
@@ -71,11 +49,11 @@ def pick(
     found = matches(columns, role, given, usual)
     if len(found) > 1:
         names = " and ".join(quoted(columns[index]) for index in found)
-        raise InputError(f"{path}: both {names} could be the {role} column. Choose with --{role}.")
+        raise InputError(f"{path}: both {names} could be the {role} column. Choose with {flag(role)}.")
     if not found and (given or required):
         listed = some((quoted(column) for column in columns if column), 20)
         if given:
             raise InputError(f"{path} has no column {quoted(given)}, only {listed}.{suggestion(given, columns)}")
-        other_way = " If the rows are already in order, use --no-time." * (role == "time")
-        raise InputError(f"{path} has no usual {role} column among {listed}. Name it with --{role}.{other_way}")
+        other_way = " If the rows are already in order, use --no-time." if role == "time" else ""
+        raise InputError(f"{path} has no usual {role} column among {listed}. Name it with {flag(role)}.{other_way}")
     return found[0] if found else None

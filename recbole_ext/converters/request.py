@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-ROLES = ("user", "item", "time", "rating", "label", "domain")
 EVENT_FORMATS = ("table", "amazon", "movielens", "kuairand", "kuaisar", "google-local")
 SENSING_FORMATS = ("sensors", "hhar", "realworld", "combined", "hapt", "dsads", "images", "cifar10", "cifar100")
 FORMATS = EVENT_FORMATS + SENSING_FORMATS
+GROUPS = ("subject", "position", "device")  # The columns that tell one sensor stream from another.
 WINDOW, OVERLAP, IMAGE_SIZE = 128, 0.5, 32
 
 

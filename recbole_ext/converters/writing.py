@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from recbole_ext.converters.plan import Features
+from recbole_ext.converters.roles import optional_roles
 from recbole_ext.converters.summary import Summary
 from recbole_ext.converters.times import as_seconds
 from recbole_ext.converters.workspace import Workspace, literal
@@ -35,9 +36,9 @@ def write_events(path: Path, part: str, space: Workspace) -> None:
 
     roles = space.summary.columns
     columns = {"user_id:token": text('"user"'), "item_id:token": text("item")}
-    columns |= {f"{role}:float": number(role) for role in ("rating", "label") if role in roles}
+    columns |= {f"{role}:float": number(f'"{role}"') for role in optional_roles("float") if role in roles}
     columns |= {"timestamp:float": as_seconds("ns")} if "time" in roles else {"position:float": "row"}
-    columns |= {"domain:token": text("domain")} if "domain" in roles else {}
+    columns |= {f"{role}:token": text(f'"{role}"') for role in optional_roles("token") if role in roles}
     selected = ", ".join(f'{sql} AS "{name}"' for name, sql in columns.items())
     space.rows(
         f"""COPY (SELECT {selected} FROM (FROM events WHERE part = {literal(part)} ORDER BY row))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from recbole_ext.converters import names
-from recbole_ext.converters.sensing.recordings import GROUPS, MOTION
+from recbole_ext.converters.request import GROUPS
+from recbole_ext.converters.sensing.recordings import MOTION
 from recbole_ext.converters.table import File, Table
 from recbole_ext.converters.tables import open_table
 from recbole_ext.converters.workspace import Workspace

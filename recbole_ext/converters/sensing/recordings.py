@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from recbole_ext.converters.request import GROUPS
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError
 
-GROUPS = ("subject", "position", "device")
 MOTION = ("acc_x", "acc_y", "acc_z", "gyro_x", "gyro_y", "gyro_z")
 MOTION_RATE = 50.0  # Of HHAR, RealWorld and HAPT.
 _HALF_ERROR = 0.01  # The most that float16 may lose, relative to a channel's deviation within windows.
