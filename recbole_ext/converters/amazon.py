@@ -8,7 +8,7 @@ from recbole_ext.converters.json_lines import check_depth, parse_record
 from recbole_ext.converters.metadata import metadata_features
 from recbole_ext.converters.plan import EventFile, Plan
 from recbole_ext.converters.request import Request
-from recbole_ext.converters.table import File
+from recbole_ext.converters.table_base import File
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError
 

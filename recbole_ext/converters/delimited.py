@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import duckdb
 
-from recbole_ext.converters.table import LINE_BYTES, File, malformed, reader_options, select_cells, sql_path
+from recbole_ext.converters.table_base import LINE_BYTES, File, malformed, reader_options, select_cells, sql_path
 from recbole_ext.converters.workspace import Workspace, literal
 from recbole_ext.data.lines import HEADER_WITHIN
 from recbole_ext.errors import InputError, quoted

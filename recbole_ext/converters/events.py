@@ -8,7 +8,7 @@ from recbole_ext.converters import names
 from recbole_ext.converters.plan import EventFile, Plan
 from recbole_ext.converters.request import Request
 from recbole_ext.converters.roles import ROLES, flag, optional_roles
-from recbole_ext.converters.table import Table, malformed
+from recbole_ext.converters.table_base import Table, malformed
 from recbole_ext.converters.tables import open_table
 from recbole_ext.converters.times import Times, read_times
 from recbole_ext.converters.workspace import Workspace, literal

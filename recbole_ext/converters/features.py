@@ -9,7 +9,7 @@ from recbole_ext.converters import names
 from recbole_ext.converters.plan import Features
 from recbole_ext.converters.request import Request
 from recbole_ext.converters.roles import optional_roles
-from recbole_ext.converters.table import File
+from recbole_ext.converters.table_base import File
 from recbole_ext.converters.tables import open_table
 from recbole_ext.converters.workspace import Workspace, workspace
 from recbole_ext.converters.writing import header_line, row_line

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from recbole_ext.converters.json_lines import read_records
+from recbole_ext.converters.json_lines import numbered_lines, parse_record
 from recbole_ext.converters.plan import Features
 from recbole_ext.converters.request import Request
-from recbole_ext.converters.table import malformed
+from recbole_ext.converters.table_base import File, malformed
 from recbole_ext.converters.workspace import Workspace
 
 _TAG = re.compile(r"</?[a-zA-Z][^<>]{0,1000}>")
@@ -30,15 +30,15 @@ def metadata_features(
     def first(record: dict[str, Any], keys: Sequence[str]) -> list[str]:
         return _texts(next((record[key] for key in keys if record.get(key)), None))
 
+    def cell(record: dict[str, Any], name: str) -> object:
+        texts = first(record, fields[name])
+        return list(dict.fromkeys(texts)) if name == "categories" else " ".join(texts)
+
     def rows() -> Iterator[tuple[object, ...] | None]:
         for path in paths:
-            for number, record in read_records(path, request.encoding or "utf-8", space.progress):
-                if record and (token := first(record, ids)):
-                    texts = {name: first(record, keys) for name, keys in fields.items()}
-                    yield (
-                        token[0],
-                        *(list(dict.fromkeys(v)) if k == "categories" else " ".join(v) for k, v in texts.items()),
-                    )
+            for number, line in numbered_lines(File(path, request.encoding or "utf-8"), space):
+                if (record := parse_record(line.strip())) and (token := first(record, ids)):
+                    yield token[0], *(cell(record, name) for name in fields)
                 elif request.skip_bad_rows:
                     yield None
                 else:

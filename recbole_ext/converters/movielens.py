@@ -9,7 +9,7 @@ from typing import Any
 from recbole_ext.converters.features import table_features
 from recbole_ext.converters.plan import EventFile, Features, Plan
 from recbole_ext.converters.request import Request
-from recbole_ext.converters.table import File
+from recbole_ext.converters.table_base import File
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError, some
 

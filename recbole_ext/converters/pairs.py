@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from recbole_ext.converters import names
-from recbole_ext.converters.table import File
+from recbole_ext.converters.table_base import File
 from recbole_ext.converters.tables import open_table
 from recbole_ext.converters.workspace import workspace
 from recbole_ext.errors import InputError

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import duckdb
 
-from recbole_ext.converters.table import select_cells, sql_path
+from recbole_ext.converters.table_base import select_cells, sql_path
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError
 

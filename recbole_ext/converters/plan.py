@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from recbole_ext.converters.table import File
+from recbole_ext.converters.table_base import File
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from recbole_ext.converters.delimited import Delimited
-from recbole_ext.converters.json_table import JsonLines
+from recbole_ext.converters.json_lines import JsonLines
 from recbole_ext.converters.parquet import Parquet
-from recbole_ext.converters.table import File, Table
+from recbole_ext.converters.table_base import File, Table
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError
 

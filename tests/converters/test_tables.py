@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from recbole_ext.converters import convert as conversion
-from recbole_ext.converters import table
+from recbole_ext.converters import table_base
 from recbole_ext.data import lines
 from recbole_ext.data.dataset import Part
 from recbole_ext.next_item.loading import load_dataset
@@ -145,7 +145,7 @@ def test_a_bad_json_line_is_named_or_counted(row):
 
 @pytest.mark.parametrize("form", ["csv", "jsonl"])
 def test_no_row_is_lost_or_invented_where_buffers_meet(form, monkeypatch):
-    monkeypatch.setattr(table, "LINE_BYTES", 1000)
+    monkeypatch.setattr(table_base, "LINE_BYTES", 1000)
     rows = [{"user": f"u{n}", "item": "x" * (n % 31 + 1), "time": n, "note": '\n1,2,3,4\n"'} for n in range(5000)]
     text = io.StringIO()
     if form == "csv":

@@ -8,7 +8,7 @@ from functools import partial
 from recbole_ext.converters import names
 from recbole_ext.converters.request import GROUPS
 from recbole_ext.converters.sensing.recordings import MOTION
-from recbole_ext.converters.table import File, Table
+from recbole_ext.converters.table_base import File, Table
 from recbole_ext.converters.tables import open_table
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError, quoted, some, suggestion

@@ -12,7 +12,7 @@ from recbole_ext.converters.sensing.downloads import by_name, find
 from recbole_ext.converters.sensing.readings import Readings
 from recbole_ext.converters.sensing.recordings import MOTION, MOTION_RATE, Recording, Recordings
 from recbole_ext.converters.sensing.streams import NO_LABEL, Framing, Stream, cut
-from recbole_ext.converters.table import File
+from recbole_ext.converters.table_base import File
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError, quoted
 

@@ -16,7 +16,7 @@ from recbole_ext.converters.sensing.columns import Columns, open_sensor_table
 from recbole_ext.converters.sensing.readings import Readings
 from recbole_ext.converters.sensing.recordings import Recording, Recordings, natural
 from recbole_ext.converters.sensing.streams import GAP, SECOND, Framing, Piece, Stream, cut
-from recbole_ext.converters.table import File, Table
+from recbole_ext.converters.table_base import File, Table
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError, quoted, some
 

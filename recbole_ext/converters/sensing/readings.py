@@ -5,7 +5,7 @@ import numpy as np
 from recbole_ext.converters.request import GROUPS
 from recbole_ext.converters.sensing.columns import Columns
 from recbole_ext.converters.sensing.streams import NO_LABEL, Stream
-from recbole_ext.converters.table import Table, malformed
+from recbole_ext.converters.table_base import Table, malformed
 from recbole_ext.converters.times import Times, read_times
 from recbole_ext.converters.workspace import Workspace, literal
 from recbole_ext.errors import InputError, quoted

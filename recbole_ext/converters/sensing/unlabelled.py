@@ -11,7 +11,7 @@ from recbole_ext.converters.sensing.images import SUFFIXES, listing, read_image
 from recbole_ext.converters.sensing.own_table import SensorTable
 from recbole_ext.converters.sensing.recordings import check_size
 from recbole_ext.converters.sensing.streams import Framing
-from recbole_ext.converters.table import File
+from recbole_ext.converters.table_base import File
 from recbole_ext.converters.workspace import Workspace, workspace
 from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.progress import Progress
