@@ -20,12 +20,12 @@ def plan(paths: list[Path], request: Request, space: Workspace) -> Plan:
         raise InputError("--k-core and --duplicates would change your own split, so they do not go with --test.")
     if request.item_domain and not request.item_file:
         raise InputError("--item-domain names a column of --item-file.")
-    held_out = {
-        part: expand([path], space) for part, path in (("valid", request.valid), ("test", request.test)) if path
-    }
-    sides = {
-        side: expand([path], space) for side, path in (("item", request.item_file), ("user", request.user_file)) if path
-    }
+
+    def expanded(**options: Path | None) -> dict[str, list[Path]]:
+        return {name: expand([path], space) for name, path in options.items() if path}
+
+    held_out = expanded(valid=request.valid, test=request.test)
+    sides = expanded(item=request.item_file, user=request.user_file)
     elsewhere = {path.resolve() for group in (*held_out.values(), *sides.values()) for path in group}
     # Spark and Hive leave markers such as _SUCCESS beside their parts.
     main = [p for p in paths if p in request.sources or (p.resolve() not in elsewhere and not p.name.startswith("_"))]
@@ -34,13 +34,13 @@ def plan(paths: list[Path], request: Request, space: Workspace) -> Plan:
     parts = {"train" if held_out else "": main} | held_out
     events = [EventFile(File(p, encoding, request.header), part=part) for part, group in parts.items() for p in group]
 
-    result = Plan(events)
+    features = {}
     for side, group in sides.items():
         if len(group) != 1:
             raise InputError(f"--{side}-file takes one table, and this has {len(group)}.")
-        result.features[side] = partial(table_features, File(group[0], encoding), side, request, space)
+        features[side] = partial(table_features, File(group[0], encoding), side, request, space)
     if request.title and "item" not in sides:
         if len(events) > 1:
             raise InputError("With several tables of events, give the titles in --item-file.")
-        result.features["item"] = partial(table_features, events[0].file, "item", request, space, title_only=True)
-    return result
+        features["item"] = partial(table_features, events[0].file, "item", request, space, title_only=True)
+    return Plan(events, features)

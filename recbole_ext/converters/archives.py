@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import Any
 
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError, quoted
@@ -15,7 +15,7 @@ from recbole_ext.errors import InputError, quoted
 _TAR = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
-def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes] | None]]]:
+def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], Any]]]:
     """Each plain file's name, size and opener. Links and devices are passed over."""
     if archive.suffix.lower() == ".zip":
         with zipfile.ZipFile(archive) as zipped:
@@ -42,9 +42,7 @@ def _unpack(archive: Path, folder: Path, wanted: Callable[[str], object]) -> Pat
             target.parent.mkdir(parents=True, exist_ok=True)
             if size > shutil.disk_usage(folder).free:
                 raise InputError(f"{archive} holds {quoted(name)} of {size:,} bytes, more than the disk has free.")
-            source = opener()
-            assert source is not None
-            with source, target.open("wb") as file:
+            with opener() as source, target.open("wb") as file:
                 shutil.copyfileobj(source, file)
     except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, RuntimeError) as error:
         raise InputError(f"Cannot unpack {archive}: {str(error).splitlines()[0]}") from error

@@ -8,7 +8,7 @@ from recbole_ext.converters import names
 from recbole_ext.converters.plan import EventFile, Plan
 from recbole_ext.converters.request import Request
 from recbole_ext.converters.roles import ROLES, flag, optional_roles
-from recbole_ext.converters.table_base import Table, malformed
+from recbole_ext.converters.table_base import Table, drop_bad_rows, malformed
 from recbole_ext.converters.tables import open_table
 from recbole_ext.converters.times import Times, read_times
 from recbole_ext.converters.workspace import Workspace, literal
@@ -37,10 +37,7 @@ def _open(source: EventFile, request: Request, space: Workspace) -> tuple[Table,
     table = open_table(source.file, is_header, space)
     if not source.file.header and not is_header(table.columns) and any(map(str.isdigit, table.columns)):
         raise InputError(f"{table.path} seems to have no header. Name its columns, as in --columns user,item,time.")
-    simple = [names.simplified(column) for column in table.columns]
-    usual_times = sorted(simple[index] for index in names.matches(table.columns, "time"))
-    clock = simple.index("time") if "time" not in given and usual_times == ["date", "time"] else None
-    if clock is not None:
+    if (clock := names.clock_column(table.columns, given)) is not None:
         given["time"] = "date"
     found = {
         role: names.pick(table.path, table.columns, role, given.get(role), required=role in _REQUIRED)
@@ -144,10 +141,7 @@ def read_events(plan: Plan, request: Request, space: Workspace) -> None:
         _interpret(loaded, times, timed, space)
         if not request.skip_bad_rows:
             _refuse_first_bad_row(loaded, space)
-        space.summary.dropped.update(
-            dict(space.rows("SELECT problem, count(*) FROM events WHERE problem NOTNULL GROUP BY 1 ORDER BY 1"))
-        )
-        space.rows("DELETE FROM events WHERE problem NOTNULL; DROP TABLE raw; DROP TABLE IF EXISTS clocks")
+        drop_bad_rows("events", space)
 
 
 def filter_events(request: Request, space: Workspace) -> None:

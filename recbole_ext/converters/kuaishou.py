@@ -15,14 +15,10 @@ def _starting(prefix: str, paths: list[Path], request: Request) -> list[File]:
     return [File(path, request.encoding or "utf-8") for path in paths if path.name.lower().startswith(prefix)]
 
 
-def _plan(
-    events: list[EventFile], prefixes: dict[str, str], paths: list[Path], request: Request, space: Workspace
-) -> Plan:
-    result = Plan(events, time_format="ms")
-    for side, prefix in prefixes.items():
-        for file in _starting(prefix, paths, request)[:1]:
-            result.features[side] = partial(table_features, file, side, request, space)
-    return result
+def _plan(events: list[EventFile], item_prefix: str, paths: list[Path], request: Request, space: Workspace) -> Plan:
+    sides = {"item": _starting(item_prefix, paths, request), "user": _starting("user_features", paths, request)}
+    features = {side: partial(table_features, files[0], side, request, space) for side, files in sides.items() if files}
+    return Plan(events, features, time_format="ms")
 
 
 def kuairand(paths: list[Path], request: Request, space: Workspace) -> Plan:
@@ -32,7 +28,7 @@ def kuairand(paths: list[Path], request: Request, space: Workspace) -> Plan:
     if not logs:
         raise InputError("There is no log_standard_*.csv among the sources.")
     events = [EventFile(file, {"item": "video_id", "time": "time_ms", "label": "is_click"}) for file in logs]
-    return _plan(events, {"item": "video_features_basic", "user": "user_features"}, paths, request, space)
+    return _plan(events, "video_features_basic", paths, request, space)
 
 
 def kuaisar(paths: list[Path], request: Request, space: Workspace) -> Plan:
@@ -44,4 +40,4 @@ def kuaisar(paths: list[Path], request: Request, space: Workspace) -> Plan:
     search = {"time": "search_session_timestamp", "label": "click_cnt"}
     events = [EventFile(file, {"time": "timestamp", "label": "click"}, domains[0]) for file in served]
     events += [EventFile(file, search, domains[1], label_is_count=True) for file in searched]
-    return _plan(events, {"item": "item_features", "user": "user_features"}, paths, request, space)
+    return _plan(events, "item_features", paths, request, space)

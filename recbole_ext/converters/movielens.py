@@ -32,10 +32,10 @@ _FILES: dict[str, tuple[str, str | None, tuple[str, ...]]] = {
 }
 
 
-def _movies(file: File, request: Request, space: Workspace) -> Features:
+def _movies(file: File, side: str, request: Request, space: Workspace) -> Features:
     def rows() -> Iterator[tuple[object, ...] | None]:
         row: Any
-        for row in table_features(file, "item", request, space).rows:
+        for row in table_features(file, side, request, space).rows:
             if row is not None:
                 token, title, *rest = row
                 flagged = [genre for genre, flag in zip(_GENRES, rest, strict=False) if flag == "1"]
@@ -64,9 +64,6 @@ def plan(paths: list[Path], request: Request, space: Workspace) -> Plan:
             raise InputError(f"{path} is none of MovieLens's files: {some(_FILES, 8)}. Try `recx convert table`.")
     if "events" not in files:
         raise InputError("There is no u.data, ratings.dat or ratings.csv among the sources.")
-    result = Plan([EventFile(files["events"])], time_format="s")
-    if "item" in files:
-        result.features["item"] = partial(_movies, files["item"], request, space)
-    if "user" in files:
-        result.features["user"] = partial(table_features, files["user"], "user", request, space)
-    return result
+    sides = {"item": _movies, "user": table_features}
+    features = {side: partial(read, files[side], side, request, space) for side, read in sides.items() if side in files}
+    return Plan([EventFile(files["events"])], features, time_format="s")

@@ -1,12 +1,13 @@
 """Finding columns by their usual names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from recbole_ext.converters.roles import ROLES, flag
 from recbole_ext.errors import InputError, quoted, some, suggestion
 
+UsualNames = dict[str, list[str]]  # From each role to its groups of names, as in `Role.usual_names`.
 USUAL = {name: role.usual_names for name, role in ROLES.items()}
 
 
@@ -20,9 +21,7 @@ def named(columns: Sequence[str], name: str) -> list[int]:
     return exact or [i for i, column in enumerate(columns) if column and simplified(column) == simplified(name)]
 
 
-def matches(
-    columns: Sequence[str], role: str, given: str | None = None, usual: dict[str, list[str]] = USUAL
-) -> list[int]:
+def matches(columns: Sequence[str], role: str, given: str | None = None, usual: UsualNames = USUAL) -> list[int]:
     """The columns that have the given name or, without one, the role's most usual name."""
     if given:
         return named(columns, given)
@@ -31,19 +30,19 @@ def matches(
     return next(filter(None, found), [])
 
 
-def roles_found(roles: Sequence[str], given: dict[str, str], row: Sequence[str]) -> int:
+def roles_found(roles: Iterable[str], given: dict[str, str], row: Sequence[str], usual: UsualNames = USUAL) -> int:
     """How many of the roles have a column in this row: how much it looks like the header."""
-    return sum(bool(matches(row, role, given.get(role))) for role in roles)
+    return sum(bool(matches(row, role, given.get(role), usual)) for role in roles)
+
+
+def clock_column(columns: Sequence[str], given: dict[str, str], usual: UsualNames = USUAL) -> int | None:
+    """The index of the time of day, if the table splits its timestamps into the columns `date` and `time`."""
+    found = sorted((simplified(columns[index]), index) for index in matches(columns, "time", None, usual))
+    return found[1][1] if "time" not in given and [name for name, _ in found] == ["date", "time"] else None
 
 
 def pick(
-    path: Path,
-    columns: Sequence[str],
-    role: str,
-    given: str | None,
-    *,
-    required: bool,
-    usual: dict[str, list[str]] = USUAL,
+    path: Path, columns: Sequence[str], role: str, given: str | None, *, required: bool, usual: UsualNames = USUAL
 ) -> int | None:
     """The index of the role's column."""
     found = matches(columns, role, given, usual)

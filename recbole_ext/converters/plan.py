@@ -1,6 +1,6 @@
 """What a format makes of its source files."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from recbole_ext.converters.table_base import File
@@ -28,5 +28,5 @@ class Features:
 class Plan:
     events: list[EventFile]
     # By side, `item` or `user`. Called after the events are read, so that their errors come first.
-    features: dict[str, Callable[[], Features]] = field(default_factory=dict)
+    features: Mapping[str, Callable[[], Features]] = field(default_factory=dict)
     time_format: str | None = None

@@ -48,6 +48,13 @@ def malformed(where: str, problem: str) -> InputError:
     return InputError(f"{where}: {problem}. Mend it, or drop such rows with --skip-bad-rows.")
 
 
+def drop_bad_rows(table: str, space: Workspace) -> None:
+    """Count and delete the rows that have a `problem`, and drop the text tables from which `table` was made."""
+    bad = f"FROM {table} WHERE problem NOTNULL"
+    space.summary.dropped.update(dict(space.rows(f"SELECT problem, count(*) {bad} GROUP BY 1 ORDER BY 1")))
+    space.rows(f"DELETE {bad}; DROP TABLE raw; DROP TABLE IF EXISTS clocks")
+
+
 def sql_path(path: Path) -> str:
     return literal(glob.escape(str(path.absolute())))
 

@@ -96,10 +96,8 @@ def _dates(space: Workspace, order_name: str | None, otherwise: str) -> Times:
         f"SELECT day FROM clocks WHERE day <> '' GROUP BY day ORDER BY count(*) DESC, day LIMIT {_MOST_DATES}"
     )
     days = parse_dates([text for (text,) in texts], order_name)
-    space.database.register(
-        "days",
-        pd.DataFrame({"text": pd.Series(days.keys(), dtype=object), "days": pd.Series(days.values(), dtype="int64")}),
-    )
+    frame = pd.DataFrame(days.items(), columns=["text", "days"])
+    space.database.register("days", frame.astype({"text": object, "days": "int64"}))
     if space.row("SELECT count(DISTINCT zoned) FROM clocks WHERE day <> ''")[0] > 1:
         space.progress.warn("Some times name their zone and some do not. Those without one are taken as UTC.")
     relation = """(SELECT * FROM (SELECT rowid AS row, * FROM raw) POSITIONAL JOIN clocks)

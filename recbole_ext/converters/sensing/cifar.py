@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from recbole_ext.converters.request import Request
-from recbole_ext.converters.sensing.downloads import by_name, find
+from recbole_ext.converters.sensing.downloads import by_name, find, require
 from recbole_ext.converters.sensing.plain_pickle import read_mapping
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.data.lines import top_lines
@@ -62,13 +62,12 @@ def read(request: Request, space: Workspace) -> dict[str, np.ndarray]:
     forms = [[layout.names_text, *(f"{name}.bin" for name in layout.batches)], [layout.names_pickle, *layout.batches]]
     files = by_name(find(request.sources, "|".join(forms[0] + forms[1]), space))
     form = max(forms, key=lambda names: len(files.keys() & names))
-    if missing := [name for name in form if name not in files]:
-        raise InputError(f"The sources lack these files of {request.format}: {', '.join(missing)}.")
-    classes = _classes(files[form[0]], layout)
-    pixels, labels = zip(*(_batch(files[name], layout) for name in form[1:]), strict=True)
-    for name, own in zip(form[1:], labels, strict=True):
+    names_file, *batches = require(files, form, request.format)
+    classes = _classes(names_file, layout)
+    pixels, labels = zip(*(_batch(path, layout) for path in batches), strict=True)
+    for path, own in zip(batches, labels, strict=True):
         if not len(own) or own.min() < 0 or own.max() >= len(classes):
-            raise InputError(f"{files[name]} is empty, or has a label outside the {len(classes)} classes.")
+            raise InputError(f"{path} is empty, or has a label outside the {len(classes)} classes.")
     y = np.concatenate(labels)
     train = len(y) - len(labels[-1])
     space.summary.sources, space.summary.kept = form[1:], len(y)

@@ -55,7 +55,7 @@ def _channel(columns: Sequence[str], name: str) -> list[int]:
 
 def _likeness(given: dict[str, str], channels: Sequence[str], row: list[str]) -> int:
     """How much a row looks like the header."""
-    roles = sum(bool(names.matches(row, role, given.get(role), _USUAL)) for role in _USUAL)
+    roles = names.roles_found(_USUAL, given, row, _USUAL)
     return roles + sum(bool(_channel(row, name)) for name in channels or MOTION)
 
 
@@ -84,9 +84,8 @@ def open_sensor_table(
         raise InputError(f"{table.path} seems to have no header. Name its columns, as in --columns time,x,y,z,label.")
     chosen = _named_channels(table, channels or [name for name in MOTION if name in map(_motion_name, header)])
     free = ["" if index in chosen.values() else column for index, column in enumerate(header)]
-    simple = [names.simplified(column) for column in free]
-    if "time" not in given and sorted(simple[i] for i in names.matches(free, "time", None, _USUAL)) == ["date", "time"]:
-        roles["clock"], given = simple.index("time"), given | {"time": "date"}
+    if (clock := names.clock_column(free, given, _USUAL)) is not None:
+        roles["clock"], given = clock, given | {"time": "date"}
     for role in ("time", "label", *GROUPS):
         if given.get(role) != "":
             required = labelled and role not in GROUPS

@@ -1,7 +1,7 @@
 """Finding a public set's files, and reading those that hold only numbers."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +30,12 @@ def by_name(paths: Iterable[Path]) -> dict[str, Path]:
         if found.setdefault(path.name.lower(), path) != path:
             raise InputError(f"The sources hold {path.name} twice. Name only one copy.")
     return found
+
+
+def require(files: dict[str, Path], names: Sequence[str], dataset: str) -> list[Path]:
+    if missing := [name for name in names if name.lower() not in files]:
+        raise InputError(f"The sources lack these files of {dataset}: {', '.join(missing)}.")
+    return [files[name.lower()] for name in names]
 
 
 def _parsed(lines: list[str], width: int, separator: str | None) -> np.ndarray | None:

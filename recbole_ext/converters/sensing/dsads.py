@@ -53,5 +53,4 @@ def read(request: Request, space: Workspace) -> Recordings:
         sessions[int(match[1]), int(match[2])].append(path)
     if not sessions:
         raise InputError("No DSADS file, such as data/a01/p1/s01.txt, is among the sources.")
-    order = {"label": _CLASSES, "position": _POSITIONS}
-    return Recordings(_recordings(sessions, space), MOTION, _RATE, dict(order))
+    return Recordings(_recordings(sessions, space), MOTION, _RATE, {"label": _CLASSES, "position": _POSITIONS})

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.constants import g
 
 from recbole_ext.converters.request import Request
-from recbole_ext.converters.sensing.downloads import by_name, find, read_numbers
+from recbole_ext.converters.sensing.downloads import by_name, find, read_numbers, require
 from recbole_ext.converters.sensing.recordings import MOTION, MOTION_RATE, Recording, Recordings
 from recbole_ext.converters.sensing.streams import NO_LABEL, Framing, Stream, cut
 from recbole_ext.converters.workspace import Workspace
@@ -23,9 +23,7 @@ def _recordings(files: dict[str, Path], framing: Framing, space: Workspace) -> I
     experiments = {(int(m[2]), int(m[3]), m[1]) for name in files if (m := re.fullmatch(_SIGNAL, name))}
     for experiment, user, ending in sorted(experiments):
         pair = f"acc_{ending}", f"gyro_{ending}"
-        if missing := [name for name in pair if name not in files]:
-            raise InputError(f"HAPT's {missing[0]} is not among the sources.")
-        acc, gyro = (read_numbers(files[name], 3, None) for name in pair)
+        acc, gyro = (read_numbers(path, 3, None) for path in require(files, pair, "HAPT"))
         if len(acc) != len(gyro):
             raise InputError(f"{pair[0]} has {len(acc):,} rows and {pair[1]} {len(gyro):,}. One is cut short.")
         space.summary.sources += pair

@@ -8,7 +8,7 @@ import numpy as np
 
 from recbole_ext.converters.request import Request
 from recbole_ext.converters.sensing.columns import open_sensor_table
-from recbole_ext.converters.sensing.downloads import by_name, find
+from recbole_ext.converters.sensing.downloads import by_name, find, require
 from recbole_ext.converters.sensing.readings import Readings
 from recbole_ext.converters.sensing.recordings import MOTION, MOTION_RATE, Recording, Recordings
 from recbole_ext.converters.sensing.streams import NO_LABEL, Framing, Stream, cut
@@ -66,7 +66,5 @@ def _recordings(paths: list[Path], request: Request, space: Workspace) -> Iterat
 
 def read(request: Request, space: Workspace) -> Recordings:
     found = by_name(find(request.sources, "|".join(_FILES), space, inner=r"Activity.*recognition.*exp\.zip"))
-    if missing := [name for name in _FILES if name.lower() not in found]:
-        raise InputError(f"HHAR's {missing[0]} is not among the sources.")
-    paths = [found[name.lower()] for name in _FILES]
+    paths = require(found, _FILES, "HHAR")
     return Recordings(_recordings(paths, request, space), MOTION, MOTION_RATE, {"label": CLASSES})

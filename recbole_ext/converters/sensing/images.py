@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from recbole_ext.converters.archives import expand
 from recbole_ext.converters.request import IMAGE_SIZE, Request
-from recbole_ext.converters.sensing.recordings import check_size, natural
+from recbole_ext.converters.sensing.recordings import check_size, encode_names, natural
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError
 
@@ -91,5 +91,5 @@ def read(request: Request, space: Workspace) -> dict[str, np.ndarray]:
     if not kept:
         raise space.summary.nothing_left("No image is left")
     space.summary.kept = len(kept)
-    codes = {name: code for code, name in enumerate(sorted(set(kept), key=natural))}
-    return {"x": x[: len(kept)], "y": np.array([codes[k] for k in kept], np.int32), "classes": np.array(list(codes))}
+    y, classes = encode_names(kept)
+    return {"x": x[: len(kept)], "y": y, "classes": classes}

@@ -5,7 +5,7 @@ import numpy as np
 from recbole_ext.converters.request import GROUPS
 from recbole_ext.converters.sensing.columns import Columns
 from recbole_ext.converters.sensing.streams import NO_LABEL, Stream
-from recbole_ext.converters.table_base import Table, malformed
+from recbole_ext.converters.table_base import Table, drop_bad_rows, malformed
 from recbole_ext.converters.times import Times, read_times
 from recbole_ext.converters.workspace import Workspace, literal
 from recbole_ext.errors import InputError, quoted
@@ -33,9 +33,7 @@ class Readings:
             if not self._cells:
                 raise InputError(f"{table.path} has no column of numbers that could be a channel.")
             self._interpret(read_times(space, time_format) if "time" in self._roles else Times("row"), skip_bad_rows)
-        bad = f"FROM {self._name} WHERE problem NOTNULL"
-        space.summary.dropped.update(dict(space.rows(f"SELECT problem, count(*) {bad} GROUP BY 1 ORDER BY 1")))
-        space.rows(f"DELETE {bad}; DROP TABLE raw; DROP TABLE IF EXISTS clocks")
+        drop_bad_rows(self._name, space)
         self.channels = list(self._cells.values())
         self.labels = [label for (label,) in self._distinct("label") if label is not None]
 

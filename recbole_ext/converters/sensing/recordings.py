@@ -46,7 +46,8 @@ def natural(name: str) -> list[str | tuple[int, str]]:
     return [(len(part), part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
 
 
-def _coded(names: list[str], order: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+def encode_names(names: list[str], order: Sequence[str] = ()) -> tuple[np.ndarray, np.ndarray]:
+    """An integer code for each name, and the distinct names in the order of their codes."""
     present = set(names)
     known = [name for name in order if name in present] + sorted(present.difference(order), key=natural)
     codes = {name: code for code, name in enumerate(known)}
@@ -74,7 +75,7 @@ def window_arrays(recordings: Recordings, space: Workspace) -> dict[str, np.ndar
         raise space.summary.nothing_left("No window could be cut")
 
     source = np.repeat(np.arange(len(names)), [len(own) for own in starts])
-    coded = {key: _coded([own[key] for own in names], recordings.order.get(key, ())) for key in names[0]}
+    coded = {key: encode_names([own[key] for own in names], recordings.order.get(key, ())) for key in names[0]}
     groups = [group for group in GROUPS if group in coded]
     order = np.lexsort([np.concatenate(times), *(coded[group][0][source] for group in reversed(groups))])
     source, places = source[order], np.argsort(order)
