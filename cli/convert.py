@@ -114,10 +114,8 @@ def convert(output: str | None, header: str, channels: str, no_time: bool, as_js
         print_line("Columns: " + ", ".join(f"{role} from {column}" for role, column in record["columns"].items()))
     if "channels" in record:
         print_line(f"Channels: {', '.join(record['channels'])}, at {record['rate']:g} Hz")
-    for title, summary in {
-        "Events" if of_events else "Sources": record,
-        **{f"{s.title()} file": a for s, a in record.get("side_files", {}).items()},
-    }.items():
+    side_files = {f"{side.title()} file": summary for side, summary in record.get("side_files", {}).items()}
+    for title, summary in {"Events" if of_events else "Sources": record, **side_files}.items():
         print_line(f"{title}: {summary['rows']:,} rows read, {summary['kept']:,} kept")
         for reason, count in summary["dropped"].items():
             print_line(f"  {count:,} dropped: {reason}")

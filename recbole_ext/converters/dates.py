@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import date
 
 from recbole_ext.errors import InputError, quoted
@@ -19,19 +20,17 @@ def _readings(text: str) -> dict[str, int]:
     """Days since 1970 for each order of day, month and year that makes `text` a date."""
     plain = _FILLER.sub(" ", unicodedata.normalize("NFKC", text)).strip(" ,.")
     match = re.fullmatch(r"(\d{4})(\d\d)(\d\d)", plain) or re.fullmatch(r"(\w+)[-/., ]+(\w+)[-/., ]+(\w+)\.?", plain)
+    if not match:
+        return {}
     readings = {}
-    for order in _ORDERS.values() if match else ():
-        assert match
+    for order in _ORDERS.values():
         day, month, year = (match[order.index(letter) + 1] for letter in "dmy")
         if len(year) not in (2, 4) or len(day) > 2:
             continue
-        try:
+        with suppress(ValueError, OverflowError):
             century = 0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000
-            readings[order] = (
-                date(century + int(year), _MONTH_NUMBERS.get(month) or int(month), int(day)) - _EPOCH
-            ).days
-        except (ValueError, OverflowError):
-            continue
+            parsed = date(century + int(year), _MONTH_NUMBERS.get(month) or int(month), int(day))
+            readings[order] = (parsed - _EPOCH).days
     return readings
 
 
@@ -56,5 +55,6 @@ def parse_dates(texts: Iterable[str], order_name: str | None) -> dict[str, int]:
         meanings = {readings[order] for order in orders if order in readings}
         if len(meanings) > 1:
             raise InputError(f"The date {quoted(text)} is ambiguous, and no other row settles its order. {advice}")
-        days |= dict.fromkeys([text], meanings.pop()) if meanings else {}
+        if meanings:
+            days[text] = meanings.pop()
     return days

@@ -39,7 +39,7 @@ class Delimited:
         else:
             # Spaces split any title into many words, so they count only when nothing else finds the header.
             self._skip, self._separator, self.columns = max(
-                rows, key=lambda row: (is_header(row[2]) - (row[1] == " ") * 1.5, len(row[2]) > 1)
+                rows, key=lambda row: (is_header(row[2]) - (1.5 if row[1] == " " else 0), len(row[2]) > 1)
             )
         if len(self.columns) > MAX_COLUMNS:
             raise InputError(f"{self.path} has more than the limit of {MAX_COLUMNS:,} columns.")
@@ -117,7 +117,7 @@ class Delimited:
         for where, fields in self._records():
             if fields:
                 count, last = count + 1, where
-                first_long = first_long or where * any("\n" in field for field in fields)
+                first_long = first_long or (where if any("\n" in field for field in fields) else "")
         if count != counted:
             raise InputError(f"{last}: a quoted field is not closed before the file ends.")
         doubt = f"{first_long}: quoted text runs on over lines that look like rows. Is a quote there a stray one?"

@@ -86,7 +86,8 @@ class Readings:
                 FROM (SELECT *, {times.nanoseconds} AS ns, {", ".join(casts)} FROM {times.relation})"""
         )
         first_bad = f"SELECT row, problem FROM {self._name} WHERE problem <> '{_EMPTY}' ORDER BY row LIMIT 1"
-        for row, reason in [] if skip_bad_rows else self._space.rows(first_bad):
+        if not skip_bad_rows and (found := self._space.rows(first_bad)):
+            row, reason = found[0]
             (value,) = self._space.row(f'SELECT "{tests[reason][1]}" FROM raw WHERE rowid = ?', row)
             raise malformed(self._table.place(row), f"{reason}: {quoted(value) if value else 'the cell is empty'}")
 
