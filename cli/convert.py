@@ -16,7 +16,7 @@ from .terminal import TerminalProgress, print_json, print_line
 _FILE = click.Path(path_type=Path)
 _SENSOR_ROLES = ("time", "label")  # Sensor tables have these columns too.
 # The options that only some formats take.
-_TAKEN_BY = {
+_ACCEPTED_BY = {
     ("title", "item_domain", "item_file", "user_file", "valid", "test"): ("table",),
     (*(role for role in ROLES if role not in _SENSOR_ROLES), "min_rating", "duplicates", "k_core"): EVENT_FORMATS,
     (*_SENSOR_ROLES, "no_time", "header", "time_format", "encoding"): (*EVENT_FORMATS, "sensors"),
@@ -29,7 +29,7 @@ _TAKEN_BY = {
 
 def _check_options(context: click.Context) -> None:
     flags = {parameter.name: parameter.opts[0] for parameter in context.command.params}
-    for keys, formats in _TAKEN_BY.items():
+    for keys, formats in _ACCEPTED_BY.items():
         for key in keys:
             if context.get_parameter_source(key) != ParameterSource.DEFAULT and context.params["format"] not in formats:
                 raise click.UsageError(f"{flags[key]} goes with `recx convert {' | '.join(formats)}` only.")
@@ -70,24 +70,26 @@ def _role_options(command: Callable[..., None]) -> Callable[..., None]:
     type=click.Choice(["keep", "first", "last"], case_sensitive=False),
     default="keep",
     show_default=True,
-    help="Which events of one user and item stay.",
+    help="Which of the events with the same user and item to keep.",
 )
 @click.option(
-    "--k-core", type=click.IntRange(min=0), default=0, metavar="K", help="Keep users and items with K events."
+    "--k-core", type=click.IntRange(min=0), default=0, metavar="K", help="Keep users and items with at least K events."
 )
 @click.option("--subject", metavar="COLUMN", help="Sensors: who wore it. '' leaves it out, here and in the next two.")
 @click.option("--position", metavar="COLUMN", help="Sensors: where it was worn.")
 @click.option("--device", metavar="COLUMN", help="Sensors: which device it was.")
 @click.option("--channels", metavar="A,B,C", default="", help="Sensors: the columns of readings.")
 @click.option("--rate", type=click.FloatRange(1e-5, 1e6), metavar="HZ", help="Sensors: resample.  [default: their own]")
-@click.option("--window", type=click.IntRange(2, 2**20), metavar="N", help=f"Samples a window.  [default: {WINDOW}]")
+@click.option("--window", type=click.IntRange(2, 2**20), metavar="N", help=f"Samples per window.  [default: {WINDOW}]")
 @click.option(
     "--overlap",
     type=click.FloatRange(0, 1, max_open=True),
-    metavar="SHARE",
-    help=f"Of one window with the next.  [default: {OVERLAP}; hapt 0]",
+    metavar="FRACTION",
+    help=f"Overlap of consecutive windows.  [default: {OVERLAP}; hapt 0]",
 )
-@click.option("--size", type=click.IntRange(min=1), metavar="PIXELS", help=f"Images' side.  [default: {IMAGE_SIZE}]")
+@click.option(
+    "--size", type=click.IntRange(min=1), metavar="PIXELS", help=f"Image width and height.  [default: {IMAGE_SIZE}]"
+)
 @click.option("--skip-bad-rows", is_flag=True, help="Count and drop malformed rows or images instead of stopping.")
 @click.option("--force", is_flag=True, help="Replace a data set of this name.")
 @options.as_json

@@ -1,4 +1,4 @@
-"""A user's own tables."""
+"""The `table` format: the user's own event tables and side files."""
 
 from functools import partial
 from pathlib import Path
@@ -15,9 +15,9 @@ from recbole_ext.errors import InputError
 def plan(paths: list[Path], request: Request, space: Workspace) -> Plan:
     encoding = request.encoding or "utf-8"
     if request.valid and not request.test:
-        raise InputError("--valid goes with --test.")
+        raise InputError("--valid needs --test.")
     if request.test and (request.k_core or request.duplicates != "keep"):
-        raise InputError("--k-core and --duplicates would change your own split, so they do not go with --test.")
+        raise InputError("--k-core and --duplicates would change your own split, so they cannot be used with --test.")
     if request.item_domain and not request.item_file:
         raise InputError("--item-domain names a column of --item-file.")
 

@@ -1,4 +1,4 @@
-"""Folders and archives as lists of files."""
+"""Expands folders and archives into lists of files."""
 
 import shutil
 import tarfile
@@ -16,7 +16,7 @@ _TAR = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
 def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], Any]]]:
-    """Each plain file's name, size and opener. Links and devices are passed over."""
+    """Each plain file's name, size and opener. Links and devices are skipped."""
     if archive.suffix.lower() == ".zip":
         with zipfile.ZipFile(archive) as zipped:
             for info in zipped.infolist():
@@ -36,7 +36,7 @@ def _unpack(archive: Path, folder: Path, wanted: Callable[[str], object]) -> Pat
             relative = PurePosixPath(name.replace("\\", "/"))
             target = folder.joinpath(*relative.parts)
             if ".." in relative.parts or not target.is_relative_to(folder):
-                raise InputError(f"{archive} holds {quoted(name)}, which would land outside its folder.")
+                raise InputError(f"{archive} holds {quoted(name)}, which would be unpacked outside its folder.")
             if not wanted(relative.name):
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -50,7 +50,7 @@ def _unpack(archive: Path, folder: Path, wanted: Callable[[str], object]) -> Pat
 
 
 def expand(sources: Iterable[Path], space: Workspace, wanted: Callable[[str], object] = bool) -> list[Path]:
-    """The files named, those under the folders named, and those in the archives named whose names are `wanted`."""
+    """List the files among the sources and in their folders. Only the `wanted` names are unpacked from archives."""
     files = []
     for source in sources:
         if not source.exists():

@@ -1,4 +1,4 @@
-"""A whole conversion: read, account for every row, write, and only then publish."""
+"""Runs a conversion: reads the sources, writes to a staging folder, and moves the complete result into place."""
 
 from pathlib import Path
 from typing import Any
@@ -60,7 +60,7 @@ def _convert_events(folder: Path, request: Request, space: Workspace) -> dict[st
     plan = _EVENTS[request.format](expand(request.sources, space), request, space)
     read_events(plan, request, space)
     filter_events(request, space)
-    # One count at a time: DuckDB can spill a GROUP BY to disk, and holds less that way.
+    # One count at a time: DuckDB can spill a GROUP BY to disk, and needs less memory that way.
     users, items = (
         space.row(f'SELECT count(*) FROM (SELECT "{c}" FROM events GROUP BY 1)')[0] for c in ("user", "item")
     )
@@ -91,7 +91,7 @@ def _refuse_to_overwrite(folder: Path, request: Request) -> None:
 
 
 def _publish(finished: Path, folder: Path, progress: Progress) -> None:
-    """In a folder that exists, other files stay. The events go first and come last, so no mix can be loaded."""
+    """Keep unrelated files. Events are removed first and added last, so a mix of two data sets cannot be loaded."""
     if not folder.exists():
         finished.rename(folder)
         return

@@ -1,4 +1,4 @@
-"""CSV, TSV and their kin."""
+"""CSV, TSV and other delimited text files."""
 
 import csv
 import itertools
@@ -22,8 +22,10 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 class Delimited:
-    def __init__(self, file: File, top: list[str], is_header: Callable[[list[str]], int], space: Workspace) -> None:
-        """`is_header` scores a row by how much it looks like the header, which may have titles above it."""
+    """A text table whose separator, header line and quoting are detected from its content."""
+
+    def __init__(self, file: File, top: list[str], header_score: Callable[[list[str]], int], space: Workspace) -> None:
+        """`header_score` scores a row by how much it looks like the header, which may have titles above it."""
         self.path, self._file, self._space = file.path, file, space
         csv.field_size_limit(max(csv.field_size_limit(), LINE_BYTES))
         separators = [file.separator] if file.separator else _SEPARATORS
@@ -39,7 +41,7 @@ class Delimited:
         else:
             # Spaces split any title into many words, so they count only when nothing else finds the header.
             self._skip, self._separator, self.columns = max(
-                rows, key=lambda row: (is_header(row[2]) - (1.5 if row[1] == " " else 0), len(row[2]) > 1)
+                rows, key=lambda row: (header_score(row[2]) - (1.5 if row[1] == " " else 0), len(row[2]) > 1)
             )
         if len(self.columns) > MAX_COLUMNS:
             raise InputError(f"{self.path} has more than the limit of {MAX_COLUMNS:,} columns.")
@@ -48,33 +50,33 @@ class Delimited:
 
     def _write_copy(self) -> tuple[int, int]:
         """Returns how many lines are not empty, and how many of those look like one whole row."""
-        filled = whole = 0
+        non_empty = whole = 0
         with self._copy.open("w", encoding="utf-8", newline="\n") as copy:
             for first, lines in self._file.blocks(self._space):
                 body = lines[max(0, self._skip + 1 - first) :]
                 if any(map(str.isspace, body)):
                     body = ["" if line.isspace() else line for line in body]
                 copy.write("\n".join([*body, ""]))
-                filled += len(body) - body.count("")
+                non_empty += len(body) - body.count("")
                 whole += list(map(str.count, body, itertools.repeat(self._separator))).count(len(self.columns) - 1)
-        return filled, whole
+        return non_empty, whole
 
     def _sniff(self, regular: bool) -> None:
-        """Commas and semicolons always go with quoting. Other files often have bare quotes, so there quoting is
-        used only if it is needed: if the file is not `regular`, with one whole row on every line.
+        """Detect the quoting. Files separated by commas, semicolons or spaces always use it. Others often contain
+        literal quotes, so they use it only if they are not `regular`, which means one whole row on every line.
         """
         try:
             sniffed = (
                 f"sniff_csv({sql_path(self._copy)}, delim={literal(self._separator)}, all_varchar=true, comment='')"
             )
             quote, escape = self._space.row(f"SELECT Quote, Escape FROM {sniffed}")
-        except duckdb.Error:  # Malformed rows. Reading will name the first.
+        except duckdb.Error:  # Some rows are malformed. `load` reports the first of them.
             quote = escape = ""
         if self._separator in ",; " or (quote == '"' and not regular):
             self._quote, self._escape = '"', "\\" if (quote, escape) == ('"', "\\") else '"'
 
     def _cell(self, index: int) -> str:
-        """Without quoting, a cell that is quoted whole is still unescaped, as in an atomic file."""
+        """Without quoting, a fully quoted cell is still unescaped, as in an atomic file."""
         cell = f"c{index}"
         if self._quote:
             return cell
@@ -82,8 +84,8 @@ class Delimited:
         return f"""if({whole}, replace({cell}[2:-2], '""', '"'), {cell})"""
 
     def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
-        filled, whole = self._write_copy()
-        self._sniff(regular=whole == filled)
+        non_empty, whole = self._write_copy()
+        self._sniff(regular=whole == non_empty)
         columns = ", ".join(f"c{index}: 'VARCHAR'" for index in range(len(self.columns)))
         self._space.rows("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
         (read,) = self._space.row(
@@ -95,11 +97,11 @@ class Delimited:
         rejected, unclosed = self._space.row(
             "SELECT count(DISTINCT line), count(*) FILTER (error_type = 'UNQUOTED VALUE') FROM reject_errors"
         )
-        runs_on = read + rejected < whole  # Skipping would lose those lines without a trace.
-        if rejected and (not skip_bad_rows or (unclosed and runs_on)):
+        swallowed_lines = read + rejected < whole  # Skipping would lose those lines without a trace.
+        if rejected and (not skip_bad_rows or (unclosed and swallowed_lines)):
             raise self._first_reject("error_type = 'UNQUOTED VALUE'" if skip_bad_rows else "true")
-        if read + rejected != filled:
-            self._audit(read + rejected, whole, filled)
+        if read + rejected != non_empty:
+            self._check_record_count(read + rejected, whole, non_empty)
         return rejected
 
     def _first_reject(self, condition: str) -> InputError:
@@ -111,22 +113,22 @@ class Delimited:
             return InputError(f"{where}: a quoted field is not closed where it should be: {quoted(text.strip())}.")
         return malformed(where, f"{quoted(text.strip())} does not have the table's {len(self.columns)} fields")
 
-    def _audit(self, counted: int, whole: int, filled: int) -> None:
-        """Count again where records are not lines: DuckDB silently drops one whose quote is open at the end."""
-        count, last, first_long = 0, "", ""
+    def _check_record_count(self, counted: int, whole: int, non_empty: int) -> None:
+        """Recount records that span lines, because DuckDB silently drops a last record whose quote is not closed."""
+        count, last, first_multiline = 0, "", ""
         for where, fields in self._records():
             if fields:
                 count, last = count + 1, where
-                first_long = first_long or (where if any("\n" in field for field in fields) else "")
+                first_multiline = first_multiline or (where if any("\n" in field for field in fields) else "")
         if count != counted:
             raise InputError(f"{last}: a quoted field is not closed before the file ends.")
-        doubt = f"{first_long}: quoted text runs on over lines that look like rows. Is a quote there a stray one?"
-        if whole == filled:
-            raise InputError(doubt)
+        warning = f"{first_multiline}: quoted text runs on over lines that look like rows. Check for a stray quote."
+        if whole == non_empty:
+            raise InputError(warning)
         if counted < whole:
-            self._space.progress.warn(doubt)
+            self._space.progress.warn(warning)
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         return next(itertools.islice((where for where, fields in self._records() if fields), row, None), str(self.path))
 
     def _records(self) -> Iterator[tuple[str, list[str]]]:
@@ -144,5 +146,5 @@ class Delimited:
                 for fields in reader:
                     yield f"{self.path}, line {start}", fields
                     start = self._skip + reader.line_num + 1
-            except csv.Error:  # Past the size of any field.
+            except csv.Error:  # A field is longer than the size limit.
                 raise InputError(f"{self.path}, line {start}: a quoted field is not closed.") from None

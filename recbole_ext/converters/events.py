@@ -1,4 +1,4 @@
-"""Events from source files into the table `events`, with a count of every row that is dropped."""
+"""Loads events from the source files into the table `events`, and counts every row that is dropped."""
 
 import itertools
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from recbole_ext.converters.workspace import Workspace, literal
 from recbole_ext.errors import InputError, quoted
 
 _MISSING = "('na', 'n/a', 'nan', 'null', 'none', '-')"
-_TRUTH = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
+_BOOLEANS = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
 _EMPTY, _ANONYMOUS = "empty row", "anonymous"
 _REQUIRED = [name for name, role in ROLES.items() if role.required]
 _FLOATS, _TOKENS = optional_roles("float"), optional_roles("token")
@@ -24,18 +24,18 @@ _CELLS = {name: f'"{name}"' if name in _REQUIRED else f"{name}_cell" for name in
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class _LoadedFile:
     source: EventFile
     table: Table
-    first: int  # Its rows in `raw` are first up to but not including end.
+    first: int  # Its rows in `raw` are range(first, end).
     end: int
 
 
 def _open(source: EventFile, request: Request, space: Workspace) -> tuple[Table, dict[str, int | None]]:
     given = source.columns | request.columns
-    is_header = partial(names.roles_found, _REQUIRED, given)
-    table = open_table(source.file, is_header, space)
-    if not source.file.header and not is_header(table.columns) and any(map(str.isdigit, table.columns)):
+    header_score = partial(names.roles_found, _REQUIRED, given)
+    table = open_table(source.file, header_score, space)
+    if not source.file.header and not header_score(table.columns) and any(map(str.isdigit, table.columns)):
         raise InputError(f"{table.path} seems to have no header. Name its columns, as in --columns user,item,time.")
     if (clock := names.clock_column(table.columns, given)) is not None:
         given["time"] = "date"
@@ -50,7 +50,7 @@ def _open(source: EventFile, request: Request, space: Workspace) -> tuple[Table,
     return table, found | {"clock": clock}
 
 
-def _load(plan: Plan, request: Request, space: Workspace) -> list[_Loaded]:
+def _load(plan: Plan, request: Request, space: Workspace) -> list[_LoadedFile]:
     opened = [_open(source, request, space) for source in plan.events]
     space.rows(f"CREATE TABLE cells ({', '.join(f'{role}_ VARCHAR' for role in (*ROLES, 'clock'))})")
     loaded, end = [], 0
@@ -61,7 +61,7 @@ def _load(plan: Plan, request: Request, space: Workspace) -> list[_Loaded]:
         bad = table.load("cells", list(found.values()), request.skip_bad_rows)
         first, end = end, space.row("SELECT count(*) FROM cells")[0]
         space.summary.dropped["malformed row"] += bad
-        loaded.append(_Loaded(source, table, first, end))
+        loaded.append(_LoadedFile(source, table, first, end))
     if any(source.domain for source in plan.events):
         space.summary.columns.setdefault("domain", "the file's name")
     if "clock" in space.summary.columns:
@@ -77,11 +77,11 @@ def _load(plan: Plan, request: Request, space: Workspace) -> list[_Loaded]:
 def _number(cell: str) -> str:
     """SQL for a number. A comma is a decimal comma only where it cannot be a thousands separator."""
     comma = rf"if(regexp_full_match({cell}, '-?\d+,\d\d?'), replace({cell}, ',', '.')::DOUBLE, NULL)"
-    words = " ".join(f"WHEN '{word}' THEN {value}" for word, value in _TRUTH.items())
+    words = " ".join(f"WHEN '{word}' THEN {value}" for word, value in _BOOLEANS.items())
     return f"coalesce(TRY_CAST({cell} AS DOUBLE), {comma}, CASE lower({cell}) {words} END)"
 
 
-def _by_source(loaded: list[_Loaded], attribute: str) -> str:
+def _by_source(loaded: list[_LoadedFile], attribute: str) -> str:
     """SQL for an attribute of each row's EventFile."""
     values = [(part.end, getattr(part.source, attribute)) for part in loaded]
     cases = (
@@ -90,7 +90,7 @@ def _by_source(loaded: list[_Loaded], attribute: str) -> str:
     return f"CASE {' '.join(cases)} END"
 
 
-def _interpret(loaded: list[_Loaded], times: Times, timed: bool, space: Workspace) -> None:
+def _interpret(loaded: list[_LoadedFile], times: Times, timed: bool, space: Workspace) -> None:
     breaks = " OR ".join(
         f"contains({c}, chr({code}))" for c, code in itertools.product(('"user"', "item"), (0, 9, 10, 13))
     )
@@ -120,7 +120,7 @@ def _interpret(loaded: list[_Loaded], times: Times, timed: bool, space: Workspac
     )
 
 
-def _refuse_first_bad_row(loaded: list[_Loaded], space: Workspace) -> None:
+def _refuse_first_bad_row(loaded: list[_LoadedFile], space: Workspace) -> None:
     bad = f"problem NOT IN ('{_EMPTY}', '{_ANONYMOUS}')"
     if found := space.rows(f"SELECT row, problem FROM events WHERE {bad} ORDER BY row LIMIT 1"):
         row, problem = found[0]
@@ -129,7 +129,7 @@ def _refuse_first_bad_row(loaded: list[_Loaded], space: Workspace) -> None:
             (value,) = space.row(f"SELECT {_CELLS[role]} FROM raw WHERE rowid = ?", row)
             problem += f": {quoted(value)} (see {'--time-format' if role == 'time' else flag(role)})"
         part = next(part for part in loaded if row < part.end)
-        raise malformed(part.table.place(row - part.first), problem)
+        raise malformed(part.table.location(row - part.first), problem)
 
 
 def read_events(plan: Plan, request: Request, space: Workspace) -> None:
@@ -145,7 +145,7 @@ def read_events(plan: Plan, request: Request, space: Workspace) -> None:
 
 
 def filter_events(request: Request, space: Workspace) -> None:
-    """The filters of `data/filters.py`, out of core."""
+    """Apply the filters of `data/filters.py` in SQL, so that the events need not fit in memory."""
 
     def drop(reason: str, condition: str) -> int:
         count = space.row(f"DELETE FROM events WHERE {condition}")[0]
@@ -158,8 +158,8 @@ def filter_events(request: Request, space: Workspace) -> None:
                 raise InputError("--min-rating needs a rating column. Name it with --rating.")
             drop("rating too low or missing", f"NOT coalesce(rating >= {literal(request.min_rating)}::DOUBLE, false)")
         if request.duplicates != "keep":
-            way = "ASC" if request.duplicates == "first" else "DESC"
-            number = f'row_number() OVER (PARTITION BY "user", item ORDER BY ns {way}, row {way})'
+            direction = "ASC" if request.duplicates == "first" else "DESC"
+            number = f'row_number() OVER (PARTITION BY "user", item ORDER BY ns {direction}, row {direction})'
             drop("duplicate", f"row IN (SELECT row FROM events QUALIFY {number} > 1)")
         rare = (
             f"{c} IN (SELECT {c} FROM events GROUP BY 1 HAVING count(*) < {request.k_core:d})"

@@ -1,4 +1,4 @@
-"""Side files about items or users, from any table."""
+"""Reads the features of items or users from any table."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from recbole_ext.progress import Progress
 TITLES = ("title", "name", "itemname", "itemtitle", "productname", "producttitle", "movietitle")
 _LISTS = ("categories", "genres", "tags", "tag")
 # RecBole keeps one table of fields for all files, so these would clash with the events' own.
-_TAKEN = ("user_id", "item_id", "timestamp", "position", *optional_roles("float", "token"))
+_RESERVED = ("user_id", "item_id", "timestamp", "position", *optional_roles("float", "token"))
 
 
 def _field_names(columns: Sequence[str], side: str, chosen: dict[int, str]) -> list[str]:
@@ -27,11 +27,11 @@ def _field_names(columns: Sequence[str], side: str, chosen: dict[int, str]) -> l
     simple = [names.simplified(column) for column in columns]
     if side == "item" and "title" not in chosen.values():
         chosen = dict.fromkeys([simple.index(name) for name in TITLES if name in simple][:1], "title") | chosen
-    taken = [name for name in _TAKEN if (side, name) != ("item", "domain")]  # Items may have their own domains.
+    reserved = [name for name in _RESERVED if (side, name) != ("item", "domain")]  # Items may have their own domains.
     fields: list[str] = []
     for index, column in enumerate(columns):
         name = re.sub(r"\W+", "_", re.sub(r":(token|float)(_seq)?$", "", column.lower())).strip("_") or "column"
-        while name in (*taken, *fields, *chosen.values()):
+        while name in (*reserved, *fields, *chosen.values()):
             name = f"{side}_{name}"
         fields.append(chosen.get(index, name))
     return fields
@@ -47,7 +47,7 @@ def _as_list(cell: str | None) -> list[object]:
 
 
 def table_features(file: File, side: str, request: Request, space: Workspace, *, title_only: bool = False) -> Features:
-    """Every column of the table but the id, which has the same name as among the events, or a usual one."""
+    """Every column but the id is a feature. The id column has the same name as in the events, or a usual name."""
 
     def key_columns(row: list[str]) -> list[int]:
         given = request.columns.get(side)

@@ -51,6 +51,8 @@ def numbered_lines(file: File, space: Workspace) -> Iterator[tuple[int, str]]:
 
 
 class JsonLines:
+    """A table whose columns are the keys that occur in the first 1,000 lines."""
+
     def __init__(self, file: File, top: list[str], space: Workspace) -> None:
         self.path, self._file, self._space, self._copy = file.path, file, space, space.new_path()
         # Keys that differ only in letter case are one column.
@@ -88,6 +90,6 @@ class JsonLines:
         self._space.rows("DROP TABLE parsed")
         return count
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         with self._copy.open("rb") as copy:
             return f"{self.path}, line {int(next(itertools.islice(copy, row, None)).partition(bytes([0x1F]))[0])}"

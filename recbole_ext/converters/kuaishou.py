@@ -22,7 +22,7 @@ def _plan(events: list[EventFile], item_prefix: str, paths: list[Path], request:
 
 
 def kuairand(paths: list[Path], request: Request, space: Workspace) -> Plan:
-    """The randomly served log is an experiment, not what users were recommended, so it counts only if named."""
+    """The randomly served log is an experiment, not what users were recommended, so it is read only if named."""
     logs = _starting("log_standard", paths, request)
     logs += [file for file in _starting("log_random", paths, request) if file.path in request.sources]
     if not logs:

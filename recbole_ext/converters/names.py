@@ -31,7 +31,7 @@ def matches(columns: Sequence[str], role: str, given: str | None = None, usual: 
 
 
 def roles_found(roles: Iterable[str], given: dict[str, str], row: Sequence[str], usual: UsualNames = USUAL) -> int:
-    """How many of the roles have a column in this row: how much it looks like the header."""
+    """Count the roles that have a column in this row. The header is the row with the highest count."""
     return sum(bool(matches(row, role, given.get(role), usual)) for role in roles)
 
 
@@ -53,6 +53,6 @@ def pick(
         listed = some((quoted(column) for column in columns if column), 20)
         if given:
             raise InputError(f"{path} has no column {quoted(given)}, only {listed}.{suggestion(given, columns)}")
-        other_way = " If the rows are already in order, use --no-time." if role == "time" else ""
-        raise InputError(f"{path} has no usual {role} column among {listed}. Name it with {flag(role)}.{other_way}")
+        hint = " If the rows are already in order, use --no-time." if role == "time" else ""
+        raise InputError(f"{path} has no usual {role} column among {listed}. Name it with {flag(role)}.{hint}")
     return found[0] if found else None

@@ -11,6 +11,8 @@ from recbole_ext.errors import InputError
 
 
 class Parquet:
+    """A table whose typed values are cast to text, so that they get the same checks as CSV cells."""
+
     def __init__(self, path: Path, space: Workspace) -> None:
         self.path, self._space = path, space
         self._source = f"read_parquet({sql_path(path)}, hive_partitioning=false)"
@@ -34,5 +36,5 @@ class Parquet:
             self._run(f"INSERT INTO {into} SELECT {select_cells(indices, self._cell)} FROM {self._source}")
         return 0
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         return f"{self.path}, row {row + 1}"

@@ -1,4 +1,4 @@
-"""What a format makes of its source files."""
+"""How an event format describes its source files to the shared reading code."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,17 +8,19 @@ from recbole_ext.converters.table_base import File
 
 @dataclass(frozen=True)
 class EventFile:
+    """One file of events, with what its format tells us about its columns and rows."""
+
     file: File
     columns: dict[str, str] = field(default_factory=dict)  # From role to column. '' leaves a role out.
-    domain: str | None = None  # Of all its rows.
-    part: str = ""  # train, valid or test, where the user brings the split.
-    anonymous_rows: bool = False  # The publisher leaves some user ids out, so that is no error.
+    domain: str | None = None  # The domain of all its rows.
+    part: str = ""  # train, valid or test, if the user supplies the split.
+    anonymous_rows: bool = False  # The publisher leaves some user ids out, so such rows are dropped without an error.
     label_is_count: bool = False
 
 
 @dataclass(frozen=True)
 class Features:
-    """Rows for an .item or .user file."""
+    """The columns and rows of an .item or .user file."""
 
     types: dict[str, str]  # From column to atomic type, without the id.
     rows: Iterable[tuple[object, ...] | None]  # The id, then the columns. None stands for a malformed row.
@@ -26,6 +28,8 @@ class Features:
 
 @dataclass(frozen=True)
 class Plan:
+    """The event files to read and the side files to write."""
+
     events: list[EventFile]
     # By side, `item` or `user`. Called after the events are read, so that their errors come first.
     features: Mapping[str, Callable[[], Features]] = field(default_factory=dict)

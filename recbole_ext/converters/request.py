@@ -1,4 +1,4 @@
-"""What a conversion is asked to do."""
+"""The options of a conversion."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,7 +1,7 @@
 """What the readers of CSV, JSON lines and Parquet share.
 
 DuckDB never guesses a type here: its guesses merge the ids `1e3` and `1000`, and swap day and month.
-Text files are first copied to plain UTF-8, which undoes compression and odd line ends in one place.
+Text files are first copied to plain UTF-8, so compression and unusual line endings are handled in one place.
 """
 
 import glob
@@ -19,7 +19,7 @@ LINE_BYTES = 4 * MAX_LINE
 
 @dataclass(frozen=True)
 class File:
-    """A table's path, and what is known of its layout beforehand."""
+    """A table's path, and what is known about its layout before it is opened."""
 
     path: Path
     encoding: str = "utf-8"
@@ -34,18 +34,20 @@ class File:
 
 
 class Table(Protocol):
+    """An opened source file, from which chosen columns can be loaded into DuckDB as text."""
+
     path: Path
     columns: list[str]
 
     def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
         """Append these columns' well-formed rows to the table `into`. Returns how many were malformed."""
 
-    def place(self, row: int) -> str:
-        """Where the row with this index, from 0, stands in the file."""
+    def location(self, row: int) -> str:
+        """The file and line of the row with this index (counted from 0), for use in a message."""
 
 
 def malformed(where: str, problem: str) -> InputError:
-    return InputError(f"{where}: {problem}. Mend it, or drop such rows with --skip-bad-rows.")
+    return InputError(f"{where}: {problem}. Fix it, or drop such rows with --skip-bad-rows.")
 
 
 def drop_bad_rows(table: str, space: Workspace) -> None:
@@ -60,7 +62,7 @@ def sql_path(path: Path) -> str:
 
 
 def reader_options() -> str:
-    """DuckDB's parallel reader can lose or invent rows where two buffers meet, and says nothing of it."""
+    """DuckDB's parallel reader can silently lose or invent rows at the boundary between two buffers."""
     return f"parallel=false, max_line_size={LINE_BYTES}, buffer_size={LINE_BYTES}, hive_partitioning=false"
 
 

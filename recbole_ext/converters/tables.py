@@ -10,7 +10,7 @@ from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError
 
 
-def open_table(file: File, is_header: Callable[[list[str]], int], space: Workspace) -> Table:
+def open_table(file: File, header_score: Callable[[list[str]], int], space: Workspace) -> Table:
     suffix = file.path.suffix.lower()
     if suffix in (".parquet", ".pq"):
         return Parquet(file.path, space)
@@ -20,4 +20,4 @@ def open_table(file: File, is_header: Callable[[list[str]], int], space: Workspa
     first = next(line.strip() for line in top if line.strip())
     if first.startswith("{") or {".json", ".jsonl", ".ndjson"} & {part.lower() for part in file.path.suffixes[-2:]}:
         return JsonLines(file, top, space)
-    return Delimited(file, top, is_header, space)
+    return Delimited(file, top, header_score, space)

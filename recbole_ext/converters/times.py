@@ -1,4 +1,4 @@
-"""The `time` column of the table `raw` as whole nanoseconds since 1970, in SQL.
+"""Builds the SQL that converts the `time` column of the table `raw` to whole nanoseconds since 1970.
 
 Dates repeat, so Python reads each distinct date once, and SQL adds the clock time.
 """
@@ -16,7 +16,7 @@ UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _DAY = 86_400 * 10**9
 _EXCEL_1970 = 25_569
 _RECENT = 6e8, 4.2e9  # Epoch seconds of 1989 and 2103. Within this span, a number's size tells its unit.
-_MOST_DATES = 300_000  # More than the days that fit in 64-bit nanoseconds.
+_MAX_DATES = 300_000  # More than the days that fit in 64-bit nanoseconds.
 _COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _PARTS = ["day", "hour", "minute", "second", "fraction", "half", "zone", "sign", "zone_hour", "zone_minute", "year"]
 _CLOCK = (
@@ -29,6 +29,8 @@ _NUMBER = "if(contains(time, '_') OR contains(time, 'x'), NULL, TRY_CAST(time AS
 
 @dataclass(frozen=True)
 class Times:
+    """The SQL that gives each row of `raw` its timestamp."""
+
     nanoseconds: str  # An expression over `relation`; NULL where the time cannot be read.
     relation: str = "(SELECT rowid AS row, * FROM raw)"
 
@@ -68,7 +70,7 @@ def _numbers(space: Workspace, with_dates: bool) -> str:
         )
     units = [unit for unit, count in zip(UNITS, recent, strict=True) if count]
     by_size = " ".join(f"WHEN {_recent(factor)} THEN {factor}" for factor in UNITS.values())
-    if with_dates:  # Beside dates, a number such as 2024 is a mistake.
+    if with_dates:  # In a column of dates, a number such as 2024 is a mistake.
         return _scaled(f"CASE {by_size} END::BIGINT")
     if len(units) > 1 and small + sum(recent) >= 0.99 * total:
         space.progress.warn(f"The times mix the units {', '.join(units)}. Each is read by its size.")
@@ -93,7 +95,7 @@ def _dates(space: Workspace, order_name: str | None, otherwise: str) -> Times:
             FROM (SELECT {pieces} AS p FROM raw)"""
     )
     texts = space.rows(
-        f"SELECT day FROM clocks WHERE day <> '' GROUP BY day ORDER BY count(*) DESC, day LIMIT {_MOST_DATES}"
+        f"SELECT day FROM clocks WHERE day <> '' GROUP BY day ORDER BY count(*) DESC, day LIMIT {_MAX_DATES}"
     )
     days = parse_dates([text for (text,) in texts], order_name)
     frame = pd.DataFrame(days.items(), columns=["text", "days"])

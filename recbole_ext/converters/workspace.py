@@ -1,4 +1,4 @@
-"""A scratch folder and a DuckDB database in it, which spills to disk past a fixed amount of memory."""
+"""A scratch folder and a DuckDB database in it, which spills to disk above a fixed memory limit."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from recbole_ext.errors import RecxError
 from recbole_ext.progress import Progress
 
 _MEMORY_LIMIT = "1GB"
-_MOST_THREADS = 4  # Each needs its own buffers within that limit.
+_MAX_THREADS = 4  # Each thread needs its own buffers within that limit.
 
 
 def literal(text: object) -> str:
@@ -24,6 +24,8 @@ def literal(text: object) -> str:
 
 @dataclass
 class Workspace:
+    """The state of one conversion: its temporary files, database, progress reporter and row counts."""
+
     folder: Path
     database: duckdb.DuckDBPyConnection
     progress: Progress
@@ -57,7 +59,7 @@ def workspace(folder: Path, progress: Progress) -> Iterator[Workspace]:
     try:
         with duckdb.connect(folder / "work.duckdb", config=options) as database:
             space = Workspace(folder, database, progress)
-            threads = min(_MOST_THREADS, space.row("SELECT current_setting('threads')")[0])
+            threads = min(_MAX_THREADS, space.row("SELECT current_setting('threads')")[0])
             database.execute(f"SET threads = {threads}; SET enable_progress_bar = false")
             database.execute("PRAGMA disable_checkpoint_on_shutdown")
             yield space

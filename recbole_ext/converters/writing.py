@@ -1,4 +1,4 @@
-"""Atomic files that both recx and RecBole's own loader read."""
+"""Writes atomic files that both recx and RecBole's own loader read."""
 
 import unicodedata
 from collections.abc import Iterable
@@ -56,20 +56,20 @@ def row_line(token: str, cells: Iterable[object]) -> str:
 
 def write_features(path: Path, side: str, features: Features, space: Workspace) -> dict[str, object]:
     """One row for each item or user in `events`: RecBole drops the events of those that have none."""
-    waiting = dict.fromkeys(token for (token,) in space.stream(f'SELECT "{side}" FROM events GROUP BY 1 ORDER BY 1'))
+    unwritten = dict.fromkeys(token for (token,) in space.stream(f'SELECT "{side}" FROM events GROUP BY 1 ORDER BY 1'))
     summary = Summary()
     with path.open("w", encoding="utf-8", newline="\n") as file:
         file.write(header_line(side, features))
         for row in features.rows:
             if row is None:
                 summary.dropped["malformed row"] += 1
-            elif (token := str(row[0] or "").strip(" \t\n\xa0")) not in waiting:
+            elif (token := str(row[0] or "").strip(" \t\n\xa0")) not in unwritten:
                 summary.dropped["repeated, or has no events"] += 1
             else:
-                del waiting[token]
+                del unwritten[token]
                 summary.kept += 1
                 file.write(row_line(token, row[1:]))
-        file.writelines(_escaped(token) + "\t" * len(features.types) + "\n" for token in waiting)
+        file.writelines(_escaped(token) + "\t" * len(features.types) + "\n" for token in unwritten)
     if not summary.kept:
         space.progress.warn(f"No row of the {side} file matches an id in the events.")
-    return summary.row_counts() | {"without_a_row": len(waiting)}
+    return summary.row_counts() | {"without_a_row": len(unwritten)}

@@ -21,8 +21,8 @@ class _Layout:
     batches: tuple[str, ...]  # The last is the test split. In the binary form, they end in .bin.
     names_text: str
     names_pickle: str
-    prefix: str  # Of the pickles' keys.
-    label_bytes: int  # The last is the class.
+    prefix: str  # The prefix of the label keys in the pickles.
+    label_bytes: int  # The last of these bytes is the class.
 
 
 _LAYOUTS = {
@@ -50,7 +50,7 @@ def _batch(path: Path, layout: _Layout) -> tuple[np.ndarray, np.ndarray]:
             records = np.fromfile(path, np.uint8).reshape(-1, layout.label_bytes + _PIXELS)
             return records[:, layout.label_bytes :], records[:, layout.label_bytes - 1].astype(np.int32)
         batch = read_mapping(path)
-        shape, content, order = batch["data"].bytes_of_rows()
+        shape, content, order = batch["data"].uint8_parts()
         labels = np.fromiter(batch[f"{layout.prefix}labels"], np.int32)
         return np.frombuffer(content, np.uint8).reshape(shape, order=order).reshape(len(labels), _PIXELS), labels
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:

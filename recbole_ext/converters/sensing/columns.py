@@ -1,4 +1,4 @@
-"""Which columns of a sensor table hold what."""
+"""Finds the time, label, group and channel columns of a sensor table."""
 
 import re
 from collections.abc import Sequence
@@ -32,9 +32,11 @@ _SENSORS = {"acc": "a|acc|accel|acceleration|accelerometer", "gyro": "g|gyr|gyro
 
 @dataclass(frozen=True)
 class Columns:
-    roles: dict[str, int]  # Of time, clock (beside a date), label and GROUPS, those that the table has.
+    """The index of the column that holds each role and each channel."""
+
+    roles: dict[str, int]  # The keys may be time, clock (the time of day beside a date), label and those in GROUPS.
     channels: dict[str, int]
-    tentative: bool = False  # Only those of the channels that hold numbers count.
+    numeric_only: bool = False  # The channels are only candidates, and those that do not hold numbers are left out.
 
 
 def _motion_name(column: str) -> str | None:
@@ -53,7 +55,7 @@ def _channel(columns: Sequence[str], name: str) -> list[int]:
     ]
 
 
-def _likeness(given: dict[str, str], channels: Sequence[str], row: list[str]) -> int:
+def _header_score(given: dict[str, str], channels: Sequence[str], row: list[str]) -> int:
     """How much a row looks like the header."""
     roles = names.roles_found(_USUAL, given, row, _USUAL)
     return roles + sum(bool(_channel(row, name)) for name in channels or MOTION)
@@ -77,8 +79,8 @@ def _named_channels(table: Table, channels: Sequence[str]) -> dict[str, int]:
 def open_sensor_table(
     file: File, given: dict[str, str], channels: Sequence[str], space: Workspace, *, labelled: bool
 ) -> tuple[Table, Columns]:
-    """`given` maps roles to columns, and '' leaves one out. Without `channels`, the usual ones or the other columns."""
-    table = open_table(file, partial(_likeness, given, channels), space)
+    """`given` maps roles to columns ('' omits one). `channels` defaults to MOTION, or else to the unused columns."""
+    table = open_table(file, partial(_header_score, given, channels), space)
     header, roles = table.columns, {}
     if labelled and not file.header and any(re.fullmatch(r"-?\d+[.,]\d+", column) for column in header):
         raise InputError(f"{table.path} seems to have no header. Name its columns, as in --columns time,x,y,z,label.")
@@ -92,11 +94,11 @@ def open_sensor_table(
             index = names.pick(table.path, free, role, given.get(role), required=required, usual=_USUAL)
             if index is not None:
                 roles[role], free[index] = index, ""
-    tentative = not chosen
-    if tentative:
+    numeric_only = not chosen
+    if numeric_only:
         others = {*_COUNTERS, *(name for groups in _USUAL.values() for group in groups for name in group.split())}
         rest = [column for column in free if names.simplified(column) not in others]
         chosen = _named_channels(table, rest[: MAX_CHANNELS + 1])
     if len(chosen) > MAX_CHANNELS:
-        raise InputError(f"{table.path} has more than the limit of {MAX_CHANNELS} channels. A row is one moment.")
-    return table, Columns(roles, chosen, tentative)
+        raise InputError(f"{table.path} has more than the limit of {MAX_CHANNELS} channels. A row is one time step.")
+    return table, Columns(roles, chosen, numeric_only)

@@ -23,7 +23,7 @@ _RENAMED = {
     "standing": "stand",
     "walking": "walk",
 }
-_SETS = {"hhar": (hhar, "device"), "realworld": (realworld, "position")}  # With the group that only each has.
+_SETS = {"hhar": (hhar, "device"), "realworld": (realworld, "position")}  # Each set, and the group that it adds.
 
 
 def _converted(source: Path) -> Path | None:

@@ -24,7 +24,7 @@ def find(sources: Iterable[Path], pattern: str, space: Workspace, inner: str | N
 
 
 def by_name(paths: Iterable[Path]) -> dict[str, Path]:
-    """By lower-case name."""
+    """Index the files by their lower-case names, which must be distinct."""
     found: dict[str, Path] = {}
     for path in paths:
         if found.setdefault(path.name.lower(), path) != path:
@@ -49,7 +49,7 @@ def _parsed(lines: list[str], width: int, separator: str | None) -> np.ndarray |
 def read_numbers(
     path: Path, width: int, separator: str | None, header: str = "", skip_into: Summary | None = None
 ) -> np.ndarray:
-    """[rows, width]. Bad rows are an error, unless there is a summary to count them in."""
+    """Returns an array [rows, width]. Bad rows are an error, unless there is a summary to count them in."""
     lines = [line for _, block in read_blocks(path, "utf-8", "") for line in block]
     if header and lines:
         if lines[0].strip() != header:

@@ -19,7 +19,7 @@ _SIGNAL = r"(?:acc|gyro)_(exp(\d+)_user(\d+)\.txt)"
 
 
 def _recordings(files: dict[str, Path], framing: Framing, space: Workspace) -> Iterator[Recording]:
-    stretches = read_numbers(files["labels.txt"], 5, None).astype(np.int64)
+    segments = read_numbers(files["labels.txt"], 5, None).astype(np.int64)
     experiments = {(int(m[2]), int(m[3]), m[1]) for name in files if (m := re.fullmatch(_SIGNAL, name))}
     for experiment, user, ending in sorted(experiments):
         pair = f"acc_{ending}", f"gyro_{ending}"
@@ -27,8 +27,8 @@ def _recordings(files: dict[str, Path], framing: Framing, space: Workspace) -> I
         if len(acc) != len(gyro):
             raise InputError(f"{pair[0]} has {len(acc):,} rows and {pair[1]} {len(gyro):,}. One is cut short.")
         space.summary.sources += pair
-        own = stretches[stretches[:, 0] == experiment]
-        numbers = np.full(len(acc), NO_LABEL)  # Of the stretches, so that two of one activity stay apart.
+        own = segments[segments[:, 0] == experiment]
+        numbers = np.full(len(acc), NO_LABEL)  # Segment numbers keep two segments of one activity apart.
         for number, (first, last) in enumerate(own[:, 3:]):
             if not 1 <= first <= last <= len(acc):
                 raise InputError(f"labels.txt names rows {first} to {last} of {pair[0]}, which has {len(acc):,}.")
@@ -46,5 +46,5 @@ def read(request: Request, space: Workspace) -> Recordings:
     files = by_name(find(request.sources, rf"{_SIGNAL}|labels\.txt", space, inner=r"HAPT.*\.zip"))
     if "labels.txt" not in files or len(files) == 1:
         raise InputError("The sources need HAPT's RawData folder: labels.txt and files such as acc_exp01_user01.txt.")
-    items = _recordings(files, Framing.asked(request, MOTION_RATE, overlap=0), space)
+    items = _recordings(files, Framing.from_request(request, MOTION_RATE, overlap=0), space)
     return Recordings(items, MOTION, MOTION_RATE, {"label": _CLASSES})

@@ -42,8 +42,8 @@ def _stream(readings: Readings, key: dict[str, str]) -> Stream:
 
 def _recordings(paths: list[Path], request: Request, space: Workspace) -> Iterator[Recording]:
     acc, gyro = (_load(path, request, space) for path in paths)
-    framing = Framing.asked(request, MOTION_RATE)
-    keys, gyro_keys = acc.wearers(), gyro.wearers()
+    framing = Framing.from_request(request, MOTION_RATE)
+    keys, gyro_keys = acc.stream_keys(), gyro.stream_keys()
     without = sorted(set(map(_model, keys)).difference(map(_model, gyro_keys)))
     if without:
         space.progress.warn(f"There are no gyroscope rows for {', '.join(without)}. Those channels are zero there.")

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from recbole_ext.converters.archives import expand
 from recbole_ext.converters.request import IMAGE_SIZE, Request
-from recbole_ext.converters.sensing.recordings import check_size, encode_names, natural
+from recbole_ext.converters.sensing.recordings import check_size, encode_names, natural_key
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError
 
@@ -39,7 +39,7 @@ def read_image(path: Path, shape: tuple[int, ...]) -> np.ndarray:
         raise InputError(f"{path} is damaged, or is not an image in one of {', '.join(_FORMATS)}.") from error
 
 
-def listing(source: Path, space: Workspace) -> dict[Path, PurePath]:
+def list_files(source: Path, space: Workspace) -> dict[Path, PurePath]:
     """Each file, and its path within the folder or archive."""
     names = {}
     for path in expand([source], space):
@@ -47,7 +47,7 @@ def listing(source: Path, space: Workspace) -> dict[Path, PurePath]:
             names[path] = PurePath(path.relative_to(source))
         else:
             names[path] = PurePath(*([path.name] if path == source else path.relative_to(space.folder).parts[2:]))
-    return dict(sorted(names.items(), key=lambda item: natural(item[1].as_posix())))
+    return dict(sorted(names.items(), key=lambda item: natural_key(item[1].as_posix())))
 
 
 def _labels(folders: list[tuple[str, ...]], space: Workspace) -> list[str | None]:
@@ -55,7 +55,9 @@ def _labels(folders: list[tuple[str, ...]], space: Workspace) -> list[str | None
     depth = len(os.path.commonprefix(folders))  # noqa: RUF071 - these are tuples of whole names.
     tops = {parts[depth].lower() for parts in folders if len(parts) > depth}
     if tops and tops <= _SPLITS:
-        space.progress.warn(f"The folders {', '.join(sorted(tops))} are pooled: clients get their own splits.")
+        space.progress.warn(
+            f"The folders {', '.join(sorted(tops))} are merged, because each client gets its own split."
+        )
         depth += 1
     return [unicodedata.normalize("NFC", parts[depth]) if len(parts) > depth else None for parts in folders]
 
@@ -65,7 +67,7 @@ def read(request: Request, space: Workspace) -> dict[str, np.ndarray]:
     for source in request.sources:
         space.summary.sources.append(source.resolve().name)
         top = source.resolve().name if source.is_dir() else source.name.partition(".")[0]
-        for path, name in listing(source, space).items():
+        for path, name in list_files(source, space).items():
             if path.suffix.lower() in SUFFIXES:
                 folders[path] = top, *name.parent.parts
             else:

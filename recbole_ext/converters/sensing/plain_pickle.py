@@ -7,7 +7,7 @@ from typing import Any
 from recbole_ext.errors import InputError, quoted
 
 
-class Inert:
+class ArrayStub:
     """Stands in for a NumPy array or dtype, and only keeps what it is given."""
 
     arguments: tuple[Any, ...] = ()
@@ -19,7 +19,7 @@ class Inert:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
-    def bytes_of_rows(self) -> tuple[tuple[int, ...], bytes, str]:
+    def uint8_parts(self) -> tuple[tuple[int, ...], bytes, str]:
         """A uint8 array's shape, content and order. Raises ValueError for any other."""
         if self.state is None:  # Protocol 5.
             content, dtype, shape, order = self.arguments
@@ -41,7 +41,9 @@ _ARRAY_PARTS = {("numpy", "ndarray"), ("numpy", "dtype")} | {
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in _ARRAY_PARTS:
-            return type("Inert", (Inert,), {})  # A class of its own, since a pickle can set a class's attributes.
+            return type(
+                "ArrayStub", (ArrayStub,), {}
+            )  # A class of its own, since a pickle can set a class's attributes.
         if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes in protocol 2.
             return lambda text, _: str.encode(text, "latin1")
         raise pickle.UnpicklingError(f"it asks for {quoted(f'{module}.{name}')}, which recx does not run")

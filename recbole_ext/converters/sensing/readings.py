@@ -17,6 +17,8 @@ _THOUSANDS = r"[-+]?[1-9]\d?\d?,\d\d\d"
 
 
 class Readings:
+    """The valid rows of one table, with parsed times and values. Bad rows are refused or counted on loading."""
+
     def __init__(
         self, table: Table, columns: Columns, time_format: str | None, skip_bad_rows: bool, space: Workspace
     ) -> None:
@@ -27,8 +29,8 @@ class Readings:
         space.summary.sources.append(table.path.name)
         space.summary.dropped["malformed row"] += self._load(columns, skip_bad_rows)
         with space.progress.task("Checking rows", None):
-            self._mend_decimal_commas()
-            if columns.tentative:
+            self._fix_decimal_commas()
+            if columns.numeric_only:
                 self._cells = {cell: name for cell, name in self._cells.items() if self._holds_numbers(cell)}
             if not self._cells:
                 raise InputError(f"{table.path} has no column of numbers that could be a channel.")
@@ -52,16 +54,16 @@ class Readings:
         self._space.rows(f"CREATE TABLE raw AS SELECT {', '.join(trimmed)} FROM cells; DROP TABLE cells")
         return bad
 
-    def _mend_decimal_commas(self) -> None:
-        """Only in a table where some comma cannot be a thousands mark."""
+    def _fix_decimal_commas(self) -> None:
+        """Replace decimal commas by points, but only if some comma in the table cannot be a thousands separator."""
         cells = ["time", *self._cells]
         proofs = (
             f"(',' IN {c} AND regexp_full_match({c}, '{_COMMA}') AND NOT regexp_full_match({c}, '{_THOUSANDS}'))"
             for c in cells
         )
         if self._space.rows(f"SELECT 1 FROM raw WHERE {' OR '.join(proofs)} LIMIT 1"):
-            mended = (f"{c} = if(regexp_full_match({c}, '{_COMMA}'), replace({c}, ',', '.'), {c})" for c in cells)
-            self._space.rows(f"UPDATE raw SET {', '.join(mended)}")
+            fixed = (f"{c} = if(regexp_full_match({c}, '{_COMMA}'), replace({c}, ',', '.'), {c})" for c in cells)
+            self._space.rows(f"UPDATE raw SET {', '.join(fixed)}")
 
     def _holds_numbers(self, cell: str) -> bool:
         like_a_number = rf"regexp_matches({cell}, '^[-+]?[.]?\d')"
@@ -89,18 +91,18 @@ class Readings:
         if not skip_bad_rows and (found := self._space.rows(first_bad)):
             row, reason = found[0]
             (value,) = self._space.row(f'SELECT "{tests[reason][1]}" FROM raw WHERE rowid = ?', row)
-            raise malformed(self._table.place(row), f"{reason}: {quoted(value) if value else 'the cell is empty'}")
+            raise malformed(self._table.location(row), f"{reason}: {quoted(value) if value else 'the cell is empty'}")
 
     def _distinct(self, *columns: str) -> list[tuple]:
         selected = ", ".join(f'"{column}"' for column in columns) or "1"
         return self._space.rows(f"SELECT DISTINCT {selected} FROM {self._name} ORDER BY ALL")
 
-    def wearers(self) -> list[dict[str, str]]:
+    def stream_keys(self) -> list[dict[str, str]]:
         """Each stream's subject, position and device."""
         return [dict(zip(self.groups, key, strict=False)) for key in self._distinct(*self.groups)]
 
     def stream(self, key: dict[str, str]) -> tuple[Stream, np.ndarray]:
-        """In the file's order, with the rows' indices. Labels index `labels`. Without a time column, times are rows."""
+        """One stream in file order, and its row numbers, which also serve as times if there is no time column."""
         condition = " AND ".join(["true", *(f'"{group}" = ?' for group in key)])
         otherwise = NO_LABEL if "label" in self._roles else 0  # A table without labels is all one class.
         found = self._space.database.execute(
@@ -110,10 +112,10 @@ class Readings:
             [self.labels, *key.values()],
         ).fetchnumpy()
         rows, times, labels, *values = map(np.asarray, found.values())
-        return Stream(times, np.stack(values, axis=1), labels), rows
+        return Stream(times, np.stack(values, axis=1), labels), rows  # The labels are indices into `self.labels`.
 
     def written_times(self, rows: np.ndarray) -> list[str | None]:
-        """The time cells of these rows."""
+        """The times of these rows, as the file spells them."""
         query = f"SELECT row, time FROM {self._name} WHERE row IN (SELECT unnest(?::BIGINT[]))"
         cells = dict(self._space.rows(query, rows.tolist()))
         return [cells[row] for row in rows.tolist()]

@@ -1,4 +1,4 @@
-"""RealWorld 2016."""
+"""The RealWorld (2016) activity recognition data set, with sensors at seven body positions."""
 
 import re
 from collections import defaultdict
@@ -47,7 +47,7 @@ def _stream(paths: list[Path], request: Request, space: Workspace) -> Stream:
 
 
 def _recordings(sessions: dict[tuple[int, str], list[Path]], request: Request, space: Workspace) -> Iterator[Recording]:
-    framing = Framing.asked(request, MOTION_RATE)
+    framing = Framing.from_request(request, MOTION_RATE)
     with space.progress.task("Cutting windows", len(sessions)) as advance:
         for (subject, activity), paths in sorted(sessions.items()):
             space.summary.sources += [f"proband{subject}/{path.name}" for path in paths]

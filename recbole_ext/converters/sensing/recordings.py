@@ -1,4 +1,4 @@
-"""From a format's recordings to the arrays of a window set."""
+"""Joins a format's recordings into the arrays of a data set of windows."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,15 +11,15 @@ from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError
 
 MOTION = ("acc_x", "acc_y", "acc_z", "gyro_x", "gyro_y", "gyro_z")
-MOTION_RATE = 50.0  # Of HHAR, RealWorld and HAPT.
-_HALF_ERROR = 0.01  # The most that float16 may lose, relative to a channel's deviation within windows.
-_BATCH = 2**22  # Values.
-MAX_VALUES = 2**30  # In `x`, which is built in memory.
+MOTION_RATE = 50.0  # The sampling rate of HHAR, RealWorld and HAPT, in Hz.
+_MAX_HALF_ERROR = 0.01  # The error allowed for float16, relative to a channel's standard deviation within windows.
+_BATCH = 2**22  # The number of values that are processed at once.
+MAX_VALUES = 2**30  # The largest size of `x`, which is built in memory.
 
 
 @dataclass(frozen=True)
 class Recording:
-    """The n windows of one unbroken stretch of one label on one handset."""
+    """The n windows of one continuous segment that has one label and comes from one device."""
 
     x: np.ndarray  # [n, T, C]
     starts: np.ndarray  # [n]
@@ -30,10 +30,12 @@ class Recording:
 
 @dataclass(frozen=True)
 class Recordings:
+    """What a sensor format yields: its recordings, read lazily, with their channel names and sampling rate."""
+
     items: Iterable[Recording]
     channels: Sequence[str]
     rate: float
-    order: dict[str, Sequence[str]] = field(default_factory=dict)  # Of the names of `label` or a group, if not sorted.
+    order: dict[str, Sequence[str]] = field(default_factory=dict)  # Fixed orders for the names of labels or groups.
 
 
 def check_size(values: int, advice: str) -> None:
@@ -41,7 +43,7 @@ def check_size(values: int, advice: str) -> None:
         raise InputError(f"The samples would hold more than the limit of {MAX_VALUES:,} values. {advice}")
 
 
-def natural(name: str) -> list[str | tuple[int, str]]:
+def natural_key(name: str) -> list[str | tuple[int, str]]:
     """A sort key that puts s2 before s10."""
     return [(len(part), part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
 
@@ -49,13 +51,13 @@ def natural(name: str) -> list[str | tuple[int, str]]:
 def encode_names(names: list[str], order: Sequence[str] = ()) -> tuple[np.ndarray, np.ndarray]:
     """An integer code for each name, and the distinct names in the order of their codes."""
     present = set(names)
-    known = [name for name in order if name in present] + sorted(present.difference(order), key=natural)
+    known = [name for name in order if name in present] + sorted(present.difference(order), key=natural_key)
     codes = {name: code for code, name in enumerate(known)}
     return np.array([codes[name] for name in names], np.int32), np.array(known)
 
 
 def window_arrays(recordings: Recordings, space: Workspace) -> dict[str, np.ndarray]:
-    """Windows are sorted by subject, position, device and time. They wait on disk until their type is known."""
+    """Windows are sorted by subject, position, device and time. They are kept on disk until their dtype is known."""
     spool, total, window = space.new_path(), 0, 0
     names, starts, times = [], [], []
     error, variance = np.zeros((2, len(recordings.channels)))
@@ -80,7 +82,7 @@ def window_arrays(recordings: Recordings, space: Workspace) -> dict[str, np.ndar
     order = np.lexsort([np.concatenate(times), *(coded[group][0][source] for group in reversed(groups))])
     source, places = source[order], np.argsort(order)
 
-    half = np.isfinite(error).all() and (error <= _HALF_ERROR**2 * variance)[variance > 0].all()
+    half = np.isfinite(error).all() and (error <= _MAX_HALF_ERROR**2 * variance)[variance > 0].all()
     x = np.empty((total, window, len(recordings.channels)), np.float16 if half else np.float32)
     with spool.open("rb") as file:
         for batch in np.array_split(places, min(total, x.size // _BATCH + 1)):

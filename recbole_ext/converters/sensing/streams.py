@@ -1,4 +1,4 @@
-"""Sensors' readings, aligned by time, resampled and cut into windows."""
+"""Aligns the readings of sensors by time, resamples them and cuts them into windows."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,12 +12,12 @@ from recbole_ext.converters.sensing.recordings import check_size
 from recbole_ext.converters.summary import Summary
 
 SECOND = 10**9
-GAP = SECOND  # Nothing is interpolated across a longer silence.
+GAP = SECOND  # Nothing is interpolated across a longer gap between readings.
 NO_LABEL = -1
 _JITTER = 1.05  # A stream that is no faster than this, relative to the rate, needs no filter.
-_OVERSAMPLING = 4  # Or the corners of the interpolated line would alias.
-_FATES = ("kept", "no label", "too few in a row to fill a window", "the other sensor has no readings then")
-_KEPT, _UNLABELLED, _TOO_FEW, _ALONE = range(len(_FATES))
+_OVERSAMPLING = 4  # Without oversampling, the corners of the linear interpolation would cause aliasing.
+_OUTCOMES = ("kept", "no label", "too few in a row to fill a window", "the other sensor has no readings then")
+_KEPT, _UNLABELLED, _TOO_FEW, _UNPAIRED = range(len(_OUTCOMES))
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,20 @@ class Stream:
 
 @dataclass(frozen=True)
 class Framing:
+    """The sampling rate in Hz, and the length and stride (`hop`) of the windows in samples."""
+
     rate: float
     window: int
     hop: int
 
     @classmethod
-    def asked(cls, request: Request, rate: float, overlap: float = OVERLAP) -> "Framing":
+    def from_request(cls, request: Request, rate: float, overlap: float = OVERLAP) -> "Framing":
         window = request.window or WINDOW
         shared = overlap if request.overlap is None else request.overlap
         return cls(rate, window, max(1, round(window * (1 - shared))))
 
     def samples(self, begin: int, end: int) -> int:
-        """How many fit between two times. The slack is for clocks that round."""
+        """The number of samples that fit between two times, with a tolerance for rounded timestamps."""
         return math.floor((end - begin) * self.rate / SECOND + 0.25) + 1
 
     def times(self, samples: np.ndarray) -> np.ndarray:
@@ -54,11 +56,11 @@ class Framing:
 
 @dataclass(frozen=True)
 class Piece:
-    """The n windows of one unbroken stretch of one label."""
+    """The n windows of one continuous segment that has one label."""
 
     label: int
     x: np.ndarray  # [n, T, C]
-    starts: np.ndarray  # [n] samples from the stretch's beginning.
+    starts: np.ndarray  # [n] samples from the segment's beginning.
     times: np.ndarray  # [n] nanoseconds.
 
 
@@ -67,7 +69,7 @@ class _Span:
     begin: int
     end: int
     label: int
-    rows: tuple[slice, ...]  # For each stream, the stretch that covers the span.
+    rows: tuple[slice, ...]  # For each stream, the segment that covers the span.
 
 
 def _in_order(stream: Stream, summary: Summary) -> Stream:
@@ -76,8 +78,8 @@ def _in_order(stream: Stream, summary: Summary) -> Stream:
     return stream[first]
 
 
-def _stretches(stream: Stream, framing: Framing, gap: int) -> Iterator[_Span]:
-    """Those that have a label and are long enough for a window."""
+def _segments(stream: Stream, framing: Framing, gap: int) -> Iterator[_Span]:
+    """The continuous segments that have one label and are long enough for a window."""
     breaks = np.flatnonzero((np.diff(stream.times) > gap) | (np.diff(stream.labels) != 0)) + 1
     for first, stop in zip([0, *breaks], [*breaks, len(stream.times)], strict=True):
         if stop > first and stream.labels[first] != NO_LABEL:
@@ -86,7 +88,7 @@ def _stretches(stream: Stream, framing: Framing, gap: int) -> Iterator[_Span]:
                 yield _Span(begin, end, int(stream.labels[first]), (slice(first, stop),))
 
 
-def _common(ours: list[_Span], theirs: list[_Span]) -> Iterator[_Span]:
+def _intersections(ours: list[_Span], theirs: list[_Span]) -> Iterator[_Span]:
     i = j = 0
     while i < len(ours) and j < len(theirs):
         a, b = ours[i], theirs[j]
@@ -111,22 +113,22 @@ def resample(stream: Stream, begin: int, count: int, rate: float) -> np.ndarray:
 
 
 def cut(streams: Sequence[Stream], framing: Framing, summary: Summary, gap: int = GAP) -> Iterator[Piece]:
-    """Windows, in time order, of the times when all streams have the same label. Their channels are joined."""
+    """Yield windows in time order, wherever all streams have the same label. Their channels are concatenated."""
     streams = [_in_order(stream, summary) for stream in streams]
-    fates = [np.where(stream.labels == NO_LABEL, _UNLABELLED, _TOO_FEW).astype(np.int8) for stream in streams]
+    outcomes = [np.where(stream.labels == NO_LABEL, _UNLABELLED, _TOO_FEW).astype(np.int8) for stream in streams]
 
-    def mark(begin: int, end: int, rows: Sequence[slice], fate: int) -> None:
-        for stream, own, stretch in zip(streams, fates, rows, strict=True):
-            times = stream.times[stretch]
-            own[stretch][times.searchsorted(begin) : times.searchsorted(end, "right")] = fate
+    def mark(begin: int, end: int, rows: Sequence[slice], outcome: int) -> None:
+        for stream, own, segment in zip(streams, outcomes, rows, strict=True):
+            times = stream.times[segment]
+            own[segment][times.searchsorted(begin) : times.searchsorted(end, "right")] = outcome
 
-    stretches = [list(_stretches(stream, framing, gap)) for stream in streams]
-    for own, found in zip(fates, stretches, strict=True):
+    segments = [list(_segments(stream, framing, gap)) for stream in streams]
+    for own, found in zip(outcomes, segments, strict=True):
         for span in found:
-            own[span.rows[0]] = _ALONE
-    spans = stretches[0]
-    for others in stretches[1:]:
-        spans = list(_common(spans, others))
+            own[span.rows[0]] = _UNPAIRED
+    spans = segments[0]
+    for others in segments[1:]:
+        spans = list(_intersections(spans, others))
     for span in spans:
         mark(span.begin, span.end, span.rows, _TOO_FEW)
         count = framing.samples(span.begin, span.end)
@@ -139,6 +141,6 @@ def cut(streams: Sequence[Stream], framing: Framing, summary: Summary, gap: int 
         windows = np.lib.stride_tricks.sliding_window_view(np.hstack(parts), framing.window, axis=0)[:: framing.hop]
         mark(span.begin, span.begin + int(framing.times(starts[-1] + framing.window - 0.5)), span.rows, _KEPT)
         yield Piece(span.label, windows.transpose(0, 2, 1), starts, span.begin + framing.times(starts))
-    kept, *dropped = np.bincount(np.concatenate(fates), minlength=len(_FATES)).tolist()
+    kept, *dropped = np.bincount(np.concatenate(outcomes), minlength=len(_OUTCOMES)).tolist()
     summary.kept += kept
-    summary.dropped.update(dict(zip(_FATES[1:], dropped, strict=True)))
+    summary.dropped.update(dict(zip(_OUTCOMES[1:], dropped, strict=True)))

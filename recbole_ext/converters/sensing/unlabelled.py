@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from recbole_ext.converters.sensing.columns import open_sensor_table
-from recbole_ext.converters.sensing.images import SUFFIXES, listing, read_image
+from recbole_ext.converters.sensing.images import SUFFIXES, list_files, read_image
 from recbole_ext.converters.sensing.own_table import SensorTable
 from recbole_ext.converters.sensing.recordings import check_size
 from recbole_ext.converters.sensing.streams import Framing
@@ -18,13 +18,13 @@ from recbole_ext.progress import Progress
 
 
 def _images(path: Path, shape: tuple[int, ...], space: Workspace) -> tuple[list[str], np.ndarray]:
-    files = listing(path, space)
+    files = list_files(path, space)
     names = {file: name.as_posix() for file, name in files.items() if file == path or file.suffix.lower() in SUFFIXES}
     if not names:
         raise InputError(f"{path} holds no image. These kinds are read: {', '.join(SUFFIXES)}.")
     if len(names) < len(files):
         others = some(quoted(name.as_posix()) for file, name in files.items() if file not in names)
-        space.progress.warn(f"Passed over, as not a known kind of image: {others}.")
+        space.progress.warn(f"Skipped these files, which are not a known kind of image: {others}.")
     check_size(len(names) * math.prod(shape), "Give fewer images at a time.")
     return list(names.values()), np.stack([read_image(file, shape) for file in names])
 
