@@ -20,14 +20,14 @@ from recbole_ext.ops.simd import LANES, fits_kernels, fma, load, padded, splat, 
 
 @in_float32
 def circular_convolution(signal: Tensor, kernel: Tensor, layout: Layout, length: int | None = None) -> Tensor:
-    """Over sequences padded with zeros to `length`, which is L unless given. Later tokens wrap round."""
+    """Convolve sequences that are padded with zeros to `length` (L by default). Later tokens wrap around."""
     length = length or len(kernel)
     spectrum = torch.fft.rfft(layout.pad(signal, length), dim=1) * torch.fft.rfft(kernel, length, dim=0)
     return layout.unpad(torch.fft.irfft(spectrum, length, dim=1))
 
 
 def reference_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
-    """Causal, by transforms so long that nothing wraps round."""
+    """Causal convolution, by FFTs that are long enough to avoid wrap-around."""
     longest = int(layout.lengths.max())
     return circular_convolution(signal, kernel[:longest], layout, 2 * longest)
 
@@ -42,7 +42,7 @@ def causal_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor
 
 
 def shifted_sum(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
-    """Causal, by one shifted copy for each tap."""
+    """Causal convolution, by one shifted copy for each tap."""
     out, earlier = signal * kernel[0], F.pad(signal, (0, 0, len(kernel) - 1, 0))
     for back in range(1, len(kernel)):
         shifted = earlier[len(kernel) - 1 - back : -back]
@@ -51,7 +51,7 @@ def shifted_sum(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
 
 
 def short_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
-    """Causal, for a kernel of a few taps."""
+    """Causal convolution, for a kernel of a few taps."""
     return (_DirectSum.apply if fits_kernels(signal) else shifted_sum)(signal, kernel, layout)
 
 
@@ -86,7 +86,7 @@ def _backward(
 
 
 class _DirectSum(torch.autograd.Function):
-    """Histories are short, so summing directly beats padding them all for a transform."""
+    """Histories are short, so summing directly is faster than padding them all for an FFT."""
 
     @staticmethod
     def forward(ctx: Any, signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:

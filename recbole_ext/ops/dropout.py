@@ -1,4 +1,4 @@
-"""Dropout. PyTorch's own is the reference, and on the CPU spends most of its time drawing numbers."""
+"""Dropout. PyTorch's own is the reference, and on the CPU spends most of its time generating random numbers."""
 
 import numpy as np
 import torch

@@ -17,7 +17,7 @@ from recbole_ext.ops.matmul_cpu import multiply
 from recbole_ext.ops.simd import LANES, fits_kernels, fma, load, load_splat, normal, splat, store, total, workers
 
 _TILE, _PANEL = 96, 64
-_LEAST_ROWS = 256  # Below this, repacking the weights costs more than the kernel saves.
+_MIN_ROWS = 256  # Below this, repacking the weights costs more than the kernel saves.
 
 
 def reference_feed_forward(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, gates: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def reference_feed_forward(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor,
 
 def feed_forward(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, gates: Tensor) -> Tensor:
     aligned = x.shape[1] % LANES == len(down) % LANES == len(up) // gates.shape[1] % _PANEL == 0
-    fused = aligned and len(x) >= _LEAST_ROWS and fits_kernels(x)
+    fused = aligned and len(x) >= _MIN_ROWS and fits_kernels(x)
     return (_Fused.apply if fused else reference_feed_forward)(x, up, up_bias, down, gates)
 
 

@@ -1,4 +1,4 @@
-"""Sequences laid end to end with no padding."""
+"""Packed sequences, which are concatenated without padding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Layout:
         self.device = torch.device(device)
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        """On the device. A copy to CUDA from pinned memory is queued, so the host does not wait for earlier work."""
+        """Copy to the device. A copy to CUDA from pinned memory is asynchronous, so the host does not wait."""
         if self.device.type == "cuda":
             return torch.as_tensor(array).pin_memory().to(self.device, non_blocking=True)
         return torch.as_tensor(array, device=self.device)
@@ -46,7 +46,7 @@ class Layout:
 
     @cached_property
     def positions(self) -> Tensor:
-        """(T) each token's place in its sequence, from 0."""
+        """(T) each token's position in its sequence, from 0."""
         return self.tensor(ranges(np.zeros_like(self.lengths), self.lengths))
 
     @cached_property

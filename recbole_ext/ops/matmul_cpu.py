@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from recbole_ext.ops.simd import FLOATS, LANES, emit_fma, emit_splat, load, prefetch, store, vector
 
-ROWS = 6  # Taken at once. Six rows of 16 columns are 12 AVX2 registers, which leaves 4 for the operands.
+ROWS = 6  # Rows per block. Six rows of 16 columns are 12 AVX2 registers, which leaves 4 for the operands.
 
 Strided = tuple[ndarray, int, int]  # An array, an offset into it, and the distance between rows.
 
@@ -71,7 +71,7 @@ def multiply(
 
     `a_step` is the distance between a's columns, so a may be a transpose. `depth` is at least 1. A last block of
     fewer than six rows reads its last row again, so nothing outside the matrices is touched.
-    `ahead` is two arrays, each with an offset and a count, whose elements are fetched meanwhile, a little at a time.
+    `ahead` is two arrays, each with an offset and a count, whose elements are prefetched, a little at a time.
     """
     (left, a_start, a_row), (right, b_start, b_row), (out, c_start, c_row) = a, b, c
     for j in range(0, columns, LANES):

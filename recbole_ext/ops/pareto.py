@@ -4,33 +4,33 @@ import itertools
 
 import numpy as np
 
-_ROUNDS = 250
-_SETTLED = 1e-5
+_MAX_ITERATIONS = 250
+_TOLERANCE = 1e-5
 
 
-def _towards(here: float, between: float, there: float) -> float:
-    """The share of the way from a point a to b that is nearest the origin, given a·a, a·b and b·b."""
-    span = here - 2 * between + there
-    return float(np.clip((here - between) / span, 0, 1)) if span > 0 else 0.0
+def _line_search(aa: float, ab: float, bb: float) -> float:
+    """The t in [0, 1] that minimises the norm of a + t·(b - a), given a·a, a·b and b·b."""
+    squared_distance = aa - 2 * ab + bb
+    return float(np.clip((aa - ab) / squared_distance, 0, 1)) if squared_distance > 0 else 0.0
 
 
 def min_norm_weights(gram: np.ndarray) -> np.ndarray:
     """The weights β on the simplex that minimise βᵀMβ, for a Gram matrix M of two or more vectors.
 
-    Frank-Wolfe, from the best pair. In a plane, that pair is the answer unless the vectors surround the origin.
+    Frank-Wolfe starts from the best pair. In a plane, that pair is optimal unless the vectors surround the origin.
     """
-    corners = np.eye(len(gram))
+    vertices = np.eye(len(gram))
     pairs = [
-        corners[i] + _towards(gram[i, i], gram[i, j], gram[j, j]) * (corners[j] - corners[i])
+        vertices[i] + _line_search(gram[i, i], gram[i, j], gram[j, j]) * (vertices[j] - vertices[i])
         for i, j in itertools.combinations(range(len(gram)), 2)
     ]
     weights = min(pairs, key=lambda pair: pair @ gram @ pair)
-    for _ in range(_ROUNDS):
-        slopes = gram @ weights
-        best = slopes.argmin()
-        step = _towards(weights @ slopes, slopes[best], gram[best, best]) * (corners[best] - weights)
+    for _ in range(_MAX_ITERATIONS):
+        gradient = gram @ weights
+        best = gradient.argmin()
+        step = _line_search(weights @ gradient, gradient[best], gram[best, best]) * (vertices[best] - weights)
         weights = weights + step
-        if np.abs(step).sum() < _SETTLED:
+        if np.abs(step).sum() < _TOLERANCE:
             break
     return weights
 
@@ -47,7 +47,7 @@ def preference_constraints(losses: tuple[float, float], count: int, chosen: int)
 
 
 def penalty_weight(cosine: float, constraints: np.ndarray) -> float | None:
-    """λ for unit gradients, not clipped. None if recommendation gets no positive share.
+    """λ for unit gradients, not clipped. None if recommendation gets no positive weight.
 
     With no constraints this is MGDA (Sener and Koltun, NeurIPS 2018).
     """

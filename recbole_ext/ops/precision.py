@@ -1,4 +1,4 @@
-"""Keeping chosen work in float32 under autocast, whose own lists of such work differ between devices."""
+"""Keeps chosen operations in float32 under autocast, whose own lists of such operations differ by device."""
 
 from collections.abc import Callable
 from functools import wraps

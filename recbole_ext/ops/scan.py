@@ -20,14 +20,14 @@ from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.precision import in_float32
 from recbole_ext.ops.simd import padded, workers
 
-_MOST_STATES = 256  # In one call on a GPU. It is mamba-ssm's limit, and keeps Triton's states in registers.
+_MAX_STATES = 256  # The most states per call on a GPU. It is mamba-ssm's limit, and keeps Triton's states in registers.
 
 
 @cache
 def _cuda_scan_name() -> str:
     if find_spec("mamba_ssm"):
         return "mamba-ssm"
-    return "triton" if find_spec("triton") else "reference"  # PyTorch brings Triton on Linux only.
+    return "triton" if find_spec("triton") else "reference"  # PyTorch installs Triton on Linux only.
 
 
 def scan_name(device: torch.device) -> str:
@@ -44,8 +44,8 @@ def selective_scan(u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, la
         return reference_scan(u, delta, a, b, c, layout)
     if name == "fused-cpu":
         return _FusedScan.apply(u, delta, a, b, c, layout)
-    if a.shape[1] > _MOST_STATES:  # States do not interact, so the outputs of groups of them add up.
-        groups = zip(*(x.split(_MOST_STATES, 1) for x in (a, b, c)), strict=True)
+    if a.shape[1] > _MAX_STATES:  # States do not interact, so the outputs of groups of them add up.
+        groups = zip(*(x.split(_MAX_STATES, 1) for x in (a, b, c)), strict=True)
         return torch.stack([selective_scan(u, delta, a, b, c, layout) for a, b, c in groups]).sum(0)
     if name == "mamba-ssm":
         return _package_scan(u, delta, a, b, c, layout)

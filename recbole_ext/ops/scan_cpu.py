@@ -69,7 +69,7 @@ def backward(
         history = np.empty((longest + 1) * row, np.float32)
         decays = np.empty(longest * row, np.float32)
         carried, own_da = np.empty(row, np.float32), da[worker]
-        # Summing across lanes is slow, so it waits until all channels are in.
+        # Summing across lanes is slow, so it waits until all channels are done.
         db_lanes, dc_lanes = np.zeros(longest * row, np.float32), np.zeros(longest * row, np.float32)
         for sequence in range(shares[worker], shares[worker + 1]):
             first, length = offsets[sequence], offsets[sequence + 1] - offsets[sequence]

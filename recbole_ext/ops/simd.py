@@ -1,7 +1,7 @@
 """A vector of 16 floats for Numba kernels.
 
 LLVM does not vectorise loops that call `exp`, and does not block matrix products into registers, so
-the kernels say what they mean with this type. LLVM lowers it to the host's own instructions: one
+the kernels vectorise explicitly with this type. LLVM lowers it to the host's own instructions: one
 AVX-512 register, two AVX2 registers or four NEON registers.
 
 `load` and `store` take an offset in elements into a C-contiguous float32 array, and check no bounds.
@@ -86,7 +86,7 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def _maximum(builder: Any, a: Any, b: Any) -> Any:
-    """A NaN in `a` is passed on."""
+    """A NaN in `a` is propagated."""
     return builder.select(builder.fcmp_ordered("<", a, b), b, a)
 
 
@@ -108,7 +108,7 @@ def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Ask for a cache line. The offset may lie past the array."""
+    """Prefetch a cache line. The offset may lie past the array."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = _address(context, builder, signature, args)
@@ -187,13 +187,13 @@ def _exp2(builder: Any, value: Any) -> Any:
 
 @intrinsic
 def exp2(_: Any, value: Any) -> Any:
-    """2^x for x below 127. NaN is passed on."""
+    """2^x for x below 127. NaN is propagated."""
     return vector(vector), lambda _, builder, __, args: _exp2(builder, args[0])
 
 
 @intrinsic
 def normal(_: Any, value: Any) -> Any:
-    """The standard normal's distribution function, to 2e-7, and its density."""
+    """The standard normal's cumulative distribution function, accurate to 2e-7, and its density."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         x = args[0]

@@ -14,8 +14,8 @@ from recbole_ext.ops.simd import LANES, LOG2_E, exp2, fma, load, load_splat, max
 
 TILE = 96  # Targets per tile: a multiple of LANES and of the 6 rows that `multiply` takes at once.
 BLOCK = 48  # Items per block: a multiple of 6.
-_LOWEST = -1e30  # A peak before any item. With -inf, a first block of removed items would give NaN.
-_LEAST_POWER = -36  # Of two, in rescaling a block. It keeps products above the slow denormals.
+_LOWEST = -1e30  # The initial running maximum. With -inf, a first block of removed items would give NaN.
+_MIN_EXPONENT = -36  # The lowest power of two that rescales a block. It keeps products above the slow denormals.
 
 
 @njit(inline="always")
@@ -41,7 +41,7 @@ def _tile(
     for r in range(TILE):
         for d in range(width):
             transposed[d, r] = hidden[r, d]
-    # Each block is weighed against the peak so far, while it is in cache, and is rescaled when it is read again.
+    # Each block is shifted by the running maximum while it is in cache, and is rescaled when it is read again.
     peaks, sums = np.full((items // BLOCK + 1, TILE), _LOWEST, np.float32), np.zeros(TILE, np.float32)
     for block in range(0, items, BLOCK):
         part, before = (logits, block * TILE, TILE), block // BLOCK * TILE
@@ -69,7 +69,7 @@ def _tile(
             store(sums, r, fma(load(sums, r), exp2((load(peaks, before + r) - top) * splat(LOG2_E)), partial))
             store(peaks, before + TILE + r, top)
 
-    # The logits' gradient is weight / sum, less 1 at the target. The division goes on the small side.
+    # The logits' gradient is weight / sum, minus 1 at the target. The division is applied to the smaller matrix.
     scaled = np.zeros((TILE, width), np.float32)
     for r in range(len(targets)):
         for d in range(width):
@@ -78,7 +78,7 @@ def _tile(
         factors = peaks[block // BLOCK + 1]
         for r in range(0, TILE, LANES):
             drop = (load(factors, r) - load(peaks, items // BLOCK * TILE + r)) * splat(LOG2_E)
-            store(peaks, r, exp2(maximum(drop, splat(_LEAST_POWER))))
+            store(peaks, r, exp2(maximum(drop, splat(_MIN_EXPONENT))))
         for n in range(block, block + BLOCK):
             for r in range(0, TILE, LANES):
                 store(logits, n * TILE + r, load(logits, n * TILE + r) * load(peaks, r))

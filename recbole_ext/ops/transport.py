@@ -20,7 +20,7 @@ def pot_plan(prototypes: Tensor, tokens: Tensor, epsilon: float, iterations: int
 
 
 def fused_plan(prototypes: Tensor, tokens: Tensor, epsilon: float, iterations: int) -> Tensor:
-    """POT's steps within one matrix. POT makes six of that size, which costs as much as the rest of a training step."""
+    """POT's algorithm in place. POT allocates six (K, M) matrices, which costs as much as the rest of a step."""
     if not fits_kernels(tokens):
         return pot_plan(prototypes, tokens, epsilon, iterations)
     plan = (prototypes @ (tokens / epsilon).T).exp_()
