@@ -84,12 +84,10 @@ def _role_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option(
     "--overlap",
     type=click.FloatRange(0, 1, max_open=True),
-    metavar="FRACTION",
+    metavar="SHARE",
     help=f"Overlap of consecutive windows.  [default: {OVERLAP}; hapt 0]",
 )
-@click.option(
-    "--size", type=click.IntRange(min=1), metavar="PIXELS", help=f"Image width and height.  [default: {IMAGE_SIZE}]"
-)
+@click.option("--size", type=click.IntRange(min=1), metavar="PIXELS", help=f"Image size.  [default: {IMAGE_SIZE}]")
 @click.option("--skip-bad-rows", is_flag=True, help="Count and drop malformed rows or images instead of stopping.")
 @click.option("--force", is_flag=True, help="Replace a data set of this name.")
 @options.as_json

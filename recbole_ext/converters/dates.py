@@ -43,11 +43,8 @@ def parse_dates(texts: Iterable[str], order_name: str | None) -> dict[str, int]:
             days[text] = options.get(_ORDERS.get(order_name or "", ""), next(iter(options.values())))
         elif options:
             undecided[text] = options
-    orders = (
-        [_ORDERS[order_name]]
-        if order_name
-        else [o for o in _ORDERS.values() if all(o in r for r in undecided.values())]
-    )
+    consistent = [order for order in _ORDERS.values() if all(order in options for options in undecided.values())]
+    orders = [_ORDERS[order_name]] if order_name else consistent
     advice = "Say which with --time-format dayfirst, monthfirst or yearfirst, or give a pattern such as %d/%m/%Y."
     if not orders:
         examples = {tuple(options): text for text, options in undecided.items() if len(options) == 1} or undecided

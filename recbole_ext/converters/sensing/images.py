@@ -55,9 +55,7 @@ def _labels(folders: list[tuple[str, ...]], space: Workspace) -> list[str | None
     depth = len(os.path.commonprefix(folders))  # noqa: RUF071 - these are tuples of whole names.
     tops = {parts[depth].lower() for parts in folders if len(parts) > depth}
     if tops and tops <= _SPLITS:
-        space.progress.warn(
-            f"The folders {', '.join(sorted(tops))} are merged, because each client gets its own split."
-        )
+        space.progress.warn(f"The folders {', '.join(sorted(tops))} are pooled: each client gets its own split.")
         depth += 1
     return [unicodedata.normalize("NFC", parts[depth]) if len(parts) > depth else None for parts in folders]
 

@@ -52,9 +52,8 @@ class SensorTable:
         stream, rows = self.readings.stream(key)
         steps = np.diff(stream.times)
         restarts = np.flatnonzero(steps < -max(GAP, 3 * np.median(np.abs(steps)))) + 1 if len(steps) else steps
-        for indices in np.split(
-            np.arange(len(rows)), restarts if len(restarts) * _MIN_SESSION_ROWS < len(rows) else []
-        ):
+        shuffled = len(restarts) * _MIN_SESSION_ROWS >= len(rows)
+        for indices in np.split(np.arange(len(rows)), [] if shuffled else restarts):
             indices = indices[np.argsort(stream.times[indices], kind="stable")]
             steps = np.diff(stream.times[indices])
             if np.count_nonzero(steps == 0) > max(1, _MAX_REPEATED_FRACTION * len(indices)):
@@ -78,13 +77,8 @@ class SensorTable:
 
     def native_rate(self) -> float | None:
         """The sampling rate of the longest session, to three significant digits."""
-        sessions = (
-            (len(session.rows), session.step)
-            for key in self.readings.stream_keys()
-            for session in self._sessions(key)
-            if session.step
-        )
-        _, step = max(sessions, default=(0, None))
+        sessions = itertools.chain.from_iterable(map(self._sessions, self.readings.stream_keys()))
+        _, step = max(((len(session.rows), session.step) for session in sessions if session.step), default=(0, None))
         return float(f"{SECOND / step:.3g}") if step else None
 
     def pieces(self, framing: Framing, by_time: bool = True) -> Iterator[tuple[dict[str, str], Piece, np.ndarray]]:
@@ -131,9 +125,7 @@ def read(request: Request, space: Workspace) -> Recordings:
         raise InputError("A data set needs labels, so --label cannot be empty.")
     if request.columns.get("time") == "" and not request.rate:
         raise InputError("Without times, say how many rows make a second with --rate.")
-    paths = [
-        p for source in request.sources for p in sorted(expand([source], space), key=lambda p: natural_key(str(p)))
-    ]
+    paths = [path for source in request.sources for path in sorted(expand([source], space), key=natural_key)]
     if not paths:
         raise InputError("There is no table among the sources.")
     first = _open(paths[0], request.channels, request, space)

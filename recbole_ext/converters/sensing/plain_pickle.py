@@ -41,9 +41,7 @@ _ARRAY_PARTS = {("numpy", "ndarray"), ("numpy", "dtype")} | {
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in _ARRAY_PARTS:
-            return type(
-                "ArrayStub", (ArrayStub,), {}
-            )  # A class of its own, since a pickle can set a class's attributes.
+            return type("ArrayStub", (ArrayStub,), {})  # A new class, because a pickle can set class attributes.
         if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes in protocol 2.
             return lambda text, _: str.encode(text, "latin1")
         raise pickle.UnpicklingError(f"it asks for {quoted(f'{module}.{name}')}, which recx does not run")

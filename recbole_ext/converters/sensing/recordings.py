@@ -43,9 +43,9 @@ def check_size(values: int, advice: str) -> None:
         raise InputError(f"The samples would hold more than the limit of {MAX_VALUES:,} values. {advice}")
 
 
-def natural_key(name: str) -> list[str | tuple[int, str]]:
+def natural_key(name: object) -> list[str | tuple[int, str]]:
     """A sort key that puts s2 before s10."""
-    return [(len(part), part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
+    return [(len(part), part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(name)))]
 
 
 def encode_names(names: list[str], order: Sequence[str] = ()) -> tuple[np.ndarray, np.ndarray]:
