@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.converters import amazon, any_table, google_local, kuaishou, movielens
+from recbole_ext.converters import any_table, kuaishou, movielens, reviews
 from recbole_ext.converters.archives import expand
 from recbole_ext.converters.events import filter_events, read_events
 from recbole_ext.converters.request import Request
@@ -20,11 +20,11 @@ from recbole_ext.progress import SILENT, Progress
 
 _EVENTS = {
     "table": any_table.plan,
-    "amazon": amazon.plan,
+    "amazon": reviews.amazon,
     "movielens": movielens.plan,
     "kuairand": kuaishou.kuairand,
     "kuaisar": kuaishou.kuaisar,
-    "google-local": google_local.plan,
+    "google-local": reviews.google_local,
 }
 _WINDOWS = {
     "sensors": own_table.read,
