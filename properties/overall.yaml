@@ -36,13 +36,13 @@ user_inter_num_interval: ~      # "[5,inf)" here and below gives the 5-core.
 item_inter_num_interval: ~
 
 # Item text, for models with use_text
-text_fields: [title, categories, brand, description]  # Columns of the .item file; absent ones are passed over.
+text_fields: [title, categories, brand, description]  # Columns of the .item file; absent ones are skipped.
 text_encoder: BAAI/bge-large-en-v1.5  # A sentence-transformers model: a hub name or a local folder.
 text_vectors: ~                 # Your own vectors in place of an encoder: an .npz with `ids` and `vectors`.
 text_components: 256            # Whiten, and keep this many principal axes. ~ leaves the vectors as they are.
 
 # Controls: deliberate changes that test what a model really uses
-shuffle_text: false             # Deal the texts out to other items.
+shuffle_text: false             # Give each item another item's text.
 randomise_times: false          # Redraw each user's times within their span, in the same order.
 time_scale: ~                   # Multiply all times.
 permute_domains: false          # Shuffle the domain labels that the model sees. Scoring uses the true ones.
@@ -60,7 +60,7 @@ shuffle: true
 learner: adam                   # adam, adamw, sgd, adagrad or rmsprop.
 learning_rate: 0.001
 weight_decay: 0.0
-weight_average: 0.0             # Validate and keep a mean of the weights that fades by this at each step, such as 0.99.
+weight_average: 0.0             # Validate and keep an exponential moving average of the weights, with a decay such as 0.99.
 clip_grad_norm: {max_norm: ~, norm_type: 2}
 eval_step: 1                    # Validate every this many epochs. 0: never, and keep the last weights.
 stopping_step: 10               # Stop after this many validations without a gain. 0: never.

@@ -16,7 +16,7 @@ _HOMES = {
     "Classifier": "sensing.classifier",
     "Prediction": "sensing.classifier",
     "ALP": "sensing.alp",
-    "Recommendation": "runs.lists",
+    "Recommendation": "runs.opened",
     "PackedRecommender": "next_item.models.base",
     "compare": "studies.comparison",
     "register": "bridge",

@@ -38,11 +38,7 @@ class SafeTrainer(Trainer):
         load_weights(Path(resume_file), self.model)
 
     def evaluate(
-        self,
-        eval_data: Any,
-        load_best_model: bool = True,
-        model_file: Any = None,
-        show_progress: bool = False,
+        self, eval_data: Any, load_best_model: bool = True, model_file: Any = None, show_progress: bool = False
     ) -> Any:
         if eval_data and load_best_model:
             load_weights(Path(model_file or self.saved_model_file), self.model)

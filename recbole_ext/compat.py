@@ -1,6 +1,6 @@
 """The only place that patches RecBole 1.2.0. Each patch says why it exists.
 
-recx's own commands need only `allow_metrics`. The rest serves scripts that drive RecBole's `Config`,
+recx's own commands need only the first two. The rest serves scripts that drive RecBole's `Config`,
 `Dataset` and `Trainer` themselves.
 """
 
@@ -23,6 +23,13 @@ def allow_metrics() -> None:
     import numpy as np
 
     np.__dict__.setdefault("float", float)
+
+
+def repeat_rows(evaluator: Any, rows: Any) -> None:
+    """Its top-k metrics loop over cases in Python. So they get each distinct case once, and average over `rows`."""
+    for metric in evaluator.metric_class.values():
+        if hasattr(metric, "topk_result"):
+            metric.topk_result = lambda name, values, mean=metric.topk_result: mean(name, values[rows])
 
 
 @functools.cache

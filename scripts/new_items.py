@@ -29,7 +29,7 @@ def main() -> None:
         load_weights(run.best_file, model)
         new = data.train_counts[data.items] == 0
         # With the new items as a domain of their own, ranking within a domain is `recommend --only-new`.
-        data = replace(data, domains=new.astype(np.int16), domain_tokens=["known", "new"])
+        data = replace(data, domain_tokens=["known", "new"]).with_columns(domains=new.astype(np.int16))
         for part in (Part.VALID, Part.TEST):
             cases = data.targets(part)[new[data.targets(part)]]
             for pool in ("all", "domain"):

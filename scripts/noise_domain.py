@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from benchmarks.synthetic import signal_and_noise, write_log
 
 import recbole_ext
-from recbole_ext.data.synthetic import signal_and_noise, write_log
 
 SETTINGS = {
     "hidden_size": 32,

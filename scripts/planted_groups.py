@@ -11,13 +11,13 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from benchmarks.synthetic import planted_groups, write_log
 from sklearn.metrics import adjusted_rand_score
 
 from recbole_ext.config.settings import resolve
 from recbole_ext.ctr.features import load_clicks
 from recbole_ext.ctr.group_averaging import MEMBERSHIP
 from recbole_ext.data.dataset import Part
-from recbole_ext.data.synthetic import planted_groups, write_log
 from recbole_ext.federated.job import local_federation
 from recbole_ext.federated.rounds import Federation
 

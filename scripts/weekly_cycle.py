@@ -8,8 +8,9 @@ import statistics
 import tempfile
 from pathlib import Path
 
+from benchmarks.synthetic import weekly_habits, write_log
+
 import recbole_ext
-from recbole_ext.data.synthetic import weekly_habits, write_log
 
 SETTINGS = {
     "use_text": False,

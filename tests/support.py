@@ -98,10 +98,9 @@ def in_memory(sequences, n_items=None, domains=False):
     parts = leave_one_out(offsets, "valid_and_test")
     seconds = 3600.0 * np.arange(len(items)) ** 1.5
     text = np.random.default_rng(0).normal(size=(len(tokens), 6)).astype(np.float32)
-    data = Dataset(
-        users, tokens, [""] * len(tokens), np.arange(1, len(users)), offsets, items, parts, seconds, text=text
-    )
-    return replace(data, domains=items % 2, domain_tokens=["even", "odd"]) if domains else data
+    data = Dataset(users, tokens, [""] * len(tokens), np.arange(1, len(users)), offsets, items, parts)
+    data = data.with_columns(seconds=seconds, text=text)
+    return replace(data, domain_tokens=["even", "odd"]).with_columns(domains=items % 2) if domains else data
 
 
 def sequences_of(data):

@@ -12,12 +12,12 @@ from recbole.utils import get_model, get_trainer, init_seed
 
 import recbole_ext
 from recbole_ext.data.dataset import Part
-from recbole_ext.data.synthetic import planted_groups, write_log
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.settings import METRICS
+from scripts.benchmarks.synthetic import planted_groups, write_log
 from tests.support import (
     CASES,
     CPU,

@@ -29,8 +29,13 @@ class Schema:
 
     def old_behaviour(self, version: int) -> dict[str, Any]:
         """The values under which the settings that were added after `version` behave as that version did."""
-        added = ((key, mark) for key, marks in _marks(self.kinds) for mark in marks if isinstance(mark, Added))
-        return {key: mark.old for key, mark in added if mark.version > version}
+        return _old_values(self.kinds, version)
+
+
+def _old_values(kinds: dict[str, Any], version: int) -> dict[str, Any]:
+    values = {key: group for key, kind in kinds.items() if (group := _old_values(fields_of(kind), version))}
+    added = ((key, mark) for key, kind in kinds.items() for mark in getattr(kind, "__metadata__", ()))
+    return values | {key: mark.old for key, mark in added if isinstance(mark, Added) and mark.version > version}
 
 
 def _marks(kinds: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, tuple[Any, ...]]]:

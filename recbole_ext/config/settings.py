@@ -26,10 +26,7 @@ def data_folder(given: str | None) -> Path:
 
 def user_layers(files: Iterable[str | Path] = (), assignments: Iterable[str] = ()) -> list[Layer]:
     """The layers that `--config` and `--set` give, weakest first."""
-    return [
-        *(yaml_io.read_mapping(Path(file)) for file in files),
-        *map(yaml_io.parse_assignment, assignments),
-    ]
+    return [*(yaml_io.read_mapping(Path(file)) for file in files), *map(yaml_io.parse_assignment, assignments)]
 
 
 def resolve(layers: Sequence[Layer], progress: Progress = SILENT, schema: Schema | None = None) -> Any:
@@ -75,7 +72,8 @@ def restore(stored: Settings) -> Any:
     """A run's stored settings, checked. A setting that is newer than the run gets its old behaviour."""
     trust.require(model := str(stored.get("model")))
     schema = schema_of(model)
-    settings = _defaults(schema) | schema.old_behaviour(0)
+    settings = _defaults(schema)
+    _merge(settings, schema.old_behaviour(0))
     _merge(settings, _normalised(stored, schema.kinds))
     return validate(settings, schema, [])
 

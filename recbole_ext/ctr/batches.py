@@ -31,24 +31,26 @@ class ClickBatch:
 
 
 class ClickSummaries:
-    """The log-odds of a smoothed click rate, and two fading means of clicks, over any span of events."""
+    """The log-odds of a smoothed click rate, and two exponential moving averages of clicks, over any span of events."""
 
     def __init__(self, clicks: np.ndarray) -> None:
         centred = np.concatenate([[0], clicks - 0.5])
         self._sums = np.cumsum(centred)
-        self._faded = [scipy.signal.lfilter([1 - decay], [1, -decay], centred) for decay in _DECAYS]
+        self._averages = [scipy.signal.lfilter([1 - decay], [1, -decay], centred) for decay in _DECAYS]
 
     def over(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
         """(..., SUMMARIES) for the events from `start` up to but not including `end`."""
         rate = 0.5 + (self._sums[end] - self._sums[start]) / (end - start + PRIOR_EVENTS)
-        faded = (
+        averages = (
             2 * (run[end] - decay ** (end - start) * run[start])
-            for run, decay in zip(self._faded, _DECAYS, strict=True)
+            for run, decay in zip(self._averages, _DECAYS, strict=True)
         )
-        return np.stack([np.log(rate / (1 - rate)), *faded], axis=-1).astype(np.float32)
+        return np.stack([np.log(rate / (1 - rate)), *averages], axis=-1).astype(np.float32)
 
 
 class ClickBatches:
+    """Cuts a data set's events into `ClickBatch`es."""
+
     def __init__(self, data: Dataset, length: int, device: torch.device) -> None:
         assert data.clicks is not None
         self._data, self._clicks, self._length, self._device = data, data.clicks, length, device
@@ -71,15 +73,7 @@ class ClickBatches:
         asked = events if open_ended else events + 1
         known = events + 1 if open_ended else self._known[asked]
         summaries = self._summaries.over(data.first_of(ends - 1)[:, None], known)
-        users, items, real, candidates, past, labels = (
-            torch.as_tensor(array, device=self._device)
-            for array in (
-                data.owners[data.sequence_of(ends - 1)],
-                data.items[events],
-                slots < lengths,
-                data.items[asked],
-                summaries,
-                self._clicks[asked],
-            )
-        )
-        return ClickBatch(users.long(), items.long(), real, candidates.long(), past, labels.float())
+        users, real = data.owners[data.sequence_of(ends - 1)], slots < lengths
+        arrays = users, data.items[events], real, data.items[asked], summaries, self._clicks[asked]
+        who, items, mask, candidates, past, labels = (torch.as_tensor(x, device=self._device) for x in arrays)
+        return ClickBatch(who.long(), items.long(), mask, candidates.long(), past, labels.float())

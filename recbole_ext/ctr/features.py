@@ -1,4 +1,4 @@
-"""Labels and categorical features, for click models."""
+"""A click model's data: labels and categorical features, on one machine or in the terms that real sites agree on."""
 
 from collections import Counter
 from dataclasses import replace
@@ -6,11 +6,12 @@ from functools import partial
 
 import numpy as np
 
+from recbole_ext.config.settings import data_folder
 from recbole_ext.ctr.settings import ClickSettings
 from recbole_ext.data.atomic import AtomicFile, Rows
-from recbole_ext.data.columns import Reader, floats
+from recbole_ext.data.columns import Reader, floats, in_shared_vocabulary
 from recbole_ext.data.dataset import Dataset
-from recbole_ext.data.loading import load_log, open_file
+from recbole_ext.data.loading import item_column, load_log, open_file
 from recbole_ext.data.locate import locate
 from recbole_ext.errors import InputError, quoted
 from recbole_ext.progress import SILENT, Progress
@@ -21,13 +22,13 @@ _NEAR_UNIQUE = 0.5  # A column with more distinct values than this share of its 
 def _label_reader(file: AtomicFile, settings: ClickSettings) -> dict[str, Reader]:
     read = partial(_read_clicks, threshold=settings["threshold"])
     if settings["threshold"]:
-        return {"clicks": Reader(next(iter(settings["threshold"])), "threshold", read)}
+        return {":clicks": Reader(next(iter(settings["threshold"])), "threshold", read)}
     if settings["LABEL_FIELD"].lower() not in file.types:
         raise InputError(
             f"{settings['model']} predicts clicks, and {file.path} has no column {settings['LABEL_FIELD']}. Name it "
             "with LABEL_FIELD, or make labels from ratings with --set threshold.rating=4."
         )
-    return {"clicks": Reader(settings["LABEL_FIELD"], "LABEL_FIELD", read)}
+    return {":clicks": Reader(settings["LABEL_FIELD"], "LABEL_FIELD", read)}
 
 
 def _read_clicks(rows: Rows, column: str, threshold: dict[str, float] | None) -> np.ndarray:
@@ -89,9 +90,46 @@ def load_clicks(settings: ClickSettings, progress: Progress = SILENT) -> Dataset
         items["(id)"][common] = np.arange(1, len(common) + 1)
     # A user's vector is private, so it is their own even if every user starts from the same row.
     by_user = list(users.values()) or [np.ones(data.n_users, np.int32)]
-    return replace(
-        data,
-        item_features=np.stack(list(items.values()), axis=1),
-        user_features=np.stack(by_user, axis=1),
-        feature_names={"item": list(items), "user": list(users)},
+    data = replace(data, feature_names={"item": list(items), "user": list(users)})
+    return data.with_columns(item_features=np.stack(list(items.values()), 1), user_features=np.stack(by_user, 1))
+
+
+_VALUES = "values of "  # In feature_names: the values that a user feature may have.
+
+
+def shared_vocabulary(settings: ClickSettings) -> Dataset:
+    """A data set with no events, from the .item file, and from the values in any .user file."""
+    folder, most = data_folder(settings["data_path"]) / settings["dataset"], settings["max_feature_values"]
+    folder = folder if folder.is_dir() else locate(settings, SILENT)
+    items, users = (open_file(folder, side, settings) for side in ("item", "user"))
+    if items is None:
+        raise InputError(f"The sites' common items go in {folder / folder.name}.item, and there is no such file.")
+    tokens = ["", *filter(None, items.table(items.id_column("item"), []))]
+    columns = feature_columns(items, "item", tokens, settings)
+    columns |= {"(id)": tokens} if settings["embed_item_id"] or not columns else {}
+    people = list(users.table(users.id_column("user"), [])) if users else []
+    wanted = feature_columns(users, "user", people, settings)
+    values = {_VALUES + name: most_frequent(column, most) for name, column in wanted.items()}
+    nothing = np.empty(0, np.int32)
+    titles = item_column(items, settings["TITLE_FIELD"], tokens, settings)
+    names = {"item": list(columns), "user": list(wanted), **values}
+    data = Dataset([""], tokens, titles, nothing, np.zeros(1, np.int64), nothing, nothing, feature_names=names)
+    return data.with_columns(
+        clicks=nothing,
+        item_features=np.stack([feature_codes(column, most_frequent(column, most)) for column in columns.values()], 1),
+        # Row 0 is no user. Its codes are the largest, so every site's table of user vectors has the same size.
+        user_features=np.array([[len(choices) for choices in values.values()] or [1]], np.int32),
     )
+
+
+def site_data(settings: ClickSettings, shared: Dataset) -> Dataset:
+    data = load_clicks(settings | {"item_features": [], "user_features": [], "DOMAIN_FIELD": None})
+    users, names = open_file(locate(settings, SILENT), "user", settings), shared.feature_names["user"]
+    columns = feature_columns(users, "user", data.user_tokens, settings | {"user_features": names})
+    codes = [feature_codes(column, shared.feature_names[_VALUES + name]) for name, column in columns.items()]
+    assert shared.user_features is not None
+    by_user = np.stack(codes or [np.ones(data.n_users, np.int32)], 1)
+    by_user[0] = shared.user_features[0]
+    common = {name: getattr(shared, name) for name in ("item_tokens", "titles", "item_columns", "feature_names")}
+    items = in_shared_vocabulary(data.item_tokens, shared.item_tokens, "items", settings["dataset"])[data.items]
+    return replace(data, items=items.astype(np.int32), **common).with_columns(user_features=by_user)

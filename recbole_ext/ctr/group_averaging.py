@@ -25,11 +25,8 @@ class GroupAveraging:
         """`layer_of` names the parameters that have a row for each group. `expected` is the mean number of uploads."""
         self._server, self._layer_of, self._expected = server, layer_of, expected
         self._round, self._settings = round_, settings
-        self._sums = {
-            name: torch.zeros_like(value)
-            for name, value in server.items()
-            if not name.startswith((SHARES, SERVER_ONLY))
-        }
+        weights = (name for name in server if not name.startswith((SHARES, SERVER_ONLY)))
+        self._sums = {name: torch.zeros_like(server[name]) for name in weights}
         self._members, self._membership = torch.zeros_like(server[SHARES]), server[MEMBERSHIP].clone()
         self._count = self._compared = self._switched = 0
 

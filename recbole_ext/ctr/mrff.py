@@ -164,10 +164,8 @@ class MRFF(SequentialRecommender, nn.Module):
     def logits(self, w: ClientWeights, states: Tensor, user: Tensor, candidates: Tensor, summaries: Tensor) -> Tensor:
         """(C, n) for candidates (C, n). States and summaries have n positions or 1."""
         count = candidates.shape[1]
-        joined = torch.cat(
-            [states.expand(-1, count, -1), self.item_vectors(w, candidates), user.expand(-1, count, -1)], -1
-        )
-        out = w.linear("head.output", w.linear("head.hidden", joined).relu())
+        parts = states.expand(-1, count, -1), self.item_vectors(w, candidates), user.expand(-1, count, -1)
+        out = w.linear("head.output", w.linear("head.hidden", torch.cat(parts, -1)).relu())
         return (out + w.linear("head.past", summaries.to(out)) if "past" in self.head else out).squeeze(-1)
 
     def click_losses(self, w: ClientWeights, batch: ClickBatch, drop: Drop) -> tuple[Tensor, Encoded]:
@@ -195,11 +193,9 @@ class MRFF(SequentialRecommender, nn.Module):
             starts = np.arange(len(items)) * items.shape[1]
             past = ClickSummaries(interaction[self.LABEL_SEQ].flatten().cpu().numpy())
             summaries += torch.from_numpy(past.over(starts, starts + lengths.cpu().numpy())).to(items.device)[:, None]
-        drop = (
-            KeyedDropout(torch.randint(2**62, (len(items),)).numpy(), self.dropout_prob)
-            if self.training
-            else no_dropout
-        )
+        drop: Drop = no_dropout
+        if self.training:
+            drop = KeyedDropout(torch.randint(2**62, (len(items),)).numpy(), self.dropout_prob)
         batch = ClickBatch(interaction[self.USER_ID], items, real, items, summaries, real.float())
         return self.last_logits(ClientWeights(dict(self.named_parameters())), batch, candidates, drop)
 
@@ -212,6 +208,5 @@ class MRFF(SequentialRecommender, nn.Module):
 
     def full_sort_predict(self, interaction: Any) -> Tensor:
         users = interaction[self.USER_ID]
-        return self._logits_of(
-            interaction, torch.arange(self.n_items, device=users.device).expand(len(users), -1)
-        ).sigmoid()
+        items = torch.arange(self.n_items, device=users.device).expand(len(users), -1)
+        return self._logits_of(interaction, items).sigmoid()

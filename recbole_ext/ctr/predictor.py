@@ -15,7 +15,7 @@ from recbole_ext.errors import InputError
 from recbole_ext.federated.job import best_federation
 from recbole_ext.federated.local import LocalEngine
 from recbole_ext.federated.rounds import Federation
-from recbole_ext.runs.lists import ListingRun, Recommendation, look_up
+from recbole_ext.runs.opened import ListingRun, Recommendation, look_up
 
 
 class ClickPredictor(ListingRun):
@@ -40,10 +40,8 @@ class ClickPredictor(ListingRun):
 
     def predict(self, users: Sequence[str], items: Sequence[str]) -> list[float]:
         """The probability that each user clicks the item beside them, if it is the next that they are shown."""
-        who, what = (
-            np.array(look_up(users, self._user_index, "user")),
-            torch.tensor(look_up(items, self._item_index, "item")),
-        )
+        who = np.array(look_up(users, self._user_index, "user"))
+        what = torch.tensor(look_up(items, self._item_index, "item"))
         if len(who) != len(what):
             raise InputError(f"There are {len(who)} users and {len(what)} items. Give them in pairs.")
         probabilities, order = torch.empty(len(who)), np.argsort(who, kind="stable")

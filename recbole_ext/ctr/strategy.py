@@ -70,10 +70,8 @@ class ClickStrategy:
             progress.warn("laplace_noise is the paper's noise on uploads. It gives no privacy guarantee.")
 
     def _initial(self, private: bool) -> Tensors:
-        weights = self.model.named_parameters()
-        return {
-            name: value.detach().clone() for name, value in weights if (self.model.owners[name] == "private") == private
-        }
+        weights, owners = self.model.named_parameters(), self.model.owners
+        return {name: x.detach().clone() for name, x in weights if (owners[name] == "private") == private}
 
     def initial_private(self) -> Tensors:
         return self._initial(private=True)
@@ -82,11 +80,7 @@ class ClickStrategy:
         layers = self.settings["n_layers"] if self.model.n_groups else 0
         shares = torch.zeros(layers, self.model.n_groups, device=self.device)
         weights = self._initial(private=False)
-        moments = {
-            MOMENTS + name: value.new_zeros(2, *value.shape)
-            for name, value in weights.items()
-            if name in self._by_server_adam
-        }
+        moments = {MOMENTS + n: x.new_zeros(2, *x.shape) for n, x in weights.items() if n in self._by_server_adam}
         membership = torch.full((self.n_clients, layers), -1, device=self.device)
         return weights | moments | {SHARES: shares, MEMBERSHIP: membership}
 
@@ -95,9 +89,8 @@ class ClickStrategy:
 
     def aggregation(self, server: Tensors, round_: int) -> GroupAveraging:
         layer_of = {name: int(name.split(".")[1]) for name, owner in self.model.owners.items() if owner == "group"}
-        return GroupAveraging(
-            server, layer_of, self.settings["client_fraction"] * len(self.trainable), round_, self.settings
-        )
+        expected = self.settings["client_fraction"] * len(self.trainable)
+        return GroupAveraging(server, layer_of, expected, round_, self.settings)
 
     def _step(self, name: str, gradient: Tensor) -> Tensor:
         settings = self.settings
@@ -138,15 +131,10 @@ class ClickStrategy:
             weights = ClientWeights(broadcast.tensors, {name: value[rows[span]] for name, value in private.items()})
             probabilities.append(self.model.last_logits(weights, self.batches.before(cases[span]))[:, 0].cpu())
         assert self.data.clicks is not None
-        metadata = {
-            "user": clients[rows] + 1,
-            "case": ranges(np.zeros_like(counts), counts),
-            "label": self.data.clicks[cases],
-        }
+        places, labels = ranges(np.zeros_like(counts), counts), self.data.clicks[cases]
+        about = {"user": clients[rows] + 1, "case": places, "label": labels}
         probability = torch.cat(probabilities).double().sigmoid()
-        return Report(
-            {"probability": probability} | {name: torch.from_numpy(value) for name, value in metadata.items()}
-        )
+        return Report({"probability": probability} | {name: torch.from_numpy(value) for name, value in about.items()})
 
     def outgoing(self, reports: list[Report]) -> Report:
         """Probabilities in ascending order and their labels, with nothing to say whose they are."""

@@ -57,10 +57,8 @@ class AtomicFile:
 
     def __init__(self, path: Path, settings: LogSettings) -> None:
         self.path = path
-        self._encoding, self._ids = (
-            settings["encoding"],
-            {"user": settings["USER_ID_FIELD"], "item": settings["ITEM_ID_FIELD"]},
-        )
+        self._encoding = settings["encoding"]
+        self._ids = {"user": settings["USER_ID_FIELD"], "item": settings["ITEM_ID_FIELD"]}
         top = top_lines(path, self._encoding, _ENCODING_OPTION)[:HEADER_WITHIN]
         self._header_line, self._separator, fields = self._find_header(top, settings["field_separator"])
         self._width = len(fields)

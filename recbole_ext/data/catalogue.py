@@ -1,13 +1,10 @@
 """Public data sets that recx can fetch from their publishers. The entries are in `properties/dataset/`."""
 
-import hashlib
-import http.client
 import os
 import shlex
 import shutil
 import urllib.parse
-import urllib.request
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import filelock
@@ -21,11 +18,11 @@ from recbole_ext.errors import InputError, RecxError
 from recbole_ext.files import cache_folder
 from recbole_ext.progress import Progress
 
-_TIMEOUT = 60  # Seconds of silence.
-
 
 @dataclass(frozen=True)
 class Entry:
+    """A public data set: who made it, where its files are, and what they should hold."""
+
     name: str
     summary: str
     credit: str
@@ -54,25 +51,6 @@ def download_home() -> Path:
     return cache_folder() / "datasets"
 
 
-def _download(url: str, path: Path, md5: str | None, progress: Progress) -> None:
-    partial, digest = path.with_name(path.name + ".partial"), hashlib.md5(usedforsecurity=False)
-    try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT) as response, partial.open("wb") as file:
-            size = int(response.headers.get("Content-Length", 0))
-            with progress.task(f"Downloading {path.name}", size or None) as advance:
-                while chunk := response.read(2**20):
-                    file.write(chunk)
-                    digest.update(chunk)
-                    advance(len(chunk))
-            if file.tell() < size:
-                raise OSError(f"it broke off after {file.tell():,} of {size:,} bytes")
-        if md5 and digest.hexdigest() != md5:
-            raise OSError(f"its MD5 is {digest.hexdigest()}, not the published {md5}")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def _is_writable(folder: Path) -> bool:
     return os.access(next(path for path in (folder, *folder.parents) if path.exists()), os.W_OK)
 
@@ -82,6 +60,7 @@ def fetch(entry: Entry, root: Path, offline: bool, progress: Progress) -> Path:
     if offline or os.environ.get("RECX_OFFLINE", "").lower() not in ("", "0", "false", "no"):
         raise InputError(f"{entry.name} is not in {root}, and downloads are off. {entry.by_hand(root)}")
     from recbole_ext.converters.convert import convert  # Imports DuckDB, which training does not need.
+    from recbole_ext.data.download import download
 
     home = root if _is_writable(root) else download_home()
     raw = cache_folder() / "downloads" / entry.name
@@ -97,16 +76,14 @@ def fetch(entry: Entry, root: Path, offline: bool, progress: Progress) -> Path:
                 url = f"{mirror.rstrip('/')}/{url.rpartition('/')[2]}"
             try:
                 if not path.exists():  # Files that arrived whole before an interruption are kept.
-                    _download(url, path, entry.md5.get(path.name), progress)
-            except (OSError, ValueError, http.client.HTTPException) as error:
+                    download(url, path, entry.md5.get(path.name), progress)
+            except OSError as error:
                 raise RecxError(
                     f"Could not download {url}: {error}. Try again, or by hand: {entry.by_hand(home)}"
                 ) from error
+        request = Request(format=entry.format, sources=paths, name=entry.name, output=home)
         try:
-            convert(
-                Request(format=entry.format, sources=paths, name=entry.name, output=home, expected_counts=entry.counts),
-                progress,
-            )
+            convert(replace(request, expected_counts=entry.counts), progress)
         except InputError as error:
             shutil.rmtree(raw)  # Or every later try would meet the same bad files.
             raise RecxError(f"{error}\nThe download was discarded. To use it anyway: {entry.by_hand(home)}") from error

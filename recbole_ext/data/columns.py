@@ -22,14 +22,17 @@ class Reader(NamedTuple):
 class Vocabulary:
     """Numbers opaque text ids from 1, in order of first appearance. 0 is padding, and the blank id."""
 
-    def __init__(self) -> None:
-        self._index = {"": 0}
+    def __init__(self, tokens: Sequence[str] = ("",)) -> None:
+        self._index = {token: index for index, token in enumerate(tokens)}
 
     def encode(self, tokens: Sequence[str]) -> np.ndarray:
         index = self._index
         for token in dict.fromkeys(tokens):
             index.setdefault(token, len(index))
         return np.fromiter(map(index.__getitem__, tokens), np.int32, len(tokens))
+
+    def read(self, rows: Rows, column: str) -> np.ndarray:
+        return self.encode(rows.columns[column])
 
     @property
     def tokens(self) -> list[str]:

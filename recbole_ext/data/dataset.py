@@ -9,7 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-_BY_EVENT = ("items", "parts", "seconds", "tied", "domains", "shown_domains", "origins", "clicks")
+Columns = dict[str, np.ndarray]
+TABLES = ("columns", "item_columns", "user_columns")  # Their arrays have a row for each event, item and user.
+SECONDS, DOMAINS = ":seconds", ":domains"  # The keys of recx's own columns start with a colon.
 
 
 class Part(IntEnum):
@@ -21,12 +23,29 @@ class Part(IntEnum):
     TEST = 2
 
 
-def stored_fields(data: Any) -> tuple[dict[str, np.ndarray], dict[str, object]]:
-    """A dataclass's arrays, and its other fields."""
-    values = {name: value for name in data.__dataclass_fields__ if (value := getattr(data, name)) is not None}
+def stored_fields(values: dict[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, object]]:
+    """The arrays, and the other values."""
+    values = {name: value for name, value in values.items() if value is not None}
     # safetensors writes an array's memory as it lies, whatever its strides.
     arrays = {name: np.ascontiguousarray(value) for name, value in values.items() if isinstance(value, np.ndarray)}
     return arrays, {name: value for name, value in values.items() if name not in arrays}
+
+
+def rows_of(columns: Columns, rows: np.ndarray) -> Columns:
+    return {name: values[rows] for name, values in columns.items()}
+
+
+class _Column:
+    """One of recx's own columns as an attribute of a `Dataset`. It is None where the data does not have it."""
+
+    def __init__(self, table: str = "columns") -> None:
+        self.table = table
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.key = f":{name}"
+
+    def __get__(self, data: "Dataset", owner: type) -> np.ndarray | None:
+        return getattr(data, self.table).get(self.key)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,20 +62,45 @@ class Dataset:
     offsets: np.ndarray  # (S+1) where each sequence starts.
     items: np.ndarray  # (events)
     parts: np.ndarray  # (events) values of Part.
-    seconds: np.ndarray | None = None  # (events) float64, where the data has times.
     split: str = "leave-one-out"
-    tied: np.ndarray | None = None  # (events) whether the user's previous event has exactly the same time.
-    domains: np.ndarray | None = None  # (events) indices into domain_tokens.
+    # Everything else that is known of an event, an item or a user: recx's own columns, and those that a model names.
+    columns: Columns = field(default_factory=dict)
+    item_columns: Columns = field(default_factory=dict)
+    user_columns: Columns = field(default_factory=dict)
+    column_tokens: dict[str, list[str]] = field(default_factory=dict)  # What the codes of a named column stand for.
     domain_tokens: list[str] = field(default_factory=list)
-    shown_domains: np.ndarray | None = None  # (events) what models see instead, under a control.
-    origins: np.ndarray | None = None  # (events) each one's index in the merged data, for a single domain.
-    clicks: np.ndarray | None = None  # (events) 0 or 1, for click models.
-    item_features: np.ndarray | None = None  # (items, features) codes; 0 is padding or a blank.
-    user_features: np.ndarray | None = None
     feature_names: dict[str, list[str]] = field(default_factory=dict)
-    text: np.ndarray | None = None  # (items, W) unit rows, or zeros where an item has no text.
-    text_whitening: np.ndarray | None = None  # What made those rows from an encoder's vectors.
+    text_whitening: np.ndarray | None = None  # What made the rows of `text` from an encoder's vectors.
     text_report: dict[str, Any] = field(default_factory=dict)
+
+    seconds = _Column()  # float64
+    tied = _Column()  # Whether the user's previous event has exactly the same time.
+    domains = _Column()  # Indices into domain_tokens.
+    shown_domains = _Column()  # What models see instead, under a control.
+    origins = _Column()  # For a single domain: the event's index in the merged data.
+    clicks = _Column()  # 0 or 1, for click models.
+    text = _Column("item_columns")  # (items, W) unit rows, or zeros where an item has no text.
+    item_features = _Column("item_columns")  # (items, features) codes for click models; 0 is padding or a blank.
+    user_features = _Column("user_columns")
+
+    def with_columns(self, **arrays: np.ndarray | None) -> Self:
+        """With some of recx's own columns set, or removed by None."""
+        tables: dict[str, Any] = {table: dict(getattr(self, table)) for table in TABLES}
+        for name, array in arrays.items():
+            column = vars(Dataset)[name]
+            tables[column.table].pop(column.key, None)
+            tables[column.table] |= {} if array is None else {column.key: array}
+        return replace(self, **tables)
+
+    def named(self, table: str) -> Columns:
+        """The columns of one of the TABLES that a model has asked for by name."""
+        return {name: values for name, values in getattr(self, table).items() if not name.startswith(":")}
+
+    @cached_property
+    def model_columns(self) -> Columns:
+        """The event columns that go into a batch."""
+        own = {SECONDS: self.seconds, DOMAINS: self.domains if self.shown_domains is None else self.shown_domains}
+        return {key: values for key, values in own.items() if values is not None} | self.named("columns")
 
     @property
     def n_users(self) -> int:
@@ -67,11 +111,6 @@ class Dataset:
     def n_items(self) -> int:
         """With padding, as RecBole counts."""
         return len(self.item_tokens)
-
-    @property
-    def labels(self) -> np.ndarray | None:
-        """(events) the domains that a model is shown."""
-        return self.domains if self.shown_domains is None else self.shown_domains
 
     @cached_property
     def domain_items(self) -> np.ndarray:
@@ -111,18 +150,31 @@ class Dataset:
 
     def select(self, keep: np.ndarray) -> "Dataset":
         """With only the events in the mask `keep`, which must leave every sequence at least one."""
-        arrays = {name: value[keep] for name in _BY_EVENT if (value := getattr(self, name)) is not None}
-        return replace(self, offsets=np.concatenate([[0], np.cumsum(keep)])[self.offsets], **arrays)
+        offsets, columns = np.concatenate([[0], np.cumsum(keep)])[self.offsets], rows_of(self.columns, keep)
+        return replace(self, offsets=offsets, items=self.items[keep], parts=self.parts[keep], columns=columns)
 
     def all_for_training(self) -> "Dataset":
         return replace(self, parts=np.minimum(self.parts, Part.TRAIN).astype(np.int8))
 
     def stored(self) -> tuple[dict[str, np.ndarray], dict[str, object]]:
-        return stored_fields(self)
+        """recx's own columns are stored by their names, and named ones as `table/name`."""
+        values = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        for table in TABLES:
+            values |= {key[1:] if key[0] == ":" else f"{table}/{key}": x for key, x in values.pop(table).items()}
+        return stored_fields(values | {"column_tokens": self.column_tokens or None})
 
     @classmethod
     def from_stored(cls, arrays: dict[str, Any], texts: dict[str, Any]) -> Self:
-        return cls(**arrays, **texts)
+        tables: dict[str, Any] = {table: {} for table in TABLES}
+        for key, array in arrays.items():
+            if "/" in key:
+                table, _, name = key.partition("/")
+                tables[table][name] = array
+            elif isinstance(column := vars(cls).get(key), _Column):
+                tables[column.table][column.key] = array
+            else:
+                tables[key] = array
+        return cls(**tables, **texts)
 
     def fingerprint(self) -> str:
         """Changes with the ids, the order, the split, the domains or the clicks; not with how the files were saved."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from recbole_ext.data.columns import renumber
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import DOMAINS, Dataset, Part, rows_of
 from recbole_ext.errors import InputError, quoted, some, suggestion
 
 MAX_DOMAINS = 1000
@@ -22,7 +22,7 @@ def with_domains(data: Dataset, indices: np.ndarray, tokens: list[str]) -> Datas
             "else, use --set DOMAIN_FIELD=null."
         )
     names = [tokens[index] or "(none)" for index in used]
-    return replace(data, domains=np.searchsorted(used, indices).astype(np.int16), domain_tokens=names)
+    return replace(data, domain_tokens=names).with_columns(domains=np.searchsorted(used, indices).astype(np.int16))
 
 
 def find_domain(data: Dataset, name: str) -> int:
@@ -35,9 +35,9 @@ def find_domain(data: Dataset, name: str) -> int:
 
 
 def usual_domains(data: Dataset) -> np.ndarray:
-    """(items) the label that each item has most often."""
-    assert data.labels is not None
-    pairs, counts = np.unique(data.items.astype(np.int64) * MAX_DOMAINS + data.labels, return_counts=True)
+    """(items) the domain that models are most often shown for each item."""
+    shown = data.model_columns[DOMAINS]
+    pairs, counts = np.unique(data.items.astype(np.int64) * MAX_DOMAINS + shown, return_counts=True)
     pairs = pairs[np.lexsort((counts, pairs // MAX_DOMAINS))]
     last = np.append(np.diff(pairs // MAX_DOMAINS) > 0, True)
     usual = np.zeros(data.n_items, np.int16)
@@ -60,17 +60,20 @@ def single_domain(data: Dataset, name: str) -> Dataset:
     stand_in = data.domains[events] != domain
     items, item_tokens = renumber(np.where(stand_in, 0, data.items[events]), data.item_tokens)
     owners, user_tokens = renumber(data.owners[sequences], data.user_tokens)
-    return Dataset(
-        user_tokens,
-        item_tokens,
-        titles=renumber(data.items[inside], data.titles)[1],
+    used, columns = np.union1d([0], data.items[inside]), rows_of(data.columns, events)
+    for key in data.named("columns"):
+        columns[key][stand_in] = 0
+    return replace(
+        data,
+        user_tokens=user_tokens,
+        item_tokens=item_tokens,
+        titles=[data.titles[item] for item in used],
         owners=owners,
         offsets=np.append(np.searchsorted(events, data.offsets[sequences]), len(events)),
         items=items,
         parts=np.where(stand_in, Part.CONTEXT, data.parts[events]).astype(np.int8),
-        seconds=None if data.seconds is None else data.seconds[events],
-        split=data.split,
-        domains=np.zeros(len(events), np.int16),
+        columns=columns,
+        item_columns=rows_of(data.item_columns, used),
+        user_columns=rows_of(data.user_columns, np.union1d([0], data.owners[sequences])),
         domain_tokens=[name],
-        origins=events,
-    )
+    ).with_columns(domains=np.zeros(len(events), np.int16), origins=events, tied=None, shown_domains=None)

@@ -9,6 +9,7 @@ import numpy as np
 from recbole_ext.config import intervals
 from recbole_ext.data.atomic import AtomicFile, Rows
 from recbole_ext.data.columns import Reader, Vocabulary, exact_numbers, floats
+from recbole_ext.data.dataset import rows_of
 from recbole_ext.data.settings import LogSettings
 from recbole_ext.errors import InputError, some
 from recbole_ext.progress import Progress
@@ -31,12 +32,10 @@ class Events:
     wanted: np.ndarray  # False where `val_interval` refuses the row.
     parts: np.ndarray | None = None  # Where the user brings the split.
     columns: dict[str, np.ndarray] = field(default_factory=dict)
-    domains: np.ndarray | None = None
-    domain_tokens: list[str] = field(default_factory=list)
 
     def select(self, rows: np.ndarray) -> "Events":
         arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
-        return replace(self, **arrays, columns={name: values[rows] for name, values in self.columns.items()})
+        return replace(self, **arrays, columns=rows_of(self.columns, rows))
 
     def seconds(self) -> np.ndarray | None:
         if self.times is None:
@@ -73,16 +72,13 @@ def read_events(
     parts: Sequence[int] = (),
 ) -> Events:
     """`parts` gives each file's part, where the user brings the split. Such files need no column of order."""
-    users, items, domains = Vocabulary(), Vocabulary(), Vocabulary()
-    time, domain = settings["TIME_FIELD"].lower(), (settings["DOMAIN_FIELD"] or "").lower()
+    users, items, time = Vocabulary(), Vocabulary(), settings["TIME_FIELD"].lower()
     order = next((name for name in (time, _POSITION) if name in files[0].types), None if parts else time)
     blocks: dict[str, list[np.ndarray]] = defaultdict(list)
     for index, file in enumerate(files):
-        user = file.id_column("user")
-        item = file.id_column("item")
+        user, item = file.id_column("user"), file.id_column("item")
         names = [user, item, *filtered_columns(file, settings)]
         names += [file.require(order, "TIME_FIELD")] if order else []
-        names += [file.require(domain, "DOMAIN_FIELD")] if domain in files[0].types else []
         names += [file.require(reader.column, reader.setting) for reader in readers.values()]
         blank: list[int] = []
         for rows in file.rows(names, progress):
@@ -96,8 +92,6 @@ def read_events(
             blocks["wholes"].append(wholes)
             blocks["fractions"].append(fractions)
             blocks["wanted"].append(passes_value_filters(file, rows, settings))
-            if domain in files[0].types:
-                blocks["domains"].append(domains.encode(rows.columns[domain]))
             for name, reader in readers.items():
                 blocks[f"column {name}"].append(reader.read(rows, reader.column.lower()))
             if parts:
@@ -111,15 +105,7 @@ def read_events(
         raise InputError(f"{files[0].path} has no interactions.")
     times = wholes + fractions if order == time else None
     order_key, columns = _order_key(wholes, fractions), {name: arrays.pop(f"column {name}") for name in readers}
-    return Events(
-        users.tokens,
-        items.tokens,
-        order=order_key,
-        times=times,
-        domain_tokens=domains.tokens,
-        columns=columns,
-        **arrays,
-    )
+    return Events(users.tokens, items.tokens, order=order_key, times=times, columns=columns, **arrays)
 
 
 def _order_key(wholes: np.ndarray, fractions: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """From a folder of atomic files to a `Dataset`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,9 +8,10 @@ import numpy as np
 
 from recbole_ext.data.atomic import AtomicFile
 from recbole_ext.data.columns import Reader, Vocabulary, renumber
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import DOMAINS, Dataset, Part
 from recbole_ext.data.domains import with_domains
 from recbole_ext.data.events import Events, read_events
+from recbole_ext.data.features import NamedColumns
 from recbole_ext.data.filters import FILTER_KEYS, apply_filters
 from recbole_ext.data.folder import PARTS, find_file
 from recbole_ext.data.locate import has_events, locate
@@ -76,54 +77,39 @@ def _as_dataset(events: Events, settings: LogSettings, progress: Progress) -> Da
         backwards = same_user & (parts[1:] != parts[:-1]) & (events.order[1:] < events.order[:-1])
         if count := len(np.unique(users[1:][backwards])):
             progress.warn(f"{count:,} users have held-out events that are older than events in an earlier file.")
-    data = Dataset(
-        user_tokens,
-        item_tokens,
-        titles=[],
-        owners=users[offsets[:-1]],
-        offsets=offsets,
-        items=items,
-        parts=parts,
-        seconds=events.seconds(),
-        split=name,
-        clicks=events.columns.get("clicks"),
-        tied=np.concatenate([[False], same_user & (events.order[1:] == events.order[:-1])]),
-    )
-    return data if events.domains is None else with_domains(data, events.domains, events.domain_tokens)
+    data = Dataset(user_tokens, item_tokens, [], users[offsets[:-1]], offsets, items, parts, name, events.columns)
+    tied = np.concatenate([[False], same_user & (events.order[1:] == events.order[:-1])])
+    return data.with_columns(seconds=events.seconds(), tied=tied)
 
 
 def load_log(
     settings: LogSettings,
     progress: Progress = SILENT,
-    readers: Callable[[AtomicFile], dict[str, Reader]] = lambda file: {},
+    own_readers: Callable[[AtomicFile], dict[str, Reader]] = lambda file: {},
+    names: Sequence[str] = (),
 ) -> Dataset:
+    """`own_readers` gives a task's own event columns, and `names` are those that the model asks for."""
     folder = locate(settings, progress)
     files = {suffix: file for suffix in ("user", "item") if (file := open_file(folder, suffix, settings))}
-    given = _split_files(folder, settings)
+    given, domain, domains = _split_files(folder, settings), settings["DOMAIN_FIELD"] or "", Vocabulary()
     if given and (unused := [key for key in FILTER_KEYS if settings.get(key)]):
         progress.warn(f"As in RecBole, pre-split files are not filtered, so {', '.join(unused)} has no effect.")
     if given and history_column(settings) in given[Part.TRAIN].types:
-        data = read_histories(given, settings)
+        named, data = NamedColumns(names, files, settings), read_histories(given, settings)
     else:
+        log = files["inter"] = given.get(Part.TRAIN) or AtomicFile(find_file(folder, "inter") or folder, settings)
+        named = NamedColumns(names, files, settings)
+        readers = own_readers(log) | named.readers
+        readers |= {DOMAINS: Reader(domain, "DOMAIN_FIELD", domains.read)} if domain.lower() in log.types else {}
         if given:
-            events = read_events(
-                list(given.values()),
-                settings | {"val_interval": None},
-                progress,
-                readers(given[Part.TRAIN]),
-                list(given),
-            )
+            events = read_events([*given.values()], settings | {"val_interval": None}, progress, readers, [*given])
         else:
-            files["inter"] = AtomicFile(find_file(folder, "inter") or folder, settings)
-            events = apply_filters(
-                read_events([files["inter"]], settings, progress, readers(files["inter"])), files, settings, progress
-            )
+            events = apply_filters(read_events([log], settings, progress, readers), files, settings, progress)
         events = events.select(_sequence_order(events, settings))
         data = _as_dataset(events, settings, progress)
-
-    items = files.get("item")
-    if data.domains is None and settings["DOMAIN_FIELD"]:
-        vocabulary = Vocabulary()
-        by_item = vocabulary.encode(item_column(items, settings["DOMAIN_FIELD"], data.item_tokens, settings))
-        data = with_domains(data, by_item[data.items], vocabulary.tokens)
-    return replace(data, titles=item_column(items, settings["TITLE_FIELD"], data.item_tokens, settings))
+    if (codes := data.domains) is None or not codes.any():
+        domains = Vocabulary()
+        codes = domains.encode(item_column(files.get("item"), domain, data.item_tokens, settings))[data.items]
+    data = with_domains(data.with_columns(domains=None), codes, domains.tokens)
+    titles = item_column(files.get("item"), settings["TITLE_FIELD"], data.item_tokens, settings)
+    return named.add_to(replace(data, titles=titles), progress)

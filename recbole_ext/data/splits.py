@@ -10,11 +10,7 @@ from recbole_ext.data.events import Events
 from recbole_ext.data.settings import LogSettings
 from recbole_ext.errors import InputError
 
-_HELD_OUT = {
-    "valid_and_test": (Part.TEST, Part.VALID),
-    "valid_only": (Part.VALID,),
-    "test_only": (Part.TEST,),
-}
+_HELD_OUT = {"valid_and_test": (Part.TEST, Part.VALID), "valid_only": (Part.VALID,), "test_only": (Part.TEST,)}
 
 
 def leave_one_out(offsets: np.ndarray, mode: str) -> np.ndarray:

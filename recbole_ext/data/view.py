@@ -28,7 +28,7 @@ class _Prefixes:
 
 
 class DatasetView:
-    """The part of RecBole's `Dataset` that models of ids alone use."""
+    """The part of RecBole's `Dataset` that sequential models use."""
 
     def __init__(self, data: Dataset, config: dict[str, Any]) -> None:
         self.data, self._config = data, config
@@ -36,12 +36,23 @@ class DatasetView:
         self.user_num, self.item_num = data.n_users, data.n_items
         self._list_field = self.iid_field + config["LIST_SUFFIX"]
         self.field2seqlen = {self._list_field: config["MAX_ITEM_LIST_LENGTH"]}
-        self.field2id_token = {self.uid_field: data.user_tokens, self.iid_field: data.item_tokens}
+        self.field2id_token = {self.uid_field: data.user_tokens, self.iid_field: data.item_tokens} | data.column_tokens
 
     def num(self, field: str) -> int:
         if field not in self.field2id_token:
-            raise InputError(f"{self._config['model']} needs the field {field}, and recx gives models ids only.")
+            raise InputError(f"{self._config['model']} needs the field {field}. Name it in `required_columns`.")
         return len(self.field2id_token[field])
+
+    def _table(self, table: str, id_field: str) -> dict[str, Tensor]:
+        columns = {name: torch.from_numpy(values) for name, values in self.data.named(table).items()}
+        ids = {id_field: torch.arange(self.num(id_field))}
+        return ids | {name: x if x.is_floating_point() else x.long() for name, x in columns.items()}
+
+    def get_item_feature(self) -> dict[str, Tensor]:
+        return self._table("item_columns", self.iid_field)
+
+    def get_user_feature(self) -> dict[str, Tensor]:
+        return self._table("user_columns", self.uid_field)
 
     @property
     def item_counter(self) -> dict[int, int]:

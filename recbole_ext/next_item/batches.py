@@ -1,13 +1,14 @@
 """Slices of the flat events as batches. No prefix is ever stored."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import DOMAINS, SECONDS, Dataset, Part, rows_of
 from recbole_ext.ops.layout import Layout, ranges
 
 NO_DOMAIN = -1  # Of a mask token, whose item is not known.
@@ -22,9 +23,23 @@ class Batch:
     at: Tensor  # (M) indices into the tokens.
     targets: Tensor | None = None  # (M) the item that follows each place, in training.
     users: Tensor | None = None  # (B) 0 for a user who is not in the vocabulary.
-    seconds: np.ndarray | None = None  # (T) float64, which not every device has.
-    domains: Tensor | None = None  # (T) from 0, or NO_DOMAIN.
-    target_domains: Tensor | None = None  # (M)
+    # Event columns by name: (T) for the tokens and, in training, (M) for the targets. All are tensors but the times.
+    columns: dict[str, Any] = field(default_factory=dict)
+    target_columns: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def seconds(self) -> np.ndarray | None:
+        """(T) epoch times in float64, which not every device has."""
+        return self.columns.get(SECONDS)
+
+    @property
+    def domains(self) -> Tensor | None:
+        """(T) from 0, or NO_DOMAIN."""
+        return self.columns.get(DOMAINS)
+
+    @property
+    def target_domains(self) -> Tensor | None:
+        return self.target_columns.get(DOMAINS)
 
     @classmethod
     def of_histories(cls, histories: Sequence[Sequence[int]], device: torch.device | str = "cpu") -> "Batch":
@@ -79,18 +94,27 @@ def groups(sizes: np.ndarray, budget: int) -> Iterator[slice]:
         start = end
 
 
-def make_batch(data: Dataset, windows: Windows, device: torch.device, *, one_pass: bool = False) -> Batch:
+def _columns_at(data: Dataset, events: np.ndarray, layout: Layout) -> dict[str, Any]:
+    def placed(values: np.ndarray) -> Tensor:
+        return layout.tensor(values) if values.dtype.kind == "f" else layout.tensor(values).long()
+
+    return {key: x if key == SECONDS else placed(x) for key, x in rows_of(data.model_columns, events).items()}
+
+
+def make_batch(
+    data: Dataset, windows: Windows, device: torch.device, *, one_pass: bool = False, targets: bool = True
+) -> Batch:
     """A batch read at each window's end or, in one pass, wherever a training target follows."""
     layout = Layout(windows.end - windows.start, device)
     events = ranges(windows.start, layout.lengths)
     at = np.flatnonzero(data.parts[events + 1] == Part.TRAIN) if one_pass else layout.offsets[1:] - 1
+    following = events[at] + 1
     return Batch(
         layout,
         items=layout.tensor(data.items[events]).long(),
         at=layout.tensor(at),
-        targets=layout.tensor(data.items[events[at] + 1]).long(),
+        targets=layout.tensor(data.items[following]).long() if targets else None,
         users=layout.tensor(data.owners[data.sequence_of(windows.start)]).long(),
-        seconds=None if data.seconds is None else data.seconds[events],
-        domains=None if data.labels is None else layout.tensor(data.labels[events]).long(),
-        target_domains=None if data.labels is None else layout.tensor(data.labels[events[at] + 1]).long(),
+        columns=_columns_at(data, events, layout),
+        target_columns=_columns_at(data, following, layout) if targets else {},
     )

@@ -8,9 +8,8 @@ from recbole_ext import distributed
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.display import csv_text
 from recbole_ext.files import write_atomically
-from recbole_ext.next_item.evaluation.attention import cross_domain_attention
-from recbole_ext.next_item.evaluation.evaluate import Outcome, evaluate
-from recbole_ext.next_item.evaluation.groups import by_item_count
+from recbole_ext.next_item.evaluation.evaluate import Outcome, cross_domain_attention, evaluate
+from recbole_ext.next_item.evaluation.metrics import by_item_count
 from recbole_ext.next_item.evaluation.protocols import Protocol, table_protocols
 from recbole_ext.next_item.models.build import build_model
 from recbole_ext.next_item.settings import NextItemSettings
@@ -49,9 +48,7 @@ class NextItemJob:
         self._run, self._trainer = run, Trainer(settings, data, device, progress)
         self.schedule = self._trainer.schedule
         if samples := self._trainer.model.softmax_samples:
-            progress.note(
-                f"Training uses a sampled softmax of about {samples:,} items. Ranking is not sampled by this."
-            )
+            progress.note(f"Training uses a sampled softmax of about {samples:,} items. Ranking is not affected.")
 
     def fit(self) -> State:
         return self._trainer.fit(self._run.last_file, self._run.best_file)
@@ -59,9 +56,8 @@ class NextItemJob:
     def _refit(self, epochs: int) -> None:
         first = self._trainer
         first.progress.note(f"Training again on all events, for {epochs} epochs.")
-        again = Trainer(
-            first.settings | {"epochs": epochs}, first.data.all_for_training(), first.device, first.progress
-        )
+        settings = first.settings | {"epochs": epochs}
+        again = Trainer(settings, first.data.all_for_training(), first.device, first.progress)
         weights = again.fit(self._run.refit_last_file).best_weights
         distributed.on_rank_zero(lambda: save_weights(self._run.refit_file, weights))
 

@@ -1,18 +1,72 @@
 """From the settings to a next-item model's data: the log, the experimental controls, and item text."""
 
-from recbole_ext.data.dataset import Dataset
-from recbole_ext.data.domains import single_domain
+from dataclasses import replace
+
+import numpy as np
+
+from recbole_ext import registry
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.domains import single_domain, usual_domains
 from recbole_ext.data.loading import load_log, open_file
 from recbole_ext.data.locate import locate
-from recbole_ext.next_item.controls import apply_controls
+from recbole_ext.errors import InputError
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text.vectors import with_text
 from recbole_ext.progress import SILENT, Progress
 
 
+def randomised_times(data: Dataset, generator: np.random.Generator) -> np.ndarray:
+    """Times drawn uniformly over each sequence's own span, in the same order."""
+    assert data.seconds is not None
+    lengths, starts = np.diff(data.offsets), data.offsets[:-1]
+    low, high = (np.repeat(end.reduceat(data.seconds, starts), lengths) for end in (np.minimum, np.maximum))
+    shares = generator.random(len(data.items))
+    return low + (high - low) * shares[np.lexsort((shares, np.repeat(starts, lengths)))]
+
+
+def without_training_events_of(data: Dataset, items: np.ndarray) -> Dataset:
+    """The items keep only their validation and test events, as if they had just been released."""
+    keep = ~np.isin(data.items, items) | (data.parts > Part.TRAIN)
+    emptied = np.add.reduceat(keep.astype(np.int64), data.offsets[:-1]) == 0
+    keep[data.offsets[1:][emptied] - 1] = True  # Every user keeps an event. A lone one trains nothing.
+    parts = np.where(np.repeat(emptied, np.diff(data.offsets)), Part.CONTEXT, data.parts).astype(np.int8)
+    return replace(data, parts=parts).select(keep)
+
+
+def relabelled(data: Dataset, settings: NextItemSettings, generator: np.random.Generator) -> Dataset:
+    """Permute or corrupt the labels that models see. Where the domain belongs to the item, so does the new label."""
+    if data.domains is None:
+        raise InputError(f"permute_domains and corrupt_domains need domains, and {settings['dataset']} has none.")
+    by_item = usual_domains(data)
+    per_item = np.array_equal(by_item[data.items], data.domains)
+    labels, count = by_item[1:] if per_item else data.domains, len(data.domain_tokens)
+    if settings["permute_domains"]:
+        labels = generator.permutation(labels)
+    others = (labels + generator.integers(1, max(2, count), len(labels))) % count
+    labels = np.where(generator.random(len(labels)) < settings["corrupt_domains"], others, labels).astype(np.int16)
+    return data.with_columns(shown_domains=labels[data.items - 1] if per_item else labels)
+
+
+def apply_controls(data: Dataset, settings: NextItemSettings) -> Dataset:
+    generator = np.random.default_rng(settings["control_seed"])
+    if settings["holdout_items"]:
+        count = round(settings["holdout_items"] * (data.n_items - 1))
+        data = without_training_events_of(data, generator.permutation(np.arange(1, data.n_items))[:count])
+    if settings["randomise_times"] or settings["time_scale"]:
+        if data.seconds is None:
+            raise InputError(f"randomise_times and time_scale need timestamps, and {settings['dataset']} has none.")
+        seconds = randomised_times(data, generator) if settings["randomise_times"] else data.seconds
+        data = data.with_columns(seconds=seconds * (settings["time_scale"] or 1))
+    if settings["permute_domains"] or settings["corrupt_domains"]:
+        data = relabelled(data, settings, generator)
+    return data
+
+
 def load_dataset(settings: NextItemSettings, progress: Progress = SILENT) -> Dataset:
-    data = apply_controls(load_log(settings, progress), settings)
+    model = registry.find(settings["model"]).load() if "model" in settings else None
+    names = model.required_columns(settings) if model and hasattr(model, "required_columns") else ()
+    data = apply_controls(load_log(settings, progress, names=names), settings)
     if settings["single_domain"]:
         data = single_domain(data, settings["single_domain"])
     items = open_file(locate(settings, progress), "item", settings)
-    return with_text(data, items, settings, progress) if "model" in settings and settings.get("use_text") else data
+    return with_text(data, items, settings, progress) if model and settings.get("use_text") else data

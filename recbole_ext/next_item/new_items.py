@@ -1,6 +1,8 @@
 """Items that have text and no interactions, added to a trained run's data."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,36 +11,48 @@ import numpy as np
 
 from recbole_ext.converters.names import simplified
 from recbole_ext.data.atomic import AtomicFile
-from recbole_ext.data.dataset import Dataset
+from recbole_ext.data.columns import Vocabulary
+from recbole_ext.data.dataset import Columns, Dataset
+from recbole_ext.data.features import side_column
 from recbole_ext.data.loading import item_column
 from recbole_ext.errors import InputError, some
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text.encoder import TextEncoder
-from recbole_ext.next_item.text.fields import item_texts
-from recbole_ext.next_item.text.vectors import prepared, read_matrix
+from recbole_ext.next_item.text.vectors import item_texts, prepared, read_matrix
 from recbole_ext.progress import Progress
 
 
-def _described(path: Path, settings: NextItemSettings, progress: Progress) -> tuple[dict[str, str], list[str]]:
-    """Texts by id, and their titles, from an .item file or any table."""
+@contextmanager
+def _item_file(path: Path, settings: NextItemSettings, progress: Progress) -> Iterator[tuple[AtomicFile, Any]]:
+    """An .item file or any table as an atomic file, with the settings that read it."""
     if ".item" in path.suffixes:
-        file = AtomicFile(path, settings)
-        texts = item_texts(file, settings)
-        return texts, item_column(file, settings["TITLE_FIELD"], list(texts), settings)
+        yield AtomicFile(path, settings), settings
+        return
     from recbole_ext.converters.features import TITLES, table_as_item_file  # Imports DuckDB.
 
     with tempfile.TemporaryDirectory() as folder:
-        converted = table_as_item_file(path, Path(folder), progress)
-        # The conversion calls the first title-like column `title`, whatever the run calls its own.
-        present = AtomicFile(converted, settings | {"encoding": "utf-8", "field_separator": None}).types
-        likely = {
-            name for name in settings["text_fields"] if name == settings["TITLE_FIELD"] or simplified(name) in TITLES
-        }
-        fields = list(
-            dict.fromkeys("title" if name in likely - present.keys() else name for name in settings["text_fields"])
-        )
         plain: Any = {"ITEM_ID_FIELD": "item_id", "TITLE_FIELD": "title", "encoding": "utf-8", "field_separator": None}
-        return _described(converted, settings | plain | {"text_fields": fields}, progress)
+        file = AtomicFile(table_as_item_file(path, Path(folder), progress), settings | plain)
+        # The conversion calls the first title-like column `title`, whatever the run calls its own.
+        names = settings["text_fields"]
+        titles = {name for name in names if name == settings["TITLE_FIELD"] or simplified(name) in TITLES}
+        fields = dict.fromkeys("title" if name in titles - file.types.keys() else name for name in names)
+        yield file, settings | plain | {"text_fields": list(fields)}
+
+
+def _longer_columns(data: Dataset, file: AtomicFile, ids: list[str], separator: str) -> Columns:
+    """The model's item columns with rows for the new items. A token that training did not see is a blank."""
+    columns = {}
+    for name, old in data.named("item_columns").items():
+        file.require(name, "model")
+        tokens = data.column_tokens.get(name)
+        new = side_column(file, "item", name, ids, Vocabulary(tokens or [""]), separator)
+        if new.ndim != old.ndim or (new.dtype.kind == "f") != (tokens is None):
+            raise InputError(f"The column {name} of the new items has another type than it had in training.")
+        new = np.where(new < len(tokens), new, 0) if tokens else np.where(np.isnan(new), old[1:].mean(), new)
+        new = np.pad(new, [(0, 0), (0, old.shape[1])])[:, : old.shape[1]] if old.ndim > 1 else new
+        columns[name] = np.concatenate([old, new.astype(old.dtype)])
+    return columns
 
 
 def with_new_items(data: Dataset, path: Path, settings: NextItemSettings, progress: Progress) -> Dataset:
@@ -46,13 +60,16 @@ def with_new_items(data: Dataset, path: Path, settings: NextItemSettings, progre
     if data.text is None or not settings.get("text_in_items", True):
         raise InputError("New items need a run whose candidates have text. Train with --set use_text=true.")
     known, report = set(data.item_tokens), data.text_report
-    titles: dict[str, str] = {}
+    titles, columns = None, {}
     if settings["text_vectors"] or path.suffix.lower() == ".npz":
+        if names := data.named("item_columns"):
+            raise InputError(f"This model reads {some(names)} of each item, which a file of vectors does not have.")
         vectors = {item: row for item, row in read_matrix(path, settings).items() if item not in known}
     else:
-        texts, names = _described(path, settings, progress)
-        titles = dict(zip(texts, names, strict=True))
-        texts = {item: text for item, text in texts.items() if item not in known}
+        with _item_file(path, settings, progress) as (file, own):
+            texts = {item: text for item, text in item_texts(file, own).items() if item not in known}
+            titles = item_column(file, own["TITLE_FIELD"], list(texts), own)
+            columns = _longer_columns(data, file, list(texts), own["seq_separator"])
         encoder = TextEncoder(settings["text_encoder"], settings["device"])
         vectors = dict(zip(texts, encoder.encode(list(texts.values()), progress), strict=True)) if texts else {}
         if texts and encoder.revision() != report["revision"]:
@@ -63,9 +80,6 @@ def with_new_items(data: Dataset, path: Path, settings: NextItemSettings, progre
     if rows.shape[1] != report["width"]:
         raise InputError(f"The vectors in {path} have {rows.shape[1]} numbers, and this run's {report['width']}.")
     progress.note(f"Added {len(vectors):,} new items.")
-    return replace(
-        data,
-        item_tokens=[*data.item_tokens, *vectors],
-        titles=[*data.titles, *(titles.get(item, "") for item in vectors)],
-        text=np.vstack([data.text, prepared(rows, data.text_whitening)]),
-    )
+    tokens, titles = [*data.item_tokens, *vectors], [*data.titles, *(titles or [""] * len(vectors))]
+    text = np.vstack([data.text, prepared(rows, data.text_whitening)])
+    return replace(data, item_tokens=tokens, titles=titles, item_columns=columns).with_columns(text=text)

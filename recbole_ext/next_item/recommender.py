@@ -1,9 +1,10 @@
 """A trained run, ready to recommend and to be scored again. It needs only its own folder."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.domains import usual_domains
-from recbole_ext.errors import InputError
-from recbole_ext.next_item.batches import Batch
+from recbole_ext.errors import InputError, some
+from recbole_ext.next_item.batches import Windows, make_batch
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import checked_scores, tiles
@@ -24,16 +25,9 @@ from recbole_ext.ops.layout import Layout
 from recbole_ext.progress import Progress
 from recbole_ext.runs.checkpoint import load_weights
 from recbole_ext.runs.folder import Run
-from recbole_ext.runs.lists import ListingRun, Recommendation, look_up
+from recbole_ext.runs.opened import ListingRun, Recommendation, look_up
 
 _USERS_AT_ONCE = 4096  # Whose histories are looked up before any of them is scored.
-
-
-class _History(NamedTuple):
-    user: int  # 0 for a new one.
-    items: np.ndarray
-    seconds: np.ndarray | None
-    domains: np.ndarray | None
 
 
 class Recommender(ListingRun):
@@ -88,10 +82,13 @@ class Recommender(ListingRun):
             len(seconds) == len(items) and np.isfinite(seconds).all() and (np.diff(seconds) >= 0).all()
         ):
             raise InputError(f"Give {len(items)} times, one for each item of the history, oldest first.")
-        labels = None if self._served.domains is None else self._usual_domains[items]
-        return self._top(
-            [_History(0, np.array(items), seconds, labels)], k, keep_seen, self._left_out(only_new, domain)
-        )[0]
+        if names := self._served.named("columns"):
+            raise InputError(f"This model reads {some(names)} of each event, so it serves known users only.")
+        events, offsets, parts = np.array(items), np.array([0, len(items)]), np.zeros(len(items), np.int8)
+        data = replace(self._served, owners=np.zeros(1, int), offsets=offsets, items=events, parts=parts, columns={})
+        domains = None if self._served.domains is None else self._usual_domains[items]
+        data = data.with_columns(seconds=seconds, domains=domains)
+        return next(self._lists_of(data, [0], k, keep_seen, self._left_out(only_new, domain)))
 
     def recommend_users(
         self,
@@ -108,42 +105,19 @@ class Recommender(ListingRun):
         chosen = range(1, data.n_users) if users is None else look_up(users, self._user_index, "user", advice)
         left_out = self._left_out(only_new, domain)
         for start in range(0, len(chosen), _USERS_AT_ONCE):
-            yield from self._lists_of(chosen[start : start + _USERS_AT_ONCE], k, keep_seen, left_out)
+            part = chosen[start : start + _USERS_AT_ONCE]
+            lists = self._lists_of(data, part, k, keep_seen, left_out)
+            yield from zip((data.user_tokens[user] for user in part), lists, strict=True)
 
     def _lists_of(
-        self, chosen: Sequence[int], k: int, keep_seen: bool, left_out: Tensor | None
-    ) -> Iterator[tuple[str, list[Recommendation]]]:
-        data = self._served
-        spans = [data.events_of(user) for user in chosen]
-        lengths = np.minimum([len(span) for span in spans], self._settings["MAX_ITEM_LIST_LENGTH"])
-        for tile in tiles(lengths, data.n_items, self._settings):
-            histories = [
-                _History(user, data.items[span], *(None if x is None else x[span] for x in (data.seconds, data.labels)))
-                for user, span in zip(chosen[tile], spans[tile], strict=True)
-            ]
-            lists = self._top(histories, k, keep_seen, left_out)
-            yield from zip((data.user_tokens[user] for user in chosen[tile]), lists, strict=True)
-
-    def _batch(self, histories: list[_History]) -> Batch:
-        length = self._settings["MAX_ITEM_LIST_LENGTH"]
-        layout = Layout([min(len(history.items), length) for history in histories], self._device)
-        times = [history.seconds[-length:] for history in histories if history.seconds is not None]
-        labels = [history.domains[-length:] for history in histories if history.domains is not None]
-        return Batch(
-            layout,
-            items=layout.tensor(np.concatenate([history.items[-length:] for history in histories])).long(),
-            at=layout.last,
-            users=layout.tensor(np.array([history.user for history in histories])),
-            seconds=np.concatenate(times) if times else None,
-            domains=layout.tensor(np.concatenate(labels)).long() if labels else None,
-        )
-
-    def _top(
-        self, histories: list[_History], k: int, keep_seen: bool, left_out: Tensor | None
-    ) -> list[list[Recommendation]]:
-        scores = checked_scores(self._scorer, self._batch(histories))
-        if not keep_seen:
-            seen = [self._served.items_seen_by(one.user) if one.user else one.items for one in histories]
-            whole = Layout([len(items) for items in seen], self._device)
-            scores[whole.rows, whole.tensor(np.concatenate(seen)).long()] = -torch.inf
-        return self._lists(scores, k, left_out)
+        self, data: Dataset, users: Sequence[int], k: int, keep_seen: bool, left_out: Tensor | None
+    ) -> Iterator[list[Recommendation]]:
+        start, end = np.array([(span.start, span.stop) for span in map(data.events_of, users)]).T
+        windows = Windows(np.maximum(start, end - self._settings["MAX_ITEM_LIST_LENGTH"]), end, np.ones_like(end))
+        for tile in tiles(windows.end - windows.start, data.n_items, self._settings):
+            scores = checked_scores(self._scorer, make_batch(data, windows[tile], self._device, targets=False))
+            if not keep_seen:
+                seen = [data.items_seen_by(user) for user in users[tile]]
+                whole = Layout([len(items) for items in seen], self._device)
+                scores[whole.rows, whole.tensor(np.concatenate(seen)).long()] = -torch.inf
+            yield from self._lists(scores, k, left_out)

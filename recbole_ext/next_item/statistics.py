@@ -12,7 +12,7 @@ from recbole_ext.data.locate import available, built_in, locate
 from recbole_ext.errors import InputError, quoted
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.next_item.text.fields import item_texts, text_columns
+from recbole_ext.next_item.text.vectors import item_texts, text_columns
 from recbole_ext.progress import Progress
 
 _QUANTILES = {"min": 0, "p25": 0.25, "median": 0.5, "p75": 0.75, "p95": 0.95, "max": 1}

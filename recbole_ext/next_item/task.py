@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.display import Table, protocol_name
-from recbole_ext.next_item.cases import cases, comparable_by, default_metric  # noqa: F401
+from recbole_ext.errors import InputError, quoted
+from recbole_ext.next_item.evaluation.protocols import table_protocols
 from recbole_ext.next_item.loading import load_dataset as load_data  # noqa: F401
-from recbole_ext.next_item.settings import NextItemSettings, check  # noqa: F401
+from recbole_ext.next_item.settings import (
+    NextItemSettings,
+    check,  # noqa: F401
+)
 from recbole_ext.progress import Progress
-from recbole_ext.runs.folder import Run
+from recbole_ext.runs.finished import Cases, Finished, read_table
+from recbole_ext.runs.folder import Run, reading
 from recbole_ext.tasks import Job, RunData
 
 if TYPE_CHECKING:
@@ -62,3 +70,55 @@ def tables(report: dict[str, Any], part: str) -> list[Table]:
         rows = [[title, *map(row.get, ["cases", *names])] for title, row in [*groups.items(), *means]]
         found.append(Table("by_domain", "", [f"By domain ({protocol_name(protocol)})", "cases", *names], rows))
     return found
+
+
+_FROM_RANKS = {
+    "ndcg": lambda ranks, k: 1 / np.log2(ranks + 1),
+    "recall": lambda ranks, k: 1.0,
+    "hit": lambda ranks, k: 1.0,
+    "mrr": lambda ranks, k: 1 / ranks,
+    "map": lambda ranks, k: 1 / ranks,
+    "precision": lambda ranks, k: 1 / k,
+}
+_LENGTHS = {"1-4": 0, "5-9": 5, "10-19": 10, "20-49": 20, "50-199": 50, "200+": 200}  # From name to the least.
+_ABOUT_CASES = ("user", "item", "history_length", "domain")
+_OF_CANDIDATES = ("mode", "sampler", "eval_seed", "candidates", "mask_seen")
+
+
+def ranking_metric(metric: str) -> tuple[str, int]:
+    """Its kind and its cut-off."""
+    if not (match := re.fullmatch(rf"({'|'.join(_FROM_RANKS)})@([1-9]\d{{0,5}})", metric.lower())):
+        raise InputError(
+            f"Cannot compare {quoted(metric)} by user. Give one of {', '.join(_FROM_RANKS)}, as in ndcg@10."
+        )
+    return match[1], int(match[2])
+
+
+def default_metric(run: Finished) -> str:
+    own = str(run.settings.get("valid_metric")).lower()
+    return own if own.partition("@")[0] in _FROM_RANKS else "ndcg@10"
+
+
+def comparable_by(settings: NextItemSettings, metric: str | None) -> list[str]:
+    ranking_metric(metric or "ndcg@10")
+    return [protocol.name for protocol in table_protocols(settings)]
+
+
+def cases(run: Finished, metric: str, protocol: str | None) -> Cases:
+    kind, k = ranking_metric(metric)
+    with reading(run.run.ranks_file):
+        table = read_table(run.run.ranks_file)
+        names = [name for name in table.columns if name not in _ABOUT_CASES]
+        if (name := (protocol or names[0]).lower()) not in names:
+            raise InputError(f"{run.run.folder} has no protocol {quoted(protocol)}, only {', '.join(names)}.")
+        ranks = table[name].to_numpy(np.int64)
+        described = run.result["protocols"][names.index(name)]["protocol"]
+        band = np.searchsorted(list(_LENGTHS.values()), table["history_length"].to_numpy(np.int64), "right") - 1
+        groups = {"history_length": {title: band == i for i, title in enumerate(_LENGTHS) if (band == i).any()}}
+        if "domain" in table:
+            groups["domain"] = {one: (table["domain"] == one).to_numpy() for one in sorted(set(table["domain"]))}
+        # Distinct negatives are unseen, so masking changes nothing there.
+        keys = _OF_CANDIDATES[:-1] if described.get("sampler") == "distinct" else _OF_CANDIDATES
+        conditions = {f"candidates ({key})": described.get(key) for key in keys}
+        values = np.where(ranks <= k, _FROM_RANKS[kind](ranks, k), 0.0)
+        return Cases(values, table["user"].factorize()[0], described, conditions, groups)

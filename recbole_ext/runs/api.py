@@ -75,12 +75,7 @@ def train_new_run(run: Run, progress: Progress) -> dict[str, Any]:
 
 @distributed.process_group()
 def train(
-    model: str,
-    dataset: str,
-    output: str | Path,
-    settings: Layer | None = None,
-    *,
-    progress: Progress = SILENT,
+    model: str, dataset: str, output: str | Path, settings: Layer | None = None, *, progress: Progress = SILENT
 ) -> dict[str, Any]:
     """Train into the new folder `output`, and return what result.json holds."""
     progress = rank_zero_progress(progress)
@@ -108,9 +103,8 @@ def resume_run(run: Run, settings: Any, progress: Progress) -> dict[str, Any]:
             outdated.unlink(missing_ok=True)
         run.save_settings(settings)
 
-    with (
-        distributed.synchronised_errors()
-    ):  # A refusal must come before anything changes, and so must the other ranks' reading.
+    # A refusal must come before anything changes, and so must the other ranks' reading.
+    with distributed.synchronised_errors():
         choose_device(settings)
     with _writing(run):
         distributed.on_rank_zero(reopen)

@@ -6,8 +6,6 @@ from typing import Any
 from recbole_ext.config.settings import Settings
 from recbole_ext.progress import Progress
 
-_HYPERPARAMETER_KINDS = (bool, int, float, str)
-
 
 class Board(Progress):
     """Passes every report on, and writes the steps to `folder`."""
@@ -23,11 +21,8 @@ class Board(Progress):
         self._writer = self._writer or SummaryWriter(str(self._folder))
         scalars = {f"Train/{name}": value for name, value in entry.items() if name not in ("step", "loss")}
         scalars |= {f"Valid/{name}": value for name, value in entry["valid"].items()}
-        # The second is RecBole's spelling.
-        scalars |= {
-            "Loss/Train": entry["loss"],
-            "Vaild_score": entry["valid"].get(self._settings["valid_metric"].lower()),
-        }
+        scalars["Loss/Train"] = entry["loss"]
+        scalars["Vaild_score"] = entry["valid"].get(self._settings["valid_metric"].lower())  # RecBole's spelling.
         for tag, value in scalars.items():
             if isinstance(value, int | float):
                 self._writer.add_scalar(tag, value, entry["step"] - 1)  # RecBole counts from 0.
@@ -37,8 +32,6 @@ class Board(Progress):
     def close(self, result: dict[str, Any]) -> None:
         if self._writer:
             if score := result.get("valid", {}).get(self._settings["valid_metric"].lower()):
-                plain = {
-                    key: value for key, value in self._settings.items() if isinstance(value, _HYPERPARAMETER_KINDS)
-                }
+                plain = {k: x for k, x in self._settings.items() if isinstance(x, bool | int | float | str)}
                 self._writer.add_hparams(plain, {"hparam/best_valid_result": score}, run_name=".")
             self._writer.close()

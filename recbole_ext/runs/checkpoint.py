@@ -57,9 +57,8 @@ def section(tensors: Weights, prefix: str) -> Weights:
 
 def write_state(path: Path, current: Weights, state: State) -> None:
     """One file holds it all, the best weights too, so that no crash can leave parts that disagree."""
-    best = (
-        {} if state.best_weights is current else {f"best/{name}": value for name, value in state.best_weights.items()}
-    )
+    apart = {} if state.best_weights is current else state.best_weights
+    best = {f"best/{name}": value for name, value in apart.items()}
     record = json.dumps({"history": state.history, "best_epoch": state.best_epoch})
     save_weights(path, current | best, state=record)
 

@@ -45,7 +45,7 @@ class Samples:
         return np.flatnonzero((self.parts == part) & (self.unseen[self.clients] == unseen))
 
     def stored(self) -> tuple[dict[str, np.ndarray], dict[str, object]]:
-        return stored_fields(self)
+        return stored_fields(vars(self))
 
     @classmethod
     def from_stored(cls, arrays: dict[str, Any], texts: dict[str, Any]) -> Self:

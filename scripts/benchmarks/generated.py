@@ -1,7 +1,5 @@
 """Data sets of any size, made in memory."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from recbole_ext.data.dataset import Dataset
@@ -20,4 +18,4 @@ def generated(lengths: np.ndarray, items: int, *, clicks: bool = False) -> Datas
     features = generator.integers(1, 20, (len(tokens), 4))
     features[0] = 0
     labels = generator.integers(2, size=len(events), dtype=np.int8)
-    return replace(data, clicks=labels, item_features=features, user_features=np.ones((len(users), 1), np.int64))
+    return data.with_columns(clicks=labels, item_features=features, user_features=np.ones((len(users), 1), np.int64))

@@ -11,7 +11,7 @@ import torch
 
 import recbole_ext
 from benchmarks.timing import SampledEpochs, seconds
-from recbole_ext.config.settings import Settings, resolve
+from recbole_ext.config.settings import resolve
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import table_protocols
@@ -47,7 +47,7 @@ def all_protocols(folder: Path, device: str) -> float:
     return seconds(lambda: evaluate(model, data, Part.TEST, table_protocols(settings), settings, where), 2)
 
 
-def sasrec_settings(dataset: str) -> Settings:
+def sasrec_settings(dataset: str) -> Any:
     """In RecTools' shape, whose feed-forward layer is no wider than the model."""
     settings = resolve([{"model": "SASRec", "dataset": dataset, "softmax_samples": "full"}])
     return settings | {"inner_size": settings["hidden_size"]}

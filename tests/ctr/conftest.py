@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from recbole_ext.data.synthetic import planted_groups, write_log
+from scripts.benchmarks.synthetic import planted_groups, write_log
 from tests.support import write_file
 
 

@@ -31,7 +31,9 @@ def some_batch(fed, clients=(0, 3, 9)):
 )
 def test_the_papers_parameter_counts(name, options, total, active):
     tables = {"item_features": [3, 31, 38, 293, 404, 46], "user_features": [8, 3, 7, 4]}
-    data = replace(in_memory([[1, 1]]), **{key: np.outer([0, 1], np.array(rows) - 1) for key, rows in tables.items()})
+    data = in_memory([[1, 1]]).with_columns(
+        **{key: np.outer([0, 1], np.array(rows) - 1) for key, rows in tables.items()}
+    )
     model = MRFF(*model_arguments(settings_for(model=name, preset="paper", **options), data, CPU))
     sizes = {key: weight.numel() for key, weight in model.named_parameters()}
     assert sum(sizes.values()) == total
@@ -136,10 +138,10 @@ def test_summaries_equal_a_plain_loop():
 
 
 def test_a_prediction_never_reads_its_own_label_or_one_from_the_same_moment():
-    data = replace(in_memory([[1, 2, 3, 4, 5]]), tied=np.array([0, 0, 0, 0, 1], bool))
+    data = in_memory([[1, 2, 3, 4, 5]]).with_columns(tied=np.array([0, 0, 0, 0, 1], bool))
 
     def seen(*clicks):
-        batch = ClickBatches(replace(data, clicks=np.array(clicks)), 9, CPU).before(data.targets(Part.TEST))
+        batch = ClickBatches(data.with_columns(clicks=np.array(clicks)), 9, CPU).before(data.targets(Part.TEST))
         return batch.last(batch.summaries)
 
     assert torch.equal(seen(1, 0, 1, 0, 0), seen(1, 0, 1, 1, 1)) and not torch.equal(

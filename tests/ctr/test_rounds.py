@@ -13,8 +13,8 @@ import recbole_ext
 from recbole_ext import InputError, RecxError
 from recbole_ext.ctr.group_averaging import MEMBERSHIP, SERVER_ONLY, SHARES
 from recbole_ext.ctr.scores import click_metrics
-from recbole_ext.data.synthetic import planted_groups, write_log
 from recbole_ext.federated.privacy import protect, with_gaussian_noise
+from scripts.benchmarks.synthetic import planted_groups, write_log
 from tests.ctr.support import BACKBONES, TINY, federation, one_upload
 from tests.support import assignments, recx, recx_json, settings_for, without_timing
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from recbole_ext.converters.request import FORMATS
-from recbole_ext.data import catalogue
+from recbole_ext.data import catalogue, download
 from recbole_ext.errors import RecxError
 from recbole_ext.progress import SILENT
 from tests.converters.sensing_files import hhar_files
@@ -40,10 +40,15 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if name not in self.server.files:
             self.send_error(404)
             return
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(self.server.files[name])))
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if self.server.resumes else 0
+        content = self.server.files[name][start:]
+        self.server.starts.append(start)
+        self.server.agent = self.headers["User-Agent"]
+        self.send_response(206 if start else 200)
+        self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        self.wfile.write(self.server.files[name][: 10 if name == self.server.cut else None])
+        cut = self.server.cuts.get(name, 0) > self.server.requests.count(name) - 1
+        self.wfile.write(content[: 5 if cut else None])
 
     def log_message(self, *_):
         pass
@@ -52,7 +57,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as local:
-        local.files, local.requests, local.cut = dict(BEAUTY), [], None
+        local.files, local.requests, local.cuts, local.starts, local.resumes = dict(BEAUTY), [], {}, [], True
+        monkeypatch.setattr(download, "_WAIT", lambda _: 0)
         threading.Thread(target=local.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("RECX_MIRROR", f"http://127.0.0.1:{local.server_port}")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -82,13 +88,19 @@ def test_train_downloads_converts_checks_and_trains_once(server, small_beauty):
     assert server.requests == list(BEAUTY) and not set(BEAUTY) & set(files())
 
 
-def test_an_interrupted_download_leaves_nothing_half_made(server, small_beauty):
-    server.cut = "meta_Beauty.json.gz"
-    assert "broke off" in recx(*SHOW, status=1).stderr
-    assert files() == ["reviews_Beauty_5.json.gz"]
-    server.cut = None
-    assert recx_json(*SHOW)["counts"]["users"] == 60
-    assert server.requests == [*BEAUTY, "meta_Beauty.json.gz"]
+@pytest.mark.parametrize(("resumes", "starts"), [(True, [0, 0, 5, 10]), (False, [0, 0, 0, 0])])
+def test_a_download_that_is_cut_twice_finishes(server, small_beauty, resumes, starts):
+    server.cuts, server.resumes = {"meta_Beauty.json.gz": 2}, resumes
+    assert recx_json(*SHOW)["text"]["coverage"] == 0.05
+    assert server.starts == starts and server.agent.startswith("recx/")
+
+
+def test_a_later_command_goes_on_with_a_failed_download(server, small_beauty):
+    server.cuts = {"meta_Beauty.json.gz": 6}
+    assert "broke off after 30 bytes" in recx(*SHOW, status=1).stderr
+    assert not Path("dataset_atomic").exists()
+    assert recx_json(*SHOW)["text"]["coverage"] == 0.05
+    assert server.starts[-1] == 30 and server.requests.count("reviews_Beauty_5.json.gz") == 1
 
 
 def test_other_counts_than_the_published_ones_are_refused(server):

@@ -5,11 +5,11 @@ import torch
 
 import recbole_ext
 from recbole_ext import machine, registry
-from recbole_ext.data.synthetic import planted_groups, write_log
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.models.build import build_model
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.runs import memory
+from scripts.benchmarks.synthetic import planted_groups, write_log
 from tests.sensing.support import waves, write_samples
 from tests.support import CPU, SMALL, cycles, in_memory, settings_for
 
@@ -35,7 +35,7 @@ def data(cycle, monkeypatch):
         ("MRFF", "clicks", {"n_groups": 10**6}, "the weights"),
         ("MRFF", "clicks", {"ffn_size": 4000}, "the private weights of 200 clients"),
         ("FedAvg", "waves", {"n_layers": 10**6}, "the weights"),
-        ("FedAli", "waves", {"prototypes": 65_536}, "the private weights"),
+        ("FedAli", "waves", {"prototypes": 65_536}, "the weights"),
     ],
 )
 def test_settings_that_cannot_fit_are_refused(data, model, dataset, settings, cause):

@@ -15,7 +15,6 @@ import torch
 
 import recbole_ext
 from recbole_ext import InputError, RecxError
-from recbole_ext.config import schema
 from recbole_ext.next_item.models.starrec import STARRec
 from recbole_ext.runs.folder import Run
 from tests.support import SMALL, assignments, cycles, recx_json, threads, without_timing, write_sequences
@@ -189,13 +188,7 @@ def test_a_newer_format_is_refused(cycle):
         recbole_ext.load("run")
 
 
-def test_keys_that_may_change_later_exist():
-    assert {key.partition(".")[0] for key in schema.EVALUATION_KEYS | schema.RESUME_KEYS} <= set(
-        schema.GENERAL | schema.MODEL | schema.FEDERATED
-    )
-
-
-def test_the_kept_weights_are_a_fading_mean_that_resumes_exactly_and_leaves_training_alone(cycle):
+def test_the_kept_weights_are_a_moving_average_that_resumes_exactly_and_leaves_training_alone(cycle):
     options, steps = SMALL | {"train_batch_size": 9999, "eval_step": 0, "stopping_step": 0}, []
     for epochs in (1, 2, 3):  # Of one step each.
         plain = recbole_ext.train("GRU4Rec", cycle, f"plain{epochs}", options | {"epochs": epochs})

@@ -74,9 +74,8 @@ def _draw(
 def _guided(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Their running sums, and for each of some equal slices of the total, the first item in it."""
     cumulative, slices = np.cumsum(weights, dtype=np.float64), 2 ** (len(weights).bit_length() + 1)
-    return cumulative, np.searchsorted(cumulative, np.arange(slices) / slices * cumulative[-1], "right").astype(
-        np.int32
-    )
+    firsts = np.searchsorted(cumulative, np.arange(slices) / slices * cumulative[-1], "right")
+    return cumulative, firsts.astype(np.int32)
 
 
 class Candidates:

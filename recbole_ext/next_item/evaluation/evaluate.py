@@ -1,4 +1,4 @@
-"""A model's scores on one part of the data, each with its protocol."""
+"""A model's scores on one part of the data, each with its protocol; and how much of its attention crosses domains."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from recbole_ext import machine
+from recbole_ext import distributed, machine
 from recbole_ext.data.dataset import Dataset, Part
-from recbole_ext.next_item.evaluation.groups import by_domain, macro_mean
-from recbole_ext.next_item.evaluation.metrics import compute_metrics, list_length
+from recbole_ext.next_item.batches import make_batch, prefixes
+from recbole_ext.next_item.evaluation.metrics import by_domain, compute_metrics, list_length, macro_mean
 from recbole_ext.next_item.evaluation.protocols import Protocol
-from recbole_ext.next_item.evaluation.ranking import Ranking, rank_cases
+from recbole_ext.next_item.evaluation.ranking import Ranking, rank_cases, tiles
 from recbole_ext.next_item.models.interface import Model
 from recbole_ext.next_item.settings import LIST_METRICS, NextItemSettings
 from recbole_ext.progress import SILENT, Progress
@@ -19,6 +19,8 @@ from recbole_ext.progress import SILENT, Progress
 
 @dataclass(frozen=True)
 class Outcome:
+    """The ranks and the metrics of one part of the data under one protocol."""
+
     part: Part
     protocol: Protocol
     metrics: dict[str, float]
@@ -31,11 +33,8 @@ class Outcome:
         report = {"protocol": self.protocol.describe(data, settings) | short, name: self.metrics}
         if data.domains is not None and self.metrics:
             groups = by_domain(self.ranking, data, self.part, settings)
-            report |= {
-                f"{name}_by_domain": groups,
-                f"{name}_macro": macro_mean(groups, settings),
-                f"{name}_micro": self.metrics,
-            }
+            macro = macro_mean(groups, settings)
+            report |= {f"{name}_by_domain": groups, f"{name}_macro": macro, f"{name}_micro": self.metrics}
         return report
 
 
@@ -66,7 +65,31 @@ def evaluate(
         if not ranking.top.all():
             left_out = ", ".join(name for name in settings["metrics"] if name in LIST_METRICS)
             progress.warn(f"{protocol.name}: some cases have fewer candidates than topk, so no {left_out}.")
-        outcomes.append(
-            Outcome(part, protocol, compute_metrics(ranking, data, settings) if len(cases) else {}, ranking, short)
-        )
+        metrics = compute_metrics(ranking, data, settings) if len(cases) else {}
+        outcomes.append(Outcome(part, protocol, metrics, ranking, short))
     return outcomes
+
+
+@torch.no_grad()
+def cross_domain_attention(
+    model: Model, data: Dataset, settings: NextItemSettings, device: torch.device
+) -> float | None:
+    """The mean over all positions of the test cases' histories, by the true domains. None where it does not apply."""
+    windows = prefixes(data, data.targets(Part.TEST), settings["MAX_ITEM_LIST_LENGTH"])
+    if data.domains is None or not len(windows):
+        return None
+    data, lengths = data.with_columns(shown_domains=None), windows.end - windows.start
+    model.eval()
+
+    def my_total() -> float | None:
+        total = 0.0
+        for tile in distributed.share_of_rank(tiles(lengths, data.n_items, settings)):
+            if (share := model.cross_domain_attention(make_batch(data, windows[tile], device))) is None:
+                return None
+            total += share.item() * lengths[tile].sum()
+        return total
+
+    totals = distributed.gather(my_total())
+    if None in totals:
+        return None
+    return round(float(sum(filter(None, totals)) / lengths.sum()), settings["metric_decimal_place"])

@@ -1,11 +1,11 @@
-"""Metrics from ranks, computed by RecBole's own `Evaluator`."""
+"""Metrics from ranks, computed by RecBole's own `Evaluator`: for all cases, and for groups of them."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from recbole.evaluator import Evaluator
-from recbole.evaluator.base_metric import TopkMetric
 from recbole.evaluator.collector import DataStruct
 
 from recbole_ext import compat
@@ -42,8 +42,39 @@ def compute_metrics(ranking: Ranking, data: Dataset, settings: NextItemSettings)
     else:
         names = [name for name in names if name not in LIST_METRICS]
     evaluator = Evaluator(settings | {"metrics": names})
-    for metric in evaluator.metric_class.values():
-        if isinstance(metric, TopkMetric):
-            metric.topk_result = lambda name, rows, mean=metric.topk_result: mean(name, rows[row_of])
+    compat.repeat_rows(evaluator, row_of)
     values = evaluator.evaluate(inputs)
     return {name: float(value) for name, value in values.items() if math.isfinite(value)}
+
+
+_COUNT_GROUPS = {"0": 0, "1-4": 1, "5-19": 5, "20+": 20}  # From name to the least count.
+
+
+def _by_group(
+    ranking: Ranking, groups: np.ndarray, names: list[str], data: Dataset, settings: NextItemSettings
+) -> dict[str, Any]:
+    """`groups` has each case's index into `names`. Groups with no cases are left out."""
+    members = {names[group]: groups == group for group in np.unique(groups)}
+    return {
+        name: {"cases": int(mask.sum()), **compute_metrics(ranking[mask], data, settings)}
+        for name, mask in members.items()
+    }
+
+
+def by_item_count(ranking: Ranking, data: Dataset, part: Part, settings: NextItemSettings) -> dict[str, Any]:
+    """By how often the target occurs in training. Rare items are where text should help."""
+    counts = data.train_counts[data.items[data.targets(part)]]
+    groups = np.searchsorted(list(_COUNT_GROUPS.values()), counts, side="right") - 1
+    return _by_group(ranking, groups, list(_COUNT_GROUPS), data, settings)
+
+
+def by_domain(ranking: Ranking, data: Dataset, part: Part, settings: NextItemSettings) -> dict[str, Any]:
+    assert data.domains is not None
+    return _by_group(ranking, data.domains[data.targets(part)], data.domain_tokens, data, settings)
+
+
+def macro_mean(groups: dict[str, Any], settings: NextItemSettings) -> dict[str, float]:
+    """Each group counts the same, however few its cases."""
+    rows = list(groups.values())
+    names = [name for name in rows[0] if name != "cases" and all(name in row for row in rows)]
+    return {name: round(sum(row[name] for row in rows) / len(rows), settings["metric_decimal_place"]) for name in names}

@@ -97,24 +97,21 @@ def rank_cases(
     rankings = [Ranking(*(np.empty(shape, np.int64) for shape in shapes)) for _ in protocols]
     pools: dict[int | None, np.ndarray] = {None: np.arange(len(cases))}
     if data.domains is not None and settings["candidates"] == "domain":
-        pools = {
-            int(domain): np.flatnonzero(data.domains[cases] == domain) for domain in np.unique(data.domains[cases])
-        }
+        of_cases = data.domains[cases]
+        pools = {int(domain): np.flatnonzero(of_cases == domain) for domain in np.unique(of_cases)}
 
     def my_tiles() -> Iterator[tuple[np.ndarray, list[Ranking]]]:
         for domain, members in pools.items():
             candidates = Candidates(data, settings["eval_seed"], domain)
             outside = torch.as_tensor(~candidates.pool, device=device)
-            for span in distributed.share_of_rank(
-                tiles((windows.end - windows.start)[members], data.n_items, settings)
-            ):
+            spans = tiles((windows.end - windows.start)[members], data.n_items, settings)
+            for span in distributed.share_of_rank(spans):
                 tile = members[span]
-                batch = make_batch(data, windows[tile], device)
-                scores = checked_scores(scorer, batch)
+                batch = make_batch(data, windows[tile], device, targets=False)
+                scores, targets = checked_scores(scorer, batch), batch.layout.tensor(data.items[cases[tile]]).long()
                 if domain is not None:
                     scores.masked_fill_(outside, -torch.inf)
-                assert batch.targets is not None
-                ranked = (_rank_tile(scores, batch.targets, cases[tile], each, candidates, k) for each in protocols)
+                ranked = (_rank_tile(scores, targets, cases[tile], each, candidates, k) for each in protocols)
                 yield tile, [Ranking(*(x.cpu().numpy() for x in fields)) for fields in ranked]
 
     done = my_tiles()

@@ -36,18 +36,20 @@ class LenientConfig(dict):
 
 
 class PrefixAdapter(Model):
+    """Wraps a class that was written for RecBole."""
+
     @compat.printing_to_stderr()
     def __init__(self, model_class: type, settings: NextItemSettings, dataset: DatasetView) -> None:
         super().__init__()
         compat.allow_metrics()
         config = LenientConfig(settings)
         self._dataset, self._transform = dataset, construct_transform(config)  # This adds keys that models read.
-        self._left_padded = config["INVERSE_ITEM_SEQ"]
+        self._left_padded, self._suffix = config["INVERSE_ITEM_SEQ"], config["LIST_SUFFIX"]
         config.unset.clear()
         try:
             self.inner = model_class(config, dataset)
         except (TypeError, ValueError, AttributeError, KeyError, NotImplementedError) as error:
-            unset = f" It read these settings, which have no value: {', '.join(config.unset)}." * bool(config.unset)
+            unset = f" It read these settings, which have no value: {', '.join(config.unset)}." if config.unset else ""
             raise InputError(f"{settings['model']} could not be built: {error}.{unset}") from error
         compat.fix_model(self.inner)
 
@@ -57,6 +59,9 @@ class PrefixAdapter(Model):
             inner.ITEM_SEQ: layout.pad(batch.items, inner.max_seq_length),
             inner.ITEM_SEQ_LEN: layout.tensor(layout.lengths),
         }
+        for name in self._dataset.data.named("columns"):
+            fields[name + self._suffix] = layout.pad(batch.columns[name], inner.max_seq_length)
+            fields |= {name: batch.target_columns[name]} if batch.target_columns else {}
         if batch.users is not None and batch.users.all():
             fields[inner.USER_ID] = batch.users
         return Interaction(fields)
@@ -68,11 +73,8 @@ class PrefixAdapter(Model):
         interaction[self.inner.POS_ITEM_ID] = batch.targets
         interaction[self.inner.NEG_ITEM_ID] = uniform_negatives(batch.targets, self._dataset.item_num)
         losses = self.inner.calculate_loss(self._transform(self._dataset, interaction).to(batch.layout.device))
-        return Loss(
-            torch.stack([torch.as_tensor(part, device=batch.layout.device).sum() for part in losses]).sum()
-            if isinstance(losses, tuple)
-            else losses.sum()
-        )
+        parts = losses if isinstance(losses, tuple) else [losses]
+        return Loss(torch.stack([torch.as_tensor(part, device=batch.layout.device).sum() for part in parts]).sum())
 
     def scorer(self) -> Scorer:
         return self._scores
@@ -89,9 +91,8 @@ class PrefixAdapter(Model):
                 return self.inner.full_sort_predict(interaction).reshape(len(batch.at), -1)[:, :count].clone()
             except NotImplementedError:
                 pairs = torch.arange(len(batch.at) * count, device=batch.layout.device).split(_PAIRS_AT_ONCE)
-                return torch.cat([self._predict(interaction, part // count, part % count) for part in pairs]).view(
-                    -1, count
-                )
+                scores = [self._predict(interaction, part // count, part % count) for part in pairs]
+                return torch.cat(scores).view(-1, count)
         except KeyError as error:
             if error.args == (self.inner.USER_ID,):
                 raise InputError("This model has weights for each user, so it cannot serve a new history.") from error

@@ -1,25 +1,20 @@
 """AutoCDSR (arXiv 2505.21811): a transformer with a penalty on attention between domains.
 
-Domains enter the penalty only, so prediction is the backbone's own. training/pareto.py chooses the weight.
+Domains enter the penalty only, so prediction is the backbone's own. ../training/pareto.py chooses the weight.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 from torch import Tensor
 
 from recbole_ext.config.kinds import Count, CountOrZero, NonNegative, one_of, word_or
+from recbole_ext.data.dataset import DOMAINS
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.inputs import Domains
 from recbole_ext.next_item.models.interface import Loss
-from recbole_ext.next_item.models.layers.cross_domain import (
-    attention_entropy,
-    attention_share,
-    cross_domain_pairs,
-    random_pairs,
-)
+from recbole_ext.next_item.models.layers import cross_domain
 from recbole_ext.next_item.models.transformer import TransformerRecommender, TransformerSettings
 
 
@@ -59,16 +54,19 @@ class AutoCDSR(TransformerRecommender):
     def pack(self, interaction: Any) -> Batch:
         batch = super().pack(interaction)
         domains, of_targets = self.domains.of_interaction(interaction, batch)
-        return replace(batch, domains=domains, target_domains=of_targets)
+        batch.columns[DOMAINS] = domains
+        batch.target_columns.update({} if of_targets is None else {DOMAINS: of_targets})
+        return batch
 
     def penalty(self, batch: Batch, maps: list[Tensor], share: Tensor) -> Tensor:
         """The other two kinds are controls: if they do as well, the gain is mere regularisation."""
         assert batch.domains is not None
         if self.penalty_kind == "entropy":
-            return attention_entropy(maps, batch.layout, self.max_seq_length + 1)
+            return cross_domain.attention_entropy(maps, batch.layout, self.max_seq_length + 1)
         if self.penalty_kind == "random_pairs":
-            pairs = random_pairs(cross_domain_pairs(batch.domains, batch.layout), batch.layout)
-            return attention_share(maps, pairs, len(batch.items))
+            real = cross_domain.cross_domain_pairs(batch.domains, batch.layout)
+            pairs = cross_domain.random_pairs(real, batch.layout)
+            return cross_domain.attention_share(maps, pairs, len(batch.items))
         return share
 
     def batch_loss(self, batch: Batch) -> Loss:

@@ -1,5 +1,6 @@
 """What recx's recommenders share: the item table, the loss, and RecBole's three methods."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -7,8 +8,9 @@ from recbole.model.abstract_recommender import SequentialRecommender
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from recbole_ext.data.dataset import SECONDS
 from recbole_ext.next_item.batches import Batch
-from recbole_ext.next_item.models.inputs import text_of, train_counts
+from recbole_ext.next_item.models.inputs import SideColumns, text_of, train_counts
 from recbole_ext.next_item.models.interface import Loss, Model, Scorer
 from recbole_ext.next_item.models.layers.mamba import Mamba
 from recbole_ext.next_item.models.layers.text import TextInItems
@@ -39,11 +41,21 @@ class PackedRecommender(SequentialRecommender, Model):
     class_bias: Tensor
     sample_probabilities: Tensor | None
 
+    @classmethod
+    def required_columns(cls, config: Any) -> Sequence[str]:
+        """The columns of the .inter, .item and .user files that the model reads, beside ids and times."""
+        return ()
+
     def __init__(self, config: NextItemSettings, dataset: Any, width: int | None = None) -> None:
         super().__init__(config, dataset)
         width = width or config["hidden_size"]
         self.loss_type, self.embedding_noise = config["loss_type"], config["embedding_noise"]
         self.TIME_SEQ = config["TIME_FIELD"] + config["LIST_SUFFIX"]
+        names = self.required_columns(config)
+        self.item_columns = SideColumns(names, dataset.get_item_feature() if names else {})
+        self.user_columns = SideColumns(names, dataset.get_user_feature() if names else {})
+        of_events = (name for name in names if name not in (*self.item_columns.names, *self.user_columns.names))
+        self._list_fields = {name: name + config["LIST_SUFFIX"] for name in of_events}
         self.item_embedding = nn.Embedding(self.n_items, width, padding_idx=0)
         self.register_buffer("class_bias", torch.zeros(self.n_items), persistent=False)
         samples = config["softmax_samples"]
@@ -120,9 +132,12 @@ class PackedRecommender(SequentialRecommender, Model):
     def pack(self, interaction: Any) -> Batch:
         padded = interaction[self.ITEM_SEQ]
         layout = Layout(interaction[self.ITEM_SEQ_LEN].cpu().numpy(), padded.device)
-        targets = interaction[self.POS_ITEM_ID] if self.POS_ITEM_ID in interaction else None  # noqa: SIM401
-        seconds = layout.unpad(interaction[self.TIME_SEQ]).cpu().double().numpy() if self.needs_times else None
-        return Batch(layout, layout.unpad(padded), layout.last, targets, seconds=seconds)
+        fields = getattr(interaction, "interaction", interaction)  # RecBole's `Interaction`, or a dictionary.
+        columns: dict[str, Any] = {name: layout.unpad(fields[field]) for name, field in self._list_fields.items()}
+        if self.needs_times:
+            columns[SECONDS] = layout.unpad(fields[self.TIME_SEQ]).cpu().double().numpy()
+        targets, of_targets = fields.get(self.POS_ITEM_ID), {n: fields[n] for n in self._list_fields if n in fields}
+        return Batch(layout, layout.unpad(padded), layout.last, targets, fields.get(self.USER_ID), columns, of_targets)
 
     def calculate_loss(self, interaction: Any) -> Tensor:
         return self.batch_loss(self.pack(interaction)).total

@@ -1,11 +1,12 @@
 """What a model's constructor reads from its data set, be that recx's or RecBole's own."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from recbole_ext.config.kinds import fields_of
 from recbole_ext.config.properties import overall
@@ -42,9 +43,21 @@ def text_of(config: Any, dataset: Any) -> Tensor:
     given = {key: config[key] for key in (*fields_of(TextSettings), "dataset", "ITEM_ID_FIELD") if key in config}
     settings = resolve([given], schema=task_schema(task_named("next_item")))
     tokens = [str(token) for token in dataset.field2id_token[dataset.iid_field]]
-    return torch.from_numpy(
-        text_matrix(open_file(Path(config["data_path"]), "item", settings), tokens, settings, SILENT)[0]
-    )
+    file = open_file(Path(config["data_path"]), "item", settings)
+    return torch.from_numpy(text_matrix(file, tokens, settings, SILENT)[0])
+
+
+class SideColumns(nn.Module):
+    """Item or user columns by name, with a row for each id. They follow the model to its device."""
+
+    def __init__(self, names: Sequence[str], table: Any) -> None:
+        super().__init__()
+        self.names = [name for name in names if name in table]
+        for index, name in enumerate(self.names):
+            self.register_buffer(f"column_{index}", table[name], persistent=False)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.get_buffer(f"column_{self.names.index(name)}")
 
 
 class Domains:

@@ -12,12 +12,16 @@ Scorer = Callable[[Batch], Tensor]
 
 @dataclass
 class Loss:
+    """A batch's loss, with the values to log beside it."""
+
     total: Tensor
     logs: dict[str, Tensor] = field(default_factory=dict)  # Averaged over the epoch into the run's history.
     penalty: Tensor | None = None  # To be added with a weight that the Pareto step chooses.
 
 
 class Model(nn.Module):
+    """The base of every model that the next-item trainer runs."""
+
     causal = False  # Does the output at t depend only on items up to t? Then it can train in one pass.
     masks_items = False  # Does it hide targets itself? Then it can train on whole windows though not causal.
     softmax_samples: int | None = None  # None where the loss is not a sampled softmax.
@@ -26,7 +30,7 @@ class Model(nn.Module):
         """Training is about to run this epoch, counted from 1."""
 
     def batch_loss(self, batch: Batch) -> Loss:
-        """The mean loss over the batch's targets. Under torchrun, other kinds of term need `shares.batch_mean`."""
+        """The mean loss over the batch's targets. Under torchrun, other kinds of term need `batch_mean`."""
         raise NotImplementedError
 
     def scorer(self) -> Scorer:

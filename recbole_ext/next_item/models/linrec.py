@@ -21,9 +21,8 @@ class LinearAttention(SelfAttention):
         # A running sum of k vᵀ, read by q, is a scan that never decays.
         steps, no_decay = torch.ones_like(value[:, 0]), value.new_zeros(value.shape[2], value.shape[2])
         heads = zip(query.unbind(1), key.unbind(1), value.unbind(1), strict=True)
-        return self.output(
-            torch.cat([selective_scan(v, steps, no_decay, k, q, layout) for q, k, v in heads], 1) * self.scale
-        )
+        sums = [selective_scan(v, steps, no_decay, k, q, layout) for q, k, v in heads]
+        return self.output(torch.cat(sums, 1) * self.scale)
 
 
 class LinRec(SASRec):

@@ -9,9 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from torch import Tensor, nn
 
-from recbole_ext.config.kinds import (
-    one_of,
-)
+from recbole_ext.config.kinds import one_of
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.inputs import has_times, text_of

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.base import PackedRecommender
-from recbole_ext.next_item.models.layers.mamba import Mamba
-from recbole_ext.next_item.models.layers.mamba_layer import MambaLayer
+from recbole_ext.next_item.models.layers.mamba import Mamba, MambaLayer
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layers import DropNorm
 

@@ -5,10 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.kinds import (
-    CountOrZero,
-    Probability,
-)
+from recbole_ext.config.kinds import CountOrZero, Probability
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.layers.mamba import Mamba
 from recbole_ext.next_item.models.layers.recurrent import PackedGRU
@@ -36,6 +33,8 @@ def partly_reversed(layout: Layout, kept: int) -> Tensor:
 
 
 class GatedMamba(nn.Module):
+    """SIGMA's mixer: a weighted sum of Mamba on both orders of the history, and a GRU."""
+
     def __init__(self, config: SIGMASettings) -> None:
         super().__init__()
         width, self.kept = config["hidden_size"], config["unflipped_items"]

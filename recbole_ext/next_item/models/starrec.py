@@ -9,11 +9,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from recbole_ext.config.kinds import (
-    NonNegative,
-    Size,
-    one_of,
-)
+from recbole_ext.config.kinds import NonNegative, Size, one_of
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.base import PackedRecommender
 from recbole_ext.next_item.models.interface import Loss
@@ -35,6 +31,8 @@ class STARRecSettings(PreferenceSettings):
 
 
 class STARLayer(nn.Module):
+    """Mamba and attention in parallel, a learned mix of the two, and then the experts."""
+
     def __init__(self, config: STARRecSettings) -> None:
         super().__init__()
         width, count = config["hidden_size"], config["n_experts"]

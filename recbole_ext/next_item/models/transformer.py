@@ -90,9 +90,8 @@ class TransformerRecommender(PackedRecommender):
     def cross_domain_share(self, batch: Batch, maps: list[Tensor]) -> Tensor:
         """The AutoCDSR paper's Eq. 5, as a mean over layers, heads and queries."""
         assert batch.domains is not None
-        return attention_share(
-            maps, cross_domain_pairs(batch.domains, batch.layout), (batch.domains != NO_DOMAIN).sum()
-        )
+        pairs = cross_domain_pairs(batch.domains, batch.layout)
+        return attention_share(maps, pairs, (batch.domains != NO_DOMAIN).sum())
 
     def cross_domain_attention(self, batch: Batch) -> Tensor | None:
         maps: list[Tensor] = []

@@ -14,8 +14,19 @@ from recbole_ext.errors import InputError, some
 from recbole_ext.files import write_atomically
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text.encoder import TextEncoder
-from recbole_ext.next_item.text.fields import item_texts, text_columns
 from recbole_ext.progress import Progress
+
+
+def text_columns(file: AtomicFile | None, settings: NextItemSettings) -> list[str]:
+    return [name.lower() for name in settings["text_fields"] if file and name.lower() in file.types]
+
+
+def item_texts(file: AtomicFile | None, settings: NextItemSettings) -> dict[str, str]:
+    """By item id, for the items that have any. In atomic files `_` stands for a space within a token."""
+    if file is None:
+        return {}
+    table = file.table(file.id_column("item"), text_columns(file, settings))
+    return {item: ". ".join(filter(None, cells)).replace("_", " ") for item, cells in table.items() if any(cells)}
 
 
 def read_matrix(path: Path, settings: NextItemSettings) -> dict[str, np.ndarray]:
@@ -28,10 +39,8 @@ def read_matrix(path: Path, settings: NextItemSettings) -> dict[str, np.ndarray]
             file = AtomicFile(path, settings)
             [column] = [name for name, kind in file.types.items() if kind == "float_seq"]
             table = file.table(next(iter(file.types)), [column])
-            ids, vectors = (
-                list(table),
-                np.array([cell.split(settings["seq_separator"]) for (cell,) in table.values()], np.float32),
-            )
+            cells = [cell.split(settings["seq_separator"]) for (cell,) in table.values()]
+            ids, vectors = list(table), np.array(cells, np.float32)
         if vectors.ndim != 2 or not vectors.size or not np.isfinite(vectors).all() or len(set(ids)) != len(vectors):
             raise ValueError("it needs one finite vector for each id, and no id twice")
         return dict(zip(ids, vectors, strict=True))
@@ -74,11 +83,8 @@ def raw_vectors(
         vectors = dict(zip(texts, encoder.encode(list(texts.values()), progress), strict=True))
         progress.note(f"Encoded {encoder.computed:,} texts; the rest were cached.")
         report = {"encoder": encoder.name, "revision": encoder.revision(), "fields": text_columns(file, settings)}
-    report |= {
-        "width": len(next(iter(vectors.values()))),
-        "items": len(vectors),
-        "coverage": round(len(vectors) / len(tokens), 4),
-    }
+    width, coverage = len(next(iter(vectors.values()))), round(len(vectors) / len(tokens), 4)
+    report |= {"width": width, "items": len(vectors), "coverage": coverage}
     progress.note(f"Item text from {report['encoder']}: {len(vectors):,} of {len(tokens):,} items have it.")
     return vectors, report
 
@@ -124,4 +130,4 @@ def text_matrix(
 
 def with_text(data: Dataset, file: AtomicFile | None, settings: NextItemSettings, progress: Progress) -> Dataset:
     matrix, whitening, report = text_matrix(file, data.item_tokens, settings, progress)
-    return replace(data, text=matrix, text_whitening=whitening, text_report=report)
+    return replace(data, text_whitening=whitening, text_report=report).with_columns(text=matrix)

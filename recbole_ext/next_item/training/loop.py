@@ -104,9 +104,8 @@ class Trainer:
                 mine, count = share_of(windows[group], least=1 if self.one_pass else 2)
                 targets = int(windows.n_targets[group].sum())
                 self.optimizer.zero_grad()
-                loss = self.step.backward(
-                    make_batch(self.data, mine, self.device, one_pass=self.one_pass), count / targets
-                )
+                batch = make_batch(self.data, mine, self.device, one_pass=self.one_pass)
+                loss = self.step.backward(batch, count / targets)
                 if clip["max_norm"]:
                     torch.nn.utils.clip_grad_norm_(self.model.parameters(), clip["max_norm"], clip["norm_type"])
                 self.optimizer.step()

@@ -33,12 +33,11 @@ def build_optimizer(model: nn.Module, settings: NextItemSettings) -> torch.optim
     groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for weight in model.parameters():
         groups.setdefault((rates.get(weight) or settings["learning_rate"], weight in exempt), []).append(weight)
-    return _LEARNERS[settings["learner"]](
-        [
-            {"params": weights, "lr": rate, "weight_decay": 0.0 if is_exempt else settings["weight_decay"]}
-            for (rate, is_exempt), weights in groups.items()
-        ]
-    )
+    options = [
+        {"params": weights, "lr": rate, "weight_decay": 0.0 if is_exempt else settings["weight_decay"]}
+        for (rate, is_exempt), weights in groups.items()
+    ]
+    return _LEARNERS[settings["learner"]](options)
 
 
 def lazy_updates(

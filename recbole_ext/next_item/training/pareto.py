@@ -32,13 +32,11 @@ def _aligned(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 def choose_weight(loss: Loss, main: Gradients, penalty: Gradients, settings: AutoCDSRSettings) -> dict[str, float]:
     """`penalty_weight`, with what to log beside it."""
     assert loss.penalty is not None
-    shared = [
-        name for name in penalty if name in main and (settings["pareto_item_table"] or name != "item_embedding.weight")
-    ]
+    skipped = () if settings["pareto_item_table"] else ("item_embedding.weight",)
+    shared = [name for name in penalty if name in main and name not in skipped]
     a, b = (torch.cat(side) for side in zip(*(_aligned(main[name], penalty[name]) for name in shared), strict=True))
-    main_size, penalty_size, product, *losses = torch.stack(
-        [a.norm(), b.norm(), a @ b, loss.total, loss.penalty]
-    ).tolist()
+    numbers = torch.stack([a.norm(), b.norm(), a @ b, loss.total, loss.penalty])
+    main_size, penalty_size, product, *losses = numbers.tolist()
     weight, cosine = None, 0.0
     if 0 < main_size * penalty_size < math.inf:
         cosine = min(1.0, max(-1.0, product / (main_size * penalty_size)))
@@ -67,10 +65,8 @@ def pareto_backward(loss: Loss, model: nn.Module, settings: Any) -> Loss:
     penalty = gradients(loss.penalty, model, keep_graph=True)
     main = gradients(loss.total, model, keep_graph=False)
     total, penalty_loss, *summed = weighted_sums([loss.total, loss.penalty, *main.values(), *penalty.values()])
-    main, penalty = (
-        dict(zip(main, summed[: len(main)], strict=True)),
-        dict(zip(penalty, summed[len(main) :], strict=True)),
-    )
+    main = dict(zip(main, summed[: len(main)], strict=True))
+    penalty = dict(zip(penalty, summed[len(main) :], strict=True))
     logs = choose_weight(Loss(total, penalty=penalty_loss), main, penalty, settings)
     weight = logs["penalty_weight"]
     for name, parameter in model.named_parameters():

@@ -20,7 +20,7 @@ def share_of(windows: Windows, least: int) -> tuple[Windows, int]:
     A rank that is left with none repeats rank 0's for nothing, since it has to take part in every exchange.
     """
     busy, rank = max(1, min(distributed.size(), len(windows) // least)), distributed.rank()
-    if busy > 1:  # Dealt out by size, so that the shares take about as long.
+    if busy > 1:  # Partitioned by size, so that the shares take about as long.
         windows = windows[np.argsort(windows.start - windows.end, kind="stable")[rank if rank < busy else 0 :: busy]]
     return windows, int(windows.n_targets.sum()) if rank < busy else 0
 
@@ -45,6 +45,8 @@ class _Forward(nn.Module):
 
 
 class Step:
+    """The forward and backward pass of one batch."""
+
     def __init__(self, model: Model, settings: NextItemSettings) -> None:
         self.model, self.settings, self.ranks = model, settings, distributed.size()
         self._forward = _Forward(model, settings["precision"] == "bf16")

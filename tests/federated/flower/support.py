@@ -3,7 +3,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from recbole_ext.data.synthetic import planted_groups, write_log
+from scripts.benchmarks.synthetic import planted_groups, write_log
 from tests.sensing.support import waves, write_samples
 from tests.support import write_file
 

@@ -6,10 +6,10 @@ import pytest
 
 import recbole_ext
 from recbole_ext.data.dataset import Part
-from recbole_ext.data.synthetic import signal_and_noise, write_log
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.loading import load_dataset
+from scripts.benchmarks.synthetic import signal_and_noise, write_log
 from tests.support import CPU, SMALL, FixedScores, recx, recx_json, settings_for, write_file
 
 # A domain per event: item `a` is in two of them, and no user has all three.
@@ -105,5 +105,5 @@ def test_controls_change_only_the_labels_that_models_see(options, changed):
     write_log(Path("dataset_atomic/toy"), signal_and_noise(200), "domain")
     plain, data = load_dataset(settings_for()), load_dataset(settings_for(**options))
     assert data.fingerprint() == plain.fingerprint()
-    assert np.mean(data.labels != plain.labels) == pytest.approx(changed, abs=0.07)
-    assert len(set(zip(data.items, data.labels, strict=True))) == data.n_items - 1  # An item keeps one label.
+    assert np.mean(data.shown_domains != plain.domains) == pytest.approx(changed, abs=0.07)
+    assert len(set(zip(data.items, data.shown_domains, strict=True))) == data.n_items - 1  # An item keeps one label.

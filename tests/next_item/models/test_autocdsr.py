@@ -8,12 +8,13 @@ import torch
 
 import recbole_ext
 from recbole_ext import InputError
-from recbole_ext.data.synthetic import signal_and_noise, write_log
+from recbole_ext.data.dataset import DOMAINS
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models import base
 from recbole_ext.next_item.models.interface import Loss
 from recbole_ext.next_item.training.pareto import choose_weight, pareto_backward
 from recbole_ext.ops.layout import Layout
+from scripts.benchmarks.synthetic import signal_and_noise, write_log
 from tests.support import SMALL, settings_for, small_model, without_timing
 
 BACKBONES = ["SASRec", "BERT4Rec"]
@@ -25,9 +26,8 @@ def batch_of(*domains, items=None, at=None):
     labels = torch.tensor([int(digit) for digit in "".join(domains)])
     items = torch.arange(1, len(labels) + 1) if items is None else torch.tensor(items)
     at = torch.arange(len(labels)) if at is None else torch.tensor(at)
-    return Batch(
-        Layout([len(row) for row in domains]), items, at, items[at] + 1, domains=labels, target_domains=labels[at]
-    )
+    layout = Layout([len(row) for row in domains])
+    return Batch(layout, items, at, items[at] + 1, None, {DOMAINS: labels}, {DOMAINS: labels[at]})
 
 
 def share(model, batch):

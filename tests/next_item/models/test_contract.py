@@ -8,7 +8,7 @@ import torch
 
 import recbole_ext
 from recbole_ext import registry
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import DOMAINS, SECONDS, Part
 from recbole_ext.next_item.batches import make_batch, one_pass_windows, prefixes
 from tests.support import CPU, SMALL, cycles, in_memory, small_model, write_file, write_sequences
 
@@ -93,9 +93,8 @@ def test_it_is_causal_exactly_if_it_says_so(name, switches):
     batch = make_batch(DATA, prefixes(DATA, DATA.targets(Part.TEST)[:1], 12), CPU)
     batch = replace(batch, at=torch.arange(4))
     changed = replace(batch, items=torch.cat([batch.items[:4], batch.items[4:] % 20 + 1]))
-    changed = replace(
-        changed, seconds=np.concatenate([batch.seconds[:4], batch.seconds[4:] + 1e5]), domains=changed.items % 2
-    )
+    seconds = np.concatenate([batch.seconds[:4], batch.seconds[4:] + 1e5])
+    changed = replace(changed, columns={SECONDS: seconds, DOMAINS: changed.items % 2})
     with torch.no_grad():
         assert torch.allclose(encode(batch), encode(changed), atol=1e-5) == model.causal
 

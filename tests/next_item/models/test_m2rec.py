@@ -10,15 +10,20 @@ import torch
 
 import recbole_ext
 from recbole_ext import InputError
-from recbole_ext.data.synthetic import weekly_habits, write_log
+from recbole_ext.data.dataset import SECONDS
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.layers.filters import FourierFilter, TimeFilter, channel_low_pass
+from scripts.benchmarks.synthetic import weekly_habits, write_log
 from tests.support import HEADER, SMALL, assert_same_values_and_gradients, recx, recx_json, small_model, write_file
 
 DAY = 86_400.0
-BATCH = replace(
-    Batch.of_histories([[3, 1, 4, 15, 5], [2, 7]]), seconds=DAY * np.array([0, 1, 1, 2.5, 9, 4, 40]) + 1.7e9
-)
+
+
+def at_times(batch, seconds):
+    return replace(batch, columns={SECONDS: seconds})
+
+
+BATCH = at_times(Batch.of_histories([[3, 1, 4, 15, 5], [2, 7]]), DAY * np.array([0, 1, 1, 2.5, 9, 4, 40]) + 1.7e9)
 
 
 def of_lengths(*lengths):
@@ -102,17 +107,15 @@ def test_the_gate_projection_and_filter_learn_and_the_text_does_not():
 @pytest.mark.parametrize("mode", ["causal", "circular", "channel", "time"])
 def test_a_shift_in_time_changes_nothing_and_a_stretch_only_the_time_mode(mode):
     scorer = small_model("M2Rec", filter_mode=mode).scorer()
-    assert torch.equal(scorer(BATCH), scorer(replace(BATCH, seconds=BATCH.seconds + 123_456_789)))
-    assert torch.allclose(scorer(BATCH), scorer(replace(BATCH, seconds=BATCH.seconds * 3)), atol=1e-4) == (
-        mode != "time"
-    )
+    assert torch.equal(scorer(BATCH), scorer(at_times(BATCH, BATCH.seconds + 123_456_789)))
+    assert torch.allclose(scorer(BATCH), scorer(at_times(BATCH, BATCH.seconds * 3)), atol=1e-4) == (mode != "time")
 
 
 @pytest.mark.parametrize("gaps", [[0, 0.3, 7, 1, 0, 29], [0] * 6, [3650] * 6], ids=["mixed", "zero", "ten years"])
 def test_the_time_filters_recurrence_equals_its_direct_sum(gaps):
     torch.manual_seed(0)
     layer, days = TimeFilter(3, [1, 7, 30, 365]), torch.tensor(gaps, dtype=torch.float64).cumsum(0)
-    batch = replace(of_lengths(6), seconds=days.numpy() * DAY + 1.7e9)
+    batch = at_times(of_lengths(6), days.numpy() * DAY + 1.7e9)
 
     def fast(signal, weight, log_decay):
         return torch.func.functional_call(layer, {"weight": weight, "log_decay": log_decay}, (signal, batch))

@@ -13,6 +13,8 @@ ByBucket = list[Tensor] | None
 
 
 class SelfAttention(nn.Module):
+    """Multi-head softmax attention within each history."""
+
     def __init__(self, width: int, heads: int, dropout: float, causal: bool) -> None:
         super().__init__()
         self.heads, self.dropout, self.causal = heads, dropout, causal
@@ -47,6 +49,8 @@ class SelfAttention(nn.Module):
 
 
 class TransformerLayer(nn.Module):
+    """Attention, then a feed-forward layer. Each ends with dropout, a residual connection and a layer norm."""
+
     def __init__(self, config: NextItemSettings, attention: nn.Module) -> None:
         super().__init__()
         width = config["hidden_size"]

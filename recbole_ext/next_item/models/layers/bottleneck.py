@@ -20,6 +20,8 @@ from recbole_ext.ops.layout import Layout
 
 @dataclass(frozen=True)
 class Streams:
+    """How many streams there are, and how they share the bottleneck tokens."""
+
     count: int
     averaged: bool  # Whether each layer ends by replacing the tokens with their mean over streams.
     blocked: bool  # Whether items are kept from reading the tokens.
@@ -84,9 +86,8 @@ def per_position(
         shares.append(weights.sum(-1).mean())
         x = layer.finish(read.flatten(1), x)
         if layer is not layers[-1]:  # Nothing reads the last layer's tokens.
-            state = layer.finish(
-                _attend(attention, token_query, every_stream, items, (own[0], own[1]), layout)[0], state
-            )
+            read = _attend(attention, token_query, every_stream, items, (own[0], own[1]), layout)[0]
+            state = layer.finish(read, state)
             state = state.mean(1, keepdim=True) if streams.averaged else state
     return x
 

@@ -1,26 +1,33 @@
 """Training on masked items, as in BERT4Rec."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from recbole_ext.data.dataset import DOMAINS, SECONDS
 from recbole_ext.next_item.batches import NO_DOMAIN, Batch
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layout import Layout
 
+_BLANK = {DOMAINS: NO_DOMAIN}
 
-def _extended(batch: Batch, items: Tensor, domains: Tensor | None) -> Batch:
-    """Each sequence with one more token, and read there. `items` and `domains` are (B)."""
-    old = batch.layout
+
+def _extended(batch: Batch, items: Tensor, columns: dict[str, Any]) -> Batch:
+    """Each sequence with one more token, and read there. `items` and the `columns` are (B)."""
+    old, rows = batch.layout, np.arange(len(items))
     layout = Layout(old.lengths + 1, old.device)
-    order = layout.tensor(
-        np.argsort(
-            np.concatenate([np.repeat(np.arange(len(items)), old.lengths), np.arange(len(items))]), kind="stable"
-        )
-    )
-    joined = None if batch.domains is None or domains is None else torch.cat([batch.domains, domains])[order]
-    return Batch(layout, torch.cat([batch.items, items])[order], layout.last, domains=joined)
+    order = np.argsort(np.concatenate([np.repeat(rows, old.lengths), rows]), kind="stable")
+    on_device = layout.tensor(order)
+
+    def joined(own: Any, more: Any) -> Any:
+        return torch.cat([own, more])[on_device] if isinstance(own, Tensor) else np.concatenate([own, more])[order]
+
+    columns = {key: joined(batch.columns[key], more) for key, more in columns.items()}
+    return Batch(layout, joined(batch.items, items), layout.last, users=batch.users, columns=columns)
 
 
 class Cloze(nn.Module):
@@ -36,15 +43,21 @@ class Cloze(nn.Module):
 
     def for_prediction(self, batch: Batch) -> Batch:
         """Each history, then a place to fill in."""
-        nothing = torch.zeros_like(batch.layout.last)
-        return _extended(batch, nothing, nothing + NO_DOMAIN)
+        last = batch.layout.last
+        columns = {
+            key: x[batch.layout.offsets[1:] - 1] if key == SECONDS else x.new_full(last.shape, _BLANK.get(key, 0))
+            for key, x in batch.columns.items()
+        }
+        return _extended(batch, torch.zeros_like(last), columns)
 
     def for_training(self, batch: Batch) -> Batch:
         """Each window with the target that follows it, read at random places: at least one in each."""
         assert batch.targets is not None
         following = torch.searchsorted(batch.at, batch.layout.last)
-        domains = None if batch.target_domains is None else batch.target_domains[following]
-        whole = _extended(batch, batch.targets[following], domains)
+        columns = {key: x[following] for key, x in batch.target_columns.items() if key != SECONDS}
+        if batch.seconds is not None:  # As in prediction, the added token has the time of the one before it.
+            columns[SECONDS] = batch.seconds[batch.layout.offsets[1:] - 1]
+        whole = _extended(batch, batch.targets[following], columns)
         layout = Layout(whole.layout.lengths)  # On the host, which needs the number of places without waiting.
         draws = torch.rand(len(whole.items))
         least = draws.new_ones(len(layout.lengths)).scatter_reduce(0, layout.rows, draws, "amin")
@@ -54,7 +67,11 @@ class Cloze(nn.Module):
         hidden &= ~as_predicted[layout.rows]
         hidden[layout.last[as_predicted]] = True
         at = whole.layout.tensor(np.flatnonzero(hidden.numpy()))
-        return Batch(whole.layout, whole.items, at, whole.items[at], domains=whole.domains)
+        # The columns of a hidden event are hidden with it. Its domain stays, for the penalty of AutoCDSR.
+        named = {key: x for key, x in whole.columns.items() if key not in (SECONDS, DOMAINS)}
+        shown = whole.columns | {key: x.index_fill(0, at, 0) for key, x in named.items()}
+        answers = {key: x[at] for key, x in named.items()}
+        return replace(whole, at=at, targets=whole.items[at], columns=shown, target_columns=answers)
 
     def hide(self, embedded: Tensor, at: Tensor) -> Tensor:
         return embedded.index_copy(0, at, self.mask_embedding.weight.expand(len(at), -1))

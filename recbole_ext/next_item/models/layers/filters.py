@@ -9,12 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.kinds import (
-    ONE_OR_MORE,
-    Number,
-    Positive,
-    one_of,
-)
+from recbole_ext.config.kinds import ONE_OR_MORE, Number, Positive, one_of
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.layers.mamba import Mamba
@@ -47,9 +42,8 @@ class FourierFilter(nn.Module):
         super().__init__()
         self.length, self.circular = length, circular
         shape = (math.floor(cutoff * length + 1e-9) + 1, channels, 2)  # Real and imaginary parts of the kept bins.
-        self.weight = nn.Parameter(
-            torch.tensor([1.0, 0.0]).expand(shape).clone() if circular else 0.02 * torch.randn(shape)
-        )
+        initial = torch.tensor([1.0, 0.0]).expand(shape).clone() if circular else 0.02 * torch.randn(shape)
+        self.weight = nn.Parameter(initial)
 
     def kernel(self) -> Tensor:
         """(L, E)."""
@@ -99,9 +93,7 @@ class TimeFilter(nn.Module):
         step = layout.tensor(np.maximum(gaps, _INSTANT).astype(exact))[:, None]
         rates = -torch.exp(-self.log_decay).repeat_interleave(terms.shape[-1])[:, None]
         flat, ones = terms.flatten(1), torch.ones_like(step)
-        sums = selective_scan(flat / step, step.expand_as(flat), rates, ones, ones, layout).unflatten(
-            1, terms.shape[1:]
-        )
+        sums = selective_scan(flat / step, step.expand_as(flat), rates, ones, ones, layout).view_as(terms)
         of_cos, of_sin, total = sums.split([signal.shape[1], signal.shape[1], 1], dim=-1)
         real, imaginary = cos * of_cos + sin * of_sin, sin * of_cos - cos * of_sin
         return signal + ((self.weight[0] * real - self.weight[1] * imaginary) / total).sum(1)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.convolution import short_convolution
+from recbole_ext.ops.layers import DropNorm, FeedForward, pick
 from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.precision import in_float32
 from recbole_ext.ops.scan import selective_scan
@@ -52,3 +53,21 @@ class Mamba(nn.Module):
         low_rank, b, c = self.x_proj(u).split([self.dt_proj.in_features, states, states], dim=-1)
         delta = F.softplus(in_float32(F.linear)(low_rank, dt_weight, self.dt_proj.bias))
         return torch.addcmul(selective_scan(u, delta, -self.A_log.exp(), b, c, layout), u, self.D)
+
+
+class MambaLayer(nn.Module):
+    """A sequence mixer such as Mamba, then a feed-forward layer."""
+
+    def __init__(self, config: NextItemSettings, mixer: nn.Module) -> None:
+        super().__init__()
+        width, dropout = config["hidden_size"], config["dropout_prob"]
+        self.mamba = mixer
+        self.residual = config["num_layers"] > 1  # As in the authors' code.
+        self.mamba_norm = DropNorm(width, dropout, config["layer_norm_eps"])
+        self.feed_forward = FeedForward(width, 4 * width, inner_dropout=dropout)
+        self.output_norm = DropNorm(width, dropout, config["layer_norm_eps"])
+
+    def forward(self, x: Tensor, batch: Batch, at: Tensor | None) -> Tensor:
+        """(T, D) to (T, D), or to (M, D) at the given tokens."""
+        x = self.mamba_norm(pick(self.mamba(x, batch), at), pick(x, at) if self.residual else None)
+        return self.output_norm(self.feed_forward(x), x)

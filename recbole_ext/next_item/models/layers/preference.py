@@ -7,10 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.kinds import (
-    Number,
-    one_of,
-)
+from recbole_ext.config.kinds import Number, one_of
 from recbole_ext.next_item.models.layers.attention import ByBucket, SelfAttention
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.attention import Cosines, thresholded_cosines
@@ -57,6 +54,8 @@ class Similarity(nn.Module):
 
 
 class PreferenceAttention(SelfAttention):
+    """Self-attention whose logits mix the dot product with the item similarity."""
+
     def __init__(self, config: PreferenceSettings) -> None:
         width, heads = config["hidden_size"], config["n_heads"]
         super().__init__(width, heads, config["attn_dropout_prob"], config["causal_attention"])

@@ -7,6 +7,8 @@ from recbole_ext.ops.precision import in_float32
 
 
 class PackedGRU(nn.GRU):
+    """A GRU without biases, as in RecBole's GRU4Rec."""
+
     def __init__(self, width: int, hidden: int, layers: int = 1) -> None:
         super().__init__(width, hidden, layers, bias=False, batch_first=True)
         for weight in self.parameters():

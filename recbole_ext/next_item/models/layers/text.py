@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 
 class TextProjection(nn.Module):
+    """A learned linear map from frozen text vectors to the model's width."""
+
     text: Tensor
 
     def __init__(self, text: Tensor, width: int, learning_rate: float | None) -> None:

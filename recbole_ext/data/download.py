@@ -1,0 +1,64 @@
+"""One file over HTTP. A download that breaks off goes on where it stopped, also in a later command."""
+
+import hashlib
+import ssl
+from importlib import metadata
+from pathlib import Path
+
+import httpx
+import tenacity
+import truststore
+
+from recbole_ext.progress import Progress
+
+_TIMEOUT = 60  # Seconds of silence.
+_ATTEMPTS = 6
+_WAIT = tenacity.wait_exponential(max=30)
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.is_server_error or error.response.status_code in (408, 416, 429)
+    return isinstance(error, httpx.TransportError)
+
+
+def _attempt(client: httpx.Client, url: str, partial: Path, version: Path, progress: Progress) -> None:
+    """`version` holds the ETag or the date of the file that `partial` is the start of."""
+    have = partial.stat().st_size if partial.exists() and version.exists() else 0
+    headers = {"Range": f"bytes={have}-", "If-Range": version.read_text()} if have else {}
+    with client.stream("GET", url, headers={key: value for key, value in headers.items() if value}) as response:
+        if response.status_code == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+            partial.unlink(missing_ok=True)
+        resumed = response.raise_for_status().status_code == httpx.codes.PARTIAL_CONTENT
+        size = int(response.headers.get("Content-Length", 0)) or None
+        with (
+            partial.open("ab" if resumed else "wb") as file,
+            progress.task(f"Fetching {partial.stem}", size) as step,
+        ):
+            version.write_text(response.headers.get("Last-Modified") or response.headers.get("ETag", ""))
+            for chunk in response.iter_raw():
+                step(file.write(chunk))
+
+
+def download(url: str, path: Path, md5: str | None, progress: Progress) -> None:
+    """`path` appears only when it is whole. Any failure is an OSError."""
+    partial, version = (path.with_name(f"{path.name}.{suffix}") for suffix in ("partial", "version"))
+    headers = {"User-Agent": f"recx/{metadata.version('recbole-ext')}", "Accept-Encoding": "identity"}
+    certificates = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The operating system's own.
+    retry = tenacity.retry_if_exception(_may_pass)
+    retrying = tenacity.Retrying(stop=tenacity.stop_after_attempt(_ATTEMPTS), wait=_WAIT, retry=retry, reraise=True)
+    try:
+        with httpx.Client(headers=headers, timeout=_TIMEOUT, follow_redirects=True, verify=certificates) as client:
+            retrying(_attempt, client, url, partial, version, progress)
+    except httpx.HTTPStatusError as error:
+        raise OSError(f"the server answered {error.response.status_code} {error.response.reason_phrase}") from error
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        kept = f"it broke off after {partial.stat().st_size:,} bytes, which are kept: " if partial.exists() else ""
+        raise OSError(f"{kept}{error}") from error
+    version.unlink()
+    with partial.open("rb") as file:
+        found = md5 and hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+    if found != md5:
+        partial.unlink()
+        raise OSError(f"its MD5 is {found}, not the published {md5}")
+    partial.replace(path)
