@@ -4,7 +4,8 @@ rounds: 100
 stopping_step: 20
 client_fraction: 1.0            # The share of clients asked in each round.
 client_dropout: 0.0             # The probability that a client who is asked does not answer.
-clients_at_once: 64             # Clients computed together along a tensor axis. Changes only speed and memory.
+clients_at_once: 64             # Only click clients are computed together, this many at a time; sensing clients run
+                                # one by one. It changes only speed and memory.
 
 engine: local                   # local: all clients in this process. flower: through Flower's ServerApp and ClientApp.
 flower_address: ~               # HOST:PORT of a SuperLink with real sites. ~ starts one, and its nodes, on loopback.
