@@ -1,10 +1,10 @@
 # What MRFF and its baselines share. A model's file is applied on top of this.
 LABEL_FIELD: label              # A column of 0 and 1.
 threshold: ~                    # Or, for example, {rating: 4}: a click is a rating of at least 4.
-item_features: ~                # Token columns of the .item file. ~ means all, but for titles and other near-unique ones.
+item_features: ~                # Token columns of the .item file. ~ means all except titles and other nearly unique ones.
 user_features: ~                # The same for the .user file.
-embed_item_id: false            # The id as one more feature. It is used anyway where items have no other.
-max_feature_values: 2000        # A feature's rarer values past this count share one vector.
+embed_item_id: false            # Use the item id as one more feature. It is always used if items have no other.
+max_feature_values: 2000        # A feature keeps this many of its most frequent values. The rest share one embedding.
 MAX_ITEM_LIST_LENGTH: 65
 valid_metric: LogLoss           # Or AUC.
 
@@ -13,7 +13,7 @@ embedding_size: 8               # For each feature. The model's width is this ti
 n_layers: 2
 ffn_size: ~                     # ~ means the model's width, or 128 for LLaMA.
 dropout_prob: 0.5
-past_labels: true               # Let the prediction read summaries of the user's strictly earlier clicks. Ours.
+past_labels: true               # Let the prediction read summaries of the user's strictly earlier clicks. Not in the paper.
 
 public_ffns: 1                  # Feed-forward layers that all users share.
 private_ffn: false
@@ -25,12 +25,14 @@ balance_form: paper             # paper: a sum over all groups. code: the chosen
 
 federation: federated           # federated; local: nothing is shared; central: one model on all the data.
 learning_rate: 0.01             # For shared weights.
-private_learning_rate: 0.0003   # Of a fresh Adam step on private weights, which overfit quickly. ~ means learning_rate.
-server_adam: true               # Clients send gradients, and the server runs Adam. false: the paper's fresh Adam on clients.
-gate_learning_rate: 0.5         # Of plain SGD for the gates. ~ gives them Adam too, and the groups oscillate.
+private_learning_rate: 0.0003   # For private weights, which overfit quickly. ~ means learning_rate.
+                                # Each step uses a newly initialised Adam.
+server_adam: true               # Clients send gradients, and the server runs Adam.
+                                # false: as in the paper, each client takes one step of a newly initialised Adam.
+gate_learning_rate: 0.5         # For the gates, which use plain SGD. ~ uses Adam, with which the groups oscillate.
 central_learning_rate: 0.003    # For federation: central.
 
-laplace_noise: 0.0              # The MRFF paper's noise on uploads, by its scale. This is no privacy guarantee.
-clip_update: ~                  # Each client cuts its upload to this L2 norm.
-noise_multiplier: 0.0           # With clip_update: the server adds Gaussian noise of this times that norm to its sums.
+laplace_noise: 0.0              # The scale of the MRFF paper's Laplace noise on uploads. It gives no privacy guarantee.
+clip_update: ~                  # Each client clips its upload to this L2 norm.
+noise_multiplier: 0.0           # The server adds Gaussian noise to its sums, with standard deviation this x clip_update.
 privacy_delta: 1e-5

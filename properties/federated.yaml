@@ -2,8 +2,8 @@
 preset: ~                       # paper: the paper's own settings, from the folder `preset`.
 rounds: 100
 stopping_step: 20
-client_fraction: 1.0            # The share of clients asked in each round.
-client_dropout: 0.0             # The probability that a client who is asked does not answer.
+client_fraction: 1.0            # The fraction of clients that are sampled in each round.
+client_dropout: 0.0             # The probability that a sampled client does not answer.
 clients_at_once: 64             # Only click clients are computed together, this many at a time; sensing clients run
                                 # one by one. It changes only speed and memory.
 
@@ -12,4 +12,4 @@ flower_address: ~               # HOST:PORT of a SuperLink with real sites. ~ st
 flower_sites: 2                 # How many nodes to start, or to wait for.
 flower_timeout: 900             # Seconds to wait for a site's answer, or for the sites to join.
 flower_certificates: ~          # The SuperLink's CA. ~ trusts the system's, or on loopback uses plain HTTP.
-flower_insecure: false          # Plain HTTP off loopback.
+flower_insecure: false          # Allow plain HTTP to an address that is not loopback.

@@ -7,13 +7,13 @@ valid_metric: mean              # personalization, generalization, global; or th
 metric_decimal_place: 2
 
 partition: auto                 # auto: subject x position x device where the data has those, else dirichlet.
-n_clients: 20                   # This and the next three shape a Dirichlet partition.
+n_clients: 20                   # This setting and the next three define a Dirichlet partition.
 dirichlet_alpha: 0.1
 min_client_samples: 40
-partition_seed: 2020            # Apart from `seed`, so all runs share the clients.
-test_share: 0.3                 # The last share of each client's samples of each class.
-valid_share: 0.1                # The last share of the rest.
-holdout_subjects: ~             # Names. Their clients never train, and are scored as unseen.
+partition_seed: 2020            # Separate from `seed`, so that all runs have the same clients.
+test_share: 0.3                 # The last fraction of each client's samples of each class is for testing.
+valid_share: 0.1                # The last fraction of the remaining samples is for validation.
+holdout_subjects: ~             # A list of names. Their clients never train, and are scored as unseen.
 holdout_positions: ~
 holdout_devices: ~
 
@@ -22,16 +22,16 @@ inner_size: 128
 head_size: 128
 n_layers: 2
 n_heads: 2
-patch_size: ~                   # Steps or pixels a side. ~ cuts a window into 8 patches, and an image by the next.
-image_patches: 4                # Along an image's longer side.
+patch_size: ~                   # In time steps or pixels. ~ cuts a window into 8 patches, and an image by image_patches.
+image_patches: 4                # The number of patches along an image's longer side.
 dropout_prob: 0.1
-drop_path: 0.0                  # In the last block. It rises to that from 0.
+drop_path: 0.0                  # Stochastic depth. The probability rises from 0 to this value in the last block.
 
 local_epochs: 2
 train_batch_size: 64
-learning_rate: 0.003            # Of an Adam that is new in every round.
+learning_rate: 0.003            # For Adam, whose state is reset in every round.
 
-pretrain_epochs: 0              # Of a masked autoencoder, before the first round.
-pretrain_dataset: ~             # Whose training samples it reads. ~ pools those of this data set.
+pretrain_epochs: 0              # Epochs of training as a masked autoencoder, before the first round.
+pretrain_dataset: ~             # The data set to pre-train on. ~ pools the training samples of this data set.
 pretrain_learning_rate: 0.0003
 mask_ratio: 0.6

@@ -1,1 +1,1 @@
-# It has the settings of sensing.yaml alone.
+# This model has no settings beyond those of federated.yaml and sensing.yaml.

@@ -5,4 +5,4 @@ learning_rate: 0.002
 d_state: 32
 d_conv: 4
 expand: 2
-mamba_init: recbole             # recbole: as the released models run. package: as mamba-ssm.
+mamba_init: recbole             # Initial weights. recbole: as in the authors' code. package: as in mamba-ssm.

@@ -10,13 +10,13 @@ use_mamba: true
 d_state: 32
 d_conv: 4
 expand: 2
-mamba_init: recbole             # recbole: as the released models run. package: as mamba-ssm.
+mamba_init: recbole             # Initial weights. recbole: as in the authors' code. package: as in mamba-ssm.
 
 use_attention: true
-causal_attention: true          # false hides padding only, and trains on prefixes.
+causal_attention: true          # false masks only padding, and trains on prefixes.
 output_gate: true
 similarity: paper               # paper: a gate per head. code: one gate, on both sides. none.
-similarity_threshold: 0.0       # Cosines below it count as 0.01. -1 turns it off.
+similarity_threshold: 0.0       # Cosine similarities below it are replaced by 0.01. -1 turns it off.
 similarity_scale: false         # Learn a scale of the similarity for each head.
 
 feed_forward: experts           # experts; dense: one layer of the same size; none.

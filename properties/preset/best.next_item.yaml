@@ -1,4 +1,5 @@
-# Chosen on Amazon Beauty's validation cases, with seen items masked, for STARRec. It is `tuned` with item text, twice as wide.
+# Chosen on Amazon Beauty's validation cases, with seen items masked, for STARRec.
+# It is `tuned` with item text and twice the hidden size.
 learner: adamw
 learning_rate: 0.003
 weight_decay: 0.2

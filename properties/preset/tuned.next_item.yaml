@@ -1,4 +1,4 @@
-# Chosen on Amazon Beauty's validation cases, with seen items masked, for STARRec. Ids only.
+# Chosen on Amazon Beauty's validation cases, with seen items masked, for STARRec. It uses no item text.
 learner: adamw
 learning_rate: 0.003
 weight_decay: 0.2

@@ -1,4 +1,4 @@
-# The paper's other three sets are cuts of Google Local. Convert them, and name them with --dataset.
+# The paper's other three sets are subsets of Google Local. Convert them, and name them with --dataset.
 title: M2Rec's claim, with all controls
 datasets:
   ml-1m: {user_inter_num_interval: "[5,inf)", item_inter_num_interval: "[5,inf)"}
