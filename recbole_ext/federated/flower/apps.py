@@ -9,13 +9,13 @@ from typing import Any
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
-from flwr.supercore.app_utils import start_parent_process_monitor
 
 from recbole_ext.display import printable
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.federated.flower.launch import EVENTS
 from recbole_ext.federated.flower.packets import Packet
 from recbole_ext.federated.flower.site_folder import SITE_VARIABLE, SiteFolder
+from recbole_ext.federated.flower.tethered import end_with
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
 
@@ -49,7 +49,7 @@ def _serve(grid: Grid, context: Context) -> None:
     run, scratch = (Path(str(context.run_config[key])) for key in ("run", "scratch"))
     events = _Events(scratch / EVENTS)
     events.send("started", os.getpid())
-    start_parent_process_monitor(int(context.run_config["launcher"]))  # The launcher holds the run's lock.
+    end_with(int(context.run_config["launcher"]))  # The launcher holds the run's lock.
     try:
         from recbole_ext.federated.flower.server import serve
 
