@@ -23,4 +23,20 @@ class Progress:
         yield lambda amount: None
 
 
+class Relay(Progress):
+    """Passes each report to `send` as a pair of its kind and its content, so that another process can show it."""
+
+    def __init__(self, send: Callable[[tuple[str, Any]], None]) -> None:
+        self._send = send
+
+    def note(self, text: str) -> None:
+        self._send(("note", text))
+
+    def warn(self, text: str) -> None:
+        self._send(("warn", text))
+
+    def step(self, entry: dict[str, Any]) -> None:
+        self._send(("step", entry))
+
+
 SILENT = Progress()

@@ -13,7 +13,7 @@ from recbole_ext.config import trust
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.schema import schema_of
 from recbole_ext.errors import InputError, RecxError
-from recbole_ext.progress import Progress
+from recbole_ext.progress import Progress, Relay
 from recbole_ext.runs.api import create_run, resume_run, train_new_run
 from recbole_ext.runs.folder import Run
 from recbole_ext.studies.plan import Job
@@ -37,17 +37,6 @@ def is_finished(job: Job) -> bool:
     return run.result_file.exists() and not changed
 
 
-class _Relay(Progress):
-    def __init__(self, pipe: Connection) -> None:
-        self._pipe = pipe
-
-    def note(self, text: str) -> None:
-        self._pipe.send(("note", text))
-
-    def warn(self, text: str) -> None:
-        self._pipe.send(("warn", text))
-
-
 def _end_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent
@@ -67,9 +56,9 @@ def _work(job: Job, jobs: int, environment: dict[str, str], pipe: Connection) ->
     try:
         if Run(job.folder).settings_file.exists():
             trust.remember(job.settings["model"])
-            resume_run(Run.open(job.folder), job.settings, _Relay(pipe))
+            resume_run(Run.open(job.folder), job.settings, Relay(pipe.send))
         else:
-            train_new_run(create_run(job.settings, job.folder), _Relay(pipe))
+            train_new_run(create_run(job.settings, job.folder), Relay(pipe.send))
     except Exception as error:
         pipe.send(("failed", str(error) if isinstance(error, RecxError) else f"{type(error).__name__}: {error}"))
 
@@ -102,7 +91,7 @@ def run_jobs(jobs: Sequence[Job], at_once: int, progress: Progress) -> dict[str,
                 if kind == "failed":
                     failures[job.title] = text
                     progress.warn(f"{job.title} failed. {text}")
-                elif kind != "ended":
+                elif kind in ("note", "warn"):
                     getattr(progress, kind)(f"  {job.title}: {text}" if at_once > 1 else f"  {text}")
     finally:
         for _, process in running.values():

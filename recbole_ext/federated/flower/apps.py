@@ -16,28 +16,10 @@ from recbole_ext.federated.flower.launch import EVENTS
 from recbole_ext.federated.flower.packets import Packet
 from recbole_ext.federated.flower.site_folder import SITE_VARIABLE, SiteFolder
 from recbole_ext.federated.flower.tethered import end_with
-from recbole_ext.progress import Progress
+from recbole_ext.progress import Relay
 from recbole_ext.runs.folder import Run
 
 server_app, client_app = ServerApp(), ClientApp()
-
-
-class _Events(Progress):
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def send(self, kind: str, text: object = "") -> None:
-        with self._path.open("a") as file:
-            file.write(json.dumps([kind, text]) + "\n")
-
-    def note(self, text: str) -> None:
-        self.send("note", text)
-
-    def warn(self, text: str) -> None:
-        self.send("warn", text)
-
-    def step(self, entry: dict[str, Any]) -> None:
-        self.send("step", entry)
 
 
 def _reason(error: Exception) -> str:
@@ -47,17 +29,21 @@ def _reason(error: Exception) -> str:
 @server_app.main()
 def _serve(grid: Grid, context: Context) -> None:
     run, scratch = (Path(str(context.run_config[key])) for key in ("run", "scratch"))
-    events = _Events(scratch / EVENTS)
-    events.send("started", os.getpid())
+
+    def send(event: tuple[str, Any]) -> None:
+        with (scratch / EVENTS).open("a") as file:
+            file.write(json.dumps(event) + "\n")
+
+    send(("started", os.getpid()))
     end_with(int(context.run_config["launcher"]))  # The launcher holds the run's lock.
     try:
         from recbole_ext.federated.flower.server import serve
 
-        scores = serve(grid, Run.open(run), scratch, events)
+        scores = serve(grid, Run.open(run), scratch, Relay(send))
     except Exception as error:
-        events.send("refused" if isinstance(error, InputError) else "failed", _reason(error))
+        send(("refused" if isinstance(error, InputError) else "failed", _reason(error)))
         raise
-    events.send("done", scores)
+    send(("done", scores))
 
 
 def answer(folder: SiteFolder, request: Packet) -> Packet:
