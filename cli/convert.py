@@ -102,9 +102,8 @@ def convert(output: str | None, header: str, channels: str, no_time: bool, as_js
 
     _check_options(click.get_current_context())
     columns = options.given(**{role: given.pop(role) for role in (*ROLES, *GROUPS)}) | ({"time": ""} if no_time else {})
-    request = Request(
-        output=data_folder(output), columns=columns, header=_names(header), channels=_names(channels), **given
-    )
+    given |= {"columns": columns, "header": _names(header), "channels": _names(channels)}
+    request = Request(output=data_folder(output), **given)
     record = run(request, TerminalProgress())
     if as_json:
         print_json(record)

@@ -30,23 +30,18 @@ def list_(data_path: str | None, as_json: bool) -> None:
 @click.argument("dataset")
 @click.option("--user", metavar="ID", help="Also list this user's items, in the order used for training.")
 @click.option("--spectrum", is_flag=True, help="Also look for cycles, by position and by clock time.")
-@options.config_files
-@options.assignments
-@options.data_path
-@options.offline
+@options.settings(options.offline)
 @options.as_json
-def show(
-    user: str | None, spectrum: bool, files: tuple[str, ...], assignments: tuple[str, ...], as_json: bool, **flags: Any
-) -> None:
+def show(user: str | None, spectrum: bool, as_json: bool, **flags: Any) -> None:
     """Counts, history lengths, tied times, domains and text, after the settings' filters and split."""
     from recbole_ext.config.schema import task_schema
-    from recbole_ext.config.settings import resolve, user_layers
+    from recbole_ext.config.settings import resolve
     from recbole_ext.data.locate import holds_events
     from recbole_ext.next_item.statistics import describe
     from recbole_ext.sensing.loading import describe_samples
     from recbole_ext.tasks import task_named
 
-    progress, layers = TerminalProgress(), [*user_layers(files, assignments), options.given(**flags)]
+    progress, layers = TerminalProgress(), options.layers(**flags)
     if holds_events(layers, progress):
         settings = resolve(layers, progress, task_schema(task_named("next_item")))
         report, show = describe(settings, user, spectrum, progress), _print
@@ -79,15 +74,12 @@ def _print(report: dict[str, Any]) -> None:
         "tied timestamps": tied,
         "item text": f"{text['coverage']:.1%} of items, from {', '.join(text['fields'])}" if text["fields"] else "none",
     }
-    print_table(
-        [report["dataset"], report["path"]],
-        (facts | {k: report[k] for k in ("credit", "terms") if k in report}).items(),
-    )
+    facts |= {key: report[key] for key in ("credit", "terms") if key in report}
+    print_table([report["dataset"], report["path"]], facts.items())
     if report["domains"]:
         print_line()
-        print_table(
-            ["Domain", "users", "items", "interactions"], [(d, *n.values()) for d, n in report["domains"].items()]
-        )
+        rows = [(domain, *counts.values()) for domain, counts in report["domains"].items()]
+        print_table(["Domain", "users", "items", "interactions"], rows)
     if "spectrum" in report:
         _print_spectrum(report["spectrum"])
     if "sequence" in report:
@@ -99,13 +91,7 @@ def _print_spectrum(spectrum: dict[str, Any]) -> None:
     for signal in ("items", "activity"):
         rows += [(f"{row['period_days']} days", signal, row[signal]) for row in spectrum["by_clock"] or ()]
     print_line()
-    print_table(
-        ["Period", "Signal", "Power", "Against nearby periods", ""],
-        [
-            (period, signal, p["power"], p["contrast"], "a cycle" if p["cycle"] else "")
-            for period, signal, p in rows
-            if p
-        ],
-    )
+    cells = [(*row, peak["power"], peak["contrast"], "a cycle" if peak["cycle"] else "") for *row, peak in rows if peak]
+    print_table(["Period", "Signal", "Power", "Against nearby periods", ""], cells)
     if not any(peak and peak["cycle"] for *_, peak in rows):
         print_line("No cycle stands out at these periods.")

@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -16,21 +17,12 @@ from .terminal import TerminalProgress, print_json, print_tables
 @options.device
 @options.as_json
 def evaluate(
-    run: Path,
-    mode: str | None,
-    mask_seen: bool | None,
-    valid: bool,
-    assignments: tuple[str, ...],
-    model: str | None,
-    device: str | None,
-    as_json: bool,
+    run: Path, mode: str | None, valid: bool, model: str | None, device: str | None, as_json: bool, **flags: Any
 ) -> None:
     """Score a run's best weights on its test cases. What is not given is as in the run."""
-    from recbole_ext.config.settings import user_layers
     from recbole_ext.runs.api import load
 
-    flags = options.given(mask_seen=mask_seen, eval_args=mode and {"mode": mode})
-    layers = [*user_layers(assignments=assignments), flags]
+    layers = options.layers(**flags, eval_args=mode and {"mode": mode})
     opened = load(run, device=device or "auto", model=model, progress=TerminalProgress())
     report = opened.evaluate(*layers, valid=valid)
     print_json(report) if as_json else print_tables(opened.task.tables(report, "valid" if valid else "test"))

@@ -41,26 +41,14 @@ def link(host: str, port: int, allowed: tuple[Path, ...], insecure: bool, **file
 @_authority
 @click.option("--key", type=_FILE, help="This site's private key.")
 @_insecure
-@options.config_files
-@options.assignments
-@options.data_path
-@options.device
+@options.settings(options.device)
 def node(
-    address: str,
-    output: Path,
-    name: str | None,
-    authority: Path | None,
-    key: Path | None,
-    insecure: bool,
-    files: tuple[str, ...],
-    assignments: tuple[str, ...],
-    **flags: Any,
+    address: str, output: Path, name: str | None, authority: Path | None, key: Path | None, insecure: bool, **flags: Any
 ) -> None:
     """Run a site's SuperNode on its own data, until Ctrl-C. Settings given here win over the server's."""
-    from recbole_ext.config.settings import user_layers
     from recbole_ext.federated.flower.hosting import serve_node, site_settings
     from recbole_ext.federated.flower.processes import connection
 
     server = connection(address, str(authority) if authority else None, insecure)
-    settings = site_settings([*user_layers(files, assignments), options.given(**flags)], TerminalProgress())
+    settings = site_settings(options.layers(**flags), TerminalProgress())
     serve_node(server, output, name or settings["dataset"], settings, key)

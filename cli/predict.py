@@ -5,8 +5,7 @@ import click
 from recbole_ext.errors import InputError
 
 from . import options
-from .rows import print_rows
-from .terminal import TerminalProgress
+from .terminal import TerminalProgress, print_rows
 
 
 @click.command()

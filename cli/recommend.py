@@ -5,8 +5,7 @@ from typing import Any
 import click
 
 from . import options
-from .rows import print_rows
-from .terminal import TerminalProgress
+from .terminal import TerminalProgress, print_rows
 
 _COLUMNS = ("user", "rank", "item", "score", "title")
 
@@ -34,15 +33,12 @@ def recommend(
     history: str | None,
     times: str | None,
     all_users: bool,
-    k: int,
-    keep_seen: bool,
     form: str,
-    domain: str | None,
     new_items: str | None,
-    only_new: bool,
     model: str | None,
     device: str | None,
     as_json: bool,
+    **listing: Any,  # k, keep_seen, only_new and domain.
 ) -> None:
     """List the next items for known users or for a new history."""
     if bool(users) + (history is not None) + all_users != 1:
@@ -58,17 +54,10 @@ def recommend(
     recommender = load(run, device=device or "auto", new_items=new_items, model=model, progress=TerminalProgress())
     lists: Iterable[tuple[str | None, list[Any]]]
     if history is None:
-        lists = recommender.recommend_users(
-            None if all_users else users + more_users, k, keep_seen=keep_seen, only_new=only_new, domain=domain
-        )
+        lists = recommender.recommend_users(None if all_users else users + more_users, **listing)
     else:
         items = [item for item in split_fields(history.strip(), " ") if item]
-        lists = [
-            (
-                None,
-                recommender.recommend(items, k, keep_seen=keep_seen, only_new=only_new, domain=domain, times=seconds),
-            )
-        ]
+        lists = [(None, recommender.recommend(items, times=seconds, **listing))]
     rows = (
         (user, rank, entry.item, round(entry.score, 6), entry.title)
         for user, entries in lists

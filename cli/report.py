@@ -5,6 +5,8 @@ import click
 from . import options
 from .terminal import print_json, print_line
 
+_FORMATS = {".md": "markdown", ".csv": "csv", ".tex": "latex"}
+
 
 @click.command()
 @click.argument("folder", metavar="RUN|DIR", type=click.Path(path_type=Path))
@@ -23,9 +25,7 @@ def report(folder: Path, output: Path | None, form: str | None, table: str | Non
     from recbole_ext.studies.report import Report
     from recbole_ext.studies.tables import as_text
 
-    form = form or {".md": "markdown", ".csv": "csv", ".tex": "latex"}.get(
-        output.suffix.lower() if output else "", "html"
-    )
+    form = form or _FORMATS.get(output.suffix.lower() if output else "", "html")
     if table and form == "html":
         raise click.UsageError("--table goes with --format markdown, csv or latex.")
     page = Report(folder)

@@ -24,39 +24,23 @@ def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:
 @click.option("--dataset", "datasets", multiple=True, metavar="NAME", help="In place of the study's data sets.")
 @click.option("--seed", "seeds", multiple=True, type=int, help="In place of the study's seeds.")
 @click.option("--variant", "variants", multiple=True, metavar="NAME", help="Only these variants.")
-@options.config_files
-@options.assignments
-@options.data_path
-@options.offline
-@options.device
+@options.settings(options.offline, options.device)
 @click.option("--dry-run", is_flag=True, help="List the runs and stop.")
 @options.as_json
-def study(
-    name: str,
-    output: Path | None,
-    jobs: int,
-    shard: slice,
-    files: tuple[str, ...],
-    assignments: tuple[str, ...],
-    dry_run: bool,
-    as_json: bool,
-    **flags: Any,
-) -> None:
+def study(name: str, output: Path | None, jobs: int, shard: slice, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Train variants x data sets x seeds, then compare them and write a report.
 
     Run it again to go on after an interruption. Try `recx study demo`.
     """
-    from recbole_ext.config.settings import user_layers
     from recbole_ext.studies.plan import plan
     from recbole_ext.studies.runner import is_finished, run_jobs
 
     progress, only = TerminalProgress(), {key: flags.pop(key) for key in ("datasets", "seeds", "variants")}
-    folder, planned = plan(name, output, [*user_layers(files, assignments), options.given(**flags)], only, progress)
+    folder, planned = plan(name, output, options.layers(**flags), only, progress)
     runs = [{"run": job.title, "folder": str(job.folder), "finished": is_finished(job)} for job in planned[shard]]
     if dry_run:
-        print_json(runs) if as_json else print_table(
-            ["Run", "Folder", "Finished"], [list(run.values()) for run in runs]
-        )
+        rows = [list(run.values()) for run in runs]
+        print_json(runs) if as_json else print_table(["Run", "Folder", "Finished"], rows)
         return
     folder.save()
     waiting = [job for job, run in zip(planned[shard], runs, strict=True) if not run["finished"]]

@@ -1,5 +1,6 @@
 """Results go to standard output; progress and warnings to standard error."""
 
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,10 +13,11 @@ import rich.progress
 from rich.cells import cell_len
 from rich.console import Console
 
-from recbole_ext.display import Table, printable
+from recbole_ext.display import Table, csv_text, printable, shown
 from recbole_ext.progress import Progress
 
 _LOG_EVERY = 30  # Seconds between progress lines, where there is no terminal to draw a bar on.
+_PAGE = 1000  # A long list is aligned a page at a time, so that it streams.
 
 
 class TerminalProgress(Progress):
@@ -37,11 +39,9 @@ class TerminalProgress(Progress):
         if self.quiet or not self._console.is_terminal:
             yield self._logger(title, total)
             return
-        columns = rich.progress.Progress.get_default_columns()[1:]
         label = rich.progress.TextColumn("{task.description}", markup=False)
-        with rich.progress.Progress(
-            label, *columns, console=self._console, transient=True, refresh_per_second=4
-        ) as bar:
+        columns = label, *rich.progress.Progress.get_default_columns()[1:]
+        with rich.progress.Progress(*columns, console=self._console, transient=True, refresh_per_second=4) as bar:
             task = bar.add_task(printable(title), total=total)
             yield lambda amount: bar.advance(task, amount)
 
@@ -70,13 +70,7 @@ def print_line(text: str = "") -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Plain aligned columns that are never cut or wrapped, so that ids can be copied."""
-
-    def text(value: object) -> str:
-        if isinstance(value, int | float) and not isinstance(value, bool):
-            return f"{value:.4f}" if isinstance(value, float) else f"{value:,}"
-        return printable(str(value)).replace("\n", "\\n")
-
-    lines = [[text(value) for value in row] for row in (header, *rows)]
+    lines = [[f"{value:.4f}" if isinstance(value, float) else shown(value) for value in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for number, line in enumerate(lines):
         cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
@@ -93,3 +87,21 @@ def print_tables(tables: Sequence[Table]) -> None:
             print_table(table.header, table.cells())
         if table.note:
             print_line(table.note)
+
+
+def print_rows(columns: Sequence[str], rows: Iterator[tuple[Any, ...]], form: str) -> None:
+    """Stream many rows. `form` is table, csv, jsonl or json."""
+    page = list(itertools.islice(rows, _PAGE))  # Any error comes before any output.
+    click.echo({"json": "[", "csv": csv_text([columns])}.get(form, ""), nl=False)
+    lead = "\n"
+    while page:
+        if form == "table":
+            print_table(columns, page)
+        elif form == "csv":
+            click.echo(csv_text(page), nl=False)
+        else:
+            records = [json.dumps(dict(zip(columns, row, strict=True))) for row in page]
+            click.echo(lead + ",\n".join(records) if form == "json" else "\n".join(records) + "\n", nl=False)
+        page, lead = list(itertools.islice(rows, _PAGE)), ",\n"
+    if form == "json":
+        click.echo("\n]")

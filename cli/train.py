@@ -15,13 +15,9 @@ from .terminal import TerminalProgress, print_json, print_line, print_tables
 @click.option("--model", metavar="NAME", help="See `recx models`; or your own package.module:Class.")
 @click.option("--dataset", metavar="NAME", help="See `recx data list`.")
 @click.option("--preset", metavar="NAME", help="`tuned` or `best`; for federated models, `paper`.")
-@options.config_files
-@options.assignments
 @click.option("--seed", type=int)
 @click.option("--output", metavar="RUN", help="A new folder for the run.  [default: one under ./runs]")
-@options.data_path
-@options.offline
-@options.device
+@options.settings(options.offline, options.device)
 @click.option("--engine", type=click.Choice(["local", "flower"], case_sensitive=False), help="For federated models.")
 @click.option("--address", "flower_address", metavar="HOST:PORT", help="A running SuperLink.  [default: start one]")
 @click.option("--sites", "flower_sites", type=int, metavar="N", help="How many Flower nodes to start or to wait for.")
@@ -32,19 +28,11 @@ from .terminal import TerminalProgress, print_json, print_line, print_tables
 @click.option("--dry-run", is_flag=True, help="Print the resolved settings and stop.")
 @options.as_json
 @distributed.process_group()
-def train(
-    files: tuple[str, ...],
-    assignments: tuple[str, ...],
-    output: str | None,
-    resume: Path | None,
-    dry_run: bool,
-    as_json: bool,
-    **flags: Any,
-) -> None:
+def train(output: str | None, resume: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Train a model, and score it under every standard protocol."""
     from recbole_ext.config import trust, yaml_io
     from recbole_ext.config.kinds import Mark
-    from recbole_ext.config.settings import amend, resolve, user_layers
+    from recbole_ext.config.settings import amend, resolve
     from recbole_ext.runs.api import create_run, rank_zero_progress, resume_run, train_new_run
     from recbole_ext.runs.folder import Run
 
@@ -54,10 +42,9 @@ def train(
         distributed.on_rank_zero(lambda: trust.remember(flags["model"]))
     terminal = TerminalProgress()
     progress = rank_zero_progress(terminal)
-    layers = [*user_layers(files, assignments), options.given(**flags)]
-    settings = (
-        amend(Run.open(resume).settings(), layers, Mark.RESUME, progress) if resume else resolve(layers, progress)
-    )
+    layers = options.layers(**flags)
+    stored = Run.open(resume).settings() if resume else None
+    settings = amend(stored, layers, Mark.RESUME, progress) if stored else resolve(layers, progress)
     if dry_run:
         if not distributed.rank():
             print_json(settings) if as_json else print_line(yaml_io.dump(settings).rstrip())

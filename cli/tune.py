@@ -15,31 +15,17 @@ from .terminal import TerminalProgress, print_json, print_line, print_table
 @click.option("--space", type=click.Path(path_type=Path), metavar="FILE", help="[default: the model's own]")
 @click.option("--output", type=click.Path(path_type=Path), metavar="DIR", help="[default: tuning/MODEL-DATASET]")
 @click.option("--preset", metavar="NAME")
-@options.config_files
-@options.assignments
 @click.option("--seed", type=int)
-@options.data_path
-@options.offline
-@options.device
+@options.settings(options.offline, options.device)
 @options.as_json
-def tune(
-    trials: int,
-    space: Path | None,
-    output: Path | None,
-    files: tuple[str, ...],
-    assignments: tuple[str, ...],
-    as_json: bool,
-    **flags: Any,
-) -> None:
+def tune(trials: int, space: Path | None, output: Path | None, as_json: bool, **flags: Any) -> None:
     """Search for settings on validation data, and write the best as a file for --config.
 
     Run it again to go on. Settings that you give are not searched.
     """
-    from recbole_ext.config.settings import user_layers
     from recbole_ext.studies import tuning
 
-    layers = [*user_layers(files, assignments), options.given(**flags)]
-    found = tuning.tune(layers, output, trials, space, TerminalProgress())
+    found = tuning.tune(options.layers(**flags), output, trials, space, TerminalProgress())
     if as_json:
         print_json(found)
         return
