@@ -65,18 +65,18 @@ FEDERATED_MODELS = tuple(
     }.items()
 )
 SENSING_MODELS = tuple(
-    Entry(name, f"recbole_ext.sensing.strategies.{name.lower()}:{name}", summary, "recx", "sensing")
-    for name, summary in {
-        "FedAli": "Federated activities or images, aligned with prototypes (arXiv 2411.10595)",
-        "FedAvg": "Federated activities or images, by averaged weights",
-        "FedProx": "FedAvg with a proximal term",
-        "FedPer": "FedAvg with a private head",
-        "MOON": "FedAvg with a contrast between the server's features and the client's last ones",
-        "FedProto": "Private weights, and shared mean features of the classes",
-        "FedPAC": "A shared encoder, shared mean features, and a mix of heads for each client",
-        "LocalOnly": "FedAvg's control: each client learns alone",
-        "Centralised": "FedAvg's control: one model on all the samples",
-    }.items()
+    Entry(name, f"recbole_ext.sensing.strategies.{module}:{name}", summary, "recx", "sensing")
+    for name, module, summary in (
+        ("FedAli", "fedali", "Federated activities or images, aligned with prototypes (arXiv 2411.10595)"),
+        ("FedAvg", "fedavg", "Federated activities or images, by averaged weights"),
+        ("FedProx", "baselines", "FedAvg with a proximal term"),
+        ("FedPer", "baselines", "FedAvg with a private head"),
+        ("MOON", "baselines", "FedAvg with a contrast between the server's features and the client's last ones"),
+        ("FedProto", "class_prototypes", "Private weights, and shared mean features of the classes"),
+        ("FedPAC", "class_prototypes", "A shared encoder, shared mean features, and a mix of heads for each client"),
+        ("LocalOnly", "baselines", "FedAvg's control: each client learns alone"),
+        ("Centralised", "baselines", "FedAvg's control: one model on all the samples"),
+    )
 )
 RECBOLE_MODELS = tuple(
     Entry(name, f"recbole.model.sequential_recommender.{name.lower()}:{name}", "RecBole's own, on prefixes", "recbole")

@@ -1,4 +1,4 @@
-"""A sensing run's score for each client, from the matrices in confusion.csv."""
+"""Each client's macro-F1, from confusion matrices (..., classes, classes) that have a row for each true class."""
 
 import numpy as np
 
@@ -6,8 +6,19 @@ from recbole_ext import registry
 from recbole_ext.errors import InputError, quoted, suggestion
 from recbole_ext.runs.finished import Cases, Finished, read_table
 from recbole_ext.runs.folder import reading
-from recbole_ext.sensing.metrics import macro_f1
 from recbole_ext.sensing.settings import SensingSettings
+
+
+def confusion(truth: np.ndarray, predictions: np.ndarray, classes: int) -> np.ndarray:
+    return np.bincount(truth * classes + predictions, minlength=classes**2).reshape(classes, classes)
+
+
+def macro_f1(matrices: np.ndarray) -> np.ndarray:
+    """(...) times 100, over the classes that occur in the truth or the predictions. NaN where there are no cases."""
+    sizes = matrices.sum(-1) + matrices.sum(-2)
+    each = 2 * np.diagonal(matrices, axis1=-2, axis2=-1) / np.maximum(sizes, 1)
+    with np.errstate(invalid="ignore"):
+        return 100 * each.sum(-1) / (sizes > 0).sum(-1)
 
 
 def default_metric(run: Finished) -> str:
@@ -24,7 +35,7 @@ def comparable_by(settings: SensingSettings, metric: str | None) -> list[str]:
 
 
 def cases(run: Finished, metric: str, protocol: str | None) -> Cases:
-    """A pooled score has no value for one client, so the jackknife's pseudo-values are used instead."""
+    """From confusion.csv. A pooled score has no value for one client, so it gets jackknife pseudo-values."""
     run.require_metric(metric, without_cases="mean")
     with reading(run.run.confusion_file):
         table = read_table(run.run.confusion_file)

@@ -1,10 +1,12 @@
-"""From an `.npz` data set to `Samples`."""
+"""From an `.npz` data set to `Samples`, for a simulation or for real sites."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from recbole_ext.data.columns import in_shared_vocabulary
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.locate import has_samples, locate, samples_file
 from recbole_ext.errors import InputError
@@ -12,7 +14,7 @@ from recbole_ext.progress import SILENT, Progress
 from recbole_ext.sensing import partitions
 from recbole_ext.sensing.sample_files import Arrays, labelled_arrays
 from recbole_ext.sensing.samples import Samples
-from recbole_ext.sensing.settings import SensingSettings
+from recbole_ext.sensing.settings import HOLDOUTS, SensingSettings
 
 _ROWS_AT_ONCE = 1024
 
@@ -101,3 +103,21 @@ def describe_samples(settings: SensingSettings, progress: Progress) -> dict[str,
             for client, name in enumerate(data.client_names)
         },
     }
+
+
+def shared_vocabulary(settings: SensingSettings) -> Samples:
+    """The classes, shape and statistics that real sites agree on. They come from a public data set."""
+    whole: Any = {"partition": "dirichlet", "n_clients": 1, "min_client_samples": 1, "test_share": 0, "valid_share": 0}
+    data = load_samples(settings | (whole | dict.fromkeys(HOLDOUTS)))
+    empty = {name: getattr(data, name)[:0] for name in ("x", "y", "clients", "parts", "unseen", "client_names")}
+    return replace(data, **empty, partition="at each site")
+
+
+def site_data(settings: SensingSettings, shared: Samples) -> Samples:
+    """A site's own samples, with the shared classes and statistics."""
+    data = load_samples(settings)
+    for fact in ("shape", "channels", "rate"):
+        if (own := getattr(data, fact)) and (common := getattr(shared, fact)) and own != common:
+            raise InputError(f"{settings['dataset']} has the {fact} {own}, and the sites agreed on {common}.")
+    y = in_shared_vocabulary(data.classes, shared.classes, "classes", settings["dataset"])[data.y]
+    return replace(data, y=y, classes=shared.classes, mean=shared.mean, deviation=shared.deviation)

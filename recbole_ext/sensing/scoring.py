@@ -9,7 +9,7 @@ from torch import Tensor
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import RecxError
 from recbole_ext.federated.messages import Report, join
-from recbole_ext.sensing.metrics import macro_f1
+from recbole_ext.sensing.cases import macro_f1
 from recbole_ext.sensing.network import Network
 from recbole_ext.sensing.samples import Samples
 from recbole_ext.sensing.settings import HOLDOUTS, SensingSettings

@@ -12,10 +12,9 @@ from recbole_ext.errors import some
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
 from recbole_ext.sensing.cases import cases, comparable_by, default_metric  # noqa: F401
-from recbole_ext.sensing.loading import load_samples
+from recbole_ext.sensing.loading import load_samples, shared_vocabulary, site_data  # noqa: F401
 from recbole_ext.sensing.samples import Samples
 from recbole_ext.sensing.settings import SensingSettings, check  # noqa: F401
-from recbole_ext.sensing.sites import shared_vocabulary, site_data  # noqa: F401
 from recbole_ext.tasks import Job, RunData
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 from recbole_ext.data.dataset import Part
+from recbole_ext.sensing.cases import confusion, macro_f1
 from recbole_ext.sensing.loading import load_samples
-from recbole_ext.sensing.metrics import confusion, macro_f1
 from recbole_ext.sensing.partitions import without_overlaps
 from tests.sensing.support import waves, write_samples
 from tests.support import recx, recx_json, settings_for

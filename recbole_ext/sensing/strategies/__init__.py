@@ -1,1 +1,1 @@
-"""Federated learning algorithms for sensing, one in each file."""
+"""Federated learning algorithms for sensing."""

@@ -22,7 +22,7 @@ from recbole_ext.runs.checkpoint import load_weights, save_weights, snapshot
 from recbole_ext.runs.folder import Run
 from recbole_ext.sensing import scoring
 from recbole_ext.sensing.alp import ALP
-from recbole_ext.sensing.metrics import confusion
+from recbole_ext.sensing.cases import confusion
 from recbole_ext.sensing.network import Network
 from recbole_ext.sensing.pretraining import pretrain
 from recbole_ext.sensing.samples import Samples

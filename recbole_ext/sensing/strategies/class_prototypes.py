@@ -1,17 +1,68 @@
-"""FedPAC (Xu, Tong and Huang, ICLR 2023): FedProto's penalty on a shared encoder, with a personal head."""
+"""FedProto and FedPAC, whose clients share a prototype for each class: the mean of its features."""
 
 import numpy as np
 import torch
 from scipy.optimize import nnls
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from recbole_ext.config.kinds import NonNegative
 from recbole_ext.federated.messages import BY_CLIENT, Tensors
+from recbole_ext.sensing.settings import SensingSettings
 from recbole_ext.sensing.strategies.averaging import CLIENTS, SAMPLES
-from recbole_ext.sensing.strategies.fedavg import ClientContext
-from recbole_ext.sensing.strategies.fedproto import COUNTS, MEANS, FedProto, class_means
+from recbole_ext.sensing.strategies.fedavg import ClientContext, FedAvg, Penalty
 
+MEANS, COUNTS = "class means", "class counts"  # (classes, D) and (classes). A count of 0 means no prototype yet.
 _VARIANCE = "feature variance"
 _HEAD_RATE, _LEAST_SHARE = 10, 1e-3
+
+
+def class_means(features: Tensor, y: Tensor, classes: int) -> Tensors:
+    counts = torch.bincount(y, minlength=classes)
+    sums = features.new_zeros(classes, features.shape[1]).index_add_(0, y, features)
+    return {MEANS: sums / counts.clamp(min=1)[:, None], COUNTS: counts}
+
+
+class FedProtoSettings(SensingSettings):
+    """properties/model/FedProto.yaml has the defaults."""
+
+    prototype_weight: NonNegative
+
+
+class FedProto(FedAvg):
+    """FedProto (Tan et al., AAAI 2022) keeps weights private, and pulls features towards their class's prototype."""
+
+    Settings = FedProtoSettings
+    settings: FedProtoSettings
+    has_global = False
+
+    def is_shared(self, name: str) -> bool:
+        return False
+
+    def initial_server(self) -> Tensors:
+        means = torch.zeros(len(self.data.classes), self.settings["hidden_size"], device=self.device)
+        return super().initial_server() | {MEANS: means, COUNTS: torch.zeros_like(means[:, 0], dtype=torch.long)}
+
+    def prototypes(self, context: ClientContext) -> Tensors:
+        return context.broadcast.tensors
+
+    def penalty(self, context: ClientContext) -> Penalty:
+        prototypes, weight = self.prototypes(context), self.settings["prototype_weight"]
+        targets, unknown = prototypes[MEANS][context.y], prototypes[COUNTS][context.y, None] == 0
+        return lambda features, rows: (
+            weight * F.mse_loss(features, features.detach().where(unknown[rows], targets[rows]))
+        )
+
+    def metadata(self, context: ClientContext) -> Tensors:
+        return class_means(self.features(context.x), context.y, len(self.data.classes))
+
+    def combine(self, server: Tensors, metadata: Tensors) -> Tensors:
+        counts = metadata[COUNTS].sum(0)
+        means = (metadata[MEANS] * metadata[COUNTS][..., None]).sum(0) / counts[:, None]
+        return {
+            MEANS: means.where(counts[:, None] > 0, server[MEANS]),
+            COUNTS: counts.where(counts > 0, server[COUNTS]),
+        }
 
 
 def head_shares(summaries: np.ndarray, variances: np.ndarray) -> np.ndarray:
@@ -29,7 +80,7 @@ def head_shares(summaries: np.ndarray, variances: np.ndarray) -> np.ndarray:
 
 
 class FedPAC(FedProto):
-    """The server gives each client a convex combination of all the clients' heads."""
+    """FedPAC (Xu, Tong and Huang, ICLR 2023) also shares the encoder, and gives each client a mixture of all heads."""
 
     @property
     def _head(self) -> list[str]:
