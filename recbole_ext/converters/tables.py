@@ -1,13 +1,45 @@
-"""Chooses the reader for a table."""
+"""Opens any table. DuckDB reads Parquet directly, and the text formats have readers of their own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import duckdb
 
 from recbole_ext.converters.delimited import Delimited
 from recbole_ext.converters.json_lines import JsonLines
-from recbole_ext.converters.parquet import Parquet
-from recbole_ext.converters.table_base import File, Table
+from recbole_ext.converters.table_base import File, Table, select_cells, sql_path
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError
+
+
+class Parquet:
+    """A table whose typed values are cast to text, so that they get the same checks as CSV cells."""
+
+    def __init__(self, path: Path, space: Workspace) -> None:
+        self.path, self._space = path, space
+        self._source = f"read_parquet({sql_path(path)}, hive_partitioning=false)"
+        described = self._run(f"DESCRIBE FROM {self._source}")
+        self.columns, self._types = [row[0] for row in described], [row[1] for row in described]
+
+    def _run(self, sql: str) -> list[tuple]:
+        try:
+            return self._space.rows(sql)
+        except duckdb.Error as error:
+            raise InputError(f"Cannot read {self.path} as Parquet: {str(error).splitlines()[0]}") from error
+
+    def _cell(self, index: int) -> str:
+        cell, kind = f"#{index + 1}", self._types[index]
+        if kind in ("DOUBLE", "FLOAT"):  # pandas stores whole ids as floats as soon as one is missing.
+            return rf"regexp_replace({cell}::VARCHAR, '\.0$', '')"
+        return f"to_json({cell})::VARCHAR" if kind.endswith("]") else f"{cell}::VARCHAR"
+
+    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
+        with self._space.progress.task(f"Reading {self.path.name}", None):
+            self._run(f"INSERT INTO {into} SELECT {select_cells(indices, self._cell)} FROM {self._source}")
+        return 0
+
+    def location(self, row: int) -> str:
+        return f"{self.path}, row {row + 1}"
 
 
 def open_table(file: File, header_score: Callable[[list[str]], int], space: Workspace) -> Table:

@@ -1,6 +1,7 @@
-"""A scratch folder and a DuckDB database in it, which spills to disk above a fixed memory limit."""
+"""A conversion's scratch folder, row counts and DuckDB database, which spills to disk above a memory limit."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,12 +10,28 @@ from typing import Any
 
 import duckdb
 
-from recbole_ext.converters.summary import Summary
-from recbole_ext.errors import RecxError
+from recbole_ext.errors import InputError, RecxError
 from recbole_ext.progress import Progress
 
 _MEMORY_LIMIT = "1GB"
 _MAX_THREADS = 4  # Each thread needs its own buffers within that limit.
+
+
+@dataclass
+class Summary:
+    """How many rows (events, sensor readings or images) were kept, and why the others were dropped."""
+
+    kept: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    sources: list[str] = field(default_factory=list)
+    columns: dict[str, str] = field(default_factory=dict)  # From each role that was found to its column.
+
+    def nothing_left(self, what: str) -> InputError:
+        reasons = "; ".join(f"{count:,} dropped: {reason}" for reason, count in (+self.dropped).items())
+        return InputError(f"{what} ({reasons})." if reasons else "The sources have no data rows.")
+
+    def row_counts(self) -> dict[str, Any]:
+        return {"rows": self.kept + self.dropped.total(), "kept": self.kept, "dropped": dict(+self.dropped)}
 
 
 def literal(text: object) -> str:

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from recbole_ext.converters.plan import Features
 from recbole_ext.converters.roles import optional_roles
-from recbole_ext.converters.summary import Summary
 from recbole_ext.converters.times import as_seconds
-from recbole_ext.converters.workspace import Workspace, literal
+from recbole_ext.converters.workspace import Summary, Workspace, literal
 
 
 def _escaped(text: str) -> str:

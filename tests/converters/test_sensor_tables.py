@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from recbole_ext.converters.sensing.streams import SECOND, Framing, Stream, cut, resample
 from recbole_ext.converters.sensing.unlabelled import read_unlabelled
-from recbole_ext.converters.summary import Summary
+from recbole_ext.converters.workspace import Summary
 from recbole_ext.errors import InputError
 from recbole_ext.progress import SILENT
 from tests.converters.sensing_files import EPOCH, signal

@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from recbole_ext.converters.archives import expand
-from recbole_ext.converters.summary import Summary
 from recbole_ext.converters.table_base import malformed
-from recbole_ext.converters.workspace import Workspace
+from recbole_ext.converters.workspace import Summary, Workspace
 from recbole_ext.data.lines import read_blocks
 from recbole_ext.errors import InputError, quoted
 

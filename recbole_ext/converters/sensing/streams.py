@@ -9,7 +9,7 @@ from scipy.signal import resample_poly
 
 from recbole_ext.converters.request import OVERLAP, WINDOW, Request
 from recbole_ext.converters.sensing.recordings import check_size
-from recbole_ext.converters.summary import Summary
+from recbole_ext.converters.workspace import Summary
 
 SECOND = 10**9
 GAP = SECOND  # Nothing is interpolated across a longer gap between readings.
