@@ -61,9 +61,8 @@ def _convert_events(folder: Path, request: Request, space: Workspace) -> dict[st
     read_events(plan, request, space)
     filter_events(request, space)
     # One count at a time: DuckDB can spill a GROUP BY to disk, and needs less memory that way.
-    users, items = (
-        space.row(f'SELECT count(*) FROM (SELECT "{c}" FROM events GROUP BY 1)')[0] for c in ("user", "item")
-    )
+    distinct = 'SELECT count(*) FROM (SELECT "{}" FROM events GROUP BY 1)'
+    users, items = (space.row(distinct.format(column))[0] for column in ("user", "item"))
     kept, unclicked = space.row("SELECT count(*), count(*) FILTER (label = 0) FROM events")
     if not kept:
         raise space.summary.nothing_left("No interactions are left")

@@ -66,10 +66,8 @@ class Delimited:
         literal quotes, so they use it only if they are not `regular`, which means one whole row on every line.
         """
         try:
-            sniffed = (
-                f"sniff_csv({sql_path(self._copy)}, delim={literal(self._separator)}, all_varchar=true, comment='')"
-            )
-            quote, escape = self._space.row(f"SELECT Quote, Escape FROM {sniffed}")
+            options = f"delim={literal(self._separator)}, all_varchar=true, comment=''"
+            quote, escape = self._space.row(f"SELECT Quote, Escape FROM sniff_csv({sql_path(self._copy)}, {options})")
         except duckdb.Error:  # Some rows are malformed. `load` reports the first of them.
             quote = escape = ""
         if self._separator in ",; " or (quote == '"' and not regular):

@@ -1,6 +1,5 @@
 """Loads events from the source files into the table `events`, and counts every row that is dropped."""
 
-import itertools
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +16,7 @@ from recbole_ext.errors import InputError, quoted
 _MISSING = "('na', 'n/a', 'nan', 'null', 'none', '-')"
 _BOOLEANS = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
 _EMPTY, _ANONYMOUS = "empty row", "anonymous"
+_IDS = '"user"', "item"
 _REQUIRED = [name for name, role in ROLES.items() if role.required]
 _FLOATS, _TOKENS = optional_roles("float"), optional_roles("token")
 # In the table `raw`, the suffix keeps a role's name apart from SQL's keywords and from the columns of `times.py`.
@@ -39,12 +39,10 @@ def _open(source: EventFile, request: Request, space: Workspace) -> tuple[Table,
         raise InputError(f"{table.path} seems to have no header. Name its columns, as in --columns user,item,time.")
     if (clock := names.clock_column(table.columns, given)) is not None:
         given["time"] = "date"
-    found = {
-        role: names.pick(table.path, table.columns, role, given.get(role), required=role in _REQUIRED)
-        if given.get(role) != ""
-        else None
-        for role in ROLES
-    }
+    found: dict[str, int | None] = dict.fromkeys(ROLES)
+    for role in ROLES:
+        if given.get(role) != "":
+            found[role] = names.pick(table.path, table.columns, role, given.get(role), required=role in _REQUIRED)
     if found["user"] == found["item"] or None in (found["user"], found["item"]):
         raise InputError("--user and --item must name two different columns.")
     return table, found | {"clock": clock}
@@ -83,17 +81,14 @@ def _number(cell: str) -> str:
 
 def _by_source(loaded: list[_LoadedFile], attribute: str) -> str:
     """SQL for an attribute of each row's EventFile."""
-    values = [(part.end, getattr(part.source, attribute)) for part in loaded]
-    cases = (
-        f"WHEN row < {end} THEN {literal(v) if isinstance(v, str) else 'NULL' if v is None else v}" for end, v in values
-    )
+    values = [getattr(part.source, attribute) for part in loaded]
+    constants = (literal(v) if isinstance(v, str) else "NULL" if v is None else v for v in values)
+    cases = (f"WHEN row < {part.end} THEN {constant}" for part, constant in zip(loaded, constants, strict=True))
     return f"CASE {' '.join(cases)} END"
 
 
 def _interpret(loaded: list[_LoadedFile], times: Times, timed: bool, space: Workspace) -> None:
-    breaks = " OR ".join(
-        f"contains({c}, chr({code}))" for c, code in itertools.product(('"user"', "item"), (0, 9, 10, 13))
-    )
+    breaks = " OR ".join(f"contains({column}, chr({code}))" for column in _IDS for code in (0, 9, 10, 13))
     values = {role: f"if(isfinite({role}_value), {role}_value, NULL)" for role in _FLOATS}
     tests = {
         _EMPTY: f"coalesce({', '.join(_CELLS.values())}) IS NULL",
@@ -103,10 +98,9 @@ def _interpret(loaded: list[_LoadedFile], times: Times, timed: bool, space: Work
         "tab or line break in an id": breaks,
         "no time": f"{timed} AND time IS NULL",
         "unreadable time": f"{timed} AND ns IS NULL",
-    } | {
-        f"{role} is not a number": f"{values[role]} IS NULL AND lower({role}_cell) NOT IN {_MISSING}"
-        for role in _FLOATS
     }
+    for role in _FLOATS:
+        tests[f"{role} is not a number"] = f"{values[role]} IS NULL AND lower({role}_cell) NOT IN {_MISSING}"
     numbers = [f"{_number(f'{role}_cell')} AS {role}_value" for role in _FLOATS]
     values |= {role: rf"regexp_replace(nfc_normalize({role}_cell), '[\s\x00]+', ' ', 'g')" for role in _TOKENS}
     values["label"] = f"if({_by_source(loaded, 'label_is_count')}, sign({values['label']}), {values['label']})"
@@ -161,10 +155,7 @@ def filter_events(request: Request, space: Workspace) -> None:
             direction = "ASC" if request.duplicates == "first" else "DESC"
             number = f'row_number() OVER (PARTITION BY "user", item ORDER BY ns {direction}, row {direction})'
             drop("duplicate", f"row IN (SELECT row FROM events QUALIFY {number} > 1)")
-        rare = (
-            f"{c} IN (SELECT {c} FROM events GROUP BY 1 HAVING count(*) < {request.k_core:d})"
-            for c in ('"user"', "item")
-        )
+        rare = (f"{c} IN (SELECT {c} FROM events GROUP BY 1 HAVING count(*) < {request.k_core:d})" for c in _IDS)
         condition = " OR ".join(rare)
         while request.k_core > 1 and drop(f"outside the {request.k_core}-core", condition):
             pass

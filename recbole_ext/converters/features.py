@@ -53,7 +53,7 @@ def table_features(file: File, side: str, request: Request, space: Workspace, *,
         given = request.columns.get(side)
         return (given and names.named(row, given)) or names.matches(row, side) or names.named(row, "id")
 
-    table = open_table(file, lambda row: 2 * bool(key_columns(row)), space)
+    table = open_table(file, lambda row: 2 if key_columns(row) else 0, space)
     if not (keys := key_columns(table.columns)):
         raise InputError(f"{file.path} has no {side} id among {some(table.columns, 20)}. Call that column {side}_id.")
     others = [index for index, column in enumerate(table.columns) if column and index != keys[0]]

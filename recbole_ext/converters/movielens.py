@@ -57,9 +57,8 @@ def plan(paths: list[Path], request: Request, space: Workspace) -> Plan:
             kind, separator, header = _FILES[name]
             if kind in files:
                 raise InputError(f"{files[kind].path} and {path} belong to two releases. Convert one at a time.")
-            files[kind] = File(
-                path, request.encoding or ("latin-1" if header and not tagged else "utf-8"), header, separator
-            )
+            encoding = request.encoding or ("latin-1" if header and not tagged else "utf-8")
+            files[kind] = File(path, encoding, header, separator)
         elif path in request.sources:
             raise InputError(f"{path} is none of MovieLens's files: {some(_FILES, 8)}. Try `recx convert table`.")
     if "events" not in files:

@@ -75,9 +75,8 @@ def _with_header(file: File) -> File:
         return file
     first, second = (sum(bool(_ASIN.fullmatch(row[column])) for row in rows) for column in (0, 1))
     if first == second:
-        raise InputError(
-            f"{file.path}: cannot tell users from ASINs. Name the columns: --columns user,item,rating,time."
-        )
+        advice = "Name the columns: --columns user,item,rating,time."
+        raise InputError(f"{file.path}: cannot tell users from ASINs. {advice}")
     ids = ("item", "user") if first > second else ("user", "item")
     return File(file.path, file.encoding, (*ids, "rating", "time"), ",")
 

@@ -149,10 +149,8 @@ def _dates(space: Workspace, order_name: str | None, otherwise: str) -> Times:
                 if({valid}, ({seconds}) * {10**9} + rpad(p.fraction, 9, '0')::BIGINT, NULL) AS clock
             FROM (SELECT {pieces} AS p FROM raw)"""
     )
-    texts = space.rows(
-        f"SELECT day FROM clocks WHERE day <> '' GROUP BY day ORDER BY count(*) DESC, day LIMIT {_MAX_DATES}"
-    )
-    days = parse_dates([text for (text,) in texts], order_name)
+    commonest = f"SELECT day FROM clocks WHERE day <> '' GROUP BY day ORDER BY count(*) DESC, day LIMIT {_MAX_DATES}"
+    days = parse_dates([text for (text,) in space.rows(commonest)], order_name)
     frame = pd.DataFrame(days.items(), columns=["text", "days"])
     space.database.register("days", frame.astype({"text": object, "days": "int64"}))
     if space.row("SELECT count(DISTINCT zoned) FROM clocks WHERE day <> ''")[0] > 1:
@@ -170,12 +168,10 @@ def read_times(space: Workspace, time_format: str | None) -> Times:
         days = "TRY_CAST(replace(time, ',', '.') AS DOUBLE)"
         return Times(f"TRY(round(({days} - {_EXCEL_1970}) * 86400000)::BIGINT * 1000000)")
     if time_format and name not in _ORDERS:
-        try:
-            if "%" in time_format:
+        if "%" in time_format:
+            with suppress(duckdb.Error):
                 space.rows(f"SELECT try_strptime('', {literal(time_format)})")
                 return Times(_by_pattern(time_format))
-        except duckdb.Error:
-            pass
         choices = ", ".join([*UNITS, "excel", *_ORDERS])
         raise InputError(f"--time-format {quoted(time_format)} is not one of {choices}, nor a pattern like %d/%m/%Y.")
     texts, numbers = space.row(f"SELECT count(time) - count({_NUMBER}), count({_NUMBER}) FROM raw")

@@ -68,11 +68,8 @@ class Workspace:
 @contextmanager
 def workspace(folder: Path, progress: Progress) -> Iterator[Workspace]:
     folder.mkdir()
-    options: dict[str, Any] = {
-        "memory_limit": _MEMORY_LIMIT,
-        "autoinstall_known_extensions": False,
-        "autoload_known_extensions": False,
-    }
+    no_extensions = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    options: dict[str, Any] = {"memory_limit": _MEMORY_LIMIT, **no_extensions}
     try:
         with duckdb.connect(folder / "work.duckdb", config=options) as database:
             space = Workspace(folder, database, progress)

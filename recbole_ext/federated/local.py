@@ -19,10 +19,8 @@ class LocalEngine:
         """It has all the strategy's clients, or those `hosted`."""
         self._strategy, self._settings = strategy, settings
         self._hosted = range(strategy.n_clients) if hosted is None else hosted
-        self._private = {
-            name: value.repeat(len(self._hosted), *[1] * value.ndim)
-            for name, value in strategy.initial_private().items()
-        }
+        count, initial = len(self._hosted), strategy.initial_private()
+        self._private = {name: value.repeat(count, *[1] * value.ndim) for name, value in initial.items()}
 
     def _batches(self, clients: np.ndarray) -> Iterator[tuple[np.ndarray, Tensors]]:
         for start in range(0, len(clients), size := self._settings["clients_at_once"]):
@@ -33,9 +31,8 @@ class LocalEngine:
         return {name: value[clients - self._hosted.start] for name, value in self._private.items()}
 
     def train(self, broadcast: Broadcast, clients: np.ndarray) -> Iterator[Upload]:
-        draws = np.random.default_rng([self._settings["seed"], broadcast.round, _DROPOUT_STREAM]).random(
-            self._strategy.n_clients
-        )
+        generator = np.random.default_rng([self._settings["seed"], broadcast.round, _DROPOUT_STREAM])
+        draws = generator.random(self._strategy.n_clients)
         for some, private in self._batches(clients[draws[clients] >= self._settings["client_dropout"]]):
             upload, trained = self._strategy.train(broadcast, some, private)
             finite = finite_rows(trained, like=upload.loss)  # A client whose step failed keeps its old state.

@@ -30,10 +30,7 @@ class Upload:
     metadata: Tensors = field(default_factory=dict)  # What else the strategy reveals, such as groups.
 
     def __getitem__(self, rows: Tensor) -> "Upload":
-        updates, metadata = (
-            {name: value[rows] for name, value in part.items()} for part in (self.updates, self.metadata)
-        )
-        return Upload(self.clients[rows], updates, self.loss[rows], metadata)
+        return Upload(self.clients[rows], select(self.updates, rows), self.loss[rows], select(self.metadata, rows))
 
 
 @dataclass(frozen=True)
@@ -46,9 +43,8 @@ class Report:
 def size_in_bytes(message: Broadcast | Upload | Report) -> int:
     """Of a broadcast: what one client receives."""
     if isinstance(message, Broadcast):
-        return sum(
-            (value[0] if name.startswith(BY_CLIENT) else value).nbytes for name, value in message.tensors.items()
-        )
+        received = (value[0] if name.startswith(BY_CLIENT) else value for name, value in message.tensors.items())
+        return sum(value.nbytes for value in received)
     parts = [getattr(message, part.name) for part in fields(message)]
     values = [value for part in parts for value in (part.values() if isinstance(part, dict) else [part])]
     return sum(value.nbytes for value in values if isinstance(value, Tensor))
@@ -58,6 +54,11 @@ def finite_rows(*parts: Tensors, like: Tensor) -> Tensor:
     """(C) which clients have only finite values, in `like` (C) and in every tensor of the parts."""
     sums = [value.reshape(len(like), -1).sum(1) for part in parts for value in part.values()]
     return torch.stack([like, *sums]).isfinite().all(0)
+
+
+def select(tensors: Tensors, rows: int | Tensor) -> Tensors:
+    """Index each tensor along the first axis."""
+    return {name: value[rows] for name, value in tensors.items()}
 
 
 def join(parts: list[Tensors]) -> Tensors:

@@ -85,7 +85,6 @@ class Engine(Protocol):
 
 def client_keys(seed: int, round_: int, clients: np.ndarray, purpose: int = 0) -> np.ndarray:
     """(C) int64 seeds that depend on nothing but their arguments, so that every engine draws the same numbers."""
-    states = [
-        np.random.SeedSequence([seed, round_, client, purpose]).generate_state(1, np.uint64) for client in clients
-    ]
+    sequences = (np.random.SeedSequence([seed, round_, client, purpose]) for client in clients)
+    states = [sequence.generate_state(1, np.uint64) for sequence in sequences]
     return (np.concatenate(states) >> np.uint64(2)).astype(np.int64)

@@ -66,9 +66,8 @@ def packed_attention(
     """By the CPU kernel where that serves, and else in buckets. `cosines` take the place of `bias`."""
     if causal and bias is None and maps is None and fits_kernels(query):
         left, right, threshold, scales = cosines or (query[:0], query[:0], -1, query.new_empty(0))
-        sides = (
-            F.pad(x, (0, -x.shape[2] % LANES)) if x.shape[2] % LANES else x for x in (query, key, value, left, right)
-        )
+        tokens = query, key, value, left, right
+        sides = (F.pad(x, (0, -x.shape[2] % LANES)) if x.shape[2] % LANES else x for x in tokens)
         out = _Fused.apply(layout, dropout, threshold if threshold > -1 else -np.inf, scales, *sides)
         return out[:, :, : value.shape[2]]
     if cosines:
@@ -84,7 +83,7 @@ class _Fused(torch.autograd.Function):
         squares, work = (np.concatenate([[0], np.cumsum(x)]) for x in (sizes, sizes + 64 * layout.lengths))
         places = layout.offsets, squares, np.searchsorted(work, np.linspace(0, work[-1], workers() + 1))
         heads, out = tokens[0].shape[1], torch.zeros(tokens[0].shape)
-        ctx.squares = [torch.empty(heads, size).numpy() for size in (squares[-1], squares[-1] * bool(len(scales)))]
+        ctx.squares = [torch.empty(heads, size).numpy() for size in (squares[-1], squares[-1] if len(scales) else 0)]
         arrays = tuple(x.detach().contiguous().numpy() for x in tokens)
         ctx.inputs, ctx.boost = (arrays, scales.detach().contiguous().numpy(), float(limit), places), 1 / (1 - dropout)
         draws = np.zeros((len(layout.lengths), 3), np.int64)

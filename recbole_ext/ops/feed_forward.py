@@ -43,9 +43,8 @@ def _hidden(x: ndarray, start: int, rows: int, up: ndarray, bias: ndarray, panel
     for r in range(rows):
         for j in range(0, _PANEL, LANES):
             store(h, r * _PANEL + j, load(bias, panel * _PANEL + j))
-    multiply(
-        (x, start * width, width), 1, (up, panel * width * _PANEL, _PANEL), (h, 0, _PANEL), rows, _PANEL, width, True
-    )
+    weights = up, panel * width * _PANEL, _PANEL
+    multiply((x, start * width, width), 1, weights, (h, 0, _PANEL), rows, _PANEL, width, True)
 
 
 @njit(parallel=True, cache=True)
@@ -94,9 +93,8 @@ def _backward(
             for panel in range(len(up)):
                 first, expert = panel * _PANEL, panel * experts // len(up)
                 _hidden(x, start, rows, up, bias, panel, h)
-                multiply(
-                    (dy, start * out, out), 1, (down, first * out, _PANEL), (dh, 0, _PANEL), rows, _PANEL, out, False
-                )
+                doutputs = dy, start * out, out
+                multiply(doutputs, 1, (down, first * out, _PANEL), (dh, 0, _PANEL), rows, _PANEL, out, False)
                 for r in range(rows):
                     gate, dgate = load_splat(gates, (start + r) * experts + expert), splat(0)
                     for j in range(0, _PANEL, LANES):
@@ -109,9 +107,7 @@ def _backward(
                         store(own_bias, first + j, load(own_bias, first + j) + dvalue)
                     dgates[start + r, expert] += total(dgate)
                 inputs, weights = (x, start * width, width), (up_rows, first * width, width)
-                multiply(
-                    (h, 0, 1), _PANEL, (dy, start * out, out), (own_down, first * out, out), _PANEL, out, rows, True
-                )
+                multiply((h, 0, 1), _PANEL, doutputs, (own_down, first * out, out), _PANEL, out, rows, True)
                 multiply((dh, 0, 1), _PANEL, inputs, (own_up, first * width, width), _PANEL, width, rows, True)
                 multiply((dh, 0, _PANEL), 1, weights, (dx, start * width, width), rows, width, _PANEL, panel > 0)
 

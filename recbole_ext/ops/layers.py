@@ -50,9 +50,8 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.activation is F.gelu and x.ndim == 2 and fits_kernels(x) and not (self.training and self.dropout.p):
-            return (
-                feed_forward(x, self.up.weight, self.up.bias, self.down.weight, x.new_ones(len(x), 1)) + self.down.bias
-            )
+            gates = x.new_ones(len(x), 1)  # One expert that is always on.
+            return feed_forward(x, self.up.weight, self.up.bias, self.down.weight, gates) + self.down.bias
         return self.down(self.dropout(self.activation(self.up(x))))
 
 

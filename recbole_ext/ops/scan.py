@@ -59,9 +59,8 @@ def _package_scan(u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, lay
     try:
         from mamba_ssm.ops.selective_scan_interface import selective_scan_fn
     except ImportError as error:
-        raise RecxError(
-            f"mamba-ssm is installed but does not load ({error}). Rebuild it for this PyTorch, or uninstall it."
-        ) from error
+        advice = "Rebuild it for this PyTorch, or uninstall it."
+        raise RecxError(f"mamba-ssm is installed but does not load ({error}). {advice}") from error
     outputs = []
     for bucket in zip(*map(layout.spread, (u, delta, b, c)), strict=True):
         u_l, delta_l, b_l, c_l = (x.mT.contiguous() for x in bucket)

@@ -16,14 +16,7 @@ from recbole_ext.ops.simd import LANES, LOG2_E, exp2, fma, load, load_splat, spl
 
 @njit(parallel=True, cache=True)
 def forward(
-    u: ndarray,
-    delta: ndarray,
-    a: ndarray,
-    b: ndarray,
-    c: ndarray,
-    offsets: ndarray,
-    shares: ndarray,
-    y: ndarray,
+    u: ndarray, delta: ndarray, a: ndarray, b: ndarray, c: ndarray, offsets: ndarray, shares: ndarray, y: ndarray
 ) -> None:
     states, channels = a.shape
     for worker in prange(len(shares) - 1):

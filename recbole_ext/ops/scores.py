@@ -19,16 +19,8 @@ def _product(states: np.ndarray, panels: np.ndarray, scores: np.ndarray) -> None
     width, items = states.shape[1], scores.shape[1]
     for panel in prange(len(panels)):
         first = np.intp(panel) * _PANEL
-        multiply(
-            (states, 0, width),
-            1,
-            (panels, first * width, _PANEL),
-            (scores, first, items),
-            len(states),
-            _PANEL,
-            width,
-            False,
-        )
+        vectors, out = (panels, first * width, _PANEL), (scores, first, items)
+        multiply((states, 0, width), 1, vectors, out, len(states), _PANEL, width, False)
 
 
 @njit(parallel=True, cache=True)

@@ -197,9 +197,8 @@ def normal(_: Any, value: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         x = args[0]
-        exponent = emit_fma(
-            builder, builder.fmul(x, x), _constant(-float(LOG2_E) / 2), _constant(-np.log2(2 * np.pi) / 2)
-        )
+        slope, offset = _constant(-float(LOG2_E) / 2), _constant(-np.log2(2 * np.pi) / 2)
+        exponent = emit_fma(builder, builder.fmul(x, x), slope, offset)
         density, size = _exp2(builder, exponent), _maximum(builder, x, builder.fneg(x))
         t = builder.fdiv(_constant(1.0), emit_fma(builder, size, _constant(_TAIL_SCALE), _constant(1.0)))
         tail = builder.fmul(builder.fmul(density, t), _series(builder, _TAIL_SERIES, t))

@@ -40,11 +40,7 @@ def fused_tiles(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor) ->
     count = min(workers(), len(rows) // softmax_cpu.TILE)
     bias = F.pad(bias.float(), (0, len(items) - len(bias)), value=-torch.inf)
     logits = torch.empty(count, len(items), softmax_cpu.TILE)
-    losses, dhidden, dtable = (
-        torch.empty(len(targets)),
-        torch.zeros(rows.shape),
-        torch.zeros(count, *items.shape),
-    )
+    losses, dhidden, dtable = torch.empty(len(targets)), torch.zeros(rows.shape), torch.zeros(count, *items.shape)
     arrays = (x.contiguous().numpy() for x in (bias, targets, logits, losses, dhidden, dtable))
     softmax_cpu.cross_entropy(rows, items, *arrays)
     width = table.shape[1]

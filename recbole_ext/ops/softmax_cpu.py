@@ -45,17 +45,8 @@ def _tile(
     peaks, sums = np.full((items // BLOCK + 1, TILE), _LOWEST, np.float32), np.zeros(TILE, np.float32)
     for block in range(0, items, BLOCK):
         part, before = (logits, block * TILE, TILE), block // BLOCK * TILE
-        multiply(
-            (table, block * width, width),
-            1,
-            (transposed, 0, TILE),
-            part,
-            BLOCK,
-            TILE,
-            width,
-            False,
-            (_after(logits, block), _after(table, block)),
-        )
+        rows, ahead = (table, block * width, width), (_after(logits, block), _after(table, block))
+        multiply(rows, 1, (transposed, 0, TILE), part, BLOCK, TILE, width, False, ahead)
         for r in range(0, TILE, LANES):
             top = other = load(peaks, before + r)
             for n in range(block, block + BLOCK, 2):
@@ -83,28 +74,10 @@ def _tile(
             for r in range(0, TILE, LANES):
                 store(logits, n * TILE + r, load(logits, n * TILE + r) * load(peaks, r))
         rows, gradients = (table, block * width, width), (dtable, block * width, width)
-        multiply(
-            (logits, block * TILE, 1),
-            TILE,
-            rows,
-            (dhidden, 0, width),
-            TILE,
-            width,
-            BLOCK,
-            True,
-            (_after(logits, block), _after(table, block)),
-        )
-        multiply(
-            (logits, block * TILE, TILE),
-            1,
-            (scaled, 0, width),
-            gradients,
-            BLOCK,
-            width,
-            TILE,
-            True,
-            (_after(dtable, block), (dtable, 0, 0)),
-        )
+        ahead = _after(logits, block), _after(table, block)
+        multiply((logits, block * TILE, 1), TILE, rows, (dhidden, 0, width), TILE, width, BLOCK, True, ahead)
+        ahead = _after(dtable, block), (dtable, 0, 0)
+        multiply((logits, block * TILE, TILE), 1, (scaled, 0, width), gradients, BLOCK, width, TILE, True, ahead)
     for r, target in enumerate(targets):
         losses[r] = peaks[-1, r] + np.log(sums[r]) - bias[target] - np.sum(hidden[r] * table[target])
         for d in range(width):
@@ -131,14 +104,5 @@ def cross_entropy(
     count = len(logits)
     for worker in prange(count):
         for start in range(np.intp(worker) * TILE, len(targets), count * TILE):
-            end = start + TILE
-            _tile(
-                hidden[start:end],
-                table,
-                bias,
-                targets[start:end],
-                logits[worker],
-                losses[start:end],
-                dhidden[start:end],
-                dtable[worker],
-            )
+            tile = slice(start, start + TILE)
+            _tile(hidden[tile], table, bias, targets[tile], logits[worker], losses[tile], dhidden[tile], dtable[worker])

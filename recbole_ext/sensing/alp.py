@@ -54,9 +54,8 @@ class ALP(nn.Module):
         used, places = matches.unique(return_inverse=True)  # Tokens share prototypes, so each is gated once.
         chosen = bank.index_select(0, used)
         gated = self.beta * (F.glu(self.glu(chosen)) if self.glu else chosen)
-        return unit_vectors(torch.add(gated.to(x.dtype).index_select(0, places), tokens, alpha=1 - self.beta)).view_as(
-            x
-        )
+        mixed = torch.add(gated.to(x.dtype).index_select(0, places), tokens, alpha=1 - self.beta)
+        return unit_vectors(mixed).view_as(x)
 
     def _affinity(self, bank: Tensor, tokens: Tensor) -> Tensor:
         """(K, M) how strongly each prototype claims each token."""

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-import safetensors
 import safetensors.torch
 import torch
 from numpy.typing import ArrayLike
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.federated.job import best_federation
+from recbole_ext.federated.messages import select
 from recbole_ext.progress import Progress
 from recbole_ext.runs.checkpoint import section
 from recbole_ext.runs.folder import Run, reading
@@ -64,7 +64,7 @@ class Classifier(OpenedRun):
             if client is None:
                 strategy.load(strategy.global_weights(server))
             else:
-                own = {name: value[self.clients.index(client)] for name, value in section(stored, "clients/").items()}
+                own = select(section(stored, "clients/"), self.clients.index(client))
                 strategy.load(strategy.client_weights(server, own))
         return strategy.model.eval()
 

@@ -69,7 +69,6 @@ def load_samples(settings: SensingSettings, progress: Progress = SILENT) -> Samp
         parts = partitions.without_overlaps(parts, arrays["recording"], arrays["start"], x.shape[1])
     if not len(training := np.flatnonzero(parts == Part.TRAIN)):
         raise InputError("Every client is held out, so there is nothing to train on.")
-    mean, deviation = _statistics(x, training)
     dirichlet = f"Dirichlet({settings['dirichlet_alpha']:g}), seed {settings['partition_seed']}"
     return Samples(
         x if x.dtype in (np.float16, np.uint8) else x.astype(np.float32),
@@ -77,8 +76,7 @@ def load_samples(settings: SensingSettings, progress: Progress = SILENT) -> Samp
         clients,
         parts,
         unseen,
-        mean,
-        deviation,
+        *_statistics(x, training),
         classes=arrays["classes"].ravel().astype(str).tolist(),
         client_names=names,
         partition=" x ".join(keys) or dirichlet,

@@ -76,9 +76,8 @@ def without_overlaps(parts: np.ndarray, recording: np.ndarray, start: np.ndarray
     """Leaves out each window that shares raw samples with an earlier one in another part."""
     parts, order = parts.copy(), np.lexsort((start, recording))
     last_recording, last_end, last_part = None, 0, Part.CONTEXT
-    for row, (which, first, part) in zip(
-        order, zip(*(a[order].tolist() for a in (recording, start, parts)), strict=True), strict=True
-    ):
+    columns = (array.tolist() for array in (order, recording[order], start[order], parts[order]))
+    for row, which, first, part in zip(*columns, strict=True):
         if which == last_recording and first < last_end and part != last_part:
             parts[row] = Part.CONTEXT
         elif part != Part.CONTEXT:

@@ -45,9 +45,8 @@ class MaskedAutoencoder(nn.Module):
         hidden, shown = order[:, : self.hidden], order[:, self.hidden :].sort(1).values
         encoded = self.network.norm(self.network.blocks(patches.embed(_rows(cut, shown)) + patches.positions[shown]))
         masks = patches.embed(self.mask_patch) + patches.positions[hidden]
-        tokens = _rows(
-            torch.cat([encoded + patches.positions[shown], masks], 1), torch.cat([shown, hidden], 1).argsort(1)
-        )
+        original_order = torch.cat([shown, hidden], 1).argsort(1)
+        tokens = _rows(torch.cat([encoded + patches.positions[shown], masks], 1), original_order)
         return self.output(_rows(self.decoder(tokens), hidden)), _rows(cut, hidden)
 
 

@@ -41,9 +41,8 @@ def labelled_arrays(path: Path) -> Arrays:
     arrays = read_arrays(path)
     x = arrays["x"]
     if x.ndim not in (3, 4) or not x.size:
-        raise InputError(
-            f"{path}: x has the shape {x.shape}, not (windows, time, channels) or (images, H, W, channels)."
-        )
+        expected = "(windows, time, channels) or (images, H, W, channels)"
+        raise InputError(f"{path}: x has the shape {x.shape}, not {expected}.")
     check_values(x, path)
     if "y" not in arrays:
         raise InputError(f"{path} has no array y of labels.")
@@ -60,10 +59,8 @@ def labelled_arrays(path: Path) -> Arrays:
     y = arrays["y"]
     if "classes" not in arrays or y.dtype.kind not in "iu":
         arrays["classes"], arrays["y"] = np.unique(y, return_inverse=True)
-    elif y.min() < 0 or y.max() >= arrays["classes"].size:
-        raise InputError(
-            f"{path}: y runs from {y.min()} to {y.max()}, and should index {arrays['classes'].size} classes."
-        )
+    elif y.min() < 0 or y.max() >= (count := arrays["classes"].size):
+        raise InputError(f"{path}: y runs from {y.min()} to {y.max()}, and should index {count} classes.")
     if not 1 < arrays["classes"].size <= MOST_CLASSES:
         raise InputError(f"{path} has {arrays['classes'].size:,} classes, and should have 2 to {MOST_CLASSES:,}.")
     return arrays

@@ -70,9 +70,8 @@ def describe(
 ) -> dict[str, Any]:
     """The protocol, the scores, each client's scores with their standard deviation, and the confusion matrices."""
     protocol = {"split": "in order, within each client and class", "mode": "macro-F1", "clients": data.partition}
-    options = {
-        key: value for key in ("test_share", "valid_share", "matching", *HOLDOUTS) if (value := settings.get(key))
-    }
+    keys = "test_share", "valid_share", "matching", *HOLDOUTS
+    options = {key: value for key in keys if (value := settings.get(key))}
     matrices = _joined(reports)
     each = {name: values for name, values in _by_client(matrices).items() if np.isfinite(values).any()}
     by_client = {

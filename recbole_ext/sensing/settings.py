@@ -5,20 +5,9 @@ from typing import Annotated
 
 from pydantic import Field
 
+from recbole_ext.config import kinds
 from recbole_ext.config.general import UsualModelSettings
-from recbole_ext.config.kinds import (
-    Count,
-    CountOrZero,
-    Mark,
-    Number,
-    Positive,
-    Probability,
-    Seed,
-    Size,
-    Text,
-    Texts,
-    one_of,
-)
+from recbole_ext.config.kinds import Count, CountOrZero, Mark, Positive, Probability, Seed, Size, Text, Texts, one_of
 from recbole_ext.federated.settings import FederatedSettings, engine_conflicts
 
 HOLDOUTS = ("holdout_subjects", "holdout_positions", "holdout_devices")
@@ -30,7 +19,7 @@ class SensingSettings(FederatedSettings, UsualModelSettings):
     valid_metric: Annotated[str, one_of("mean", "personalization", "generalization", "global"), Mark.PROTOCOL]
     partition: Annotated[str, one_of("auto", "dirichlet"), Mark.PROTOCOL]
     n_clients: Annotated[Size, Field(le=100_000), Mark.PROTOCOL]
-    dirichlet_alpha: Annotated[Number, Field(ge=1e-3), Mark.PROTOCOL]
+    dirichlet_alpha: Annotated[kinds.Number, Field(ge=1e-3), Mark.PROTOCOL]
     min_client_samples: Annotated[Count, Mark.PROTOCOL]
     partition_seed: Annotated[Seed, Mark.PROTOCOL]
     test_share: Annotated[Probability, Field(gt=0), Mark.PROTOCOL]

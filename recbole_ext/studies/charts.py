@@ -46,9 +46,8 @@ def _chart(title: str, draw: Callable[..., None], *arguments: Any, height: float
 
 def _legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
     # Matplotlib hides a label that starts with an underscore.
-    axes.legend(
-        handles, [" " + _label(label) for label in labels], frameon=False, loc="center left", bbox_to_anchor=(1, 0.5)
-    )
+    texts = [" " + _label(label) for label in labels]
+    axes.legend(handles, texts, frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
 
 
 def _by_step(axes: Axes, run: Finished, title: str) -> None:
@@ -63,9 +62,8 @@ def _curves(axes: Axes, arms: Sequence[Arm], title: str, value: Callable[[dict[s
             if points := {entry["step"]: value(entry) for entry in run.result["history"] if value(entry) is not None}:
                 kept = [list(points).index(run.result["best_step"])] if run.result["best_step"] in points else []
                 style: Any = {"color": f"C{index}", "linestyle": ["-", "--", ":"][index // 10 % 3], "linewidth": 1.1}
-                [handles[arm.name]] = axes.plot(
-                    list(points), list(points.values()), marker="o", markersize=4, markevery=kept, **style
-                )
+                style |= {"marker": "o", "markersize": 4, "markevery": kept}
+                [handles[arm.name]] = axes.plot(list(points), list(points.values()), **style)
     _by_step(axes, arms[0].runs[0], title)
     _legend(axes, list(handles.values()), list(handles))
 
@@ -93,9 +91,8 @@ def overview(arms: Sequence[Arm], found: dict[str, Any]) -> Iterator[Chart]:
             yield _chart(title, _intervals, rows, key, height=1.1 + 0.35 * len(rows))
     metric = str(arms[0].runs[0].settings.get("valid_metric")).lower()
     if any(entry["valid"] for arm in arms for entry in arm.runs[0].result["history"]):
-        yield _chart(
-            "Validation. A dot marks the step kept", _curves, arms, metric, lambda entry: entry["valid"].get(metric)
-        )
+        title = "Validation. A dot marks the step kept"
+        yield _chart(title, _curves, arms, metric, lambda entry: entry["valid"].get(metric))
     if any(arm.runs[0].result["history"] for arm in arms):
         yield _chart("Training loss", _curves, arms, "loss", lambda entry: entry["loss"])
 

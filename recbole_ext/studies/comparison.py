@@ -39,9 +39,8 @@ def study_arms(study: StudyFolder) -> list[Arm]:
 
 def _difference(ours: Cases, theirs: Cases) -> str | None:
     """Why two runs' cases cannot be paired."""
-    different = [
-        name for name in ours.conditions | theirs.conditions if ours.conditions.get(name) != theirs.conditions.get(name)
-    ]
+    names = ours.conditions | theirs.conditions
+    different = [name for name in names if ours.conditions.get(name) != theirs.conditions.get(name)]
     if not different and len(ours.units) != len(theirs.units):
         different = ["number of cases"]
     if not different:
@@ -56,10 +55,8 @@ def _scores(runs: list[Cases], mask: np.ndarray | None = None) -> np.ndarray:
 
 
 def _interval(found: Estimate, unit: str) -> dict[str, Any]:
-    return {
-        "interval": found.interval and list(found.interval),
-        "covers": f"{unit} and seeds" if found.covers_seeds else unit,
-    }
+    covers = f"{unit} and seeds" if found.covers_seeds else unit
+    return {"interval": found.interval and list(found.interval), "covers": covers}
 
 
 def _entry(arm: Arm, cases: list[Cases], metric: str) -> dict[str, Any]:
@@ -121,17 +118,14 @@ def compare_arms(arms: Sequence[Arm], metric: str | None, protocol: str | None, 
         unit = arm.runs[0].task.unit
         found["comparisons"].append(about | _paired(cases, baseline, None, unit))
         for kind, masks in baseline[0].groups.items():
-            found[f"by_{kind}"] += [
-                about | {"group": group} | _paired(cases, baseline, mask, unit) for group, mask in masks.items()
-            ]
+            for group, mask in masks.items():
+                found[f"by_{kind}"].append(about | {"group": group} | _paired(cases, baseline, mask, unit))
     return {"variants": entries, **{key: _with_holm(rows) for key, rows in found.items()}, "not_compared": refused}
 
 
 def _baseline_first(arms: list[Arm], baseline: str | None) -> list[Arm]:
-    if baseline is not None and not any(arm.name == baseline for arm in arms):
-        raise InputError(
-            f"There is no finished {quoted(baseline)}, only {some(dict.fromkeys(arm.name for arm in arms), 20)}."
-        )
+    if baseline is not None and baseline not in (names := dict.fromkeys(arm.name for arm in arms)):
+        raise InputError(f"There is no finished {quoted(baseline)}, only {some(names, 20)}.")
     datasets = [arm.dataset for arm in arms]
     return sorted(arms, key=lambda arm: (datasets.index(arm.dataset), arm.name != baseline))
 

@@ -16,11 +16,8 @@ RECORD = "study.json"
 def _folder_name(name: str) -> str:
     """Any name gives a safe one. It differs for names that differ in more than letter case."""
     plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:40]
-    return (
-        plain
-        if plain == name.lower()
-        else f"{plain}-{hashlib.sha256(ascii(name.lower()).encode()).hexdigest()[:6]}".lstrip("-")
-    )
+    digest = hashlib.sha256(ascii(name.lower()).encode()).hexdigest()[:6]
+    return plain if plain == name.lower() else f"{plain}-{digest}".lstrip("-")
 
 
 @dataclass(frozen=True)
@@ -49,10 +46,10 @@ class StudyFolder:
 
     def save(self) -> None:
         own = ("runs", RECORD, f".{RECORD}")  # Another shard may be starting at the same moment.
-        if not self.is_one(self.path) and any(not found.name.startswith(own) for found in self.path.glob("*")):
-            raise InputError(f"{self.path} is not empty, and is not a study. Give --output a new folder.")
         if self.is_one(self.path):
-            self.open(self.path)
+            self.open(self.path)  # Refuses a damaged or newer record.
+        elif any(not found.name.startswith(own) for found in self.path.glob("*")):
+            raise InputError(f"{self.path} is not empty, and is not a study. Give --output a new folder.")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:

@@ -53,9 +53,8 @@ def _named(value: Any, key: str, source: Path) -> dict[str, dict[str, Any]]:
     seen = set()
     for name, settings in pairs:
         if not isinstance(name, str | int | float) or not str(name).strip() or not isinstance(settings or {}, dict):
-            raise InputError(
-                f"{source}: each of {key} should be a name, or a name with `key: value` settings under it."
-            )
+            form = "a name, or a name with `key: value` settings under it"
+            raise InputError(f"{source}: each of {key} should be {form}.")
         if str(name).lower() in seen:
             raise InputError(f"{source} has {quoted(name)} twice among its {key}.")
         seen.add(str(name).lower())
@@ -101,9 +100,8 @@ def plan(
         raise InputError("A model in --config or --set would replace every variant's. Put it in the study's file.")
     source = _find(name)
     study = _read(source)
-    datasets, variants = (
-        _named(study.get(key) or list(only.get(key, ())), key, source) for key in ("datasets", "variants")
-    )
+    datasets = _named(study.get("datasets") or list(only.get("datasets", ())), "datasets", source)
+    variants = _named(study.get("variants") or list(only.get("variants", ())), "variants", source)
     datasets = {one: datasets.get(one, {}) for one in only.get("datasets") or datasets}
     if unknown := sorted(set(only.get("variants", ())) - variants.keys()):
         raise InputError(f"{source} has no variant {quoted(unknown[0])}, only {some(variants, 30)}.")
@@ -115,12 +113,10 @@ def plan(
         raise InputError(f"{source} has {count:,} runs, more than the limit of {MOST_RUNS:,}.")
     chosen: dict[str, Any] = {key: str(study[key]) for key in ("metric", "protocol") if study.get(key)}
     title, path = str(study.get("title") or source.stem), output or Path("studies", source.stem)
-    folder, once = StudyFolder(path, title, list(datasets), list(variants), seeds, **chosen), _Once(progress)
     stored = StudyFolder.open(path) if StudyFolder.is_one(path) else None
-    folder, resolved = (
-        replace(folder, settings_version=stored.settings_version if stored else kinds.SETTINGS_VERSION),
-        {},
-    )
+    version = stored.settings_version if stored else kinds.SETTINGS_VERSION
+    folder = StudyFolder(path, title, list(datasets), list(variants), seeds, settings_version=version, **chosen)
+    resolved, once = {}, _Once(progress)
     for dataset in datasets:
         check_name(dataset)
         for variant, own in variants.items():
@@ -128,22 +124,17 @@ def plan(
             try:
                 for seed in {min(seeds), max(seeds)}:
                     named = {"dataset": dataset, "seed": seed}
-                    resolved[dataset, variant] = resolve_as_of(
-                        folder.settings_version, [*shared, own, *layers, named], once
-                    )
+                    resolved[dataset, variant] = resolve_as_of(version, [*shared, own, *layers, named], once)
             except InputError as error:
                 raise InputError(f"{source}, variant {quoted(variant)}: {error}") from None
     for dataset in datasets:
         _check_scores(folder, resolved[dataset, next(iter(variants))])
     if any(only.values()) and stored:  # The other runs in the folder are still the study's.
-        whole: dict[str, Any] = {
-            key: list(dict.fromkeys(getattr(stored, key) + getattr(folder, key))) for key in only if only[key]
-        }
+        both = {key: getattr(stored, key) + getattr(folder, key) for key in only if only[key]}
+        whole: dict[str, Any] = {key: list(dict.fromkeys(values)) for key, values in both.items()}
         folder = replace(folder, **whole)
     return folder, [  # Seeds go outermost, so that a study that is cut short has every variant.
-        Job(
-            f"{variant} on {dataset}, seed {seed}", folder.run_folder(dataset, variant, seed), settings | {"seed": seed}
-        )
+        Job(f"{variant} on {dataset}, seed {seed}", folder.run_folder(dataset, variant, seed), own | {"seed": seed})
         for seed in seeds
-        for (dataset, variant), settings in resolved.items()
+        for (dataset, variant), own in resolved.items()
     ]

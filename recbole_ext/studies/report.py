@@ -41,12 +41,9 @@ def _table(table: Table) -> str:
     numeric = [any(isinstance(row[i], int | float) for row in table.rows) for i in range(len(table.header))]
 
     def line(cells: Iterable[str], tag: str) -> str:
-        kinds = (' class="number"' * is_number for is_number in numeric)
-        return (
-            "<tr>"
-            + "".join(f"<{tag}{kind}>{_text(cell)}</{tag}>" for cell, kind in zip(cells, kinds, strict=True))
-            + "</tr>"
-        )
+        kinds = (' class="number"' if is_number else "" for is_number in numeric)
+        tagged = (f"<{tag}{kind}>{_text(cell)}</{tag}>" for cell, kind in zip(cells, kinds, strict=True))
+        return f"<tr>{''.join(tagged)}</tr>"
 
     rows = "\n".join([line(table.header, "th"), *(line(row, "td") for row in table.cells())])
     return f'<h2>{_text(table.title)}</h2><div class="wide"><table>{rows}</table></div><p>{_text(table.note)}</p>'

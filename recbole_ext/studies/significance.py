@@ -35,17 +35,16 @@ def estimate(scores: np.ndarray, baseline: np.ndarray | None = None) -> Estimate
     if units < 2:
         return Estimate(value, None, 1.0, False)
     variance = by_unit.var(ddof=1) / units
-    doubt = variance**2 / (units - 1)
+    denominator = variance**2 / (units - 1)  # Of Satterthwaite's formula.
     if seeded:
         terms = [_seed_terms(side) for side in sides]
         variance += max(0.0, sum(spread - noise for spread, noise in terms))
-        doubt += sum(spread**2 / (len(side) - 1) for (spread, _), side in zip(terms, sides, strict=True))
+        denominator += sum(spread**2 / (len(side) - 1) for (spread, _), side in zip(terms, sides, strict=True))
     if variance < 1e-28:
         # Units that all differ alike, as clients that share one model do, are one observation and not many.
         return Estimate(value, (value, value) if abs(value) < 1e-14 else None, 1.0, seeded)
-    distribution = scipy.stats.t(
-        max(variance**2 / doubt, min(units, *(len(side) if seeded else units for side in sides)) - 1)
-    )
+    fewest = min(units, *(len(side) for side in sides)) if seeded else units
+    distribution = scipy.stats.t(max(variance**2 / denominator, fewest - 1))
     error = float(np.sqrt(variance))
     margin = float(distribution.ppf((1 + CONFIDENCE) / 2)) * error
     return Estimate(value, (value - margin, value + margin), float(2 * distribution.sf(abs(value) / error)), seeded)

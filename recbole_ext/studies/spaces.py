@@ -67,9 +67,8 @@ def search_space(settings: Settings, layers: Sequence[Layer], file: Path | None)
                 resolve([*layers, {key: value}])
             except InputError as error:
                 problems.append(error)
-        if own := [
-            error for error in problems if str(error).startswith(f"{key} is ") or len(problems) == len(extremes)
-        ]:
+        own = [error for error in problems if str(error).startswith(f"{key} is ") or len(problems) == len(extremes)]
+        if own:
             raise own[0]
     if not space:
         raise InputError(f"There is nothing to search for {entry.name}. Give a file with --space.")

@@ -17,23 +17,19 @@ def protocol_in_full(protocol: dict[str, Any]) -> str:
     return "; ".join([protocol_name(protocol), *(f"{key}: {some(values)}" for key, values in rest.items())])
 
 
+def _interval_cells(row: dict[str, Any]) -> list[Any]:
+    return [*(row["interval"] or (None, None)), row["covers"]]
+
+
 def _differences(key: str, title: str, rows: list[dict[str, Any]]) -> Table:
-    group = ["group"] * ("group" in rows[0])
-    cells = [
-        [
-            *(row[name] for name in ("dataset", "name", "baseline", *group, "units", "difference")),
-            None if row["relative"] is None else f"{row['relative']:.1%}",
-            *(row["interval"] or (None, None)),
-            row["covers"],
-            row["p_value"],
-            "yes" if row["significant"] else "no",
-        ]
-        for row in rows
-    ]
+    group, cells = ["group"] if "group" in rows[0] else [], []
+    for row in rows:
+        about = [row[name] for name in ("dataset", "name", "baseline", *group, "units", "difference")]
+        relative = None if row["relative"] is None else f"{row['relative']:.1%}"
+        cells.append([*about, relative, *_interval_cells(row), row["p_value"], "yes" if row["significant"] else "no"])
     header = ["Data set", "Variant", "Against", *map(str.title, group), "n", "Difference", "Relative", "95% low"]
-    note = (
-        f"Paired tests. p has Holm's correction within this table, and is judged at {LEVEL}; the intervals have none."
-    )
+    note = f"Paired tests. p has Holm's correction within this table, and is judged at {LEVEL};"
+    note += " the intervals have none."
     if any("seeds" not in row["covers"] for row in rows):
         note += " An interval that does not cover seeds is about these trained models, not about their methods."
     return Table(key, title, [*header, "95% high", "Covers", "p", "Significant"], cells, note)
@@ -48,24 +44,13 @@ def comparison_tables(found: dict[str, Any]) -> list[Table]:
     whose = ["Protocol", *(f"For {', '.join(names)}" for names in list(protocols.values())[1:])]
     note = " ".join(f"{who}: {text}." for who, text in zip(whose, protocols, strict=True))
     scores = [
-        [
-            row["dataset"],
-            row["name"],
-            len(row["seeds"]),
-            row["mean"],
-            row["deviation"],
-            *(row["interval"] or (None, None)),
-            row["covers"],
-        ]
+        [row["dataset"], row["name"], len(row["seeds"]), row["mean"], row["deviation"], *_interval_cells(row)]
         for row in variants
     ]
     header = ["Data set", "Variant", "Seeds", "Mean", "SD over seeds", "95% low", "95% high", "Covers"]
     tables = [Table("scores", f"Test {metric}", header, scores, note)]
-    for key, title in {
-        "comparisons": "",
-        "by_history_length": ", by history length",
-        "by_domain": ", by domain",
-    }.items():
+    titles = {"comparisons": "", "by_history_length": ", by history length", "by_domain": ", by domain"}
+    for key, title in titles.items():
         tables += [_differences(key, f"Differences in {metric}{title}", found[key])] if found[key] else []
     if refused := [list(row.values()) for row in found["not_compared"]]:
         tables.append(Table("not_compared", "Not compared", ["Data set", "Variant", "Why"], refused))
@@ -76,9 +61,8 @@ def _by_protocol(result: dict[str, Any]) -> dict[str, dict[str, float]]:
     rows = {protocol_name(report["protocol"]): report["test"] for report in result.get("protocols", [])}
     others = {"test_cosine": "cosine matching", "test_last_round": "last round", "test_click_rate": "click rate alone"}
     own = protocol_name(result["protocol"]) if "protocol" in result else "this site"
-    return rows or {own: result["test"]} | {
-        f"{own}, {title}": result[key] for key, title in others.items() if key in result
-    }
+    further = {f"{own}, {title}": result[key] for key, title in others.items() if key in result}
+    return rows or {own: result["test"]} | further
 
 
 def protocol_table(arms: Sequence[Arm]) -> Table:
@@ -96,9 +80,8 @@ def protocol_table(arms: Sequence[Arm]) -> Table:
     ]
     order = list(dict.fromkeys((row[0], row[1]) for row in rows))
     rows.sort(key=lambda row: order.index((row[0], row[1])))
-    return Table(
-        "protocols", "Test scores by protocol", ["Data set", "Protocol", "Variant", *names], rows, "Means over seeds."
-    )
+    header = ["Data set", "Protocol", "Variant", *names]
+    return Table("protocols", "Test scores by protocol", header, rows, "Means over seeds.")
 
 
 def cost_table(arms: Sequence[Arm]) -> Table:
@@ -109,15 +92,7 @@ def cost_table(arms: Sequence[Arm]) -> Table:
             seconds = round(sum(entry["train_seconds"] for entry in result["history"]))
             steps = [result["best_step"], len(result["history"]), result.get("valid", {}).get(metric), seconds]
             memory = result.get("peak_memory_mb")
-            rows.append(
-                [
-                    arm.dataset,
-                    arm.name,
-                    str(result.get("seed")),
-                    *steps,
-                    memory and round(memory),
-                    result.get("parameters"),
-                ]
-            )
+            sizes = [memory and round(memory), result.get("parameters")]
+            rows.append([arm.dataset, arm.name, str(result.get("seed")), *steps, *sizes])
     header = ["Data set", "Variant", "Seed", "Step kept", "Steps", "Validation", "Training, s", "Peak MB", "Parameters"]
     return Table("runs", "Runs", header, rows, "A step is an epoch or a round. It is chosen by the validation score.")

@@ -33,7 +33,6 @@ def _latex(table: Table) -> str:
 def as_text(tables: Sequence[Table], form: str) -> str:
     """`form` is markdown, latex or csv. Several tables in CSV each have their title above them."""
     if form == "csv":
-        return "\n".join(
-            csv_text([*[[table.title]] * (len(tables) > 1), table.header, *table.rows]) for table in tables
-        )
+        titles = ([[table.title]] if len(tables) > 1 else [] for table in tables)
+        return "\n".join(csv_text([*title, t.header, *t.rows]) for title, t in zip(titles, tables, strict=True))
     return "\n".join(map(_markdown if form == "markdown" else _latex, tables))

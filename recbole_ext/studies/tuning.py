@@ -98,9 +98,8 @@ def _open(folder: Path, settings: Settings, space: Space, fingerprint: str) -> o
         write_json(folder / _RECORD, record | {"settings_version": kinds.SETTINGS_VERSION})
     with reading(folder / _RECORD):
         stored = read_record(folder / _RECORD, FORMAT)
-        changed = [
-            k for k, value in stored["settings"].items() if k not in machine and record["settings"].get(k) != value
-        ]
+        before, now = stored["settings"], record["settings"]
+        changed = [key for key, value in before.items() if key not in machine and now.get(key) != value]
         if changed or stored["space"] != ranges:
             raise InputError(f"{folder} holds a search with another {(changed or ['space'])[0]}. Use another --output.")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -132,9 +131,8 @@ def _write_best(study: optuna.Study, layers: Sequence[Layer], path: Path) -> Non
     best, named = resolve([*layers, as_given(study.best_trial)]), ("model", "dataset")
     plain, always = resolve([{key: best[key] for key in named}]), {*named, *study.best_params}
     machine = schema_of(best["model"]).marked(Mark.MACHINE)
-    own = {
-        k: v for k, v in best.items() if k not in machine and (k in always or v != plain.get(k) or best.get("preset"))
-    }
+    differing = [key for key in best if key in always or best[key] != plain.get(key) or best.get("preset")]
+    own = {key: best[key] for key in differing if key not in machine}
     write_atomically(path, f"# Validation {best['valid_metric']}: {study.best_value}\n{yaml_io.dump(own)}")
 
 

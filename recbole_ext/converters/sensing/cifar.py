@@ -25,10 +25,9 @@ class _Layout:
     label_bytes: int  # The last of these bytes is the class.
 
 
+_TRAINING_BATCHES = [f"data_batch_{n}" for n in range(1, 6)]
 _LAYOUTS = {
-    "cifar10": _Layout(
-        (*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"), "batches.meta.txt", "batches.meta", "", 1
-    ),
+    "cifar10": _Layout((*_TRAINING_BATCHES, "test_batch"), "batches.meta.txt", "batches.meta", "", 1),
     "cifar100": _Layout(("train", "test"), "fine_label_names.txt", "meta", "fine_", 2),
 }
 

@@ -50,9 +50,8 @@ def _motion_name(column: str) -> str | None:
 
 def _channel(columns: Sequence[str], name: str) -> list[int]:
     usual = _motion_name(name)
-    return names.named(columns, name) or [
-        i for i, column in enumerate(columns) if usual and _motion_name(column) == usual
-    ]
+    alike = (index for index, column in enumerate(columns) if usual and _motion_name(column) == usual)
+    return names.named(columns, name) or list(alike)
 
 
 def _header_score(given: dict[str, str], channels: Sequence[str], row: list[str]) -> int:

@@ -16,13 +16,8 @@ from recbole_ext.data.folder import check_format
 from recbole_ext.errors import InputError
 
 _CLASSES = (*hhar.CLASSES, "running", "lying", "jumping")
-_RENAMED = {
-    "climbingdown": "stairsdown",
-    "climbingup": "stairsup",
-    "sitting": "sit",
-    "standing": "stand",
-    "walking": "walk",
-}
+_RENAMED = {"climbingdown": "stairsdown", "climbingup": "stairsup"}  # From RealWorld's names to HHAR's.
+_RENAMED |= {"sitting": "sit", "standing": "stand", "walking": "walk"}
 _SETS = {"hhar": (hhar, "device"), "realworld": (realworld, "position")}  # Each set, and the group that it adds.
 
 
@@ -51,10 +46,8 @@ def _load(path: Path) -> tuple[str, dict[str, np.ndarray]]:
 def _stored(arrays: dict[str, np.ndarray], group: str) -> Iterator[Recording]:
     order = np.argsort(arrays["recording"], kind="stable")
     for rows in np.split(order, np.flatnonzero(np.diff(arrays["recording"][order])) + 1):
-        groups = {
-            "subject": str(arrays["subjects"][arrays["subject"][rows[0]] - 1]),
-            group: str(arrays[f"{group}s"][arrays[group][rows[0]]]),
-        }
+        subject = arrays["subjects"][arrays["subject"][rows[0]] - 1]
+        groups = {"subject": str(subject), group: str(arrays[f"{group}s"][arrays[group][rows[0]]])}
         label = str(arrays["classes"][arrays["y"][rows[0]]])
         yield Recording(arrays["x"][rows].astype(np.float32), arrays["start"][rows], label, groups, rows)
     arrays.clear()  # Makes room for the joined windows.

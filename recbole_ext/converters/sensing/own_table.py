@@ -87,9 +87,8 @@ class SensorTable:
             for session in self._sessions(key) if self._timed and by_time else [self._evenly_spaced(key, framing)]:
                 step = session.step or 0
                 if len(session.rows) >= _MIN_SESSION_ROWS and step * framing.rate > _MAX_UPSAMPLING * SECOND:
-                    raise InputError(
-                        f"{self._path} has {SECOND / step:.3g} rows a second, too few for {framing.rate:g} Hz."
-                    )
+                    rate = SECOND / step
+                    raise InputError(f"{self._path} has {rate:.3g} rows a second, too few for {framing.rate:g} Hz.")
                 for piece in cut([session.stream], framing, self._summary, max(GAP, round(3 * step))):
                     yield key, piece, session.rows[session.stream.times.searchsorted(piece.times - round(step / 2))]
 

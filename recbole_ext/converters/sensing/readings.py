@@ -48,9 +48,7 @@ class Readings:
             self._space.rows("UPDATE cells SET time_ = time_ || ' ' || clock_")
         cells.remove("clock")
         blanks = literal(" \t\n\xa0")
-        trimmed = (
-            f"nullif(trim(replace({cell}_, '\N{MINUS SIGN}', '-'), {blanks}), '') AS \"{cell}\"" for cell in cells
-        )
+        trimmed = (f"nullif(trim(replace({c}_, '\N{MINUS SIGN}', '-'), {blanks}), '') AS \"{c}\"" for c in cells)
         self._space.rows(f"CREATE TABLE raw AS SELECT {', '.join(trimmed)} FROM cells; DROP TABLE cells")
         return bad
 

@@ -40,11 +40,9 @@ class FlowerEngine:
         def request(name: str) -> Packet:
             site, run = self._sites[name], self._exchange.hello.metadata["run"]
             rows = slice(site.shift, site.clients.stop)
-            tensors = {
-                key: value[rows] if key.startswith(BY_CLIENT) else value for key, value in broadcast.tensors.items()
-            }
+            own = {key: value[rows] for key, value in broadcast.tensors.items() if key.startswith(BY_CLIENT)}
             common = {"run": run, "round": broadcast.round, "at": self._at, "keep": self._keep}
-            return Packet(common | metadata[name], as_arrays(tensors))
+            return Packet(common | metadata[name], as_arrays(broadcast.tensors | own))
 
         return self._exchange.ask(list(metadata), request, patient)
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,24 +45,18 @@ def serve_link(
     address = f"[{own_host}]:{port}" if ":" in own_host else f"{own_host}:{port}"
     link, security = processes.connection(address, str(tls.authority) if tls else None, insecure), ["--insecure"]
     if tls:
-        security = [
-            f"--ssl-ca-certfile={tls.authority}",
-            f"--ssl-certfile={tls.certificate}",
-            f"--ssl-keyfile={tls.key}",
-        ]
+        files = {"ca-certfile": tls.authority, "certfile": tls.certificate, "keyfile": tls.key}
+        security = [f"--ssl-{flag}={path}" for flag, path in files.items()]
     if not local:
         progress.warn("Whoever can reach this port can start Flower apps here and on every node. Firewall it.")
     with tempfile.TemporaryDirectory(prefix="recx-flower-", ignore_cleanup_errors=True) as home:
         security += ["--enable-supernode-auth"] if allowed else []
-        service = processes.start_link(Path(home), host, port, security, logged=False)
-        try:
+        with closing(processes.start_link(Path(home), host, port, security, logged=False)) as service:
             service.wait_for_port(own_host, port)
             for key in allowed:
                 processes.flwr(Path(home), link, "supernode", "register", str(key))
             progress.note(f"The SuperLink is ready at {address}.")
             service.wait()
-        finally:
-            service.stop()
 
 
 def site_settings(layers: list[Layer], progress: Progress) -> dict[str, Any]:
@@ -83,10 +78,8 @@ def serve_node(link: dict[str, Any], folder: Path, name: str, settings: dict[str
     try:
         with filelock.FileLock(folder / ".lock", timeout=0):
             site = SiteFolder.for_own_data(folder.absolute(), name, settings)
-            service = processes.start_node(site.path / "flower", link, {SITE_VARIABLE: str(site.path)}, key, False)
-            try:
+            variables = {SITE_VARIABLE: str(site.path)}
+            with closing(processes.start_node(site.path / "flower", link, variables, key, logged=False)) as service:
                 service.wait()
-            finally:
-                service.stop()
     except filelock.Timeout:
         raise InputError(f"Another node is using {folder}.") from None

@@ -54,7 +54,7 @@ def _start_on_loopback(scratch: Path, run: Run, count: int, stack: ExitStack) ->
     """The address, and the SuperLink followed by the nodes."""
     port = processes.free_port()
     services, address = [processes.start_link(scratch / "link", LOOPBACK, port, ["--insecure"])], f"{LOOPBACK}:{port}"
-    stack.callback(services[0].stop, 0)
+    stack.callback(services[0].close, 0)
     services[0].wait_for_port(LOOPBACK, port)
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, (os.cpu_count() or 1) // count))
     for index in range(count):
@@ -62,7 +62,7 @@ def _start_on_loopback(scratch: Path, run: Run, count: int, stack: ExitStack) ->
         variables = {SITE_VARIABLE: str(site.path), "OMP_NUM_THREADS": threads}
         link = processes.connection(address, None, False)
         services.append(processes.start_node(site.path / "flower", link, variables, None, logged=True))
-        stack.callback(services[-1].stop, 0)
+        stack.callback(services[-1].close, 0)
     return address, services
 
 

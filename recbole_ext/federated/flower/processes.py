@@ -101,14 +101,8 @@ class Service:
 
     def start(self) -> None:
         with self._log.open("ab") if self._log else open(2, "wb", closefd=False) as log:
-            self._process = psutil.Popen(
-                self._command,
-                env=self._environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            self._process = psutil.Popen(self._command, env=self._environment, start_new_session=True, **streams)
 
     def is_running(self) -> bool:
         return self._process.poll() is None
@@ -129,7 +123,7 @@ class Service:
         if self._process.wait():
             raise self.failure()
 
-    def stop(self, patience: float = _STOP_SECONDS) -> None:
+    def close(self, patience: float = _STOP_SECONDS) -> None:
         """A node that is given time tells its SuperLink that it leaves."""
         with suppress(psutil.Error):
             family = [self._process, *self._process.children(recursive=True)]

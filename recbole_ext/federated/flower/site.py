@@ -62,10 +62,8 @@ class _Site:
         self.states = States(folder.path if shard else self.run.folder)
 
     def hello(self, request: Packet) -> Packet:
-        strategy = self.strategy
-        return Packet(
-            {"clients": strategy.n_clients, "trainable": strategy.trainable.tolist(), "targets": strategy.n_targets}
-        )
+        strategy, trainable = self.strategy, self.strategy.trainable.tolist()
+        return Packet({"clients": strategy.n_clients, "trainable": trainable, "targets": strategy.n_targets})
 
     def _restored(self, request: Packet) -> Broadcast:
         """Bring the clients to the round that the server stands at."""
@@ -95,10 +93,8 @@ class _Site:
         federation = Federation(self.strategy, self.engine, self.settings)
         federation.server = federation.server | broadcast.tensors
         save_weights(self.run.best_file, federation.snapshot())
-        named = {key: self.settings[key] for key in ("model", "dataset")}
-        write_json(
-            self.run.result_file, {"format": FORMAT, **named, "best_step": round_, "test": scores, "history": []}
-        )
+        result = {"format": FORMAT, "model": self.settings["model"], "dataset": self.settings["dataset"]}
+        write_json(self.run.result_file, result | {"best_step": round_, "test": scores, "history": []})
 
 
 def respond(folder: SiteFolder, request: Packet) -> Packet:

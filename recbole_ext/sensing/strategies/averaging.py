@@ -30,8 +30,7 @@ class WeightedAveraging:
         if not self._metadata:
             return self._server, {}
         order = torch.cat([part[CLIENTS] for part in self._metadata]).argsort()  # Not that of their arrival.
-        metadata = {
-            name: torch.cat([part.pop(name) for part in self._metadata])[order] for name in list(self._metadata[0])
-        }
+        names = list(self._metadata[0])
+        metadata = {name: torch.cat([part.pop(name) for part in self._metadata])[order] for name in names}
         server = self._server | {name: (total / metadata[SAMPLES].sum()).float() for name, total in self._sums.items()}
         return server | self._combine(server, metadata), {}

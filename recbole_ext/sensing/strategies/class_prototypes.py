@@ -49,9 +49,7 @@ class FedProto(FedAvg):
     def penalty(self, context: ClientContext) -> Penalty:
         prototypes, weight = self.prototypes(context), self.settings["prototype_weight"]
         targets, unknown = prototypes[MEANS][context.y], prototypes[COUNTS][context.y, None] == 0
-        return lambda features, rows: (
-            weight * F.mse_loss(features, features.detach().where(unknown[rows], targets[rows]))
-        )
+        return lambda batch, rows: weight * F.mse_loss(batch, batch.detach().where(unknown[rows], targets[rows]))
 
     def metadata(self, context: ClientContext) -> Tensors:
         return class_means(self.features(context.x), context.y, len(self.data.classes))
@@ -59,10 +57,8 @@ class FedProto(FedAvg):
     def combine(self, server: Tensors, metadata: Tensors) -> Tensors:
         counts = metadata[COUNTS].sum(0)
         means = (metadata[MEANS] * metadata[COUNTS][..., None]).sum(0) / counts[:, None]
-        return {
-            MEANS: means.where(counts[:, None] > 0, server[MEANS]),
-            COUNTS: counts.where(counts > 0, server[COUNTS]),
-        }
+        seen = counts > 0
+        return {MEANS: means.where(seen[:, None], server[MEANS]), COUNTS: counts.where(seen, server[COUNTS])}
 
 
 def head_shares(summaries: np.ndarray, variances: np.ndarray) -> np.ndarray:
@@ -117,9 +113,8 @@ class FedPAC(FedProto):
     def combine(self, server: Tensors, metadata: Tensors) -> Tensors:
         summaries = (metadata[MEANS] * (metadata[COUNTS] / metadata[SAMPLES][:, None])[..., None]).flatten(1)
         shares = torch.from_numpy(head_shares(*(x.cpu().double().numpy() for x in (summaries, metadata[_VARIANCE]))))
-        return super().combine(server, metadata) | {
-            BY_CLIENT + name: server[BY_CLIENT + name].index_copy(
-                0, metadata[CLIENTS], torch.tensordot(shares.to(metadata[name]), metadata[name], 1)
-            )
-            for name in self._head
-        }
+        combined = super().combine(server, metadata)
+        for name in self._head:
+            mixed = torch.tensordot(shares.to(metadata[name]), metadata[name], 1)
+            combined[BY_CLIENT + name] = server[BY_CLIENT + name].index_copy(0, metadata[CLIENTS], mixed)
+        return combined

@@ -92,9 +92,8 @@ class FedAli(FedAvg):
 
     def starting_weights(self, context: ClientContext) -> Tensors:
         keeps_bank = context.broadcast.round == 1 or self.settings["keep_local_bank"]
-        return context.private | (
-            context.broadcast.tensors if keeps_bank else self.global_weights(context.broadcast.tensors)
-        )
+        server = context.broadcast.tensors
+        return context.private | (server if keeps_bank else self.global_weights(server))
 
     def fit(self, context: ClientContext) -> Tensor:
         """The first round only fills the banks: its prototypes are not yet mixed in."""
@@ -111,8 +110,6 @@ class FedAli(FedAvg):
     def combine(self, server: Tensors, metadata: Tensors) -> Tensors:
         shares, merged = metadata[SAMPLES] / metadata[SAMPLES].sum(), {}
         for local, name in self._banks.items():
-            mean = torch.tensordot(shares, metadata[local], 1)
-            merged[name] = (
-                k_means(metadata[local].flatten(0, 1), mean) if self.settings["bank_merge"] == "kmeans" else mean
-            )
+            mean, points = torch.tensordot(shares, metadata[local], 1), metadata[local].flatten(0, 1)
+            merged[name] = k_means(points, mean) if self.settings["bank_merge"] == "kmeans" else mean
         return merged

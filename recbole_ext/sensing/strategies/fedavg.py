@@ -3,7 +3,7 @@
 A client's private state is its model as it stood after its last training. That is what its scores are of.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from recbole_ext.data.dataset import Part
 from recbole_ext.display import csv_text
-from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, join
+from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, join, select
 from recbole_ext.federated.strategy import client_keys
 from recbole_ext.files import write_atomically
 from recbole_ext.progress import Progress
@@ -71,9 +71,7 @@ class FedAvg:
         return True
 
     def starting_weights(self, context: ClientContext) -> Tensors:
-        return context.private | {
-            name: context.broadcast.tensors[name] for name in self.weights if self.is_shared(name)
-        }
+        return context.private | self._shared(context.broadcast.tensors)
 
     def penalty(self, context: ClientContext) -> Penalty | None:
         """Called with the starting weights in the network."""
@@ -81,10 +79,8 @@ class FedAvg:
 
     def fit(self, context: ClientContext) -> Tensor:
         """Train the network, and return the mean loss."""
-        settings = self.settings
-        return self.train_locally(
-            context, self.model, settings["local_epochs"], settings["learning_rate"], self.penalty(context)
-        )
+        epochs, rate = self.settings["local_epochs"], self.settings["learning_rate"]
+        return self.train_locally(context, self.model, epochs, rate, self.penalty(context))
 
     def metadata(self, context: ClientContext) -> Tensors:
         """What a trained client sends beside its shared weights."""
@@ -110,8 +106,11 @@ class FedAvg:
             load_weights(run.pretrained_file, self.model)
             self._initial = {name: value.clone() for name, value in self.weights.items()}
 
+    def _shared(self, weights: Tensors) -> Tensors:
+        return {name: weights[name] for name in self.weights if self.is_shared(name)}
+
     def initial_server(self) -> Tensors:
-        return {name: value for name, value in self._initial.items() if self.is_shared(name)}
+        return self._shared(self._initial)
 
     def broadcast(self, server: Tensors, round_: int) -> Broadcast:
         return Broadcast(round_, server)
@@ -184,11 +183,10 @@ class FedAvg:
         return weights, self.metadata(context) | {SAMPLES: y.new_tensor(len(y))}, loss
 
     def train(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors) -> tuple[Upload, Tensors]:
-        results = [self._train_one(broadcast, client, _row(private, row)) for row, client in enumerate(clients)]
-        weights, metadata = (_stacked([result[index] for result in results]) for index in (0, 1))  # type: ignore[misc]
-        shared = {name: weights[name] for name in self.weights if self.is_shared(name)}
-        losses = torch.stack([result[2] for result in results])
-        upload = Upload(torch.as_tensor(clients, device=self.device), shared, losses, metadata)
+        results = [self._train_one(broadcast, client, select(private, row)) for row, client in enumerate(clients)]
+        each_weights, metadata, losses = zip(*results, strict=True)
+        weights, indices = _stacked(each_weights), torch.as_tensor(clients, device=self.device)
+        upload = Upload(indices, self._shared(weights), torch.stack(losses), _stacked(metadata))
         return upload, {name: weights[name] for name in private}
 
     def _confusion(self, rows: np.ndarray) -> np.ndarray:
@@ -218,16 +216,12 @@ class FedAvg:
 
     def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Part) -> Report:
         """A confusion matrix for each client and score."""
-        each = [self._report_one(broadcast.tensors, c, _row(private, row), part) for row, c in enumerate(clients)]
+        each = [self._report_one(broadcast.tensors, c, select(private, row), part) for row, c in enumerate(clients)]
         return Report(_stacked(each))
 
     def outgoing(self, reports: list[Report]) -> Report:
         return Report(join([report.values for report in reports]))
 
 
-def _row(tensors: Tensors, row: int) -> Tensors:
-    return {name: value[row] for name, value in tensors.items()}
-
-
-def _stacked(rows: list[Tensors]) -> Tensors:
+def _stacked(rows: Sequence[Tensors]) -> Tensors:
     return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
