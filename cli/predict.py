@@ -33,7 +33,7 @@ def predict(
 
     FILE is a table of users and items; or a sensor table, an image, a folder of images, or an .npz or .npy file.
     """
-    from recbole_ext.converters.pairs import read_pairs
+    from recbole_ext.converters.tables import read_pairs
     from recbole_ext.ctr.predictor import ClickPredictor
     from recbole_ext.next_item.recommender import Recommender
     from recbole_ext.runs.api import load

@@ -1,15 +1,21 @@
 """Opens any table. DuckDB reads Parquet directly, and the text formats have readers of their own."""
 
+import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import duckdb
 
+from recbole_ext.converters import names
 from recbole_ext.converters.delimited import Delimited
 from recbole_ext.converters.json_lines import JsonLines
 from recbole_ext.converters.table_base import File, Table, select_cells, sql_path
-from recbole_ext.converters.workspace import Workspace
+from recbole_ext.converters.workspace import Workspace, workspace
 from recbole_ext.errors import InputError
+from recbole_ext.progress import Progress
+
+_ROLES = ("user", "item")
 
 
 class Parquet:
@@ -53,3 +59,16 @@ def open_table(file: File, header_score: Callable[[list[str]], int], space: Work
     if first.startswith("{") or {".json", ".jsonl", ".ndjson"} & {part.lower() for part in file.path.suffixes[-2:]}:
         return JsonLines(file, top, space)
     return Delimited(file, top, header_score, space)
+
+
+def read_pairs(path: Path, given: dict[str, str], encoding: str, progress: Progress) -> list[tuple[str, str]]:
+    """Read (user, item) pairs. `given` names the columns that have no usual name. Empty rows are skipped."""
+    with tempfile.TemporaryDirectory() as folder, workspace(Path(folder, "scratch"), progress) as space:
+        table = open_table(File(path, encoding), partial(names.roles_found, _ROLES, given), space)
+        space.rows("CREATE TABLE pairs (user_id VARCHAR, item_id VARCHAR)")
+        table.load("pairs", [names.pick(path, table.columns, r, given.get(r), required=True) for r in _ROLES], False)
+        pairs = [((user or "").strip(), (item or "").strip()) for user, item in space.stream("FROM pairs")]
+        for row, pair in enumerate(pairs):
+            if any(pair) and not all(pair):
+                raise InputError(f"{table.location(row)}: the user or the item is empty.")
+    return [pair for pair in pairs if all(pair)]

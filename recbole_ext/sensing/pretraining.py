@@ -9,9 +9,8 @@ from torch.nn import functional as F
 
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.progress import Progress
-from recbole_ext.sensing.blocks import NORM_EPS, Block, initialise
 from recbole_ext.sensing.loading import load_samples
-from recbole_ext.sensing.network import Network
+from recbole_ext.sensing.network import NORM_EPS, Block, Network, initialise
 from recbole_ext.sensing.samples import Samples
 from recbole_ext.sensing.settings import HOLDOUTS, SensingSettings
 

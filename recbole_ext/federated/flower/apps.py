@@ -12,8 +12,8 @@ from flwr.serverapp import Grid, ServerApp
 
 from recbole_ext.display import printable
 from recbole_ext.errors import InputError, RecxError
+from recbole_ext.federated.flower.exchange import Packet
 from recbole_ext.federated.flower.launch import EVENTS
-from recbole_ext.federated.flower.packets import Packet
 from recbole_ext.federated.flower.site_folder import SITE_VARIABLE, SiteFolder
 from recbole_ext.federated.flower.tethered import end_with
 from recbole_ext.progress import Relay

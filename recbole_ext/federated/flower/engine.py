@@ -10,8 +10,7 @@ import safetensors.torch
 import torch
 
 from recbole_ext.data.dataset import Part
-from recbole_ext.federated.flower.exchange import Exchange
-from recbole_ext.federated.flower.packets import Packet, as_arrays
+from recbole_ext.federated.flower.exchange import Exchange, Packet, as_arrays
 from recbole_ext.federated.flower.site import as_tensors
 from recbole_ext.federated.flower.site_folder import States
 from recbole_ext.federated.messages import BY_CLIENT, Broadcast, Report, Tensors, Upload, join

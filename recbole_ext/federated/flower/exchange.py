@@ -1,17 +1,45 @@
 """Requests to sites and their replies, over Flower's grid. A site may come back on a new node at any time."""
 
+import json
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from flwr.app import Message, MessageType
+import numpy as np
+import safetensors.numpy
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from recbole_ext.errors import InputError, RecxError, quoted
-from recbole_ext.federated.flower.packets import Packet
 from recbole_ext.progress import Progress
 
+Arrays = dict[str, np.ndarray]
 _PAUSE = 0.25
+
+
+@dataclass(frozen=True)
+class Packet:
+    metadata: dict[str, Any]
+    arrays: Arrays = field(default_factory=dict)
+
+    def section(self, prefix: str) -> Arrays:
+        return {name.removeprefix(prefix): value for name, value in self.arrays.items() if name.startswith(prefix)}
+
+    def content(self) -> RecordDict:
+        """All arrays travel as one, because Flower makes two requests for each."""
+        joined = safetensors.numpy.save({name: np.asarray(value, order="C") for name, value in self.arrays.items()})
+        arrays = ArrayRecord({"safetensors": Array(np.frombuffer(joined, np.uint8))})
+        return RecordDict({"facts": ConfigRecord({"json": json.dumps(self.metadata)}), "arrays": arrays})
+
+    @classmethod
+    def of(cls, content: RecordDict) -> "Packet":
+        joined = content.array_records["arrays"]["safetensors"].numpy().tobytes()
+        return cls(json.loads(str(content.config_records["facts"]["json"])), safetensors.numpy.load(joined))
+
+
+def as_arrays(tensors: dict[str, Any], prefix: str = "") -> Arrays:
+    return {prefix + name: value.cpu().numpy() for name, value in tensors.items()}
 
 
 class Exchange:

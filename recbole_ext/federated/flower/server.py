@@ -10,9 +10,8 @@ from flwr.serverapp import Grid
 from recbole_ext import machine
 from recbole_ext.data.dataset import Part
 from recbole_ext.federated.flower.engine import FlowerEngine, SimulatedSites, Site
-from recbole_ext.federated.flower.exchange import Exchange
+from recbole_ext.federated.flower.exchange import Exchange, Packet, as_arrays
 from recbole_ext.federated.flower.launch import shard_folder
-from recbole_ext.federated.flower.packets import Packet, as_arrays
 from recbole_ext.federated.flower.site_folder import shard_clients
 from recbole_ext.federated.job import open_strategy
 from recbole_ext.federated.local import LocalEngine

@@ -11,7 +11,7 @@ from recbole_ext.config.settings import restore
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.folder import check_name
 from recbole_ext.errors import InputError
-from recbole_ext.federated.flower.packets import Arrays, Packet, as_arrays
+from recbole_ext.federated.flower.exchange import Arrays, Packet, as_arrays
 from recbole_ext.federated.flower.site_folder import SiteFolder, States, shard_clients
 from recbole_ext.federated.job import open_strategy
 from recbole_ext.federated.local import LocalEngine

@@ -9,8 +9,7 @@ from torch.nn import functional as F
 from recbole_ext.config.kinds import NonNegative
 from recbole_ext.federated.messages import BY_CLIENT, Tensors
 from recbole_ext.sensing.settings import SensingSettings
-from recbole_ext.sensing.strategies.averaging import CLIENTS, SAMPLES
-from recbole_ext.sensing.strategies.fedavg import ClientContext, FedAvg, Penalty
+from recbole_ext.sensing.strategies.fedavg import CLIENTS, SAMPLES, ClientContext, FedAvg, Penalty
 
 MEANS, COUNTS = "class means", "class counts"  # (classes, D) and (classes). A count of 0 means no prototype yet.
 _VARIANCE = "feature variance"

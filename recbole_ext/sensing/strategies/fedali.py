@@ -10,8 +10,7 @@ from recbole_ext.config.kinds import Count, Mark, Number, Share, Size, one_of
 from recbole_ext.federated.messages import Tensors
 from recbole_ext.sensing.alp import ALP
 from recbole_ext.sensing.settings import SensingSettings
-from recbole_ext.sensing.strategies.averaging import SAMPLES
-from recbole_ext.sensing.strategies.fedavg import ClientContext, FedAvg
+from recbole_ext.sensing.strategies.fedavg import SAMPLES, ClientContext, FedAvg
 
 _MOST_STEPS, _TOLERANCE = 300, 1e-4
 _DISTANCES_AT_ONCE = 2**22

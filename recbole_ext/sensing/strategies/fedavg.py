@@ -27,13 +27,39 @@ from recbole_ext.sensing.network import Network
 from recbole_ext.sensing.pretraining import pretrain
 from recbole_ext.sensing.samples import Samples
 from recbole_ext.sensing.settings import SensingSettings
-from recbole_ext.sensing.strategies.averaging import SAMPLES, WeightedAveraging
 
+SAMPLES, CLIENTS = "samples", "clients"  # Among the metadata: (C) how many each client trained on, and its index.
 TRAINED = "has trained"  # In the private state. Until it has, a client answers with the server's weights.
 _ADAM_EPS = 1e-7
 _SAMPLES_AT_ONCE = 256
 
 Penalty = Callable[[Tensor, Tensor], Tensor]  # From a batch's features (B, D) and rows (B) to a term of the loss.
+
+
+class WeightedAveraging:
+    """One round's mean of the uploads, weighted by the clients' numbers of training samples."""
+
+    def __init__(self, server: Tensors, combine: Callable[[Tensors, Tensors], Tensors]) -> None:
+        """`combine` takes the averaged state and all the uploads' metadata, and returns what else changes."""
+        self._server, self._combine = server, combine
+        self._sums: Tensors = {}
+        self._metadata: list[Tensors] = []
+
+    def add(self, upload: Upload) -> None:
+        if len(upload.clients):
+            self._metadata.append(upload.metadata | {CLIENTS: upload.clients})
+            for name, value in upload.updates.items():
+                weighted = torch.tensordot(upload.metadata[SAMPLES].double(), value.double(), 1)
+                self._sums[name] = weighted + self._sums.get(name, 0)
+
+    def finish(self) -> tuple[Tensors, dict[str, Any]]:
+        if not self._metadata:
+            return self._server, {}
+        order = torch.cat([part[CLIENTS] for part in self._metadata]).argsort()  # Not that of their arrival.
+        names = list(self._metadata[0])
+        metadata = {name: torch.cat([part.pop(name) for part in self._metadata])[order] for name in names}
+        server = self._server | {name: (total / metadata[SAMPLES].sum()).float() for name, total in self._sums.items()}
+        return server | self._combine(server, metadata), {}
 
 
 @dataclass(frozen=True)

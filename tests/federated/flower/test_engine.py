@@ -13,8 +13,8 @@ from recbole_ext import registry
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.federated import job
 from recbole_ext.federated.flower import apps, exchange, processes, server
+from recbole_ext.federated.flower.exchange import Packet
 from recbole_ext.federated.flower.launch import shard_folder
-from recbole_ext.federated.flower.packets import Packet
 from recbole_ext.federated.flower.site_folder import SiteFolder
 from recbole_ext.sensing.loading import load_samples
 from tests.federated.flower.support import CLICKS, UNSEEDED, assert_same_weights, write_click_sites, write_sensing_sites
