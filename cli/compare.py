@@ -11,7 +11,7 @@ from .terminal import print_json, print_tables
 @click.option("--metric", help="Such as ndcg@10, auc or global.  [default: by the first run]")
 @click.option("--protocol", help="A column of ranks.csv, such as full_masked or pop100.  [default: the runs' own]")
 @click.option("--baseline", metavar="NAME", help="The variant to compare with.  [default: the first]")
-@click.option("--format", "form", type=click.Choice(["table", "markdown", "csv", "latex"], False), default="table")
+@click.option("--format", "form", type=options.choice("table", "markdown", "csv", "latex"), default="table")
 @options.as_json
 def compare(
     runs: tuple[Path, ...], metric: str | None, protocol: str | None, baseline: str | None, form: str, as_json: bool

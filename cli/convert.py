@@ -14,6 +14,7 @@ from . import options
 from .terminal import TerminalProgress, print_json, print_line
 
 _FILE = click.Path(path_type=Path)
+_SHARE = click.FloatRange(0, 1, max_open=True)
 _SENSOR_ROLES = ("time", "label")  # Sensor tables have these columns too.
 # The options that only some formats take.
 _ACCEPTED_BY = {
@@ -67,7 +68,7 @@ def _role_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--min-rating", type=float, help="Drop rows rated below this.")
 @click.option(
     "--duplicates",
-    type=click.Choice(["keep", "first", "last"], case_sensitive=False),
+    type=options.choice("keep", "first", "last"),
     default="keep",
     show_default=True,
     help="Which of the events with the same user and item to keep.",
@@ -82,10 +83,7 @@ def _role_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--rate", type=click.FloatRange(1e-5, 1e6), metavar="HZ", help="Sensors: resample.  [default: their own]")
 @click.option("--window", type=click.IntRange(2, 2**20), metavar="N", help=f"Samples per window.  [default: {WINDOW}]")
 @click.option(
-    "--overlap",
-    type=click.FloatRange(0, 1, max_open=True),
-    metavar="SHARE",
-    help=f"Overlap of consecutive windows.  [default: {OVERLAP}; hapt 0]",
+    "--overlap", type=_SHARE, metavar="SHARE", help=f"Overlap of consecutive windows.  [default: {OVERLAP}; hapt 0]"
 )
 @click.option("--size", type=click.IntRange(min=1), metavar="PIXELS", help=f"Image size.  [default: {IMAGE_SIZE}]")
 @click.option("--skip-bad-rows", is_flag=True, help="Count and drop malformed rows or images instead of stopping.")

@@ -7,6 +7,10 @@ from typing import Any
 import click
 
 
+def choice(*names: str) -> click.ParamType:
+    return click.Choice(names, case_sensitive=False)
+
+
 def _encoding(_: click.Context, __: click.Parameter, name: str | None) -> str | None:
     from recbole_ext.data.settings import known_encoding
 
@@ -27,14 +31,12 @@ config_files = click.option(
 data_path = click.option(
     "--data-path", metavar="DIR", help="The folder of data sets.  [default: RECX_DATA_PATH, else ./dataset_atomic]"
 )
-device = click.option("--device", type=click.Choice(["auto", "cpu", "cuda", "mps"], case_sensitive=False))
+device = click.option("--device", type=choice("auto", "cpu", "cuda", "mps"))
 offline = click.option("--offline", is_flag=True, default=None, help="Never download a data set.")
 trusted_model = click.option(
     "--model", metavar="MODULE:CLASS", help="Allow importing the run's model, if it is not built in."
 )
-row_format = click.option(
-    "--format", "form", type=click.Choice(["table", "csv", "jsonl"], case_sensitive=False), default="table"
-)
+row_format = click.option("--format", "form", type=choice("table", "csv", "jsonl"), default="table")
 run_folder = click.argument("run", type=click.Path(path_type=Path))
 
 

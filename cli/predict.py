@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -19,15 +20,7 @@ from .terminal import TerminalProgress, print_rows
 @options.device
 @options.as_json
 def predict(
-    run: Path,
-    file: Path,
-    user: str | None,
-    item: str | None,
-    client: str | None,
-    encoding: str | None,
-    form: str,
-    device: str | None,
-    as_json: bool,
+    run: Path, file: Path, client: str | None, form: str, device: str | None, as_json: bool, **layout: Any
 ) -> None:
     """Give a federated run's answers: click probabilities, or labels of windows or images.
 
@@ -39,19 +32,20 @@ def predict(
     from recbole_ext.runs.api import load
 
     progress, form = TerminalProgress(), "json" if as_json else form
+    encoding, columns = layout.pop("encoding") or "utf-8", options.given(**layout)
     predictor = load(run, device=device or "auto", progress=progress)
     if isinstance(predictor, Recommender):
         raise InputError(f"{run} ranks items, and gives no click probabilities. Use `recx recommend`.")
     if not isinstance(predictor, ClickPredictor):
-        if user or item:
+        if any(columns.values()):
             raise click.UsageError("--user and --item go with a click run. For a client's model, use --client.")
-        answers = predictor.predict_file(file, client, encoding or "utf-8")
+        answers = predictor.predict_file(file, client, encoding)
         labelled = ((name, answer.label, round(answer.probability, 4)) for name, answer in answers)
         print_rows(("sample", "label", "probability"), labelled, form)
         return
     if client or file.is_dir():
         raise click.UsageError("A click run takes one table of users and items, and no --client.")
-    pairs = read_pairs(file, options.given(user=user, item=item), encoding or "utf-8", progress)
+    pairs = read_pairs(file, columns, encoding, progress)
     probabilities = predictor.predict([pair[0] for pair in pairs], [pair[1] for pair in pairs])
     rows = ((*pair, round(probability, 6)) for pair, probability in zip(pairs, probabilities, strict=True))
     print_rows(("user", "item", "probability"), rows, form)

@@ -6,17 +6,13 @@ from . import options
 from .terminal import print_json, print_line
 
 _FORMATS = {".md": "markdown", ".csv": "csv", ".tex": "latex"}
+_FORMAT_HELP = "The last three print the tables alone.  [default: by --output, else html]"
 
 
 @click.command()
 @click.argument("folder", metavar="RUN|DIR", type=click.Path(path_type=Path))
 @click.option("--output", type=click.Path(dir_okay=False, path_type=Path), help="[default: report.html in the folder]")
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(["html", "markdown", "csv", "latex"], case_sensitive=False),
-    help="The last three print the tables alone.  [default: by --output, else html]",
-)
+@click.option("--format", "form", type=options.choice("html", *_FORMATS.values()), help=_FORMAT_HELP)
 @click.option("--table", metavar="NAME", help="Only this table, such as scores, comparisons or protocols.")
 @options.as_json
 def report(folder: Path, output: Path | None, form: str | None, table: str | None, as_json: bool) -> None:

@@ -18,7 +18,7 @@ from .terminal import TerminalProgress, print_json, print_line, print_tables
 @click.option("--seed", type=int)
 @click.option("--output", metavar="RUN", help="A new folder for the run.  [default: one under ./runs]")
 @options.settings(options.offline, options.device)
-@click.option("--engine", type=click.Choice(["local", "flower"], case_sensitive=False), help="For federated models.")
+@click.option("--engine", type=options.choice("local", "flower"), help="For federated models.")
 @click.option("--address", "flower_address", metavar="HOST:PORT", help="A running SuperLink.  [default: start one]")
 @click.option("--sites", "flower_sites", type=int, metavar="N", help="How many Flower nodes to start or to wait for.")
 @click.option("--root-certificates", "flower_certificates", metavar="FILE", help="The CA of that SuperLink.")
