@@ -25,7 +25,7 @@ def build_strategy(settings: FederatedSettings, data: RunData, device: torch.dev
 
 
 def open_strategy(run: Run, settings: FederatedSettings) -> Strategy:
-    """The run's strategy as it stands before the first round."""
+    """The run's strategy in its state before the first round."""
     strategy = build_strategy(settings, run.data(federated_task_of(settings["model"]).Data), choose_device(settings))
     strategy.prepare(run, SILENT)
     return strategy

@@ -13,10 +13,10 @@ _DROPOUT_STREAM = 1
 
 
 class LocalEngine:
-    """Beyond the clients' private state, memory depends on `clients_at_once` only."""
+    """Runs clients in batches. Apart from their private state, its memory depends only on `clients_at_once`."""
 
     def __init__(self, strategy: Strategy, settings: FederatedSettings, hosted: range | None = None) -> None:
-        """It has all the strategy's clients, or those `hosted`."""
+        """The engine runs the `hosted` clients, or by default all the strategy's clients."""
         self._strategy, self._settings = strategy, settings
         self._hosted = range(strategy.n_clients) if hosted is None else hosted
         count, initial = len(self._hosted), strategy.initial_private()
@@ -46,7 +46,7 @@ class LocalEngine:
         return [self._strategy.report(broadcast, some, private, part) for some, private in self._batches(everyone)]
 
     def keep(self, round_: int) -> None:
-        """Snapshots hold everything."""
+        """There is nothing to keep, because a snapshot holds all private state."""
 
     def snapshot(self) -> Tensors:
         return {name: value.to("cpu", copy=True) for name, value in self._private.items()}

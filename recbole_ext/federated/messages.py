@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
-BY_CLIENT = "for each client: "  # In a broadcast, a name that starts like this has a row for each client alone.
+BY_CLIENT = "for each client: "  # In a broadcast, this prefix marks a tensor with a private row for each client.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Report:
 
 
 def size_in_bytes(message: Broadcast | Upload | Report) -> int:
-    """Of a broadcast: what one client receives."""
+    """The size of a message's tensors. For a broadcast, this counts what one client receives."""
     if isinstance(message, Broadcast):
         received = (value[0] if name.startswith(BY_CLIENT) else value for name, value in message.tensors.items())
         return sum(value.nbytes for value in received)
@@ -62,5 +62,5 @@ def select(tensors: Tensors, rows: int | Tensor) -> Tensors:
 
 
 def join(parts: list[Tensors]) -> Tensors:
-    """End to end along the first axis."""
+    """Concatenate the tensors of the same name along the first axis."""
     return {name: torch.cat([part[name] for part in parts]) for name in (parts[0] if parts else ())}

@@ -15,7 +15,7 @@ _LAPLACE_STREAM, _GAUSSIAN_STREAM = 2, 3
 
 
 def protect(updates: Tensors, clients: np.ndarray, round_: int, settings: PrivacySettings) -> Tensors:
-    """What clients do to their updates (C, ...) before sending them. Clipping comes last, so its bound holds."""
+    """Add Laplace noise to the clients' updates (C, ...) and clip them. Clipping comes last, so its bound holds."""
     if not updates or not (settings["laplace_noise"] or settings["clip_update"]):
         return updates
     flat = torch.cat([value.flatten(1) for value in updates.values()], dim=1)
@@ -30,7 +30,7 @@ def protect(updates: Tensors, clients: np.ndarray, round_: int, settings: Privac
 
 
 def with_gaussian_noise(sums: Tensors, round_: int, settings: PrivacySettings) -> Tensors:
-    """What the server does to the sums of clipped updates."""
+    """Add Gaussian noise, on the server, to the sums of clipped updates."""
     if not settings["noise_multiplier"]:
         return sums
     generator = np.random.default_rng([settings["seed"], round_, _GAUSSIAN_STREAM])
@@ -43,7 +43,7 @@ def with_gaussian_noise(sums: Tensors, round_: int, settings: PrivacySettings) -
 
 
 def guarantee(settings: PrivacySettings, rounds: int) -> dict[str, Any]:
-    """For result.json."""
+    """The differential privacy guarantee after this many rounds, as result.json records it."""
     if not settings["noise_multiplier"]:
         return {"mechanism": "laplace" if settings["laplace_noise"] else "none", "guarantee": "none", "epsilon": None}
     from opacus.accountants import RDPAccountant

@@ -63,7 +63,7 @@ class Strategy(Protocol):
     def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Part) -> Report: ...
 
     def outgoing(self, reports: list[Report]) -> Report:
-        """What of a site's reports may leave it. `score` must accept that too."""
+        """The part of a site's reports that may be sent to the server. `score` must accept it too."""
 
 
 class Engine(Protocol):
@@ -75,7 +75,7 @@ class Engine(Protocol):
     def report(self, broadcast: Broadcast, part: Part) -> list[Report]: ...
 
     def keep(self, round_: int) -> None:
-        """This is the best round so far, so its snapshot may yet be restored."""
+        """Keep the clients' state of this round. It is the best so far, so it may be restored later."""
 
     def snapshot(self) -> Tensors:
         """What a checkpoint must hold to bring the clients back."""

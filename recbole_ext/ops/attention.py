@@ -63,7 +63,7 @@ def packed_attention(
     maps: list[Tensor] | None = None,
     cosines: Cosines | None = None,
 ) -> Tensor:
-    """By the CPU kernel where that serves, and else in buckets. `cosines` take the place of `bias`."""
+    """Use the CPU kernel where it applies, and otherwise buckets. `cosines` take the place of `bias`."""
     if causal and bias is None and maps is None and fits_kernels(query):
         left, right, threshold, scales = cosines or (query[:0], query[:0], -1, query.new_empty(0))
         tokens = query, key, value, left, right

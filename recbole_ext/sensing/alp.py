@@ -58,7 +58,7 @@ class ALP(nn.Module):
         return unit_vectors(mixed).view_as(x)
 
     def _affinity(self, bank: Tensor, tokens: Tensor) -> Tensor:
-        """(K, M) how strongly each prototype claims each token."""
+        """(K, M) the matching weight of each prototype and token."""
         bank, tokens = unit_vectors(bank), unit_vectors(tokens)
         if self.matching == "cosine":
             return (bank @ tokens.T).sub_(1).div_(self.epsilon).exp_()

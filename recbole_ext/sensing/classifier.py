@@ -47,7 +47,7 @@ class Classifier(OpenedRun):
         return federation.strategy.describe(federation.reports(part), part)
 
     def _network(self, client: str | None) -> Network:
-        """With cosine matching, under which a sample's label does not depend on the others."""
+        """The network with cosine matching, so that a sample's label does not depend on the rest of its batch."""
         settings = self._settings | {"matching": "cosine"}
         with torch.random.fork_rng(devices=[]):
             strategy = task.strategy(settings, self._trained, self._device)

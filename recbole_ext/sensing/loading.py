@@ -29,7 +29,7 @@ def _arrays(folder: Path) -> Arrays:
 
 
 def _statistics(x: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(C) means and deviations. The three axes of a sensor share theirs, which keeps its directions."""
+    """(C) means and standard deviations. A sensor's three axes share theirs, which preserves directions."""
     channels = x.shape[-1]
     shared = 3 if x.ndim == 3 and channels in (3, 6) else 1
     pieces = np.array_split(rows, -(-len(rows) // _ROWS_AT_ONCE))
@@ -63,7 +63,7 @@ def load_samples(settings: SensingSettings, progress: Progress = SILENT) -> Samp
     parts, unseen = partitions.ordered_parts(clients, y, settings), np.zeros(len(names), bool)
     for key, mask in reversed(partitions.held_out(arrays, keys, settings).items()):
         unseen[clients[mask]] = True
-        # One person wears several sensors at once, so an unseen one is scored only on moments that no other trains on.
+        # A person wears several sensors at once, so an unseen sensor is scored only at times not used in training.
         parts[mask] = Part.TEST if key == "subject" else np.where(parts[mask] == Part.TEST, Part.TEST, Part.CONTEXT)
     if "recording" in arrays and "start" in arrays:
         parts = partitions.without_overlaps(parts, arrays["recording"], arrays["start"], x.shape[1])

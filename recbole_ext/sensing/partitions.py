@@ -10,7 +10,7 @@ from recbole_ext.sensing.sample_files import Arrays
 from recbole_ext.sensing.settings import SensingSettings
 
 KEYS = ("subject", "position", "device")
-_MOST_DRAWN = 20_000_000  # Shares drawn before a Dirichlet partition is given up.
+_MOST_DRAWN = 20_000_000  # A Dirichlet partition fails after this many proportions were drawn.
 
 
 def named(arrays: Arrays, key: str) -> tuple[np.ndarray, list[str]]:
@@ -30,7 +30,7 @@ def natural_clients(arrays: Arrays, keys: list[str]) -> tuple[np.ndarray, list[s
 
 
 def dirichlet_clients(y: np.ndarray, settings: SensingSettings) -> np.ndarray:
-    """Each class is cut into runs, by Dirichlet shares. The shares are redrawn until every client has enough."""
+    """Partition each class by Dirichlet proportions, which are redrawn until every client has enough samples."""
     count, least, sizes = settings["n_clients"], settings["min_client_samples"], np.bincount(y)
     generator = np.random.default_rng(settings["partition_seed"])
     for _ in range(1 + _MOST_DRAWN // (max(count * len(sizes), 1000)) if count * least <= len(y) else 0):
@@ -57,7 +57,7 @@ def ordered_parts(clients: np.ndarray, y: np.ndarray, settings: SensingSettings)
 
 
 def held_out(arrays: Arrays, keys: list[str], settings: SensingSettings) -> dict[str, np.ndarray]:
-    """For each key that the settings hold some values of out, a mask of those samples."""
+    """A mask of the held-out samples for each key (subject, position or device) that has a holdout setting."""
     masks = {}
     for key in KEYS:
         if wanted := cast(list[str], settings.get(f"holdout_{key}s")):

@@ -50,7 +50,7 @@ class MaskedAutoencoder(nn.Module):
 
 
 def _unlabelled(data: Samples, settings: SensingSettings, progress: Progress) -> Samples:
-    """The run's own samples, or those of `pretrain_dataset` on the run's scale."""
+    """The run's own samples, or those of `pretrain_dataset` normalised with the run's statistics."""
     if settings["pretrain_dataset"] in (None, settings["dataset"]) and not settings["flower_address"]:
         return data
     changes: Any = dict.fromkeys(HOLDOUTS) | {"dataset": settings["pretrain_dataset"]}

@@ -20,7 +20,7 @@ class Samples:
     parts: np.ndarray  # (N) values of Part. CONTEXT marks a sample that is not used.
     unseen: np.ndarray  # (clients) whether the client is held out of training and validation.
     mean: np.ndarray  # (C) of the training samples.
-    deviation: np.ndarray  # (C)
+    deviation: np.ndarray  # (C) their standard deviation.
     classes: list[str]
     client_names: list[str]
     partition: str  # How the clients were made.
@@ -41,7 +41,7 @@ class Samples:
         return np.flatnonzero((self.parts == part) & (self.clients == client))
 
     def pooled_rows(self, part: Part, unseen: bool = False) -> np.ndarray:
-        """Of all the clients that train, or of all that are held out."""
+        """The rows of all the clients that train or, if `unseen`, of all that are held out."""
         return np.flatnonzero((self.parts == part) & (self.unseen[self.clients] == unseen))
 
     def stored(self) -> tuple[dict[str, np.ndarray], dict[str, object]]:

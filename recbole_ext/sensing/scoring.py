@@ -15,14 +15,14 @@ from recbole_ext.sensing.samples import Samples
 from recbole_ext.sensing.settings import HOLDOUTS, SensingSettings
 
 SCORES = ("personalization", "generalization", "global")
-COSINE = "cosine "  # In a report, names that start like this are of the same models with cosine matching.
+COSINE = "cosine "  # In a report, this prefix marks the scores of the same models with cosine matching.
 _SINKHORN_BATCH = 32  # As in the authors' code. Matching depends on it.
 _TOKENS_AT_ONCE = 4096
 
 
 @torch.no_grad()
 def predict(network: Network, data: Samples, rows: np.ndarray, seed: int) -> np.ndarray:
-    """The rows' classes. They go in shuffled batches, as neighbours share labels and Sinkhorn could pass those on."""
+    """Predict in shuffled batches: neighbouring rows share labels, which Sinkhorn matching could leak."""
     network.eval()
     balanced = any(alp.matching == "sinkhorn" for alp in network.alps)
     size = _SINKHORN_BATCH if balanced else max(1, _TOKENS_AT_ONCE // network.patches.count)
@@ -40,7 +40,7 @@ def inputs(network: Network, data: Samples, rows: np.ndarray) -> Tensor:
 
 
 def _joined(reports: list[Report], cosine: bool = False) -> dict[str, np.ndarray]:
-    """By score, all clients' matrices in their order."""
+    """For each score, the confusion matrices of all clients, sorted by client."""
     values = join([report.values for report in reports])
     names = [name for name in values if name.startswith(COSINE) == cosine or name == "client"]
     order = values["client"].argsort()

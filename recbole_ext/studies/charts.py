@@ -151,7 +151,7 @@ def _confusion(axes: Axes, counts: list[list[int]], classes: list[str]) -> None:
 
 
 def own_pictures(run: Finished) -> Iterator[Chart]:
-    """Whatever the run's method logs or learns."""
+    """Charts of what the run's method logs or learns, such as expert loads or filter spectra."""
     result = run.result
     for key, part, title in (("expert_load", "expert", "Expert load"), ("group_shares", "group", "Group shares")):
         for layer in range(len(next((entry[key] for entry in result["history"] if key in entry), []))):

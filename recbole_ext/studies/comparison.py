@@ -25,7 +25,7 @@ class Arm:
 
 
 def study_arms(study: StudyFolder) -> list[Arm]:
-    """Those with a finished run."""
+    """The study's arms that have at least one finished run."""
     arms = []
     for dataset in study.datasets:
         for variant in study.variants:

@@ -14,7 +14,7 @@ RECORD = "study.json"
 
 
 def _folder_name(name: str) -> str:
-    """Any name gives a safe one. It differs for names that differ in more than letter case."""
+    """A safe folder name for any name. Names that differ in more than letter case get different folders."""
     plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:40]
     digest = hashlib.sha256(ascii(name.lower()).encode()).hexdigest()[:6]
     return plain if plain == name.lower() else f"{plain}-{digest}".lstrip("-")

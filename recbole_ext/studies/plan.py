@@ -72,7 +72,7 @@ def _read(source: Path) -> dict[str, Any]:
 
 
 class _Once(Progress):
-    """Every seed and data set would give the same warning."""
+    """Shows each warning once, although every seed and data set gives it again."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress, self.prefix = progress, ""
@@ -85,7 +85,7 @@ class _Once(Progress):
 
 
 def _check_scores(folder: StudyFolder, baseline: Settings) -> None:
-    """That the baseline will have the metric and the protocol that the study is compared by."""
+    """Check that the baseline will have the metric and the protocol that the study is compared by."""
     names = task_of(baseline["model"]).comparable_by(baseline, folder.metric)
     if folder.protocol and folder.protocol.lower() not in names:
         only = some(names, 9) or "its own"

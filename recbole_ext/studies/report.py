@@ -59,6 +59,8 @@ def _figures(charts: Iterable[Any]) -> str:
 
 
 class Report:
+    """The tables and charts of a run or a study, which can be written as one HTML page."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self._missing, metric, protocol = folder, 0, None, None
         if StudyFolder.is_one(folder):

@@ -22,7 +22,7 @@ _PRELOADED = ["recbole_ext.next_item.job", "torch._dynamo"]  # The second comes 
 
 
 def is_finished(job: Job) -> bool:
-    """Refuses a run that the study's file no longer describes. One that it only lengthens is not finished."""
+    """Refuse a run whose settings differ from the study's. If the study only trains longer, the run is unfinished."""
     if not (run := Run(job.folder)).settings_file.exists():
         return False
     trust.remember(job.settings["model"])
@@ -49,7 +49,7 @@ def _work(job: Job, jobs: int, environment: dict[str, str], pipe: Connection) ->
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops it.
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    os.environ.clear()  # It is that of the first study in this process.
+    os.environ.clear()  # The fork server has the environment of the first study that it served.
     os.environ.update(environment)
     if jobs > 1 and "OMP_NUM_THREADS" not in environment:
         torch.set_num_threads(max(1, torch.get_num_threads() // jobs))

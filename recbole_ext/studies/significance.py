@@ -10,14 +10,16 @@ CONFIDENCE = 0.95
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean or a difference of means, with its confidence interval and p-value."""
+
     value: float
-    interval: tuple[float, float] | None  # None where nothing varies to make one from.
+    interval: tuple[float, float] | None  # None if there is no variance to estimate it from.
     p_value: float  # Two-sided, against zero.
     covers_seeds: bool
 
 
 def _seed_terms(scores: np.ndarray) -> tuple[float, float]:
-    """The variance of the mean that the seeds' spread shows, and the part of it that is only noise within units."""
+    """The variance of the mean as estimated between seeds, and the part of it that is residual noise."""
     seeds, units = scores.shape
     residuals = scores - scores.mean(0) - scores.mean(1, keepdims=True) + scores.mean()
     return scores.mean(1).var(ddof=1) / seeds, np.square(residuals).sum() / ((seeds - 1) * (units - 1) * seeds * units)
@@ -41,7 +43,7 @@ def estimate(scores: np.ndarray, baseline: np.ndarray | None = None) -> Estimate
         variance += max(0.0, sum(spread - noise for spread, noise in terms))
         denominator += sum(spread**2 / (len(side) - 1) for (spread, _), side in zip(terms, sides, strict=True))
     if variance < 1e-28:
-        # Units that all differ alike, as clients that share one model do, are one observation and not many.
+        # Units with identical differences, such as clients that share one model, count as one observation.
         return Estimate(value, (value, value) if abs(value) < 1e-14 else None, 1.0, seeded)
     fewest = min(units, *(len(side) for side in sides)) if seeded else units
     distribution = scipy.stats.t(max(variance**2 / denominator, fewest - 1))
@@ -51,7 +53,7 @@ def estimate(scores: np.ndarray, baseline: np.ndarray | None = None) -> Estimate
 
 
 def holm(p_values: list[float]) -> list[float]:
-    """Adjusted so that the probability of any false finding among them stays at the level used."""
+    """Holm-Bonferroni adjusted p-values, which control the family-wise error rate."""
     order, adjusted = np.argsort(p_values), np.empty(len(p_values))
     adjusted[order] = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1))
     return np.minimum(adjusted, 1).tolist()

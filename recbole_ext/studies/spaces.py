@@ -18,7 +18,7 @@ Space = dict[str, BaseDistribution]
 
 
 def as_given(trial: Any) -> dict[str, Any]:
-    """A trial's settings. A number drawn from a range is cut to three digits, within it, and that is what is tried."""
+    """A trial's settings. A number drawn from a range is rounded to three significant digits, within that range."""
     values = dict(trial.params)
     for key, kind in trial.distributions.items():
         if isinstance(kind, FloatDistribution):
@@ -27,7 +27,7 @@ def as_given(trial: Any) -> dict[str, Any]:
 
 
 def _distribution(key: str, given: Any, current: Any, widen: bool) -> tuple[BaseDistribution, list[Any]]:
-    """With the values to check. `widen` takes in the current value, which is the first trial."""
+    """A distribution and its values to validate. `widen` extends it to the current value, for the first trial."""
     if isinstance(given, list) and given and not any(isinstance(value, list | dict) for value in given):
         return CategoricalDistribution([*given, current] if widen and current not in given else given), given
     try:
@@ -41,7 +41,7 @@ def _distribution(key: str, given: Any, current: Any, widen: bool) -> tuple[Base
 
 
 def search_space(settings: Settings, layers: Sequence[Layer], file: Path | None) -> Space:
-    """That of the file, or else the model's default one without the settings that the user gave."""
+    """The file's search space, or else the model's default one without the settings that the user gave."""
     entry, spelling = registry.find(settings["model"]), {key.lower(): key for key in settings}
     if file:
         wanted = yaml_io.read_mapping(file)

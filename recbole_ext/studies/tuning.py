@@ -32,7 +32,7 @@ _UNPRUNED_TRIALS, _UNPRUNED_VALIDATIONS = 3, 3
 
 
 class _Trained(Exception):
-    """A trial has nothing left to do but be tested."""
+    """Ends a trial after its last validation, before any test case is scored."""
 
 
 class _Watcher(Progress):
@@ -77,7 +77,7 @@ def _try(study: optuna.Study, trial: optuna.Trial, layers: Sequence[Layer], scra
         return f"pruned at {watcher.best:.4f}"
     except RecxError as error:
         if isinstance(error, InputError) and not isinstance(error, TooLarge) and not _completed(study):
-            raise  # Most likely every trial would meet it.
+            raise  # Most likely every trial would fail in the same way.
         study.tell(trial, state=TrialState.FAIL)
         return f"failed. {error}"
     finally:
@@ -127,7 +127,7 @@ def _counted(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
 
 
 def _write_best(study: optuna.Study, layers: Sequence[Layer], path: Path) -> None:
-    """Whatever differs from the defaults, and all that was searched."""
+    """Write the best trial's settings: those that were searched, and those that differ from the defaults."""
     best, named = resolve([*layers, as_given(study.best_trial)]), ("model", "dataset")
     plain, always = resolve([{key: best[key] for key in named}]), {*named, *study.best_params}
     machine = schema_of(best["model"]).marked(Mark.MACHINE)

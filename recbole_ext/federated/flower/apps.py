@@ -47,7 +47,7 @@ def _serve(grid: Grid, context: Context) -> None:
 
 
 def answer(folder: SiteFolder, request: Packet) -> Packet:
-    """A real site keeps the reason for a failure to itself, since that may quote its rows."""
+    """Reply to a request. A real site does not send the reason for a failure, which could quote its data."""
     named = {"name": folder.name, "identity": folder.identity}
     if folder.shard and request.metadata["ask"] == "hello":
         return Packet(named)

@@ -21,16 +21,20 @@ _AT = "round at the sites"
 
 @dataclass(frozen=True)
 class Site:
+    """Which of the federation's clients one site holds."""
+
     clients: range  # As the server numbers them.
-    shift: int  # The server's number for a client, less the site's.
+    shift: int  # The server's index of a client minus the site's index of it.
 
 
 class FlowerEngine:
+    """Sends each round's broadcast to the sites, and turns their replies into uploads and reports."""
+
     patient = False  # Whether a round waits for a site that is offline. The test scores always do.
 
     def __init__(self, exchange: Exchange, sites: dict[str, Site], device: torch.device) -> None:
         self._exchange, self._sites, self._device = exchange, sites, device
-        self._at = self._keep = 0  # The round that the clients stand at, and the best one.
+        self._at = self._keep = 0  # The round of the clients' current state, and the best round.
         self.answered: list[str] = []  # The sites in the latest report.
 
     def _ask(
@@ -78,7 +82,7 @@ class FlowerEngine:
 
 
 class SimulatedSites(FlowerEngine):
-    """On loopback the sites' files are at hand, so checkpoints are whole and the same as the local engine's."""
+    """Sites on this machine. Their files can be read, so checkpoints are complete and equal the local engine's."""
 
     patient = True  # A node that stops is started again.
 

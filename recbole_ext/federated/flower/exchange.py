@@ -20,6 +20,8 @@ _PAUSE = 0.25
 
 @dataclass(frozen=True)
 class Packet:
+    """One Flower message: a little JSON, and arrays as safetensors. Reading it never executes code."""
+
     metadata: dict[str, Any]
     arrays: Arrays = field(default_factory=dict)
 
@@ -43,10 +45,12 @@ def as_arrays(tensors: dict[str, Any], prefix: str = "") -> Arrays:
 
 
 class Exchange:
+    """The server's connection to the sites. It tracks which node serves each site, and retries lost requests."""
+
     def __init__(self, grid: Grid, hello: Packet, timeout: float, progress: Progress) -> None:
         self._grid, self.hello, self._timeout, self._progress = grid, hello, timeout, progress
-        self.met: dict[str, dict[str, Any]] = {}  # By name, what each site first said of itself.
-        self._nodes: dict[int, str | None] = {}  # The site of each node that is online and greeted; None until it says.
+        self.met: dict[str, dict[str, Any]] = {}  # The first reply of each site, by its name.
+        self._nodes: dict[int, str | None] = {}  # The site of each online node, or None until the node has replied.
         self._greetings: dict[str, int] = {}  # From each unanswered message to its node.
 
     def _send(self, packet: Packet, node: int) -> str:

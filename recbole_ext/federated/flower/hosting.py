@@ -35,7 +35,7 @@ class Certificates:
 def serve_link(
     host: str, port: int, tls: Certificates | None, allowed: Sequence[Path], insecure: bool, progress: Progress
 ) -> None:
-    """Until it is interrupted. With `allowed` public keys, only their nodes can join."""
+    """Run a SuperLink until it is interrupted. With `allowed` public keys, only their nodes can join."""
     processes.require_flower()
     own_host, local = processes.LOOPBACK if host in _EVERY_INTERFACE else host, processes.is_loopback(host)
     if not (tls or insecure or local):
@@ -70,7 +70,7 @@ def site_settings(layers: list[Layer], progress: Progress) -> dict[str, Any]:
 
 
 def serve_node(link: dict[str, Any], folder: Path, name: str, settings: dict[str, Any], key: Path | None) -> None:
-    """Until it is interrupted. `settings` name the site's data, and win over the server's."""
+    """Run a SuperNode until it is interrupted. `settings` name the site's data, and override the server's."""
     processes.require_flower()
     if key and link.get("insecure"):
         raise InputError("Flower authenticates nodes over TLS only, so --key needs --root-certificates.")

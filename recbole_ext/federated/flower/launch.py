@@ -18,14 +18,14 @@ from recbole_ext.federated.settings import FederatedSettings
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
 
-EVENTS = "events.jsonl"  # What the ServerApp has to say, one [kind, text] to a line.
+EVENTS = "events.jsonl"  # The ServerApp's reports, one [kind, content] on each line.
 # Flower reads this without running it, and looks for assignments to both names.
 _APP = "from recbole_ext.federated.flower import apps\nserver_app = apps.server_app\nclient_app = apps.client_app\n"
 _MOST_RESTARTS = 3
 
 
 def check_engine(settings: FederatedSettings) -> None:
-    """Refuses before anything is stored."""
+    """Refuse a missing Flower or a bad address, before the run stores anything."""
     if settings["engine"] == "flower":
         processes.require_flower()
     if settings["flower_address"]:
@@ -107,7 +107,7 @@ def _follow(events: Path, services: list[Service], timeout: float, stack: ExitSt
 
 
 def fit_on_flower(run: Run, settings: FederatedSettings, progress: Progress) -> dict[str, Any]:
-    """Leaves the run's checkpoints. If the sites are real, it returns their test scores."""
+    """Run the rounds on Flower, which writes the checkpoints. If the sites are real, it returns their test scores."""
     with tempfile.TemporaryDirectory(prefix="recx-flower-", ignore_cleanup_errors=True) as name, ExitStack() as stack:
         scratch, address = Path(name), settings["flower_address"]
         services: list[Service] = []

@@ -124,7 +124,7 @@ class Service:
             raise self.failure()
 
     def close(self, patience: float = _STOP_SECONDS) -> None:
-        """A node that is given time tells its SuperLink that it leaves."""
+        """Stop the process and its children. A node has `patience` seconds to sign off from its SuperLink."""
         with suppress(psutil.Error):
             family = [self._process, *self._process.children(recursive=True)]
             self._process.terminate()

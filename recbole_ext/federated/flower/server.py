@@ -23,7 +23,7 @@ from recbole_ext.progress import Progress
 from recbole_ext.runs.environment import choose_device
 from recbole_ext.runs.folder import FORMAT, Run, read_record, reading
 
-# The seed would let a site take the server's noise out. Paths are nobody else's business.
+# Sites get these values in place of the real ones. The seed would let them subtract the noise, and paths are private.
 _KEPT_BACK = {"seed": 0, "data_path": None, "checkpoint_dir": "runs", "flower_certificates": None}
 
 
@@ -40,7 +40,7 @@ def _simulate(
 
 
 def _meet(grid: Grid, run: Run, settings: FederatedSettings, strategy: Strategy, progress: Progress) -> Exchange:
-    """The sites that first join are the run's for good, in the order of their names."""
+    """Wait for the sites. Those that join first are fixed for the whole run, in the order of their names."""
     if not run.sites_file.exists():
         name = f"{run.folder.absolute().name.lstrip('.')}-{secrets.token_hex(3)}"
         write_json(run.sites_file, {"format": FORMAT, "run": name, "sites": {}})

@@ -33,7 +33,7 @@ def as_tensors(arrays: Arrays, device: torch.device) -> Tensors:
 
 
 def _join_run(run: Run, folder: SiteFolder, hello: Packet) -> None:
-    """Store this site's own data as a run. Its seed is secret, so the server cannot take the site's noise out."""
+    """Store this site's own data as a run. Its seed is secret, so the server cannot subtract the site's noise."""
     theirs = hello.metadata["settings"]
     task = federated_task_of(theirs["model"])
     own = {key: value for key, value in folder.settings.items() if key in theirs}
@@ -66,7 +66,7 @@ class _Site:
         return Packet({"clients": strategy.n_clients, "trainable": trainable, "targets": strategy.n_targets})
 
     def _restored(self, request: Packet) -> Broadcast:
-        """Bring the clients to the round that the server stands at."""
+        """Restore the clients' state of the server's current round, and return the broadcast."""
         path = self.states.as_of(request.metadata["at"]) or self.states.path(0)
         with reading(path):
             self.engine.restore(safetensors.torch.load_file(path))

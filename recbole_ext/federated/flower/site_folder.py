@@ -56,7 +56,7 @@ class States:
         return [int(path.stem.removeprefix("private-")) for path in self._folder.glob("private-*.safetensors")]
 
     def as_of(self, round_: int) -> Path | None:
-        """A site that missed that round has an earlier state."""
+        """The state file of this round, or the latest earlier one if the site missed the round."""
         earlier = [found for found in self._rounds() if found <= round_]
         return self.path(max(earlier)) if earlier else None
 

@@ -28,7 +28,7 @@ _ALP_OPTIONS = {
 
 
 def k_means(points: Tensor, start: Tensor) -> Tensor:
-    """Lloyd's steps on points (N, D) from centres (K, D), with scikit-learn's stopping rule.
+    """Lloyd's algorithm on points (N, D) from centres (K, D), with scikit-learn's stopping rule.
 
     An empty cluster keeps its centre. scikit-learn's KMeans would move it to the farthest point.
     """
@@ -74,7 +74,7 @@ class FedAli(FedAvg):
 
     @property
     def _banks(self) -> dict[str, str]:
-        """From each local bank's name to that of its global bank."""
+        """Maps each local bank's name to that of its global bank."""
         return {name: name.replace("local_bank", "global_bank") for name in self.weights if name.endswith("local_bank")}
 
     def is_shared(self, name: str) -> bool:

@@ -1,6 +1,6 @@
 """FedAvg (McMahan et al., AISTATS 2017), and the base of the other sensing strategies.
 
-A client's private state is its model as it stood after its last training. That is what its scores are of.
+A client's private state is its model after its last training. The client's scores come from that model.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -100,7 +100,7 @@ class FedAvg:
         return context.private | self._shared(context.broadcast.tensors)
 
     def penalty(self, context: ClientContext) -> Penalty | None:
-        """Called with the starting weights in the network."""
+        """An extra term of the client's loss. The network holds the starting weights when this is called."""
         return None
 
     def fit(self, context: ClientContext) -> Tensor:
@@ -113,7 +113,7 @@ class FedAvg:
         return {}
 
     def combine(self, server: Tensors, metadata: Tensors) -> Tensors:
-        """What the server makes of all the clients' metadata."""
+        """The parts of the server's state that are computed from all the clients' metadata."""
         return {}
 
     def global_weights(self, server: Tensors) -> Tensors:
@@ -177,7 +177,7 @@ class FedAvg:
     def train_locally(
         self, context: ClientContext, part: nn.Module, epochs: int, rate: float, penalty: Penalty | None
     ) -> Tensor:
-        """Epochs of a new Adam on one part of the network. Returns the mean loss."""
+        """Train one part of the network with a new Adam optimiser, and return the mean loss."""
         self.model.train().requires_grad_(False)
         optimizer = torch.optim.Adam(part.requires_grad_().parameters(), rate, eps=_ADAM_EPS, fused=True)
         total = torch.zeros((), device=self.device)
@@ -192,7 +192,7 @@ class FedAvg:
         return total / (epochs * len(context.y))
 
     def _batches(self, count: int, epochs: int) -> Iterable[Tensor]:
-        """Of even sizes: Adam would take a full step on a last batch of one."""
+        """The batches have nearly equal sizes, because Adam would take a full step on a last batch of one sample."""
         for _ in range(epochs):
             order = torch.randperm(count).to(self.device)
             yield from order.tensor_split(-(-count // self.settings["train_batch_size"]))
