@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from recbole_ext.ops.matmul_cpu import multiply
 from recbole_ext.ops.simd import LANES, fits_kernels, fma, load, load_splat, normal, splat, store, total, workers
 
+Arrays = tuple[ndarray, ...]
 _TILE, _PANEL = 96, 64
 _MIN_ROWS = 256  # Below this, repacking the weights costs more than the kernel saves.
 
@@ -68,21 +69,9 @@ def _forward(x: ndarray, up: ndarray, bias: ndarray, down: ndarray, gates: ndarr
 
 
 @njit(parallel=True, cache=True)
-def _backward(
-    x: ndarray,
-    up: ndarray,
-    bias: ndarray,
-    up_rows: ndarray,
-    down: ndarray,
-    gates: ndarray,
-    dy: ndarray,
-    dx: ndarray,
-    dup: ndarray,
-    dbias: ndarray,
-    ddown: ndarray,
-    dgates: ndarray,
-) -> None:
+def _backward(x: ndarray, parameters: Arrays, gates: ndarray, dy: ndarray, gradients: Arrays) -> None:
     """up and down are (panels, D, PANEL), and up_rows (I, D). dup, dbias and ddown have a slice for each worker."""
+    (up, bias, up_rows, down), (dx, dup, dbias, ddown, dgates) = parameters, gradients
     width, out, experts, count = x.shape[1], dy.shape[1], gates.shape[1], len(dup)
     for worker in prange(count):
         h, dh = np.empty((_TILE, _PANEL), np.float32), np.empty((_TILE, _PANEL), np.float32)
@@ -136,5 +125,6 @@ class _Fused(torch.autograd.Function):
         count, dx, dgates = workers(), torch.empty(x.shape), torch.zeros(gates.shape)
         dup, dbias, ddown = (torch.zeros(count, *like.shape) for like in (up, up_bias, down.T))
         weights = ctx.panels, _array(up_bias), _array(up), _panels(down.T)
-        _backward(_array(x), *weights, _array(gates), _array(dy), *(g.numpy() for g in (dx, dup, dbias, ddown, dgates)))
+        gradients = tuple(g.numpy() for g in (dx, dup, dbias, ddown, dgates))
+        _backward(_array(x), weights, _array(gates), _array(dy), gradients)
         return dx, dup.sum(0), dbias.sum(0), ddown.sum(0).T.contiguous(), dgates

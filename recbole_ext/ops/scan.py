@@ -109,7 +109,7 @@ class _FusedScan(torch.autograd.Function):
         du, ddelta = torch.empty(inputs[0].shape), torch.empty(inputs[0].shape)
         da = torch.zeros(len(inputs[-1]) - 1, *inputs[2].shape)
         db, dc = torch.zeros(b.shape), torch.zeros(c.shape)
-        gradients = (x.numpy() for x in (du, ddelta, da, db, dc))
-        scan_cpu.backward(*inputs, int(ctx.layout.lengths.max()), padded(dy), *gradients)
+        gradients = tuple(x.numpy() for x in (du, ddelta, da, db, dc))
+        scan_cpu.backward(inputs, int(ctx.layout.lengths.max()), padded(dy), gradients)
         channels = u.shape[1]
         return du[:, :channels], ddelta[:, :channels], da.sum(0).T[:channels], db, dc, None

@@ -39,23 +39,9 @@ def forward(
 
 
 @njit(parallel=True, cache=True)
-def backward(
-    u: ndarray,
-    delta: ndarray,
-    a: ndarray,
-    b: ndarray,
-    c: ndarray,
-    offsets: ndarray,
-    shares: ndarray,
-    longest: int,
-    dy: ndarray,
-    du: ndarray,
-    ddelta: ndarray,
-    da: ndarray,
-    db: ndarray,
-    dc: ndarray,
-) -> None:
+def backward(inputs: tuple[ndarray, ...], longest: int, dy: ndarray, gradients: tuple[ndarray, ...]) -> None:
     """Fill du and ddelta, and add to db, dc and da, which has one (N, E) slice per worker."""
+    (u, delta, a, b, c, offsets, shares), (du, ddelta, da, db, dc) = inputs, gradients
     states, channels = a.shape
     row = states * LANES
     for worker in prange(len(shares) - 1):

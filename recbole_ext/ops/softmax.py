@@ -41,8 +41,8 @@ def fused_tiles(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor) ->
     bias = F.pad(bias.float(), (0, len(items) - len(bias)), value=-torch.inf)
     logits = torch.empty(count, len(items), softmax_cpu.TILE)
     losses, dhidden, dtable = torch.empty(len(targets)), torch.zeros(rows.shape), torch.zeros(count, *items.shape)
-    arrays = (x.contiguous().numpy() for x in (bias, targets, logits, losses, dhidden, dtable))
-    softmax_cpu.cross_entropy(rows, items, *arrays)
+    arrays = (x.contiguous().numpy() for x in (bias, targets, logits))
+    softmax_cpu.cross_entropy(rows, items, *arrays, (losses.numpy(), dhidden.numpy(), dtable.numpy()))
     width = table.shape[1]
     return losses.sum(), dhidden[: len(hidden), :width], dtable.sum(0)[: len(table), :width]
 

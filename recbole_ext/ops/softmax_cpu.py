@@ -87,21 +87,14 @@ def _tile(
 
 @njit(parallel=True, cache=True)
 def cross_entropy(
-    hidden: ndarray,
-    table: ndarray,
-    bias: ndarray,
-    targets: ndarray,
-    logits: ndarray,
-    losses: ndarray,
-    dhidden: ndarray,
-    dtable: ndarray,
+    hidden: ndarray, table: ndarray, bias: ndarray, targets: ndarray, logits: ndarray, outputs: tuple[ndarray, ...]
 ) -> None:
     """Fill `losses` (M), and add the gradients of their sum to dhidden and to dtable (W, V, D).
 
     hidden is padded to a multiple of TILE rows, table and bias to one of BLOCK, and D to one of LANES.
     logits (W, V, TILE) is scratch space for the W workers.
     """
-    count = len(logits)
+    (losses, dhidden, dtable), count = outputs, len(logits)
     for worker in prange(count):
         for start in range(np.intp(worker) * TILE, len(targets), count * TILE):
             tile = slice(start, start + TILE)
