@@ -14,6 +14,7 @@ from . import options
 from .terminal import TerminalProgress, print_json, print_line
 
 _FILE = click.Path(path_type=Path)
+_KEPT = options.choice("keep", "first", "last")
 _SHARE = click.FloatRange(0, 1, max_open=True)
 _SENSOR_ROLES = ("time", "label")  # Sensor tables have these columns too.
 # The options that only some formats take.
@@ -67,11 +68,7 @@ def _role_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--test", type=_FILE, help="Your own test events. SOURCE is then the training data.")
 @click.option("--min-rating", type=float, help="Drop rows rated below this.")
 @click.option(
-    "--duplicates",
-    type=options.choice("keep", "first", "last"),
-    default="keep",
-    show_default=True,
-    help="Which of the events with the same user and item to keep.",
+    "--duplicates", type=_KEPT, default="keep", show_default=True, help="Which of a user's events on one item to keep."
 )
 @click.option(
     "--k-core", type=click.IntRange(min=0), default=0, metavar="K", help="Keep users and items with at least K events."

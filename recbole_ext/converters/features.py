@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from recbole_ext.converters import names
@@ -39,10 +41,8 @@ def _field_names(columns: Sequence[str], side: str, chosen: dict[int, str]) -> l
 
 def _as_list(cell: str | None) -> list[object]:
     if cell and cell.startswith("["):
-        try:
+        with suppress(ValueError, RecursionError):
             return list(json.loads(cell))
-        except (ValueError, RecursionError):
-            pass
     return list(re.split(r"[|,;]", cell or ""))
 
 
@@ -59,9 +59,8 @@ def table_features(file: File, side: str, request: Request, space: Workspace, *,
     others = [index for index, column in enumerate(table.columns) if column and index != keys[0]]
     columns = [table.columns[index] for index in others]
     wanted = {"title": request.title, "domain": request.item_domain} if side == "item" else {}
-    chosen = {
-        names.pick(file.path, columns, role, name, required=True) or 0: role for role, name in wanted.items() if name
-    }
+    pick = partial(names.pick, file.path, columns, required=True)
+    chosen = {pick(role, name) or 0: role for role, name in wanted.items() if name}
     fields = _field_names(columns, side, chosen)
     if title_only:
         others, fields = [others[fields.index("title")]], ["title"]

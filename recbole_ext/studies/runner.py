@@ -5,7 +5,6 @@ import os
 import signal
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -80,14 +79,15 @@ def run_jobs(jobs: Sequence[Job], at_once: int, progress: Progress) -> dict[str,
                 running[pipe] = job, process
             ready: list[Any] = wait(list(running))
             for pipe in ready:
-                (job, process), (kind, text) = running[pipe], ("ended", "")
-                with suppress(EOFError):
+                job, process = running[pipe]
+                try:
                     kind, text = pipe.recv()
-                if kind == "ended":
+                except EOFError:
                     process.join()
                     del running[pipe]
-                    if process.exitcode:
-                        kind, text = "failed", f"Its process ended with status {process.exitcode}."
+                    if not process.exitcode:
+                        continue
+                    kind, text = "failed", f"Its process ended with status {process.exitcode}."
                 if kind == "failed":
                     failures[job.title] = text
                     progress.warn(f"{job.title} failed. {text}")

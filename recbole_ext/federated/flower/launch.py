@@ -76,11 +76,6 @@ def _keep_running(services: list[Service], restarts: list[Service], progress: Pr
             service.start()
 
 
-def _kill(process: psutil.Process) -> None:
-    with suppress(psutil.Error):
-        process.kill()
-
-
 def _follow(events: Path, services: list[Service], timeout: float, stack: ExitStack, progress: Progress) -> Any:
     server, read, deadline = None, 0, time.monotonic() + timeout
     restarts: list[Service] = []
@@ -91,7 +86,7 @@ def _follow(events: Path, services: list[Service], timeout: float, stack: ExitSt
         for kind, text in map(json.loads, lines):
             if kind == "started":
                 with suppress(psutil.NoSuchProcess):
-                    stack.callback(_kill, server := psutil.Process(text))
+                    stack.callback(processes.kill, server := psutil.Process(text))
             elif kind == "done":
                 return text
             elif kind in ("note", "warn", "step"):

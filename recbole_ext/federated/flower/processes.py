@@ -90,6 +90,11 @@ def flwr(home: Path, link: dict[str, Any], *arguments: str) -> dict[str, Any]:
     return answer
 
 
+def kill(process: psutil.Process) -> None:
+    with suppress(psutil.Error):  # It may have ended already.
+        process.kill()
+
+
 class Service:
     """A SuperLink or a SuperNode. It also ends if this process is killed."""
 
@@ -130,8 +135,7 @@ class Service:
             self._process.terminate()
             psutil.wait_procs([self._process], patience)
             for process in family:
-                with suppress(psutil.Error):
-                    process.kill()
+                kill(process)
             self._process.wait()
 
 

@@ -27,18 +27,6 @@ from recbole_ext.runs.folder import FORMAT, Run, read_record, reading
 _KEPT_BACK = {"seed": 0, "data_path": None, "checkpoint_dir": "runs", "flower_certificates": None}
 
 
-def _simulate(
-    grid: Grid, run: Run, settings: FederatedSettings, strategy: Strategy, scratch: Path, progress: Progress
-) -> None:
-    count = settings["flower_sites"]
-    exchange = Exchange(grid, Packet({"ask": "hello", "run": "shard"}), settings["flower_timeout"], progress)
-    sites = {str(index + 1): Site(shard_clients(strategy.n_clients, index, count), 0) for index in range(count)}
-    folders = [shard_folder(scratch, index) for index in range(count)]
-    engine = SimulatedSites(exchange, sites, choose_device(settings), folders)
-    engine.restore(LocalEngine(strategy, settings).snapshot())
-    Federation(strategy, engine, settings, progress).fit(run.last_file, run.best_file)
-
-
 def _meet(grid: Grid, run: Run, settings: FederatedSettings, strategy: Strategy, progress: Progress) -> Exchange:
     """Wait for the sites. Those that join first are fixed for the whole run, in the order of their names."""
     if not run.sites_file.exists():
@@ -90,5 +78,11 @@ def serve(grid: Grid, run: Run, scratch: Path, progress: Progress) -> dict[str, 
     strategy = open_strategy(run, settings)
     if settings["flower_address"]:
         return _deploy(grid, run, settings, strategy, progress)
-    _simulate(grid, run, settings, strategy, scratch, progress)
+    count = settings["flower_sites"]
+    exchange = Exchange(grid, Packet({"ask": "hello", "run": "shard"}), settings["flower_timeout"], progress)
+    sites = {str(index + 1): Site(shard_clients(strategy.n_clients, index, count), 0) for index in range(count)}
+    folders = [shard_folder(scratch, index) for index in range(count)]
+    engine = SimulatedSites(exchange, sites, choose_device(settings), folders)
+    engine.restore(LocalEngine(strategy, settings).snapshot())
+    Federation(strategy, engine, settings, progress).fit(run.last_file, run.best_file)
     return {}
