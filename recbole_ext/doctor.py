@@ -29,10 +29,8 @@ def _check_kernels(device: str) -> dict[str, bool]:
 
     scan_inputs = [draw(9, 20), draw(9, 20), -draw(20, 4), draw(9, 4), draw(9, 4)]
     loss_inputs, targets = [draw(9, 20), draw(50, 20)], torch.arange(9, device=device)
-    return {
-        "scan": _agree(selective_scan, reference_scan, scan_inputs, Layout([4, 5], device)),
-        "softmax_loss": _agree(softmax_loss, reference_softmax_loss, loss_inputs, targets, draw(50)),
-    }
+    scan = _agree(selective_scan, reference_scan, scan_inputs, Layout([4, 5], device))
+    return {"scan": scan, "softmax_loss": _agree(softmax_loss, reference_softmax_loss, loss_inputs, targets, draw(50))}
 
 
 def diagnose() -> dict[str, Any]:

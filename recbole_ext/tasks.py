@@ -6,8 +6,8 @@ Those modules import PyTorch only inside the functions that need it, which keeps
 from __future__ import annotations
 
 import importlib
+import pkgutil
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from recbole_ext import registry
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from recbole_ext.progress import Progress
     from recbole_ext.runs.checkpoint import State
     from recbole_ext.runs.finished import Cases, Finished
-    from recbole_ext.runs.folder import Run
     from recbole_ext.runs.schedule import Schedule
 
 
@@ -37,7 +36,10 @@ class RunData(Protocol):
 
 
 class Job(Protocol):
-    """A model that is built and ready to train. Building it writes nothing, so a refusal leaves no files."""
+    """A model that is built and ready to train. Building it writes nothing, so a refusal leaves no files.
+
+    Its constructor takes the run, the settings, the data, the device and the progress.
+    """
 
     schedule: Schedule
 
@@ -56,6 +58,8 @@ class Task(Protocol):
     unit: str  # What paired tests are made over: users or clients.
     federated: bool
     property_files: tuple[str, ...]  # The defaults that its built-in models share.
+    job_class: str  # Its `Job`, for `class_named`.
+    run_class: str  # What `load` returns.
     Settings: type
     Data: type[RunData]
 
@@ -63,9 +67,6 @@ class Task(Protocol):
         """The conflicts between settings that each have the right type."""
 
     def load_data(self, settings: Any, progress: Progress) -> RunData: ...
-    def job(self, run: Run, settings: Any, data: Any, device: torch.device, progress: Progress) -> Job: ...
-    def open_run(self, run: Run, device: str, new_items: Path | None, progress: Progress) -> Any: ...
-
     # For the terminal.
     def summary(self, result: dict[str, Any], settings: Any) -> Iterable[str]: ...
     def tables(self, report: dict[str, Any], part: str) -> list[Table]: ...
@@ -84,6 +85,11 @@ class FederatedTask(Task, Protocol):
 
     def strategy(self, settings: Any, data: Any, device: torch.device) -> Strategy: ...
     def site_data(self, settings: Any, vocabulary: Any) -> RunData: ...
+
+
+def class_named(name: str) -> Any:
+    """Imports `module:Class` from recbole_ext."""
+    return pkgutil.resolve_name(f"recbole_ext.{name}")
 
 
 def task_named(name: str) -> Any:

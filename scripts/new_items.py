@@ -13,7 +13,7 @@ import torch
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import rank_cases
-from recbole_ext.next_item.models.build import build_model
+from recbole_ext.next_item.models.interface import build_model
 from recbole_ext.runs.checkpoint import load_weights
 from recbole_ext.runs.folder import Run
 

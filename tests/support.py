@@ -16,8 +16,7 @@ from recbole_ext.config.settings import resolve
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.splits import leave_one_out
 from recbole_ext.next_item.loading import load_dataset
-from recbole_ext.next_item.models.build import build_model
-from recbole_ext.next_item.models.interface import Model
+from recbole_ext.next_item.models.interface import Model, build_model
 from recbole_ext.progress import Progress
 
 ROOT = Path(__file__).parent.parent

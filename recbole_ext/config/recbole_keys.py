@@ -4,12 +4,8 @@ import importlib.util
 from pathlib import Path
 
 # Models spell the same idea in two ways. Either spelling reaches the one that the model has.
-SYNONYMS = {
-    "n_layers": "num_layers",
-    "num_layers": "n_layers",
-    "dropout_prob": "hidden_dropout_prob",
-    "hidden_dropout_prob": "dropout_prob",
-}
+SYNONYMS = {"n_layers": "num_layers", "dropout_prob": "hidden_dropout_prob"}
+SYNONYMS |= {other: name for name, other in SYNONYMS.items()}
 
 # RecBole 1.x ignores these filters, so going on would train on other data than the user meant.
 OBSOLETE = {

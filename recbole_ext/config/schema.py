@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import ValidationError
+
 from recbole_ext import registry
 from recbole_ext.config import properties
 from recbole_ext.config.general import UsualModelSettings
-from recbole_ext.config.kinds import Added, Mark, accepts, fields_of, like
+from recbole_ext.config.kinds import Added, Mark, accepts, adapter, fields_of, like
+from recbole_ext.errors import InputError, quoted, some, suggestion
 from recbole_ext.tasks import Task, task_of
 
 
@@ -73,3 +76,37 @@ def schema_of(model: str, backbone: object = None, *, quick: bool = False) -> Sc
         kinds |= _declared(owner for owner in classes if owner not in built_in)
     checks = (owner.check_settings for owner in classes if "check_settings" in vars(owner))
     return Schema(schema.task, schema.defaults, kinds, (*schema.checks, *checks))
+
+
+def _problem(key: str, value: Any, kind: Any, error: Any) -> str:
+    """One of pydantic's errors as a sentence about a setting, which may lie within a group."""
+    for part in error["loc"]:
+        if not (group := fields_of(kind)):
+            break
+        if part not in group:
+            return f"{key}.{part} is not a setting.{suggestion(str(part), group) or f' It has {some(group)}.'}"
+        key, value, kind = f"{key}.{part}", value.get(part), group[part]
+    reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if group := fields_of(kind):
+        reason = f"should have keys among {some(group)}"
+    return f"{key} is {quoted(value)}: {reason[0].lower()}{reason[1:]}"
+
+
+def refuse(problems: list[str]) -> None:
+    if problems:
+        sentences = [problem if problem.endswith((".", "?")) else problem + "." for problem in problems]
+        raise InputError("\n  ".join(["Bad settings:", *sentences]) if len(problems) > 1 else sentences[0])
+
+
+def validate(settings: dict[str, Any], schema: Schema, problems: list[str]) -> dict[str, Any]:
+    """The settings in their proper types. Raises if they, or the caller, found any problem."""
+    checked = {}
+    for key, value in settings.items():
+        kind = schema.kinds.get(key, Any)
+        try:
+            checked[key] = adapter(kind).validate_python(value)
+        except ValidationError as error:
+            problems.append(_problem(key, value, kind, error.errors()[0]))
+    refuse(problems)
+    refuse([conflict for check in schema.checks for conflict in check(checked)])
+    return checked

@@ -10,8 +10,7 @@ from recbole_ext import registry
 from recbole_ext.config import kinds, recbole_keys, trust, yaml_io
 from recbole_ext.config.kinds import Mark, fields_of
 from recbole_ext.config.properties import all_keys, dataset_properties, overall, preset
-from recbole_ext.config.schema import Schema, schema_of
-from recbole_ext.config.validation import refuse, validate
+from recbole_ext.config.schema import Schema, refuse, schema_of, validate
 from recbole_ext.errors import InputError, suggestion
 from recbole_ext.progress import SILENT, Progress
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.converters import any_table, kuaishou, movielens, reviews
+from recbole_ext.converters import any_table, reviews, video_logs
 from recbole_ext.converters.archives import expand
 from recbole_ext.converters.events import filter_events, read_events
 from recbole_ext.converters.request import Request
@@ -21,9 +21,9 @@ from recbole_ext.progress import SILENT, Progress
 _EVENTS = {
     "table": any_table.plan,
     "amazon": reviews.amazon,
-    "movielens": movielens.plan,
-    "kuairand": kuaishou.kuairand,
-    "kuaisar": kuaishou.kuaisar,
+    "movielens": video_logs.movielens,
+    "kuairand": video_logs.kuairand,
+    "kuaisar": video_logs.kuaisar,
     "google-local": reviews.google_local,
 }
 _WINDOWS = {

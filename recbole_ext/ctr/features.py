@@ -59,9 +59,8 @@ def feature_columns(
             raise InputError(f"{setting} names columns, and {settings['dataset']} has no .{side} file.")
         return {}
     key = file.id_column(side)
-    usable = [
-        n for n, kind in file.types.items() if "token" in kind and n not in (key, settings["TITLE_FIELD"].lower())
-    ]
+    skipped = key, settings["TITLE_FIELD"].lower()
+    usable = [name for name, kind in file.types.items() if "token" in kind and name not in skipped]
     names = usable if wanted is None else [file.require(name, setting) for name in wanted]
     table, blank, columns = file.table(key, names), ("",) * len(names), {}
     for place, name in enumerate(names):

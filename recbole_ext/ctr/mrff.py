@@ -23,13 +23,9 @@ from recbole_ext.errors import RecxError
 
 _HEAD_SIZE, _LLAMA_FFN_SIZE = 32, 128
 # Who holds each part of the model, by the name of its module.
-_OWNERS = {
-    **dict.fromkeys(("user_embedding", "private_ffn"), "private"),
-    "group_ffn": "group",
-    **dict.fromkeys(
-        ("item_embedding", "position_embedding", "mixer", "public_ffns", "gate", "final_norm", "head"), "public"
-    ),
-}
+_PUBLIC = ("item_embedding", "position_embedding", "mixer", "public_ffns", "gate", "final_norm", "head")
+_OWNERS = {"user_embedding": "private", "private_ffn": "private", "group_ffn": "group"}
+_OWNERS |= dict.fromkeys(_PUBLIC, "public")
 
 
 @dataclass(frozen=True)
@@ -104,9 +100,8 @@ class MRFF(SequentialRecommender, nn.Module):
         self.position_embedding = None if llama else nn.Embedding(self.max_seq_length, width)
         self.blocks = nn.ModuleList(Block(config, width, user_width) for _ in range(config["n_layers"]))
         self.final_norm = nn.RMSNorm(width) if llama else nn.LayerNorm(width)
-        self.head = nn.ModuleDict(
-            {"hidden": nn.Linear(2 * width + user_width, _HEAD_SIZE), "output": nn.Linear(_HEAD_SIZE, 1)}
-        )
+        hidden, output = nn.Linear(2 * width + user_width, _HEAD_SIZE), nn.Linear(_HEAD_SIZE, 1)
+        self.head = nn.ModuleDict({"hidden": hidden, "output": output})
         if config["past_labels"]:  # It starts as the user's own click rate, and the network learns the rest.
             self.head["past"] = nn.Linear(SUMMARIES, 1, bias=False)
             self.head["past"].weight.data = torch.eye(1, SUMMARIES)

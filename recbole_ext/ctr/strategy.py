@@ -108,9 +108,8 @@ class ClickStrategy:
         losses, encoded = self.model.click_losses(weights, self.batches.before(self.last_target[clients]), drop)
         total = losses.sum()
         if encoded.probabilities is not None:
-            balance = balance_loss(
-                broadcast.tensors[SHARES], encoded.probabilities, encoded.groups, settings["balance_form"]
-            )
+            shares = broadcast.tensors[SHARES]
+            balance = balance_loss(shares, encoded.probabilities, encoded.groups, settings["balance_form"])
             total = total + settings["balance_weight"] * balance.sum()
         gradients = torch.autograd.grad(total, list(weights.used.values()))
         steps = {name: self._step(name, gradient) for name, gradient in zip(weights.used, gradients, strict=True)}

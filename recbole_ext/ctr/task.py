@@ -1,34 +1,24 @@
 """The click prediction task, as `tasks.FederatedTask` describes it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from recbole_ext.ctr.features import load_clicks, shared_vocabulary, site_data  # noqa: F401
-from recbole_ext.ctr.settings import (
-    ClickSettings,
-    check,  # noqa: F401
-)
+from recbole_ext.ctr.settings import ClickSettings, check  # noqa: F401
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.display import Table
 from recbole_ext.errors import InputError, quoted
 from recbole_ext.progress import Progress
 from recbole_ext.runs.finished import Cases, Finished, read_table
-from recbole_ext.runs.folder import Run, reading
-from recbole_ext.tasks import Job, RunData
-
-if TYPE_CHECKING:
-    import torch
-
-    from recbole_ext.ctr.strategy import ClickStrategy
+from recbole_ext.runs.folder import reading
+from recbole_ext.tasks import RunData
 
 name, step_key, unit, federated = "ctr", "rounds", "users", True
 property_files: tuple[str, ...] = ("federated", "ctr")
 site_settings: dict[str, Any] = {}
+job_class, run_class = "federated.job:FederatedJob", "ctr.predictor:ClickPredictor"
 Settings: type = ClickSettings
 Data: type[RunData] = Dataset
 
@@ -37,22 +27,10 @@ def load_data(settings: ClickSettings, progress: Progress) -> Dataset:
     return shared_vocabulary(settings) if settings["flower_address"] else load_clicks(settings, progress)
 
 
-def strategy(settings: ClickSettings, data: Dataset, device: torch.device) -> ClickStrategy:
+def strategy(settings: ClickSettings, data: Dataset, device: Any) -> Any:
     from recbole_ext.ctr.strategy import CentralClicks, ClickStrategy
 
     return (CentralClicks if settings["federation"] == "central" else ClickStrategy)(settings, data, device)
-
-
-def job(run: Run, settings: ClickSettings, data: Dataset, device: torch.device, progress: Progress) -> Job:
-    from recbole_ext.federated.job import FederatedJob
-
-    return FederatedJob(run, settings, data, device, progress)
-
-
-def open_run(run: Run, device: str, new_items: Path | None, progress: Progress) -> Any:
-    from recbole_ext.ctr.predictor import ClickPredictor
-
-    return ClickPredictor(run, device, progress)
 
 
 def summary(result: dict[str, Any], settings: ClickSettings) -> Iterator[str]:

@@ -19,10 +19,8 @@ from recbole_ext.tasks import task_named
 def built_in() -> dict[str, Path]:
     sklearn = find_spec("sklearn")  # Importing it takes a second.
     assert sklearn and sklearn.origin
-    return {
-        "ml-100k": recbole_folder() / "dataset_example" / "ml-100k",
-        "digits": Path(sklearn.origin).parent / "datasets" / "data",
-    }
+    digits = Path(sklearn.origin).parent / "datasets" / "data"
+    return {"ml-100k": recbole_folder() / "dataset_example" / "ml-100k", "digits": digits}
 
 
 def samples_file(folder: Path) -> Path:

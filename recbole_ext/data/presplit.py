@@ -61,13 +61,6 @@ def read_histories(files: Mapping[Part, AtomicFile], settings: LogSettings) -> D
         starts = not sequences[-1] and row.part == Part.TRAIN and len(unseen) == 1
         parts += [Part.TRAIN if starts else Part.CONTEXT] * len(unseen) + [row.part]
         sequences[-1] += [*unseen, row.target]
-    return Dataset(
-        users.tokens,
-        items.tokens,
-        titles=[],
-        owners=np.array(owners, np.int32),
-        offsets=np.cumsum([0, *map(len, sequences)]),
-        items=np.fromiter(itertools.chain.from_iterable(sequences), np.int32),
-        parts=np.array(parts, np.int8),
-        split="files",
-    )
+    events, offsets = np.fromiter(itertools.chain(*sequences), np.int32), np.cumsum([0, *map(len, sequences)])
+    tokens = users.tokens, items.tokens
+    return Dataset(*tokens, [], np.array(owners, np.int32), offsets, events, np.array(parts, np.int8), "files")

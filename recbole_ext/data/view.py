@@ -63,12 +63,9 @@ class DatasetView:
         """The training samples."""
         histories = _Prefixes(self.data, self._config["MAX_ITEM_LIST_LENGTH"])
         targets = histories.ends
-        return {
-            self.uid_field: torch.from_numpy(self.data.owners[self.data.sequence_of(targets)]).long(),
-            self.iid_field: torch.from_numpy(self.data.items[targets]).long(),
-            self._list_field: histories,
-            self._config["ITEM_LIST_LENGTH_FIELD"]: torch.from_numpy(targets - histories.starts),
-        }
+        users, items = self.data.owners[self.data.sequence_of(targets)], self.data.items[targets]
+        arrays = {self.uid_field: users, self.iid_field: items, "item_length": targets - histories.starts}
+        return {name: torch.from_numpy(x).long() for name, x in arrays.items()} | {self._list_field: histories}
 
 
 def model_arguments(settings: Any, data: Dataset, device: torch.device) -> tuple[Any, DatasetView]:

@@ -77,9 +77,8 @@ def one_pass_windows(data: Dataset, length: int) -> Windows:
     targets = data.targets(Part.TRAIN)
     first = data.first_of(targets)
     latest = targets[np.searchsorted(first, first, side="right") - 1]
-    ends, index, counts = np.unique(
-        latest - (latest - targets) // length * length, return_index=True, return_counts=True
-    )
+    window_ends = latest - (latest - targets) // length * length
+    ends, index, counts = np.unique(window_ends, return_index=True, return_counts=True)
     return Windows(np.maximum(first[index], ends - length), ends, counts)
 
 

@@ -11,7 +11,7 @@ from recbole_ext.files import write_atomically
 from recbole_ext.next_item.evaluation.evaluate import Outcome, cross_domain_attention, evaluate
 from recbole_ext.next_item.evaluation.metrics import by_item_count
 from recbole_ext.next_item.evaluation.protocols import Protocol, table_protocols
-from recbole_ext.next_item.models.build import build_model
+from recbole_ext.next_item.models.interface import build_model
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.ops.scan import scan_name

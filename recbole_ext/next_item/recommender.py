@@ -17,8 +17,7 @@ from recbole_ext.next_item.batches import Windows, make_batch
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import checked_scores, tiles
-from recbole_ext.next_item.models.build import build_model
-from recbole_ext.next_item.models.interface import Model, Scorer
+from recbole_ext.next_item.models.interface import Model, Scorer, build_model
 from recbole_ext.next_item.new_items import with_new_items
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layout import Layout

@@ -6,21 +6,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
+from recbole_ext.config import kinds
 from recbole_ext.config.general import UsualModelSettings
-from recbole_ext.config.kinds import (
-    ONE_OR_MORE,
-    Count,
-    Mark,
-    NonNegative,
-    Positive,
-    Probability,
-    Share,
-    Size,
-    Text,
-    Texts,
-    one_of,
-    word_or,
-)
+from recbole_ext.config.kinds import Count, Mark, NonNegative, Positive, Probability, Share, Size, Text, one_of
 from recbole_ext.data.settings import LogSettings, log_conflicts
 
 RANK_METRICS = ("Recall", "MRR", "NDCG", "Hit", "Precision", "MAP", "GAUC")
@@ -47,7 +35,7 @@ class _Clipping(TypedDict):
 class TextSettings(TypedDict):
     """Where the items' text vectors come from."""
 
-    text_fields: Texts
+    text_fields: kinds.Texts
     text_encoder: Annotated[Text, Mark.PATH]
     text_vectors: Annotated[Text | None, Mark.PATH]
     text_components: Annotated[Count | None, Mark.TRAINING]
@@ -78,14 +66,14 @@ class NextItemSettings(LogSettings, TextSettings, UsualModelSettings):
     mask_seen: Annotated[bool, Mark.EVALUATION]
     candidates: Annotated[str, one_of("domain", "all"), Mark.EVALUATION]
     sampler: Annotated[str, one_of("distinct", "recbole"), Mark.EVALUATION]
-    metrics: Annotated[list[Annotated[str, one_of(*METRICS)]], ONE_OR_MORE, Mark.EVALUATION]
-    topk: Annotated[list[Annotated[Count, Field(le=MAX_K)]], ONE_OR_MORE, Mark.EVALUATION]
+    metrics: Annotated[list[Annotated[str, one_of(*METRICS)]], kinds.ONE_OR_MORE, Mark.EVALUATION]
+    topk: Annotated[list[Annotated[Count, Field(le=MAX_K)]], kinds.ONE_OR_MORE, Mark.EVALUATION]
     valid_metric: Annotated[str, AfterValidator(_valid_metric), Mark.PROTOCOL]
     tail_ratio: Annotated[Positive, Mark.EVALUATION]
     eval_batch_size: Annotated[Count, Mark.EVALUATION]
     # Of every PackedRecommender
     preset: Annotated[Annotated[str, one_of("tuned", "best")] | None, Mark.PROTOCOL]
-    softmax_samples: Annotated[Any, word_or(Count, "a count", "auto", "full")]
+    softmax_samples: Annotated[Any, kinds.word_or(Count, "a count", "auto", "full")]
     embedding_noise: Annotated[NonNegative, Mark.CONTROL, Mark.EVALUATION]
     use_text: bool
     text_scale: Positive

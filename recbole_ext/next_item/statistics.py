@@ -37,25 +37,19 @@ def _ties(data: Dataset) -> dict[str, float | None] | None:
     place = np.argsort(by_id).astype(np.int32)
     later = np.flatnonzero(data.tied)
     ascending = place[data.items[later]] > place[data.items[later - 1]]
-    return {
-        "share": round(len(later) / max(1, len(data.items) - len(data.owners)), 4),
-        "ascending_item_id": round(float(ascending.mean()), 4) if len(later) else None,
-    }
+    share = round(len(later) / max(1, len(data.items) - len(data.owners)), 4)
+    return {"share": share, "ascending_item_id": round(float(ascending.mean()), 4) if len(later) else None}
 
 
 def _domains(data: Dataset) -> dict[str, dict[str, int]]:
     if data.domains is None:
         return {}
     users = np.repeat(data.owners, np.diff(data.offsets))
-    return {
-        data.domain_tokens[domain]: {
-            "users": int(np.count_nonzero(np.bincount(users[data.domains == domain]))),
-            "items": int(data.domain_items[domain].sum()),
-            "interactions": count,
-        }
-        for domain, count in enumerate(np.bincount(data.domains).tolist())
-        if count
-    }
+    found = {}
+    for domain, count in enumerate(np.bincount(data.domains).tolist()):
+        people, items = len(np.unique(users[data.domains == domain])), int(data.domain_items[domain].sum())
+        found[data.domain_tokens[domain]] = {"users": people, "items": items, "interactions": count}
+    return {name: counts for name, counts in found.items() if counts["interactions"]}
 
 
 def describe(settings: NextItemSettings, user: str | None, with_spectrum: bool, progress: Progress) -> dict[str, Any]:

@@ -1,11 +1,8 @@
 """The next-item task, as `tasks.Task` describes it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,35 +11,17 @@ from recbole_ext.display import Table, protocol_name
 from recbole_ext.errors import InputError, quoted
 from recbole_ext.next_item.evaluation.protocols import table_protocols
 from recbole_ext.next_item.loading import load_dataset as load_data  # noqa: F401
-from recbole_ext.next_item.settings import (
-    NextItemSettings,
-    check,  # noqa: F401
-)
-from recbole_ext.progress import Progress
+from recbole_ext.next_item.settings import NextItemSettings, check  # noqa: F401
 from recbole_ext.runs.finished import Cases, Finished, read_table
-from recbole_ext.runs.folder import Run, reading
-from recbole_ext.tasks import Job, RunData
-
-if TYPE_CHECKING:
-    import torch
+from recbole_ext.runs.folder import reading
+from recbole_ext.tasks import RunData
 
 name, step_key, unit, federated = "next_item", "epochs", "users", False
 property_files: tuple[str, ...] = ("packed",)
+job_class, run_class = "next_item.job:NextItemJob", "next_item.recommender:Recommender"
 Settings: type = NextItemSettings
 Data: type[RunData] = Dataset
 _IN_EACH_ROW = ("split", "mode", "mask_seen", "sampler", "eval_seed", "cases_with_fewer_negatives")
-
-
-def job(run: Run, settings: NextItemSettings, data: Dataset, device: torch.device, progress: Progress) -> Job:
-    from recbole_ext.next_item.job import NextItemJob
-
-    return NextItemJob(run, settings, data, device, progress)
-
-
-def open_run(run: Run, device: str, new_items: Path | None, progress: Progress) -> Any:
-    from recbole_ext.next_item.recommender import Recommender
-
-    return Recommender(run, device, new_items, progress)
 
 
 def summary(result: dict[str, Any], settings: NextItemSettings) -> Iterator[str]:

@@ -17,6 +17,8 @@ from recbole_ext.ops.layout import Bucket, Layout
 from recbole_ext.ops.precision import in_float32, widened
 from recbole_ext.ops.simd import LANES, fits_kernels, workers
 
+_OWN_DROPOUT = ("cpu",)  # Here the masks must be the CPU kernel's. Other devices use PyTorch's fused attention.
+
 
 class Cosines(NamedTuple):
     """A term of the logits: scale x (left_i · right_j), or scale x 0.01 where that product is under the threshold."""
@@ -122,7 +124,12 @@ def bucketed_attention(
     outputs = []
     inputs = zip(*(heads_first(x, layout) for x in (query, key, value)), strict=True)
     for index, (q, k, v) in enumerate(inputs):
-        logits = widened(q @ k.mT).add_(_hidden_keys(layout.buckets[index], causal))
+        hidden = _hidden_keys(layout.buckets[index], causal)
+        if maps is None and q.device.type not in _OWN_DROPOUT:
+            mask = (hidden if bias is None else hidden + bias[index]).to(q.dtype)
+            outputs.append(F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=1.0).transpose(1, 2))
+            continue
+        logits = widened(q @ k.mT).add_(hidden)
         if bias is not None:
             logits.add_(bias[index])
         weights = logits.softmax(-1)

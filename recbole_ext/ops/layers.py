@@ -1,6 +1,7 @@
 """The small parts that every encoder uses."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,8 @@ from torch.nn import functional as F
 
 from recbole_ext.ops.dropout import dropout
 from recbole_ext.ops.feed_forward import feed_forward
-from recbole_ext.ops.precision import widened
+from recbole_ext.ops.layout import Layout
+from recbole_ext.ops.precision import in_float32, widened
 from recbole_ext.ops.simd import fits_kernels
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -60,3 +62,35 @@ class FeedForward(nn.Module):
 def pick(x: Tensor, at: Tensor | None) -> Tensor:
     """The rows `at`, or all. A last layer does its position-wise work only where a prediction is read."""
     return x if at is None else x.index_select(0, at)
+
+
+def unit_vectors(x: Tensor, eps: float = 1e-12) -> Tensor:
+    return _Unit.apply(x, eps)
+
+
+class _Unit(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
+        scale = x.norm(dim=-1, keepdim=True).clamp_(min=eps).reciprocal_()
+        ctx.save_for_backward(y := x * scale, scale)
+        return y
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        y, scale = ctx.saved_tensors
+        return torch.addcmul(upstream, y, (upstream * y).sum(-1, keepdim=True), value=-1).mul_(scale), None
+
+
+class PackedGRU(nn.GRU):
+    """A GRU without biases, as in RecBole's GRU4Rec."""
+
+    def __init__(self, width: int, hidden: int, layers: int = 1) -> None:
+        super().__init__(width, hidden, layers, bias=False, batch_first=True)
+        for weight in self.parameters():
+            nn.init.xavier_uniform_(weight)
+
+    @in_float32  # As in the scan, rounding would build up along a sequence.
+    def over(self, x: Tensor, layout: Layout) -> Tensor:
+        """(T, D) to (T, hidden). A bucket's padding is on the right, where it changes no real token."""
+        return layout.collect([self(part)[0] for part in layout.spread(x)])

@@ -14,7 +14,7 @@ from recbole_ext.errors import InputError, RecxError
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.board import Board
 from recbole_ext.runs.folder import Run
-from recbole_ext.tasks import task_of
+from recbole_ext.tasks import class_named, task_of
 
 if TYPE_CHECKING:
     from recbole_ext.ctr.predictor import ClickPredictor
@@ -136,4 +136,5 @@ def load(
     task = task_of(opened.settings()["model"])
     if new_items and task.federated:
         raise InputError("New items need a run with item text, and a federated run has none.")
-    return task.open_run(opened, device, Path(new_items) if new_items else None, progress)
+    items = () if task.federated else (Path(new_items) if new_items else None,)
+    return class_named(task.run_class)(opened, device, *items, progress)

@@ -12,7 +12,7 @@ from recbole_ext.runs import memory
 from recbole_ext.runs.checkpoint import State, save_weights
 from recbole_ext.runs.environment import choose_device, repeatable
 from recbole_ext.runs.folder import FORMAT, Run, reading
-from recbole_ext.tasks import RunData, task_of
+from recbole_ext.tasks import Job, RunData, class_named, task_of
 
 
 def _store(run: Run, data: RunData) -> int:
@@ -46,7 +46,7 @@ def complete(run: Run, settings: RunSettings, progress: Progress) -> dict[str, A
         lambda: run.data(task.Data) if run.manifest_file.exists() else task.load_data(settings, progress)
     )
     with distributed.synchronised_errors(), memory.advice_on_failure(settings):
-        job = task.job(run, settings, data, device, progress)
+        job: Job = class_named(task.job_class)(run, settings, data, device, progress)
     threads = max(1, distributed.on_rank_zero(lambda: _store(run, data)) // distributed.local_size())
     for note in data.notes():
         progress.note(note)

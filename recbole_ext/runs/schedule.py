@@ -29,9 +29,7 @@ class Schedule:
         if not self.validates or step % self._interval:
             return {}
         if self.metric not in (scores := score()):
-            raise InputError(
-                f"{self.metric} cannot be computed on these validation cases. Choose another valid_metric."
-            )
+            raise InputError(f"{self.metric} is not defined on these validation cases. Choose another valid_metric.")
         return scores
 
     def record(self, state: State, entry: dict[str, Any]) -> bool:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from recbole_ext.ops.layers import unit_vectors
 from recbole_ext.ops.transport import best_prototypes, best_tokens, fused_plan, pot_plan
-from recbole_ext.ops.unit import unit_vectors
 
 
 class ALP(nn.Module):

@@ -1,30 +1,22 @@
 """The sensing task, as `tasks.FederatedTask` describes it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from recbole_ext import registry
 from recbole_ext.display import Table
 from recbole_ext.errors import some
 from recbole_ext.progress import Progress
-from recbole_ext.runs.folder import Run
 from recbole_ext.sensing.cases import cases, comparable_by, default_metric  # noqa: F401
 from recbole_ext.sensing.loading import load_samples, shared_vocabulary, site_data  # noqa: F401
 from recbole_ext.sensing.samples import Samples
 from recbole_ext.sensing.settings import SensingSettings, check  # noqa: F401
-from recbole_ext.tasks import Job, RunData
-
-if TYPE_CHECKING:
-    import torch
-
-    from recbole_ext.sensing.strategies.fedavg import FedAvg
+from recbole_ext.tasks import RunData
 
 name, step_key, unit, federated = "sensing", "rounds", "clients", True
 property_files: tuple[str, ...] = ("federated", "sensing")
 site_settings: dict[str, Any] = {"n_clients": 1, "min_client_samples": 1, "pretrain_epochs": 0}
+job_class, run_class = "federated.job:FederatedJob", "sensing.classifier:Classifier"
 Settings: type = SensingSettings
 Data: type[RunData] = Samples
 
@@ -33,20 +25,8 @@ def load_data(settings: SensingSettings, progress: Progress) -> Samples:
     return shared_vocabulary(settings) if settings["flower_address"] else load_samples(settings, progress)
 
 
-def strategy(settings: SensingSettings, data: Samples, device: torch.device) -> FedAvg:
+def strategy(settings: SensingSettings, data: Samples, device: Any) -> Any:
     return registry.find(settings["model"]).load()(settings, data, device)
-
-
-def job(run: Run, settings: SensingSettings, data: Samples, device: torch.device, progress: Progress) -> Job:
-    from recbole_ext.federated.job import FederatedJob
-
-    return FederatedJob(run, settings, data, device, progress)
-
-
-def open_run(run: Run, device: str, new_items: Path | None, progress: Progress) -> Any:
-    from recbole_ext.sensing.classifier import Classifier
-
-    return Classifier(run, device, progress)
 
 
 def summary(result: dict[str, Any], settings: SensingSettings) -> Iterator[str]:

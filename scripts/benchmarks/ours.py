@@ -16,7 +16,7 @@ from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import table_protocols
 from recbole_ext.next_item.loading import load_dataset
-from recbole_ext.next_item.models.build import build_model
+from recbole_ext.next_item.models.interface import build_model
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.runs.checkpoint import load_weights
 from recbole_ext.runs.folder import Run

@@ -10,7 +10,7 @@ import recbole_ext
 from recbole_ext.data.dataset import Part
 from recbole_ext.next_item.batches import make_batch, one_pass_windows, prefixes
 from recbole_ext.next_item.loading import load_dataset
-from recbole_ext.next_item.models.build import build_model
+from recbole_ext.next_item.models.interface import build_model
 from tests.support import CPU, HEADER, ROOT, Recorder, recx, recx_json, settings_for, write_file
 
 MODEL = """

@@ -1,7 +1,9 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from recbole_ext.ops import attention
 from recbole_ext.ops.attention import packed_attention, reference_attention
 from recbole_ext.ops.layout import Layout
 from tests.support import assert_same_values_and_gradients
@@ -16,3 +18,16 @@ def test_bucketed_attention_equals_one_sequence_at_a_time(lengths, causal):
         lambda *x: reference_attention(*x, layout, causal=causal),
         [torch.randn(sum(lengths), 2, 3) for _ in range(3)],
     )
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_pytorchs_fused_attention_equals_the_explicit_form(monkeypatch, causal):
+    monkeypatch.setattr(attention, "_OWN_DROPOUT", ())
+    layout, generator = Layout([3, 1, 9, 4]), torch.Generator().manual_seed(0)
+
+    def attend(query, key, value, sides, maps):
+        bias = [part @ part.mT for part in attention.heads_first(sides, layout)]
+        return attention.bucketed_attention(query, key, value, layout, causal=causal, bias=bias, maps=maps)
+
+    inputs = list(torch.randn(4, 17, 2, 5, generator=generator))
+    assert_same_values_and_gradients(lambda *x: attend(*x, None), lambda *x: attend(*x, []), inputs)

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from recbole_ext.ops.feed_forward import feed_forward, reference_feed_forward
-from recbole_ext.ops.unit import unit_vectors
+from recbole_ext.ops.layers import unit_vectors
 from tests.support import assert_same_values_and_gradients, threads
 
 

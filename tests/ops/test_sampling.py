@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from recbole_ext.next_item.batches import Batch
-from recbole_ext.ops.sampling import inclusion_probabilities, sample_classes
+from recbole_ext.ops.softmax import inclusion_probabilities, sample_classes
 from tests.support import in_memory, small_model
 
 

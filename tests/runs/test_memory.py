@@ -6,7 +6,7 @@ import torch
 import recbole_ext
 from recbole_ext import machine, registry
 from recbole_ext.errors import InputError
-from recbole_ext.next_item.models.build import build_model
+from recbole_ext.next_item.models.interface import build_model
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.runs import memory
 from scripts.benchmarks.synthetic import planted_groups, write_log

@@ -55,10 +55,8 @@ def _by_group(
 ) -> dict[str, Any]:
     """`groups` has each case's index into `names`. Groups with no cases are left out."""
     members = {names[group]: groups == group for group in np.unique(groups)}
-    return {
-        name: {"cases": int(mask.sum()), **compute_metrics(ranking[mask], data, settings)}
-        for name, mask in members.items()
-    }
+    scores = {name: compute_metrics(ranking[mask], data, settings) for name, mask in members.items()}
+    return {name: {"cases": int(mask.sum()), **scores[name]} for name, mask in members.items()}
 
 
 def by_item_count(ranking: Ranking, data: Dataset, part: Part, settings: NextItemSettings) -> dict[str, Any]:

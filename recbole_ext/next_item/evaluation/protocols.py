@@ -41,14 +41,8 @@ class Protocol:
         return {"split": data.split, "mode": self.mode, "mask_seen": self.mask_seen} | sampled | pool | ties | controls
 
 
-_STANDARD = (
-    Protocol("full"),
-    Protocol("full", mask_seen=True),
-    Protocol("uni100", sampler="distinct"),
-    Protocol("pop100", sampler="distinct"),
-    Protocol("uni100", sampler="recbole"),
-    Protocol("pop100", sampler="recbole"),
-)
+_SAMPLED = [Protocol(mode, sampler=sampler) for sampler in ("distinct", "recbole") for mode in ("uni100", "pop100")]
+_STANDARD = (Protocol("full"), Protocol("full", mask_seen=True), *_SAMPLED)
 
 
 def table_protocols(settings: NextItemSettings) -> list[Protocol]:

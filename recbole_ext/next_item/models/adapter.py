@@ -55,10 +55,8 @@ class PrefixAdapter(Model):
 
     def _interaction(self, batch: Batch) -> Interaction:
         inner, layout = self.inner, batch.layout
-        fields = {
-            inner.ITEM_SEQ: layout.pad(batch.items, inner.max_seq_length),
-            inner.ITEM_SEQ_LEN: layout.tensor(layout.lengths),
-        }
+        fields = {inner.ITEM_SEQ: layout.pad(batch.items, inner.max_seq_length)}
+        fields[inner.ITEM_SEQ_LEN] = layout.tensor(layout.lengths)
         for name in self._dataset.data.named("columns"):
             fields[name + self._suffix] = layout.pad(batch.columns[name], inner.max_seq_length)
             fields |= {name: batch.target_columns[name]} if batch.target_columns else {}

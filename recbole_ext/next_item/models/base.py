@@ -16,9 +16,8 @@ from recbole_ext.next_item.models.layers.mamba import Mamba
 from recbole_ext.next_item.models.layers.text import TextInItems
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layout import Layout
-from recbole_ext.ops.sampling import inclusion_probabilities, sample_classes
 from recbole_ext.ops.scores import table_product
-from recbole_ext.ops.softmax import softmax_loss
+from recbole_ext.ops.softmax import inclusion_probabilities, sample_classes, softmax_loss
 
 _MOST_FOR_FULL_SOFTMAX = 100_000
 _AUTO_SAMPLES = 4096

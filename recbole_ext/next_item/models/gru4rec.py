@@ -6,9 +6,8 @@ from torch import Tensor, nn
 
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.base import PackedRecommender
-from recbole_ext.next_item.models.layers.recurrent import PackedGRU
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.ops.layers import Dropout, pick
+from recbole_ext.ops.layers import Dropout, PackedGRU, pick
 
 
 class GRU4Rec(PackedRecommender):

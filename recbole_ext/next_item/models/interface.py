@@ -3,9 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
+from recbole_ext import registry
+from recbole_ext.data.dataset import Dataset
+from recbole_ext.data.view import model_arguments
 from recbole_ext.next_item.batches import Batch
+from recbole_ext.next_item.settings import NextItemSettings
 
 Scorer = Callable[[Batch], Tensor]
 
@@ -43,3 +48,12 @@ class Model(nn.Module):
     def cross_domain_attention(self, batch: Batch) -> Tensor | None:
         """The share of attention that crosses domains when predicting, if the model has such a thing."""
         return None
+
+
+def build_model(settings: NextItemSettings, data: Dataset, device: torch.device) -> Model:
+    model_class = registry.find(settings["model"]).load()
+    if issubclass(model_class, Model):
+        return model_class(*model_arguments(settings, data, device)).to(device)
+    from recbole_ext.next_item.models.adapter import PrefixAdapter  # Imports RecBole's data package, which is slow.
+
+    return PrefixAdapter(model_class, *model_arguments(settings, data, device)).to(device)

@@ -8,10 +8,9 @@ from torch.nn import functional as F
 from recbole_ext.config.kinds import CountOrZero, Probability
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.layers.mamba import Mamba
-from recbole_ext.next_item.models.layers.recurrent import PackedGRU
 from recbole_ext.next_item.models.mamba4rec import Mamba4Rec
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.ops.layers import Dropout
+from recbole_ext.ops.layers import Dropout, PackedGRU
 from recbole_ext.ops.layout import Layout, ranges
 
 
@@ -48,9 +47,8 @@ class GatedMamba(nn.Module):
 
     def gated(self, x: Tensor, gate_input: nn.Module, batch: Batch) -> Tensor:
         z = x + gate_input(x)
-        return self.mamba(x, batch) * (
-            1 + self.gate_dropout(self.gate_silu(F.silu(z)) + self.gate_sigmoid(z.sigmoid()))
-        )
+        mixed, gate = self.mamba(x, batch), self.gate_silu(F.silu(z)) + self.gate_sigmoid(z.sigmoid())
+        return mixed * (1 + self.gate_dropout(gate))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         """(T, D) to (T, D)."""

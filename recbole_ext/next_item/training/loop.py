@@ -15,10 +15,9 @@ from recbole_ext.errors import InputError, RecxError
 from recbole_ext.next_item.batches import groups, make_batch, one_pass_windows, prefixes
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
-from recbole_ext.next_item.models.build import build_model
+from recbole_ext.next_item.models.interface import build_model
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.next_item.training.average import WeightAverage
-from recbole_ext.next_item.training.optimizers import build_optimizer, lazy_updates
+from recbole_ext.next_item.training.optimizers import WeightAverage, build_optimizer, lazy_updates
 from recbole_ext.next_item.training.step import Step, share_of
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.checkpoint import State, load_state, save_state, save_weights, snapshot

@@ -11,9 +11,9 @@ from recbole_ext.config.kinds import Number, one_of
 from recbole_ext.next_item.models.layers.attention import ByBucket, SelfAttention
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.attention import Cosines, thresholded_cosines
+from recbole_ext.ops.layers import unit_vectors
 from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.precision import in_float32
-from recbole_ext.ops.unit import unit_vectors
 
 
 class PreferenceSettings(NextItemSettings):

@@ -1,4 +1,4 @@
-"""MovieLens in its three layouts: 100k, `.dat` (1M and 10M) and CSV."""
+"""The public logs of films and short videos: MovieLens, KuaiRand and KuaiSAR."""
 
 import re
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ def _movies(file: File, side: str, request: Request, space: Workspace) -> Featur
     return Features({"title": "token", "release_year": "token", "categories": "token_seq"}, rows())
 
 
-def plan(paths: list[Path], request: Request, space: Workspace) -> Plan:
+def movielens(paths: list[Path], request: Request, space: Workspace) -> Plan:
     files: dict[str, File] = {}
     # 100k and 1M are Latin-1. 10M, which alone has tags.dat, and the CSV releases are UTF-8.
     tagged = any(path.with_name("tags.dat").exists() for path in paths)
@@ -66,3 +66,35 @@ def plan(paths: list[Path], request: Request, space: Workspace) -> Plan:
     sides = {"item": _movies, "user": table_features}
     features = {side: partial(read, files[side], side, request, space) for side, read in sides.items() if side in files}
     return Plan([EventFile(files["events"])], features, time_format="s")
+
+
+def _starting(prefix: str, paths: list[Path], request: Request) -> list[File]:
+    return [File(path, request.encoding or "utf-8") for path in paths if path.name.lower().startswith(prefix)]
+
+
+def _kuaishou(events: list[EventFile], item_prefix: str, paths: list[Path], request: Request, space: Workspace) -> Plan:
+    sides = {"item": _starting(item_prefix, paths, request), "user": _starting("user_features", paths, request)}
+    features = {side: partial(table_features, files[0], side, request, space) for side, files in sides.items() if files}
+    return Plan(events, features, time_format="ms")
+
+
+def kuairand(paths: list[Path], request: Request, space: Workspace) -> Plan:
+    """The randomly served log is an experiment, not what users were recommended, so it is read only if named."""
+    logs = _starting("log_standard", paths, request)
+    logs += [file for file in _starting("log_random", paths, request) if file.path in request.sources]
+    if not logs:
+        raise InputError("There is no log_standard_*.csv among the sources.")
+    events = [EventFile(file, {"item": "video_id", "time": "time_ms", "label": "is_click"}) for file in logs]
+    return _kuaishou(events, "video_features_basic", paths, request, space)
+
+
+def kuaisar(paths: list[Path], request: Request, space: Workspace) -> Plan:
+    """With both logs, `recommendation` and `search` are two domains."""
+    served, searched = _starting("rec_inter", paths, request), _starting("src_inter", paths, request)
+    if not served + searched:
+        raise InputError("There is no rec_inter.csv or src_inter.csv among the sources.")
+    domains = ("recommendation", "search") if served and searched else (None, None)
+    search = {"time": "search_session_timestamp", "label": "click_cnt"}
+    events = [EventFile(file, {"time": "timestamp", "label": "click"}, domains[0]) for file in served]
+    events += [EventFile(file, search, domains[1], label_is_count=True) for file in searched]
+    return _kuaishou(events, "item_features", paths, request, space)
