@@ -27,8 +27,10 @@ def allow_metrics() -> None:
 
 def repeat_rows(evaluator: Any, rows: Any) -> None:
     """Its top-k metrics loop over cases in Python. So they get each distinct case once, and average over `rows`."""
+    from recbole.evaluator.base_metric import TopkMetric
+
     for metric in evaluator.metric_class.values():
-        if hasattr(metric, "topk_result"):
+        if isinstance(metric, TopkMetric):
             metric.topk_result = lambda name, values, mean=metric.topk_result: mean(name, values[rows])
 
 

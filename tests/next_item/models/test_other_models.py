@@ -67,7 +67,7 @@ def test_what_recboles_models_cannot_do_is_said(cycle):
 def test_the_example_in_the_docs(module, cycle):
     module(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "own-model.md").read_text(), re.DOTALL)[1])
     settings = assignments(epochs=15, learning_rate=0.05, train_batch_size=128, decay=0.1, topk=1)
-    result = recx_json("train", "--model", "mine:FadingMean", "--dataset", cycle, *settings)
+    result = recx_json("train", "--model", "mine:DecayedMean", "--dataset", cycle, *settings)
     assert result["test"]["recall@1"] > 0.8 and result["train_mode"] == "one_pass"
 
 
