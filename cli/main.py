@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from recbole_ext import distributed
+from recbole_ext import distributed, user_code
 from recbole_ext.display import printable
 from recbole_ext.errors import InputError, RecxError
 
@@ -45,7 +45,7 @@ class _Group(click.Group):
                 raise
             message = str(error)
             if not isinstance(error, RecxError | OSError):
-                message = f"{type(error).__name__}: {message}\nSet RECX_DEBUG=1 to see where this came from."
+                message = f"{user_code.describe(error)}\nSet RECX_DEBUG=1 to see where this came from."
             distributed.report_once(lambda: click.echo(f"Error: {printable(message)}", err=True))
             sys.exit(2 if isinstance(error, InputError) else 1)
 

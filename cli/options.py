@@ -33,6 +33,9 @@ data_path = click.option(
 )
 device = click.option("--device", type=choice("auto", "cpu", "cuda", "mps"))
 offline = click.option("--offline", is_flag=True, default=None, help="Never download a data set.")
+ignore_unknown_keys = click.option(
+    "--ignore-unknown-keys", is_flag=True, default=None, help="Warn of keys that are not settings, and go on."
+)
 trusted_model = click.option(
     "--model", metavar="MODULE:CLASS", help="Allow importing the run's model, if it is not built in."
 )
@@ -41,10 +44,10 @@ run_folder = click.argument("run", type=click.Path(path_type=Path))
 
 
 def settings(*more: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """A decorator that adds --config, --set, --data-path and `more` options. `layers` reads their values."""
+    """A decorator that adds --config, --set, the options that go with them, and `more`. `layers` reads their values."""
 
     def decorate(command: Any) -> Any:
-        for option in reversed([config_files, assignments, data_path, *more]):
+        for option in reversed([config_files, assignments, ignore_unknown_keys, data_path, *more]):
             command = option(command)
         return command
 

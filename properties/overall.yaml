@@ -7,6 +7,7 @@ reproducibility: true           # Ask PyTorch for deterministic algorithms on th
 show_progress: true
 tensorboard: true               # Log to the folder log_tensorboard in the run.
 checkpoint_dir: runs            # Where a run goes when --output is not given.
+ignore_unknown_keys: false      # Warn of a key that is not a setting, in place of refusing it.
 
 # Reading data
 data_path: ~                    # ~ means RECX_DATA_PATH, else ./dataset_atomic.

@@ -1,9 +1,11 @@
 """Writes that either happen whole or not at all."""
 
+import functools
 import json
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +19,26 @@ from recbole_ext.errors import RecxError
 def cache_folder() -> Path:
     """RECX_HOME, else the user's cache folder. Everything in it can be made again."""
     return Path(os.environ.get("RECX_HOME") or platformdirs.user_cache_path("recx"))
+
+
+def is_writable(folder: Path) -> bool:
+    """Whether files can be made in it, once it is made itself."""
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        with tempfile.TemporaryFile(dir=nearest):
+            return True
+    except OSError:
+        return False
+
+
+@functools.cache
+def _temporary_cache() -> tempfile.TemporaryDirectory:
+    return tempfile.TemporaryDirectory(prefix="recx-cache-", ignore_cleanup_errors=True)
+
+
+def writable_cache() -> Path:
+    """The cache folder or, if that is read-only, a private folder that lasts as long as the process."""
+    return cache_folder() if is_writable(cache_folder()) else Path(_temporary_cache().name)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import platform
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
@@ -11,6 +12,9 @@ from pathlib import Path
 
 import psutil
 
+# Held by every call of an opened run. Numba's `workqueue` layer aborts the process if two threads enter it, and
+# building a model uses PyTorch's global random generator.
+SERVING = threading.RLock()
 _PACKAGES = ("recbole-ext", "recbole", "torch", "numpy", "numba", "pandas")
 
 

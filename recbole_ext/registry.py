@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from recbole_ext import compat
+from recbole_ext import compat, user_code
 from recbole_ext.errors import InputError, quoted, suggestion
 
 
@@ -31,10 +31,11 @@ class Entry:
 
         if str(Path.cwd()) not in sys.path:  # Last, so that it shadows nothing.
             sys.path.append(str(Path.cwd()))
+        user_code.packages.add(module.partition(".")[0])
         try:
             found = getattr(importlib.import_module(module), name)
         except Exception as error:  # The user's module can fail in any way.
-            raise InputError(f"Cannot import {self.target}: {type(error).__name__}: {error}") from error
+            raise InputError(f"Cannot import {self.target}: {user_code.describe(error)}") from error
         if not (isinstance(found, type) and issubclass(found, SequentialRecommender)):
             raise InputError(f"{self.target} is not a subclass of RecBole's SequentialRecommender.")
         return found
@@ -83,11 +84,16 @@ RECBOLE_MODELS = tuple(
     for name in (
         *("Caser", "CORE", "FEARec", "FOSSIL", "FPMC", "GCSAN", "HGN", "HRM", "LightSANs"),
         *("NARM", "NextItNet", "NPE", "RepeatNet", "SHAN", "SINE", "SRGNN", "STAMP", "TransRec"),
+        *("FDSA", "GRU4RecF", "SASRecF"),
     )
 )
 ALL_MODELS = MODELS + FEDERATED_MODELS + SENSING_MODELS + RECBOLE_MODELS
 _SPELLINGS = {"local": "localonly", "central": "centralised", "centralized": "centralised"}
-_NEED_FEATURES = ("dien", "din", "fdsa", "gru4recf", "gru4reckg", "ksr", "s3rec", "sasrecf")
+_NOT_SUPPORTED = {
+    **dict.fromkeys(("dien", "din"), "predicts clicks, and needs RecBole's own loader of labelled samples"),
+    **dict.fromkeys(("gru4reckg", "ksr"), "needs a knowledge graph, which recx does not load"),
+    "s3rec": "needs a separate stage of pre-training, which only RecBole's own trainer runs",
+}
 
 
 def find(name: str) -> Entry:
@@ -98,7 +104,7 @@ def find(name: str) -> Entry:
     for entry in ALL_MODELS:
         if entry.name.lower() == _SPELLINGS.get(plain, plain):
             return entry
-    if plain in _NEED_FEATURES:
-        raise InputError(f"RecBole's {name} needs features or a knowledge graph, and recx gives its models ids only.")
+    if plain in _NOT_SUPPORTED:
+        raise InputError(f"RecBole's {name} {_NOT_SUPPORTED[plain]}.")
     hint = suggestion(name, (entry.name for entry in ALL_MODELS))
     raise InputError(f"There is no model {quoted(name)}.{hint} See `recx models`, or give package.module:Class.")

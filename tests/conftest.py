@@ -1,4 +1,6 @@
 import os
+import sys
+from pathlib import Path
 
 # Set before PyTorch and Numba load. Small tests gain nothing from threads; the kernels' tests ask for them.
 os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE", "NUMBA_NUM_THREADS": "3"}
@@ -27,3 +29,12 @@ def cycle():
     """The data set `cycle` in the default data path."""
     support.write_sequences("cycle", support.cycles())
     return "cycle"
+
+
+@pytest.fixture
+def module(monkeypatch, tmp_path):
+    """Writes mine.py, and afterwards forgets that it and its neighbours were imported."""
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
+    yield Path("mine.py").write_text
+    for path in tmp_path.glob("*.py"):
+        sys.modules.pop(path.stem, None)

@@ -12,4 +12,5 @@ eval_step: 2
 stopping_step: 3
 use_text: true
 text_encoder: sentence-transformers/all-MiniLM-L6-v2
+text_fields: [title, categories, brand]  # The quoted scores are without descriptions.
 hidden_size: 128

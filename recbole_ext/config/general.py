@@ -5,7 +5,19 @@ from typing import Annotated
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from recbole_ext.config.kinds import CountOrZero, Integer, Mark, Positive, Probability, Seed, Share, Size, Text, one_of
+from recbole_ext.config.kinds import (
+    Added,
+    CountOrZero,
+    Integer,
+    Mark,
+    Positive,
+    Probability,
+    Seed,
+    Share,
+    Size,
+    Text,
+    one_of,
+)
 
 
 class RunSettings(TypedDict):
@@ -22,6 +34,7 @@ class RunSettings(TypedDict):
     checkpoint_dir: Annotated[Text, Mark.MACHINE]
     data_path: Annotated[Text | None, Mark.MACHINE]
     offline: Annotated[bool, Mark.MACHINE, Mark.RESUME]
+    ignore_unknown_keys: Annotated[bool, Mark.MACHINE, Mark.RESUME, Added(2, False)]
     learning_rate: Annotated[Positive, Mark.TRAINING]
     eval_step: Annotated[CountOrZero, Mark.PROTOCOL]
     stopping_step: Annotated[CountOrZero, Mark.RESUME]

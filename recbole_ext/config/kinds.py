@@ -10,7 +10,7 @@ from typing_extensions import is_typeddict
 
 from recbole_ext.errors import suggestion
 
-SETTINGS_VERSION = 1  # Raise it in a release that adds a setting. Studies and searches store it.
+SETTINGS_VERSION = 2  # Raise it in a release that adds a setting. Studies and searches store it.
 
 
 class Mark(Enum):

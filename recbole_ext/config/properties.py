@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import inspect
-import re
 from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
@@ -13,7 +11,6 @@ from recbole_ext import registry
 from recbole_ext.config import recbole_keys, yaml_io
 from recbole_ext.tasks import Task, task_of
 
-_READS = re.compile(r"""config(?:\[|\.get\()\s*["'](\w+)["']""")
 _FOLDER = Path(str(resources.files("recbole_ext.properties")))
 _parsed = functools.cache(yaml_io.read_mapping)
 
@@ -59,7 +56,8 @@ def task_defaults(task: Task) -> dict[str, Any]:
 
 
 def _of_recbole(name: str) -> dict[str, Any]:
-    return _read(name, recbole_keys.recbole_folder() / "properties" / "model")
+    own = _read(name, recbole_keys.recbole_folder() / "properties" / "model")
+    return own | ({"numerical_features": []} if "selected_features" in own else {})
 
 
 def _of_class(base: type) -> dict[str, Any]:
@@ -89,14 +87,7 @@ def model_defaults(name: str, backbone: object = None) -> dict[str, Any]:
     return shared | own
 
 
-def undeclared_keys(name: str) -> set[str]:
-    """The keys that a user's class is seen to read. A class written for RecBole declares none."""
-    entry = registry.find(name)
-    keys = set()
-    for base in entry.load().__mro__ if entry.origin == "user" else ():
-        if not base.__module__.startswith(("recbole.model.abstract", "recbole_ext.", "torch.", "builtins")):
-            try:
-                keys |= set(_READS.findall(inspect.getsource(inspect.getmodule(base) or base)))
-            except (OSError, TypeError):  # No source, as for a class typed at a prompt.
-                continue
-    return keys
+def of_recbole_itself() -> dict[str, Any]:
+    """What RecBole's `Config` holds for any sequential model before the user sets anything."""
+    folder = recbole_keys.recbole_folder() / "properties"
+    return _read("overall", folder) | _read("dataset/sample", folder) | _read("quick_start_config/sequential", folder)

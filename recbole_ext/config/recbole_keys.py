@@ -31,7 +31,9 @@ REASONS = {
     "train_neg_sample_args": _NEGATIVES,
     "neg_sampling": _NEGATIVES,
     "training_neg_sample_num": _NEGATIVES,
-    **dict.fromkeys(("nproc", "world_size", "local_rank", "ip", "port", "offset"), _SEVERAL_PROCESSES),
+    **dict.fromkeys(("nproc", "world_size", "local_rank", "ip", "port", "offset", "single_spec"), _SEVERAL_PROCESSES),
+    **dict.fromkeys(("valid_neg_sample_args", "test_neg_sample_args"), "eval_args.mode chooses the negatives"),
+    **dict.fromkeys(("eta", "model_type", "model_input_type", "eval_type"), "only RecBole's own loaders read it"),
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from recbole_ext import registry
+from recbole_ext import registry, user_code
 from recbole_ext.config import properties
 from recbole_ext.config.general import UsualModelSettings
 from recbole_ext.config.kinds import Added, Mark, accepts, adapter, fields_of, like
@@ -25,6 +25,7 @@ class Schema:
     defaults: dict[str, Any]
     kinds: dict[str, Any]  # The annotation of every key that can be set.
     checks: tuple[Callable[[Any], Iterable[str]], ...]  # Each yields the conflicts between well-typed settings.
+    takes_any_key: bool = False  # A class that was written for RecBole declares none, and gets all.
 
     def marked(self, mark: Mark) -> list[str]:
         """The keys with this mark. A key within a group is dotted."""
@@ -69,13 +70,17 @@ def schema_of(model: str, backbone: object = None, *, quick: bool = False) -> Sc
     kinds, usual = schema.kinds, fields_of(UsualModelSettings)
     if entry.origin != "recx":  # Its own settings may have any name, and their defaults say what they are.
         inherited = properties.overall() | properties.class_defaults(built_in)
-        kinds |= {key: usual.get(key, Any) for key in properties.undeclared_keys(model) - kinds.keys()}
+        taken = {key.lower() for key in kinds}
+        quoted_in_code = user_code.quoted_names(entry.load()) if entry.origin == "user" else ()
+        kinds |= {key: usual.get(key, Any) for key in sorted(quoted_in_code) if key.lower() not in taken}
         for key, default in schema.defaults.items():
             if key not in inherited and not (key in usual and accepts(usual[key], default)):
                 kinds[key] = like(default)
         kinds |= _declared(owner for owner in classes if owner not in built_in)
     checks = (owner.check_settings for owner in classes if "check_settings" in vars(owner))
-    return Schema(schema.task, schema.defaults, kinds, (*schema.checks, *checks))
+    return Schema(
+        schema.task, schema.defaults, kinds, (*schema.checks, *checks), entry.origin == "user" and not built_in
+    )
 
 
 def _problem(key: str, value: Any, kind: Any, error: Any) -> str:

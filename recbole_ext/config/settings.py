@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from recbole_ext.progress import SILENT, Progress
 
 Settings = dict[str, Any]  # Of any model. Code for one task reads them through that task's TypedDict.
 Layer = Mapping[str, Any]
+_PRIVACY_KEYS = ("noise_multiplier", "clip_update", "laplace_noise")
 CATALOGUE_KEY = "catalogue"  # In a data set's property file: where it comes from. Not a setting.
 
 
@@ -41,10 +43,11 @@ def resolve(layers: Sequence[Layer], progress: Progress = SILENT, schema: Schema
     schema = schema or schema_of(str(model), named.get("backbone"), quick=True)
     settings = {"model": model, "dataset": str(named["dataset"])} | _defaults(schema)
     if path := dataset_properties().get(str(named["dataset"])):
-        _apply(settings, {k: v for k, v in yaml_io.read_mapping(path).items() if k != CATALOGUE_KEY}, schema, SILENT)
+        _apply(settings, yaml_io.read_mapping(path), replace(schema, takes_any_key=False), SILENT)
     if named.get("preset") and "preset" in schema.marked(Mark.PROTOCOL):  # A user's class may have its own.
         _apply(settings, preset(str(named["preset"]), schema.task), schema, SILENT)
-    problems = [problem for layer in layers for problem in _apply(settings, layer, schema, progress)]
+    lenient = named.get("ignore_unknown_keys") is True
+    problems = [problem for layer in layers for problem in _apply(settings, layer, schema, progress, lenient)]
     if model and "engine" not in schema.kinds and str(named.get("engine")).lower() == "flower":
         problems.append(f"{model} is not federated, so it cannot use Flower. For several processes, use torchrun")
     del settings["model"]
@@ -80,7 +83,8 @@ def restore(stored: Settings) -> Any:
 def amend(settings: Layer, layers: Sequence[Layer], changeable: Mark, progress: Progress) -> Any:
     """A run's settings, with changes to keys that have the mark `changeable`."""
     amended, schema = copy.deepcopy(dict(settings)), schema_of(settings["model"])
-    problems = [problem for layer in layers for problem in _apply(amended, layer, schema, progress)]
+    lenient = any(layer.get("ignore_unknown_keys") is True for layer in [settings, *layers])
+    problems = [problem for layer in layers for problem in _apply(amended, layer, schema, progress, lenient)]
     amended, allowed = validate(amended, schema, problems), schema.marked(changeable)
     amended["model"] = registry.find(amended["model"]).name
     fixed = _changed(settings, amended, {*allowed, "data_path"})
@@ -103,23 +107,33 @@ def _changed(old: Layer, new: Settings, ignored: Collection[str], prefix: str = 
                 yield prefix + key
 
 
-def _apply(settings: Settings, layer: Layer, schema: Schema, progress: Progress) -> list[str]:
+def _apply(settings: Settings, layer: Layer, schema: Schema, progress: Progress, lenient: bool = False) -> list[str]:
     """Merge a layer's known keys into `settings`. Warn of those with no effect; return the wrong ones."""
     spelling = {key.lower(): key for key in [*schema.kinds, *settings]}
-    problems, known, unused = [], {}, []
+    problems, known, unused, unknown = [], {}, [], []
     present = {str(given).lower() for given in layer}
     for given, value in layer.items():
         name = str(given).lower()
         synonym = recbole_keys.SYNONYMS.get(name, "")  # A file for several models may have both.
-        if key := spelling.get(name) or (synonym not in present and spelling.get(synonym)):
+        if given in schema.kinds:
+            known[given] = value
+        elif key := spelling.get(name) or (synonym not in present and spelling.get(synonym)):
             known[key] = value
         elif name in recbole_keys.OBSOLETE:
             problems.append(f"{given} is obsolete in RecBole. Write, for example, {recbole_keys.OBSOLETE[name]}")
+        elif name in _PRIVACY_KEYS and value:
+            problems.append(f"{given} cannot be honoured: only federated models clip their updates and add noise")
+        elif schema.takes_any_key:
+            known[str(given)] = value
         elif name in all_keys():
             unused.append(f"{given} ({recbole_keys.REASONS[name]})" if name in recbole_keys.REASONS else given)
+        elif lenient:
+            unknown.append(str(given))
         else:
             hint = suggestion(name, spelling.values()) or suggestion(name, all_keys())
-            problems.append(f"{given} is not a setting.{hint}")
+            problems.append(f"{given} is not a setting.{hint} --ignore-unknown-keys goes on without it")
+    if unknown:
+        progress.warn(f"These keys are not settings, and are ignored: {', '.join(unknown)}.")
     if unused:
         progress.warn(f"These settings have no effect here: {', '.join(unused)}.")
     _merge(settings, _normalised(known, schema.kinds))
@@ -134,6 +148,8 @@ def _normalised(layer: Layer, fields: Mapping[str, Any]) -> Settings:
         key = spelling.get(str(given).lower(), given)
         if value == "None" and key != "dataset":  # RecBole reads this as Python.
             value = None
+        if key == "device" and str(value).lower() == "cuda:0":
+            value = "cuda"
         if key == "group_by" and value is None:
             value = "none"
         if key == "clip_grad_norm" and not isinstance(value, dict):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recbole_ext import machine
 from recbole_ext.ctr.client_layers import ClientWeights
 from recbole_ext.ctr.strategy import ClickStrategy
 from recbole_ext.data.dataset import Part
@@ -32,7 +33,8 @@ class ClickPredictor(ListingRun):
     @torch.no_grad()
     def _probabilities(self, user: int, items: Tensor) -> Tensor:
         """After the user's whole history."""
-        strategy, engine = self._federation.strategy, self._federation.engine
+        with machine.SERVING:
+            strategy, engine = self._federation.strategy, self._federation.engine
         assert isinstance(strategy, ClickStrategy) and isinstance(engine, LocalEngine)
         weights = ClientWeights(self._federation.server, engine.private_of(np.array([user - 1])))
         batch = strategy.batches.before(np.array([self._trained.events_of(user).stop]), open_ended=True)

@@ -15,7 +15,7 @@ from recbole_ext.config.settings import CATALOGUE_KEY
 from recbole_ext.converters.request import Request
 from recbole_ext.data.folder import own_files
 from recbole_ext.errors import InputError, RecxError
-from recbole_ext.files import cache_folder
+from recbole_ext.files import cache_folder, is_writable, writable_cache
 from recbole_ext.progress import Progress
 
 
@@ -51,10 +51,6 @@ def download_home() -> Path:
     return cache_folder() / "datasets"
 
 
-def _is_writable(folder: Path) -> bool:
-    return os.access(next(path for path in (folder, *folder.parents) if path.exists()), os.W_OK)
-
-
 def fetch(entry: Entry, root: Path, offline: bool, progress: Progress) -> Path:
     """Download, convert and check a data set. Returns its folder."""
     if offline or os.environ.get("RECX_OFFLINE", "").lower() not in ("", "0", "false", "no"):
@@ -62,8 +58,8 @@ def fetch(entry: Entry, root: Path, offline: bool, progress: Progress) -> Path:
     from recbole_ext.converters.convert import convert  # Imports DuckDB, which training does not need.
     from recbole_ext.data.download import download
 
-    home = root if _is_writable(root) else download_home()
-    raw = cache_folder() / "downloads" / entry.name
+    home = root if is_writable(root) else writable_cache() / "datasets"
+    raw = writable_cache() / "downloads" / entry.name
     raw.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(raw.with_name(f"{entry.name}.lock")):
         if own_files(home / entry.name):  # Another process was first.

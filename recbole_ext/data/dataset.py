@@ -68,6 +68,7 @@ class Dataset:
     item_columns: Columns = field(default_factory=dict)
     user_columns: Columns = field(default_factory=dict)
     column_tokens: dict[str, list[str]] = field(default_factory=dict)  # What the codes of a named column stand for.
+    per_second: float | None = None  # How many units of the file's times make a second, if they are not seconds.
     domain_tokens: list[str] = field(default_factory=list)
     feature_names: dict[str, list[str]] = field(default_factory=dict)
     text_whitening: np.ndarray | None = None  # What made the rows of `text` from an encoder's vectors.

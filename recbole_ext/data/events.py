@@ -37,11 +37,12 @@ class Events:
         arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         return replace(self, **arrays, columns=rows_of(self.columns, rows))
 
+    def per_second(self) -> float:
+        typical = 0 if self.times is None else abs(np.median(self.times[:: max(1, len(self.times) // 10_000)]))
+        return next(per_second for least, per_second in _UNITS if typical >= least)
+
     def seconds(self) -> np.ndarray | None:
-        if self.times is None:
-            return None
-        typical = abs(np.median(self.times[:: max(1, len(self.times) // 10_000)]))
-        return self.times / next(per_second for least, per_second in _UNITS if typical >= least)
+        return None if self.times is None else self.times / self.per_second()
 
 
 def passes_value_filters(file: AtomicFile, rows: Rows, settings: LogSettings) -> np.ndarray:

@@ -1,16 +1,20 @@
 """The columns that a model asks for by name. Tokens become codes from 1, with 0 for a blank, and numbers float32."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from recbole_ext.data.atomic import AtomicFile
+from recbole_ext.data.atomic import AtomicFile, Rows
 from recbole_ext.data.columns import Reader, Vocabulary, floats
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.settings import LogSettings
 from recbole_ext.errors import InputError, some, suggestion
-from recbole_ext.progress import Progress
+from recbole_ext.progress import SILENT, Progress
+
+_MOST_OPTIONAL_CELLS = 2**22
 
 
 def as_float32(values: np.ndarray, name: str, progress: Progress) -> np.ndarray:
@@ -25,13 +29,21 @@ def as_float32(values: np.ndarray, name: str, progress: Progress) -> np.ndarray:
 
 
 def side_column(
-    file: AtomicFile, side: str, name: str, ids: Sequence[str], vocabulary: Vocabulary, separator: str
+    file: AtomicFile,
+    side: str,
+    name: str,
+    ids: Sequence[str],
+    vocabulary: Vocabulary,
+    separator: str,
+    limit: float = math.inf,
 ) -> np.ndarray:
     """A row for each of the users or items. Lists are padded with 0, and a missing number is NaN."""
     kind, table = file.types[name.lower()], file.table(file.id_column(side), [name.lower()])
     cells = [table.get(token, ("",))[0] for token in ids]
     lists = [list(filter(None, cell.split(separator))) if kind.endswith("_seq") else [cell] for cell in cells]
     flat, lengths = [value for values in lists for value in values], np.array(list(map(len, lists)))
+    if kind.endswith("_seq") and len(ids) * lengths.max(initial=0) > limit:
+        raise InputError(f"{file.path}: the lists in {name} are too long.")
     try:
         values = vocabulary.encode(flat) if kind.startswith("token") else np.array([float(x or "nan") for x in flat])
     except ValueError as error:
@@ -41,40 +53,85 @@ def side_column(
     return padded if kind.endswith("_seq") else padded[:, 0]
 
 
-class NamedColumns:
-    """Finds each name among the events, else among the items, else among the users."""
+def _by_load_col(files: Mapping[str, AtomicFile], settings: LogSettings) -> tuple[list[str], dict[str, str]]:
+    """The columns that `load_col` names; and those that it only covers, with their files. Its default covers all."""
+    chosen = None if settings["load_col"] == {"inter": ["*"]} else settings["load_col"]
+    own = {settings["USER_ID_FIELD"].lower(), settings["ITEM_ID_FIELD"].lower(), settings["TIME_FIELD"].lower()}
+    named: list[str] = []
+    covered: dict[str, str] = {}
+    for side in ("user", "item", "inter"):
+        wanted = ["*"] if chosen is None else chosen.get(side) or []
+        if side in files and wanted == ["*"]:
+            covered |= {name: side for name in files[side].types if name not in own}
+        elif side in files:
+            named += [name for name in wanted if name.lower() in files[side].types.keys() - own]
+    return named, covered
 
-    def __init__(self, names: Sequence[str], files: Mapping[str, AtomicFile], settings: LogSettings) -> None:
+
+class NamedColumns:
+    """Finds each name among the events, else among the items, else among the users.
+
+    A column that `load_col` only covers may never be read, so it is left out if it is unusable or very large.
+    """
+
+    def __init__(
+        self, names: Sequence[str], files: Mapping[str, AtomicFile], settings: LogSettings, by_load_col: bool
+    ) -> None:
         self._files, self._separator = files, settings["seq_separator"]
-        self._homes, self._vocabularies, self.readers = {}, {}, {}
-        for name in names:
-            homes = [side for side in ("inter", "item", "user") if side in files and name.lower() in files[side].types]
-            if not homes:
-                present = list(dict.fromkeys(column for file in files.values() for column in file.types))
-                raise InputError(
-                    f"{settings['model']} reads the column {name}, and {settings['dataset']} has only "
-                    f"{some(present, 20)}.{suggestion(name, present)}"
-                )
-            self._homes[name], kind = homes[0], files[homes[0]].types[name.lower()]
-            if kind.startswith("token"):
-                self._vocabularies[name] = Vocabulary()
-            if homes[0] == "inter":
-                if kind.endswith("_seq"):
-                    raise InputError(f"{name} is a list in {files['inter'].path}, and an event takes only one value.")
-                read = self._vocabularies[name].read if kind == "token" else floats
-                self.readers[name] = Reader(name, "model", read)
+        more, covered = _by_load_col(files, settings) if by_load_col else ([], {})
+        asked = {name: self._home(name, settings) for name in [*names, *more]}
+        self._homes, self._optional = covered | asked, covered.keys() - asked.keys()
+        kinds = {name: files[side].types[name.lower()] for name, side in self._homes.items()}
+        self._vocabularies = {name: Vocabulary() for name, kind in kinds.items() if kind.startswith("token")}
+        self.readers = {}
+        for name in [name for name, side in self._homes.items() if side == "inter"]:
+            if kinds[name].endswith("_seq"):
+                self._leave_out(name, InputError(f"{name} is a list in {files['inter'].path}, not one value."))
+            else:
+                self.readers[name] = Reader(name, "model", partial(self._read, name))
+
+    def _home(self, name: str, settings: LogSettings) -> str:
+        for side in ("inter", "item", "user"):
+            if side in self._files and name.lower() in self._files[side].types:
+                return side
+        present = list(dict.fromkeys(column for file in self._files.values() for column in file.types))
+        raise InputError(
+            f"{settings['model']} reads the column {name}, and {settings['dataset']} has only "
+            f"{some(present, 20)}.{suggestion(name, present)}"
+        )
+
+    def _leave_out(self, name: str, error: InputError) -> None:
+        if name not in self._optional:
+            raise error
+        self._homes.pop(name, None)
+
+    def _read(self, name: str, rows: Rows, column: str) -> np.ndarray:
+        try:
+            return self._vocabularies[name].read(rows, column) if name in self._vocabularies else floats(rows, column)
+        except InputError as error:
+            self._leave_out(name, error)
+            return np.zeros(len(rows.lines))
+
+    def _values(self, data: Dataset, name: str, side: str, progress: Progress) -> np.ndarray:
+        if side == "inter":
+            values = data.columns[name]
+        else:
+            ids, vocabulary = getattr(data, f"{side}_tokens")[1:], self._vocabularies.get(name, Vocabulary())
+            limit = _MOST_OPTIONAL_CELLS if name in self._optional else math.inf
+            values = side_column(self._files[side], side, name, ids, vocabulary, self._separator, limit)
+        if name not in self._vocabularies:
+            values = as_float32(values, name, SILENT if name in self._optional else progress)
+        return values if side == "inter" else np.insert(values, 0, 0, axis=0)
 
     def add_to(self, data: Dataset, progress: Progress) -> Dataset:
         """`data` already has what `readers` have read."""
-        tables = {"inter": dict(data.columns), "item": dict(data.item_columns), "user": dict(data.user_columns)}
-        for name, side in self._homes.items():
-            if side == "inter":
-                values = data.columns[name]
-            else:
-                ids, vocabulary = getattr(data, f"{side}_tokens")[1:], self._vocabularies.get(name, Vocabulary())
-                values = side_column(self._files[side], side, name, ids, vocabulary, self._separator)
-            values = values if name in self._vocabularies else as_float32(values, name, progress)
-            tables[side][name] = values if side == "inter" else np.insert(values, 0, 0, axis=0)
-        tokens = {name: vocabulary.tokens for name, vocabulary in self._vocabularies.items()}
+        columns = {name: values for name, values in data.columns.items() if name not in self.readers}
+        tables = {"inter": columns, "item": dict(data.item_columns), "user": dict(data.user_columns)}
+        for name, side in list(self._homes.items()):
+            try:
+                tables[side][name] = self._values(data, name, side, progress)
+            except InputError as error:
+                self._leave_out(name, error)
+        tokens = {name: vocabulary.tokens for name, vocabulary in self._vocabularies.items() if name in self._homes}
         columns, items, users = tables.values()
         return replace(data, columns=columns, item_columns=items, user_columns=users, column_tokens=tokens)

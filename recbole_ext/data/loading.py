@@ -79,6 +79,7 @@ def _as_dataset(events: Events, settings: LogSettings, progress: Progress) -> Da
             progress.warn(f"{count:,} users have held-out events that are older than events in an earlier file.")
     data = Dataset(user_tokens, item_tokens, [], users[offsets[:-1]], offsets, items, parts, name, events.columns)
     tied = np.concatenate([[False], same_user & (events.order[1:] == events.order[:-1])])
+    data = data if events.per_second() == 1 else replace(data, per_second=events.per_second())
     return data.with_columns(seconds=events.seconds(), tied=tied)
 
 
@@ -87,18 +88,22 @@ def load_log(
     progress: Progress = SILENT,
     own_readers: Callable[[AtomicFile], dict[str, Reader]] = lambda file: {},
     names: Sequence[str] = (),
+    by_load_col: bool = False,
 ) -> Dataset:
-    """`own_readers` gives a task's own event columns, and `names` are those that the model asks for."""
+    """`own_readers` gives a task's own event columns, and `names` are those that the model asks for.
+
+    With `by_load_col`, the data also gets the columns that RecBole would load.
+    """
     folder = locate(settings, progress)
     files = {suffix: file for suffix in ("user", "item") if (file := open_file(folder, suffix, settings))}
     given, domain, domains = _split_files(folder, settings), settings["DOMAIN_FIELD"] or "", Vocabulary()
     if given and (unused := [key for key in FILTER_KEYS if settings.get(key)]):
         progress.warn(f"As in RecBole, pre-split files are not filtered, so {', '.join(unused)} has no effect.")
     if given and history_column(settings) in given[Part.TRAIN].types:
-        named, data = NamedColumns(names, files, settings), read_histories(given, settings)
+        named, data = NamedColumns(names, files, settings, by_load_col), read_histories(given, settings)
     else:
         log = files["inter"] = given.get(Part.TRAIN) or AtomicFile(find_file(folder, "inter") or folder, settings)
-        named = NamedColumns(names, files, settings)
+        named = NamedColumns(names, files, settings, by_load_col)
         readers = own_readers(log) | named.readers
         readers |= {DOMAINS: Reader(domain, "DOMAIN_FIELD", domains.read)} if domain.lower() in log.types else {}
         if given:

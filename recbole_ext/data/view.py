@@ -1,47 +1,52 @@
 """What a model's constructor gets under recx: a config and a data set that look like RecBole's own."""
 
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.data.dataset import Dataset, Part
-from recbole_ext.errors import InputError
+from recbole_ext.data.dataset import Dataset
 
 
-class _Prefixes:
-    """Stands for RecBole's (samples, L) tensor of training histories, and slices a row when asked."""
+class Config(dict):
+    """The settings, which remember what a model reads of them."""
 
-    def __init__(self, data: Dataset, length: int) -> None:
-        self._items, self._length = data.items, length
-        self.ends = data.targets(Part.TRAIN)
-        self.starts = np.maximum(data.first_of(self.ends), self.ends - length)
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        self.read: dict[str, None] = {}
 
-    def __len__(self) -> int:
-        return len(self.ends)
+    def __getitem__(self, key: str) -> Any:
+        self.read[key] = None
+        return super().__getitem__(key)
 
-    def __getitem__(self, sample: int) -> Tensor:
-        items = self._items[self.starts[sample] : self.ends[sample]]
-        return torch.from_numpy(np.pad(items, (0, self._length - len(items)))).long()
+    def get(self, key: str, default: Any = None) -> Any:
+        self.read[key] = None
+        return super().get(key, default)
+
+    def __iter__(self) -> Iterator[str]:
+        self.read.update(dict.fromkeys(super().__iter__()))
+        return super().__iter__()
+
+    def items(self) -> Any:
+        return [(key, self[key]) for key in self]
+
+    def __reduce__(self) -> Any:
+        return type(self), (dict(self),)
 
 
 class DatasetView:
-    """The part of RecBole's `Dataset` that sequential models use."""
+    """The quick part of RecBole's `Dataset`. The rest is built when a model asks for it."""
 
     def __init__(self, data: Dataset, config: dict[str, Any]) -> None:
         self.data, self._config = data, config
         self.uid_field, self.iid_field = config["USER_ID_FIELD"], config["ITEM_ID_FIELD"]
         self.user_num, self.item_num = data.n_users, data.n_items
-        self._list_field = self.iid_field + config["LIST_SUFFIX"]
-        self.field2seqlen = {self._list_field: config["MAX_ITEM_LIST_LENGTH"]}
         self.field2id_token = {self.uid_field: data.user_tokens, self.iid_field: data.item_tokens} | data.column_tokens
 
     def num(self, field: str) -> int:
-        if field not in self.field2id_token:
-            raise InputError(f"{self._config['model']} needs the field {field}. Name it in `required_columns`.")
-        return len(self.field2id_token[field])
+        return len(self.field2id_token[field]) if field in self.field2id_token else self._whole.num(field)
 
     def _table(self, table: str, id_field: str) -> dict[str, Tensor]:
         columns = {name: torch.from_numpy(values) for name, values in self.data.named(table).items()}
@@ -59,16 +64,18 @@ class DatasetView:
         return {item: count for item, count in enumerate(self.data.train_counts.tolist()) if count}
 
     @cached_property
-    def inter_feat(self) -> dict[str, Any]:
-        """The training samples."""
-        histories = _Prefixes(self.data, self._config["MAX_ITEM_LIST_LENGTH"])
-        targets = histories.ends
-        users, items = self.data.owners[self.data.sequence_of(targets)], self.data.items[targets]
-        arrays = {self.uid_field: users, self.iid_field: items, "item_length": targets - histories.starts}
-        return {name: torch.from_numpy(x).long() for name, x in arrays.items()} | {self._list_field: histories}
+    def _whole(self) -> Any:
+        from recbole_ext.data.recbole_view import RecBoleConfig, RecBoleDataset  # Imports RecBole's data package.
+
+        return RecBoleDataset(self.data, RecBoleConfig(dict.copy(self._config)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._whole, name)
 
 
 def model_arguments(settings: Any, data: Dataset, device: torch.device) -> tuple[Any, DatasetView]:
     # `SequentialRecommender` reads these two names, which no file or result depends on.
-    config = settings | {"device": device, "ITEM_LIST_LENGTH_FIELD": "item_length", "NEG_PREFIX": "neg_"}
+    config = Config({"ITEM_LIST_LENGTH_FIELD": "item_length", "NEG_PREFIX": "neg_"} | settings | {"device": device})
     return config, DatasetView(data, config)

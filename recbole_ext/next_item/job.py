@@ -11,6 +11,7 @@ from recbole_ext.files import write_atomically
 from recbole_ext.next_item.evaluation.evaluate import Outcome, cross_domain_attention, evaluate
 from recbole_ext.next_item.evaluation.metrics import by_item_count
 from recbole_ext.next_item.evaluation.protocols import Protocol, table_protocols
+from recbole_ext.next_item.models.checks import check_users_class
 from recbole_ext.next_item.models.interface import build_model
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.training.loop import Trainer
@@ -45,6 +46,7 @@ class NextItemJob:
     ) -> None:
         copies = _COPIES[settings["learner"]]
         memory.check_weights(lambda chosen, where: build_model(chosen, data, where), copies, settings, device)
+        check_users_class(settings, data, device, progress)
         self._run, self._trainer = run, Trainer(settings, data, device, progress)
         self.schedule = self._trainer.schedule
         if samples := self._trainer.model.softmax_samples:

@@ -1,6 +1,7 @@
 """From the settings to a next-item model's data: the log, the experimental controls, and item text."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -62,11 +63,19 @@ def apply_controls(data: Dataset, settings: NextItemSettings) -> Dataset:
     return data
 
 
+def wanted_columns(settings: Any) -> tuple[list[str], bool]:
+    """The columns that the model names, and whether it also gets those that RecBole would load."""
+    entry = registry.find(settings["model"])
+    if hasattr(model := entry.load(), "required_columns"):
+        names = model.required_columns(settings)
+        return [names] if isinstance(names, str) else list(names), False
+    return list(settings.get("selected_features") or ()), entry.origin == "user"
+
+
 def load_dataset(settings: NextItemSettings, progress: Progress = SILENT) -> Dataset:
-    model = registry.find(settings["model"]).load() if "model" in settings else None
-    names = model.required_columns(settings) if model and hasattr(model, "required_columns") else ()
-    data = apply_controls(load_log(settings, progress, names=names), settings)
+    names, by_load_col = wanted_columns(settings) if "model" in settings else ([], False)
+    data = apply_controls(load_log(settings, progress, names=names, by_load_col=by_load_col), settings)
     if settings["single_domain"]:
         data = single_domain(data, settings["single_domain"])
     items = open_file(locate(settings, progress), "item", settings)
-    return with_text(data, items, settings, progress) if model and settings.get("use_text") else data
+    return with_text(data, items, settings, progress) if "model" in settings and settings.get("use_text") else data

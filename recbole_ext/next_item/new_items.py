@@ -70,7 +70,7 @@ def with_new_items(data: Dataset, path: Path, settings: NextItemSettings, progre
             texts = {item: text for item, text in item_texts(file, own).items() if item not in known}
             titles = item_column(file, own["TITLE_FIELD"], list(texts), own)
             columns = _longer_columns(data, file, list(texts), own["seq_separator"])
-        encoder = TextEncoder(settings["text_encoder"], settings["device"])
+        encoder = TextEncoder(settings)
         vectors = dict(zip(texts, encoder.encode(list(texts.values()), progress), strict=True)) if texts else {}
         if texts and encoder.revision() != report["revision"]:
             progress.warn(f"{encoder.name} has changed since this run was trained, so new items may rank badly.")

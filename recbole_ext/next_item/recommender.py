@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recbole_ext import machine
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.domains import usual_domains
 from recbole_ext.errors import InputError, some
@@ -17,6 +18,7 @@ from recbole_ext.next_item.batches import Windows, make_batch
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import checked_scores, tiles
+from recbole_ext.next_item.loading import wanted_columns
 from recbole_ext.next_item.models.interface import Model, Scorer, build_model
 from recbole_ext.next_item.new_items import with_new_items
 from recbole_ext.next_item.settings import NextItemSettings
@@ -37,7 +39,8 @@ class Recommender(ListingRun):
     def __init__(self, run: Run, device: str, new_items: Path | None, progress: Progress) -> None:
         super().__init__(run, device, progress)
         if new_items:
-            self._served = with_new_items(self._trained, new_items, self._settings, progress)
+            with machine.SERVING:
+                self._served = with_new_items(self._trained, new_items, self._settings, progress)
 
     def _model(self, weights: Path, data: Dataset, settings: NextItemSettings) -> Model:
         with torch.random.fork_rng(devices=[]):
@@ -81,7 +84,7 @@ class Recommender(ListingRun):
             len(seconds) == len(items) and np.isfinite(seconds).all() and (np.diff(seconds) >= 0).all()
         ):
             raise InputError(f"Give {len(items)} times, one for each item of the history, oldest first.")
-        if names := self._served.named("columns"):
+        if names := [name for name in wanted_columns(self._settings)[0] if name in self._served.columns]:
             raise InputError(f"This model reads {some(names)} of each event, so it serves known users only.")
         events, offsets, parts = np.array(items), np.array([0, len(items)]), np.zeros(len(items), np.int8)
         data = replace(self._served, owners=np.zeros(1, int), offsets=offsets, items=events, parts=parts, columns={})
@@ -114,7 +117,8 @@ class Recommender(ListingRun):
         start, end = np.array([(span.start, span.stop) for span in map(data.events_of, users)]).T
         windows = Windows(np.maximum(start, end - self._settings["MAX_ITEM_LIST_LENGTH"]), end, np.ones_like(end))
         for tile in tiles(windows.end - windows.start, data.n_items, self._settings):
-            scores = checked_scores(self._scorer, make_batch(data, windows[tile], self._device, targets=False))
+            with machine.SERVING:
+                scores = checked_scores(self._scorer, make_batch(data, windows[tile], self._device, targets=False))
             if not keep_seen:
                 seen = [data.items_seen_by(user) for user in users[tile]]
                 whole = Layout([len(items) for items in seen], self._device)

@@ -25,7 +25,7 @@ _MAX_STATES = 256  # The most states per call on a GPU. It is mamba-ssm's limit,
 
 @cache
 def _cuda_scan_name() -> str:
-    if find_spec("mamba_ssm"):
+    if find_spec("mamba_ssm") and find_spec("selective_scan_cuda"):  # It can be installed without its kernel.
         return "mamba-ssm"
     return "triton" if find_spec("triton") else "reference"  # PyTorch installs Triton on Linux only.
 

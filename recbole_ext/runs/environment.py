@@ -17,7 +17,7 @@ from recbole_ext.tasks import task_of
 def choose_device(settings: RunSettings) -> torch.device:
     if settings["device"] == "cuda" and not torch.cuda.is_available():
         raise InputError("PyTorch finds no CUDA device. Use --device cpu, or see `recx doctor`.")
-    if settings["device"] == "mps" and task_of(settings["model"]).federated:
+    if settings["device"] == "mps" and "model" in settings and task_of(settings["model"]).federated:
         raise InputError("Federated models sum in float64, which mps does not have. Use --device cpu.")
     if settings["device"] == "mps" and not torch.backends.mps.is_available():
         raise InputError("PyTorch finds no mps device. Use --device cpu.")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from recbole_ext import machine
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.settings import Layer, amend
 from recbole_ext.data.dataset import Dataset, Part
@@ -46,7 +47,8 @@ class OpenedRun:
         part = Part.VALID if valid else Part.TEST
         if not self._trained.counts()[f"{part.name.lower()}_cases"]:
             raise InputError(f"{self._run.folder} has no {part.name.lower()} cases.")
-        return self._report(chosen, part)
+        with machine.SERVING:
+            return self._report(chosen, part)
 
 
 class Recommendation(NamedTuple):
@@ -100,7 +102,8 @@ class ListingRun(OpenedRun):
             raise InputError(f"k is {k}: should be at least 1.")
         if left_out is not None:
             scores.masked_fill_(left_out, -torch.inf)
-        values, best = best_items(scores, min(k, scores.shape[1]))
+        with machine.SERVING:
+            values, best = best_items(scores, min(k, scores.shape[1]))
         tokens, titles = self._served.item_tokens, self._served.titles
         return [
             [Recommendation(tokens[item], titles[item], score) for item, score in zip(*row, strict=True) if item]

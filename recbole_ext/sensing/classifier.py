@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from numpy.typing import ArrayLike
 
+from recbole_ext import machine
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.federated.job import best_federation
@@ -75,12 +76,15 @@ class Classifier(OpenedRun):
         if samples.shape[1:] != shape and not (shape[-1] == 1 and samples.shape[1:] == shape[:-1]):
             raise InputError(f"The samples have the shape {samples.shape}, and this run takes (N, {some(shape)}).")
         check_values(samples, "The samples")
-        if client not in self._networks:
-            self._networks = {client: self._network(client)}
+        with machine.SERVING:
+            if client not in self._networks:
+                self._networks = {client: self._network(client)}
+            network = self._networks[client]
         predictions: list[Prediction] = []
         for start in range(0, len(samples), _BATCH):
             part = self._trained.normalised(samples[start : start + _BATCH].reshape(-1, *shape))
-            best = self._networks[client](torch.from_numpy(part).to(self._device)).softmax(1).max(1)
+            with machine.SERVING:
+                best = network(torch.from_numpy(part).to(self._device)).softmax(1).max(1)
             predictions += map(Prediction, (self.classes[i] for i in best.indices.tolist()), best.values.tolist())
         return predictions
 

@@ -113,7 +113,7 @@ def test_a_missing_file_says_what_to_do(server):
 
 
 def test_a_read_only_data_path_sends_the_data_to_the_cache(server, small_beauty, monkeypatch):
-    monkeypatch.setattr(catalogue, "_is_writable", lambda folder: False)
+    monkeypatch.setattr(catalogue, "is_writable", lambda folder: False)
     assert "recx-home" in recx_json(*SHOW)["path"] and not Path("dataset_atomic").exists()
     assert "recx-home" in recx_json(*SHOW, "--offline")["path"]
 

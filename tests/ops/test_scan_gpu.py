@@ -116,7 +116,13 @@ def test_a_broken_mamba_ssm_is_named(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("installed", "name"), [({"mamba_ssm", "triton"}, "mamba-ssm"), ({"triton"}, "triton"), (set(), "reference")]
+    ("installed", "name"),
+    [
+        ({"mamba_ssm", "selective_scan_cuda"}, "mamba-ssm"),
+        ({"mamba_ssm", "triton"}, "triton"),
+        ({"triton"}, "triton"),
+        (set(), "reference"),
+    ],
 )
 def test_each_device_names_its_scan(installed, name, monkeypatch):
     monkeypatch.setattr(scan, "find_spec", installed.__contains__)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ class Loss:
     """A batch's loss, with the values to log beside it."""
 
     total: Tensor
-    logs: dict[str, Tensor] = field(default_factory=dict)  # Averaged over the epoch into the run's history.
+    logs: dict[str, Any] = field(default_factory=dict)  # Averaged over the epoch into the run's history.
     penalty: Tensor | None = None  # To be added with a weight that the Pareto step chooses.
 
 
@@ -29,6 +30,7 @@ class Model(nn.Module):
 
     causal = False  # Does the output at t depend only on items up to t? Then it can train in one pass.
     masks_items = False  # Does it hide targets itself? Then it can train on whole windows though not causal.
+    settings_read: dict[str, None]  # The keys that it has read so far.
     softmax_samples: int | None = None  # None where the loss is not a sampled softmax.
 
     def start_epoch(self, epoch: int) -> None:
@@ -53,7 +55,10 @@ class Model(nn.Module):
 def build_model(settings: NextItemSettings, data: Dataset, device: torch.device) -> Model:
     model_class = registry.find(settings["model"]).load()
     if issubclass(model_class, Model):
-        return model_class(*model_arguments(settings, data, device)).to(device)
+        config, dataset = model_arguments(settings, data, device)
+        model = model_class(config, dataset)
+        model.settings_read = config.read
+        return model.to(device)
     from recbole_ext.next_item.models.adapter import PrefixAdapter  # Imports RecBole's data package, which is slow.
 
-    return PrefixAdapter(model_class, *model_arguments(settings, data, device)).to(device)
+    return PrefixAdapter(model_class, settings, data, device).to(device)

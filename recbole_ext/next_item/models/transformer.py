@@ -80,7 +80,8 @@ class TransformerRecommender(PackedRecommender):
 
     def recommendation_loss(self, batch: Batch, maps: list[Tensor] | None = None) -> Tensor:
         """A masked model has drawn its own targets, so the trainer does not know how many each rank has."""
-        loss = self.prediction_loss(self.states(batch, maps), batch.targets)
+        states = self.states(batch, maps) if self.cloze or maps is not None else self.encode(batch)
+        loss = self.prediction_loss(states, batch.targets)
         return batch_mean(loss, len(batch.at)) if self.cloze else loss
 
     def batch_loss(self, batch: Batch) -> Loss:

@@ -1,6 +1,7 @@
 """Sentence vectors from sentence-transformers, cached by the content of each text and of the encoder."""
 
 import hashlib
+import os
 import sqlite3
 from collections.abc import Sequence
 from contextlib import closing
@@ -11,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from recbole_ext.errors import InputError, RecxError
-from recbole_ext.files import cache_folder
+from recbole_ext.files import writable_cache
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.progress import Progress
 
 _CHUNK = 256  # Texts between commits: an interrupted job loses no more than this.
@@ -29,11 +31,10 @@ def _folder_digest(folder: Path) -> str:
 
 
 class TextEncoder:
-    """`name` is a local folder or a name on the Hugging Face Hub. The model loads only if a text is not cached."""
+    """A model from a local folder or from the Hugging Face Hub. It is loaded only if a text is not cached."""
 
-    def __init__(self, name: str, device: str) -> None:
-        self.name, self._device = name, None if device == "auto" else device
-        self.computed = 0
+    def __init__(self, settings: NextItemSettings) -> None:
+        self.name, self._settings, self.computed = settings["text_encoder"], settings, 0
 
     @cached_property
     def _model(self) -> Any:
@@ -44,9 +45,12 @@ class TextEncoder:
             raise InputError(
                 f'Item text needs the `text` extra: run pip install ".[text]" in the recx checkout. {_OTHER_WAYS}'
             ) from error
+        from recbole_ext.runs.environment import choose_device  # Imports PyTorch.
+
         transformers.logging.disable_progress_bar()
+        device = str(choose_device(self._settings))
         try:
-            return SentenceTransformer(self.name, device=self._device, trust_remote_code=False)
+            return SentenceTransformer(self.name, device=device, trust_remote_code=False)
         except Exception as error:  # The hub's client, the tokenizer and the model each have errors of their own.
             raise InputError(
                 f"Cannot load the text encoder {self.name}: {str(error).strip().partition(chr(10))[0]}\n"
@@ -59,7 +63,8 @@ class TextEncoder:
             from huggingface_hub import try_to_load_from_cache
 
             names = (self.name, f"sentence-transformers/{self.name}")[: 1 + ("/" not in self.name)]
-            paths = [try_to_load_from_cache(name, file) for name in names for file in ("modules.json", "config.json")]
+            home, files = os.environ.get("SENTENCE_TRANSFORMERS_HOME"), ("modules.json", "config.json")
+            paths = [try_to_load_from_cache(name, file, cache_dir=home) for name in names for file in files]
         except (ImportError, ValueError):  # Loading the model will say what is wrong.
             return None
         return next((Path(path).parent.name for path in paths if isinstance(path, str)), None)
@@ -75,7 +80,7 @@ class TextEncoder:
     def encode(self, texts: Sequence[str], progress: Progress) -> np.ndarray:
         """(texts, width) float32."""
         keys = {text: hashlib.sha256(text.encode()).digest() for text in texts}
-        path = cache_folder() / "text-1.sqlite"
+        path = writable_cache() / "text-1.sqlite"
         path.parent.mkdir(parents=True, exist_ok=True)
         revision = self.revision()
         try:

@@ -79,7 +79,7 @@ def raw_vectors(
                 "columns with --set text_fields=[...], add an item file with `recx convert`, give your own vectors "
                 "with --set text_vectors=FILE, or train on ids alone with --set use_text=false."
             )
-        encoder = TextEncoder(settings["text_encoder"], settings["device"])
+        encoder = TextEncoder(settings)
         vectors = dict(zip(texts, encoder.encode(list(texts.values()), progress), strict=True))
         progress.note(f"Encoded {encoder.computed:,} texts; the rest were cached.")
         report = {"encoder": encoder.name, "revision": encoder.revision(), "fields": text_columns(file, settings)}

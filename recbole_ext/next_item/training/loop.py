@@ -110,7 +110,7 @@ class Trainer:
                 self.optimizer.step()
                 self.average.update()
                 for name, value in {"loss": loss.total, **loss.logs}.items():
-                    sums[name] += value.detach().to(widest) * count
+                    sums[name] += torch.as_tensor(value).detach().to(widest) * count
                 advance(targets)
         self.step.share_buffers()
         # A NaN stays in the sum, so one look before anything is saved does what one at every step would.

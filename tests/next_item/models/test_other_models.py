@@ -9,7 +9,7 @@ import pytest
 
 import recbole_ext
 from recbole_ext import InputError, registry
-from tests.support import ROOT, SMALL, assignments, recx, recx_json, write_sequences
+from tests.support import ROOT, SMALL, assignments, recx, recx_json, write_file, write_sequences
 
 pytestmark = pytest.mark.filterwarnings("ignore:::recbole")
 OPTIONS = SMALL | {"embedding_size": 16, "learning_rate": 0.01, "epochs": 3, "block_num": 1}
@@ -33,18 +33,13 @@ class Plain(SequentialRecommender):
 """
 
 
-@pytest.fixture
-def module(monkeypatch):
-    """Writes mine.py, and afterwards forgets that it was imported."""
-    monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
-    yield Path("mine.py").write_text
-    sys.modules.pop("mine", None)
-
-
 @pytest.mark.parametrize(
     "name", [entry.name for entry in registry.RECBOLE_MODELS] + ["recbole.model.sequential_recommender:SASRec"]
 )
 def test_recboles_models_train_evaluate_and_reload(name, cycle):
+    write_file(
+        cycle, "item_id:token\tclass:token_seq\n" + "".join(f"i{i}\ta{i % 3} b{i % 2}\n" for i in range(1, 21)), "item"
+    )
     result = recbole_ext.train(name, cycle, "run", OPTIONS)
     assert result["train_mode"] == "prefix" and result["history"][-1]["loss"] < result["history"][0]["loss"]
     run = recbole_ext.load("run")
@@ -58,8 +53,8 @@ def test_fearec_ends_on_equal_histories_and_keeps_out_of_standard_output():
 
 
 def test_what_recboles_models_cannot_do_is_said(cycle):
-    with pytest.raises(InputError, match="needs features"):
-        recbole_ext.train("SASRecF", cycle, "run")
+    with pytest.raises(InputError, match="needs a knowledge graph"):
+        recbole_ext.train("KSR", cycle, "run")
     recbole_ext.train("FPMC", cycle, "run", {"epochs": 1})
     assert "weights for each user" in recx("recommend", "run", "--history", "i1", status=2).stderr
 
@@ -75,7 +70,7 @@ def test_a_plain_recbole_class_with_undeclared_settings(module, cycle):
     module(PLAIN)
     train = ["train", "--model", "mine:Plain", "--dataset", cycle, *assignments(epochs=2, topk=1)]
     assert "have no value: start" in recx(*train, status=2).stderr
-    assert "Did you mean start" in recx(*train, "--set", "strat=0", status=2).stderr
+    assert "Did you mean start" in recx(*train, *assignments(start=0, strat=0), status=2).stderr
     assert recx_json(*train, "--set", "start=0")["test"]["recall@1"] == 1
 
 
