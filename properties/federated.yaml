@@ -11,5 +11,6 @@ engine: local                   # local: all clients in this process. flower: th
 flower_address: ~               # HOST:PORT of a SuperLink with real sites. ~ starts one, and its nodes, on loopback.
 flower_sites: 2                 # How many nodes to start, or to wait for.
 flower_timeout: 900             # Seconds to wait for a site's answer, or for the sites to join.
-flower_certificates: ~          # The SuperLink's CA. ~ trusts the system's, or on loopback uses plain HTTP.
+flower_certificates: ~          # The SuperLink's CA. ~ uses plain HTTP on loopback. Elsewhere it trusts SSL_CERT_FILE,
+                                # SSL_CERT_DIR or else certifi's bundle, and not the system's store.
 flower_insecure: false          # Allow plain HTTP to an address that is not loopback.

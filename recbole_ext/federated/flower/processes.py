@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+from urllib.request import getproxies
 
 import psutil
 
@@ -65,6 +66,19 @@ def free_port() -> int:
         return server.getsockname()[1]
 
 
+def _proxy_variables(*own_hosts: str) -> dict[str, str]:
+    """The user's proxies, with this machine exempt. Flower's HTTP client would send even loopback to a proxy."""
+    proxies = getproxies()  # On macOS these may be the system's, which Python stops reading once no_proxy is set.
+    exempt = ",".join(filter(None, [proxies.get("no"), LOOPBACK, "localhost", "::1", *own_hosts]))
+    return {f"{scheme}_proxy": url for scheme, url in proxies.items()} | {"no_proxy": exempt, "NO_PROXY": exempt}
+
+
+def _proxy_variables_for(link: dict[str, Any]) -> dict[str, str]:
+    """A SuperLink on another machine is still reached through the user's proxy."""
+    host = split_address(link["address"])[0]
+    return _proxy_variables(host) if is_loopback(host) else _proxy_variables()
+
+
 def _environment(home: Path) -> dict[str, str]:
     """A private FLWR_HOME keeps out the user's own connections, whose default is a hosted service."""
     home.mkdir(parents=True, exist_ok=True)
@@ -76,7 +90,7 @@ def flwr(home: Path, link: dict[str, Any], *arguments: str) -> dict[str, Any]:
     """Run a `flwr` command on the SuperLink `link`, and return its answer."""
     import tomli_w
 
-    environment = _environment(home)
+    environment = _environment(home) | _proxy_variables_for(link)
     (home / "config.toml").write_text(tomli_w.dumps({"superlink": {"default": _CONNECTION, _CONNECTION: link}}))
     command = ["flwr", *arguments, _CONNECTION, "--format", "json"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, stdin=subprocess.DEVNULL)
@@ -140,7 +154,8 @@ class Service:
 
 
 def start_link(home: Path, host: str, port: int, security: list[str], logged: bool = True) -> Service:
-    return Service(["flower-superlink", "--host", host, "--port", str(port), *security], home, {}, logged)
+    command = ["flower-superlink", "--host", host, "--port", str(port), *security]
+    return Service(command, home, _proxy_variables(host), logged)
 
 
 def start_node(home: Path, link: dict[str, Any], variables: dict[str, str], key: Path | None, logged: bool) -> Service:
@@ -148,4 +163,4 @@ def start_node(home: Path, link: dict[str, Any], variables: dict[str, str], key:
     command += ["--insecure"] if link.get("insecure") else []
     command += ["--root-certificates", link["root-certificates"]] if "root-certificates" in link else []
     command += ["--auth-supernode-private-key", str(key)] if key else []
-    return Service(command, home, variables, logged)
+    return Service(command, home, variables | _proxy_variables_for(link), logged)

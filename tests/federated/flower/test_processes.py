@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import recbole_ext
-from recbole_ext.federated.flower.processes import free_port
+from recbole_ext.federated.flower.processes import _proxy_variables_for, free_port
 from recbole_ext.sensing.loading import load_samples
 from tests.federated.flower.support import CLICKS, UNSEEDED, assert_same_weights, write_sensing_sites
 from tests.sensing.support import TINY
@@ -38,7 +38,11 @@ class Saboteur(Recorder):
                 process.kill()
 
 
-def test_mrff_gives_the_local_weights_though_a_node_is_killed_mid_round():
+def test_mrff_gives_the_local_weights_though_a_node_is_killed_mid_round_and_a_proxy_is_set(monkeypatch):
+    for name in ("http_proxy", "HTTP_PROXY"):
+        monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")  # Nothing listens there.
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
     options, progress = CLICKS | {"rounds": 2, "eval_step": 0}, Saboteur()
     local = recbole_ext.train("MRFF", "clicks", "local", options)
     result = recbole_ext.train("MRFF", "clicks", "flower", options | {"engine": "flower"}, progress=progress)
@@ -46,6 +50,13 @@ def test_mrff_gives_the_local_weights_though_a_node_is_killed_mid_round():
     assert_same_weights("flower", "local")
     assert result["test"] == pytest.approx(local["test"], abs=1e-4)
     assert not psutil.wait_procs(flower_processes(), 10)[1]
+
+
+def test_the_users_own_proxy_exemptions_are_kept_and_a_remote_link_is_not_added(monkeypatch):
+    monkeypatch.delenv("no_proxy", raising=False), monkeypatch.setenv("NO_PROXY", "own.invalid")
+    exempt = _proxy_variables_for({"address": "hub.invalid:9092"})
+    assert exempt["no_proxy"] == exempt["NO_PROXY"] == "own.invalid,127.0.0.1,localhost,::1"
+    assert _proxy_variables_for({"address": "127.0.0.2:9092"})["no_proxy"].endswith(",127.0.0.2")
 
 
 def test_ctrl_c_stops_flower():
