@@ -35,4 +35,4 @@ central_learning_rate: 0.003    # For federation: central.
 laplace_noise: 0.0              # The scale of the MRFF paper's Laplace noise on uploads. It gives no privacy guarantee.
 clip_update: ~                  # Each client clips its upload to this L2 norm.
 noise_multiplier: 0.0           # The server adds Gaussian noise to its sums, with standard deviation this x clip_update.
-privacy_delta: 1e-5
+privacy_delta: 1e-5             # The delta at which epsilon is reported. docs/privacy.md has the guarantee.

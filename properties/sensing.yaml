@@ -35,3 +35,8 @@ pretrain_epochs: 0              # Epochs of training as a masked autoencoder, be
 pretrain_dataset: ~             # The data set to pre-train on. ~ pools the training samples of this data set.
 pretrain_learning_rate: 0.0003
 mask_ratio: 0.6
+
+laplace_noise: 0.0              # The scale of Laplace noise on uploads. It gives no privacy guarantee.
+clip_update: ~                  # Each client clips its change of the shared weights to this L2 norm.
+noise_multiplier: 0.0           # The server adds Gaussian noise to its sums, with standard deviation this x clip_update.
+privacy_delta: 1e-5             # The delta at which epsilon is reported. docs/privacy.md has the guarantee.

@@ -11,3 +11,4 @@ use_glu: true
 inference_bank: local           # Or global.
 keep_local_bank: false          # true: a client does not reset its bank to the server's in each round.
 bank_merge: kmeans              # How the server merges the banks. Or average, which averages them row by row.
+                                # noise_multiplier needs average.

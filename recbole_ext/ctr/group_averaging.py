@@ -7,13 +7,23 @@ from torch import Tensor
 
 from recbole_ext.ctr.settings import ClickSettings
 from recbole_ext.federated.messages import Tensors, Upload
-from recbole_ext.federated.privacy import with_gaussian_noise
+from recbole_ext.federated.privacy import clipped, with_gaussian_noise
 
 SHARES = "group shares"  # (layers, groups) of the last round's participants; zeros before the first.
 SERVER_ONLY = "kept: "  # Names that start like this are never broadcast.
-MEMBERSHIP = SERVER_ONLY + "group membership"  # (clients, layers) as last reported, or -1.
+MEMBERSHIP = SERVER_ONLY + "group membership"  # (clients, layers) as last reported, or -1. Not kept under noise.
 MOMENTS = SERVER_ONLY + "moments of "  # (2, ...) Adam's, for a weight whose uploads are gradients.
 _BETAS = 0.9, 0.999
+# Under Gaussian noise the groups' sizes need noise too, because the shares and the divisors come from them. A client's
+# choice of groups takes this fraction of the squared norm that `clip_update` allows, and its update takes the rest.
+_FOR_GROUP_SIZES = 0.1
+
+
+def update_limit(settings: ClickSettings) -> float | None:
+    """The L2 norm to which a client's update is clipped."""
+    if settings["clip_update"] and settings["noise_multiplier"] and settings["n_groups"]:
+        return settings["clip_update"] * (1 - _FOR_GROUP_SIZES) ** 0.5
+    return settings["clip_update"]
 
 
 class GroupAveraging:
@@ -31,8 +41,9 @@ class GroupAveraging:
         self._count = self._compared = self._switched = 0
 
     def add(self, upload: Upload) -> None:
-        groups = upload.metadata.get("groups")
-        for name, update in upload.updates.items():
+        groups, noisy = upload.metadata.get("groups"), self._settings["noise_multiplier"]
+        # A site can override its settings, so the guarantee does not rely on the clients' own clipping.
+        for name, update in clipped(upload.updates, update_limit(self._settings) if noisy else None).items():
             if groups is not None and name in self._layer_of:
                 self._sums[name].index_add_(0, groups[:, self._layer_of[name]], update)
             else:
@@ -40,6 +51,7 @@ class GroupAveraging:
         self._count += len(upload.clients)
         if groups is not None:
             self._members += torch.nn.functional.one_hot(groups, self._members.shape[1]).sum(0)
+        if groups is not None and not noisy:
             before = self._membership[upload.clients]
             self._compared += int((before >= 0).sum())
             self._switched += int(((before >= 0) & (before != groups)).sum())
@@ -52,21 +64,31 @@ class GroupAveraging:
         step = -self._settings["learning_rate"] * first / (1 - _BETAS[0] ** self._round) / size
         return torch.stack([first, second]), step
 
+    def _noisy_members(self) -> Tensor:
+        """(layers, groups) the groups' sizes with Gaussian noise. A client adds 1 to one group in each layer."""
+        if not self._members.numel():
+            return self._members
+        weight = (self._settings["clip_update"] or 0) * (_FOR_GROUP_SIZES / len(self._members)) ** 0.5
+        return with_gaussian_noise({SHARES: weight * self._members}, self._settings)[SHARES] / weight
+
     def finish(self) -> tuple[Tensors, dict[str, Any]]:
-        # Under Gaussian noise the divisor must not reveal who took part.
-        count = self._expected if self._settings["noise_multiplier"] else self._count
+        count: float = self._count
+        members = divisors = self._members
+        if self._settings["noise_multiplier"]:  # No exact count may reach the server's state.
+            count, members = self._expected, self._noisy_members().clamp(min=1)
+            divisors = members.clamp(min=count / max(1, members.shape[1]))  # A small one would magnify the noise.
         server = self._server | {MEMBERSHIP: self._membership}
-        for name, total in with_gaussian_noise(self._sums, self._round, self._settings).items():
+        for name, total in with_gaussian_noise(self._sums, self._settings).items():
             senders = total.new_tensor(count)
             if name in self._layer_of:
-                senders = self._members[self._layer_of[name]].view(-1, *[1] * (total.ndim - 1))
+                senders = divisors[self._layer_of[name]].view(-1, *[1] * (total.ndim - 1))
             change = total / senders.where(senders > 0, 1)
             if MOMENTS + name in server:
                 server[MOMENTS + name], change = self._adam(server[MOMENTS + name], change)
             server[name] = server[name] + torch.where(senders > 0, change, 0)
-        if not self._members.any():
+        if not members.any():
             return server, {}
-        server[SHARES] = self._members / self._count
+        server[SHARES] = members / members.sum(1, keepdim=True)
         switching = round(self._switched / self._compared, 4) if self._compared else None
         shares = server[SHARES].double().round(decimals=4).tolist()
         return server, {"group_shares": shares, "group_switching": switching}

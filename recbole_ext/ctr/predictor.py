@@ -13,14 +13,23 @@ from recbole_ext.ctr.client_layers import ClientWeights
 from recbole_ext.ctr.strategy import ClickStrategy
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import InputError
+from recbole_ext.federated.guarantee import privacy_warnings
 from recbole_ext.federated.job import best_federation
 from recbole_ext.federated.local import LocalEngine
 from recbole_ext.federated.rounds import Federation
+from recbole_ext.progress import Progress
+from recbole_ext.runs.folder import Run
 from recbole_ext.runs.opened import ListingRun, Recommendation, look_up
 
 
 class ClickPredictor(ListingRun):
     """A click run that gives click probabilities, and lists of the items that a user is likeliest to click."""
+
+    def __init__(self, run: Run, device: str, progress: Progress) -> None:
+        super().__init__(run, device, progress)
+        if self._settings["noise_multiplier"] and run.result_file.exists():
+            for warning in privacy_warnings(run.result()):
+                progress.warn(warning)
 
     @cached_property
     def _federation(self) -> Federation:

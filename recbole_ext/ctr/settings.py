@@ -8,7 +8,7 @@ from pydantic import Field
 from recbole_ext.config.general import UsualModelSettings
 from recbole_ext.config.kinds import Count, CountOrZero, Mark, NonNegative, Number, Positive, Text, one_of
 from recbole_ext.data.settings import LogSettings, log_conflicts
-from recbole_ext.federated.settings import PrivacySettings, engine_conflicts
+from recbole_ext.federated.settings import PrivacySettings, engine_conflicts, privacy_conflicts, protections
 
 
 class ClickSettings(LogSettings, PrivacySettings, UsualModelSettings):
@@ -41,9 +41,8 @@ class ClickSettings(LogSettings, PrivacySettings, UsualModelSettings):
 def check(settings: ClickSettings) -> Iterator[str]:
     yield from engine_conflicts(settings, centralised=settings["federation"] == "central")
     yield from log_conflicts(settings)
-    if settings["noise_multiplier"] and not settings["clip_update"]:
-        yield "noise_multiplier needs clip_update, which bounds what one user can change"
-    used = [key for key in ("n_groups", "laplace_noise", "clip_update", "noise_multiplier") if settings.get(key)]
+    yield from privacy_conflicts(settings)
+    used = (["n_groups"] if settings["n_groups"] else []) + protections(settings)
     if used and settings["federation"] != "federated":
         yield f"federation {settings['federation']} has no use for {', '.join(used)}. Try FedSASRec"
     if set(settings["eval_args"]["mode"].values()) != {"full"}:

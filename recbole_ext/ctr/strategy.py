@@ -8,7 +8,7 @@ from torch import Tensor
 
 from recbole_ext.ctr.batches import ClickBatches
 from recbole_ext.ctr.client_layers import ClientWeights, KeyedDropout
-from recbole_ext.ctr.group_averaging import MEMBERSHIP, MOMENTS, SERVER_ONLY, SHARES, GroupAveraging
+from recbole_ext.ctr.group_averaging import MEMBERSHIP, MOMENTS, SERVER_ONLY, SHARES, GroupAveraging, update_limit
 from recbole_ext.ctr.mrff import MRFF, balance_loss
 from recbole_ext.ctr.scores import click_metrics, click_rates, intervals
 from recbole_ext.ctr.settings import ClickSettings
@@ -16,8 +16,9 @@ from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.view import model_arguments
 from recbole_ext.display import csv_text
 from recbole_ext.errors import InputError, RecxError
+from recbole_ext.federated.guarantee import guarantee
 from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, join
-from recbole_ext.federated.privacy import guarantee, protect
+from recbole_ext.federated.privacy import clipped, expected_uploads, with_laplace_noise
 from recbole_ext.federated.strategy import client_keys
 from recbole_ext.files import write_atomically
 from recbole_ext.ops.layout import ranges
@@ -26,6 +27,7 @@ from recbole_ext.runs.folder import Run
 
 _ADAM_EPS = 1e-8
 _CASES_AT_ONCE = 256
+_NOT_COVERED = ["the vocabularies of features, and any filter or split that reads all users' events"]
 
 
 def fresh_adam_step(gradient: Tensor, rate: float) -> Tensor:
@@ -66,8 +68,7 @@ class ClickStrategy:
         self.trainable, self.n_targets = users[np.argsort(lengths, kind="stable")], int(lengths.sum())
 
     def prepare(self, run: Run, progress: Progress) -> None:
-        if self.settings["laplace_noise"]:
-            progress.warn("laplace_noise is the paper's noise on uploads. It gives no privacy guarantee.")
+        """Nothing comes before the first round."""
 
     def _initial(self, private: bool) -> Tensors:
         weights, owners = self.model.named_parameters(), self.model.owners
@@ -89,7 +90,7 @@ class ClickStrategy:
 
     def aggregation(self, server: Tensors, round_: int) -> GroupAveraging:
         layer_of = {name: int(name.split(".")[1]) for name, owner in self.model.owners.items() if owner == "group"}
-        expected = self.settings["client_fraction"] * len(self.trainable)
+        expected = expected_uploads(self.settings, len(self.trainable))
         return GroupAveraging(server, layer_of, expected, round_, self.settings)
 
     def _step(self, name: str, gradient: Tensor) -> Tensor:
@@ -115,7 +116,7 @@ class ClickStrategy:
         steps = {name: self._step(name, gradient) for name, gradient in zip(weights.used, gradients, strict=True)}
         trained = {name: value + steps.pop(name) for name, value in private.items()}
         metadata = {"groups": encoded.groups} if self.model.n_groups else {}
-        updates = protect(steps, clients, broadcast.round, settings)
+        updates = clipped(with_laplace_noise(steps, settings["laplace_noise"]), update_limit(settings))
         return Upload(torch.as_tensor(clients, device=self.device), updates, losses.detach(), metadata), trained
 
     @torch.no_grad()
@@ -161,9 +162,10 @@ class ClickStrategy:
             scores[f"{name}_intervals"] = intervals(cases["probability"], rates, *truth, settings["eval_seed"])
         return scores
 
-    def details(self, rounds: int) -> dict[str, Any]:
+    def details(self, history: list[dict[str, Any]]) -> dict[str, Any]:
         about = {"federation": self.settings["federation"], "features": self.data.feature_names}
-        return about | {"targets_per_round": self.n_targets, "privacy": guarantee(self.settings, rounds)}
+        privacy = guarantee(self.settings, history, "user", _NOT_COVERED)
+        return about | {"targets_per_round": self.n_targets, "privacy": privacy}
 
     def save_cases(self, reports: list[Report], run: Run) -> None:
         data, cases = self.data, joined_cases(reports)

@@ -10,6 +10,7 @@ from recbole_ext.ctr.settings import ClickSettings, check  # noqa: F401
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.display import Table
 from recbole_ext.errors import InputError, quoted
+from recbole_ext.federated.guarantee import privacy_summary
 from recbole_ext.progress import Progress
 from recbole_ext.runs.finished import Cases, Finished, read_table
 from recbole_ext.runs.folder import reading
@@ -35,9 +36,7 @@ def strategy(settings: ClickSettings, data: Dataset, device: Any) -> Any:
 
 def summary(result: dict[str, Any], settings: ClickSettings) -> Iterator[str]:
     yield f"Round {result['best_step']} of {len(result['history'])} is kept."
-    if privacy := result.get("privacy"):
-        budget = f"epsilon {privacy['epsilon']} at delta {privacy['delta']}, " if privacy["epsilon"] is not None else ""
-        yield f"Privacy guarantee: {budget}{privacy['guarantee']}"
+    yield from privacy_summary(result)
 
 
 def tables(report: dict[str, Any], part: str) -> list[Table]:

@@ -7,9 +7,10 @@ import torch
 
 from recbole_ext.data.dataset import Part
 from recbole_ext.federated.flower.launch import check_engine, fit_on_flower
+from recbole_ext.federated.guarantee import privacy_warnings
 from recbole_ext.federated.local import LocalEngine
 from recbole_ext.federated.rounds import Federation, schedule_of
-from recbole_ext.federated.settings import FederatedSettings
+from recbole_ext.federated.settings import FederatedSettings, PrivacySettings, privacy_cautions
 from recbole_ext.federated.strategy import Strategy
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs import memory
@@ -49,7 +50,7 @@ class FederatedJob:
     """The `tasks.Job` of the click and sensing tasks."""
 
     def __init__(
-        self, run: Run, settings: FederatedSettings, data: RunData, device: torch.device, progress: Progress
+        self, run: Run, settings: PrivacySettings, data: RunData, device: torch.device, progress: Progress
     ) -> None:
         check_engine(settings)
         memory.check_weights(lambda chosen, where: build_strategy(chosen, data, where).model, 2, settings, device)
@@ -62,6 +63,8 @@ class FederatedJob:
 
     def fit(self) -> State:
         run, settings, strategy = self._run, self._settings, self._strategy
+        for caution in privacy_cautions(settings):
+            self._progress.warn(caution)
         strategy.prepare(run, self._progress)
         if settings["engine"] == "flower":
             self._scores_of_sites = fit_on_flower(run, settings, self._progress)
@@ -72,8 +75,12 @@ class FederatedJob:
         return self._federation.fit(run.last_file, run.best_file)
 
     def scores(self, state: State) -> dict[str, Any]:
-        if self._settings["flower_address"]:
-            return self._scores_of_sites
+        scores = self._scores_of_sites if self._settings["flower_address"] else self._local_scores(state)
+        for warning in privacy_warnings(scores):
+            self._progress.warn(warning)
+        return scores
+
+    def _local_scores(self, state: State) -> dict[str, Any]:
         strategy, federation = self._strategy, self._federation
         strategy.save_cases(reports := federation.reports(Part.TEST), self._run)
         scores = federation.test_scores(reports, state)

@@ -1,7 +1,6 @@
-"""Clipping and noise. docs/federated.md says what they do and do not protect."""
+"""Clipping and noise. docs/privacy.md says what they do and do not protect."""
 
-import warnings
-from typing import Any
+import secrets
 
 import numpy as np
 import torch
@@ -9,53 +8,52 @@ from torch import Tensor
 
 from recbole_ext.federated.messages import Tensors
 from recbole_ext.federated.settings import PrivacySettings
-from recbole_ext.federated.strategy import client_keys
-
-_LAPLACE_STREAM, _GAUSSIAN_STREAM = 2, 3
 
 
-def protect(updates: Tensors, clients: np.ndarray, round_: int, settings: PrivacySettings) -> Tensors:
-    """Add Laplace noise to the clients' updates (C, ...) and clip them. Clipping comes last, so its bound holds."""
-    if not updates or not (settings["laplace_noise"] or settings["clip_update"]):
+def secret_generator() -> np.random.Generator:
+    """The source of all noise and of the Poisson sample. Its seed comes from the operating system and is never kept."""
+    return np.random.default_rng(secrets.randbits(128))
+
+
+def poisson_sample(clients: np.ndarray, fraction: float) -> np.ndarray:
+    """Each client independently with this probability, as the accountant assumes."""
+    return clients[secret_generator().random(len(clients)) < fraction]
+
+
+def expected_uploads(settings: PrivacySettings, n_clients: int) -> float:
+    """The divisor of a noisy sum. The true number of uploads would reveal who took part."""
+    return n_clients * settings["client_fraction"] * (1 - settings["client_dropout"])
+
+
+def clipped(updates: Tensors, limit: float | None) -> Tensors:
+    """Each client's updates (C, ...), scaled down so that their joint L2 norm is at most `limit`."""
+    if not (updates and limit):
         return updates
-    flat = torch.cat([value.flatten(1) for value in updates.values()], dim=1)
-    if scale := settings["laplace_noise"]:
-        generators = map(np.random.default_rng, client_keys(settings["seed"], round_, clients, _LAPLACE_STREAM))
-        pairs = torch.from_numpy(np.stack([g.standard_exponential((2, flat.shape[1]), np.float32) for g in generators]))
-        flat += scale * (pairs[:, 0] - pairs[:, 1]).to(flat)  # The difference of two exponentials is Laplace.
-    if limit := settings["clip_update"]:
-        flat *= limit / flat.norm(dim=1, keepdim=True).clamp(min=limit)
-    parts = flat.split([value[0].numel() for value in updates.values()], dim=1)
-    return {name: part.reshape(value.shape) for (name, value), part in zip(updates.items(), parts, strict=True)}
+    norms = torch.cat([value.flatten(1) for value in updates.values()], dim=1).norm(dim=1)
+    factors = limit / norms.clamp(min=limit)
+    return {name: value * factors.view(-1, *[1] * (value.ndim - 1)) for name, value in updates.items()}
 
 
-def with_gaussian_noise(sums: Tensors, round_: int, settings: PrivacySettings) -> Tensors:
+def with_laplace_noise(updates: Tensors, scale: float) -> Tensors:
+    """Add Laplace noise, on the clients, to their updates. It must come before clipping, so that the bound holds."""
+    if not scale:
+        return updates
+    generator = secret_generator()
+
+    def noise(like: Tensor) -> Tensor:
+        pair = generator.standard_exponential((2, *like.shape), np.float32)
+        return scale * torch.from_numpy(pair[0] - pair[1]).to(like)  # The difference of two exponentials is Laplace.
+
+    return {name: value + noise(value) for name, value in updates.items()}
+
+
+def with_gaussian_noise(sums: Tensors, settings: PrivacySettings) -> Tensors:
     """Add Gaussian noise, on the server, to the sums of clipped updates."""
     if not settings["noise_multiplier"]:
         return sums
-    generator = np.random.default_rng([settings["seed"], round_, _GAUSSIAN_STREAM])
-    deviation = settings["noise_multiplier"] * (settings["clip_update"] or 0)
+    generator, deviation = secret_generator(), settings["noise_multiplier"] * (settings["clip_update"] or 0)
 
     def noise(like: Tensor) -> Tensor:
         return torch.from_numpy(generator.normal(0, deviation, like.shape)).to(like)
 
     return {name: value + noise(value) for name, value in sums.items()}
-
-
-def guarantee(settings: PrivacySettings, rounds: int) -> dict[str, Any]:
-    """The differential privacy guarantee after this many rounds, as result.json records it."""
-    if not settings["noise_multiplier"]:
-        return {"mechanism": "laplace" if settings["laplace_noise"] else "none", "guarantee": "none", "epsilon": None}
-    from opacus.accountants import RDPAccountant
-
-    accountant = RDPAccountant()
-    for _ in range(rounds):
-        accountant.step(noise_multiplier=settings["noise_multiplier"], sample_rate=settings["client_fraction"])
-    with warnings.catch_warnings(action="ignore"):  # It warns when its bound may be loose, which is still a bound.
-        epsilon = float(accountant.get_epsilon(settings["privacy_delta"]))
-    return {
-        "mechanism": "gaussian",
-        "guarantee": "per user, for the shared weights, with a trusted server; not for groups, losses or scores",
-        "epsilon": round(epsilon, 4),
-        "delta": settings["privacy_delta"],
-    }

@@ -8,7 +8,9 @@ import numpy as np
 
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import RecxError
+from recbole_ext.federated.guarantee import ROUNDS_ALLOWED
 from recbole_ext.federated.messages import Report, Tensors, finite_rows, size_in_bytes
+from recbole_ext.federated.privacy import poisson_sample
 from recbole_ext.federated.settings import FederatedSettings
 from recbole_ext.federated.strategy import Engine, Strategy
 from recbole_ext.progress import SILENT, Progress
@@ -46,9 +48,9 @@ class Federation:
     def _sample(self, round_: int) -> np.ndarray:
         """A fixed number of clients, or Poisson sampling where the privacy accountant assumes that."""
         clients, fraction = self.strategy.trainable, self.settings["client_fraction"]
-        draws = np.random.default_rng([self.settings["seed"], round_]).random(len(clients))
         if self.settings.get("noise_multiplier"):
-            return clients[draws < fraction]
+            return poisson_sample(clients, fraction)
+        draws = np.random.default_rng([self.settings["seed"], round_]).random(len(clients))
         return clients[np.sort(draws.argsort()[: max(1, round(fraction * len(clients)))])]
 
     def train_round(self, round_: int) -> dict[str, Any]:
@@ -68,6 +70,8 @@ class Federation:
         if answered and not used:
             raise RecxError(f"Every client sent NaN or infinite values in round {round_}. Try a lower learning_rate.")
         self.server, logs = aggregation.finish()
+        if self.settings.get("noise_multiplier"):
+            logs[ROUNDS_ALLOWED] = self.settings["rounds"]
         return {
             "step": round_,
             "loss": loss / used if used else None,
@@ -82,7 +86,7 @@ class Federation:
 
     def test_scores(self, reports: list[Report], state: State, clients: list[str] | None = None) -> dict[str, Any]:
         """The task's part of result.json."""
-        scores = self.strategy.describe(reports, Part.TEST, clients) | self.strategy.details(len(state.history))
+        scores = self.strategy.describe(reports, Part.TEST, clients) | self.strategy.details(state.history)
         return scores | {"engine": self.settings["engine"]}
 
     def fit(self, last_file: Path, best_file: Path) -> State:

@@ -6,7 +6,9 @@ from typing import Annotated
 from pydantic import Field
 
 from recbole_ext.config.general import RunSettings
-from recbole_ext.config.kinds import Count, Mark, NonNegative, Positive, Probability, Share, Size, Text, one_of
+from recbole_ext.config.kinds import Added, Count, Mark, NonNegative, Positive, Probability, Share, Size, Text, one_of
+
+_DEFAULT_DELTA = 1e-5
 
 
 class FederatedSettings(RunSettings):
@@ -26,12 +28,30 @@ class FederatedSettings(RunSettings):
 
 
 class PrivacySettings(FederatedSettings):
-    """Clipping and noise."""
+    """Clipping and noise. In the first release only click models had these settings, with the same defaults."""
 
-    laplace_noise: NonNegative
-    clip_update: Positive | None
-    noise_multiplier: NonNegative
-    privacy_delta: Annotated[Probability, Field(gt=0)]
+    laplace_noise: Annotated[NonNegative, Added(2, 0.0)]
+    clip_update: Annotated[Positive | None, Added(2, None)]
+    noise_multiplier: Annotated[NonNegative, Added(2, 0.0)]
+    privacy_delta: Annotated[Probability, Field(gt=0), Added(2, _DEFAULT_DELTA)]
+
+
+def protections(settings: PrivacySettings) -> list[str]:
+    """The settings for clipping and noise that are turned on."""
+    return [key for key in ("laplace_noise", "clip_update", "noise_multiplier") if settings.get(key)]
+
+
+def privacy_conflicts(settings: PrivacySettings) -> Iterator[str]:
+    if settings["noise_multiplier"] and not settings["clip_update"]:
+        yield "noise_multiplier needs clip_update, which bounds what one client can change"
+
+
+def privacy_cautions(settings: PrivacySettings) -> Iterator[str]:
+    """Warnings about settings that do less than their names suggest."""
+    if settings["laplace_noise"]:
+        yield "laplace_noise is the MRFF paper's noise on uploads. It gives no privacy guarantee."
+    if settings["privacy_delta"] != _DEFAULT_DELTA and not settings["noise_multiplier"]:
+        yield "privacy_delta has no effect without noise_multiplier, and this run has no privacy guarantee."
 
 
 def engine_conflicts(settings: FederatedSettings, *, centralised: bool) -> Iterator[str]:

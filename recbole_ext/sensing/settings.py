@@ -8,12 +8,19 @@ from pydantic import Field
 from recbole_ext.config import kinds
 from recbole_ext.config.general import UsualModelSettings
 from recbole_ext.config.kinds import Count, CountOrZero, Mark, Positive, Probability, Seed, Size, Text, Texts, one_of
-from recbole_ext.federated.settings import FederatedSettings, engine_conflicts
+from recbole_ext.federated.settings import PrivacySettings, engine_conflicts, privacy_conflicts, protections
 
 HOLDOUTS = ("holdout_subjects", "holdout_positions", "holdout_devices")
+# The strategies that cannot honour a privacy setting, and why.
+_WITHOUT_PRIVACY = {
+    "FedProto": "its clients upload class means and counts, which are not clipped and get no noise",
+    "FedPAC": "its clients upload class means, counts and heads, which are not clipped and get no noise",
+    "LocalOnly": "its clients upload nothing",
+    "Centralised": "it pools the samples of all clients",
+}
 
 
-class SensingSettings(FederatedSettings, UsualModelSettings):
+class SensingSettings(PrivacySettings, UsualModelSettings):
     """properties/sensing.yaml describes each of these."""
 
     valid_metric: Annotated[str, one_of("mean", "personalization", "generalization", "global"), Mark.PROTOCOL]
@@ -38,7 +45,23 @@ class SensingSettings(FederatedSettings, UsualModelSettings):
     pretrain_learning_rate: Positive
 
 
+def _privacy_conflicts(settings: SensingSettings) -> Iterator[str]:
+    model = str(settings.get("model"))
+    if model in _WITHOUT_PRIVACY and (used := protections(settings)):
+        yield f"{model} cannot honour {', '.join(used)}, because {_WITHOUT_PRIVACY[model]}. Try FedAvg or FedPer"
+        return
+    yield from privacy_conflicts(settings)
+    if not settings["noise_multiplier"]:
+        return
+    if settings.get("bank_merge") == "kmeans":
+        yield "noise_multiplier needs --set bank_merge=average, because k-means would read the banks without noise"
+    on_clients_data = settings["pretrain_dataset"] in (None, settings["dataset"]) and not settings["flower_address"]
+    if settings["pretrain_epochs"] and on_clients_data:
+        yield "pre-training has no noise, so with noise_multiplier it needs another, public pretrain_dataset"
+
+
 def check(settings: SensingSettings) -> Iterator[str]:
+    yield from _privacy_conflicts(settings)
     yield from engine_conflicts(settings, centralised=settings.get("model") == "Centralised")
     if settings["flower_address"]:
         if settings["pretrain_epochs"] and not settings["pretrain_dataset"]:

@@ -6,6 +6,7 @@ from typing import Any
 from recbole_ext import registry
 from recbole_ext.display import Table
 from recbole_ext.errors import some
+from recbole_ext.federated.guarantee import privacy_summary
 from recbole_ext.progress import Progress
 from recbole_ext.sensing.cases import cases, comparable_by, default_metric  # noqa: F401
 from recbole_ext.sensing.loading import load_samples, shared_vocabulary, site_data  # noqa: F401
@@ -31,6 +32,7 @@ def strategy(settings: SensingSettings, data: Samples, device: Any) -> Any:
 
 def summary(result: dict[str, Any], settings: SensingSettings) -> Iterator[str]:
     yield f"Round {result['best_step']} of {len(result['history'])} is kept."
+    yield from privacy_summary(result)
 
 
 def tables(report: dict[str, Any], part: str) -> list[Table]:

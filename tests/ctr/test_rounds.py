@@ -13,20 +13,19 @@ import recbole_ext
 from recbole_ext import InputError, RecxError
 from recbole_ext.ctr.group_averaging import MEMBERSHIP, SERVER_ONLY, SHARES
 from recbole_ext.ctr.scores import click_metrics
-from recbole_ext.federated.privacy import protect, with_gaussian_noise
+from recbole_ext.federated.privacy import with_gaussian_noise
 from scripts.benchmarks.synthetic import planted_groups, write_log
 from tests.ctr.support import BACKBONES, TINY, federation, one_upload
-from tests.support import assignments, recx, recx_json, settings_for, without_timing
+from tests.support import assignments, recx, recx_json, without_timing
 
 
 @pytest.mark.parametrize("backbone", BACKBONES)
-def test_batched_clients_equal_one_at_a_time_with_dropout_and_noise_on(backbone):
+def test_batched_clients_equal_one_at_a_time_with_dropout_on(backbone):
     torch.set_default_dtype(torch.float64)  # A fresh Adam magnifies the rounding error of a gradient near zero.
     try:
         options = {
             "backbone": backbone,
             "routing": "straight_through",
-            "laplace_noise": 0.01,
             "server_adam": backbone == "HSTU",
             "client_dropout": 0.2,
         }
@@ -99,19 +98,11 @@ def test_absent_and_broken_clients_are_left_out_and_counted():
         fed.train_round(2)
 
 
-def test_laplace_noise_has_its_variance_and_zero_changes_nothing():
-    updates, clients = {"w": torch.zeros(10, 20_000)}, np.arange(10)
-    assert protect(updates, clients, 1, settings_for(model="MRFF")) is updates
-    noisy = protect(updates, clients, 1, settings_for(model="MRFF", laplace_noise=0.5))["w"]
-    assert noisy.mean(0).var().item() == pytest.approx(2 * 0.5**2 / 10, rel=0.05)
-    assert noisy.abs().mean().item() == pytest.approx(0.5, rel=0.02)
-
-
 def test_clipping_bounds_a_whole_upload_and_the_noise_has_its_deviation():
-    fed = federation(clip_update=0.05, noise_multiplier=2)
+    fed = federation("FedSASRec", clip_update=0.05, noise_multiplier=2)
     norms = torch.cat([value.flatten(1) for value in one_upload(fed).updates.values()], 1).norm(dim=1)
     torch.testing.assert_close(norms, torch.full((6,), 0.05))
-    assert with_gaussian_noise({"w": torch.zeros(50_000)}, 1, fed.settings)["w"].std().item() == pytest.approx(
+    assert with_gaussian_noise({"w": torch.zeros(50_000)}, fed.settings)["w"].std().item() == pytest.approx(
         0.1, rel=0.02
     )
 

@@ -61,11 +61,13 @@ def serve_link(
 
 def site_settings(layers: list[Layer], progress: Progress) -> dict[str, Any]:
     """The settings that a site gives itself, checked. The server chooses the model, so any model's are accepted."""
+    given = {str(key).lower() for layer in layers for key in layer} | {"data_path"}
+    if of_server := sorted(given & {"noise_multiplier", "privacy_delta"}):
+        raise InputError(f"The server adds the Gaussian noise, so give {of_server[0]} to `recx train`, not to a node.")
     task = task_named("ctr" if holds_events(layers, progress) else "sensing")
     models = [entry for entry in registry.ALL_MODELS if entry.task == task.name]
     defaults = {key: value for entry in models for key, value in model_defaults(entry.name).items()}
     settings = resolve(layers, progress, task_schema(task, defaults, [entry.load() for entry in models]))
-    given = {str(key).lower() for layer in layers for key in layer} | {"data_path"}
     return {key: value for key, value in settings.items() if key.lower() in given}
 
 

@@ -23,7 +23,7 @@ from recbole_ext.progress import Progress
 from recbole_ext.runs.environment import choose_device
 from recbole_ext.runs.folder import FORMAT, Run, read_record, reading
 
-# Sites get these values in place of the real ones. The seed would let them subtract the noise, and paths are private.
+# Sites get these values in place of the real ones. Each site draws its own seed, and paths are private.
 _KEPT_BACK = {"seed": 0, "data_path": None, "checkpoint_dir": "runs", "flower_certificates": None}
 
 

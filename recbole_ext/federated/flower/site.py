@@ -33,7 +33,7 @@ def as_tensors(arrays: Arrays, device: torch.device) -> Tensors:
 
 
 def _join_run(run: Run, folder: SiteFolder, hello: Packet) -> None:
-    """Store this site's own data as a run. Its seed is secret, so the server cannot subtract the site's noise."""
+    """Store this site's own data as a run. It draws its own seed, which the server does not learn."""
     theirs = hello.metadata["settings"]
     task = federated_task_of(theirs["model"])
     own = {key: value for key, value in folder.settings.items() if key in theirs}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from recbole_ext.config.kinds import Count, Mark, Number, Share, Size, one_of
 from recbole_ext.federated.messages import Tensors
+from recbole_ext.federated.settings import protections
 from recbole_ext.sensing.alp import ALP
 from recbole_ext.sensing.settings import SensingSettings
 from recbole_ext.sensing.strategies.fedavg import SAMPLES, ClientContext, FedAvg
@@ -81,7 +82,10 @@ class FedAli(FedAvg):
         return not name.endswith("_bank")
 
     def initial_server(self) -> Tensors:
-        return super().initial_server() | {name: self._initial[name] for name in self._banks.values()}
+        """A clipped change is measured from the global bank, which must then start where the local banks do."""
+        clips = protections(self.settings)
+        banks = {name: self._initial[local if clips else name].clone() for local, name in self._banks.items()}
+        return super().initial_server() | banks
 
     def initial_private(self) -> Tensors:
         return {name: value for name, value in super().initial_private().items() if not name.endswith("global_bank")}
@@ -105,6 +109,13 @@ class FedAli(FedAvg):
 
     def metadata(self, context: ClientContext) -> Tensors:
         return {name: self.weights[name].clone() for name in self._banks}
+
+    def averaged_metadata(self) -> dict[str, str]:
+        return self._banks
+
+    def unit_of_change(self, name: str) -> float:
+        """A prototype's norm is about the root of its width. Unscaled, the banks would use up nearly the whole clip."""
+        return self.settings["hidden_size"] ** 0.5 if name.endswith("_bank") else 1.0
 
     def combine(self, server: Tensors, metadata: Tensors) -> Tensors:
         shares, merged = metadata[SAMPLES] / metadata[SAMPLES].sum(), {}

@@ -4,7 +4,7 @@ A client's private state is its model after its last training. The client's scor
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,11 @@ from torch.nn import functional as F
 
 from recbole_ext.data.dataset import Part
 from recbole_ext.display import csv_text
+from recbole_ext.federated.guarantee import guarantee
 from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, join, select
-from recbole_ext.federated.strategy import client_keys
+from recbole_ext.federated.privacy import clipped, expected_uploads, with_laplace_noise
+from recbole_ext.federated.settings import protections
+from recbole_ext.federated.strategy import Aggregation, client_keys
 from recbole_ext.files import write_atomically
 from recbole_ext.progress import Progress
 from recbole_ext.runs.checkpoint import load_weights, save_weights, snapshot
@@ -27,11 +30,15 @@ from recbole_ext.sensing.network import Network
 from recbole_ext.sensing.pretraining import pretrain
 from recbole_ext.sensing.samples import Samples
 from recbole_ext.sensing.settings import SensingSettings
+from recbole_ext.sensing.strategies.noisy_averaging import NoisyAveraging
 
 SAMPLES, CLIENTS = "samples", "clients"  # Among the metadata: (C) how many each client trained on, and its index.
 TRAINED = "has trained"  # In the private state. Until it has, a client answers with the server's weights.
 _ADAM_EPS = 1e-7
 _SAMPLES_AT_ONCE = 256
+# What the privacy guarantee does not cover.
+_POOLED_STATISTICS = "the mean and standard deviation of all training samples, which are treated as public"
+_SEVERAL_CLIENTS = "a person as a whole, if their positions or devices are separate clients"
 
 Penalty = Callable[[Tensor, Tensor], Tensor]  # From a batch's features (B, D) and rows (B) to a term of the loss.
 
@@ -116,6 +123,14 @@ class FedAvg:
         """The parts of the server's state that are computed from all the clients' metadata."""
         return {}
 
+    def averaged_metadata(self) -> dict[str, str]:
+        """Maps metadata that is clipped with the weights, and averaged with them under noise, to the server's name."""
+        return {}
+
+    def unit_of_change(self, name: str) -> float:
+        """A change of this tensor of the server is divided by this number before clipping and noise."""
+        return 1.0
+
     def global_weights(self, server: Tensors) -> Tensors:
         return server
 
@@ -135,13 +150,24 @@ class FedAvg:
     def _shared(self, weights: Tensors) -> Tensors:
         return {name: weights[name] for name in self.weights if self.is_shared(name)}
 
+    def _changes(self, server: Tensors, upload: Upload) -> Tensors:
+        """(C, ...) how far each client's upload is from the server's state."""
+        sent = upload.updates | {name: upload.metadata[own] for own, name in self.averaged_metadata().items()}
+        return {name: (value - server[name]) / self.unit_of_change(name) for name, value in sent.items()}
+
+    def _moved(self, server: Tensors, changes: Tensors) -> Tensors:
+        return {name: server[name] + change * self.unit_of_change(name) for name, change in changes.items()}
+
     def initial_server(self) -> Tensors:
         return self._shared(self._initial)
 
     def broadcast(self, server: Tensors, round_: int) -> Broadcast:
         return Broadcast(round_, server)
 
-    def aggregation(self, server: Tensors, round_: int) -> WeightedAveraging:
+    def aggregation(self, server: Tensors, round_: int) -> Aggregation:
+        if self.settings["noise_multiplier"]:
+            expected = expected_uploads(self.settings, len(self.trainable))
+            return NoisyAveraging(server, self._changes, self._moved, expected, self.settings)
         return WeightedAveraging(server, self.combine)
 
     def score(self, reports: list[Report]) -> dict[str, float]:
@@ -150,8 +176,12 @@ class FedAvg:
     def describe(self, reports: list[Report], part: Part, clients: list[str] | None = None) -> dict[str, Any]:
         return scoring.describe(reports, self.data, self.settings, part, clients or self.data.client_names)
 
-    def details(self, rounds: int) -> dict[str, Any]:
-        return {"parameters": sum(weight.numel() for weight in self.model.parameters())}
+    def details(self, history: list[dict[str, Any]]) -> dict[str, Any]:
+        details: dict[str, Any] = {"parameters": sum(weight.numel() for weight in self.model.parameters())}
+        if protections(self.settings):
+            pooled = [] if self.settings["flower_address"] else [_POOLED_STATISTICS]
+            details["privacy"] = guarantee(self.settings, history, "client", [*pooled, _SEVERAL_CLIENTS])
+        return details
 
     def save_cases(self, reports: list[Report], run: Run) -> None:
         rows = scoring.confusion_rows(reports, self.data.client_names, self.data.classes)
@@ -208,11 +238,20 @@ class FedAvg:
         weights = {name: value.clone() for name, value in self.weights.items()} | {TRAINED: torch.ones_like(loss)}
         return weights, self.metadata(context) | {SAMPLES: y.new_tensor(len(y))}, loss
 
+    def _protected(self, server: Tensors, upload: Upload) -> Upload:
+        """The upload after its change of the server's state has got Laplace noise and been clipped."""
+        changes = with_laplace_noise(self._changes(server, upload), self.settings["laplace_noise"])
+        sent = self._moved(server, clipped(changes, self.settings["clip_update"]))
+        metadata = upload.metadata | {own: sent.pop(name) for own, name in self.averaged_metadata().items()}
+        return replace(upload, updates=sent, metadata=metadata)
+
     def train(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors) -> tuple[Upload, Tensors]:
         results = [self._train_one(broadcast, client, select(private, row)) for row, client in enumerate(clients)]
         each_weights, metadata, losses = zip(*results, strict=True)
         weights, indices = _stacked(each_weights), torch.as_tensor(clients, device=self.device)
         upload = Upload(indices, self._shared(weights), torch.stack(losses), _stacked(metadata))
+        if protections(self.settings):
+            upload = self._protected(broadcast.tensors, upload)
         return upload, {name: weights[name] for name in private}
 
     def _confusion(self, rows: np.ndarray) -> np.ndarray:

@@ -69,7 +69,7 @@ def grid(monkeypatch, tmp_path):
     [
         *((entry.name, TINY) for entry in registry.SENSING_MODELS),
         ("FedProto", TINY | {"pretrain_epochs": 1, "client_fraction": 0.4}),
-        ("MRFF", CLICKS | {"client_fraction": 0.7, "client_dropout": 0.2, "laplace_noise": 0.01}),
+        ("MRFF", CLICKS | {"client_fraction": 0.7, "client_dropout": 0.2, "clip_update": 0.1}),
         ("FedHSTU", CLICKS | {"federation": "central"}),
         ("FedLLaMA", CLICKS | {"federation": "local"}),
     ],
@@ -84,6 +84,22 @@ def test_every_strategy_gives_the_local_engines_weights_across_a_resume(model, o
     assert result["test"] == pytest.approx(local["test"], abs=1e-4) and result["engine"] == "flower"
     assert [entry["bytes_up"] for entry in result["history"]] == [entry["bytes_up"] for entry in local["history"]]
     assert sum(packet.metadata["ask"] == "train" for packet in grid.sent) == 6
+
+
+@pytest.mark.parametrize("model", ["MRFF", "FedAli"])
+def test_real_sites_train_with_secret_noise_and_may_all_be_left_out_of_a_round(model, grid, monkeypatch):
+    if model == "MRFF":
+        write_click_sites()
+    else:
+        write_sensing_sites(load_samples(settings_for("waves", model)).training_rows())
+    grid.add("a"), grid.add("b", clip_update=1000)
+    samples = iter([slice(0), slice(None)])
+    monkeypatch.setattr("recbole_ext.federated.rounds.poisson_sample", lambda clients, fraction: clients[next(samples)])
+    options = CLICKS if model == "MRFF" else TINY | UNSEEDED | {"bank_merge": "average"}
+    noise = {"clip_update": 0.1, "noise_multiplier": 1, "rounds": 2}
+    result = recbole_ext.train(model, "agreed", "run", options | AT_SITES | noise)
+    assert [entry["clients"] for entry in result["history"]] == [0, result["counts"]["clients"]]
+    assert result["privacy"]["randomness"] == "secret" and result["privacy"]["epsilon"] > 0
 
 
 def test_no_private_weight_or_row_leaves_a_click_site(grid):
@@ -187,6 +203,7 @@ def test_plain_http_off_loopback_needs_the_flag():
         ("flower link --host site.invalid", "or --insecure"),
         ("flower node --address http://localhost:1 --dataset clicks --output s", "HOST:PORT"),
         ("flower node --address localhost:1 --dataset clicks --output s --set encodin=x", "Did you mean encoding"),
+        ("flower node --address localhost:1 --dataset clicks --output s --set noise_multiplier=1", "server adds"),
         ("train --model MRFF --dataset clicks --address localhost:1", "goes with --engine flower"),
         ("train --model SASRec --dataset clicks --engine flower", "not federated"),
         ("train --model Centralised --dataset waves --engine flower --address localhost:1", "in one place"),
