@@ -29,9 +29,10 @@ def clipped(updates: Tensors, limit: float | None) -> Tensors:
     """Each client's updates (C, ...), scaled down so that their joint L2 norm is at most `limit`."""
     if not (updates and limit):
         return updates
-    norms = torch.cat([value.flatten(1) for value in updates.values()], dim=1).norm(dim=1)
-    factors = limit / norms.clamp(min=limit)
-    return {name: value * factors.view(-1, *[1] * (value.ndim - 1)) for name, value in updates.items()}
+    flat = torch.cat([value.flatten(1) for value in updates.values()], dim=1)
+    flat *= limit / flat.norm(dim=1, keepdim=True).clamp(min=limit)
+    parts = flat.split([value.shape[1:].numel() for value in updates.values()], dim=1)
+    return {name: part.reshape(value.shape) for (name, value), part in zip(updates.items(), parts, strict=True)}
 
 
 def with_laplace_noise(updates: Tensors, scale: float) -> Tensors:

@@ -117,7 +117,7 @@ def test_a_round_with_no_uploads_has_noise_of_the_right_standard_deviation(model
     fed = federation(model, client_fraction=0.5, client_dropout=0.2, server_adam=False, **NOISE)
     changes = torch.cat([flat(aggregated(fed)) - flat(fed.server) for _ in range(30)])
     assert changes.std().item() == pytest.approx(2 * 0.05 / (0.4 * len(fed.strategy.trainable)), rel=0.03)
-    after = aggregated(fed)
+    after = aggregated(fed, ctr.one_upload(fed, [0])[torch.tensor([False])])  # As when all of a batch send NaN.
     assert not any(torch.equal(after[name], fed.server[name]) for name in after.keys() - {MEMBERSHIP, SHARES})
 
 
