@@ -69,7 +69,9 @@ class FederatedJob:
         if settings["engine"] == "flower":
             self._scores_of_sites = fit_on_flower(run, settings, self._progress)
         if settings["flower_address"]:
-            return read_state(run.last_file)[1]
+            current, state = read_state(run.last_file)
+            self.schedule.conclude(state, lambda: current)
+            return state
         # If Flower has run the rounds, this only loads its checkpoint.
         self._federation = Federation(strategy, LocalEngine(strategy, settings), settings, self._progress)
         return self._federation.fit(run.last_file, run.best_file)

@@ -96,6 +96,8 @@ class Federation:
             current, state = read_state(last_file)
             with reading(last_file):
                 self.restore(current)
+            if schedule.resume(state, lambda: self.strategy.score(self.reports(Part.VALID))):
+                write_state(last_file, current, state)
             del current
         while not schedule.is_done(state):
             self.engine.keep(state.best_epoch)
@@ -108,8 +110,9 @@ class Federation:
             if improved:
                 save_weights(best_file, current)
             del current  # It holds every client's state.
-            self.progress.note(_summary(entry, improved))
+            self.progress.note(_summary(entry, schedule.is_best(state, entry)))
             self.progress.step(entry)
+        schedule.conclude(state, self.snapshot)
         self.engine.keep(state.best_epoch)
         self.restore(state.best_weights)
         return state

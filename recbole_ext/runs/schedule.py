@@ -6,16 +6,20 @@ from typing import Any
 from recbole.evaluator.register import smaller_metrics
 
 from recbole_ext.errors import InputError
-from recbole_ext.runs.checkpoint import State
+from recbole_ext.runs.checkpoint import State, Weights
 from recbole_ext.tasks import task_of
 
 
 class Schedule:
-    """The rules that the next-item trainer, the round loop and tuning all follow."""
+    """The rules that the next-item trainer, the round loop and tuning all follow.
+
+    The last step is always validated. If it is no multiple of `eval_step`, only `conclude` can choose it, and the
+    checkpoint keeps the best of the regular steps. A run that is lengthened then equals one that was always that long.
+    """
 
     def __init__(self, settings: Mapping[str, Any], has_valid_cases: bool = True) -> None:
         self._steps, self._patience = settings[task_of(settings["model"]).step_key], settings["stopping_step"]
-        self._interval = min(settings["eval_step"], self._steps)
+        self._interval = settings["eval_step"]
         self.validates = has_valid_cases and self._interval > 0
         self.metric = settings["valid_metric"].lower()
         self.smaller_is_better = self.metric.partition("@")[0] in smaller_metrics
@@ -24,20 +28,41 @@ class Schedule:
         without_gain = sum(bool(entry["valid"]) for entry in state.history[state.best_epoch :])
         return len(state.history) >= self._steps or 0 < self._patience <= without_gain
 
-    def validation(self, step: int, score: Callable[[], dict[str, float]]) -> dict[str, float]:
-        """Calls `score` if this step is to be validated."""
-        if not self.validates or step % self._interval:
-            return {}
-        if self.metric not in (scores := score()):
+    def _checked(self, scores: dict[str, float]) -> dict[str, float]:
+        if self.metric not in scores:
             raise InputError(f"{self.metric} is not defined on these validation cases. Choose another valid_metric.")
         return scores
 
+    def validation(self, step: int, score: Callable[[], dict[str, float]]) -> dict[str, float]:
+        """Calls `score` if this step is to be validated."""
+        return self._checked(score()) if self.validates and (step == self._steps or not step % self._interval) else {}
+
+    def is_best(self, state: State, entry: dict[str, Any]) -> bool:
+        """Whether no step so far is better."""
+        if not entry["valid"] or state.best_epoch in (0, entry["step"]):
+            return bool(entry["valid"]) or not self.validates
+        gain = entry["valid"][self.metric] - state.history[state.best_epoch - 1]["valid"][self.metric]
+        return gain < 0 if self.smaller_is_better else gain > 0
+
     def record(self, state: State, entry: dict[str, Any]) -> bool:
-        """Adds a step to the history, and returns whether it is now the one to keep."""
-        improved = bool(entry["valid"]) or not self.validates
-        if entry["valid"] and state.best_epoch:
-            gain = entry["valid"][self.metric] - state.history[state.best_epoch - 1]["valid"][self.metric]
-            improved = gain < 0 if self.smaller_is_better else gain > 0
+        """Adds a step to the history, and returns whether it is now the one for the checkpoint to keep."""
+        improved = self.is_best(state, entry) and not (self.validates and entry["step"] % self._interval)
         state.history.append(entry)
         state.best_epoch = entry["step"] if improved else state.best_epoch
         return improved
+
+    def resume(self, state: State, score: Callable[[], dict[str, float]]) -> bool:
+        """Fits a checkpoint's history to a run whose end has moved. Returns whether its last step was validated now."""
+        if not (self.validates and state.history) or state.best_epoch == len(state.history):
+            return False
+        last = state.history[-1]
+        if len(state.history) < self._steps and last["step"] % self._interval:
+            last["valid"] = {}
+        if validate := self.is_done(state) and not last["valid"]:
+            last["valid"] = self._checked(score())
+        return validate
+
+    def conclude(self, state: State, weights: Callable[[], Weights]) -> None:
+        """Keeps the last step, whose `weights` these are, if it is the best."""
+        if state.best_epoch != len(state.history) and self.is_best(state, state.history[-1]):
+            state.best_epoch, state.best_weights = len(state.history), weights()

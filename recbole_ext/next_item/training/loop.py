@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,7 @@ class Trainer:
         """Train, or go on from `last_file`. The model ends with the best weights."""
         state = load_state(last_file, self.model, self.optimizer, self.average.state) if last_file.exists() else State()
         schedule = self.schedule
+        schedule.resume(state, lambda: self._averaged(self.validate))
         while not schedule.is_done(state):
             entry = self.train_epoch(epoch := len(state.history) + 1)
             with self.average.applied():
@@ -68,12 +70,17 @@ class Trainer:
                     state.best_weights = snapshot(self.model)
             self._save(state, last_file, best_file if improved else None)
             score = f", valid {schedule.metric} {entry['valid'][schedule.metric]:.4f}" if entry["valid"] else ""
-            best = " (best)" if improved and score else ""
+            best = " (best)" if score and schedule.is_best(state, entry) else ""
             self.progress.note(f"Epoch {epoch}: loss {entry['loss']:.4f}, {entry['train_seconds']:.1f} s{score}{best}")
             if best_file:  # A refit is no part of the history.
                 self.progress.step(entry)
+        schedule.conclude(state, lambda: self._averaged(lambda: snapshot(self.model)))
         self.model.load_state_dict(state.best_weights)
         return state
+
+    def _averaged(self, work: Callable[[], Any]) -> Any:
+        with self.average.applied():
+            return work()
 
     def _save(self, state: State, last_file: Path, best_file: Path | None) -> None:
         distributed.on_rank_zero(lambda: save_state(last_file, self.model, self.optimizer, state, self.average.state))
