@@ -18,15 +18,26 @@ def _record(entry: registry.Entry) -> Path:
     return cache_folder() / "trusted-models" / hashlib.sha256(entry.target.encode()).hexdigest()
 
 
+def _imported_from(model: str) -> Path | None:
+    if not (top := sys.modules.get(model.partition(":")[0].partition(".")[0])):
+        return None
+    location = next(iter(getattr(top, "__path__", ())), None) or getattr(top, "__file__", None) or "."
+    return Path(location).absolute().parent
+
+
+def folder_of(model: str) -> Path | None:
+    """The folder that holds a user's module or package, if they have named its class. Nothing is imported."""
+    record = _record(registry.find(model))
+    return _imported_from(model) or (Path(record.read_text(encoding="utf-8")) if record.exists() else None)
+
+
 def remember(model: str) -> None:
     """The user has named this model."""
     entry = registry.find(model)
     if entry.origin == "user":
         entry.load()
-        top = sys.modules[entry.target.partition(":")[0].partition(".")[0]]
-        location = next(iter(getattr(top, "__path__", ())), None) or getattr(top, "__file__", None) or "."
         _record(entry).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(_record(entry), str(Path(location).absolute().parent))
+        write_atomically(_record(entry), str(_imported_from(model)))
 
 
 def require(model: str) -> None:

@@ -12,7 +12,7 @@ from recbole_ext.display import Table
 from recbole_ext.errors import InputError, quoted
 from recbole_ext.federated.guarantee import privacy_summary
 from recbole_ext.progress import Progress
-from recbole_ext.runs.finished import Cases, Finished, read_table
+from recbole_ext.runs.finished import Cases, Finished, ids_digest, read_table
 from recbole_ext.runs.folder import reading
 from recbole_ext.tasks import RunData
 
@@ -82,8 +82,11 @@ def comparable_by(settings: ClickSettings, metric: str | None) -> list[str]:
 def cases(run: Finished, metric: str, protocol: str | None) -> Cases:
     run.require_metric(metric, without_cases="user_auc")
     with reading(run.run.predictions_file):
-        table = read_table(run.run.predictions_file)
+        table = read_table(run.run.predictions_file, ids := ["user", "item", "label"])
+        run.require_rows(len(table))
         labels, probabilities = table["label"].to_numpy(np.int64), table["probability"].to_numpy(np.float64)
         losses = -np.log(np.where(labels == 1, probabilities, 1 - probabilities).clip(min=1e-15))
         values = auc_by_case(probabilities, labels) if metric == "auc" else losses
-        return Cases(values, table["user"].factorize()[0], run.result["protocol"])
+        if metric == "auc" or losses.max() < 10:  # Beyond that, a stored probability has too few digits for its loss.
+            run.require_score(metric, values.mean(), run.result["test"][metric], places=3)
+        return Cases(values, table["user"].factorize()[0], run.result["protocol"], ids_digest(table[ids]))

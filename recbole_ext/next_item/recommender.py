@@ -50,8 +50,11 @@ class Recommender(ListingRun):
 
     @cached_property
     def _scorer(self) -> Scorer:
-        refitted = self._settings["refit"] and self._run.refit_file.exists()
-        weights = self._run.refit_file if refitted else self._run.best_file
+        run = self._run
+        weights = run.refit_file if self._settings["refit"] else run.best_file
+        if not weights.exists() and not run.result_file.exists():
+            self._progress.warn(f"There is no {weights} yet, so the model that has not seen the latest events answers.")
+            weights = run.best_file
         return self._model(weights, self._served, self._settings | {"embedding_noise": 0.0}).scorer()
 
     @cached_property

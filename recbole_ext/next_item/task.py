@@ -9,10 +9,10 @@ import numpy as np
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.display import Table, protocol_name
 from recbole_ext.errors import InputError, quoted
-from recbole_ext.next_item.evaluation.protocols import table_protocols
+from recbole_ext.next_item.evaluation.protocols import Protocol, table_protocols
 from recbole_ext.next_item.loading import load_dataset as load_data  # noqa: F401
 from recbole_ext.next_item.settings import NextItemSettings, check  # noqa: F401
-from recbole_ext.runs.finished import Cases, Finished, read_table
+from recbole_ext.runs.finished import Cases, Finished, ids_digest, read_table
 from recbole_ext.runs.folder import reading
 from recbole_ext.tasks import RunData
 
@@ -60,7 +60,7 @@ _FROM_RANKS = {
     "precision": lambda ranks, k: 1 / k,
 }
 _LENGTHS = {"1-4": 0, "5-9": 5, "10-19": 10, "20-49": 20, "50-199": 50, "200+": 200}  # From name to the least.
-_ABOUT_CASES = ("user", "item", "history_length", "domain")
+_IDS = ["user", "item", "history_length"]
 _OF_CANDIDATES = ("mode", "sampler", "eval_seed", "candidates", "mask_seen")
 
 
@@ -83,15 +83,31 @@ def comparable_by(settings: NextItemSettings, metric: str | None) -> list[str]:
     return [protocol.name for protocol in table_protocols(settings)]
 
 
+def _by_case(ranks: np.ndarray, kind: str, k: int) -> np.ndarray:
+    return np.where(ranks <= k, _FROM_RANKS[kind](ranks, k), 0.0)
+
+
+def _reports(run: Finished) -> dict[str, dict[str, Any]]:
+    """The result under each protocol, by its column in ranks.csv."""
+    with reading(run.run.result_file):
+        reports = [(report["protocol"], report) for report in run.result["protocols"]]
+        return {Protocol(one["mode"], one["mask_seen"], one.get("sampler")).name: report for one, report in reports}
+
+
 def cases(run: Finished, metric: str, protocol: str | None) -> Cases:
-    kind, k = ranking_metric(metric)
+    (kind, k), reports = ranking_metric(metric), _reports(run)
+    if (name := (protocol or next(iter(reports))).lower()) not in reports:
+        raise InputError(f"{run.run.folder} has no protocol {quoted(protocol)}, only {', '.join(reports)}.")
     with reading(run.run.ranks_file):
-        table = read_table(run.run.ranks_file)
-        names = [name for name in table.columns if name not in _ABOUT_CASES]
-        if (name := (protocol or names[0]).lower()) not in names:
-            raise InputError(f"{run.run.folder} has no protocol {quoted(protocol)}, only {', '.join(names)}.")
-        ranks = table[name].to_numpy(np.int64)
-        described = run.result["protocols"][names.index(name)]["protocol"]
+        table = read_table(run.run.ranks_file, _IDS)
+        if missing := [column for column in reports if column not in table]:
+            raise ValueError(f"it has no column {missing[0]}, and result.json has that protocol")
+        run.require_rows(len(table))
+        ranks, described = table[name].to_numpy(np.int64), reports[name]["protocol"]
+        places = min(5, run.settings.get("metric_decimal_place", 5))
+        for score, stored in reports[name].get("test_micro", reports[name]["test"]).items():
+            if score.partition("@")[0] in _FROM_RANKS:
+                run.require_score(f"{name} {score}", _by_case(ranks, *ranking_metric(score)).mean(), stored, places)
         band = np.searchsorted(list(_LENGTHS.values()), table["history_length"].to_numpy(np.int64), "right") - 1
         groups = {"history_length": {title: band == i for i, title in enumerate(_LENGTHS) if (band == i).any()}}
         if "domain" in table:
@@ -99,5 +115,5 @@ def cases(run: Finished, metric: str, protocol: str | None) -> Cases:
         # Distinct negatives are unseen, so masking changes nothing there.
         keys = _OF_CANDIDATES[:-1] if described.get("sampler") == "distinct" else _OF_CANDIDATES
         conditions = {f"candidates ({key})": described.get(key) for key in keys}
-        values = np.where(ranks <= k, _FROM_RANKS[kind](ranks, k), 0.0)
-        return Cases(values, table["user"].factorize()[0], described, conditions, groups)
+        users = table["user"].factorize()[0]
+        return Cases(_by_case(ranks, kind, k), users, described, ids_digest(table[_IDS]), conditions, groups)

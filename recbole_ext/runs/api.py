@@ -1,6 +1,6 @@
 """Starting, resuming and opening runs. Under torchrun all ranks make the same calls, and rank 0 writes and reports."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,14 +22,14 @@ if TYPE_CHECKING:
     from recbole_ext.sensing.classifier import Classifier
 
 
-def _complete(run: Run, settings: Any, progress: Progress) -> dict[str, Any]:
+def _complete(run: Run, settings: Any, progress: Progress, reopen: Callable[[], None] = lambda: None) -> dict[str, Any]:
     from recbole_ext.runs.lifecycle import complete  # Imports PyTorch, which takes seconds.
 
     if not settings["tensorboard"] or distributed.rank():
-        return complete(run, settings, progress)
+        return complete(run, settings, progress, reopen)
     board, result = Board(progress, run.board_folder, settings), {}
     try:
-        result = complete(run, settings, board)
+        result = complete(run, settings, board, reopen)
     finally:
         board.close(result)
     return result
@@ -85,30 +85,20 @@ def train(
 
 def resume_run(run: Run, settings: Any, progress: Progress) -> dict[str, Any]:
     """`settings` are the run's own, with changes only to keys that a resumed run may change."""
+    from recbole_ext.runs.resuming import outdated_files
+
     _refuse_federated_ranks(settings)
-    stored = run.settings()
-    changed = {key for key in settings if settings[key] != stored.get(key)}
-    unit = task_of(settings["model"]).step_key
-    longer = bool(changed & {unit, "stopping_step"})
-    if run.result_file.exists() and not longer and "refit" not in changed:
+    if (outdated := distributed.on_rank_zero(lambda: outdated_files(run, settings, progress))) is None:
         progress.note(f"{run.folder} is already finished.")
         return run.result()
-    if run.result_file.exists() and settings[unit] < (done := len(run.result()["history"])):
-        raise InputError(f"{run.folder} has already trained {done} {unit}, so {unit} cannot be {settings[unit]}.")
-    from recbole_ext.runs.environment import choose_device
 
     def reopen() -> None:
-        # More epochs may move the best one, which sets the length of the refit.
-        for outdated in [run.result_file, *([run.refit_file, run.refit_last_file] if longer else [])]:
-            outdated.unlink(missing_ok=True)
+        for path in outdated:
+            path.unlink(missing_ok=True)
         run.save_settings(settings)
 
-    # A refusal must come before anything changes, and so must the other ranks' reading.
-    with distributed.synchronised_errors():
-        choose_device(settings)
     with _writing(run):
-        distributed.on_rank_zero(reopen)
-        return _complete(run, settings, progress)
+        return _complete(run, settings, progress, reopen)
 
 
 @distributed.process_group()

@@ -1,12 +1,13 @@
 """A finished run's result and test cases, for comparisons. Only the run's text files are read."""
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from recbole_ext.config import yaml_io
 from recbole_ext.errors import InputError, quoted
 from recbole_ext.runs.folder import Run, reading
 from recbole_ext.tasks import task_of
@@ -19,6 +20,7 @@ class Cases:
     values: np.ndarray
     units: np.ndarray  # Each case's user or client.
     protocol: dict[str, Any]
+    ids: str  # A digest of the cases' ids, in the order of `values`.
     conditions: dict[str, Any] = field(default_factory=dict)  # Two runs can be paired only if these are the same.
     groups: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # Masks, by kind and name.
 
@@ -29,8 +31,9 @@ class Finished:
     def __init__(self, folder: Path) -> None:
         self.run = Run.open(folder)
         if not self.run.result_file.exists():
-            raise InputError(f"{folder} is not finished. Go on with `recx train --resume`.")
-        self.result, self.settings = self.run.result(), yaml_io.read_mapping(self.run.settings_file)
+            raise InputError(f"{folder} is not finished: it has no result.json. Go on with `recx train --resume`.")
+        self.result, self.settings = self.run.result(), self.run.stored_settings()
+        self.provenance = self.run.provenance()
         self.task = task_of(str(self.settings.get("model")))
 
     @property
@@ -45,15 +48,33 @@ class Finished:
             raise InputError(f"--protocol is for next-item runs, and {self.run.folder} is not one.")
         cases = self.task.cases(self, metric, protocol)
         with reading(self.run.result_file):
-            return replace(cases, conditions={"data or split": self.result["data_fingerprint"]} | cases.conditions)
+            conditions = {"data or split": self.result["data_fingerprint"]} | cases.conditions
+        return replace(cases, conditions=conditions | {"the ids of their test cases": cases.ids})
+
+    def require_rows(self, rows: int) -> None:
+        """Call this and `require_score` while reading the file of cases, which is then named as damaged."""
+        if rows != (expected := self.result["counts"]["test_cases"]):
+            raise ValueError(f"it has {rows:,} cases, and {self.run.result_file.name} has {expected:,}")
+
+    def require_score(self, name: str, found: float, stored: float, places: int) -> None:
+        """Where there are digests, they have already shown that the two files belong together."""
+        if not self.run.digests_file.exists() and not abs(found - stored) <= 1.01 * 10**-places:
+            raise ValueError(f"it gives {name} {found:.{places}f}, and {self.run.result_file.name} has {stored}")
 
     def require_metric(self, metric: str, without_cases: str) -> None:
         if metric not in (known := [name for name in self.result["test"] if name != without_cases]):
             raise InputError(f"{self.run.folder} has no {quoted(metric)} to compare, only {', '.join(known)}.")
 
 
-def read_table(path: Path) -> Any:
-    """A run's CSV file as a DataFrame of text."""
+def read_table(path: Path, ids: Sequence[str]) -> Any:
+    """A run's CSV file as a DataFrame of text. It is sorted by the columns `ids`, so that runs are paired by them."""
     import pandas as pd
 
-    return pd.read_csv(path, dtype=str, keep_default_na=False)
+    return pd.read_csv(path, dtype=str, keep_default_na=False).sort_values(list(ids), kind="stable")
+
+
+def ids_digest(ids: Any) -> str:
+    """Of the rows of a DataFrame or a Series."""
+    import pandas as pd
+
+    return hashlib.sha256(pd.util.hash_pandas_object(ids, index=False).to_numpy().tobytes()).hexdigest()

@@ -3,39 +3,34 @@
 Nothing here imports PyTorch: a run exists, and can be resumed, a moment after its command starts.
 """
 
+import copy
 import json
 import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import filelock
-import safetensors
 import safetensors.numpy
 
 from recbole_ext import machine
 from recbole_ext.config import yaml_io
 from recbole_ext.config.settings import Settings, restore
-from recbole_ext.errors import InputError
-from recbole_ext.files import write_atomically, write_json
+from recbole_ext.errors import InputError, some
+from recbole_ext.files import DIGESTS, file_digest, track, write_atomically, write_json
+from recbole_ext.runs.integrity import CHECKPOINT, DERIVED, ORIGINALS, explaining, is_as_written, verify
+from recbole_ext.runs.integrity import reading as reading
+from recbole_ext.runs.provenance import Provenance
 from recbole_ext.tasks import RunData
 
 FORMAT = 1
 _LOCK = ".lock"
 _PARTIAL = ".*.partial"
 Data = TypeVar("Data", bound=RunData)
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turns any failure to make sense of a run's file into one message."""
-    try:
-        yield
-    except (OSError, ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
-        reason = "missing" if isinstance(error, FileNotFoundError) else f"damaged ({str(error).splitlines()[0]})"
-        raise InputError(f"{path} is {reason}.") from error
 
 
 @contextmanager
@@ -47,6 +42,12 @@ def locked(folder: Path) -> Iterator[None]:
         raise InputError(f"Another process is training in {folder}.") from None
 
 
+@lru_cache(maxsize=16)
+def _parsed(path: Path, digest: str) -> Settings:
+    """Parsing YAML is slow, and a command asks for a run's settings several times."""
+    return yaml_io.read_mapping(path)
+
+
 class Run:
     """The paths of a run's files, and the reading and writing of those that all tasks have."""
 
@@ -54,6 +55,7 @@ class Run:
         self.folder = folder
         self.settings_file = folder / "settings.yaml"
         self.manifest_file = folder / "run.json"  # Written after the data, so it says that the data is whole.
+        self.digests_file = folder / DIGESTS
         self.vocabulary_file = folder / "vocabulary.json"
         self.events_file = folder / "events.safetensors"
         self.last_file = folder / "last.safetensors"
@@ -96,8 +98,8 @@ class Run:
         run = cls(folder)
         if run.manifest_file.exists():
             run.manifest()
-        elif run.last_file.exists():
-            raise InputError(f"{run.manifest_file} is missing.")
+        elif run.last_file.exists() or run.result_file.exists():
+            raise InputError(f"{run.manifest_file} is missing. Restore it from a copy, or train a new run.")
         elif not run.settings_file.is_file():
             raise InputError(f"{folder} is not a run folder: it has no {run.settings_file.name}.")
         return run
@@ -112,14 +114,29 @@ class Run:
 
     def discard(self) -> None:
         """Remove a run that was refused before it trained."""
-        for path in (self.manifest_file, self.vocabulary_file, self.events_file, self.sites_file, self.settings_file):
-            path.unlink(missing_ok=True)
-        (self.folder / _LOCK).unlink(missing_ok=True)
+        for name in (self.manifest_file.name, DIGESTS, *reversed(ORIGINALS), _LOCK):
+            (self.folder / name).unlink(missing_ok=True)
         if not any(self.folder.iterdir()) and self.folder.resolve() != Path.cwd():
             self.folder.rmdir()
 
+    def stored_settings(self) -> Settings:
+        """As the file has them. The model is not imported."""
+        with explaining(self.settings_file):
+            unchanged = is_as_written(self.settings_file)
+            stored = copy.deepcopy(_parsed(self.settings_file, file_digest(self.settings_file)))
+        if not unchanged:
+            first = self.manifest().get("settings", {}) if self.manifest_file.exists() else {}
+            edits = [f"{key}: {json.dumps(value)}" for key, value in first.items() if stored.get(key) != value]
+            raise InputError(
+                f"{self.settings_file} was changed after the run wrote it, and does not match {DIGESTS}. "
+                + (f"The run began with {some(edits)}. " if edits else "")
+                + "Undo the change, and give other settings with --set. "
+                + f"To use the run's files unchecked, delete {DIGESTS}."
+            )
+        return stored
+
     def settings(self) -> Any:
-        return restore(yaml_io.read_mapping(self.settings_file))
+        return restore(self.stored_settings())
 
     def save_settings(self, settings: Settings) -> None:
         write_atomically(self.settings_file, yaml_io.dump(settings))
@@ -127,15 +144,41 @@ class Run:
     def manifest(self) -> dict[str, Any]:
         return read_record(self.manifest_file, FORMAT)
 
-    def result(self) -> dict[str, Any]:
-        return read_record(self.result_file)
+    def provenance(self) -> Provenance:
+        manifest = self.manifest() if self.manifest_file.exists() else {}
+        with explaining(self.manifest_file):
+            return Provenance.of(manifest)
 
-    def save_data(self, data: RunData, threads: int) -> None:
+    def unchecked(self) -> str | None:
+        """A warning, if the run has lost its digests. Runs of the first release never had any."""
+        if self.digests_file.exists() or not self.manifest_file.exists() or "settings" not in self.manifest():
+            return None
+        return f"{self.digests_file} is missing, so a file that was changed or replaced may go unnoticed."
+
+    def result(self) -> dict[str, Any]:
+        result, settings, manifest = read_record(self.result_file), self.stored_settings(), self.manifest()
+        sources = dict.fromkeys(("model", "dataset", "seed"), (self.settings_file, settings))
+        for key, (path, record) in (sources | {"data_fingerprint": (self.manifest_file, manifest)}).items():
+            if key in result and result[key] != record.get(key):
+                raise InputError(
+                    f"{path} and {self.result_file} differ in {key}, so one was changed or is another run's. "
+                    "Restore it from a copy, or train a new run."
+                )
+        return result
+
+    def save_data(self, data: RunData, threads: int, provenance: Provenance | None = None) -> None:
         arrays, texts = data.stored()
+        track(self.folder, [*ORIGINALS, CHECKPOINT, *DERIVED])
         write_json(self.vocabulary_file, texts, indent=None)
         write_atomically(self.events_file, safetensors.numpy.save(arrays))
         manifest = {"format": FORMAT, "data_fingerprint": data.fingerprint(), "threads": threads}
-        write_json(self.manifest_file, manifest | {"versions": machine.versions()})
+        manifest |= {"versions": machine.versions(), "provenance": asdict(provenance or Provenance())}
+        # JSON has no infinity and only text as keys, and this copy serves only to say what was edited.
+        settings = json.loads(json.dumps(self.stored_settings(), default=str), parse_constant=str)
+        write_json(self.manifest_file, manifest | {"settings": settings})
+
+    def save_provenance(self, provenance: Provenance) -> None:
+        write_json(self.manifest_file, self.manifest() | {"provenance": asdict(provenance)})
 
     def data(self, kind: type[Data]) -> Data:
         vocabulary = read_record(self.vocabulary_file)
@@ -143,16 +186,17 @@ class Run:
             arrays: dict[str, Any] = safetensors.numpy.load_file(self.events_file)
             data = kind.from_stored(arrays, vocabulary)
             if data.fingerprint() != self.manifest()["data_fingerprint"]:
-                raise ValueError(f"with {self.vocabulary_file.name}, it does not match the run's fingerprint")
+                raise ValueError(f"with {self.vocabulary_file.name}, it does not match {self.manifest_file.name}")
         return data
 
 
 def read_record(path: Path, newest_format: int | None = None) -> dict[str, Any]:
     """A JSON object. If it has a format, that must be one that this release can read."""
-    with reading(path):
+    with explaining(path):
         record = dict(json.loads(path.read_bytes()))
         if newest_format and record["format"] > newest_format:
             raise InputError(
                 f"{path.parent} has format {record['format']}, and this recx reads up to {newest_format}. Upgrade it."
             )
-        return record
+    verify(path)
+    return record

@@ -1,5 +1,7 @@
 """The one life cycle, which takes a run of any task from wherever it stands to its result."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,13 +14,25 @@ from recbole_ext.runs import memory
 from recbole_ext.runs.checkpoint import State, save_weights
 from recbole_ext.runs.environment import choose_device, repeatable
 from recbole_ext.runs.folder import FORMAT, Run, reading
+from recbole_ext.runs.provenance import Provenance, data_digests, input_digests
+from recbole_ext.runs.source import source_digests
 from recbole_ext.tasks import Job, RunData, class_named, task_of
 
 
-def _store(run: Run, data: RunData) -> int:
+def _provenance(run: Run, settings: RunSettings) -> Provenance:
+    """Taken before the data is loaded, so that a file that changes in the meantime counts as changed."""
+    made = run.provenance() if run.manifest_file.exists() else Provenance(input_digests(settings))
+    # Until the first checkpoint nothing depends on the source, so a class that failed may be corrected.
+    return made if run.last_file.exists() else replace(made, source=source_digests(settings["model"]))
+
+
+def _store(run: Run, settings: RunSettings, data: RunData, made: Provenance) -> int:
     """Returns the run's threads. They are a whole machine's, so another number of ranks divides the same total."""
     if not run.manifest_file.exists():
-        run.save_data(data, torch.get_num_threads() * distributed.local_size())
+        made = replace(made, inputs=made.inputs or input_digests(settings), data=data_digests(data))  # A download.
+        run.save_data(data, torch.get_num_threads() * distributed.local_size(), made)
+    elif made != run.provenance():
+        run.save_provenance(made)
     with reading(run.manifest_file):
         return int(run.manifest()["threads"])
 
@@ -37,17 +51,21 @@ def _result(settings: RunSettings, data: RunData, state: State, device: torch.de
     return {"format": FORMAT, **{key: settings.get(key) for key in ("model", "dataset", "seed")}, **scores, **shared}
 
 
-def complete(run: Run, settings: RunSettings, progress: Progress) -> dict[str, Any]:
-    """A new run and a resumed one are the same here. The data is stored only when nothing has refused it."""
+def complete(
+    run: Run, settings: RunSettings, progress: Progress, reopen: Callable[[], None] = lambda: None
+) -> dict[str, Any]:
+    """A new run and a resumed one are the same here. No file changes, by `reopen` either, until nothing has refused."""
     task = task_of(settings["model"])
     with distributed.synchronised_errors():
         device = choose_device(settings)
+    made = distributed.on_rank_zero(lambda: _provenance(run, settings))
     data = distributed.on_rank_zero(
         lambda: run.data(task.Data) if run.manifest_file.exists() else task.load_data(settings, progress)
     )
     with distributed.synchronised_errors(), memory.advice_on_failure(settings):
         job: Job = class_named(task.job_class)(run, settings, data, device, progress)
-    threads = max(1, distributed.on_rank_zero(lambda: _store(run, data)) // distributed.local_size())
+    distributed.on_rank_zero(reopen)
+    threads = max(1, distributed.on_rank_zero(lambda: _store(run, settings, data, made)) // distributed.local_size())
     for note in data.notes():
         progress.note(note)
     if not job.schedule.validates:

@@ -1,5 +1,6 @@
 """What an opened run of any task has: its settings, its data, and the means to score it again or to list items."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -27,11 +28,15 @@ class OpenedRun:
         if not run.best_file.exists():
             raise InputError(f"{run.folder} has no {run.best_file.name} yet. Go on with `recx train --resume`.")
         if not run.result_file.exists():
-            progress.warn(f"{run.folder} is not finished. These are its best weights so far.")
+            progress.warn(f"{run.folder} is not finished: it has no result.json. These are its best weights so far.")
         self._run, self._progress = run, progress
         self._settings = amend(run.settings(), [{"device": device}], Mark.EVALUATION, progress)
         self._device, self.task = choose_device(self._settings), task_of(self._settings["model"])
         self._trained = run.data(self.task.Data)
+        if warning := run.unchecked():
+            progress.warn(warning)
+        if edited := run.provenance().source_change(self._settings["model"]):
+            progress.warn(f"{edited} since {run.folder} was trained. Its weights now run in the changed code.")
 
     def _require_clients(self) -> None:
         if self.task.federated and self._settings["flower_address"]:
@@ -48,7 +53,20 @@ class OpenedRun:
         if not self._trained.counts()[f"{part.name.lower()}_cases"]:
             raise InputError(f"{self._run.folder} has no {part.name.lower()} cases.")
         with machine.SERVING:
-            return self._report(chosen, part)
+            report = self._report(chosen, part)
+        if chosen == self._settings and not valid and self._run.result_file.exists():
+            self._check_scores(report["test"])
+        return report
+
+    def _check_scores(self, scores: dict[str, float]) -> None:
+        """This notices what no digest covers: a run of the first release, or a change in a library."""
+        for name, then in self._run.result().get("test", {}).items():
+            if not math.isclose(now := scores.get(name, then), then, rel_tol=1e-3, abs_tol=1e-4):
+                self._progress.warn(
+                    f"{name} is {now} now, and {then} in {self._run.result_file}. Unless another device explains that, "
+                    f"the model's code, {self._run.settings_file.name} or {self._run.best_file.name} has changed."
+                )
+                return
 
 
 class Recommendation(NamedTuple):

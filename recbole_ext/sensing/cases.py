@@ -4,7 +4,7 @@ import numpy as np
 
 from recbole_ext import registry
 from recbole_ext.errors import InputError, quoted, suggestion
-from recbole_ext.runs.finished import Cases, Finished, read_table
+from recbole_ext.runs.finished import Cases, Finished, ids_digest, read_table
 from recbole_ext.runs.folder import reading
 from recbole_ext.sensing.settings import SensingSettings
 
@@ -38,14 +38,15 @@ def cases(run: Finished, metric: str, protocol: str | None) -> Cases:
     """From confusion.csv. A pooled score has no value for one client, so it gets jackknife pseudo-values."""
     run.require_metric(metric, without_cases="mean")
     with reading(run.run.confusion_file):
-        table = read_table(run.run.confusion_file)
+        table = read_table(run.run.confusion_file, ["client"])
         table = table[table["score"] == metric]
         clients = table["client"].factorize()[0]
         names, classes = np.unique(table[["truth", "prediction"]].to_numpy(str).T, return_inverse=True)
         matrices = np.zeros((clients.max() + 1, len(names), len(names)), np.int64)
         np.add.at(matrices, (clients, *classes.reshape(2, -1)), table["count"].to_numpy(np.int64))
-    values = macro_f1(matrices)
-    if metric.endswith("global") and len(matrices) > 1:
-        without = macro_f1(matrices.sum(0) - matrices)
-        values = macro_f1(matrices.sum(0)) + (len(matrices) - 1) * (without.mean() - without)
-    return Cases(values, np.arange(len(values)), run.result["protocol"])
+        values = macro_f1(matrices)
+        if metric.endswith("global") and len(matrices) > 1:
+            without = macro_f1(matrices.sum(0) - matrices)
+            values = macro_f1(matrices.sum(0)) + (len(matrices) - 1) * (without.mean() - without)
+        run.require_score(metric, values.mean(), run.result["test"][metric], places=2)
+    return Cases(values, np.arange(len(values)), run.result["protocol"], ids_digest(table["client"].drop_duplicates()))
