@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from . import options
-from .terminal import print_json, print_tables
+from .terminal import TerminalProgress, print_json, print_tables
 
 
 @click.command()
@@ -22,6 +22,8 @@ def compare(
     from recbole_ext.studies.tables import as_text
 
     found = comparison.compare(runs, metric, protocol, baseline)
+    for warning in found["warnings"]:
+        TerminalProgress().warn(warning)
     if as_json:
         print_json(found)
     elif form == "table":

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from . import options
-from .terminal import print_json, print_line
+from .terminal import TerminalProgress, print_json, print_line
 
 _FORMATS = {".md": "markdown", ".csv": "csv", ".tex": "latex"}
 _FORMAT_HELP = "The last three print the tables alone.  [default: by --output, else html]"
@@ -17,14 +17,19 @@ _FORMAT_HELP = "The last three print the tables alone.  [default: by --output, e
 @options.as_json
 def report(folder: Path, output: Path | None, form: str | None, table: str | None, as_json: bool) -> None:
     """Write one self-contained page for a run or a study."""
-    from recbole_ext.files import write_atomically
+    from recbole_ext.files import DIGESTS, write_atomically
+    from recbole_ext.runs.integrity import CHECKPOINT, DERIVED, ORIGINALS
     from recbole_ext.studies.report import Report
     from recbole_ext.studies.tables import as_text
 
     form = form or _FORMATS.get(output.suffix.lower() if output else "", "html")
     if table and form == "html":
         raise click.UsageError("--table goes with --format markdown, csv or latex.")
+    if output and output.exists() and output.name in (*ORIGINALS, CHECKPOINT, *DERIVED, DIGESTS, "study.json"):
+        raise click.UsageError(f"The report would replace {output}. Give --output another name.")
     page = Report(folder)
+    for warning in page.warnings:
+        TerminalProgress().warn(warning)
     if form == "html":
         output = page.write(output)
     elif output:

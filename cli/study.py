@@ -33,10 +33,12 @@ def study(name: str, output: Path | None, jobs: int, shard: slice, dry_run: bool
     Run it again to go on after an interruption. Try `recx study demo`.
     """
     from recbole_ext.studies.plan import plan
-    from recbole_ext.studies.runner import is_finished, run_jobs
+    from recbole_ext.studies.runner import run_jobs
+    from recbole_ext.studies.staleness import is_finished, refuse_stale_runs
 
     progress, only = TerminalProgress(), {key: flags.pop(key) for key in ("datasets", "seeds", "variants")}
     folder, planned = plan(name, output, options.layers(**flags), only, progress)
+    refuse_stale_runs(folder, planned, progress)
     runs = [{"run": job.title, "folder": str(job.folder), "finished": is_finished(job)} for job in planned[shard]]
     if dry_run:
         rows = [list(run.values()) for run in runs]
@@ -52,6 +54,8 @@ def study(name: str, output: Path | None, jobs: int, shard: slice, dry_run: bool
         from recbole_ext.studies.report import Report
 
         report = Report(folder.path)
+        for warning in report.warnings:
+            progress.warn(warning)
         summary |= report.comparison | {"report": str(report.write())}
         if not as_json:
             print_tables([table for table in report.tables() if table.key in ("scores", "comparisons", "not_compared")])

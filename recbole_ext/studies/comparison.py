@@ -9,6 +9,7 @@ import numpy as np
 
 from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.runs.finished import Cases, Finished
+from recbole_ext.studies.agreement import cautions, why_not_pooled
 from recbole_ext.studies.folder import StudyFolder
 from recbole_ext.studies.significance import Estimate, by_unit, estimate, holm
 
@@ -94,14 +95,17 @@ def _with_holm(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def compare_arms(arms: Sequence[Arm], metric: str | None, protocol: str | None, strict: bool) -> dict[str, Any]:
     """Within a data set, each later arm against the first. Unless `strict`, what cannot be paired is only listed."""
     entries, refused, baselines = [], [], {}
+    warnings: list[str] = []
     found: dict[str, list[dict[str, Any]]] = {"comparisons": [], "by_history_length": [], "by_domain": []}
     for arm in arms:
         first = next(other for other in arms if strict or other.dataset == arm.dataset)
         name = (metric or first.runs[0].task.default_metric(first.runs[0])).lower()
         try:
             cases = [run.cases(name, protocol) for run in arm.runs]
-            if reason := next(filter(None, (_difference(other, cases[0]) for other in cases)), None):
+            unpaired = (_difference(other, cases[0]) for other in cases)
+            if reason := why_not_pooled(arm.runs) or next(filter(None, unpaired), None):
                 raise InputError(f"The seeds of {quoted(arm.name)} cannot be pooled: {reason}")
+            warnings += cautions(arm.runs, first.runs[0])
             entries.append(_entry(arm, cases, name))
             if arm is first:
                 baselines[first.dataset] = cases
@@ -120,7 +124,8 @@ def compare_arms(arms: Sequence[Arm], metric: str | None, protocol: str | None, 
         for kind, masks in baseline[0].groups.items():
             for group, mask in masks.items():
                 found[f"by_{kind}"].append(about | {"group": group} | _paired(cases, baseline, mask, unit))
-    return {"variants": entries, **{key: _with_holm(rows) for key, rows in found.items()}, "not_compared": refused}
+    tests = {key: _with_holm(rows) for key, rows in found.items()}
+    return {"variants": entries, **tests, "not_compared": refused, "warnings": list(dict.fromkeys(warnings))}
 
 
 def _baseline_first(arms: list[Arm], baseline: str | None) -> list[Arm]:

@@ -73,6 +73,7 @@ class Report:
             self.title = f"{self._arms[0].name} on {self._arms[0].dataset}"
         paired = all(run.has_cases for arm in self._arms for run in arm.runs)
         self.comparison = compare_arms(self._arms, metric, protocol, strict=False) if paired else {}
+        self.warnings: list[str] = self.comparison.get("warnings", [])
 
     def tables(self, key: str | None = None) -> list[Table]:
         with reading(self.folder / "result.json"):
@@ -88,6 +89,7 @@ class Report:
         tables, first = self.tables(), ("scores", "comparisons")
         parts = [f"{_HEAD}<title>{_text(self.title)}</title></head><body><h1>{_text(self.title)}</h1>"]
         parts += [f"<p>Runs left out because they are not finished: {self._missing:,}.</p>"] if self._missing else []
+        parts += [f"<p>Warning: {_text(warning)}</p>" for warning in self.warnings]
         parts += [_table(table) for table in tables if table.key in first]
         # The browser draws the text, so it does not matter that Matplotlib's font lacks some letters.
         with warnings.catch_warnings(action="ignore"), reading(self.folder / "result.json"):

@@ -9,31 +9,13 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from recbole_ext.config import trust
-from recbole_ext.config.kinds import Mark
-from recbole_ext.config.schema import schema_of
-from recbole_ext.errors import InputError, RecxError
+from recbole_ext.errors import RecxError
 from recbole_ext.progress import Progress, Relay
 from recbole_ext.runs.api import create_run, resume_run, train_new_run
 from recbole_ext.runs.folder import Run
 from recbole_ext.studies.plan import Job
 
 _PRELOADED = ["recbole_ext.next_item.job", "torch._dynamo"]  # The second comes with the first optimiser.
-
-
-def is_finished(job: Job) -> bool:
-    """Refuse a run whose settings differ from the study's. If the study only trains longer, the run is unfinished."""
-    if not (run := Run(job.folder)).settings_file.exists():
-        return False
-    trust.remember(job.settings["model"])
-    stored = Run.open(job.folder).settings()
-    schema = schema_of(job.settings["model"])
-    changed = {key for key, value in job.settings.items() if stored.get(key) != value} - {*schema.marked(Mark.MACHINE)}
-    if key := min(changed - {*schema.marked(Mark.RESUME)}, default=None):
-        raise InputError(
-            f"{job.folder} has {key} {stored.get(key)}, and the study now says {job.settings[key]}. "
-            "Rename the variant, delete that folder, or use another --output."
-        )
-    return run.result_file.exists() and not changed
 
 
 def _end_with_parent() -> None:

@@ -1,9 +1,12 @@
 """Search spaces: a list of choices, or `low` and `high` with an optional `log` or `step`, for each setting."""
 
-from collections.abc import Sequence
+import itertools
+import random
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from recbole_ext import registry
@@ -15,15 +18,38 @@ from recbole_ext.config.settings import Layer, Settings, resolve
 from recbole_ext.errors import InputError, quoted, suggestion
 
 Space = dict[str, BaseDistribution]
+_MOST_VALUES, _RANDOM_DRAWS = 5000, 100
+
+
+def _rounded(value: Any, kind: BaseDistribution) -> Any:
+    return min(max(float(f"{value:.3g}"), kind.low), kind.high) if isinstance(kind, FloatDistribution) else value
 
 
 def as_given(trial: Any) -> dict[str, Any]:
     """A trial's settings. A number drawn from a range is rounded to three significant digits, within that range."""
-    values = dict(trial.params)
-    for key, kind in trial.distributions.items():
-        if isinstance(kind, FloatDistribution):
-            values[key] = min(max(float(f"{values[key]:.3g}"), kind.low), kind.high)
-    return values
+    return {key: _rounded(value, trial.distributions[key]) for key, value in trial.params.items()}
+
+
+def _values(kind: Any) -> list[Any]:
+    """One value for each setting that the distribution can give. A wide range is thinned out."""
+    if isinstance(kind, CategoricalDistribution):
+        return list(kind.choices)
+    values = (np.geomspace if kind.log else np.linspace)(kind.low, kind.high, _MOST_VALUES)
+    if kind.step:
+        values = kind.low + np.round((values - kind.low) / kind.step) * kind.step
+    values = values.clip(kind.low, kind.high).astype(int if isinstance(kind, IntDistribution) else float)
+    return list({_rounded(value, kind): value for value in values.tolist()}.values())
+
+
+def untried_point(space: Space, tried: Iterable[dict[str, Any]], seed: int) -> dict[str, Any] | None:
+    """A random point whose settings are not among `tried`, or None if the space is used up."""
+    taken = {tuple(map(settings.get, space)) for settings in tried}
+    values, generator = [_values(kind) for kind in space.values()], random.Random(seed)
+    draws = (tuple(map(generator.choice, values)) for _ in range(_RANDOM_DRAWS))
+    for point in itertools.chain(draws, itertools.product(*values)):
+        if tuple(map(_rounded, point, space.values())) not in taken:
+            return dict(zip(space, point, strict=True))
+    return None
 
 
 def _distribution(key: str, given: Any, current: Any, widen: bool) -> tuple[BaseDistribution, list[Any]]:

@@ -1,3 +1,6 @@
+import errno
+import json
+import os
 from pathlib import Path
 
 import pytest
@@ -68,3 +71,48 @@ def test_every_model_has_a_space(entry):
 def test_a_bad_space_is_refused(space, message, cycle):
     Path("space.yaml").write_text(space)
     assert message in recx("tune", *FLAGS, "--space", "space.yaml", status=2).stderr and not Path("t").exists()
+
+
+def search(trials, *flags, status=0):
+    return recx("tune", *FLAGS, "--set", "epochs=1", "--trials", trials, *flags, "--json", status=status)
+
+
+def test_a_search_goes_on_after_a_stale_lock_or_a_torn_journal(cycle):
+    Path("t").mkdir(), Path("t/.tuning.json.1.partial").touch()
+    first, journal = json.loads(search(1).stdout)["trials"], Path("t/trials.log")
+    Path("t/trials.log.lock").symlink_to(journal)
+    journal.write_bytes(journal.read_bytes()[:-25])
+    again = search(2)
+    trials = json.loads(again.stdout)["trials"]
+    assert "trials.log was cut short" in again.stderr and len(trials) == 2 and trials[:1] == first
+    journal.write_bytes(damaged := journal.read_bytes().replace(b"}\n", b"\n", 1))
+    assert "trials.log is damaged at line 1" in search(3, status=2).stderr and journal.read_bytes() == damaged
+
+
+@pytest.mark.parametrize("name", ["trials.log", "last.safetensors"])
+def test_a_full_disk_costs_no_trial(cycle, name, monkeypatch):
+    def fsync(descriptor):
+        if any(os.path.samestat(os.fstat(descriptor), path.stat()) for path in Path("t").rglob(f"*{name}*")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    search(1)
+    with monkeypatch.context() as patches:
+        patches.setattr(os, "fsync", fsync)
+        assert f"{name}: No space left" in search(2, status=1).stderr
+    assert [trial["state"] for trial in json.loads(search(2).stdout)["trials"]] == ["complete"] * 2
+
+
+@pytest.mark.parametrize(
+    ("space", "count"),
+    [
+        ("learning_rate: [0.0003, 0.001, 0.003, 0.01]", 4),
+        ("learning_rate: {low: 0.1, high: 0.101}\nnum_layers: {low: 1, high: 2}", 4),
+        ("dropout_prob: {low: 0.1, high: 0.3, step: 0.1}", 3),
+    ],
+)
+def test_no_settings_are_trained_twice_and_the_search_ends_with_its_space(cycle, space, count):
+    Path("space.yaml").write_text(space)
+    search(2, "--space", "space.yaml")
+    found = search(9, "--space", "space.yaml")
+    settings = [str(trial["settings"]) for trial in json.loads(found.stdout)["trials"]]
+    assert len(settings) == len(set(settings)) == count and "Every setting in the space" in found.stderr

@@ -1,0 +1,82 @@
+"""Whether the runs in a study's folder still belong to it: their settings, their data and their model's source."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from recbole_ext.config import trust
+from recbole_ext.config.kinds import Mark
+from recbole_ext.config.schema import schema_of
+from recbole_ext.errors import InputError, some
+from recbole_ext.progress import SILENT, Progress
+from recbole_ext.runs.folder import Run
+from recbole_ext.runs.provenance import Digests, data_digests, differing, input_digests
+from recbole_ext.studies.folder import StudyFolder
+from recbole_ext.studies.plan import Job
+from recbole_ext.tasks import task_of
+
+_WAY_OUT = "Rename the variant, delete that folder, or use another --output."
+
+
+def _changed_settings(job: Job) -> set[str]:
+    """Refuses any change that a resumed run could not make."""
+    stored, schema = Run.open(job.folder).settings(), schema_of(job.settings["model"])
+    changed = {key for key, value in job.settings.items() if stored.get(key) != value} - {*schema.marked(Mark.MACHINE)}
+    if key := min(changed - {*schema.marked(Mark.RESUME)}, default=None):
+        raise InputError(
+            f"{job.folder} has {key} {stored.get(key)}, and the study now says {job.settings[key]}. {_WAY_OUT}"
+        )
+    return changed
+
+
+def is_finished(job: Job) -> bool:
+    """Refuse a run whose settings differ from the study's. If the study only trains longer, the run is unfinished."""
+    if not (run := Run(job.folder)).settings_file.exists():
+        return False
+    trust.remember(job.settings["model"])
+    changed, unit = _changed_settings(job), task_of(job.settings["model"]).step_key
+    if run.result_file.exists() and unit in changed and job.settings[unit] < (done := len(run.result()["history"])):
+        raise InputError(
+            f"{job.folder} has trained {done} {unit}, and the study now says {job.settings[unit]}. {_WAY_OUT}"
+        )
+    return run.result_file.exists() and not changed
+
+
+def _data_change(job: Job, run: Run) -> list[str]:
+    """Loads the data as the run would today, and returns the parts that differ from its own."""
+    task = task_of(job.settings["model"])
+    then = run.provenance().data or data_digests(run.data(task.Data))
+    parts = differing(then, data_digests(task.load_data(job.settings, SILENT)))
+    # In a run of the first release nothing says that the files changed, and text vectors can differ by rounding.
+    return parts if run.provenance().inputs else [name for name in parts if not name.startswith("text")]
+
+
+def _check_variant(jobs: Sequence[Job], inputs: Digests) -> None:
+    """The jobs differ in their seeds alone, so one load serves all that were made from the same files."""
+    model, checked = jobs[0].settings["model"], [inputs]
+    trust.remember(model)
+    for job in jobs:
+        _changed_settings(job)
+        made = (run := Run(job.folder)).provenance()
+        if (run.last_file.exists() or run.result_file.exists()) and (edited := made.source_change(model)):
+            advice = "Undo the change, rename the variant, delete its runs, or use another --output."
+            raise InputError(f"{edited} since {job.folder} was trained. {advice}")
+        if inputs and made.inputs not in checked:
+            if parts := _data_change(job, run):
+                raise InputError(
+                    f"The data set {job.settings['dataset']} has changed since {job.folder} was trained, in "
+                    f"{some(parts)}. Restore the data, delete its runs, or use another --output."
+                )
+            checked.append(made.inputs)
+
+
+def refuse_stale_runs(folder: StudyFolder, planned: Sequence[Job], progress: Progress) -> None:
+    """Checks every seed of the planned variants, since all are pooled, whichever of them this command trains."""
+    absent = {}
+    for variant, job in {job.folder.parent: job for job in planned}.items():
+        seeds = (replace(job, folder=variant / f"seed-{s}", settings=job.settings | {"seed": s}) for s in folder.seeds)
+        if started := [one for one in seeds if Run(one.folder).manifest_file.exists()]:
+            _check_variant(started, inputs := input_digests(job.settings))
+            if not inputs and not job.settings.get("flower_address"):
+                absent[job.settings["dataset"]] = True
+    if absent:
+        progress.warn(f"The runs are not checked against data sets that are not here: {some(absent)}. See --data-path.")
