@@ -1,7 +1,6 @@
 """Secret noise, the bound on one client's influence, and the accounting, for both federated tasks."""
 
 import itertools
-import json
 import secrets
 import shutil
 from dataclasses import replace
@@ -18,6 +17,7 @@ from recbole_ext import registry
 from recbole_ext.ctr.group_averaging import MEMBERSHIP, SHARES, GroupAveraging
 from recbole_ext.federated import privacy
 from recbole_ext.federated.guarantee import ROUNDS_ALLOWED, privacy_warnings
+from recbole_ext.files import write_json
 from recbole_ext.runs.checkpoint import read_state, write_state
 from tests.ctr import support as ctr
 from tests.federated.flower.support import CLICKS, write_clicks
@@ -186,7 +186,7 @@ def test_a_run_of_the_first_release_is_void_when_opened_and_stays_so_when_resume
         entry.pop(ROUNDS_ALLOWED, None)
     write_state(Path("run/last.safetensors"), current, state)
     result["privacy"] = {"mechanism": "gaussian", "guarantee": "per user", "epsilon": 3.1, "delta": 1e-5}
-    Path("run/result.json").write_text(json.dumps(result))
+    write_json(Path("run/result.json"), result)
     Path("pairs.csv").write_text("user,item\n0,1\n")
     for command in (
         "evaluate run",

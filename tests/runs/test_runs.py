@@ -119,7 +119,7 @@ def test_a_refused_resume_changes_nothing(cycle):
 
 
 def test_a_full_disk_is_one_message_and_keeps_the_checkpoint(cycle, monkeypatch):
-    fail_at_write(monkeypatch, 22, OSError(errno.ENOSPC, "No space left on device"))
+    fail_at_write(monkeypatch, 18, OSError(errno.ENOSPC, "No space left on device"))
     with pytest.raises(RecxError, match=r"last\.safetensors: No space left"):
         train("cut")
     assert Path("cut/last.safetensors").exists() and not list(Path("cut").glob("*.partial"))
