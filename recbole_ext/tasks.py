@@ -67,6 +67,9 @@ class Task(Protocol):
         """The conflicts between settings that each have the right type."""
 
     def load_data(self, settings: Any, progress: Progress) -> RunData: ...
+    def warnings(self, result: dict[str, Any]) -> list[str]:
+        """What anyone who opens this result must be told."""
+
     # For the terminal.
     def summary(self, result: dict[str, Any], settings: Any) -> Iterable[str]: ...
     def tables(self, report: dict[str, Any], part: str) -> list[Table]: ...

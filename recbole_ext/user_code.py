@@ -4,6 +4,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 
 packages: set[str] = set()  # The top-level packages of the classes that the user has named.
@@ -40,8 +41,9 @@ def _texts(constant: object) -> Iterator[str]:
 
 def quoted_names(model_class: type) -> set[str]:
     """The names that stand in quotes in the user's compiled code. Any of them may be a setting that it reads."""
-    loaders = ((module.__name__, getattr(module.__loader__, "get_code", None)) for module in modules_of(model_class))
-    return {text for name, code in loaders if code for text in _texts(code(name)) if text.isidentifier()}
+    loaders = [module.__loader__ for module in modules_of(model_class)]
+    codes = [loader.get_code(loader.name) for loader in loaders if isinstance(loader, SourceFileLoader)]
+    return {text for code in codes for text in _texts(code) if text.isidentifier()}
 
 
 def describe(error: BaseException) -> str:

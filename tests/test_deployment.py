@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import recbole_ext
+from recbole_ext.config import trust
 from tests.support import SMALL
 
 THREADS = """
@@ -61,3 +62,12 @@ def test_kernels_compile_with_no_writable_install_or_home():
     done = subprocess.run([sys.executable, "-c", READ_ONLY], env=environment, capture_output=True, text=True)
     assert done.stdout.strip() == "3", done.stderr
     assert not list(Path("tmp").glob("recx-cache-*"))
+
+
+def test_a_users_class_trains_with_a_read_only_cache(module, cycle, monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("RECX_HOME", "file/home")
+    monkeypatch.setattr(trust, "_unrecorded", set())
+    module("from recbole_ext.models import GRU4Rec\nclass Mine(GRU4Rec): pass")
+    result = recbole_ext.train("mine:Mine", cycle, "run", {"epochs": 1})
+    assert recbole_ext.load("run").evaluate()["test"] == result["test"]

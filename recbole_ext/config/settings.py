@@ -17,7 +17,7 @@ from recbole_ext.progress import SILENT, Progress
 
 Settings = dict[str, Any]  # Of any model. Code for one task reads them through that task's TypedDict.
 Layer = Mapping[str, Any]
-_PRIVACY_KEYS = ("noise_multiplier", "clip_update", "laplace_noise")
+_PRIVACY_KEYS = ("noise_multiplier", "clip_update", "laplace_noise", "privacy_delta")
 CATALOGUE_KEY = "catalogue"  # In a data set's property file: where it comes from. Not a setting.
 
 
@@ -122,7 +122,7 @@ def _apply(settings: Settings, layer: Layer, schema: Schema, progress: Progress,
         elif name in recbole_keys.OBSOLETE:
             problems.append(f"{given} is obsolete in RecBole. Write, for example, {recbole_keys.OBSOLETE[name]}")
         elif name in _PRIVACY_KEYS and value:
-            problems.append(f"{given} cannot be honoured: only federated models clip their updates and add noise")
+            problems.append(f"{given} cannot be honoured: this model does not clip its updates or add noise")
         elif schema.takes_any_key:
             known[str(given)] = value
         elif name in all_keys():

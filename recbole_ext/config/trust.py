@@ -11,7 +11,9 @@ from pathlib import Path
 
 from recbole_ext import registry
 from recbole_ext.errors import InputError
-from recbole_ext.files import cache_folder, write_atomically
+from recbole_ext.files import cache_folder, is_writable, write_atomically
+
+_unrecorded: set[str] = set()  # Named in this process, where the cache folder is read-only.
 
 
 def _record(entry: registry.Entry) -> Path:
@@ -36,14 +38,17 @@ def remember(model: str) -> None:
     entry = registry.find(model)
     if entry.origin == "user":
         entry.load()
-        _record(entry).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(_record(entry), str(_imported_from(model)))
+        if is_writable(_record(entry).parent):
+            _record(entry).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(_record(entry), str(_imported_from(model)))
+        else:
+            _unrecorded.add(model)
 
 
 def require(model: str) -> None:
     """A run names this model."""
     entry = registry.find(model)
-    if entry.origin != "user":
+    if entry.origin != "user" or model in _unrecorded:
         return
     if not _record(entry).exists():
         raise InputError(f"This run needs the code in {model}. If you trust it, allow that with --model {model}.")

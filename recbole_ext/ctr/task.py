@@ -11,6 +11,7 @@ from recbole_ext.data.dataset import Dataset
 from recbole_ext.display import Table
 from recbole_ext.errors import InputError, quoted
 from recbole_ext.federated.guarantee import privacy_summary
+from recbole_ext.federated.guarantee import privacy_warnings as warnings  # noqa: F401
 from recbole_ext.progress import Progress
 from recbole_ext.runs.finished import Cases, Finished, ids_digest, read_table
 from recbole_ext.runs.folder import reading

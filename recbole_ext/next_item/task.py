@@ -24,6 +24,10 @@ Data: type[RunData] = Dataset
 _IN_EACH_ROW = ("split", "mode", "mask_seen", "sampler", "eval_seed", "cases_with_fewer_negatives")
 
 
+def warnings(result: dict[str, Any]) -> list[str]:
+    return []
+
+
 def summary(result: dict[str, Any], settings: NextItemSettings) -> Iterator[str]:
     if text := result.get("text"):
         yield f"Item text from {text['encoder']}, for {text['coverage']:.1%} of items"

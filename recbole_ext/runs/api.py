@@ -90,7 +90,9 @@ def resume_run(run: Run, settings: Any, progress: Progress) -> dict[str, Any]:
     _refuse_federated_ranks(settings)
     if (outdated := distributed.on_rank_zero(lambda: outdated_files(run, settings, progress))) is None:
         progress.note(f"{run.folder} is already finished.")
-        return run.result()
+        for warning in task_of(settings["model"]).warnings(result := run.result()):
+            progress.warn(warning)
+        return result
 
     def reopen() -> None:
         for path in outdated:

@@ -7,6 +7,7 @@ from recbole_ext import registry
 from recbole_ext.display import Table
 from recbole_ext.errors import some
 from recbole_ext.federated.guarantee import privacy_summary
+from recbole_ext.federated.guarantee import privacy_warnings as warnings  # noqa: F401
 from recbole_ext.progress import Progress
 from recbole_ext.sensing.cases import cases, comparable_by, default_metric  # noqa: F401
 from recbole_ext.sensing.loading import load_samples, shared_vocabulary, site_data  # noqa: F401
