@@ -105,12 +105,13 @@ class RecBoleDataset(SequentialDataset):
 
     def _tensor(self, name: str, values: Any) -> Tensor:
         """As RecBole holds a field: in float32, scaled by `normalize_all`, and paired with 1 if it is numerical."""
+        device = values.device if isinstance(values, Tensor) else "cpu"  # Not the default device, which may be `meta`.
         if name in self._tokens:
-            return torch.as_tensor(values).long()
+            return torch.as_tensor(values, device=device).long()
         if self.config["normalize_all"]:
             low, high = self._ranges[name]
             values = (values - low) / (high - low) if high > low else values * 0 + 1
-        values = torch.as_tensor(values).float()
+        values = torch.as_tensor(values, device=device).float()
         paired = name in self.config["numerical_features"]
         return torch.stack([values, torch.ones_like(values)], -1) if paired else values
 
