@@ -68,7 +68,8 @@ def test_depth_is_extrapolated_exactly(monkeypatch):
 def test_every_models_weights_can_be_counted(entry, monkeypatch):
     monkeypatch.setattr(machine, "memory_limit", lambda: 1)
     settings, data = settings_for(model=entry.name, train_batch_size=9999), in_memory(cycles(), domains=True)
-    data = replace(data, item_columns={"class": np.ones(data.n_items, int)}, column_tokens={"class": ["", "a"]})
+    columns = data.item_columns | {"class": np.ones(data.n_items, int)}
+    data = replace(data, item_columns=columns, column_tokens={"class": ["", "a"]})
     with pytest.raises(memory.TooLarge):
         memory.check_weights(lambda chosen, device: build_model(chosen, data, device), 1, settings, CPU)
 
