@@ -16,6 +16,7 @@ _COLUMNS = ("user", "rank", "item", "score", "title")
 @click.option("--user", "users", multiple=True, metavar="ID...", help="One or more known users.")
 @click.option("--history", metavar='"ID ID ..."', help="Item ids, oldest first. Quote an id that has spaces.")
 @click.option("--times", metavar='"T T ..."', help="The history's epoch seconds, for a model that reads times.")
+@click.option("--events", metavar='"TYPE TYPE ..."', help="The history's event types, for a model that reads them.")
 @click.option("--all-users", is_flag=True)
 @click.option("-k", type=click.IntRange(min=1), default=10, show_default=True, help="Items per list.")
 @click.option("--keep-seen", is_flag=True, help="Let the history's own items be recommended.")
@@ -32,6 +33,7 @@ def recommend(
     users: tuple[str, ...],
     history: str | None,
     times: str | None,
+    events: str | None,
     all_users: bool,
     form: str,
     new_items: str | None,
@@ -45,8 +47,8 @@ def recommend(
         raise click.UsageError("Give one of --user, --history and --all-users.")
     if more_users and not users:
         raise click.UsageError(f'Unexpected argument {more_users[0]!r}. Quote a history: --history "a b c".')
-    if times and history is None:
-        raise click.UsageError("--times goes with --history.")
+    if (times or events) and history is None:
+        raise click.UsageError("--times and --events go with --history.")
     seconds = [click.FLOAT(time) for time in times.split()] if times else None
     from recbole_ext.data.atomic import split_fields
     from recbole_ext.runs.api import load
@@ -57,7 +59,8 @@ def recommend(
         lists = recommender.recommend_users(None if all_users else users + more_users, **listing)
     else:
         items = [item for item in split_fields(history.strip(), " ") if item]
-        lists = [(None, recommender.recommend(items, times=seconds, **listing))]
+        types = [kind for kind in split_fields(events.strip(), " ") if kind] if events else None
+        lists = [(None, recommender.recommend(items, times=seconds, events=types, **listing))]
     rows = (
         (user, rank, entry.item, round(entry.score, 6), entry.title)
         for user, entries in lists

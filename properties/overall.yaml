@@ -20,6 +20,7 @@ ITEM_ID_FIELD: item_id
 TIME_FIELD: timestamp           # Without this column, order comes from `position`.
 TITLE_FIELD: title              # The column of the .item file that recommendations show.
 DOMAIN_FIELD: domain            # In the .inter or the .item file. ~ ignores domains.
+EVENT_FIELD: event              # The column of event types, for use_events and target_events.
 LIST_SUFFIX: _list
 benchmark_filename: ~           # Your own split: [train, valid, test] reads NAME.train.inter and so on.
 
@@ -53,6 +54,7 @@ control_seed: 2020
 
 # Training
 single_domain: ~                # Train on this domain's events alone, and score its cases of the merged split.
+target_events: ~                # Such as [purchase]: predict only these types of event. The others are history.
 MAX_ITEM_LIST_LENGTH: 50        # The most history that a prediction sees.
 epochs: 300
 train_batch_size: 2048          # Targets per step.

@@ -5,6 +5,7 @@ softmax_samples: auto           # About this many sampled items in the softmax; 
 layer_norm_eps: 1e-12
 initializer_range: 0.02
 embedding_noise: 0.0            # A control: Gaussian noise on input vectors, relative to their own size.
+use_events: false               # Add a learned vector for each event's type to its input.
 
 use_text: false                 # Item vector = id vector + projected text.
 text_scale: 3.0                 # Multiplies the projected text.

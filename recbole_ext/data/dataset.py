@@ -79,6 +79,7 @@ class Dataset:
     domains = _Column()  # Indices into domain_tokens.
     shown_domains = _Column()  # What models see instead, under a control.
     origins = _Column()  # For a single domain: the event's index in the merged data.
+    periods = _Column()  # Where only some types of event are targets: the part that each event falls in.
     clicks = _Column()  # 0 or 1, for click models.
     text = _Column("item_columns")  # (items, W) unit rows, or zeros where an item has no text.
     item_features = _Column("item_columns")  # (items, features) codes for click models; 0 is padding or a blank.
@@ -155,7 +156,8 @@ class Dataset:
         return replace(self, offsets=offsets, items=self.items[keep], parts=self.parts[keep], columns=columns)
 
     def all_for_training(self) -> "Dataset":
-        return replace(self, parts=np.minimum(self.parts, Part.TRAIN).astype(np.int8))
+        periods = None if self.periods is None else np.zeros_like(self.periods)
+        return replace(self, parts=np.minimum(self.parts, Part.TRAIN).astype(np.int8)).with_columns(periods=periods)
 
     def stored(self) -> tuple[dict[str, np.ndarray], dict[str, object]]:
         """recx's own columns are stored by their names, and named ones as `table/name`."""

@@ -96,8 +96,8 @@ class NamedColumns:
                 return side
         present = list(dict.fromkeys(column for file in self._files.values() for column in file.types))
         raise InputError(
-            f"{settings['model']} reads the column {name}, and {settings['dataset']} has only "
-            f"{some(present, 20)}.{suggestion(name, present)}"
+            f"{settings.get('model', 'A setting')} reads the column {name}, and {settings['dataset']} has only "
+            f"{some(present, 20)}.{suggestion(name, present)} See --event and --keep in `recx convert table`."
         )
 
     def _leave_out(self, name: str, error: InputError) -> None:

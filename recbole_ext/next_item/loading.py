@@ -11,6 +11,7 @@ from recbole_ext.data.domains import single_domain, usual_domains
 from recbole_ext.data.loading import load_log, open_file
 from recbole_ext.data.locate import locate
 from recbole_ext.errors import InputError
+from recbole_ext.next_item.event_types import event_codes, with_target_events
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text.vectors import with_text
 from recbole_ext.progress import SILENT, Progress
@@ -74,7 +75,12 @@ def wanted_columns(settings: Any) -> tuple[list[str], bool]:
 
 def load_dataset(settings: NextItemSettings, progress: Progress = SILENT) -> Dataset:
     names, by_load_col = wanted_columns(settings) if "model" in settings else ([], False)
-    data = apply_controls(load_log(settings, progress, names=names, by_load_col=by_load_col), settings)
+    typed = settings["target_events"] or settings.get("use_events")
+    names += [settings["EVENT_FIELD"]] if typed else []
+    data = load_log(settings, progress, names=names, by_load_col=by_load_col)
+    if typed:
+        event_codes(data, settings["EVENT_FIELD"], [])
+    data = apply_controls(with_target_events(data, settings) if settings["target_events"] else data, settings)
     if settings["single_domain"]:
         data = single_domain(data, settings["single_domain"])
     items = open_file(locate(settings, progress), "item", settings)

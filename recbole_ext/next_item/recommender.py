@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from recbole_ext import machine
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Columns, Dataset, Part
 from recbole_ext.data.domains import usual_domains
 from recbole_ext.errors import InputError, some
 from recbole_ext.next_item.batches import Windows, make_batch
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import checked_scores, tiles
+from recbole_ext.next_item.event_types import event_codes
 from recbole_ext.next_item.loading import wanted_columns
 from recbole_ext.next_item.models.interface import Model, Scorer, build_model
 from recbole_ext.next_item.new_items import with_new_items
@@ -77,8 +78,12 @@ class Recommender(ListingRun):
         only_new: bool = False,
         domain: str | None = None,
         times: Sequence[float] | None = None,
+        events: Sequence[str] | None = None,
     ) -> list[Recommendation]:
-        """The best k next items after these item ids, oldest first. `times` are their epoch seconds."""
+        """The best k next items after these item ids, oldest first.
+
+        `times` are their epoch seconds, and `events` their event types.
+        """
         items = look_up(history, self._item_index, "item")
         if not items:
             raise InputError("The history is empty. Give at least one item id.")
@@ -87,13 +92,24 @@ class Recommender(ListingRun):
             len(seconds) == len(items) and np.isfinite(seconds).all() and (np.diff(seconds) >= 0).all()
         ):
             raise InputError(f"Give {len(items)} times, one for each item of the history, oldest first.")
-        if names := [name for name in wanted_columns(self._settings)[0] if name in self._served.columns]:
+        columns = self._event_column(events, len(items))
+        if names := sorted((self._served.columns.keys() - columns.keys()) & {*wanted_columns(self._settings)[0]}):
             raise InputError(f"This model reads {some(names)} of each event, so it serves known users only.")
-        events, offsets, parts = np.array(items), np.array([0, len(items)]), np.zeros(len(items), np.int8)
-        data = replace(self._served, owners=np.zeros(1, int), offsets=offsets, items=events, parts=parts, columns={})
+        ids, offsets, parts = np.array(items), np.array([0, len(items)]), np.zeros(len(items), np.int8)
+        data = replace(self._served, owners=np.zeros(1, int), offsets=offsets, items=ids, parts=parts, columns=columns)
         domains = None if self._served.domains is None else self._usual_domains[items]
         data = data.with_columns(seconds=seconds, domains=domains)
         return next(self._lists_of(data, [0], k, keep_seen, self._left_out(only_new, domain)))
+
+    def _event_column(self, events: Sequence[str] | None, length: int) -> Columns:
+        column = self._settings["EVENT_FIELD"]
+        if events is None and not self._settings.get("use_events"):
+            return {}
+        if column not in self._served.columns:
+            raise InputError("This run has no event types, so --events does not apply.")
+        if events is None or len(events) != length:
+            raise InputError(f"This model reads event types. Give {length} with --events, one for each item.")
+        return {column: event_codes(self._served, column, events)}
 
     def recommend_users(
         self,

@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from recbole_ext.config import kinds
 from recbole_ext.config.general import UsualModelSettings
-from recbole_ext.config.kinds import Count, Mark, NonNegative, Positive, Probability, Share, Size, Text, one_of
+from recbole_ext.config.kinds import Added, Count, Mark, NonNegative, Positive, Probability, Share, Size, Text, one_of
 from recbole_ext.data.settings import LogSettings, log_conflicts
 
 RANK_METRICS = ("Recall", "MRR", "NDCG", "Hit", "Precision", "MAP", "GAUC")
@@ -51,6 +51,8 @@ class NextItemSettings(LogSettings, TextSettings, UsualModelSettings):
     corrupt_domains: Annotated[Share, Mark.CONTROL]
     single_domain: Annotated[Text | None, Mark.CONTROL]
     holdout_items: Annotated[Probability, Mark.CONTROL]
+    EVENT_FIELD: Annotated[Text, Added(2, "event")]
+    target_events: Annotated[kinds.Texts | None, Mark.CONTROL, Added(2, None)]
     # Training
     epochs: Annotated[Count, Mark.RESUME]
     train_batch_size: Annotated[Size, Mark.TRAINING]
@@ -75,6 +77,7 @@ class NextItemSettings(LogSettings, TextSettings, UsualModelSettings):
     preset: Annotated[Annotated[str, one_of("tuned", "best")] | None, Mark.PROTOCOL]
     softmax_samples: Annotated[Any, kinds.word_or(Count, "a count", "auto", "full")]
     embedding_noise: Annotated[NonNegative, Mark.CONTROL, Mark.EVALUATION]
+    use_events: Annotated[bool, Added(2, False)]
     use_text: bool
     text_scale: Positive
     text_learning_rate: Positive | None

@@ -54,7 +54,9 @@ class PackedRecommender(SequentialRecommender, Model):
         self.item_columns = SideColumns(names, dataset.get_item_feature() if names else {})
         self.user_columns = SideColumns(names, dataset.get_user_feature() if names else {})
         of_events = (name for name in names if name not in (*self.item_columns.names, *self.user_columns.names))
-        self._list_fields = {name: name + config["LIST_SUFFIX"] for name in of_events}
+        self._event_field = (config["EVENT_FIELD"] or "event") if config["use_events"] else ""
+        self._list_fields = {name: name + config["LIST_SUFFIX"] for name in [*of_events, self._event_field] if name}
+        self.event_type_embedding = nn.Embedding(dataset.num(self._event_field), width) if self._event_field else None
         self.item_embedding = nn.Embedding(self.n_items, width, padding_idx=0)
         self.register_buffer("class_bias", torch.zeros(self.n_items), persistent=False)
         samples = config["softmax_samples"]
@@ -101,6 +103,11 @@ class PackedRecommender(SequentialRecommender, Model):
         if self.embedding_noise:
             x = x + self.embedding_noise * x.detach().square().mean(-1, keepdim=True).sqrt() * torch.randn_like(x)
         return x
+
+    def embed_batch(self, batch: Batch) -> Tensor:
+        """(T, D) each event's input: its item's vector and, with `use_events`, its type's."""
+        x = self.embed(batch.items)
+        return x + self.event_type_embedding(batch.columns[self._event_field]) if self.event_type_embedding else x
 
     def item_vectors(self, items: Tensor | None = None) -> Tensor:
         """What states are scored against: (C, D) for the given items, or (V, D) for all."""

@@ -107,6 +107,10 @@ def _try(settings: Any, data: Dataset, device: torch.device, progress: Progress)
     model, targets = build_model(settings, data, device), data.targets(Part.TRAIN)
     last = prefixes(data, targets[-_HISTORIES:], length)
     _check_loss(model, make_batch(data, last, device), name)
+    if isinstance(model, PackedRecommender) and (types := model.event_type_embedding):
+        model.batch_loss(make_batch(data, last, device)).total.backward()
+        if types.weight.grad is None:
+            raise InputError(f"use_events has no effect on {name}. Its encode should call self.embed_batch(batch).")
     with torch.no_grad():
         model.eval().scorer()(make_batch(data, last[-2:], device, targets=False))
     _check_settings_are_read(model, settings, progress)

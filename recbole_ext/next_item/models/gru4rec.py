@@ -22,4 +22,4 @@ class GRU4Rec(PackedRecommender):
         self.dense = nn.Linear(config["hidden_size"], width)
 
     def encode(self, batch: Batch) -> Tensor:
-        return self.dense(pick(self.gru.over(self.dropout(self.embed(batch.items)), batch.layout), batch.at))
+        return self.dense(pick(self.gru.over(self.dropout(self.embed_batch(batch)), batch.layout), batch.at))

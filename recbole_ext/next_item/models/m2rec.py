@@ -61,7 +61,7 @@ class M2Rec(Mamba4Rec):
         return FilteredMamba(config)
 
     def encode(self, batch: Batch) -> Tensor:
-        x = self.embed(batch.items)
+        x = self.embed_batch(batch)
         if self.fusion == "input":
             x = self.gate(self.text_branch(batch.items), x)
         if self.gap_embedding:

@@ -31,4 +31,4 @@ class Mamba4Rec(PackedRecommender):
         return x
 
     def encode(self, batch: Batch) -> Tensor:
-        return self.run_layers(self.embed(batch.items), batch)
+        return self.run_layers(self.embed_batch(batch), batch)

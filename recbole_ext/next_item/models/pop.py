@@ -21,8 +21,8 @@ class Pop(PackedRecommender):
         self.item_embedding.weight.requires_grad_(False).copy_(train_counts(dataset)[:, None])
 
     def wants_text_in_items(self, config: NextItemSettings) -> bool:
-        if config["use_text"]:
-            raise InputError("Pop only counts items, so it cannot use text.")
+        if config["use_text"] or config["use_events"]:
+            raise InputError("Pop only counts items, so it cannot use text or event types.")
         return False
 
     def encode(self, batch: Batch) -> Tensor:

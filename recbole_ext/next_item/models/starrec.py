@@ -88,7 +88,7 @@ class STARRec(PackedRecommender):
 
     def states_and_gates(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
         """States (M, D), and each layer's gates (M, X)."""
-        x = self.embed(batch.items)
+        x = self.embed_batch(batch)
         if self.position_embedding:
             x = x + self.position_embedding(batch.layout.positions)
         x, all_gates = self.input_norm(x), []

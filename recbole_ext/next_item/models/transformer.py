@@ -71,8 +71,8 @@ class TransformerRecommender(PackedRecommender):
     def states(self, batch: Batch, maps: list[Tensor] | None = None) -> Tensor:
         """One state for each of the batch's places. A masked model does not see the items there."""
         if not self.cloze:
-            return self.run_layers(self.embed(batch.items), batch, maps)
-        return self.cloze.read_out(self.run_layers(self.cloze.hide(self.embed(batch.items), batch.at), batch, maps))
+            return self.run_layers(self.embed_batch(batch), batch, maps)
+        return self.cloze.read_out(self.run_layers(self.cloze.hide(self.embed_batch(batch), batch.at), batch, maps))
 
     def encode(self, batch: Batch) -> Tensor:
         """A masked model reads each history's end only."""
