@@ -7,6 +7,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from recbole_ext.conditions import parse_condition
 from recbole_ext.converters.request import EVENT_FORMATS, FORMATS, GROUPS, IMAGE_SIZE, OVERLAP, WINDOW, Request
 from recbole_ext.converters.roles import ROLES, flag
 
@@ -24,6 +25,7 @@ _ACCEPTED_BY = {
     (*_SENSOR_ROLES, "no_time", "header", "time_format", "encoding"): (*EVENT_FORMATS, "sensors"),
     (*GROUPS, "channels", "rate"): ("sensors",),
     ("window", "overlap"): ("sensors", "hhar", "realworld", "hapt"),
+    ("where",): (*EVENT_FORMATS, "sensors"),
     ("size",): ("images",),
     ("skip_bad_rows",): (*EVENT_FORMATS, "sensors", "hhar", "realworld", "combined", "images"),
 }
@@ -66,6 +68,7 @@ def _role_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--item-domain", metavar="COLUMN", help="Items' domains, in the item file.")
 @click.option("--valid", type=_FILE, help="Your own validation events.")
 @click.option("--test", type=_FILE, help="Your own test events. SOURCE is then the training data.")
+@click.option("--where", multiple=True, metavar="CONDITION", help="Keep rows that meet all: 'A=x,y', 'A!=x', 'A>0'.")
 @click.option("--min-rating", type=float, help="Drop rows rated below this.")
 @click.option(
     "--duplicates", type=_KEPT, default="keep", show_default=True, help="Which of a user's events on one item to keep."
@@ -98,6 +101,7 @@ def convert(output: str | None, header: str, channels: str, no_time: bool, as_js
     _check_options(click.get_current_context())
     columns = options.given(**{role: given.pop(role) for role in (*ROLES, *GROUPS)}) | ({"time": ""} if no_time else {})
     given |= {"columns": columns, "header": _names(header), "channels": _names(channels)}
+    given["where"] = tuple(map(parse_condition, given["where"]))
     request = Request(output=data_folder(output), **given)
     record = run(request, TerminalProgress())
     if as_json:

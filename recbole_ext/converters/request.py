@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from recbole_ext.conditions import Condition
+
 EVENT_FORMATS = ("table", "amazon", "movielens", "kuairand", "kuaisar", "google-local")
 SENSING_FORMATS = ("sensors", "hhar", "realworld", "combined", "hapt", "dsads", "images", "cifar10", "cifar100")
 FORMATS = EVENT_FORMATS + SENSING_FORMATS
@@ -20,6 +22,7 @@ class Request:
     output: Path
     columns: dict[str, str] = field(default_factory=dict)  # From role to column. '' leaves a role out.
     header: tuple[str, ...] = ()
+    where: tuple[Condition, ...] = ()
     title: str | None = None
     item_domain: str | None = None
     item_file: Path | None = None
