@@ -12,6 +12,7 @@ from recbole_ext.converters.request import EVENT_FORMATS, FORMATS, GROUPS, IMAGE
 from recbole_ext.converters.roles import ROLES, flag
 
 from . import options
+from .convert_plan import print_plan
 from .terminal import TerminalProgress, print_json, print_line
 
 _FILE = click.Path(path_type=Path)
@@ -25,6 +26,7 @@ _ACCEPTED_BY = {
     (*_SENSOR_ROLES, "no_time", "header", "time_format", "encoding"): (*EVENT_FORMATS, "sensors"),
     (*GROUPS, "channels", "rate"): ("sensors",),
     ("window", "overlap"): ("sensors", "hhar", "realworld", "hapt"),
+    ("session", "order_by", "keep"): EVENT_FORMATS,
     ("where",): (*EVENT_FORMATS, "sensors"),
     ("size",): ("images",),
     ("skip_bad_rows",): (*EVENT_FORMATS, "sensors", "hhar", "realworld", "combined", "images"),
@@ -58,6 +60,9 @@ def _role_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--name", required=True, help="The data set's name, for --dataset.")
 @click.option("--output", "--data-path", metavar="DIR", help="Writes DIR/NAME/.  [default: the data path]")
 @_role_options
+@click.option("--session", metavar="COLUMN", help="Names the user of a row whose user is blank, NA or NULL.")
+@click.option("--order-by", multiple=True, metavar="COLUMN", help="Orders events with equal times. Repeatable.")
+@click.option("--keep", multiple=True, metavar="COLUMN", help="Also write this column. Repeatable.")
 @click.option("--no-time", is_flag=True, help="The rows are in order, and have no times.")
 @click.option("--columns", "header", metavar="A,B,C", default="", help="The columns of a file with no header.")
 @click.option("--time-format", help="s, ms, us, ns, excel, dayfirst, monthfirst, yearfirst, or like '%d/%m/%Y %H:%M'.")
@@ -110,6 +115,7 @@ def convert(output: str | None, header: str, channels: str, no_time: bool, as_js
     of_events = request.format in EVENT_FORMATS
     if record["columns"]:
         print_line("Columns: " + ", ".join(f"{role} from {column}" for role, column in record["columns"].items()))
+    print_plan(record.get("plan", {}))
     if "channels" in record:
         print_line(f"Channels: {', '.join(record['channels'])}, at {record['rate']:g} Hz")
     side_files = {f"{side.title()} file": summary for side, summary in record.get("side_files", {}).items()}

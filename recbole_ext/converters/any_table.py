@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from recbole_ext.converters.archives import expand
+from recbole_ext.converters.extra_columns import event_titles
 from recbole_ext.converters.features import table_features
 from recbole_ext.converters.plan import EventFile, Plan
 from recbole_ext.converters.request import Request
@@ -40,7 +41,5 @@ def plan(paths: list[Path], request: Request, space: Workspace) -> Plan:
             raise InputError(f"--{side}-file takes one table, and this has {len(group)}.")
         features[side] = partial(table_features, File(group[0], encoding), side, request, space)
     if request.title and "item" not in sides:
-        if len(events) > 1:
-            raise InputError("With several tables of events, give the titles in --item-file.")
-        features["item"] = partial(table_features, events[0].file, "item", request, space, title_only=True)
+        features["item"] = partial(event_titles, space)
     return Plan(events, features)

@@ -7,7 +7,7 @@ import numpy as np
 
 from recbole_ext.converters import any_table, reviews, video_logs
 from recbole_ext.converters.archives import expand
-from recbole_ext.converters.events import filter_events, read_events
+from recbole_ext.converters.events import count_event_types, filter_events, read_events
 from recbole_ext.converters.request import Request
 from recbole_ext.converters.sensing import cifar, combined, dsads, hapt, hhar, images, own_table, realworld
 from recbole_ext.converters.sensing.recordings import window_arrays
@@ -60,6 +60,7 @@ def _convert_events(folder: Path, request: Request, space: Workspace) -> dict[st
     plan = _EVENTS[request.format](expand(request.sources, space), request, space)
     read_events(plan, request, space)
     filter_events(request, space)
+    count_event_types(space)
     # One count at a time: DuckDB can spill a GROUP BY to disk, and needs less memory that way.
     distinct = 'SELECT count(*) FROM (SELECT "{}" FROM events GROUP BY 1)'
     users, items = (space.row(distinct.format(column))[0] for column in ("user", "item"))
@@ -81,7 +82,7 @@ def _convert_events(folder: Path, request: Request, space: Workspace) -> dict[st
         side: write_features(folder / f"{request.name}.{side}", side, features(), space)
         for side, features in plan.features.items()
     }
-    return {"counts": counts, "side_files": sides}
+    return {"counts": counts, "side_files": sides, "plan": space.summary.plan}
 
 
 def _refuse_to_overwrite(folder: Path, request: Request) -> None:

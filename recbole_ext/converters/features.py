@@ -10,7 +10,7 @@ from pathlib import Path
 from recbole_ext.converters import names
 from recbole_ext.converters.plan import Features
 from recbole_ext.converters.request import Request
-from recbole_ext.converters.roles import optional_roles
+from recbole_ext.converters.roles import reserved_fields
 from recbole_ext.converters.table_base import File
 from recbole_ext.converters.tables import open_table
 from recbole_ext.converters.workspace import Workspace, workspace
@@ -20,19 +20,18 @@ from recbole_ext.progress import Progress
 
 TITLES = ("title", "name", "itemname", "itemtitle", "productname", "producttitle", "movietitle")
 _LISTS = ("categories", "genres", "tags", "tag")
-# RecBole keeps one table of fields for all files, so these would clash with the events' own.
-_RESERVED = ("user_id", "item_id", "timestamp", "position", *optional_roles("float", "token"))
 
 
-def _field_names(columns: Sequence[str], side: str, chosen: dict[int, str]) -> list[str]:
-    """`chosen` has the names that the user gave to some columns."""
+def _field_names(columns: Sequence[str], side: str, chosen: dict[int, str], kept: Sequence[str]) -> list[str]:
+    """`chosen` has the names that the user gave to some columns. `kept` has the fields of `--keep`."""
     simple = [names.simplified(column) for column in columns]
     if side == "item" and "title" not in chosen.values():
         chosen = dict.fromkeys([simple.index(name) for name in TITLES if name in simple][:1], "title") | chosen
-    reserved = [name for name in _RESERVED if (side, name) != ("item", "domain")]  # Items may have their own domains.
+    taken = (*reserved_fields(), *(field.partition(":")[0] for field in kept))
+    reserved = [name for name in taken if (side, name) != ("item", "domain")]  # Items may have their own domains.
     fields: list[str] = []
     for index, column in enumerate(columns):
-        name = re.sub(r"\W+", "_", re.sub(r":(token|float)(_seq)?$", "", column.lower())).strip("_") or "column"
+        name = names.field_name(column)
         while name in (*reserved, *fields, *chosen.values()):
             name = f"{side}_{name}"
         fields.append(chosen.get(index, name))
@@ -46,24 +45,23 @@ def _as_list(cell: str | None) -> list[object]:
     return list(re.split(r"[|,;]", cell or ""))
 
 
-def table_features(file: File, side: str, request: Request, space: Workspace, *, title_only: bool = False) -> Features:
+def table_features(file: File, side: str, request: Request, space: Workspace) -> Features:
     """Every column but the id is a feature. The id column has the same name as in the events, or a usual name."""
 
     def key_columns(row: list[str]) -> list[int]:
-        given = request.columns.get(side)
+        given = space.summary.columns.get(side)
         return (given and names.named(row, given)) or names.matches(row, side) or names.named(row, "id")
 
     table = open_table(file, lambda row: 2 if key_columns(row) else 0, space)
     if not (keys := key_columns(table.columns)):
         raise InputError(f"{file.path} has no {side} id among {some(table.columns, 20)}. Call that column {side}_id.")
+    space.summary.plan.setdefault("joined_on", {})[side] = table.columns[keys[0]]
     others = [index for index, column in enumerate(table.columns) if column and index != keys[0]]
     columns = [table.columns[index] for index in others]
     wanted = {"title": request.title, "domain": request.item_domain} if side == "item" else {}
     pick = partial(names.pick, file.path, columns, required=True)
     chosen = {pick(role, name) or 0: role for role, name in wanted.items() if name}
-    fields = _field_names(columns, side, chosen)
-    if title_only:
-        others, fields = [others[fields.index("title")]], ["title"]
+    fields = _field_names(columns, side, chosen, space.summary.plan.get("kept", ()))
 
     cells = [f"c{index}" for index in range(len(others))]
     space.rows(f"CREATE OR REPLACE TABLE features ({', '.join(f'{c} VARCHAR' for c in ['id', *cells])})")

@@ -16,6 +16,11 @@ def simplified(name: str) -> str:
     return re.sub(r":(token|float)(_seq)?\s*$|[\W_]+", "", name.casefold())
 
 
+def field_name(column: str) -> str:
+    """The column's name in an atomic file: `Unit Price` is `unit_price`."""
+    return re.sub(r"\W+", "_", re.sub(r":(token|float)(_seq)?$", "", column.lower())).strip("_") or "column"
+
+
 def named(columns: Sequence[str], name: str) -> list[int]:
     exact = [index for index, column in enumerate(columns) if column == name]
     return exact or [i for i, column in enumerate(columns) if column and simplified(column) == simplified(name)]

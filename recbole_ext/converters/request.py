@@ -23,6 +23,9 @@ class Request:
     columns: dict[str, str] = field(default_factory=dict)  # From role to column. '' leaves a role out.
     header: tuple[str, ...] = ()
     where: tuple[Condition, ...] = ()
+    session: str | None = None
+    order_by: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
     title: str | None = None
     item_domain: str | None = None
     item_file: Path | None = None

@@ -16,7 +16,7 @@ class Role:
 
 
 # A key is the name of the flag and of the written field. It must differ from the other flags of `recx convert`, and
-# from row, ns, part, problem and clock, which `events.py` uses for its own columns.
+# from row, ns, part, problem, place, excluded and clock, which `events.py` uses for its own columns.
 ROLES = {
     "user": Role(
         "token",
@@ -27,7 +27,7 @@ ROLES = {
             "sessionid session",
         ],
         required=True,
-        help="Columns with usual names are found without these flags.",
+        help="The user's id. Columns with usual names are found without these flags.",
     ),
     "item": Role(
         "token",
@@ -38,6 +38,7 @@ ROLES = {
             "item product movie video article track song book",
         ],
         required=True,
+        help="The item's id.",
     ),
     "time": Role(
         "float",
@@ -48,16 +49,29 @@ ROLES = {
             "time date eventdate orderdate purchasedate invoicedate reviewtime day",
         ],
         required=True,
+        help="When it happened.",
     ),
     "rating": Role("float", ["rating", "overall stars"], help="'' leaves it out, as for any optional column."),
-    "label": Role("float", ["label", "click isclick clicked"]),
-    "domain": Role("token", ["domain"]),
+    "label": Role(
+        "float", ["label", "click isclick clicked"], help="What to predict: a click (1 or 0), or a sensor's activity."
+    ),
+    "domain": Role("token", ["domain"], help="Each event's domain, such as books or films."),
+    "event": Role(
+        "token",
+        ["eventtype", "event", "behaviortype", "behavior behaviour", "actiontype", "action", "eventname"],
+        help="Each event's type, such as view or purchase.",
+    ),
 }
 
 
 def optional_roles(*types: str) -> list[str]:
     """The names of the optional roles that have one of these atomic types."""
     return [name for name, role in ROLES.items() if not role.required and role.type in types]
+
+
+def reserved_fields() -> list[str]:
+    """RecBole keeps one table of fields for all files, so no other column may have one of these names."""
+    return ["user_id", "item_id", "timestamp", "position", *optional_roles("float", "token")]
 
 
 def flag(role: str) -> str:

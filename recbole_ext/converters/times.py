@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 
 import duckdb
 import pandas as pd
@@ -27,6 +27,9 @@ _EXCEL_1970 = 25_569
 _RECENT = 6e8, 4.2e9  # Epoch seconds of 1989 and 2103. Within this span, a number's size tells its unit.
 _MAX_DATES = 300_000  # More than the days that fit in 64-bit nanoseconds.
 _COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_YEAR_LAST = "%d%m%Y", "%m%d%Y"
+_EIGHT_DIGITS = "if(length(time) = 7, '0' || time, time)"  # A spreadsheet drops the leading zero of 01022024.
+_UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _PARTS = ["day", "hour", "minute", "second", "fraction", "half", "zone", "sign", "zone_hour", "zone_minute", "year"]
 _CLOCK = (
     r"^(.*?)(?:(?:[ _,:]+|t)(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?[\s\pZ]*(?:([ap])\.?m\.?)?\s*"
@@ -45,7 +48,7 @@ def _interpretations(text: str) -> dict[str, int]:
     options = {}
     for order in _ORDERS.values():
         day, month, year = (match[order.index(letter) + 1] for letter in "dmy")
-        if len(year) not in (2, 4) or len(day) > 2:
+        if len(year) not in (2, 4) or len(day) > 2 or (month.isdigit() and len(month) > 2):
             continue
         with suppress(ValueError, OverflowError):
             century = 0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000
@@ -88,6 +91,7 @@ class Times:
 
     nanoseconds: str  # An expression over `relation`; NULL where the time cannot be read.
     relation: str = "(SELECT rowid AS row, * FROM raw)"
+    description: str = ""  # Completes the words "read as".
 
 
 def _scaled(factor: int | str) -> str:
@@ -96,28 +100,47 @@ def _scaled(factor: int | str) -> str:
     return f"if({_NUMBER} IS NULL, NULL, TRY({exact}))"
 
 
-def _by_pattern(pattern: str) -> str:
-    return f"TRY(epoch_ns(try_strptime(time, {literal(pattern)})))"
+def _in_unit(unit: str) -> Times:
+    return Times(_scaled(UNITS[unit]), description=f"{_UNIT_NAMES[unit]} since 1970")
+
+
+def _by_pattern(pattern: str) -> Times:
+    text = _EIGHT_DIGITS if pattern in _YEAR_LAST else "time"
+    return Times(f"TRY(epoch_ns(try_strptime({text}, {literal(pattern)})))", description=f"the pattern {pattern}")
+
+
+def _refuse_dates_with_year_last(space: Workspace) -> None:
+    """`31012024` is also a number of seconds."""
+    for pattern in _YEAR_LAST:
+        is_date = f"year(try_strptime({_EIGHT_DIGITS}, '{pattern}')) BETWEEN 1970 AND 2099"
+        all_dates, example = space.row(f"SELECT count(*) FILTER ({is_date}) > 0.9 * count(time), max(time) FROM raw")
+        if all_dates:
+            raise InputError(
+                f"The times, such as {quoted(example)}, could be dates with the year last, or seconds. "
+                "Say which with --time-format %d%m%Y, %m%d%Y or s."
+            )
 
 
 def _recent(factor: int) -> str:
     return f"{_NUMBER} BETWEEN {_RECENT[0] * 1e9 / factor} AND {_RECENT[1] * 1e9 / factor}"
 
 
-def _numbers(space: Workspace, with_dates: bool) -> str:
-    """An expression for the cells that are numbers."""
+def _numbers(space: Workspace, with_dates: bool) -> Times:
+    """Reads the cells that are numbers."""
     counts = ", ".join(f"count(*) FILTER ({_recent(factor)})" for factor in UNITS.values())
     total, small, low, high, typical, *recent = space.row(
         f"""SELECT count(*), count(*) FILTER ({_NUMBER} < {_RECENT[0]}), min({_NUMBER}), max({_NUMBER}),
             approx_quantile(abs({_NUMBER}), 0.99), {counts} FROM raw WHERE isfinite({_NUMBER})"""
     )
     if not total:
-        return "NULL"
+        return Times("NULL")
     for digits, pattern in _COMPACT.items():
         if 1900 <= low / 10 ** (digits - 4) <= high / 10 ** (digits - 4) < 2100:
-            parsed = space.row(f"SELECT count({_by_pattern(pattern)}) FROM raw")[0]
+            parsed = space.row(f"SELECT count({_by_pattern(pattern).nanoseconds}) FROM raw")[0]
             if parsed > 0.9 * total:
                 return _by_pattern(pattern)
+    if 1e6 < low <= high < 32e6 and not with_dates:
+        _refuse_dates_with_year_last(space)
     if _EXCEL_1970 < low <= high < 73_050 and not with_dates:
         raise InputError(
             f"The times, from {low:g} to {high:g}, could be a spreadsheet's day numbers or seconds. "
@@ -126,14 +149,15 @@ def _numbers(space: Workspace, with_dates: bool) -> str:
     units = [unit for unit, count in zip(UNITS, recent, strict=True) if count]
     by_size = " ".join(f"WHEN {_recent(factor)} THEN {factor}" for factor in UNITS.values())
     if with_dates:  # In a column of dates, a number such as 2024 is a mistake.
-        return _scaled(f"CASE {by_size} END::BIGINT")
+        return Times(_scaled(f"CASE {by_size} END::BIGINT"), description="epoch numbers")
     if len(units) > 1 and small + sum(recent) >= 0.99 * total:
         space.progress.warn(f"The times mix the units {', '.join(units)}. Each is read by its size.")
-        return _scaled(f"CASE {by_size} WHEN {_NUMBER} < {_RECENT[0]} THEN {UNITS['s']} END::BIGINT")
-    return _scaled(next((factor for factor in UNITS.values() if typical * factor < 2**63), 1))
+        factor = f"CASE {by_size} WHEN {_NUMBER} < {_RECENT[0]} THEN {UNITS['s']} END::BIGINT"
+        return Times(_scaled(factor), description=f"a mix of {' and '.join(_UNIT_NAMES[u] for u in units)} since 1970")
+    return _in_unit(next((unit for unit, factor in UNITS.items() if typical * factor < 2**63), "ns"))
 
 
-def _dates(space: Workspace, order_name: str | None, otherwise: str) -> Times:
+def _dates(space: Workspace, order_name: str | None, numbers: Times) -> Times:
     pieces = f"if({_NUMBER} IS NULL, regexp_extract(lower(time), {literal(_CLOCK)}, {_PARTS}), NULL)"
 
     def number(part: str) -> str:
@@ -157,26 +181,30 @@ def _dates(space: Workspace, order_name: str | None, otherwise: str) -> Times:
         space.progress.warn("Some times name their zone and some do not. Those without one are taken as UTC.")
     relation = """(SELECT * FROM (SELECT rowid AS row, * FROM raw) POSITIONAL JOIN clocks)
         LEFT JOIN days ON day = text::VARCHAR"""
-    return Times(f"coalesce(TRY(days * {_DAY} + clock), {otherwise})", relation)
+    example = max(days, key=lambda text: days[text], default=None)
+    dates = f"dates ({quoted(example)} is {_EPOCH + timedelta(days[example]):%d %B %Y})" if example else ""
+    description = " and ".join(filter(None, [dates, numbers.description]))
+    return Times(f"coalesce(TRY(days * {_DAY} + clock), {numbers.nanoseconds})", relation, description)
 
 
 def read_times(space: Workspace, time_format: str | None) -> Times:
     name = time_format and time_format.lower()
     if name in UNITS:
-        return Times(_scaled(UNITS[name]))
+        return _in_unit(name)
     if name == "excel":  # A spreadsheet keeps milliseconds at best.
         days = "TRY_CAST(replace(time, ',', '.') AS DOUBLE)"
-        return Times(f"TRY(round(({days} - {_EXCEL_1970}) * 86400000)::BIGINT * 1000000)")
+        nanoseconds = f"TRY(round(({days} - {_EXCEL_1970}) * 86400000)::BIGINT * 1000000)"
+        return Times(nanoseconds, description="a spreadsheet's day numbers")
     if time_format and name not in _ORDERS:
         if "%" in time_format:
             with suppress(duckdb.Error):
                 space.rows(f"SELECT try_strptime('', {literal(time_format)})")
-                return Times(_by_pattern(time_format))
+                return _by_pattern(time_format)
         choices = ", ".join([*UNITS, "excel", *_ORDERS])
         raise InputError(f"--time-format {quoted(time_format)} is not one of {choices}, nor a pattern like %d/%m/%Y.")
     texts, numbers = space.row(f"SELECT count(time) - count({_NUMBER}), count({_NUMBER}) FROM raw")
-    of_numbers = _numbers(space, with_dates=texts >= numbers) if numbers else "NULL"
-    return _dates(space, name, of_numbers) if texts else Times(of_numbers)
+    of_numbers = _numbers(space, with_dates=texts >= numbers) if numbers else Times("NULL")
+    return _dates(space, name, of_numbers) if texts else of_numbers
 
 
 def as_seconds(nanoseconds: str) -> str:

@@ -1,7 +1,10 @@
 """The conditions of `--where` in SQL. Each test agrees with `Condition.matches`."""
 
+from collections.abc import Mapping
+
 from recbole_ext.conditions import BLANKS, DATE, NUMBER, WHOLE_FLOAT, Condition
-from recbole_ext.converters.workspace import literal
+from recbole_ext.converters.workspace import Workspace, literal
+from recbole_ext.errors import quoted, some
 
 
 def _plain(cell: str) -> str:
@@ -23,3 +26,22 @@ def sql_test(condition: Condition, cell: str) -> tuple[str, object]:
         return f"(list_contains(?, {_plain(cell)}) = {condition.operator == '='})", list(condition.values)
     value = condition.values[0] if condition.compares_dates else float(condition.values[0])
     return f"coalesce({_comparable(condition, cell)} {condition.operator} ?, false)", value
+
+
+def warn_of_idle_conditions(conditions: Mapping[str, Condition], table: str, space: Workspace) -> None:
+    """Warn of values that no row has, and of cells that cannot be compared. The keys are columns of `table`."""
+    for cell, condition in conditions.items():
+        start = f"--where {quoted(str(condition))}:"
+        if condition.operator in ("=", "!="):
+            distinct = f"SELECT {_plain(cell)} AS value FROM (SELECT {cell} FROM {table} GROUP BY 1)"
+            found = space.rows(f"FROM ({distinct}) WHERE list_contains(?, value)", list(condition.values))
+            if absent := [quoted(value) for value in condition.values if value and (value,) not in found]:
+                common = space.rows(f"SELECT {cell} FROM {table} GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 5")
+                examples = some(quoted(value or "") for (value,) in common)
+                space.progress.warn(f"{start} no row has {some(absent)}. The most common values are {examples}.")
+            continue
+        odd = f"{_comparable(condition, cell)} IS NULL AND trim({cell}) <> ''"
+        count, example = space.row(f"SELECT count(*), min({cell}) FROM {table} WHERE {odd}")
+        if count:
+            kind = "a date such as 2024-01-31" if condition.compares_dates else "a number such as 1234.5"
+            space.progress.warn(f"{start} {quoted(example)} is not {kind}. Such rows ({count:,}) are dropped.")

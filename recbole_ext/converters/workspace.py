@@ -25,6 +25,7 @@ class Summary:
     dropped: Counter[str] = field(default_factory=Counter)
     sources: list[str] = field(default_factory=list)
     columns: dict[str, str] = field(default_factory=dict)  # From each role that was found to its column.
+    plan: dict[str, Any] = field(default_factory=dict)  # What else was decided, such as how times were read.
 
     def nothing_left(self, what: str) -> InputError:
         reasons = "; ".join(f"{count:,} dropped: {reason}" for reason, count in (+self.dropped).items())

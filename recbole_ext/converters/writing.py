@@ -38,6 +38,11 @@ def write_events(path: Path, part: str, space: Workspace) -> None:
     columns |= {f"{role}:float": number(f'"{role}"') for role in optional_roles("float") if role in roles}
     columns |= {"timestamp:float": as_seconds("ns")} if "time" in roles else {"position:float": "row"}
     columns |= {f"{role}:token": text(f'"{role}"') for role in optional_roles("token") if role in roles}
+    for index, field in enumerate(space.summary.plan["kept"]):
+        cell = f"keep{index}_cell"
+        amount = number(f"nullif(TRY_CAST({cell} AS DOUBLE), 'nan'::DOUBLE)")
+        token = text(rf"regexp_replace(nfc_normalize({cell}), '[\s\x00]+', ' ', 'g')")
+        columns[field] = amount if field.endswith(":float") else token
     selected = ", ".join(f'{sql} AS "{name}"' for name, sql in columns.items())
     space.rows(
         f"""COPY (SELECT {selected} FROM (FROM events WHERE part = {literal(part)} ORDER BY row))

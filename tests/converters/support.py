@@ -24,6 +24,11 @@ def refusal(kind, *arguments):
     return result.stderr
 
 
+def warnings(kind, *arguments):
+    stderr = recx("convert", kind, *arguments, "--name", "toy", "--force").stderr
+    return "\n".join(line for line in stderr.splitlines() if line.startswith("Warning"))
+
+
 def written(suffix="inter"):
     lines = Path(f"dataset_atomic/toy/toy.{suffix}").read_text(encoding="utf-8").removesuffix("\n").split("\n")
     return [line.split("\t") for line in lines]
