@@ -12,6 +12,7 @@ from recbole_ext.converters.request import EVENT_FORMATS, FORMATS, GROUPS, IMAGE
 from recbole_ext.converters.roles import ROLES, flag
 
 from . import options
+from .convert_help import FormatCommand
 from .convert_plan import print_plan
 from .terminal import TerminalProgress, print_json, print_line
 
@@ -54,7 +55,7 @@ def _role_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-@click.command()
+@click.command(cls=FormatCommand, accepted_by=_ACCEPTED_BY)
 @click.argument("format", type=click.Choice(FORMATS, case_sensitive=False))
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=_FILE)
 @click.option("--name", required=True, help="The data set's name, for --dataset.")
