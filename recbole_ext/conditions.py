@@ -10,6 +10,7 @@ from recbole_ext.errors import InputError, quoted
 # `converters/where.py` builds the same tests in SQL from these patterns.
 BLANKS = " \t\n\xa0"
 NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?"
+DECIMAL_COMMA = r"-?[0-9]+,[0-9][0-9]?"  # A comma before three digits may separate thousands.
 DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
 WHOLE_FLOAT = r"(-?[0-9]+)\.0+"
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -44,7 +45,8 @@ class Condition:
         compare, value = _COMPARISONS[self.operator], self.values[0]
         if self.compares_dates:
             return bool(re.match(DATE, text) and compare(text[: len(value)], value))
-        return bool(re.fullmatch(NUMBER, text) and compare(float(text), float(value)))
+        is_number = re.fullmatch(f"{NUMBER}|{DECIMAL_COMMA}", text)
+        return bool(is_number and compare(float(text.replace(",", ".")), float(value)))
 
 
 def parse_condition(text: str) -> Condition:

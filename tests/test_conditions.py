@@ -10,7 +10,9 @@ from recbole_ext.errors import InputError
 DATABASE = duckdb.connect()
 NUMBERS = st.sampled_from(["0", "1", "1.0", "-1.50", "007", "1e3", "1e999", ".5", "+2."])
 DATES = st.sampled_from(["2024-01-31", "2024-02-01"])
-WORDS = st.sampled_from(["", "nan", "inf", "1_0", "0x1", "a'); --", "2024-01-31 10:00"]) | st.text("01.e- \t\xa0a٣")
+WORDS = st.sampled_from(["", "nan", "inf", "1_0", "2,5", "1,200", "0x1", "a'); --", "2024-01-31 10:00"]) | st.text(
+    "01.e- \t\xa0a٣"
+)
 EQUALITIES = st.tuples(st.sampled_from(["=", "!="]), st.lists(NUMBERS | WORDS, min_size=1).map(",".join))
 COMPARISONS = st.tuples(st.sampled_from(["<", "<=", ">", ">="]), NUMBERS | DATES)
 
@@ -30,7 +32,7 @@ def test_python_and_sql_agree(parts, cell):
         ('x="a,b"', ["a,b"], ["a"]),
         ("x!=", ["a"], ["", None]),
         ("x==7", ["7", "7.0", 7.0], ["007"]),
-        ("x>9", ["10", "9.5"], ["9", "a", None]),
+        ("x>9", ["10", "9.5", "9,5"], ["9", "10,000", "a", None]),
         ("x<=2024-01-31", ["2024-01-31 23:00"], ["2024-02-01", "01/01/2024"]),
     ],
 )

@@ -36,10 +36,11 @@ def _join_clock(space: Workspace) -> None:
     columns = space.summary.columns
     counts = (rf"2 * count(*) FILTER (regexp_matches({c}, '^\s*\d\d?:\d\d')) > count({c})" for c in ("time_", "clock_"))
     first_is_clock, second_is_clock = space.row(f"SELECT {', '.join(counts)} FROM cells")
+    (counted,) = space.row(r"SELECT bool_and(regexp_full_match(time_, '\d{5}|\d{9,}')) FROM cells")  # Days or seconds.
     if first_is_clock and not second_is_clock:
         space.rows("UPDATE cells SET time_ = clock_, clock_ = time_")
         columns["time"], columns["clock"] = columns["clock"], columns["time"]
-    elif not second_is_clock and names.simplified(columns["clock"]) != "time":
+    elif (counted or not second_is_clock) and names.simplified(columns["clock"]) != "time":
         space.summary.plan["unused"].append(columns.pop("clock"))
         return
     day = "regexp_replace(time_, '[ T]00:00(:00)?$', '')"  # Spreadsheets write a date as its midnight.

@@ -8,17 +8,18 @@ from recbole_ext.converters.cells import MISSING
 from recbole_ext.converters.plan import Features
 from recbole_ext.converters.request import Request
 from recbole_ext.converters.roles import reserved_fields
+from recbole_ext.converters.where import sql_number
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError, quoted
 
-_AMOUNT = r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d\d?)?"  # A leading zero or more digits make a code.
+_AMOUNT = r"-?(0|[1-9]\d{0,14})(,\d\d?|(\.\d+)?([eE][-+]?\d\d?)?)"  # A leading zero or more digits make a code.
 
 
 def _kept_type(column: str, cell: str, space: Workspace) -> str:
     """Numbers are floats, unless the column is named like an id. `COLUMN:token` and `COLUMN:float` decide instead."""
     present = f"FROM events WHERE lower({cell}) NOT IN {MISSING}"
     if column.endswith(":float"):
-        if odd := space.rows(f"SELECT {cell} {present} AND isfinite(TRY_CAST({cell} AS DOUBLE)) IS NOT true LIMIT 1"):
+        if odd := space.rows(f"SELECT {cell} {present} AND isfinite({sql_number(cell)}) IS NOT true LIMIT 1"):
             raise InputError(f"--keep {quoted(column)}: {quoted(odd[0][0])} is not a number.")
         return "float"
     if column.endswith(":token") or re.search(r"(id|code|no|category)$", names.simplified(column)):
@@ -43,7 +44,7 @@ def order_ties(request: Request, timed: bool, space: Workspace) -> None:
     for number, column in enumerate(request.order_by):
         cell = f"order{number}_cell"
         moment = f"coalesce(TRY_CAST({cell} AS TIMESTAMP), TRY_CAST('1970-01-01 ' || {cell} AS TIMESTAMP))"
-        value = f"coalesce(TRY_CAST({cell} AS DOUBLE), epoch({moment}))"
+        value = f"coalesce({sql_number(cell)}, epoch({moment}))"
         count, example = space.row(f"SELECT count(*), min(coalesce({cell}, '')) FROM events WHERE {value} IS NULL")
         if count:
             space.progress.warn(

@@ -73,7 +73,9 @@ def open_events(source: EventFile, request: Request, space: Workspace) -> Layout
         raise InputError("--user and --item must name two different columns.")
     if "event" not in given and list(found.values()).count(found["event"]) > 1:  # As with --item event.
         found["event"] = None
-    if "time" not in given and found["time"] is not None:
+    # A pattern or a unit describes one column. `dayfirst` and the like apply to a joined date too.
+    may_join = "time" not in given and (request.time_format or "first").lower().endswith("first")
+    if may_join and found["time"] is not None:
         clock = _other_half(table.columns, found["time"])
     return Layout(source, table, found | {"clock": clock}, extras)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from recbole_ext.converters.plan import Features
 from recbole_ext.converters.roles import optional_roles
 from recbole_ext.converters.times import as_seconds
+from recbole_ext.converters.where import sql_number
 from recbole_ext.converters.workspace import Summary, Workspace, literal
 
 
@@ -40,7 +41,7 @@ def write_events(path: Path, part: str, space: Workspace) -> None:
     columns |= {f"{role}:token": text(f'"{role}"') for role in optional_roles("token") if role in roles}
     for index, field in enumerate(space.summary.plan["kept"]):
         cell = f"keep{index}_cell"
-        amount = number(f"nullif(TRY_CAST({cell} AS DOUBLE), 'nan'::DOUBLE)")
+        amount = number(sql_number(cell))
         token = text(rf"regexp_replace(nfc_normalize({cell}), '[\s\x00]+', ' ', 'g')")
         columns[field] = amount if field.endswith(":float") else token
     selected = ", ".join(f'{sql} AS "{name}"' for name, sql in columns.items())

@@ -94,11 +94,18 @@ def test_times_that_look_like_others():
         ("event_date,event_time", "2024-01-31,2024-01-31 15:30", ["event_date"]),
         ("order_date,order_time", "2024-01-31 00:00:00,3:30 PM", []),
         ("order_date,order_time", "2024-01-31 15:30,afternoon", ["order_time"]),
+        ("order_date,order_time", "1706715000,15:30", ["order_time"]),
     ],
 )
 def test_a_time_of_day_joins_its_date(header, cells, unused):
     record = convert("table", saved("a.csv", f"user,item,{header}\nu,a,{cells}\n"))
     assert (written()[1][2], record["plan"]["unused"]) == ("1706715000", unused)
+
+
+def test_a_pattern_describes_the_date_column_alone():
+    path = saved("a.csv", "user,item,order_date,order_time\nu,a,31/01/2024,15:30\n")
+    assert convert("table", path, "--time-format", "%d/%m/%Y")["plan"]["unused"] == ["order_time"]
+    assert convert("table", path, "--time-format", "dayfirst")["columns"]["clock"] == "order_time"
 
 
 @pytest.mark.parametrize(("time", "message"), [("0", "before 1971"), ("7000000000", "in the future")])

@@ -58,6 +58,8 @@ def test_rows_that_fail_a_condition_are_not_checked():
 
 def test_conditions_that_may_not_do_what_was_meant():
     assert "no row has 'View'" in warnings("table", RETAILROCKET, "--where", "event!=View")
+    mixed = saved("a.csv", "user,item,time,event\nu,a,1,view\nu,b,2,View\n")
+    assert "some rows have 'View'" in warnings("table", mixed, "--where", "event=view")
     assert "Did you mean event?" in refusal("table", RETAILROCKET, "--where", "evnt=view")
     refused = refusal("table", RETAILROCKET, "--where", "event>0")
     assert "is not a number" in refused and "5 dropped: does not meet event>0" in refused
@@ -87,3 +89,9 @@ def test_kept_columns_get_a_type_and_a_name_of_their_own():
 def test_a_column_called_event_may_be_the_item():
     convert("table", saved("a.csv", "user,event,time\nu,concert,1\n"), "--item", "event")
     assert written()[1] == ["u", "concert", "1"]
+
+
+def test_decimal_commas_are_numbers():
+    path = saved("a.csv", "user;item;time;price\nu;a;1;10,5\nu;b;1;2,25\nu;c;1;0,5\n")
+    assert not warnings("table", path, "--where", "price>1", "--keep", "price", "--order-by", "price")
+    assert [row[3] for row in written()] == ["price:float", "2.25", "10.5"]
