@@ -23,6 +23,12 @@ MAX_LINE = 2**24  # Characters.
 HEADER_WITHIN = 50  # Lines. Titles and notes may stand above a header.
 _BLOCK = 2**22
 _UNPACKERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open}
+_BYTE_ORDER_MARKS = {  # UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 def read_blocks(path: Path, encoding: str, option: str, progress: Progress = SILENT) -> Iterator[tuple[int, list[str]]]:
@@ -48,7 +54,9 @@ def read_blocks(path: Path, encoding: str, option: str, progress: Progress = SIL
                 advance(raw.tell() - position)
                 number, position = number + len(lines), raw.tell()
     except UnicodeError as error:
-        raise InputError(f"{path} is not {encoding} text. Name its encoding, as in {option}cp1252.") from error
+        start = getattr(error, "object", b"")[:4]
+        likely = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), "cp1252")
+        raise InputError(f"{path} is not {encoding} text. Name its encoding, as in {option}{likely}.") from error
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
