@@ -22,7 +22,7 @@ _SHARE = click.FloatRange(0, 1, max_open=True)
 _SENSOR_ROLES = ("time", "label")  # Sensor tables have these columns too.
 # The options that only some formats take.
 _ACCEPTED_BY = {
-    ("title", "item_domain", "item_file", "user_file", "valid", "test"): ("table",),
+    ("title", "item_domain", "item_file", "user_file", "valid", "test"): ("table", "sequences"),
     (*(role for role in ROLES if role not in _SENSOR_ROLES), "min_rating", "duplicates", "k_core"): EVENT_FORMATS,
     (*_SENSOR_ROLES, "no_time", "header", "time_format", "encoding"): (*EVENT_FORMATS, "sensors"),
     (*GROUPS, "channels", "rate"): ("sensors",),

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from recbole_ext.converters.parts import list_parts
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.errors import InputError, quoted
 
@@ -56,10 +57,9 @@ def expand(sources: Iterable[Path], space: Workspace, wanted: Callable[[str], ob
         if not source.exists():
             raise InputError(f"There is no file or folder {source}.")
         if source.is_file() and source.name.lower().endswith((".zip", *_TAR)):
-            source = _unpack(source, space.new_path() / source.name, wanted)
-        if source.is_dir():
-            paths = (path for path in sorted(source.rglob("*")) if path.is_file())
-            files += [p for p in paths if not any(part.startswith(".") for part in p.relative_to(source).parts)]
+            files += list_parts(_unpack(source, space.new_path() / source.name, wanted), source, space)
+        elif source.is_dir():
+            files += list_parts(source, source, space)
         else:
             files.append(source)
     return list(dict.fromkeys(files))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.converters import any_table, reviews, video_logs
+from recbole_ext.converters import any_table, reviews, sequence_format, video_logs
 from recbole_ext.converters.archives import expand
 from recbole_ext.converters.events import count_event_types, filter_events, read_events
 from recbole_ext.converters.request import Request
@@ -20,6 +20,7 @@ from recbole_ext.progress import SILENT, Progress
 
 _EVENTS = {
     "table": any_table.plan,
+    "sequences": sequence_format.plan,
     "amazon": reviews.amazon,
     "movielens": video_logs.movielens,
     "kuairand": video_logs.kuairand,

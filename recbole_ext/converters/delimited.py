@@ -2,17 +2,27 @@
 
 import csv
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import duckdb
 
-from recbole_ext.converters.table_base import LINE_BYTES, File, malformed, reader_options, select_cells, sql_path
+from recbole_ext.converters.sequences import looks_like_sequences
+from recbole_ext.converters.table_base import (
+    LINE_BYTES,
+    MAX_COLUMNS,
+    File,
+    HeaderScore,
+    malformed,
+    reader_options,
+    select_cells,
+    sql_path,
+)
 from recbole_ext.converters.workspace import Workspace, literal
 from recbole_ext.data.lines import HEADER_WITHIN
 from recbole_ext.errors import InputError, quoted
 
-MAX_COLUMNS = 10_000
 _SEPARATORS = ("\t", ",", ";", "|", "::", " ")
+_TERMINATORS = ";|"
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -21,10 +31,25 @@ def _split(line: str, separator: str) -> list[str]:
     return [field.strip() for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
 
 
+def _terminator(lines: list[str], separator: str) -> str:
+    """The character that ends nearly all rows and occurs nowhere else in them, as `;` does in WISDM; or ''."""
+    rows = [line.rstrip(" ") for line in lines[:1000] if line.strip()]
+    rows = rows[:-1] or rows  # The last row of a file often lacks it.
+    for mark in _TERMINATORS.replace(separator, ""):
+        if rows and sum(row.endswith(mark) and row.count(mark) == 1 for row in rows) >= 0.9 * len(rows):
+            return mark
+    return ""
+
+
+def _surplus(fields: list[str], width: int) -> int:
+    """How far a row is from having `width` fields, apart from a separator at its end."""
+    return 0 if fields[width:] == [""] else abs(len(fields) - width)
+
+
 class Delimited:
     """A text table whose separator, header line and quoting are detected from its content."""
 
-    def __init__(self, file: File, top: list[str], header_score: Callable[[list[str]], int], space: Workspace) -> None:
+    def __init__(self, file: File, top: list[str], header_score: HeaderScore, space: Workspace) -> None:
         """`header_score` scores a row by how much it looks like the header, which may have titles above it."""
         self.path, self._file, self._space = file.path, file, space
         csv.field_size_limit(max(csv.field_size_limit(), LINE_BYTES))
@@ -37,7 +62,7 @@ class Delimited:
         ]
         if file.header:
             self._skip, self.columns = 0, list(file.header)
-            self._separator = min(rows, key=lambda row: abs(len(row[2]) - len(file.header)))[1]
+            self._separator = min(rows, key=lambda row: _surplus(row[2], len(file.header)))[1]
         else:
             # Spaces split any title into many words, so they count only when nothing else finds the header.
             self._skip, self._separator, self.columns = max(
@@ -45,6 +70,18 @@ class Delimited:
             )
         if len(self.columns) > MAX_COLUMNS:
             raise InputError(f"{self.path} has more than the limit of {MAX_COLUMNS:,} columns.")
+        if (file.header or header_score(self.columns) < 2) and looks_like_sequences(top):
+            raise InputError(
+                f"{self.path} is not a table, because its lines differ in length. "
+                "If each line is a user and then that user's items, use `recx convert sequences`."
+            )
+        self._terminator = _terminator(top[self._skip :], self._separator)
+        if self._terminator:
+            self.columns[-1] = self.columns[-1].removesuffix(self._terminator).rstrip()
+            space.note_once(
+                f"The {quoted(self._terminator)} at the end of each row is not read as part of the last field. "
+                "To keep it, put that field in quotes."
+            )
         self._copy = space.new_path()
         self._quote = self._escape = ""
 
@@ -54,6 +91,8 @@ class Delimited:
         with self._copy.open("w", encoding="utf-8", newline="\n") as copy:
             for first, lines in self._file.blocks(self._space):
                 body = lines[max(0, self._skip + 1 - first) :]
+                if self._terminator:
+                    body = [line.rstrip(" ").removesuffix(self._terminator) for line in body]
                 if any(map(str.isspace, body)):
                     body = ["" if line.isspace() else line for line in body]
                 copy.write("\n".join([*body, ""]))

@@ -1,21 +1,23 @@
 """Files with one JSON object, or one Python literal, on each line."""
 
 import ast
-import itertools
 import json
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from recbole_ext.converters.table_base import File, malformed, reader_options, select_cells, sql_path
+from recbole_ext.converters.json_lists import Field, event_list, fields_of
+from recbole_ext.converters.table_base import File, HeaderScore, malformed, reader_options, select_cells, sql_path
 from recbole_ext.converters.workspace import Workspace, literal
-from recbole_ext.errors import InputError
+from recbole_ext.errors import InputError, quoted
 
 MAX_DEPTH = 100
+MAX_LITERAL = 2**21  # Characters.
+_PYTHON = re.compile(r"""\s*\{\s*(?:'|[ub]['"])""")  # The first key is quoted as only Python does.
 _TEXT = re.compile(r""""(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?""")
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{(")], _STEPS[list(b"]})")] = 1, -1
@@ -29,9 +31,9 @@ def check_depth(path: Path, number: int, line: str) -> None:
 
 
 def parse_record(line: str) -> dict[str, Any] | None:
-    """None if the line is not one object. Amazon's 2014 metadata is Python literals, not JSON."""
+    """None if the line is not one object. Amazon's 2014 metadata and Steam's reviews are Python literals."""
     try:
-        if line.startswith("{'"):
+        if _PYTHON.match(line):
             with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes in text.
                 record = ast.literal_eval(line)
         else:
@@ -50,46 +52,100 @@ def numbered_lines(file: File, space: Workspace) -> Iterator[tuple[int, str]]:
                 yield number, line
 
 
-class JsonLines:
-    """A table whose columns are the keys that occur in the first 1,000 lines."""
+def _as_json(path: Path, number: int, line: str) -> str:
+    """A Python literal as JSON, or '' if it is malformed. Any other line is returned as it is."""
+    if not _PYTHON.match(line):
+        return line
+    if len(line) > MAX_LITERAL:  # Its syntax tree takes hundreds of bytes for each character.
+        raise InputError(f"{path}, line {number} is longer than the limit of {MAX_LITERAL:,} characters for a literal.")
+    try:
+        return json.dumps(record, default=bytes.decode) if (record := parse_record(line.strip())) else ""
+    except (TypeError, ValueError):  # JSON has no sets or complex numbers.
+        return ""
 
-    def __init__(self, file: File, top: list[str], space: Workspace) -> None:
+
+def _pointers(keys: Sequence[str]) -> list[str]:
+    return [literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in keys]
+
+
+class JsonLines:
+    """A table whose columns are the keys that occur in the first 1,000 lines.
+
+    If its rows lack columns that a list of objects supplies, it has one row for each of those objects.
+    """
+
+    def __init__(
+        self,
+        file: File,
+        top: list[str],
+        header_score: HeaderScore,
+        space: Workspace,
+        complete: Callable[[list[str]], object],
+    ) -> None:
         self.path, self._file, self._space, self._copy = file.path, file, space, space.new_path()
-        # Keys that differ only in letter case are one column.
-        self._spellings: dict[str, dict[str, None]] = {}
+        records = []
         for number, line in enumerate(top[:1000], 1):
             check_depth(self.path, number, line)
-            for key in parse_record(line.strip()) or ():
-                self._spellings.setdefault(str(key).casefold(), {})[str(key)] = None
-        if not self._spellings:
+            records.append(parse_record(_as_json(self.path, number, line)) or {})
+        self._fields = fields_of(self.path, records)
+        if not self._fields:
             raise InputError(f"{self.path} is not JSON lines, which has one whole object on each line.")
-        self.columns = [next(iter(keys)) for keys in self._spellings.values()]
+        self._list: Field | None = None
+        if not complete([field.name for field in self._fields]):
+            self._list, self._fields = event_list(self.path, records, self._fields, header_score)
+        if self._list:
+            name = quoted(self._list.name)
+            space.note_once(f"Each object in the list {name} is read as a row, with the other fields of its line.")
+        self.columns = [field.name for field in self._fields]
 
-    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
+    def _parse(self, keys: list[str]) -> None:
+        """Fill the table `parsed` with each line's `cells` and `events`, and whether it is `whole`."""
         with self._copy.open("w", encoding="utf-8", newline="\n") as copy:
             for number, line in numbered_lines(self._file, self._space):
-                copy.write(f"{number}\x1f{line.replace(chr(0x1F), chr(1))}\n")
-        spellings = list(self._spellings.values())
-        keys = [key for index in indices if index is not None for key in spellings[index]]
-        pointers = ", ".join(literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in keys)
-
-        def cell(index: int) -> str:
-            return f"coalesce({', '.join(f'cells[{keys.index(key) + 1}]' for key in spellings[index])})"
-
+                copy.write(f"{number}\x1f{_as_json(self.path, number, line).replace(chr(0x1F), chr(1))}\n")
+        cells = f"json_extract_string(text, [{', '.join(_pointers(keys))}])" if keys else "[NULL]"
+        lists = [f"json_extract(text, {pointer})" for pointer in _pointers(self._list.keys)] if self._list else ["NULL"]
         self._space.rows(
             f"""CREATE OR REPLACE TABLE parsed AS
-                SELECT line, if(starts_with(ltrim(text, ' \t'), '{{') AND json_valid(text),
-                    json_extract_string(text, [{pointers}]), NULL) AS cells
+                SELECT line, coalesce(starts_with(ltrim(text, ' \t'), '{{') AND json_valid(text), false) AS whole,
+                    if(whole, {cells}, NULL) AS cells, if(whole, coalesce({", ".join(lists)}), NULL)::VARCHAR AS events
                 FROM read_csv({sql_path(self._copy)}, auto_detect=false, header=false, delim=chr(31), quote='',
                     escape='', columns={{line: 'BIGINT', text: 'VARCHAR'}}, {reader_options()})"""
         )
-        count, first = self._space.row("SELECT count(*), min(line) FROM parsed WHERE cells IS NULL")
+
+    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
+        wanted = [self._fields[index] for index in indices if index is not None]
+        outer = [key for field in wanted if not field.in_list for key in field.keys]
+        inner = [key for field in wanted if field.in_list for key in field.keys]
+
+        def cell(index: int) -> str:
+            field = self._fields[index]
+            column, keys = ("inner_cells", inner) if field.in_list else ("cells", outer)
+            return f"coalesce({', '.join(f'{column}[{keys.index(key) + 1}]' for key in field.keys)})"
+
+        self._parse(outer)
+        count, first = self._space.row("SELECT count(*), min(line) FROM parsed WHERE NOT whole")
         if count and not skip_bad_rows:
             raise malformed(f"{self.path}, line {first}", "this is not one whole JSON object")
-        self._space.rows(f"INSERT INTO {into} SELECT {select_cells(indices, cell)} FROM parsed WHERE cells IS NOT NULL")
+        rows = "FROM parsed WHERE whole"
+        if self._list:
+            # An empty list gives one empty row, and a missing list one row without an event, so that both are counted.
+            events = "if(starts_with(events, '[') AND events <> '[]', json_extract(events, '$[*]'), [NULL])"
+            cells = f"json_extract_string(event, [{', '.join(_pointers(inner))}])" if inner else "NULL"
+            rows = f"""FROM (SELECT cells, {cells} AS inner_cells FROM (
+                SELECT if(events = '[]', NULL, cells) AS cells, unnest({events}) AS event {rows}))"""
+        self._space.rows(f"INSERT INTO {into} SELECT {select_cells(indices, cell)} {rows}")
         self._space.rows("DROP TABLE parsed")
         return count
 
     def location(self, row: int) -> str:
-        with self._copy.open("rb") as copy:
-            return f"{self.path}, line {int(next(itertools.islice(copy, row, None)).partition(bytes([0x1F]))[0])}"
+        with self._copy.open(encoding="utf-8", newline="\n") as copy:
+            for line in copy:
+                number, _, text = line.partition("\x1f")
+                record = (parse_record(text) or {}) if self._list else {}
+                events = next((record[key] for key in self._list.keys if key in record), None) if self._list else None
+                count = len(events) if isinstance(events, list) else 0
+                if row < max(count, 1):
+                    return f"{self.path}, line {number}" + (f", event {row + 1}" if count else "")
+                row -= max(count, 1)
+        return str(self.path)

@@ -37,7 +37,7 @@ def matches(columns: Sequence[str], role: str, given: str | None = None, usual: 
 
 def roles_found(roles: Iterable[str], given: dict[str, str], row: Sequence[str], usual: UsualNames = USUAL) -> int:
     """Count the roles that have a column in this row. The header is the row with the highest count."""
-    return sum(bool(matches(row, role, given.get(role), usual)) for role in roles)
+    return sum(bool(matches(row, role, given.get(role), usual)) for role in roles if given.get(role) != "")
 
 
 def clock_column(columns: Sequence[str], given: dict[str, str], usual: UsualNames = USUAL) -> int | None:

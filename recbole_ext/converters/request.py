@@ -5,7 +5,7 @@ from pathlib import Path
 
 from recbole_ext.conditions import Condition
 
-EVENT_FORMATS = ("table", "amazon", "movielens", "kuairand", "kuaisar", "google-local")
+EVENT_FORMATS = ("table", "sequences", "amazon", "movielens", "kuairand", "kuaisar", "google-local")
 SENSING_FORMATS = ("sensors", "hhar", "realworld", "combined", "hapt", "dsads", "images", "cifar10", "cifar100")
 FORMATS = EVENT_FORMATS + SENSING_FORMATS
 GROUPS = ("subject", "position", "device")  # The columns that tell one sensor stream from another.

@@ -1,4 +1,4 @@
-"""What the readers of CSV, JSON lines and Parquet share.
+"""What the readers of tables share.
 
 DuckDB never guesses a type here: its guesses merge the ids `1e3` and `1000`, and swap day and month.
 Text files are first copied to plain UTF-8, so compression and unusual line endings are handled in one place.
@@ -15,6 +15,8 @@ from recbole_ext.data.lines import MAX_LINE, read_blocks, top_lines
 from recbole_ext.errors import InputError
 
 LINE_BYTES = 4 * MAX_LINE
+MAX_COLUMNS = 10_000
+HeaderScore = Callable[[list[str]], int]  # How many of the wanted columns a row names.
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class File:
     encoding: str = "utf-8"
     header: Sequence[str] = ()  # The columns of a file that has no header.
     separator: str | None = None
+    sequences: bool = False  # Each line is a user, and then that user's items.
 
     def blocks(self, space: Workspace) -> Iterator[tuple[int, list[str]]]:
         return read_blocks(self.path, self.encoding, "--encoding ", space.progress)

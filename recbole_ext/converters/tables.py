@@ -1,4 +1,4 @@
-"""Opens any table. DuckDB reads Parquet directly, and the text formats have readers of their own."""
+"""Opens any table. DuckDB reads Parquet directly, and the other formats have readers of their own."""
 
 import tempfile
 from collections.abc import Callable, Sequence
@@ -10,7 +10,10 @@ import duckdb
 from recbole_ext.converters import names
 from recbole_ext.converters.delimited import Delimited
 from recbole_ext.converters.json_lines import JsonLines
-from recbole_ext.converters.table_base import File, Table, select_cells, sql_path
+from recbole_ext.converters.parts import Partitioned
+from recbole_ext.converters.sequences import Sequences
+from recbole_ext.converters.table_base import File, HeaderScore, Table, select_cells, sql_path
+from recbole_ext.converters.workbooks import Workbook
 from recbole_ext.converters.workspace import Workspace, workspace
 from recbole_ext.errors import InputError
 from recbole_ext.progress import Progress
@@ -48,17 +51,32 @@ class Parquet:
         return f"{self.path}, row {row + 1}"
 
 
-def open_table(file: File, header_score: Callable[[list[str]], int], space: Workspace) -> Table:
+def _open(file: File, header_score: HeaderScore, space: Workspace, complete: Callable[[list[str]], object]) -> Table:
+    if file.sequences:
+        return Sequences(file, file.top(), space)
     suffix = file.path.suffix.lower()
     if suffix in (".parquet", ".pq"):
         return Parquet(file.path, space)
-    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise InputError(f"{file.path} is a spreadsheet. Save it as CSV first.")
+    if suffix in (".xlsx", ".xlsm"):
+        return Workbook(file, header_score, space)
+    if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
+        raise InputError(f"{file.path} is a spreadsheet in a format that is not read. Save it as CSV or .xlsx first.")
     top = file.top()
     first = next(line.strip() for line in top if line.strip())
     if first.startswith("{") or {".json", ".jsonl", ".ndjson"} & {part.lower() for part in file.path.suffixes[-2:]}:
-        return JsonLines(file, top, space)
+        return JsonLines(file, top, header_score, space, complete)
     return Delimited(file, top, header_score, space)
+
+
+def open_table(
+    file: File, header_score: HeaderScore, space: Workspace, complete: Callable[[list[str]], object] = lambda _: False
+) -> Table:
+    """`header_score` finds the header, the sheets of a workbook, and the list of events in a JSON row.
+
+    If it also counts optional columns, `complete` tells whether a JSON row's own keys are enough without a list.
+    """
+    table = _open(file, header_score, space, complete)
+    return Partitioned(table, header_score, space) if space.partitions.get(file.path) else table
 
 
 def read_pairs(path: Path, given: dict[str, str], encoding: str, progress: Progress) -> list[tuple[str, str]]:

@@ -48,7 +48,15 @@ class Workspace:
     database: duckdb.DuckDBPyConnection
     progress: Progress
     summary: Summary = field(default_factory=Summary)
+    partitions: dict[Path, dict[str, str | None]] = field(default_factory=dict)  # The Hive columns of each file.
     _numbers: Iterator[int] = field(default_factory=itertools.count)
+    _noted: set[str] = field(default_factory=set)
+
+    def note_once(self, text: str) -> None:
+        """For a note that each of many files would repeat."""
+        if text not in self._noted:
+            self._noted.add(text)
+            self.progress.note(text)
 
     def new_path(self) -> Path:
         return self.folder / str(next(self._numbers))

@@ -60,6 +60,10 @@ def _header_score(given: dict[str, str], channels: Sequence[str], row: list[str]
     return roles + sum(bool(_channel(row, name)) for name in channels or MOTION)
 
 
+def _has_times(given: dict[str, str], row: list[str]) -> bool:
+    return bool(names.matches(row, "time", given.get("time"), _USUAL))
+
+
 def _named_channels(table: Table, channels: Sequence[str]) -> dict[str, int]:
     found = {}
     for name in channels:
@@ -79,7 +83,7 @@ def open_sensor_table(
     file: File, given: dict[str, str], channels: Sequence[str], space: Workspace, *, labelled: bool
 ) -> tuple[Table, Columns]:
     """`given` maps roles to columns ('' omits one). `channels` defaults to MOTION, or else to the unused columns."""
-    table = open_table(file, partial(_header_score, given, channels), space)
+    table = open_table(file, partial(_header_score, given, channels), space, partial(_has_times, given))
     header, roles = table.columns, {}
     if labelled and not file.header and any(re.fullmatch(r"-?\d+[.,]\d+", column) for column in header):
         raise InputError(f"{table.path} seems to have no header. Name its columns, as in --columns time,x,y,z,label.")
@@ -96,6 +100,7 @@ def open_sensor_table(
     numeric_only = not chosen
     if numeric_only:
         others = {*_COUNTERS, *(name for groups in _USUAL.values() for group in groups for name in group.split())}
+        others.update(map(names.simplified, space.partitions.get(file.path, ())))  # Constant within a file.
         rest = [column for column in free if names.simplified(column) not in others]
         chosen = _named_channels(table, rest[: MAX_CHANNELS + 1])
     if len(chosen) > MAX_CHANNELS:

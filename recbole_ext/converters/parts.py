@@ -1,0 +1,84 @@
+"""Folders of parts, as Spark and Hive write them: which files count, their order, and the columns in folder names."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+from recbole_ext.converters.sensing.recordings import natural_key
+from recbole_ext.converters.table_base import HeaderScore, Table
+from recbole_ext.converters.workspace import Workspace, literal
+from recbole_ext.errors import quoted, some
+
+# Files that hold no data. They are skipped without a note.
+_MARKER = re.compile(
+    r"_SUCCESS|_(common_)?metadata|_(started|committed)_\w+|\..*\.crc|\.DS_Store|\.git\w*|\._.*|~\$.*\.xls."
+)
+_PARTITION = re.compile(r"([^=]+)=(.*)")
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def _partitions(folders: Sequence[str]) -> dict[str, str | None]:
+    found = filter(None, map(_PARTITION.fullmatch, folders))
+    return {unquote(match[1]): None if match[2] == _NULL else unquote(match[2]) for match in found}
+
+
+def list_parts(folder: Path, shown: Path, space: Workspace) -> list[Path]:
+    """The folder's data files in natural order. Their Hive columns are recorded in `space.partitions`.
+
+    `shown` is the folder or archive as the user named it.
+    """
+    relatives = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+    files, skipped = [], []
+    for relative in sorted(relatives, key=lambda path: [natural_key(part) for part in path.parts]):
+        path = folder / relative
+        empty_part = relative.name.startswith("part-") and not path.stat().st_size
+        if empty_part or any(map(_MARKER.fullmatch, relative.parts)):
+            continue
+        if any(part.startswith(".") or part == "_temporary" for part in relative.parts):
+            skipped.append(quoted(relative.as_posix()))
+            continue
+        files.append(path)
+        space.partitions[path] = _partitions([folder.name if folder == shown else "", *relative.parent.parts])
+    if skipped:
+        space.note_once(
+            f"Skipped hidden or temporary files in {shown}: {some(skipped, 3)}. To read one, name it as a source."
+        )
+    return files
+
+
+class Partitioned:
+    """A part, with one more column for each folder such as `domain=books` that it is in."""
+
+    def __init__(self, table: Table, header_score: HeaderScore, space: Workspace) -> None:
+        self.path, self.columns, self._table, self._space = table.path, list(table.columns), table, space
+        self._values: dict[int, str | None] = {}
+        for name, value in space.partitions[table.path].items():
+            # A folder `date=2024-01-31` must not compete with the exact times in its files.
+            competes = header_score([name]) and header_score([*table.columns, name]) == header_score(table.columns)
+            if name.casefold() in map(str.casefold, table.columns):
+                space.note_once(f"The column {quoted(name)} is read from the files, not from their folders' names.")
+            elif competes:
+                space.note_once(
+                    f"{quoted(name)} in the folders' names is not used, because the files have a column for that role. "
+                    "To use it, name it with the role's flag."
+                )
+            else:
+                self._values[len(self.columns)] = value
+                self.columns.append(name)
+
+    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
+        if self._values.keys().isdisjoint(indices):
+            return self._table.load(into, indices, skip_bad_rows)
+        cells = [f"c{place}" for place in range(len(indices))]
+        self._space.rows(f"CREATE OR REPLACE TABLE part_cells ({', '.join(f'{cell} VARCHAR' for cell in cells)})")
+        bad = self._table.load("part_cells", [None if i in self._values else i for i in indices], skip_bad_rows)
+        filled = f"trim(concat({', '.join(cells)})) <> ''"  # An empty row stays empty.
+        for place, index in enumerate(indices):
+            if index is not None and (value := self._values.get(index)):
+                cells[place] = f"if({filled}, {literal(value)}, NULL)"
+        self._space.rows(f"INSERT INTO {into} SELECT {', '.join(cells)} FROM part_cells; DROP TABLE part_cells")
+        return bad
+
+    def location(self, row: int) -> str:
+        return self._table.location(row)
