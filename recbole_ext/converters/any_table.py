@@ -10,7 +10,7 @@ from recbole_ext.converters.plan import EventFile, Plan
 from recbole_ext.converters.request import Request
 from recbole_ext.converters.table_base import File
 from recbole_ext.converters.workspace import Workspace
-from recbole_ext.errors import InputError
+from recbole_ext.errors import InputError, quoted, some
 
 
 def plan(paths: list[Path], request: Request, space: Workspace) -> Plan:
@@ -28,8 +28,11 @@ def plan(paths: list[Path], request: Request, space: Workspace) -> Plan:
     held_out = expanded(valid=request.valid, test=request.test)
     sides = expanded(item=request.item_file, user=request.user_file)
     elsewhere = {path.resolve() for group in (*held_out.values(), *sides.values()) for path in group}
-    # Spark and Hive leave markers such as _SUCCESS beside their parts.
-    main = [p for p in paths if p in request.sources or (p.resolve() not in elsewhere and not p.name.startswith("_"))]
+    main = [p for p in paths if p in request.sources or p.resolve() not in elsewhere]
+    if hidden := [p for p in main if p.name.startswith("_") and p not in request.sources]:  # As Spark and Hive do.
+        listed = some(quoted(path.name) for path in hidden)
+        space.note_once(f"Skipped files whose names start with '_': {listed}. To read one, name it as a source.")
+        main = [p for p in main if p not in hidden]
     if not main:
         raise InputError("There is no table of events among the sources.")
     parts = {"train" if held_out else "": main} | held_out

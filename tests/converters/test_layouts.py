@@ -279,13 +279,14 @@ def test_parts_are_read_in_natural_order():
 
 
 def test_temporary_and_hidden_files_are_skipped():
-    for name in ("part-0.csv", "_temporary/0/part-1.csv", ".old/part-0.csv"):
+    for name in ("part-0.csv", "_temporary/0/part-1.csv", ".old/part-0.csv", "_copy.csv"):
         saved(f"out/{name}", "user,item,time\nu,a,1\n")
     for name in ("_SUCCESS", ".part-0.csv.crc", "part-2.csv"):
         saved(f"out/{name}", "")
     output = said("table", "out")
     assert len(rows()) == 1
     assert "_temporary/0/part-1.csv" in output and ".old/part-0.csv" in output and "crc" not in output
+    assert "_copy.csv" in output and "_SUCCESS" not in output
 
 
 @pytest.mark.parametrize("archive", [None, "zip", "gztar"])
