@@ -35,7 +35,7 @@ def _texts(value: Any) -> list[str]:
 def _metadata_features(
     paths: Sequence[Path], ids: Sequence[str], fields: dict[str, list[str]], request: Request, space: Workspace
 ) -> Features:
-    """`ids` and the values of `fields` are keys to try in turn. The field `categories` is a list."""
+    """`ids` and the values of `fields` are keys to try in turn. All `ids` end as the last does. `categories` is a list."""
 
     def first(record: dict[str, Any], keys: Sequence[str]) -> list[str]:
         return _texts(next((record[key] for key in keys if record.get(key)), None))
@@ -45,9 +45,15 @@ def _metadata_features(
         return list(dict.fromkeys(texts)) if name == "categories" else " ".join(texts)
 
     def rows() -> Iterator[tuple[object, ...] | None]:
+        used = {item for (item,) in space.stream("SELECT item FROM events GROUP BY 1")}
+        # Parsing is slow, and most items have no events. An id that is not plain text matches as "", and is parsed.
+        id_pattern = re.compile(rf"""{ids[-1]}["']\s*:\s*(?:["']([\w:.-]+)["'])?""")
         for path in paths:
             for number, line in numbered_lines(File(path, request.encoding or "utf-8"), space):
-                if (record := parse_record(line.strip())) and (token := first(record, ids)):
+                found = id_pattern.findall(line)
+                if found and all(found) and used.isdisjoint(found) and line.rstrip().endswith("}"):
+                    yield (found[0],)
+                elif (record := parse_record(line.strip())) and (token := first(record, ids)):
                     yield token[0], *(cell(record, name) for name in fields)
                 elif request.skip_bad_rows:
                     yield None

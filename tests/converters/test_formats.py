@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import recbole_ext
+from recbole_ext.converters import reviews
 from tests.converters.support import convert, loaded, refusal, saved, written
 from tests.support import real_data, recx_json
 
@@ -110,6 +111,21 @@ def test_movielens(files):
         ["1", "7", "4", "881250949"],
         ["7", "Café: 2", "1995", "Action Comedy"],
     )
+
+
+def test_only_the_metadata_of_items_with_events_is_parsed(monkeypatch):
+    parsed, parse = [], reviews.parse_record
+    monkeypatch.setattr(reviews, "parse_record", lambda line: parsed.append(line) or parse(line))
+    events = "".join(f'{{"reviewerID": "u", "asin": "{item}", "unixReviewTime": 1400000000}}\n' for item in "abc")
+    lines = [
+        "{'asin': 'a', 'title': 'A'}",
+        "{'asin': 'x', 'title': 'Unused', 'related': {'also_bought': ['a']}}",
+        '{"similar": [{"asin": "x"}], "asin": "y", "parent_asin": "b", "title": "B"}',
+        '{"similar": [{"asin": "x"}], "asin": "\\u0063", "title": "C"}',
+    ]
+    record = convert("amazon", saved("reviews_Toys.json", events), saved("meta_Toys.json", "\n".join(lines)))
+    assert [row[:2] for row in written("item")[1:]] == [["a", "A"], ["b", "B"], ["c", "C"]]
+    assert record["side_files"]["item"]["rows"] == 4 and lines[1] not in parsed
 
 
 def test_kuairand():
