@@ -12,6 +12,10 @@ class InputError(RecxError):
     """A file, setting or argument is wrong. The command line exits with status 2."""
 
 
+class DiskFullError(InputError):
+    """The input may be sound, but the disk has no room for what would be written."""
+
+
 def suggestion(name: str, choices: Iterable[str]) -> str:
     """A sentence that names the choice nearest to `name`, with a leading space; or nothing."""
     by_lower = {choice.lower(): choice for choice in choices}

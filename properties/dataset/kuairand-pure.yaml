@@ -5,4 +5,5 @@ catalogue:
   format: kuairand
   urls: [https://zenodo.org/records/10439422/files/KuaiRand-Pure.tar.gz]
   md5: {KuaiRand-Pure.tar.gz: 0820331067a3784d9691136f772b35a7}
-  counts: {users: 27285, items: 7551, interactions: 1436609}
+  # The publisher's 27,285 users include those who are only in the random log.
+  counts: {users: 27077, items: 7551, interactions: 1436609}

@@ -11,7 +11,7 @@ from typing import Any
 
 from recbole_ext.converters.parts import list_parts
 from recbole_ext.converters.workspace import Workspace
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import DiskFullError, InputError, quoted
 
 _TAR = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
@@ -42,7 +42,7 @@ def _unpack(archive: Path, folder: Path, wanted: Callable[[str], object]) -> Pat
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
             if size > shutil.disk_usage(folder).free:
-                raise InputError(f"{archive} holds {quoted(name)} of {size:,} bytes, more than the disk has free.")
+                raise DiskFullError(f"{archive} holds {quoted(name)} of {size:,} bytes, more than the disk has free.")
             with opener() as source, target.open("wb") as file:
                 shutil.copyfileobj(source, file)
     except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, RuntimeError) as error:

@@ -58,7 +58,8 @@ def _convert_samples(folder: Path, request: Request, space: Workspace) -> dict[s
 
 
 def _convert_events(folder: Path, request: Request, space: Workspace) -> dict[str, Any]:
-    plan = _EVENTS[request.format](expand(request.sources, space), request, space)
+    paths = expand(request.sources, space, video_logs.FILES_READ.get(request.format, bool))
+    plan = _EVENTS[request.format](paths, request, space)
     read_events(plan, request, space)
     filter_events(request, space)
     count_event_types(space)

@@ -1,7 +1,7 @@
 """The public logs of films and short videos: MovieLens, KuaiRand and KuaiSAR."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,12 @@ _FILES: dict[str, tuple[str, str | None, tuple[str, ...]]] = {
     "users.dat": ("user", "::", ("user_id", "gender", "age", "occupation", "zip_code")),
     "ratings.csv": ("events", None, ()),
     "movies.csv": ("item", None, ()),
+}
+# By format, a test of a file's name. Only these are unpacked: KuaiRand-1K also holds 3 GB of statistics.
+FILES_READ: dict[str, Callable[[str], object]] = {
+    "movielens": lambda name: name.lower().removesuffix(".gz") in (*_FILES, "tags.dat"),
+    "kuairand": lambda name: name.lower().startswith(("log_standard", "video_features_basic", "user_features")),
+    "kuaisar": lambda name: name.lower().startswith(("rec_inter", "src_inter", "item_features", "user_features")),
 }
 
 

@@ -4,7 +4,8 @@ import os
 import shlex
 import shutil
 import urllib.parse
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import filelock
@@ -13,10 +14,16 @@ from recbole_ext.config import yaml_io
 from recbole_ext.config.properties import dataset_properties
 from recbole_ext.config.settings import CATALOGUE_KEY
 from recbole_ext.converters.request import Request
+from recbole_ext.converters.roles import flag
 from recbole_ext.data.folder import own_files
-from recbole_ext.errors import InputError, RecxError
+from recbole_ext.errors import DiskFullError, InputError, RecxError, some
 from recbole_ext.files import cache_folder, is_writable, writable_cache
 from recbole_ext.progress import Progress
+
+_CERTIFICATE_ADVICE = (
+    "Either the publisher has let it lapse, or a proxy's certificate is not in this system's store. "
+    "Set RECX_MIRROR to the address of a folder that holds the same files"
+)
 
 
 @dataclass(frozen=True)
@@ -31,14 +38,30 @@ class Entry:
     urls: list[str]
     md5: dict[str, str] = field(default_factory=dict)  # By file name, where the publisher gives one.
     counts: dict[str, int] = field(default_factory=dict)  # Where they are published.
+    columns: dict[str, str] = field(default_factory=dict)  # From role to column, as `recx convert` takes them.
 
     @property
     def file_names(self) -> list[str]:
         return [urllib.parse.unquote(url.rpartition("/")[2]) for url in self.urls]
 
+    def request(self, paths: tuple[Path, ...], root: Path) -> Request:
+        return Request(
+            format=self.format,
+            sources=paths,
+            name=self.name,
+            output=root,
+            columns=self.columns,
+            expected_counts=self.counts,
+        )
+
+    def command(self, files: Sequence[str | Path], root: Path) -> str:
+        """The command that converts the files as `request` does, without checking the counts."""
+        flags = [word for name, value in self.columns.items() for word in (flag(name), value)]
+        words = ["recx", "convert", self.format, *files, *flags, "--name", self.name, "--output", root]
+        return shlex.join(map(str, words))
+
     def by_hand(self, root: Path) -> str:
-        command = ["recx", "convert", self.format, *self.file_names, "--name", self.name, "--output", str(root)]
-        return "\n  ".join(["Fetch", *self.urls]) + f"\nand run\n  {shlex.join(command)}"
+        return "\n  ".join(["Fetch", *self.urls]) + f"\nand run\n  {self.command(self.file_names, root)}"
 
 
 def entries() -> dict[str, Entry]:
@@ -51,12 +74,43 @@ def download_home() -> Path:
     return cache_folder() / "datasets"
 
 
+def _download(entry: Entry, paths: Sequence[Path], home: Path, progress: Progress) -> None:
+    from recbole_ext.data.download import CertificateError, download
+
+    for url, path in zip(entry.urls, paths, strict=True):
+        if mirror := os.environ.get("RECX_MIRROR"):
+            url = f"{mirror.rstrip('/')}/{url.rpartition('/')[2]}"
+        try:
+            if not path.exists():  # Files that arrived whole before an interruption are kept.
+                download(url, path, entry.md5.get(path.name), progress)
+        except OSError as error:
+            advice = _CERTIFICATE_ADVICE if isinstance(error, CertificateError) else "Try again"
+            raise RecxError(
+                f"Could not download {url}: {error}. {advice}, or by hand: {entry.by_hand(home)}"
+            ) from error
+
+
+def _after_failure(entry: Entry, paths: Sequence[Path], home: Path, error: InputError) -> str:
+    """Delete the files that may be damaged, or every later try would meet them again. Returns the advice."""
+    from recbole_ext.data.download import md5_of
+
+    if isinstance(error, DiskFullError) or getattr(error.__cause__, "errno", None):  # The content is not at fault.
+        return f"The download is kept in {paths[0].parent}, so the next try will not fetch it again."
+    doubtful = [path for path in paths if path.name not in entry.md5 or md5_of(path) != entry.md5[path.name]]
+    for path in doubtful:
+        path.unlink()
+    if doubtful:
+        return f"Discarded {some(path.name for path in doubtful)}. To use the data anyway: {entry.by_hand(home)}"
+    return (
+        f"The download has the published checksum, so it is kept. To use it anyway, run\n  {entry.command(paths, home)}"
+    )
+
+
 def fetch(entry: Entry, root: Path, offline: bool, progress: Progress) -> Path:
     """Download, convert and check a data set. Returns its folder."""
     if offline or os.environ.get("RECX_OFFLINE", "").lower() not in ("", "0", "false", "no"):
         raise InputError(f"{entry.name} is not in {root}, and downloads are off. {entry.by_hand(root)}")
     from recbole_ext.converters.convert import convert  # Imports DuckDB, which training does not need.
-    from recbole_ext.data.download import download
 
     home = root if is_writable(root) else writable_cache() / "datasets"
     raw = writable_cache() / "downloads" / entry.name
@@ -67,21 +121,10 @@ def fetch(entry: Entry, root: Path, offline: bool, progress: Progress) -> Path:
         progress.note(f"Fetching {entry.name}, by {entry.credit}. Terms: {entry.terms}")
         raw.mkdir(exist_ok=True)
         paths = tuple(raw / name for name in entry.file_names)
-        for url, path in zip(entry.urls, paths, strict=True):
-            if mirror := os.environ.get("RECX_MIRROR"):
-                url = f"{mirror.rstrip('/')}/{url.rpartition('/')[2]}"
-            try:
-                if not path.exists():  # Files that arrived whole before an interruption are kept.
-                    download(url, path, entry.md5.get(path.name), progress)
-            except OSError as error:
-                raise RecxError(
-                    f"Could not download {url}: {error}. Try again, or by hand: {entry.by_hand(home)}"
-                ) from error
-        request = Request(format=entry.format, sources=paths, name=entry.name, output=home)
+        _download(entry, paths, home, progress)
         try:
-            convert(replace(request, expected_counts=entry.counts), progress)
+            convert(entry.request(paths, home), progress)
         except InputError as error:
-            shutil.rmtree(raw)  # Or every later try would meet the same bad files.
-            raise RecxError(f"{error}\nThe download was discarded. To use it anyway: {entry.by_hand(home)}") from error
+            raise RecxError(f"{error}\n{_after_failure(entry, paths, home, error)}") from error
         shutil.rmtree(raw)
     return home / entry.name

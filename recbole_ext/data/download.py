@@ -16,10 +16,26 @@ _ATTEMPTS = 6
 _WAIT = tenacity.wait_exponential(max=30)
 
 
+class CertificateError(OSError):
+    """The server's certificate was refused, which another attempt would not change."""
+
+
+def _refused_certificate(error: BaseException | None) -> ssl.SSLCertVerificationError | None:
+    """httpx reports it as any other failed connection. httpcore clears the cause, but leaves the context."""
+    while error and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error
+
+
 def _may_pass(error: BaseException) -> bool:
     if isinstance(error, httpx.HTTPStatusError):
         return error.response.is_server_error or error.response.status_code in (408, 416, 429)
-    return isinstance(error, httpx.TransportError)
+    return isinstance(error, httpx.TransportError) and not _refused_certificate(error)
+
+
+def md5_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
 
 def _attempt(client: httpx.Client, url: str, partial: Path, version: Path, progress: Progress) -> None:
@@ -28,8 +44,13 @@ def _attempt(client: httpx.Client, url: str, partial: Path, version: Path, progr
     headers = {"Range": f"bytes={have}-", "If-Range": version.read_text()} if have else {}
     with client.stream("GET", url, headers={key: value for key, value in headers.items() if value}) as response:
         if response.status_code == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+            if response.headers.get("Content-Range") == f"bytes */{have}":  # Nothing was missing.
+                return
             partial.unlink(missing_ok=True)
         resumed = response.raise_for_status().status_code == httpx.codes.PARTIAL_CONTENT
+        if resumed and not response.headers.get("Content-Range", "").startswith(f"bytes {have}-"):
+            version.unlink(missing_ok=True)  # The next attempt asks for the whole file.
+            raise httpx.RemoteProtocolError("the server sent another part of the file than was asked for")
         size = int(response.headers.get("Content-Length", 0)) or None
         with (
             partial.open("ab" if resumed else "wb") as file,
@@ -40,9 +61,7 @@ def _attempt(client: httpx.Client, url: str, partial: Path, version: Path, progr
                 step(file.write(chunk))
 
 
-def download(url: str, path: Path, md5: str | None, progress: Progress) -> None:
-    """`path` appears only when it is whole. Any failure is an OSError."""
-    partial, version = (path.with_name(f"{path.name}.{suffix}") for suffix in ("partial", "version"))
+def _transfer(url: str, partial: Path, version: Path, progress: Progress) -> None:
     headers = {"User-Agent": f"recx/{metadata.version('recbole-ext')}", "Accept-Encoding": "identity"}
     certificates = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The operating system's own.
     retry = tenacity.retry_if_exception(_may_pass)
@@ -53,12 +72,21 @@ def download(url: str, path: Path, md5: str | None, progress: Progress) -> None:
     except httpx.HTTPStatusError as error:
         raise OSError(f"the server answered {error.response.status_code} {error.response.reason_phrase}") from error
     except (httpx.HTTPError, httpx.InvalidURL) as error:
+        if refused := _refused_certificate(error):
+            reason = getattr(refused, "verify_message", None) or refused
+            raise CertificateError(f"the server's certificate was refused ({reason})") from error
         kept = f"it broke off after {partial.stat().st_size:,} bytes, which are kept: " if partial.exists() else ""
         raise OSError(f"{kept}{error}") from error
-    version.unlink()
-    with partial.open("rb") as file:
-        found = md5 and hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
-    if found != md5:
-        partial.unlink()
-        raise OSError(f"its MD5 is {found}, not the published {md5}")
+
+
+def download(url: str, path: Path, md5: str | None, progress: Progress) -> None:
+    """`path` appears only when it is whole. Any failure is an OSError."""
+    partial, version = (path.with_name(f"{path.name}.{suffix}") for suffix in ("partial", "version"))
+    if not (md5 and partial.exists() and md5_of(partial) == md5):  # A command may have stopped after the last byte.
+        _transfer(url, partial, version, progress)
+        if md5 and (found := md5_of(partial)) != md5:
+            partial.unlink()
+            version.unlink()
+            raise OSError(f"its MD5 is {found}, not the published {md5}")
     partial.replace(path)
+    version.unlink(missing_ok=True)

@@ -7,13 +7,18 @@ import http.server
 import io
 import json
 import shlex
+import shutil
+import ssl
+import subprocess
 import tarfile
 import threading
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from recbole_ext.converters import archives
 from recbole_ext.converters.request import FORMATS
 from recbole_ext.data import catalogue, download
 from recbole_ext.errors import RecxError
@@ -44,7 +49,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         content = self.server.files[name][start:]
         self.server.starts.append(start)
         self.server.agent = self.headers["User-Agent"]
-        self.send_response(206 if start else 200)
+        size = len(self.server.files[name])
+        self.send_response(416 if start >= size else 206 if start else 200)
+        if start:
+            self.send_header("Content-Range", f"bytes {start}-{size - 1}/{size}" if content else f"bytes */{size}")
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         cut = self.server.cuts.get(name, 0) > self.server.requests.count(name) - 1
@@ -152,9 +160,69 @@ def test_archives_are_checked_and_stay_in_their_folder(server, monkeypatch):
     assert "MD5" in recx("data", "show", "kuairand-pure", status=1).stderr
     serve(log, ("K/../../escaped", b"x"))
     assert "outside its folder" in recx("data", "show", "kuairand-pure", status=1).stderr
+    shutil.rmtree(catalogue.download_home().with_name("downloads"))  # Its checksum was right, so it was kept.
     serve(log, ("link", Path.cwd()), ("link/escaped", b"x"))
     assert recx_json("data", "show", "kuairand-pure")["counts"]["interactions"] == 1
     assert "escaped" not in files()
+
+
+KUAIRAND_LOG = ("K/data/log_standard_1.csv", b"user_id,video_id,time_ms,is_click,tab\n0,0,1650485801301,1,4\n")
+
+
+def serve_kuairand(server, monkeypatch, name, *others):
+    (file_name,) = catalogue.entries()[name].file_names
+    server.files[file_name] = content = tar_gz(KUAIRAND_LOG, *others)
+    change_entry(monkeypatch, name, md5={file_name: hashlib.md5(content).hexdigest()})
+
+
+def test_a_download_with_the_right_checksum_survives_wrong_counts(server, monkeypatch):
+    serve_kuairand(server, monkeypatch, "kuairand-pure")
+    for _ in range(2):
+        message = recx("data", "show", "kuairand-pure", status=1).stderr
+    assert "1 users, not 27,077" in message and len(server.requests) == 1
+    recx(*shlex.split(message.splitlines()[-1])[1:])
+    assert recx_json("data", "show", "kuairand-pure")["counts"]["users"] == 1
+
+
+def test_a_full_disk_keeps_the_download_and_unread_files_need_no_room(server, monkeypatch):
+    serve_kuairand(server, monkeypatch, "kuairand-1k", ("K/data/video_features_statistic_1k.csv", bytes(5000)))
+    change_entry(monkeypatch, "kuairand-1k", md5={})
+    disk = SimpleNamespace(free=10)
+    monkeypatch.setattr(archives, "shutil", SimpleNamespace(**vars(shutil) | {"disk_usage": lambda _: disk}))
+    assert "The download is kept" in recx("data", "show", "kuairand-1k", status=1).stderr
+    disk.free = 1000
+    assert list(recx_json("data", "show", "kuairand-1k")["domains"]) == ["4"] and len(server.requests) == 1
+    assert "--domain tab" in catalogue.entries()["kuairand-1k"].by_hand(Path("data"))
+
+
+@pytest.mark.parametrize("checksum", [True, False])
+def test_a_download_that_stopped_after_its_last_byte_is_not_repeated(server, checksum):
+    name, content = next(iter(BEAUTY.items()))
+    Path("file.partial").write_bytes(content)
+    Path("file.version").write_text("")
+    md5 = hashlib.md5(content).hexdigest() if checksum else None
+    download.download(f"http://127.0.0.1:{server.server_port}/{name}", Path("file"), md5, SILENT)
+    assert Path("file").read_bytes() == content and files() == ["file"]
+    assert server.starts == ([] if checksum else [len(content)])
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="It needs openssl to make a certificate.")
+def test_a_refused_certificate_is_not_tried_again(server, monkeypatch):
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=127.0.0.1 -keyout key.pem -out certificate.pem"
+    subprocess.run(command.split(), check=True, capture_output=True)
+    context, connections = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), []
+    context.load_cert_chain("certificate.pem", "key.pem")
+
+    def accept():
+        connection, address = server.socket.accept()
+        connections.append(address)
+        return context.wrap_socket(connection, server_side=True), address
+
+    server.get_request = accept
+    monkeypatch.setenv("RECX_MIRROR", f"https://127.0.0.1:{server.server_port}")
+    message = recx(*SHOW, status=1).stderr
+    assert "certificate was refused" in message and "RECX_MIRROR" in message and "Try again" not in message
+    assert len(connections) == 1
 
 
 def test_a_sensor_set_is_fetched_and_its_counts_are_checked(server):
