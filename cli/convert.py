@@ -14,6 +14,7 @@ from recbole_ext.converters.roles import ROLES, flag
 from . import options
 from .convert_help import FormatCommand
 from .convert_plan import print_plan
+from .convert_sensors import print_reading
 from .terminal import TerminalProgress, print_json, print_line
 
 _FILE = click.Path(path_type=Path)
@@ -25,7 +26,7 @@ _ACCEPTED_BY = {
     ("title", "item_domain", "item_file", "user_file", "valid", "test"): ("table", "sequences"),
     (*(role for role in ROLES if role not in _SENSOR_ROLES), "min_rating", "duplicates", "k_core"): EVENT_FORMATS,
     (*_SENSOR_ROLES, "no_time", "header", "time_format", "encoding"): (*EVENT_FORMATS, "sensors"),
-    (*GROUPS, "channels", "rate"): ("sensors",),
+    (*GROUPS, "subject_from", "channels", "rate"): ("sensors",),
     ("window", "overlap"): ("sensors", "hhar", "realworld", "hapt"),
     ("session", "order_by", "keep"): EVENT_FORMATS,
     ("where",): (*EVENT_FORMATS, "sensors"),
@@ -83,6 +84,7 @@ def _role_options(command: Callable[..., None]) -> Callable[..., None]:
     "--k-core", type=click.IntRange(min=0), default=0, metavar="K", help="Keep users and items with at least K events."
 )
 @click.option("--subject", metavar="COLUMN", help="Sensors: who wore it. '' leaves it out, here and in the next two.")
+@click.option("--subject-from", type=options.choice("file", "folder"), help="Sensors: whose name is the subject.")
 @click.option("--position", metavar="COLUMN", help="Sensors: where it was worn.")
 @click.option("--device", metavar="COLUMN", help="Sensors: which device it was.")
 @click.option("--channels", metavar="A,B,C", default="", help="Sensors: the columns of readings.")
@@ -119,6 +121,8 @@ def convert(output: str | None, header: str, channels: str, no_time: bool, as_js
     print_plan(record.get("plan", {}))
     if "channels" in record:
         print_line(f"Channels: {', '.join(record['channels'])}, at {record['rate']:g} Hz")
+    if "reading" in record:
+        print_reading(record["reading"])
     side_files = {f"{side.title()} file": summary for side, summary in record.get("side_files", {}).items()}
     for title, summary in {"Events" if of_events else "Sources": record, **side_files}.items():
         print_line(f"{title}: {summary['rows']:,} rows read, {summary['kept']:,} kept")

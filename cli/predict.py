@@ -15,6 +15,13 @@ from .terminal import TerminalProgress, print_rows
 @click.option("--user", metavar="COLUMN", help="Columns with usual names are found without these flags.")
 @click.option("--item", metavar="COLUMN")
 @click.option("--client", metavar="NAME", help="In a sensing run: this client's model, not the global one.")
+@click.option("--time", metavar="COLUMN", help="A sensor table's times.  [default: as in the training data]")
+@click.option("--subject", metavar="COLUMN", help="A sensor table's wearers.  [default: as in the training data]")
+@click.option("--columns", "header", metavar="A,B,C", help="The columns of a sensor table with no header.")
+@click.option("--time-format", help="As in `recx convert`.  [default: as in the training data]")
+@click.option("--rate", type=float, metavar="HZ", help="The rows a second of a sensor table with no times.")
+@click.option("--where", multiple=True, metavar="CONDITION", help="Read only these sensor rows. '' reads all.")
+@click.option("--skip-bad-rows", is_flag=True, help="Count and drop a sensor table's malformed rows.")
 @options.encoding
 @options.row_format
 @options.device
@@ -32,19 +39,25 @@ def predict(
     from recbole_ext.runs.api import load
 
     progress, form = TerminalProgress(), "json" if as_json else form
-    encoding, columns = layout.pop("encoding") or "utf-8", options.given(**layout)
+    encoding = layout.pop("encoding") or "utf-8"
+    columns = options.given(user=layout.pop("user"), item=layout.pop("item"))
+    if header := layout.pop("header"):
+        layout["columns"] = [name.strip() for name in header.split(",")]
+    table_options = {key: value for key, value in layout.items() if value is not False and value not in (None, ())}
     predictor = load(run, device=device or "auto", progress=progress)
     if isinstance(predictor, Recommender):
         raise InputError(f"{run} ranks items, and gives no click probabilities. Use `recx recommend`.")
     if not isinstance(predictor, ClickPredictor):
         if any(columns.values()):
             raise click.UsageError("--user and --item go with a click run. For a client's model, use --client.")
-        answers = predictor.predict_file(file, client, encoding)
+        answers = predictor.predict_file(file, client, encoding, **table_options)
         labelled = ((name, answer.label, round(answer.probability, 4)) for name, answer in answers)
         print_rows(("sample", "label", "probability"), labelled, form)
         return
     if client or file.is_dir():
         raise click.UsageError("A click run takes one table of users and items, and no --client.")
+    if table_options:
+        raise click.UsageError(f"--{next(iter(table_options)).replace('_', '-')} goes with a sensing run.")
     pairs = read_pairs(file, columns, encoding, progress)
     probabilities = predictor.predict([pair[0] for pair in pairs], [pair[1] for pair in pairs])
     rows = ((*pair, round(probability, 6)) for pair, probability in zip(pairs, probabilities, strict=True))

@@ -44,16 +44,18 @@ def _check_counts(counts: dict[str, int], request: Request) -> None:
 
 
 def _convert_samples(folder: Path, request: Request, space: Workspace) -> dict[str, Any]:
+    details: dict[str, Any] = {}
     if request.format in _IMAGES:
         arrays = _IMAGES[request.format](request, space)
     else:
-        arrays = window_arrays(_WINDOWS[request.format](request, space), space)
+        recordings = _WINDOWS[request.format](request, space)
+        arrays, details = window_arrays(recordings, space), recordings.details
     counts = {"samples": len(arrays["y"])}
     counts |= {key: len(arrays[key]) for key in ("classes", "subjects", "positions", "devices") if key in arrays}
     _check_counts(counts, request)
     with space.progress.task("Writing", None):
         np.savez(folder / f"{request.name}.npz", **arrays)  # type: ignore[arg-type]
-    details = {"counts": counts, "shape": list(arrays["x"].shape[1:]), "dtype": arrays["x"].dtype.name}
+    details |= {"counts": counts, "shape": list(arrays["x"].shape[1:]), "dtype": arrays["x"].dtype.name}
     return details | {key: arrays[key].tolist() for key in ("channels", "rate") if key in arrays}
 
 

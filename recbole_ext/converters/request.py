@@ -38,6 +38,7 @@ class Request:
     duplicates: str = "keep"
     k_core: int = 0
     channels: tuple[str, ...] = ()
+    subject_from: str | None = None
     rate: float | None = None
     window: int | None = None
     overlap: float | None = None

@@ -35,7 +35,7 @@ def _texts(value: Any) -> list[str]:
 def _metadata_features(
     paths: Sequence[Path], ids: Sequence[str], fields: dict[str, list[str]], request: Request, space: Workspace
 ) -> Features:
-    """`ids` and the values of `fields` are keys to try in turn. All `ids` end as the last does. `categories` is a list."""
+    """`ids` and the values of `fields` are keys to try in turn. All `ids` end like the last. `categories` is a list."""
 
     def first(record: dict[str, Any], keys: Sequence[str]) -> list[str]:
         return _texts(next((record[key] for key in keys if record.get(key)), None))

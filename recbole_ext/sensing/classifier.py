@@ -1,6 +1,8 @@
 """A sensing run, ready to label new windows or images."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -10,11 +12,12 @@ import torch
 from numpy.typing import ArrayLike
 
 from recbole_ext import machine
+from recbole_ext.conditions import parse_condition
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.federated.job import best_federation
 from recbole_ext.federated.messages import select
-from recbole_ext.progress import Progress
+from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.checkpoint import section
 from recbole_ext.runs.folder import Run, reading
 from recbole_ext.runs.opened import OpenedRun
@@ -22,6 +25,7 @@ from recbole_ext.sensing import task
 from recbole_ext.sensing.network import Network
 from recbole_ext.sensing.sample_files import check_values, read_arrays
 from recbole_ext.sensing.samples import Samples
+from recbole_ext.sensing.scales import mean_squares, scale_warning, training_mean_squares
 
 _BATCH = 64
 
@@ -69,6 +73,17 @@ class Classifier(OpenedRun):
                 strategy.load(strategy.client_weights(server, own))
         return strategy.model.eval()
 
+    @cached_property
+    def _training_scales(self) -> np.ndarray:
+        return training_mean_squares(self._trained)
+
+    def _check_scale(self, samples: np.ndarray) -> None:
+        scales = mean_squares(samples, np.arange(len(samples)))
+        if warning := scale_warning(scales, self._training_scales, self._trained.channels):
+            if self._progress is SILENT:  # Nobody would see it, and the labels would look as sure as ever.
+                warnings.warn(warning, stacklevel=4)
+            self._progress.warn(warning)
+
     @torch.no_grad()
     def predict(self, x: ArrayLike, client: str | None = None) -> list[Prediction]:
         """Labels for samples shaped like the data set's, in its units. With no client, the global model answers."""
@@ -80,6 +95,8 @@ class Classifier(OpenedRun):
             if client not in self._networks:
                 self._networks = {client: self._network(client)}
             network = self._networks[client]
+        if len(samples):
+            self._check_scale(samples.reshape(-1, *shape))
         predictions: list[Prediction] = []
         for start in range(0, len(samples), _BATCH):
             part = self._trained.normalised(samples[start : start + _BATCH].reshape(-1, *shape))
@@ -89,11 +106,31 @@ class Classifier(OpenedRun):
         return predictions
 
     def predict_file(
-        self, path: str | Path, client: str | None = None, encoding: str = "utf-8"
+        self,
+        path: str | Path,
+        client: str | None = None,
+        encoding: str = "utf-8",
+        *,
+        time: str | None = None,
+        subject: str | None = None,
+        columns: Sequence[str] = (),
+        time_format: str | None = None,
+        rate: float | None = None,
+        where: Sequence[str] | None = None,
+        skip_bad_rows: bool = False,
     ) -> Iterator[tuple[str, Prediction]]:
-        """Each sample's name and label, from `.npz`, `.npy`, a sensor table, an image or a folder of images."""
+        """Each sample's name and label, from `.npz`, `.npy`, a sensor table, an image or a folder of images.
+
+        A table is read as the training data was. The keywords are the flags of `recx predict` that change this.
+        """
         path, data = Path(path), self._trained
-        if path.suffix.lower() in (".npz", ".npy"):
+        is_array = path.suffix.lower() in (".npz", ".npy")
+        given = (time, subject, columns or None, time_format, rate, where, skip_bad_rows or None)
+        if (is_array or len(data.shape) == 3) and any(value is not None for value in given):
+            raise InputError(f"{path} is not read as a sensor table, so the options for such tables do not apply.")
+        if rate is not None and not 1e-5 <= rate <= 1e6:
+            raise InputError(f"--rate should be a number of rows a second, not {rate}.")
+        if is_array:
             x = (arrays := read_arrays(path))["x"]
             for fact, ours in (("channels", data.channels), ("rate", [data.rate] if data.rate else [])):
                 if ours and fact in arrays and (theirs := arrays[fact].ravel().tolist()) != ours:
@@ -101,9 +138,22 @@ class Classifier(OpenedRun):
             x = x[None] if x.shape == data.shape or x.ndim == 0 else x
             names = [str(row) for row in range(len(x))]
         else:
-            from recbole_ext.converters.sensing.unlabelled import read_unlabelled  # Imports DuckDB.
+            from recbole_ext.converters.sensing.new_recording import Overrides  # Imports DuckDB.
+            from recbole_ext.converters.sensing.unlabelled import read_unlabelled
 
-            names, x = read_unlabelled(path, data.shape, data.channels, data.rate, encoding, self._progress)
+            texts = [where] if isinstance(where, str) else where
+            overrides = Overrides(
+                encoding=None if encoding == "utf-8" else encoding,
+                time=time,
+                subject=subject,
+                header=tuple(columns),
+                time_format=time_format,
+                rate=rate,
+                where=None if texts is None else tuple(parse_condition(text) for text in texts if text),
+                skip_bad_rows=skip_bad_rows,
+            )
+            progress = self._progress
+            names, x = read_unlabelled(path, data.shape, data.channels, data.rate, overrides, progress, data.reading)
         return zip(names, self.predict(x, client), strict=True)
 
     def recommend(self, *arguments: Any, **options: Any) -> NoReturn:

@@ -12,7 +12,7 @@ from recbole_ext.data.locate import has_samples, locate, samples_file
 from recbole_ext.errors import InputError
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.sensing import partitions
-from recbole_ext.sensing.sample_files import Arrays, labelled_arrays
+from recbole_ext.sensing.sample_files import Arrays, labelled_arrays, reading_plan
 from recbole_ext.sensing.samples import Samples
 from recbole_ext.sensing.settings import HOLDOUTS, SensingSettings
 
@@ -70,6 +70,7 @@ def load_samples(settings: SensingSettings, progress: Progress = SILENT) -> Samp
     if not len(training := np.flatnonzero(parts == Part.TRAIN)):
         raise InputError("Every client is held out, so there is nothing to train on.")
     dirichlet = f"Dirichlet({settings['dirichlet_alpha']:g}), seed {settings['partition_seed']}"
+    channels = arrays.get("channels", np.empty(0)).ravel().astype(str).tolist()
     return Samples(
         x if x.dtype in (np.float16, np.uint8) else x.astype(np.float32),
         y,
@@ -80,8 +81,9 @@ def load_samples(settings: SensingSettings, progress: Progress = SILENT) -> Samp
         classes=arrays["classes"].ravel().astype(str).tolist(),
         client_names=names,
         partition=" x ".join(keys) or dirichlet,
-        channels=arrays.get("channels", np.empty(0)).ravel().astype(str).tolist(),
+        channels=channels,
         rate=float(arrays["rate"].item()) if "rate" in arrays else None,
+        reading=reading_plan(folder, channels),
     )
 
 

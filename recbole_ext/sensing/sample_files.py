@@ -1,11 +1,14 @@
 """Reading and checking the arrays of an `.npz` data set."""
 
+import json
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from recbole_ext.data.folder import RECORD
 from recbole_ext.errors import InputError, some
 
 Arrays = dict[str, np.ndarray]
@@ -26,6 +29,13 @@ def read_arrays(path: Path) -> Arrays:
     if not isinstance(arrays.get("x"), np.ndarray):
         raise InputError(f"{path} has no array x, only {some(arrays) or 'nothing'}.")
     return arrays
+
+
+def reading_plan(folder: Path, channels: list[str]) -> dict[str, Any] | None:
+    """How the data set's tables were read. None if that was not recorded, or was recorded for other arrays."""
+    record = json.loads((folder / RECORD).read_bytes()) if (folder / RECORD).exists() else {}
+    plan = record.get("reading")
+    return plan if isinstance(plan, dict) and record.get("channels") == channels else None
 
 
 def check_values(x: np.ndarray, where: object) -> None:

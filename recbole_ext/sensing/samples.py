@@ -26,6 +26,7 @@ class Samples:
     partition: str  # How the clients were made.
     channels: list[str] = field(default_factory=list)
     rate: float | None = None  # Hz
+    reading: dict[str, Any] | None = None  # How `recx convert sensors` read the tables, for reading new ones.
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from recbole_ext.converters.sensing.new_recording import Overrides
 from recbole_ext.converters.sensing.unlabelled import read_unlabelled
 from recbole_ext.progress import SILENT
 from tests.converters.sensing_files import zipped
@@ -93,6 +94,6 @@ def test_class_folders_in_any_wrapping():
 
 def test_new_images_are_named_by_their_paths():
     paths = [saved(f"new/{name}", png("white")) for name in ("sub/10.png", "sub/9.png")]
-    names, x = read_unlabelled(Path("new"), (2, 5, 1), [], None, "utf-8", SILENT)
+    names, x = read_unlabelled(Path("new"), (2, 5, 1), [], None, Overrides(), SILENT)
     assert names == ["sub/9.png", "sub/10.png"] and x.shape == (2, 2, 5, 1) and (x == 255).all()
-    assert read_unlabelled(paths[0], (2, 2, 3), [], None, "utf-8", SILENT)[0] == ["10.png"]
+    assert read_unlabelled(paths[0], (2, 2, 3), [], None, Overrides(), SILENT)[0] == ["10.png"]

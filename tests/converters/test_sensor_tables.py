@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from recbole_ext.converters.sensing.new_recording import Overrides
 from recbole_ext.converters.sensing.streams import SECOND, Framing, Stream, cut, resample
 from recbole_ext.converters.sensing.unlabelled import read_unlabelled
 from recbole_ext.converters.workspace import Summary
@@ -138,7 +139,7 @@ def test_every_row_is_counted_and_no_window_crosses_a_gap_or_label(sensors):
 
 
 def unlabelled(text, shape, channels=(), rate=None):
-    return read_unlabelled(saved("new.csv", text), shape, list(channels), rate, "utf-8", SILENT)
+    return read_unlabelled(saved("new.csv", text), shape, list(channels), rate, Overrides(), SILENT)
 
 
 def test_new_readings_are_matched_by_name_resampled_and_named():

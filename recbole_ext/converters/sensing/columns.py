@@ -39,7 +39,7 @@ class Columns:
     numeric_only: bool = False  # The channels are only candidates, and those that do not hold numbers are left out.
 
 
-def _motion_name(column: str) -> str | None:
+def motion_name(column: str) -> str | None:
     """`Accel X (m/s²)`, `ax` and `x_acc` are all `acc_x`."""
     simple = names.simplified(re.sub(r"\(.*\)|\[.*\]", "", column))
     for sensor, words in _SENSORS.items():
@@ -49,8 +49,8 @@ def _motion_name(column: str) -> str | None:
 
 
 def _channel(columns: Sequence[str], name: str) -> list[int]:
-    usual = _motion_name(name)
-    alike = (index for index, column in enumerate(columns) if usual and _motion_name(column) == usual)
+    usual = motion_name(name)
+    alike = (index for index, column in enumerate(columns) if usual and motion_name(column) == usual)
     return names.named(columns, name) or list(alike)
 
 
@@ -79,6 +79,16 @@ def _named_channels(table: Table, channels: Sequence[str]) -> dict[str, int]:
     return found
 
 
+def has_channels(columns: Sequence[str], channels: Sequence[str]) -> bool:
+    return all(_channel(columns, name) for name in channels)
+
+
+def _refuse_two(table: Table, columns: Sequence[str], role: str, given: str | None) -> None:
+    if len(found := names.matches(columns, role, given, _USUAL)) > 1:
+        both = " and ".join(quoted(columns[index]) for index in found)
+        raise InputError(f"{table.path}: both {both} could be the {role} column. Rename one.")
+
+
 def open_sensor_table(
     file: File, given: dict[str, str], channels: Sequence[str], space: Workspace, *, labelled: bool
 ) -> tuple[Table, Columns]:
@@ -87,13 +97,15 @@ def open_sensor_table(
     header, roles = table.columns, {}
     if labelled and not file.header and any(re.fullmatch(r"-?\d+[.,]\d+", column) for column in header):
         raise InputError(f"{table.path} seems to have no header. Name its columns, as in --columns time,x,y,z,label.")
-    chosen = _named_channels(table, channels or [name for name in MOTION if name in map(_motion_name, header)])
+    chosen = _named_channels(table, channels or [name for name in MOTION if name in map(motion_name, header)])
     free = ["" if index in chosen.values() else column for index, column in enumerate(header)]
     if (clock := names.clock_column(free, given, _USUAL)) is not None:
         roles["clock"], given = clock, given | {"time": "date"}
     for role in ("time", "label", *GROUPS):
         if given.get(role) != "":
             required = labelled and role not in GROUPS
+            if not labelled and role in ("position", "device"):  # `recx predict` has no flags for these.
+                _refuse_two(table, free, role, given.get(role))
             index = names.pick(table.path, free, role, given.get(role), required=required, usual=_USUAL)
             if index is not None:
                 roles[role], free[index] = index, ""

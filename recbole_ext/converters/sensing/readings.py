@@ -1,49 +1,79 @@
 """A sensor table in DuckDB, from which one stream at a time is taken into memory."""
 
+import math
+
 import numpy as np
 
+from recbole_ext.conditions import Condition
+from recbole_ext.converters import names
 from recbole_ext.converters.request import GROUPS
 from recbole_ext.converters.sensing.columns import Columns
-from recbole_ext.converters.sensing.streams import NO_LABEL, Stream
+from recbole_ext.converters.sensing.reading_plan import ReadingPlan
+from recbole_ext.converters.sensing.streams import NO_LABEL, SECOND, Stream
 from recbole_ext.converters.table_base import Table, drop_bad_rows, malformed
 from recbole_ext.converters.times import Times, read_times
+from recbole_ext.converters.where import sql_test
 from recbole_ext.converters.workspace import Workspace, literal
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import InputError, quoted, some, suggestion
 
 _EMPTY = "empty row"
 _UNLABELLED = "('null', 'nan', 'na', 'n/a')"
 _COMMA = r"[-+]?\d+,\d+([eE][-+]?\d+)?"
 _THOUSANDS = r"[-+]?[1-9]\d?\d?,\d\d\d"
+_LONGEST_STEP = 3600 * SECOND
+_UNITS = {9: "seconds", 6: "milliseconds", 3: "microseconds", 0: "nanoseconds"}  # By their power of ten, in ns.
+
+
+def exclusion(condition: Condition) -> str:
+    """The reason under which the rows that fail a condition are counted."""
+    return f"not {condition}"
+
+
+def _tested_column(table: Table, condition: Condition) -> int:
+    found = names.named(table.columns, condition.column)
+    if len(found) != 1:
+        listed = some((quoted(column) for column in table.columns if column), 20)
+        raise InputError(
+            f"--where {quoted(str(condition))} needs one column {quoted(condition.column)}, and {table.path} has "
+            f"{listed}.{'' if found else suggestion(condition.column, table.columns)}"
+        )
+    return found[0]
 
 
 class Readings:
     """The valid rows of one table, with parsed times and values. Bad rows are refused or counted on loading."""
 
-    def __init__(
-        self, table: Table, columns: Columns, time_format: str | None, skip_bad_rows: bool, space: Workspace
-    ) -> None:
+    def __init__(self, table: Table, columns: Columns, plan: ReadingPlan, space: Workspace) -> None:
         self._table, self._space, self._roles = table, space, columns.roles
         self._name = f"readings_{space.new_path().name}"
         self.groups = [group for group in GROUPS if group in columns.roles]
         self._cells = {f"c{index}": name for index, name in enumerate(columns.channels)}
+        self._conditions = {f"w{index}": condition for index, condition in enumerate(plan.where)}
+        self.tested = [_tested_column(table, condition) for condition in plan.where]
         space.summary.sources.append(table.path.name)
-        space.summary.dropped["malformed row"] += self._load(columns, skip_bad_rows)
+        space.summary.dropped["malformed row"] += self._load(columns, plan.skip_bad_rows)
         with space.progress.task("Checking rows", None):
             self._fix_decimal_commas()
             if columns.numeric_only:
                 self._cells = {cell: name for cell, name in self._cells.items() if self._holds_numbers(cell)}
             if not self._cells:
                 raise InputError(f"{table.path} has no column of numbers that could be a channel.")
-            self._interpret(read_times(space, time_format) if "time" in self._roles else Times("row"), skip_bad_rows)
+            self._interpret(read_times(space, plan.time_format) if "time" in self._roles else Times("row"))
+            self._mark_zero_times()
+            if not plan.skip_bad_rows:
+                self._refuse_bad_rows()
+        kept = ", ".join(f'"{column}"' for column in ("row", *self.groups))
+        space.rows(f"CREATE TABLE {self._name}_excluded AS SELECT {kept} FROM {self._name} WHERE excluded")
         drop_bad_rows(self._name, space)
         self.channels = list(self._cells.values())
         self.labels = [label for (label,) in self._distinct("label") if label is not None]
 
     def _load(self, columns: Columns, skip_bad_rows: bool) -> int:
         roles = ["time", "clock", "label", *self.groups]
-        cells = [*roles, *self._cells]
+        cells = [*roles, *self._cells, *self._conditions]
         self._space.rows(f"CREATE TABLE cells ({', '.join(f'{cell}_ VARCHAR' for cell in cells)})")
-        bad = self._table.load("cells", [*map(self._roles.get, roles), *columns.channels.values()], skip_bad_rows)
+        indices = [*map(self._roles.get, roles), *columns.channels.values(), *self.tested]
+        bad = self._table.load("cells", indices, skip_bad_rows)
         if "clock" in self._roles:
             self._space.rows("UPDATE cells SET time_ = time_ || ' ' || clock_")
         cells.remove("clock")
@@ -54,7 +84,8 @@ class Readings:
 
     def _fix_decimal_commas(self) -> None:
         """Replace decimal commas by points, but only if some comma in the table cannot be a thousands separator."""
-        cells = ["time", *self._cells]
+        compared = (cell for cell, condition in self._conditions.items() if condition.operator[0] in "<>")
+        cells = ["time", *self._cells, *compared]
         proofs = (
             f"(',' IN {c} AND regexp_full_match({c}, '{_COMMA}') AND NOT regexp_full_match({c}, '{_THOUSANDS}'))"
             for c in cells
@@ -67,29 +98,56 @@ class Readings:
         like_a_number = rf"regexp_matches({cell}, '^[-+]?[.]?\d')"
         return self._space.row(f"SELECT 2 * count(*) FILTER ({like_a_number}) > count({cell}) FROM raw")[0]
 
-    def _interpret(self, times: Times, skip_bad_rows: bool) -> None:
-        groups = [f'"{group}"' for group in self.groups]
-        # From each problem to its test, and the cell to show with it.
-        tests = {_EMPTY: (f"coalesce({', '.join(['time', 'label', *groups, *self._cells])}) IS NULL", "time")}
+    def _tests(self) -> dict[str, tuple[str, str]]:
+        """From each problem to its test, and the cell to show with it. A row has the first problem that applies."""
+        cells = ["time", "label", *(f'"{group}"' for group in self.groups), *self._cells]
+        tests = {_EMPTY: (f"coalesce({', '.join(cells)}) IS NULL", "time")}
+        tests |= {exclusion(condition): (f"NOT {cell}_met", cell) for cell, condition in self._conditions.items()}
         tests["unreadable time"] = "ns IS NULL", "time"
         tests |= {f"no {group}": (f'"{group}" IS NULL', group) for group in self.groups}
         for cell, name in self._cells.items():
             tests[f"{quoted(name)} is not a number"] = f"NOT coalesce(abs({cell}_value) < 3e38, false)", cell
-        problem = " ".join(f"WHEN {test} THEN {literal(reason)}" for reason, (test, _) in tests.items())
+        return tests
+
+    def _interpret(self, times: Times) -> None:
+        problem = " ".join(f"WHEN {test} THEN {literal(reason)}" for reason, (test, _) in self._tests().items())
         values = [f"{cell}_value" for cell in self._cells]
-        names = [f"nfc_normalize({group}) AS {group}" for group in groups]
-        casts = (f"TRY_CAST({cell} AS DOUBLE) AS {cell}_value" for cell in self._cells)
+        groups = [f'nfc_normalize("{group}") AS "{group}"' for group in self.groups]
+        casts = [f"TRY_CAST({cell} AS DOUBLE) AS {cell}_value" for cell in self._cells]
+        met = {f"{cell}_met": sql_test(condition, cell) for cell, condition in self._conditions.items()}
+        casts += [f"{test} AS {name}" for name, (test, _) in met.items()]
         self._space.rows(
             f"""CREATE TABLE {self._name} AS
                 SELECT row, time, ns, if(lower(label) IN {_UNLABELLED}, NULL, nfc_normalize(label)) AS label,
-                    {", ".join([*names, *values])}, CASE {problem} END AS problem
-                FROM (SELECT *, {times.nanoseconds} AS ns, {", ".join(casts)} FROM {times.relation})"""
+                    {", ".join([*groups, *values])}, CASE {problem} END AS problem,
+                    NOT ({" AND ".join(["true", *met])}) AND problem <> '{_EMPTY}' AS excluded
+                FROM (SELECT *, {times.nanoseconds} AS ns, {", ".join(casts)} FROM {times.relation})""",
+            *(parameter for _, parameter in met.values()),
         )
-        first_bad = f"SELECT row, problem FROM {self._name} WHERE problem <> '{_EMPTY}' ORDER BY row LIMIT 1"
-        if not skip_bad_rows and (found := self._space.rows(first_bad)):
+
+    def _mark_zero_times(self) -> None:
+        """Loggers such as WISDM's write 0 for a missing time. Then several rows have it, and none is near it."""
+        zeros, nearest = self._space.row(
+            f"SELECT count(*) FILTER (ns = 0), min(abs(ns)) FILTER (ns <> 0) FROM {self._name} WHERE problem ISNULL"
+        )
+        if zeros > 1 and (nearest or 0) > _LONGEST_STEP:
+            self._space.rows(f"UPDATE {self._name} SET problem = 'unreadable time' WHERE ns = 0 AND problem ISNULL")
+
+    def _refuse_bad_rows(self) -> None:
+        bad = f"FROM {self._name} WHERE problem <> '{_EMPTY}' AND NOT excluded"
+        if found := self._space.rows(f"SELECT row, problem {bad} ORDER BY row LIMIT 1"):
             row, reason = found[0]
-            (value,) = self._space.row(f'SELECT "{tests[reason][1]}" FROM raw WHERE rowid = ?', row)
+            (value,) = self._space.row(f'SELECT "{self._tests()[reason][1]}" FROM raw WHERE rowid = ?', row)
             raise malformed(self._table.location(row), f"{reason}: {quoted(value) if value else 'the cell is empty'}")
+
+    def time_unit(self) -> str | None:
+        """How the times were read: as dates, or as numbers of which unit. None if no row shows it."""
+        latest = f"SELECT TRY_CAST(time AS DOUBLE), ns FROM {self._name} WHERE ns <> 0 ORDER BY ns DESC LIMIT 1"
+        if not (found := self._space.rows(latest)):
+            return None
+        number, nanoseconds = found[0]
+        factor = nanoseconds / number if number else 0
+        return next((unit for power, unit in _UNITS.items() if math.isclose(factor, 10**power, rel_tol=1e-3)), "dates")
 
     def _distinct(self, *columns: str) -> list[tuple]:
         selected = ", ".join(f'"{column}"' for column in columns) or "1"
@@ -112,6 +170,12 @@ class Readings:
         rows, times, labels, *values = map(np.asarray, found.values())
         return Stream(times, np.stack(values, axis=1), labels), rows  # The labels are indices into `self.labels`.
 
+    def excluded_rows(self, key: dict[str, str]) -> np.ndarray:
+        """The numbers of the stream's rows that fail a condition, in ascending order."""
+        condition = " AND ".join(["true", *(f'"{group}" = ?' for group in key)])
+        query = f"SELECT row FROM {self._name}_excluded WHERE {condition} ORDER BY row"
+        return np.asarray(self._space.database.execute(query, list(key.values())).fetchnumpy()["row"])
+
     def written_times(self, rows: np.ndarray) -> list[str | None]:
         """The times of these rows, as the file spells them."""
         query = f"SELECT row, time FROM {self._name} WHERE row IN (SELECT unnest(?::BIGINT[]))"
@@ -119,4 +183,4 @@ class Readings:
         return [cells[row] for row in rows.tolist()]
 
     def close(self) -> None:
-        self._space.rows(f"DROP TABLE {self._name}")
+        self._space.rows(f"DROP TABLE {self._name}; DROP TABLE {self._name}_excluded")

@@ -36,6 +36,7 @@ class Recordings:
     channels: Sequence[str]
     rate: float
     order: dict[str, Sequence[str]] = field(default_factory=dict)  # Fixed orders for the names of labels or groups.
+    details: dict[str, object] = field(default_factory=dict)  # For the record. Complete once the items are read.
 
 
 def check_size(values: int, advice: str) -> None:

@@ -39,6 +39,7 @@ class Framing:
     rate: float
     window: int
     hop: int
+    advice: str = "Lower --overlap or --rate."  # For when the windows would be too many.
 
     @classmethod
     def from_request(cls, request: Request, rate: float, overlap: float = OVERLAP) -> "Framing":
@@ -136,7 +137,7 @@ def cut(streams: Sequence[Stream], framing: Framing, summary: Summary, gap: int 
             continue
         starts = np.arange(0, count - framing.window + 1, framing.hop)
         channels = sum(stream.values.shape[1] for stream in streams)
-        check_size(len(starts) * framing.window * channels, "Lower --overlap or --rate.")
+        check_size(len(starts) * framing.window * channels, framing.advice)
         parts = [resample(s[rows], span.begin, count, framing.rate) for s, rows in zip(streams, span.rows, strict=True)]
         windows = np.lib.stride_tricks.sliding_window_view(np.hstack(parts), framing.window, axis=0)[:: framing.hop]
         mark(span.begin, span.begin + int(framing.times(starts[-1] + framing.window - 0.5)), span.rows, _KEPT)

@@ -1,0 +1,188 @@
+"""Reads a new recording for a trained model, by the plan that its training data was read with."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from recbole_ext.conditions import Condition
+from recbole_ext.converters import names
+from recbole_ext.converters.request import GROUPS
+from recbole_ext.converters.sensing.columns import has_channels, open_sensor_table
+from recbole_ext.converters.sensing.reading_plan import ReadingPlan, check_units
+from recbole_ext.converters.sensing.sensor_table import SensorTable
+from recbole_ext.converters.sensing.streams import Framing
+from recbole_ext.converters.table_base import File, Table
+from recbole_ext.converters.workspace import Workspace
+from recbole_ext.data.lines import read_blocks
+from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.progress import Progress
+
+_NOT_TEXT = (".parquet", ".pq", ".xlsx", ".xlsm")  # Only text files have lines whose fields can be counted.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overrides:
+    """The flags of `recx predict` for a table that differs from those of the training data."""
+
+    encoding: str | None = None
+    time: str | None = None
+    subject: str | None = None
+    header: tuple[str, ...] = ()
+    time_format: str | None = None
+    rate: float | None = None
+    where: tuple[Condition, ...] | None = None
+    skip_bad_rows: bool = False
+
+
+def _stored_plan(stored: dict[str, Any] | None, progress: Progress) -> ReadingPlan | None:
+    try:
+        return pydantic.TypeAdapter(ReadingPlan).validate_python(stored) if stored else None
+    except pydantic.ValidationError:
+        progress.warn("The record of how the training data was read is damaged, so it is not followed.")
+        return None
+
+
+def _encoding(path: Path, plan: ReadingPlan) -> str:
+    """UTF-8 if the file is that, which text in another encoding hardly ever is. Otherwise the training data's."""
+    if plan.encoding != "utf-8" and path.suffix.lower() not in _NOT_TEXT:
+        try:
+            for _ in read_blocks(path, "utf-8", ""):
+                pass
+        except InputError:
+            return plan.encoding
+    return "utf-8"
+
+
+def _header(file: File, plan: ReadingPlan, progress: Progress) -> tuple[str, ...]:
+    """The training data's --columns, unless this file has a header. A new recording may lack the label."""
+    if not plan.header or file.path.suffix.lower() in _NOT_TEXT:
+        return ()
+    line = next(line for line in file.top() if line.strip()).strip()
+    splits = [line.rstrip(";,").split(separator) for separator in (",", ";", "|", "\t", "::", None)]
+    if any(has_channels(fields, list(plan.channels)) for fields in splits):
+        return ()
+    widths = set(map(len, splits))
+    if len(plan.header) in widths:
+        return plan.header
+    unlabelled = tuple(column for column in plan.header if column != plan.columns.get("label"))
+    if len(unlabelled) not in widths:
+        raise InputError(
+            f"{file.path} does not have the training data's {len(plan.header)} columns: {some(plan.header, 20)}. "
+            "Name its columns with --columns."
+        )
+    progress.warn(f"{file.path} has one column fewer than the training data, taken to be the label. See --columns.")
+    return unlabelled
+
+
+def _roles(table: Table, plan: ReadingPlan, overrides: Overrides) -> dict[str, str]:
+    """The training data's columns, where this table has them. The others are looked for by their usual names."""
+    roles = {
+        role: column
+        for role in ("time", *GROUPS)
+        if (column := plan.columns.get(role)) is not None and (not column or names.named(table.columns, column))
+    }
+    if "clock" in plan.columns:  # A date and a time of day are found only together, by their names.
+        roles.pop("time", None)
+    if not roles.get("subject"):  # Even if the training data pooled its wearers, a window holds only one.
+        roles.pop("subject", None)
+    given = {"time": "" if overrides.rate else overrides.time, "subject": overrides.subject, "label": ""}
+    return roles | {role: column for role, column in given.items() if column is not None}
+
+
+def _conditions(table: Table, plan: ReadingPlan, progress: Progress) -> tuple[Condition, ...]:
+    """Conditions on the label, the wearer and the time chose what to train on. Others select the readings."""
+    choices = {names.simplified(plan.columns.get(role, "")) for role in ("label", "time", "clock", *GROUPS)}
+    applied = []
+    for condition in plan.where:
+        if names.simplified(condition.column) in choices:
+            progress.note(f"The training data's condition {condition} is not applied. To apply it, give --where.")
+        elif names.named(table.columns, condition.column):
+            progress.note(f"Only rows with {condition} are read, as in the training data. --where replaces this.")
+            applied.append(condition)
+        else:
+            progress.warn(f"The training data met {condition}, but {table.path} has no such column. See --where.")
+    return tuple(applied)
+
+
+def _open(path: Path, channels: list[str], plan: ReadingPlan, overrides: Overrides, space: Workspace) -> SensorTable:
+    file = File(path, overrides.encoding or _encoding(path, plan))
+    file = replace(file, header=overrides.header or _header(file, plan, space.progress))
+    unassigned = dict.fromkeys(("time", "label", *GROUPS), "")
+    table, _ = open_sensor_table(file, unassigned, channels, space, labelled=False)
+    roles = _roles(table, plan, overrides)
+    where = _conditions(table, plan, space.progress) if overrides.where is None else overrides.where
+    table, columns = open_sensor_table(file, roles, channels, space, labelled=False)
+    time = table.columns[columns.roles["time"]] if "time" in columns.roles else ""
+    same_clock = names.simplified(time) == names.simplified(plan.columns.get("time", ""))
+    asked = ReadingPlan(
+        columns=roles,
+        time_format=overrides.time_format or (plan.time_format if same_clock else None),
+        where=where,
+        skip_bad_rows=overrides.skip_bad_rows or plan.skip_bad_rows,
+    )
+    return SensorTable(table, columns, asked, space)
+
+
+def _report(path: Path, found: ReadingPlan, plan: ReadingPlan | None, progress: Progress) -> None:
+    """Say what was read, and what had to be assumed about the wearer."""
+    origins = [f"{role} from {column}" for role, column in found.columns.items() if column]
+    times = f" Times are read as {found.times}." if found.times else ""
+    label = names.simplified(plan.columns.get("label", "")) if plan else ""
+    unused = [quoted(column) for column in found.unused if names.simplified(column) != label]
+    progress.note(
+        f"Columns: {', '.join([*origins, 'channels from ' + some(found.channels.values(), 9)])}.{times}"
+        + (f" Not used: {some(unused, 20)}." if unused else "")
+    )
+    if not plan:
+        progress.note("This run does not record how its tables were read, so columns are found by their usual names.")
+    if "subject" in found.columns:
+        return
+    if plan and (column := plan.columns.get("subject")):
+        progress.warn(f"{path} has no column {quoted(column)}, so it is taken to be of one wearer. See --subject.")
+    elif unused and not plan:
+        progress.warn(f"{path} is taken to be of one wearer. If one of {some(unused)} names wearers, give --subject.")
+
+
+def read_recording(
+    path: Path,
+    shape: tuple[int, ...],
+    channels: list[str],
+    rate: float | None,
+    stored_plan: dict[str, Any] | None,
+    overrides: Overrides,
+    space: Workspace,
+) -> tuple[list[str], np.ndarray]:
+    """A name for each window, and x [N, *shape]. `channels`, `rate` and `stored_plan` are the training data's."""
+    progress, (window, width) = space.progress, shape
+    if overrides.rate and (overrides.time or overrides.time_format):
+        raise InputError("--rate is for a table without times, so it does not go with --time or --time-format.")
+    plan = _stored_plan(stored_plan, progress)
+    table = _open(path, channels, plan or ReadingPlan(), overrides, space)
+    if len(found := table.readings.channels) != width:
+        raise InputError(f"The model takes {width} channels, and {path} has {len(found)}: {some(found, 20)}.")
+    if plan:
+        check_units(table.plan, plan, path, "the training data", progress)
+    _report(path, table.plan, plan, progress)
+
+    row_rate = overrides.rate
+    if not rate:
+        row_rate = 1.0
+        progress.warn("The training data has no sampling rate, so the rows are used as they are, without resampling.")
+    elif not row_rate and not table.plan.columns.get("time"):
+        row_rate = (plan and plan.source_rate) or rate
+        say = progress.note if plan and not plan.columns.get("time") else progress.warn
+        say(f"No time column is read, so {path} is taken to have {row_rate:g} rows a second. See --time and --rate.")
+    window_names, parts = [], []
+    for key, piece, rows in table.pieces(Framing(rate or 1.0, window, window, "Give a shorter recording."), row_rate):
+        for row, time in zip(rows, table.readings.written_times(rows), strict=True):
+            window_names.append(" ".join([*key.values(), time or f"row {row + 1}"]))
+        parts.append(piece.x.astype(np.float32))
+    if not parts:
+        pace = f" at {rate:g} Hz" if rate else ""
+        raise space.summary.nothing_left(f"{path} has no unbroken stretch of {window} samples{pace}")
+    for reason, count in (+space.summary.dropped).items():
+        progress.note(f"{count:,} rows not used: {reason}.")
+    return window_names, np.concatenate(parts)
