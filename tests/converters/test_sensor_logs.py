@@ -63,8 +63,8 @@ def test_subjects_come_from_the_names_of_files_or_folders():
 def test_a_label_can_be_dropped_even_if_its_rows_are_bad_or_fill_a_file():
     source = saved("s.dat", bare([1] * 32 + [0] * 32 + [2] * 32, lost=[40]))
     record = convert("sensors", saved("r.dat", bare([0] * 8)), source, *BARE, "--where", "activity!=0")
-    assert record["counts"] == {"samples": 4, "classes": 2} and record["dropped"] == {"not activity!=0": 40}
-    assert "dropped no row" in run(source, *BARE, "--where", "activity!=none", "--skip-bad-rows").stderr
+    assert record["counts"] == {"samples": 4, "classes": 2} and record["dropped"] == {"does not meet activity!=0": 40}
+    assert "no row has 'none'." in run(source, *BARE, "--where", "activity!=0,none").stderr
     assert "Did you mean activity" in refusal("sensors", source, *BARE, "--where", "activty!=0")
 
 

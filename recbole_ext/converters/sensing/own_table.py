@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from recbole_ext.conditions import Condition
 from recbole_ext.converters.archives import expand
 from recbole_ext.converters.request import Request
 from recbole_ext.converters.sensing.columns import motion_name, open_sensor_table
 from recbole_ext.converters.sensing.reading_plan import ReadingPlan, check_agreement
-from recbole_ext.converters.sensing.readings import exclusion
 from recbole_ext.converters.sensing.recordings import Recording, Recordings, natural_key
 from recbole_ext.converters.sensing.sensor_table import SensorTable
 from recbole_ext.converters.sensing.streams import SECOND, Framing
@@ -114,6 +114,7 @@ def read(request: Request, space: Workspace) -> Recordings:
 
     def recordings() -> Iterator[Recording]:
         found: dict[str, set[str]] = defaultdict(set)
+        absent: dict[Condition, set[str]] = {c: set(c.values) for c in request.where if c.operator in ("=", "!=")}
         other_rates = []
         for path, table in zip(paths, itertools.chain(opened, rest), strict=True):
             if not request.rate and abs((own := table.native_rate() or rate) / rate - 1) > _RATE_TOLERANCE:
@@ -126,6 +127,9 @@ def read(request: Request, space: Workspace) -> Recordings:
             for key in table.readings.stream_keys():
                 for role, name in (subject | key).items():
                     found[role].add(name)
+            absent = {
+                condition: values - table.readings.named_values[condition] for condition, values in absent.items()
+            }
             reading["unused"] = list(dict.fromkeys([*reading["unused"], *table.plan.unused]))
             table.readings.close()
         if other_rates:
@@ -133,8 +137,10 @@ def read(request: Request, space: Workspace) -> Recordings:
         for role, texts in found.items():
             _warn_of_lookalikes(role, texts, space)
         _warn_of_pooling(len(paths), found["subject"], request, space)
-        for condition in request.where:
-            if not space.summary.dropped[exclusion(condition)]:
-                space.progress.warn(f"--where {quoted(str(condition))} dropped no row. Check how its value is spelt.")
+        for condition, values in absent.items():
+            if values:
+                space.progress.warn(
+                    f"--where {quoted(str(condition))}: no row has {some(map(quoted, sorted(values)))}."
+                )
 
     return Recordings(recordings(), channels, rate, details={"reading": reading})

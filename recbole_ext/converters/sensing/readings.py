@@ -1,10 +1,11 @@
 """A sensor table in DuckDB, from which one stream at a time is taken into memory."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from recbole_ext.conditions import Condition
+from recbole_ext.conditions import Condition, plain
 from recbole_ext.converters import names
 from recbole_ext.converters.request import GROUPS
 from recbole_ext.converters.sensing.columns import Columns
@@ -24,9 +25,9 @@ _LONGEST_STEP = 3600 * SECOND
 _UNITS = {9: "seconds", 6: "milliseconds", 3: "microseconds", 0: "nanoseconds"}  # By their power of ten, in ns.
 
 
-def exclusion(condition: Condition) -> str:
+def _exclusion(condition: Condition) -> str:
     """The reason under which the rows that fail a condition are counted."""
-    return f"not {condition}"
+    return f"does not meet {condition}"
 
 
 def _tested_column(table: Table, condition: Condition) -> int:
@@ -60,6 +61,7 @@ class Readings:
                 raise InputError(f"{table.path} has no column of numbers that could be a channel.")
             self._interpret(read_times(space, plan.time_format) if "time" in self._roles else Times("row"))
             self._mark_zero_times()
+            self.named_values = {condition: self._named_values(cell) for cell, condition in self._conditions.items()}
             if not plan.skip_bad_rows:
                 self._refuse_bad_rows()
         kept = ", ".join(f'"{column}"' for column in ("row", *self.groups))
@@ -98,11 +100,16 @@ class Readings:
         like_a_number = rf"regexp_matches({cell}, '^[-+]?[.]?\d')"
         return self._space.row(f"SELECT 2 * count(*) FILTER ({like_a_number}) > count({cell}) FROM raw")[0]
 
+    def _named_values(self, cell: str) -> set[str]:
+        """Which of the values in the cell's condition some row has."""
+        test, values = sql_test(replace(self._conditions[cell], operator="="), cell)
+        return {plain(value) for (value,) in self._space.rows(f"SELECT DISTINCT {cell} FROM raw WHERE {test}", values)}
+
     def _tests(self) -> dict[str, tuple[str, str]]:
         """From each problem to its test, and the cell to show with it. A row has the first problem that applies."""
         cells = ["time", "label", *(f'"{group}"' for group in self.groups), *self._cells]
         tests = {_EMPTY: (f"coalesce({', '.join(cells)}) IS NULL", "time")}
-        tests |= {exclusion(condition): (f"NOT {cell}_met", cell) for cell, condition in self._conditions.items()}
+        tests |= {_exclusion(condition): (f"NOT {cell}_met", cell) for cell, condition in self._conditions.items()}
         tests["unreadable time"] = "ns IS NULL", "time"
         tests |= {f"no {group}": (f'"{group}" IS NULL', group) for group in self.groups}
         for cell, name in self._cells.items():
