@@ -10,6 +10,7 @@ from pathlib import Path
 
 import filelock
 
+from recbole_ext.conditions import parse_condition
 from recbole_ext.config import yaml_io
 from recbole_ext.config.properties import dataset_properties
 from recbole_ext.config.settings import CATALOGUE_KEY
@@ -38,7 +39,11 @@ class Entry:
     urls: list[str]
     md5: dict[str, str] = field(default_factory=dict)  # By file name, where the publisher gives one.
     counts: dict[str, int] = field(default_factory=dict)  # Where they are published.
-    columns: dict[str, str] = field(default_factory=dict)  # From role to column, as `recx convert` takes them.
+    # The options of `recx convert`.
+    columns: dict[str, str] = field(default_factory=dict)  # From role to column.
+    session: str | None = None
+    title: str | None = None
+    where: list[str] = field(default_factory=list)
 
     @property
     def file_names(self) -> list[str]:
@@ -51,12 +56,17 @@ class Entry:
             name=self.name,
             output=root,
             columns=self.columns,
+            session=self.session,
+            title=self.title,
+            where=tuple(map(parse_condition, self.where)),
             expected_counts=self.counts,
         )
 
     def command(self, files: Sequence[str | Path], root: Path) -> str:
         """The command that converts the files as `request` does, without checking the counts."""
-        flags = [word for name, value in self.columns.items() for word in (flag(name), value)]
+        options = [*self.columns.items(), ("session", self.session), ("title", self.title)]
+        options += [("where", condition) for condition in self.where]
+        flags = [word for name, value in options if value is not None for word in (flag(name), value)]
         words = ["recx", "convert", self.format, *files, *flags, "--name", self.name, "--output", root]
         return shlex.join(map(str, words))
 

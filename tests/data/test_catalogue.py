@@ -13,6 +13,7 @@ import subprocess
 import tarfile
 import threading
 import zipfile
+from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,6 +25,7 @@ from recbole_ext.data import catalogue, download
 from recbole_ext.errors import RecxError
 from recbole_ext.progress import SILENT
 from tests.converters.sensing_files import hhar_files
+from tests.converters.workbook_files import workbook
 from tests.support import cycles, recx, recx_json
 
 REVIEWS = [
@@ -223,6 +225,27 @@ def test_a_refused_certificate_is_not_tried_again(server, monkeypatch):
     message = recx(*SHOW, status=1).stderr
     assert "certificate was refused" in message and "RECX_MIRROR" in message and "Try again" not in message
     assert len(connections) == 1
+
+
+def test_online_retail_is_converted_with_its_options_also_by_hand(server, monkeypatch):
+    day = datetime(2010, 12, 1, 8, 26)
+    rows = [
+        ["InvoiceNo", "StockCode", "Description", "Quantity", "InvoiceDate", "UnitPrice", "CustomerID", "Country"],
+        [536365, "85123A", "HEART HOLDER", 6, day, 2.55, 17850, "United Kingdom"],
+        [536365, 71053, "METAL LANTERN", 6, day, 3.39, 17850, "United Kingdom"],
+        ["C536379", "D", "Discount", -1, day, 27.5, 14527, "United Kingdom"],
+        [536414, 71053, None, 56, day, 0, None, "United Kingdom"],
+    ]
+    with zipfile.ZipFile("online+retail.zip", "w") as archive:
+        archive.write(workbook("Online Retail.xlsx", Sales=rows))
+    server.files["online+retail.zip"] = Path("online+retail.zip").read_bytes()
+    change_entry(monkeypatch, "online-retail", counts={"users": 2, "items": 2, "interactions": 3})
+    entry = catalogue.entries()["online-retail"]
+    fetched = catalogue.fetch(entry, Path("fetched"), False, SILENT)
+    recx(*shlex.split(entry.by_hand(Path("by-hand")).splitlines()[-1])[1:])
+    for name in ("online-retail.inter", "online-retail.item"):
+        assert (fetched / name).read_text() == Path("by-hand/online-retail", name).read_text()
+    assert "71053\tMETAL LANTERN" in (fetched / "online-retail.item").read_text()
 
 
 def test_a_sensor_set_is_fetched_and_its_counts_are_checked(server):
