@@ -20,7 +20,7 @@ class CertificateError(OSError):
     """The server's certificate was refused, which another attempt would not change."""
 
 
-def _refused_certificate(error: BaseException | None) -> ssl.SSLCertVerificationError | None:
+def _refused_certificate(error: BaseException | None) -> BaseException | None:
     """httpx reports it as any other failed connection. httpcore clears the cause, but leaves the context."""
     while error and not isinstance(error, ssl.SSLCertVerificationError):
         error = error.__cause__ or error.__context__

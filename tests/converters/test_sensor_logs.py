@@ -167,5 +167,5 @@ def test_wisdm():
     assert "--time-format" in refusal("sensors", source, *flags)
     record = convert("sensors", source, *flags, "--time-format", "ns")
     assert record["counts"] == {"samples": 3, "classes": 2, "subjects": 2} and record["rate"] == 20
-    assert record["dropped"] == {"unreadable time": 20, "repeated time": 32}
+    assert record["dropped"] == {"the time is 0": 20, "repeated time": 32}
     assert arrays()["x"][..., 0].tolist() == [list(range(32))] * 3 and record["channels"] == ["x", "y", "z"]

@@ -9,6 +9,7 @@ import numpy as np
 from recbole_ext.converters.request import Request
 from recbole_ext.converters.sensing.columns import open_sensor_table
 from recbole_ext.converters.sensing.downloads import by_name, find, require
+from recbole_ext.converters.sensing.reading_plan import ReadingPlan
 from recbole_ext.converters.sensing.readings import Readings
 from recbole_ext.converters.sensing.recordings import MOTION, MOTION_RATE, Recording, Recordings
 from recbole_ext.converters.sensing.streams import NO_LABEL, Framing, Stream, cut
@@ -28,7 +29,7 @@ def _model(key: dict[str, str]) -> str:
 
 def _load(path: Path, request: Request, space: Workspace) -> Readings:
     table, columns = open_sensor_table(File(path), _COLUMNS, ["x", "y", "z", "Arrival_Time"], space, labelled=True)
-    readings = Readings(table, columns, "ns", request.skip_bad_rows, space)
+    readings = Readings(table, columns, ReadingPlan(time_format="ns", skip_bad_rows=request.skip_bad_rows), space)
     if unknown := set(readings.labels).difference(CLASSES):
         raise InputError(f"{path} has the activity {quoted(min(unknown))}, which HHAR does not have.")
     return readings

@@ -60,10 +60,10 @@ class Readings:
             if not self._cells:
                 raise InputError(f"{table.path} has no column of numbers that could be a channel.")
             self._interpret(read_times(space, plan.time_format) if "time" in self._roles else Times("row"))
-            self._mark_zero_times()
             self.named_values = {condition: self._named_values(cell) for cell, condition in self._conditions.items()}
             if not plan.skip_bad_rows:
                 self._refuse_bad_rows()
+            self._mark_zero_times()
         kept = ", ".join(f'"{column}"' for column in ("row", *self.groups))
         space.rows(f"CREATE TABLE {self._name}_excluded AS SELECT {kept} FROM {self._name} WHERE excluded")
         drop_bad_rows(self._name, space)
@@ -138,7 +138,7 @@ class Readings:
             f"SELECT count(*) FILTER (ns = 0), min(abs(ns)) FILTER (ns <> 0) FROM {self._name} WHERE problem ISNULL"
         )
         if zeros > 1 and (nearest or 0) > _LONGEST_STEP:
-            self._space.rows(f"UPDATE {self._name} SET problem = 'unreadable time' WHERE ns = 0 AND problem ISNULL")
+            self._space.rows(f"UPDATE {self._name} SET problem = 'the time is 0' WHERE ns = 0 AND problem ISNULL")
 
     def _refuse_bad_rows(self) -> None:
         bad = f"FROM {self._name} WHERE problem <> '{_EMPTY}' AND NOT excluded"
