@@ -83,6 +83,10 @@ def has_channels(columns: Sequence[str], channels: Sequence[str]) -> bool:
     return all(_channel(columns, name) for name in channels)
 
 
+def is_label(column: str, given: str | None) -> bool:
+    return bool(names.matches([column], "label", given, _USUAL))
+
+
 def _refuse_two(table: Table, columns: Sequence[str], role: str, given: str | None) -> None:
     if len(found := names.matches(columns, role, given, _USUAL)) > 1:
         both = " and ".join(quoted(columns[index]) for index in found)

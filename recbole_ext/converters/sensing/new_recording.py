@@ -10,7 +10,7 @@ import pydantic
 from recbole_ext.conditions import Condition
 from recbole_ext.converters import names
 from recbole_ext.converters.request import GROUPS
-from recbole_ext.converters.sensing.columns import has_channels, open_sensor_table
+from recbole_ext.converters.sensing.columns import has_channels, is_label, open_sensor_table
 from recbole_ext.converters.sensing.reading_plan import ReadingPlan, check_units
 from recbole_ext.converters.sensing.sensor_table import SensorTable
 from recbole_ext.converters.sensing.streams import Framing
@@ -130,8 +130,8 @@ def _report(path: Path, found: ReadingPlan, plan: ReadingPlan | None, progress: 
     """Say what was read, and what had to be assumed about the wearer."""
     origins = [f"{role} from {column}" for role, column in found.columns.items() if column]
     times = f" Times are read as {found.times}." if found.times else ""
-    label = names.simplified(plan.columns.get("label", "")) if plan else ""
-    unused = [quoted(column) for column in found.unused if names.simplified(column) != label]
+    label = plan.columns.get("label") if plan else None
+    unused = [quoted(column) for column in found.unused if not is_label(column, label)]
     progress.note(
         f"Columns: {', '.join([*origins, 'channels from ' + some(found.channels.values(), 9)])}.{times}"
         + (f" Not used: {some(unused, 20)}." if unused else "")
