@@ -10,7 +10,7 @@ from recbole_ext.converters import names
 from recbole_ext.converters.request import GROUPS
 from recbole_ext.converters.sensing.columns import Columns
 from recbole_ext.converters.sensing.reading_plan import ReadingPlan
-from recbole_ext.converters.sensing.streams import NO_LABEL, SECOND, Stream
+from recbole_ext.converters.sensing.streams import NO_LABEL, Stream
 from recbole_ext.converters.table_base import Table, drop_bad_rows, malformed
 from recbole_ext.converters.times import Times, read_times
 from recbole_ext.converters.where import sql_test
@@ -21,7 +21,7 @@ _EMPTY = "empty row"
 _UNLABELLED = "('null', 'nan', 'na', 'n/a')"
 _COMMA = r"[-+]?\d+,\d+([eE][-+]?\d+)?"
 _THOUSANDS = r"[-+]?[1-9]\d?\d?,\d\d\d"
-_LONGEST_STEP = 3600 * SECOND
+_FAR = 100  # A time is far from 0 if it is this many typical steps away.
 _UNITS = {9: "seconds", 6: "milliseconds", 3: "microseconds", 0: "nanoseconds"}  # By their power of ten, in ns.
 
 
@@ -137,7 +137,9 @@ class Readings:
         zeros, nearest = self._space.row(
             f"SELECT count(*) FILTER (ns = 0), min(abs(ns)) FILTER (ns <> 0) FROM {self._name} WHERE problem ISNULL"
         )
-        if zeros > 1 and (nearest or 0) > _LONGEST_STEP:
+        steps = f"SELECT abs(ns::DOUBLE - lag(ns) OVER (ORDER BY row)) AS step FROM {self._name} WHERE ns <> 0"
+        typical = f"SELECT quantile_disc(step, 0.5) FROM (FROM ({steps}) WHERE step > 0 LIMIT 10000)"
+        if zeros > 1 and nearest and nearest > _FAR * (self._space.row(typical)[0] or math.inf):
             self._space.rows(f"UPDATE {self._name} SET problem = 'the time is 0' WHERE ns = 0 AND problem ISNULL")
 
     def _refuse_bad_rows(self) -> None:
