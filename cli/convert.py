@@ -20,16 +20,17 @@ from .terminal import TerminalProgress, print_json, print_line
 _FILE = click.Path(path_type=Path)
 _KEPT = options.choice("keep", "first", "last")
 _SHARE = click.FloatRange(0, 1, max_open=True)
+_TABLES = tuple(name for name in EVENT_FORMATS if name != "sequences")  # The event formats that have columns.
 _SENSOR_ROLES = ("time", "label")  # Sensor tables have these columns too.
 # The options that only some formats take.
 _ACCEPTED_BY = {
     ("title", "item_domain", "item_file", "user_file", "valid", "test"): ("table", "sequences"),
-    (*(role for role in ROLES if role not in _SENSOR_ROLES), "min_rating", "duplicates", "k_core"): EVENT_FORMATS,
-    (*_SENSOR_ROLES, "no_time", "header", "time_format", "encoding"): (*EVENT_FORMATS, "sensors"),
+    (*(role for role in ROLES if role not in _SENSOR_ROLES), "min_rating", "session", "order_by", "keep"): _TABLES,
+    ("duplicates", "k_core"): EVENT_FORMATS,
+    (*_SENSOR_ROLES, "no_time", "header", "time_format"): (*_TABLES, "sensors"),
     (*GROUPS, "subject_from", "channels", "rate"): ("sensors",),
     ("window", "overlap"): ("sensors", "hhar", "realworld", "hapt"),
-    ("session", "order_by", "keep"): EVENT_FORMATS,
-    ("where",): (*EVENT_FORMATS, "sensors"),
+    ("where", "encoding"): (*EVENT_FORMATS, "sensors"),
     ("size",): ("images",),
     ("skip_bad_rows",): (*EVENT_FORMATS, "sensors", "hhar", "realworld", "combined", "images"),
 }
@@ -100,7 +101,7 @@ def _role_options(command: Callable[..., None]) -> Callable[..., None]:
 def convert(output: str | None, header: str, channels: str, no_time: bool, as_json: bool, **given: Any) -> None:
     """Turn a table, images or a public download into a data set.
 
-    A SOURCE is a file, a folder, or a zip or tar archive. Tables are CSV, TSV, JSON lines or Parquet.
+    A SOURCE is a file, a folder, or a zip or tar archive. Tables are CSV, TSV, JSON lines, Parquet or Excel.
     Your own data is a `table` of events, a table of `sensors`, or `images` in one folder for each class.
     """
     from recbole_ext.config.settings import data_folder

@@ -36,6 +36,7 @@ ROLES = {
             "parentasin",
             "iid productid movieid asin videoid sku articleid trackid songid bookid isbn businessid gmapid stockcode",
             "item product movie video article track song book",
+            "aid",
         ],
         required=True,
         help="The item's id.",
