@@ -66,7 +66,8 @@ class Layout:
         return [np.flatnonzero(size == group) for group in np.unique(size)]
 
     @cached_property
-    def _host_buckets(self) -> list[tuple[np.ndarray, np.ndarray]]:
+    def host_buckets(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The two fields of each `Bucket`, as arrays."""
         buckets = []
         for members in self.bucket_members:
             lengths, starts = self.lengths[members, None], self.offsets[members, None]
@@ -77,7 +78,7 @@ class Layout:
 
     @cached_property
     def buckets(self) -> list[Bucket]:
-        return [Bucket(self.tensor(tokens), self.tensor(real)) for tokens, real in self._host_buckets]
+        return [Bucket(self.tensor(tokens), self.tensor(real)) for tokens, real in self.host_buckets]
 
     @cached_property
     def _slot_tokens(self) -> Tensor:
@@ -85,7 +86,7 @@ class Layout:
 
     @cached_property
     def _token_slots(self) -> Tensor:
-        tokens, real = (np.concatenate(parts, axis=None) for parts in zip(*self._host_buckets, strict=True))
+        tokens, real = (np.concatenate(parts, axis=None) for parts in zip(*self.host_buckets, strict=True))
         slots = np.empty(self.offsets[-1], np.int64)
         slots[tokens[real]] = np.flatnonzero(real)
         return self.tensor(slots)

@@ -25,18 +25,39 @@ def _after(array: ndarray, block: int) -> tuple[ndarray, int, int]:
 
 
 @njit(cache=True)
+def _by_block(rows: ndarray, columns: ndarray, kinds: ndarray, items: int) -> tuple[ndarray, ndarray, ndarray]:
+    """A counting sort of cells by their block of items: where each block starts, places in the logits, and kinds."""
+    bounds = np.zeros(items // BLOCK + 2, np.int32)
+    for column in columns:
+        bounds[column // BLOCK + 2] += 1
+    for block in range(2, len(bounds)):
+        bounds[block] += bounds[block - 1]
+    cells, sorted_kinds = np.empty(len(rows), np.int64), np.empty_like(kinds)
+    for cell in range(len(rows)):
+        block = columns[cell] // BLOCK + 1
+        cells[bounds[block]], sorted_kinds[bounds[block]] = columns[cell] * TILE + rows[cell] % TILE, kinds[cell]
+        bounds[block] += 1
+    return bounds, cells, sorted_kinds
+
+
+@njit(cache=True)
 def _tile(
     hidden: ndarray,
     table: ndarray,
     bias: ndarray,
     targets: ndarray,
     logits: ndarray,
-    losses: ndarray,
-    dhidden: ndarray,
-    dtable: ndarray,
+    sparse: tuple[ndarray, ...],
+    results: tuple[ndarray, ...],
 ) -> None:
-    """One tile: hidden, dhidden (TILE, D); targets, losses (at most TILE); logits (V, TILE) is scratch."""
+    """One tile: hidden, dhidden (TILE, D); targets, losses (at most TILE); logits (V, TILE) is scratch.
+
+    `sparse` has the rows, columns and kinds of the tile's cells that get an offset, and the amount for each kind.
+    """
     items, width = table.shape
+    (cell_rows, columns, kinds, amounts), (losses, dhidden, dtable, damounts) = sparse, results
+    bounds, cells, cell_kinds = _by_block(cell_rows, columns, kinds, items)
+    flat = logits.reshape(-1)
     transposed = np.empty((width, TILE), np.float32)
     for r in range(TILE):
         for d in range(width):
@@ -47,6 +68,8 @@ def _tile(
         part, before = (logits, block * TILE, TILE), block // BLOCK * TILE
         rows, ahead = (table, block * width, width), (_after(logits, block), _after(table, block))
         multiply(rows, 1, (transposed, 0, TILE), part, BLOCK, TILE, width, False, ahead)
+        for cell in range(bounds[block // BLOCK], bounds[block // BLOCK + 1]):
+            flat[cells[cell]] += amounts[cell_kinds[cell]]
         for r in range(0, TILE, LANES):
             top = other = load(peaks, before + r)
             for n in range(block, block + BLOCK, 2):
@@ -73,6 +96,8 @@ def _tile(
         for n in range(block, block + BLOCK):
             for r in range(0, TILE, LANES):
                 store(logits, n * TILE + r, load(logits, n * TILE + r) * load(peaks, r))
+        for cell in range(bounds[block // BLOCK], bounds[block // BLOCK + 1]):
+            damounts[cell_kinds[cell]] += flat[cells[cell]] / sums[cells[cell] % TILE]
         rows, gradients = (table, block * width, width), (dtable, block * width, width)
         ahead = _after(logits, block), _after(table, block)
         multiply((logits, block * TILE, 1), TILE, rows, (dhidden, 0, width), TILE, width, BLOCK, True, ahead)
@@ -83,19 +108,26 @@ def _tile(
         for d in range(width):
             dhidden[r, d] = dhidden[r, d] / sums[r] - table[target, d]
             dtable[target, d] -= hidden[r, d]
+    for cell in range(len(columns)):
+        if columns[cell] == targets[cell_rows[cell] % TILE]:
+            losses[cell_rows[cell] % TILE] -= amounts[kinds[cell]]
+            damounts[kinds[cell]] -= 1
 
 
 @njit(parallel=True, cache=True)
 def cross_entropy(
-    hidden: ndarray, table: ndarray, bias: ndarray, targets: ndarray, logits: ndarray, outputs: tuple[ndarray, ...]
+    inputs: tuple[ndarray, ...], sparse: tuple[ndarray, ...], logits: ndarray, outputs: tuple[ndarray, ...]
 ) -> None:
-    """Fill `losses` (M), and add the gradients of their sum to dhidden and to dtable (W, V, D).
+    """Fill `losses` (M), and add the gradients of their sum to dhidden, dtable (W, V, D) and damounts (W, K).
 
     hidden is padded to a multiple of TILE rows, table and bias to one of BLOCK, and D to one of LANES.
-    logits (W, V, TILE) is scratch space for the W workers.
+    logits (W, V, TILE) is scratch space for the W workers. `starts` has each tile's first cell.
     """
-    (losses, dhidden, dtable), count = outputs, len(logits)
+    (hidden, table, bias, targets), (starts, rows, columns, kinds, amounts) = inputs, sparse
+    (losses, dhidden, dtable, damounts), count = outputs, len(logits)
     for worker in prange(count):
         for start in range(np.intp(worker) * TILE, len(targets), count * TILE):
-            tile = slice(start, start + TILE)
-            _tile(hidden[tile], table, bias, targets[tile], logits[worker], losses[tile], dhidden[tile], dtable[worker])
+            tile, own = slice(start, start + TILE), slice(starts[start // TILE], starts[start // TILE + 1])
+            cells, scratch = (rows[own], columns[own], kinds[own], amounts), logits[worker]
+            results = losses[tile], dhidden[tile], dtable[worker], damounts[worker]
+            _tile(hidden[tile], table, bias, targets[tile], scratch, cells, results)
