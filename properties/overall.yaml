@@ -60,8 +60,13 @@ epochs: 300
 train_batch_size: 2048          # Targets per step.
 train_mode: auto                # one_pass (causal models only), prefix, or auto for the faster valid one.
 shuffle: true
+random_windows: false           # In one pass, cut long histories at a random place in each epoch.
 learner: adam                   # adam, adamw, sgd, adagrad or rmsprop.
 learning_rate: 0.001
+lr_schedule: constant           # Or cosine: the rate falls to 1% of learning_rate along half a cosine.
+lr_schedule_epochs: ~           # How long that takes. ~ means `epochs`.
+lr_warmup_epochs: 0.0           # The rate first rises linearly from 0, for this many epochs.
+adam_beta2: 0.999
 weight_decay: 0.0
 weight_average: 0.0             # Validate and keep an exponential moving average of the weights, with a decay such as 0.99.
 clip_grad_norm: {max_norm: ~, norm_type: 2}
@@ -69,6 +74,24 @@ eval_step: 1                    # Validate every this many epochs. 0: never, and
 stopping_step: 10               # Stop after this many validations without a gain. 0: never.
 precision: float32              # Or bf16: autocast in training, with the scan and the loss's sums in float32.
 refit: false                    # Afterwards train again on all events, for serving.
+fit_validation: false           # Afterwards train again with the validation events, and test that model.
+
+# Counting models, alone or in a blend
+blend: ~                        # RecentPop, ItemKNN, EASE or PCTM: add its scores to those of the trained model.
+blend_weight: auto              # auto chooses it on the validation cases.
+recent_days: 7.0                # RecentPop counts this many days, at the end of the training events.
+knn_neighbours: 200             # ItemKNN keeps this many similar items for each item.
+knn_shrink: 10.0                # Added to the cosine's denominator, so that rare items count for less.
+knn_decay: 0.7                  # Each earlier item of the history weighs this much less. 1 is the usual ItemKNN.
+ease_penalty: 200.0             # EASE's L2 penalty.
+ease_decay: 0.7                 # As knn_decay. 1 is the published EASE.
+ease_items: 16384               # EASE models this many of the most frequent items, in 8 bytes for each pair.
+pctm_window: 10                 # PCTM counts transitions between events that are up to this far apart.
+pctm_distance: sqrt             # The weight at distance d. sqrt: 1/√d. inverse: 1/d. geometric: 0.7^(d-1).
+pctm_prior: ~                   # The paper's τ. ~ means the number of items.
+pctm_decay: 0.6                 # The paper's ρ: each earlier item of the history weighs this much less.
+pctm_head: ~                    # If given, this many latest items share 0.8 of the weight, and the others 0.2.
+pctm_popularity: 0.0            # The paper's λ: the weight of an item's log popularity.
 
 # Evaluation
 eval_args:

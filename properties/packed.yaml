@@ -1,7 +1,11 @@
 # What all of recx's own models share. A model's file is applied on top of this.
 preset: ~                       # tuned, or best with item text: settings from the folder `preset`.
+preset_version: 2               # 1 gives the presets of the first release.
 loss_type: CE                   # CE: softmax over all items. BPR: one uniform negative.
 softmax_samples: auto           # About this many sampled items in the softmax; or full. auto: 4096 past 100,000 items.
+uniform_negatives: ~            # In place of that: this many uniform negatives for each target, with no correction.
+cosine_temperature: ~           # Scores are cosines divided by this, such as 0.05. ~ means dot products.
+seen_offset: false              # Learn an offset for the scores of items in the user's earlier history.
 layer_norm_eps: 1e-12
 initializer_range: 0.02
 embedding_noise: 0.0            # A control: Gaussian noise on input vectors, relative to their own size.

@@ -14,6 +14,19 @@ SASRec: {n_heads: [1, 2, 4]}
 BERT4Rec: {mask_ratio: {low: 0.1, high: 0.6, step: 0.1}}
 AutoCDSR: {n_heads: [1, 2, 4], penalty_warmup: [0, 4, 8]}
 AutoCDSRPlus: {bottleneck_tokens: [1, 2, 4], penalty_warmup: [0, 4, 8]}
+HSTU: {n_heads: [1, 2, 4], n_layers: [2, 4, 8], cosine_temperature: [0.05, 0.1]}
+eSASRec: {n_heads: [1, 2, 4], inner_size: [64, 128, 256]}
+BSARec: {filter_weight: [0.1, 0.3, 0.5, 0.7, 0.9], low_frequencies: [1, 3, 5, 7, 9], n_heads: [1, 2, 4]}
+RecentPop: {recent_days: [1, 3, 7, 14, 30, 90, 365]}
+ItemKNN: {knn_neighbours: [50, 200, 1000], knn_shrink: [0, 10, 50, 200], knn_decay: [0.5, 0.7, 0.9, 1.0]}
+EASE: {ease_penalty: {low: 10.0, high: 3000.0, log: true}, ease_decay: [0.5, 0.7, 0.9, 1.0]}
+PCTM:
+  pctm_window: [3, 10, 20]
+  pctm_distance: [sqrt, inverse, geometric]
+  pctm_prior: [50, 150, 500, 1500, 5000, 15000, 50000]
+  pctm_decay: {low: 0.4, high: 0.9, step: 0.1}
+  pctm_head: [~, 7]
+  pctm_popularity: [-0.4, -0.2, -0.04, 0.0]
 
 ctr:
   learning_rate: {low: 0.001, high: 0.1, log: true}

@@ -11,7 +11,10 @@ from recbole_ext.next_item import models
 from recbole_ext.next_item.models.autocdsr import AutoCDSR
 from recbole_ext.next_item.models.autocdsrplus import AutoCDSRPlus
 from recbole_ext.next_item.models.bert4rec import BERT4Rec
+from recbole_ext.next_item.models.bsarec import BSARec
+from recbole_ext.next_item.models.esasrec import eSASRec
 from recbole_ext.next_item.models.gru4rec import GRU4Rec
+from recbole_ext.next_item.models.hstu import HSTU
 from recbole_ext.next_item.models.layers.attention import SelfAttention, TransformerLayer
 from recbole_ext.next_item.models.layers.experts import Experts
 from recbole_ext.next_item.models.layers.mamba import Mamba, MambaLayer
@@ -26,7 +29,7 @@ from recbole_ext.ops.layers import DropNorm, FeedForward, PackedGRU
 
 __all__ = ["SIGMA", "AutoCDSR", "AutoCDSRPlus", "BERT4Rec", "GRU4Rec", "LinRec", "M2Rec", "Mamba4Rec", "SASRec"]
 __all__ += ["DropNorm", "Experts", "FeedForward", "Mamba", "MambaLayer", "PackedGRU", "PreferenceAttention", "STARRec"]
-__all__ += ["SelfAttention", "TransformerLayer"]
+__all__ += ["HSTU", "BSARec", "SelfAttention", "TransformerLayer", "eSASRec"]
 __path__: list[str] = []
 _MOVED = {"shares": f"{models.__name__}.batch_means", "layers.basic": "recbole_ext.ops.layers"}
 _MOVED |= {"layers.mamba_layer": f"{models.__name__}.layers.mamba", "layers.recurrent": _MOVED["layers.basic"]}

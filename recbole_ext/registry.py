@@ -20,6 +20,7 @@ class Entry:
     summary: str
     origin: Literal["recx", "recbole", "user"]
     task: str = "next_item"  # The package that trains it.
+    counting: bool = False  # Whether it is fitted in one step, with no gradients.
 
     def load(self) -> Any:
         module, _, name = self.target.partition(":")
@@ -56,7 +57,19 @@ MODELS = (
     _ours("GRU4Rec", "Recurrent network"),
     _ours("LinRec", "SASRec with linear attention (arXiv 2411.01537)"),
     _ours("SIGMA", "Gated Mamba over a partly reversed history, with a GRU (arXiv 2408.11451)"),
+    _ours("HSTU", "Pointwise attention with a bias for positions and times (arXiv 2402.17152)"),
+    _ours("eSASRec", "SASRec with gated blocks and uniform negatives (arXiv 2508.06450)"),
+    _ours("BSARec", "Attention beside a frequency filter, on prefixes (arXiv 2312.10325)"),
     _ours("Pop", "Items by their counts in training"),
+)
+COUNTING_MODELS = tuple(
+    Entry(name, f"recbole_ext.next_item.counting.models:{name}", summary, "recx", counting=True)
+    for name, summary in {
+        "RecentPop": "Items by their counts in the last days of training",
+        "ItemKNN": "Items that share users with the history's items",
+        "EASE": "A linear item-to-item model, solved in closed form (arXiv 1905.03375)",
+        "PCTM": "Counts of transitions between nearby events (arXiv 2608.19833)",
+    }.items()
 )
 FEDERATED_MODELS = tuple(
     Entry(name, "recbole_ext.ctr.mrff:MRFF", summary, "recx", "ctr")
@@ -87,7 +100,7 @@ RECBOLE_MODELS = tuple(
         *("FDSA", "GRU4RecF", "SASRecF"),
     )
 )
-ALL_MODELS = MODELS + FEDERATED_MODELS + SENSING_MODELS + RECBOLE_MODELS
+ALL_MODELS = MODELS + COUNTING_MODELS + FEDERATED_MODELS + SENSING_MODELS + RECBOLE_MODELS
 _SPELLINGS = {"local": "localonly", "central": "centralised", "centralized": "centralised"}
 _NOT_SUPPORTED = {
     **dict.fromkeys(("dien", "din"), "predicts clicks, and needs RecBole's own loader of labelled samples"),

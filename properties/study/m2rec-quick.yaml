@@ -2,7 +2,7 @@ title: M2Rec's claim, at a small scale
 datasets: [amazon-beauty]
 seeds: [1, 2, 3]
 protocol: full
-settings: {model: M2Rec, preset: tuned, epochs: 20}
+settings: {model: M2Rec, preset: tuned, preset_version: 1, epochs: 20}
 variants:
   Mamba4Rec: {model: Mamba4Rec}
   the paper's fusion:

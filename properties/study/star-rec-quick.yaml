@@ -2,7 +2,7 @@ title: STAR-Rec's claim, at a small scale
 datasets: [amazon-beauty]
 seeds: [1, 2, 3]
 protocol: pop100_recbole
-settings: {preset: tuned, epochs: 20}
+settings: {preset: tuned, preset_version: 1, epochs: 20}
 variants:
   STARRec:
   SASRec:

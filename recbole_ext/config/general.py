@@ -35,7 +35,7 @@ class RunSettings(TypedDict):
     data_path: Annotated[Text | None, Mark.MACHINE]
     offline: Annotated[bool, Mark.MACHINE, Mark.RESUME]
     ignore_unknown_keys: Annotated[bool, Mark.MACHINE, Mark.RESUME, Added(2, False)]
-    learning_rate: Annotated[Positive, Mark.TRAINING]
+    learning_rate: Annotated[Positive, Mark.TRAINING, Mark.GRADIENT]
     eval_step: Annotated[CountOrZero, Mark.PROTOCOL]
     stopping_step: Annotated[CountOrZero, Mark.RESUME]
     eval_seed: Annotated[Seed, Mark.EVALUATION]

@@ -21,6 +21,7 @@ class Mark(Enum):
     MACHINE = auto()  # It describes the machine, so a study or a search may go on with another value.
     CONTROL = auto()  # It is an experimental control, and is printed beside every score when it is on.
     TRAINING = auto()  # `tune` may search it, although it is in no model's property file.
+    GRADIENT = auto()  # It is about training by gradient, so a counting model does not have it.
     PROTOCOL = auto()  # `tune` may not search it, because it changes what a score means or is not the model's.
     SIZE = auto()  # Memory grows with it.
     DEPTH = auto()  # The number of weights grows linearly with it.

@@ -28,8 +28,10 @@ def search_spaces() -> dict[str, Any]:
     return _read("search")
 
 
-def preset(name: str, task: Task) -> dict[str, Any]:
-    return _read(f"preset/{name.lower()}.{task.name}") if name.isalpha() else {}
+def preset(name: str, task: Task, version: object = None) -> dict[str, Any]:
+    """A preset that has changed keeps its first form in a second file."""
+    stem = f"preset/{name.lower()}.{task.name}"
+    return ((str(version) == "1" and _read(f"{stem}.1")) or _read(stem)) if name.isalpha() else {}
 
 
 def dataset_properties() -> dict[str, Path]:
@@ -78,7 +80,7 @@ def model_defaults(name: str, backbone: object = None) -> dict[str, Any]:
     entry = registry.find(name)
     if entry.origin != "recx":
         return _of_recbole(entry.name) if entry.origin == "recbole" else class_defaults(entry.load().__mro__[::-1])
-    shared, own = task_defaults(task_of(name)), _read(f"model/{entry.name}")
+    shared, own = {} if entry.counting else task_defaults(task_of(name)), _read(f"model/{entry.name}")
     if entry in registry.MODELS and "backbone" in own:
         # The settings for masking exist on either backbone, so that a RecBole script can switch it.
         bert = _read("model/BERT4Rec")

@@ -67,6 +67,8 @@ def schema_of(model: str, backbone: object = None, *, quick: bool = False) -> Sc
     classes = entry.load().__mro__[::-1] if imported else ()
     built_in = [owner for owner in classes if owner.__module__.startswith("recbole_ext.")]
     schema = task_schema(task_of(model), properties.model_defaults(model, backbone), built_in)
+    for key in schema.marked(Mark.GRADIENT) if entry.counting else ():
+        del schema.kinds[key], schema.defaults[key]
     kinds, usual = schema.kinds, fields_of(UsualModelSettings)
     if entry.origin != "recx":  # Its own settings may have any name, and their defaults say what they are.
         inherited = properties.overall() | properties.class_defaults(built_in)

@@ -155,9 +155,14 @@ class Dataset:
         offsets, columns = np.concatenate([[0], np.cumsum(keep)])[self.offsets], rows_of(self.columns, keep)
         return replace(self, offsets=offsets, items=self.items[keep], parts=self.parts[keep], columns=columns)
 
-    def all_for_training(self) -> "Dataset":
-        periods = None if self.periods is None else np.zeros_like(self.periods)
-        return replace(self, parts=np.minimum(self.parts, Part.TRAIN).astype(np.int8)).with_columns(periods=periods)
+    def all_for_training(self, up_to: Part = Part.TEST) -> "Dataset":
+        """With the held-out parts, up to this one, turned into training events."""
+
+        def joined(parts: np.ndarray) -> np.ndarray:
+            return np.where((parts > Part.TRAIN) & (parts <= up_to), Part.TRAIN, parts).astype(np.int8)
+
+        periods = None if self.periods is None else joined(self.periods)
+        return replace(self, parts=joined(self.parts)).with_columns(periods=periods)
 
     def stored(self) -> tuple[dict[str, np.ndarray], dict[str, object]]:
         """recx's own columns are stored by their names, and named ones as `table/name`."""

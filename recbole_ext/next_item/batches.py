@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -10,8 +11,18 @@ from torch import Tensor
 
 from recbole_ext.data.dataset import DOMAINS, SECONDS, Dataset, Part, rows_of
 from recbole_ext.ops.layout import Layout, ranges
+from recbole_ext.ops.seen import Pairs, Repeats
 
 NO_DOMAIN = -1  # Of a mask token, whose item is not known.
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """Where a batch's windows lie in their users' whole histories."""
+
+    repeats: Repeats
+    firsts: np.ndarray  # (B) each history's first event.
+    starts: np.ndarray  # (B) each window's first event.
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,16 @@ class Batch:
     # Event columns by name: (T) for the tokens and, in training, (M) for the targets. All are tensors but the times.
     columns: dict[str, Any] = field(default_factory=dict)
     target_columns: dict[str, Any] = field(default_factory=dict)
+    origin: _Origin | None = None  # None where the windows are the whole histories.
+    hidden: bool = False  # Whether the tokens `at` are themselves the targets, and masked.
+
+    def seen(self, column_of: np.ndarray) -> Pairs:
+        """For each place, the items of its whole history. `column_of` (items) renumbers them, or drops them by -1."""
+        offsets, at = self.layout.offsets, self.at.cpu().numpy()
+        origin = self.origin or _Origin(Repeats(self.items.cpu().numpy(), offsets), offsets[:-1], offsets[:-1])
+        rows = np.searchsorted(offsets, at, side="right") - 1
+        ends = origin.starts[rows] + at - offsets[rows] + (not self.hidden)
+        return origin.repeats.pairs(origin.firsts[rows], ends, column_of)
 
     @property
     def seconds(self) -> np.ndarray | None:
@@ -69,17 +90,22 @@ def prefixes(data: Dataset, targets: np.ndarray, length: int) -> Windows:
     return Windows(np.maximum(data.first_of(targets), targets - length), targets, np.ones_like(targets))
 
 
-def one_pass_windows(data: Dataset, length: int) -> Windows:
+def one_pass_windows(data: Dataset, length: int, generator: np.random.Generator | None = None) -> Windows:
     """Windows of at most `length` events that together predict every training target exactly once.
 
-    A long history is cut from its end, so its latest targets get the most context.
+    A long history is cut from its end, so its latest targets get the most context. With a `generator`, it is cut at a
+    random place instead.
     """
     targets = data.targets(Part.TRAIN)
     first = data.first_of(targets)
     latest = targets[np.searchsorted(first, first, side="right") - 1]
-    window_ends = latest - (latest - targets) // length * length
-    ends, index, counts = np.unique(window_ends, return_index=True, return_counts=True)
-    return Windows(np.maximum(first[index], ends - length), ends, counts)
+    shift = 0
+    if generator:
+        shift = generator.integers(length, size=len(data.owners))[data.sequence_of(targets)] * (latest - first > length)
+    window_ends = latest + shift - (latest + shift - targets) // length * length
+    index = np.flatnonzero(np.append(True, (np.diff(window_ends) != 0) | (np.diff(first) != 0)))[: len(targets)]
+    ends, counts = np.minimum(window_ends, latest)[index], np.diff(index, append=len(targets))
+    return Windows(np.maximum(first[index], window_ends[index] - length), ends, counts)
 
 
 def groups(sizes: np.ndarray, budget: int) -> Iterator[slice]:
@@ -91,6 +117,13 @@ def groups(sizes: np.ndarray, budget: int) -> Iterator[slice]:
         end = max(start + 1, int(np.searchsorted(totals, before + budget, side="right")))
         yield slice(start, end)
         start = end
+
+
+_REPEATS: WeakKeyDictionary[Dataset, Repeats] = WeakKeyDictionary()
+
+
+def _repeats_of(data: Dataset) -> Repeats:
+    return _REPEATS.setdefault(data, Repeats(data.items, data.offsets))
 
 
 def _columns_at(data: Dataset, events: np.ndarray, layout: Layout) -> dict[str, Any]:
@@ -116,4 +149,5 @@ def make_batch(
         users=layout.tensor(data.owners[data.sequence_of(windows.start)]).long(),
         columns=_columns_at(data, events, layout),
         target_columns=_columns_at(data, following, layout) if targets else {},
+        origin=_Origin(_repeats_of(data), data.first_of(windows.start), windows.start),
     )

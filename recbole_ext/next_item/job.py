@@ -1,24 +1,30 @@
 """Trains a next-item model, and scores it under every standard protocol."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 
 from recbole_ext import distributed
+from recbole_ext.config.kinds import fields_of
+from recbole_ext.config.schema import schema_of
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.display import csv_text
+from recbole_ext.errors import InputError
 from recbole_ext.files import write_atomically
+from recbole_ext.next_item.counting.blend import Blend
+from recbole_ext.next_item.counting.trainer import CountingTrainer
 from recbole_ext.next_item.evaluation.evaluate import Outcome, cross_domain_attention, evaluate
 from recbole_ext.next_item.evaluation.metrics import by_item_count
 from recbole_ext.next_item.evaluation.protocols import Protocol, table_protocols
 from recbole_ext.next_item.models.checks import check_users_class
-from recbole_ext.next_item.models.interface import build_model
-from recbole_ext.next_item.settings import NextItemSettings
+from recbole_ext.next_item.models.interface import Model, build_model
+from recbole_ext.next_item.settings import COUNTING, CountingSettings, NextItemSettings
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.ops.scan import scan_name
 from recbole_ext.progress import Progress
 from recbole_ext.runs import memory
-from recbole_ext.runs.checkpoint import State, save_weights
+from recbole_ext.runs.checkpoint import State, Weights, save_weights
 from recbole_ext.runs.folder import Run
 
 _COPIES = {"adam": 4, "adamw": 4, "adagrad": 3, "rmsprop": 3, "sgd": 2}  # A weight, its gradient, and its moments.
@@ -38,54 +44,104 @@ def _ranks_csv(data: Dataset, outcomes: list[Outcome]) -> str:
     return csv_text([list(columns), *zip(*columns.values(), strict=True)])
 
 
+def _unused_settings(settings: Any) -> list[str]:
+    """Those that differ from their defaults, and that nothing in this run reads."""
+    counted = settings.get("blend") or settings["model"]
+    keys = [key for key in settings for name, start in COUNTING.items() if name != counted and key.startswith(start)]
+    keys = [key for key in keys if key in fields_of(CountingSettings)]
+    keys += ["epochs", "stopping_step", "clip_grad_norm"] if settings["model"] in COUNTING else []
+    keys += [] if settings.get("blend", True) else ["blend_weight"]
+    keys += ["lr_schedule_epochs"] if settings.get("lr_schedule") == "constant" else []
+    keys += [] if "adam" in settings.get("learner", "adam") else ["adam_beta2"]
+    keys += ["softmax_samples"] if settings.get("uniform_negatives") else []
+    defaults = schema_of(settings["model"]).defaults
+    return [key for key in keys if settings[key] != defaults[key]]
+
+
+def _trainer(settings: NextItemSettings, data: Dataset, device: torch.device, progress: Progress) -> Any:
+    return (CountingTrainer if settings["model"] in COUNTING else Trainer)(settings, data, device, progress)
+
+
 class NextItemJob:
     """The `tasks.Job` of the next-item task."""
 
     def __init__(
         self, run: Run, settings: NextItemSettings, data: Dataset, device: torch.device, progress: Progress
     ) -> None:
-        copies = _COPIES[settings["learner"]]
+        copies = _COPIES[settings.get("learner", "sgd")]
         memory.check_weights(lambda chosen, where: build_model(chosen, data, where), copies, settings, device)
         check_users_class(settings, data, device, progress)
-        self._run, self._trainer = run, Trainer(settings, data, device, progress)
-        self.schedule = self._trainer.schedule
+        self._run, self._settings, self._data, self._device, self._progress = run, settings, data, device, progress
+        self._trainer = _trainer(settings, data, device, progress)
+        self.schedule, self._blend_report = self._trainer.schedule, cast(dict[str, Any], {})
+        if not len(data.targets(Part.VALID)):
+            if settings.get("blend") and settings["blend_weight"] == "auto":
+                raise InputError("There are no validation cases to choose the blend's weight on. Set blend_weight.")
+            if settings["fit_validation"]:
+                raise InputError("fit_validation needs validation cases, and this split has none.")
+        if unused := _unused_settings(settings):
+            progress.warn(f"These settings have no effect here: {', '.join(unused)}.")
         if samples := self._trainer.model.softmax_samples:
             progress.note(f"Training uses a sampled softmax of about {samples:,} items. Ranking is not affected.")
 
-    def fit(self) -> State:
-        return self._trainer.fit(self._run.last_file, self._run.best_file)
+    def _blended(self, model: Model, data: Dataset, weights: Weights) -> Model:
+        """Adds the blend to the `weights` too. Its weight is chosen for the first model, and kept for any refit."""
+        settings = self._settings
+        if not settings.get("blend"):
+            return model
+        blend = Blend(model, settings, data, self._device)
+        blend.counts.fit(data, self._progress)
+        if not self._blend_report:
+            self._blend_report = {"model": settings["blend"], "weight": settings["blend_weight"]}
+            if settings["blend_weight"] == "auto":
+                tried = blend.choose_weight(data, settings, self._device, self.schedule.smaller_is_better)
+                self._blend_report |= {"weight": blend.weight, "valid_by_weight": tried}
+        blend.weight = self._blend_report["weight"]
+        weights |= blend.stored()
+        return blend
 
-    def _refit(self, epochs: int) -> None:
-        first = self._trainer
-        first.progress.note(f"Training again on all events, for {epochs} epochs.")
-        settings = first.settings | {"epochs": epochs}
-        again = Trainer(settings, first.data.all_for_training(), first.device, first.progress)
-        weights = again.fit(self._run.refit_last_file).best_weights
-        distributed.on_rank_zero(lambda: save_weights(self._run.refit_file, weights))
+    def fit(self) -> State:
+        state = self._trainer.fit(self._run.last_file, self._run.best_file)
+        self._model = self._blended(self._trainer.model, self._data, state.best_weights)
+        return state
+
+    def _fit_again(self, up_to: Part, epochs: int, last_file: Path, file: Path) -> Model:
+        """From new initial weights, for as many epochs as were best on validation."""
+        events = "all events" if up_to == Part.TEST else "the training and validation events"
+        self._progress.note(f"Training again on {events}, for {epochs} epochs.")
+        data = self._data.all_for_training(up_to)
+        again = _trainer(self._settings | {"epochs": epochs}, data, self._device, self._progress)
+        weights = again.fit(last_file).best_weights
+        model = self._blended(again.model, data, weights)
+        distributed.on_rank_zero(lambda: save_weights(file, weights))
+        return model
 
     def scores(self, state: State) -> dict[str, Any]:
-        trainer = self._trainer
-        model, settings, data, device = trainer.model, trainer.settings, trainer.data, trainer.device
-        outcomes = evaluate(model, data, Part.TEST, table_protocols(settings), settings, device, trainer.progress)
-        [valid] = evaluate(model, data, Part.VALID, [Protocol.of(settings, "valid")], settings, device)
-        distributed.on_rank_zero(lambda: write_atomically(self._run.ranks_file, _ranks_csv(data, outcomes)))
+        run, settings, data, device, tested = self._run, self._settings, self._data, self._device, self._model
+        [valid] = evaluate(tested, data, Part.VALID, [Protocol.of(settings, "valid")], settings, device)
+        if settings["fit_validation"]:
+            tested = self._fit_again(Part.VALID, state.best_epoch, run.with_valid_last_file, run.with_valid_file)
+        outcomes = evaluate(tested, data, Part.TEST, table_protocols(settings), settings, device, self._progress)
+        distributed.on_rank_zero(lambda: write_atomically(run.ranks_file, _ranks_csv(data, outcomes)))
         if settings["refit"]:
-            self._refit(state.best_epoch)
+            self._fit_again(Part.TEST, state.best_epoch, run.refit_last_file, run.refit_file)
+        model = tested.trained if isinstance(tested, Blend) else tested
         attention = cross_domain_attention(model, data, settings, device)
         reports = [outcome.report(data, settings) for outcome in outcomes]
         return {
             **valid.report(data, settings) | reports[0],
-            "valid_protocol": valid.protocol.describe(data, settings),
+            "valid_protocol": valid.protocol.describe(data, settings, Part.VALID),
             "protocols": reports,
             "valid_by_item_count": by_item_count(valid.ranking, data, Part.VALID, settings),
             "test_by_item_count": by_item_count(outcomes[0].ranking, data, Part.TEST, settings),
             **({"text": data.text_report} if data.text_report else {}),
             **({} if attention is None else {"cross_domain_attention": attention}),
+            **({"blend": self._blend_report} if self._blend_report else {}),
             "softmax_samples": model.softmax_samples,
             "refit": settings["refit"],
-            "train_mode": "one_pass" if trainer.one_pass else "prefix",
+            "train_mode": self._trainer.mode,
             "parameters": sum(weight.numel() for weight in model.parameters()),
-            "precision": settings["precision"],
+            "precision": settings.get("precision", "float32"),
             "ranks": distributed.size(),
             "scan": scan_name(device),
         }

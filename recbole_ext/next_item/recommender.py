@@ -1,5 +1,6 @@
 """A trained run, ready to recommend and to be scored again. It needs only its own folder."""
 
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,21 +12,21 @@ import torch
 from torch import Tensor
 
 from recbole_ext import machine
-from recbole_ext.data.dataset import Columns, Dataset, Part
+from recbole_ext.data.dataset import SECONDS, Columns, Dataset, Part
 from recbole_ext.data.domains import usual_domains
 from recbole_ext.errors import InputError, some
 from recbole_ext.next_item.batches import Windows, make_batch
+from recbole_ext.next_item.counting.blend import load_model
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import checked_scores, tiles
 from recbole_ext.next_item.event_types import event_codes
 from recbole_ext.next_item.loading import wanted_columns
-from recbole_ext.next_item.models.interface import Model, Scorer, build_model
+from recbole_ext.next_item.models.interface import Model, Scorer
 from recbole_ext.next_item.new_items import with_new_items
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layout import Layout
 from recbole_ext.progress import Progress
-from recbole_ext.runs.checkpoint import load_weights
 from recbole_ext.runs.folder import Run
 from recbole_ext.runs.opened import ListingRun, Recommendation, look_up
 
@@ -44,15 +45,16 @@ class Recommender(ListingRun):
                 self._served = with_new_items(self._trained, new_items, self._settings, progress)
 
     def _model(self, weights: Path, data: Dataset, settings: NextItemSettings) -> Model:
-        with torch.random.fork_rng(devices=[]):
-            model = build_model(settings, data, self._device)
-        load_weights(weights, model, new_items=data.n_items - self._trained.n_items)
-        return model.eval().requires_grad_(False)
+        return load_model(weights, settings, data, self._device, data.n_items - self._trained.n_items, self._progress)
+
+    @property
+    def _tested_file(self) -> Path:
+        return self._run.with_valid_file if self._settings["fit_validation"] else self._run.best_file
 
     @cached_property
     def _scorer(self) -> Scorer:
         run = self._run
-        weights = run.refit_file if self._settings["refit"] else run.best_file
+        weights = run.refit_file if self._settings["refit"] else self._tested_file
         if not weights.exists() and not run.result_file.exists():
             self._progress.warn(f"There is no {weights} yet, so the model that has not seen the latest events answers.")
             weights = run.best_file
@@ -65,7 +67,7 @@ class Recommender(ListingRun):
     def _report(self, settings: NextItemSettings, part: Part) -> dict[str, Any]:
         """Refitted weights have seen the held-out events, so they are never scored."""
         data, protocols = self._trained, [Protocol.of(settings, part.name.lower())]
-        model = self._model(self._run.best_file, data, settings)
+        model = self._model(self._tested_file if part == Part.TEST else self._run.best_file, data, settings)
         [outcome] = evaluate(model, data, part, protocols, settings, self._device, self._progress)
         return outcome.report(data, settings)
 
@@ -136,8 +138,11 @@ class Recommender(ListingRun):
         start, end = np.array([(span.start, span.stop) for span in map(data.events_of, users)]).T
         windows = Windows(np.maximum(start, end - self._settings["MAX_ITEM_LIST_LENGTH"]), end, np.ones_like(end))
         for tile in tiles(windows.end - windows.start, data.n_items, self._settings):
-            with machine.SERVING:
-                scores = checked_scores(self._scorer, make_batch(data, windows[tile], self._device, targets=False))
+            batch = make_batch(data, windows[tile], self._device, targets=False)
+            if self._settings.get("use_target_time"):
+                batch.target_columns[SECONDS] = np.full(len(batch.at), time.time())
+            with machine.SERVING, torch.no_grad():
+                scores = checked_scores(self._scorer(batch))
             if not keep_seen:
                 seen = [data.items_seen_by(user) for user in users[tile]]
                 whole = Layout([len(items) for items in seen], self._device)

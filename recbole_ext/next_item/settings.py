@@ -16,6 +16,7 @@ RANK_METRICS = ("Recall", "MRR", "NDCG", "Hit", "Precision", "MAP", "GAUC")
 LIST_METRICS = ("ItemCoverage", "AveragePopularity", "ShannonEntropy", "GiniIndex", "TailPercentage")
 METRICS = RANK_METRICS + LIST_METRICS
 MAX_K = 10_000
+COUNTING = {"RecentPop": "recent_", "ItemKNN": "knn_", "EASE": "ease_", "PCTM": "pctm_"}  # How their settings start.
 
 
 def _valid_metric(value: str) -> str:
@@ -42,7 +43,25 @@ class TextSettings(TypedDict):
     shuffle_text: Annotated[bool, Mark.CONTROL]
 
 
-class NextItemSettings(LogSettings, TextSettings, UsualModelSettings):
+class CountingSettings(TypedDict):
+    """Of the counting models. Every model has them, because any can be blended with one."""
+
+    recent_days: Annotated[Positive, Mark.TRAINING, Added(2, 7.0)]
+    knn_neighbours: Annotated[Count, Mark.TRAINING, Added(2, 200)]
+    knn_shrink: Annotated[NonNegative, Mark.TRAINING, Added(2, 10.0)]
+    knn_decay: Annotated[Share, Mark.TRAINING, Added(2, 0.7)]
+    ease_penalty: Annotated[Positive, Mark.TRAINING, Added(2, 200.0)]
+    ease_decay: Annotated[Share, Mark.TRAINING, Added(2, 0.7)]
+    ease_items: Annotated[Count, Mark.SIZE, Added(2, 16_384)]
+    pctm_window: Annotated[Count, Field(le=1000), Mark.TRAINING, Added(2, 10)]
+    pctm_distance: Annotated[str, one_of("sqrt", "inverse", "geometric"), Mark.TRAINING, Added(2, "sqrt")]
+    pctm_prior: Annotated[Positive | None, Mark.TRAINING, Added(2, None)]
+    pctm_decay: Annotated[Share, Mark.TRAINING, Added(2, 0.6)]
+    pctm_head: Annotated[Count | None, Mark.TRAINING, Added(2, None)]
+    pctm_popularity: Annotated[kinds.Number, Mark.TRAINING, Added(2, 0.0)]
+
+
+class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSettings):
     """A model has the keys of overall.yaml, and those others that its property files name."""
 
     randomise_times: Annotated[bool, Mark.CONTROL]
@@ -55,15 +74,23 @@ class NextItemSettings(LogSettings, TextSettings, UsualModelSettings):
     target_events: Annotated[kinds.Texts | None, Mark.CONTROL, Added(2, None)]
     # Training
     epochs: Annotated[Count, Mark.RESUME]
-    train_batch_size: Annotated[Size, Mark.TRAINING]
-    train_mode: Annotated[str, one_of("auto", "one_pass", "prefix")]
-    shuffle: bool
-    learner: Annotated[str, one_of("adam", "adamw", "sgd", "adagrad", "rmsprop"), Mark.TRAINING]
-    weight_decay: Annotated[NonNegative, Mark.TRAINING]
-    weight_average: Annotated[Probability, Mark.TRAINING]
+    train_batch_size: Annotated[Size, Mark.TRAINING, Mark.GRADIENT]
+    train_mode: Annotated[str, one_of("auto", "one_pass", "prefix"), Mark.GRADIENT]
+    shuffle: Annotated[bool, Mark.GRADIENT]
+    learner: Annotated[str, one_of("adam", "adamw", "sgd", "adagrad", "rmsprop"), Mark.TRAINING, Mark.GRADIENT]
+    weight_decay: Annotated[NonNegative, Mark.TRAINING, Mark.GRADIENT]
+    weight_average: Annotated[Probability, Mark.TRAINING, Mark.GRADIENT]
     clip_grad_norm: _Clipping
-    precision: Annotated[str, one_of("float32", "bf16")]
+    precision: Annotated[str, one_of("float32", "bf16"), Mark.GRADIENT]
+    adam_beta2: Annotated[Probability, Mark.TRAINING, Mark.GRADIENT, Added(2, 0.999)]
+    lr_schedule: Annotated[str, one_of("constant", "cosine"), Mark.TRAINING, Mark.GRADIENT, Added(2, "constant")]
+    lr_warmup_epochs: Annotated[NonNegative, Mark.TRAINING, Mark.GRADIENT, Added(2, 0.0)]
+    lr_schedule_epochs: Annotated[Count | None, Mark.GRADIENT, Added(2, None)]
+    random_windows: Annotated[bool, Mark.TRAINING, Mark.GRADIENT, Added(2, False)]
+    blend: Annotated[Annotated[str, one_of(*COUNTING)] | None, Mark.GRADIENT, Added(2, None)]
+    blend_weight: Annotated[Any, kinds.word_or(NonNegative, "a number", "auto"), Mark.GRADIENT, Added(2, "auto")]
     refit: Annotated[bool, Mark.RESUME]
+    fit_validation: Annotated[bool, Mark.RESUME, Mark.CONTROL, Added(2, False)]
     # Evaluation
     mask_seen: Annotated[bool, Mark.EVALUATION]
     candidates: Annotated[str, one_of("domain", "all"), Mark.EVALUATION]
@@ -75,6 +102,10 @@ class NextItemSettings(LogSettings, TextSettings, UsualModelSettings):
     eval_batch_size: Annotated[Count, Mark.EVALUATION]
     # Of every PackedRecommender
     preset: Annotated[Annotated[str, one_of("tuned", "best")] | None, Mark.PROTOCOL]
+    preset_version: Annotated[Count, Field(le=2), Mark.PROTOCOL, Added(2, 1)]
+    seen_offset: Annotated[bool, Added(2, False)]
+    cosine_temperature: Annotated[Positive | None, Added(2, None)]
+    uniform_negatives: Annotated[Count | None, Mark.SIZE, Added(2, None)]
     softmax_samples: Annotated[Any, kinds.word_or(Count, "a count", "auto", "full")]
     embedding_noise: Annotated[NonNegative, Mark.CONTROL, Mark.EVALUATION]
     use_events: Annotated[bool, Added(2, False)]
@@ -90,11 +121,15 @@ class NextItemSettings(LogSettings, TextSettings, UsualModelSettings):
 
 
 def check(settings: NextItemSettings) -> Iterator[str]:
-    """Also adds the metric that selects the checkpoint to `metrics` and `topk`, so that it is always computed."""
+    """Also fills in `lr_schedule_epochs`, and adds the metric that selects the checkpoint to `metrics` and `topk`."""
     yield from log_conflicts(settings)
     width, heads = settings.get("hidden_size"), settings.get("n_heads")
     if isinstance(width, int) and isinstance(heads, int) and heads and width % heads:
         yield f"hidden_size {width} is not a multiple of n_heads {heads}"
+    if settings.get("seen_offset") and settings.get("uniform_negatives"):
+        yield "seen_offset needs the full or the shared sampled softmax. Set uniform_negatives to null"
+    if settings.get("lr_schedule") == "cosine":  # A run that is lengthened must keep its schedule.
+        settings["lr_schedule_epochs"] = settings["lr_schedule_epochs"] or settings["epochs"]
     name, _, k = settings["valid_metric"].lower().partition("@")
     settings["metrics"] = list(dict.fromkeys(settings["metrics"] + [one for one in METRICS if one.lower() == name]))
     settings["topk"] = sorted({*settings["topk"], *([int(k)] if k else [])})

@@ -34,7 +34,10 @@ def summary(result: dict[str, Any], settings: NextItemSettings) -> Iterator[str]
     if result["valid"]:
         metric = settings["valid_metric"].lower()
         score = f"{metric} {result['valid'][metric]:.4f} ({protocol_name(result['valid_protocol'])})"
-        yield f"Epoch {result['best_step']} of {len(result['history'])} is best on validation: {score}"
+        chosen = f"Epoch {result['best_step']} of {len(result['history'])} is best on validation"
+        yield f"{'Validation' if result.get('train_mode') == 'counting' else chosen}: {score}"
+    if blend := result.get("blend"):
+        yield f"The scores include {blend['weight']:g} times those of {blend['model']}"
     if "cross_domain_attention" in result:
         yield f"Share of attention that crosses domains: {result['cross_domain_attention']:.4f}"
 

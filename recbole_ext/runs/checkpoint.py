@@ -42,13 +42,14 @@ def save_weights(path: Path, weights: Weights, **metadata: str) -> None:
         partial.chmod(mode)
 
 
-def load_weights(path: Path, model: nn.Module, new_items: int = 0) -> None:
-    """If the model has `new_items` more items than the file, their rows are zero."""
+def load_weights(path: Path, model: nn.Module, new_items: int = 0, apart: str = "\0") -> Weights:
+    """If the model has `new_items` more items than the file, their rows are zero. Returns the section `apart`."""
     with reading(path):
         weights = safetensors.torch.load_file(path)
         for name in weights.keys() & {"item_embedding.weight", "cloze.item_bias"} if new_items else ():
             weights[name] = nn.functional.pad(weights[name], (0, 0, 0, new_items))
-        model.load_state_dict(weights)
+        model.load_state_dict({name: value for name, value in weights.items() if not name.startswith(apart)})
+    return section(weights, apart)
 
 
 def section(tensors: Weights, prefix: str) -> Weights:

@@ -62,6 +62,8 @@ class Run:
         self.best_file = folder / "best.safetensors"
         self.refit_file = folder / "refit.safetensors"
         self.refit_last_file = folder / "refit-last.safetensors"
+        self.with_valid_file = folder / "with-valid.safetensors"  # Under fit_validation.
+        self.with_valid_last_file = folder / "with-valid-last.safetensors"
         self.pretrained_file = folder / "pretrained.safetensors"
         self.confusion_file = folder / "confusion.csv"
         self.sites_file = folder / "sites.json"

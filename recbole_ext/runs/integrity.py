@@ -14,6 +14,7 @@ ORIGINALS = ("settings.yaml", "run.json", "vocabulary.json", "events.safetensors
 CHECKPOINT = "last.safetensors"
 DERIVED = (  # A resumed run makes these again.
     *("best.safetensors", "refit.safetensors", "refit-last.safetensors", "pretrained.safetensors"),
+    *("with-valid.safetensors", "with-valid-last.safetensors"),
     *("ranks.csv", "predictions.csv", "confusion.csv", "result.json"),
 )
 

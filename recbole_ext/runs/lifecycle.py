@@ -39,7 +39,7 @@ def _store(run: Run, settings: RunSettings, data: RunData, made: Provenance) -> 
 
 def _result(settings: RunSettings, data: RunData, state: State, device: torch.device, scores: Any) -> dict[str, Any]:
     shared = {
-        "valid": state.history[state.best_epoch - 1]["valid"],
+        "valid": scores["valid"] if "blend" in scores else state.history[state.best_epoch - 1]["valid"],
         "counts": scores.get("counts") or data.counts(),  # Real sites count their own data.
         "data_fingerprint": data.fingerprint(),
         "best_step": state.best_epoch,

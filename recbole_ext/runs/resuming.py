@@ -44,6 +44,7 @@ def _broken(run: Run, stored: Mapping[str, Any]) -> list[Path]:
     """The files that can be made again, and that are damaged, or missing from a finished run."""
     recorded, finished = recorded_digests(run.folder), run.result_file.exists()
     needed = {run.best_file.name, *([run.refit_file.name] if stored.get("refit") else [])}
+    needed |= {run.with_valid_file.name} if stored.get("fit_validation") else set()
     needed |= {name for name, digests in recorded.items() if digests and name.endswith(".csv")}
     paths, found = [run.folder / name for name in DERIVED], []
     for path in paths:
@@ -71,7 +72,7 @@ def outdated_files(run: Run, settings: Mapping[str, Any], progress: Progress) ->
     longer, broken = bool(changed & {unit, "stopping_step"}), _broken(run, stored)
     result = run.result() if run.result_file.exists() and run.result_file not in broken else None
     edited = run.provenance().source_change(settings["model"])
-    if result and not (longer or broken or "refit" in changed):
+    if result and not (longer or broken or changed & {"refit", "fit_validation"}):
         if edited:
             progress.warn(f"{edited} since {run.folder} was trained. This is the result of the earlier source.")
         return None
@@ -85,5 +86,5 @@ def outdated_files(run: Run, settings: Mapping[str, Any], progress: Progress) ->
     for path in broken:
         progress.warn(f"{path} is {'damaged' if path.exists() else 'missing'}, and will be made again.")
     # More epochs may move the best one, which sets the length of the refit. So may training from the start.
-    refit = [run.refit_file, run.refit_last_file] if longer or not run.last_file.exists() else []
-    return [run.result_file, *refit, *broken]
+    refits = [run.refit_file, run.refit_last_file, run.with_valid_file, run.with_valid_last_file]
+    return [run.result_file, *(refits if longer or not run.last_file.exists() else []), *broken]

@@ -5,6 +5,7 @@ from typing import Any
 
 from recbole.evaluator.register import smaller_metrics
 
+from recbole_ext import registry
 from recbole_ext.errors import InputError
 from recbole_ext.runs.checkpoint import State, Weights
 from recbole_ext.tasks import task_of
@@ -20,6 +21,7 @@ class Schedule:
     def __init__(self, settings: Mapping[str, Any], has_valid_cases: bool = True) -> None:
         self._steps, self._patience = settings[task_of(settings["model"]).step_key], settings["stopping_step"]
         self._interval = settings["eval_step"]
+        self._steps = 1 if registry.find(settings["model"]).counting else self._steps
         self.validates = has_valid_cases and self._interval > 0
         self.metric = settings["valid_metric"].lower()
         self.smaller_is_better = self.metric.partition("@")[0] in smaller_metrics

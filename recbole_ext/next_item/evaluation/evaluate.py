@@ -30,7 +30,7 @@ class Outcome:
     def report(self, data: Dataset, settings: NextItemSettings) -> dict[str, Any]:
         short = {"cases_with_fewer_negatives": self.short_cases} if self.short_cases else {}
         name = self.part.name.lower()
-        report = {"protocol": self.protocol.describe(data, settings) | short, name: self.metrics}
+        report = {"protocol": self.protocol.describe(data, settings, self.part) | short, name: self.metrics}
         if data.domains is not None and self.metrics:
             groups = by_domain(self.ranking, data, self.part, settings)
             macro = macro_mean(groups, settings)

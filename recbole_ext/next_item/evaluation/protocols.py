@@ -5,7 +5,7 @@ from typing import Any
 
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.schema import schema_of
-from recbole_ext.data.dataset import Dataset
+from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.next_item.settings import NextItemSettings
 
 
@@ -33,11 +33,13 @@ class Protocol:
         name = f"{self.mode}_recbole" if self.sampler == "recbole" else self.mode
         return f"{name}_masked" if self.mask_seen and self.sampler != "distinct" else name
 
-    def describe(self, data: Dataset, settings: NextItemSettings) -> dict[str, Any]:
+    def describe(self, data: Dataset, settings: NextItemSettings, part: Part = Part.TEST) -> dict[str, Any]:
         sampled = {"sampler": self.sampler, "eval_seed": settings["eval_seed"]} if self.sampler else {}
         pool = {} if data.domains is None else {"candidates": settings["candidates"]}
         ties = {"tie_order": settings["tie_order"]} if settings["tie_order"] != "file" else {}
         controls = {key: on for key in schema_of(settings["model"]).marked(Mark.CONTROL) if (on := settings.get(key))}
+        if part == Part.VALID:  # Validation scores are of the first model.
+            controls.pop("fit_validation", None)
         return {"split": data.split, "mode": self.mode, "mask_seen": self.mask_seen} | sampled | pool | ties | controls
 
 

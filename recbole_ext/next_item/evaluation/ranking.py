@@ -1,6 +1,6 @@
 """Ranks of targets. Each history is encoded once, and every protocol reads the same scores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from recbole_ext import distributed
-from recbole_ext.data.dataset import Dataset
+from recbole_ext.data.dataset import SECONDS, Dataset
 from recbole_ext.errors import RecxError
 from recbole_ext.next_item.batches import Batch, groups, make_batch, prefixes
 from recbole_ext.next_item.evaluation.candidates import Candidates
@@ -41,10 +41,17 @@ def tiles(lengths: np.ndarray, n_items: int, settings: NextItemSettings) -> Iter
     return groups(np.maximum(lengths, _TILE_TOKENS / rows), _TILE_TOKENS)
 
 
-@torch.no_grad()
-def checked_scores(scorer: Scorer, batch: Batch) -> Tensor:
-    """(M, items) scores, with -inf for padding."""
-    scores = scorer(batch).float()
+def batch_for_ranking(data: Dataset, cases: np.ndarray, settings: NextItemSettings, device: torch.device) -> Batch:
+    """The histories of the events `cases`. Of those events it holds only the times, if the settings ask for that."""
+    batch = make_batch(data, prefixes(data, cases, settings["MAX_ITEM_LIST_LENGTH"]), device, targets=False)
+    if settings.get("use_target_time") and data.seconds is not None:
+        batch.target_columns[SECONDS] = data.seconds[cases]
+    return batch
+
+
+def checked_scores(scores: Tensor) -> Tensor:
+    """(M, items) in float32, with -inf for padding."""
+    scores = scores.detach().float()
     scores[:, 0] = -torch.inf
     if scores.amax(1).isnan().any():
         raise RecxError("The model's scores hold NaN, so they cannot be ranked. Try a lower learning_rate.")
@@ -92,9 +99,24 @@ def rank_cases(
 
     Under torchrun the processes take the tiles in turn, and each ends with the whole result.
     """
+    return rank_alternatives(lambda batch: [scorer(batch)], 1, data, cases, protocols, settings, device, k)
+
+
+@torch.no_grad()
+def rank_alternatives(
+    scorer: Callable[[Batch], Iterable[Tensor]],
+    count: int,
+    data: Dataset,
+    cases: np.ndarray,
+    protocols: Sequence[Protocol],
+    settings: NextItemSettings,
+    device: torch.device,
+    k: int,
+) -> list[Ranking]:
+    """The same for a scorer that gives `count` sets of scores: all the protocols of the first, then of the next."""
     windows = prefixes(data, cases, settings["MAX_ITEM_LIST_LENGTH"])
     shapes = (len(cases),), (len(cases),), (len(cases), k)
-    rankings = [Ranking(*(np.empty(shape, np.int64) for shape in shapes)) for _ in protocols]
+    rankings = [Ranking(*(np.empty(shape, np.int64) for shape in shapes)) for _ in range(count * len(protocols))]
     pools: dict[int | None, np.ndarray] = {None: np.arange(len(cases))}
     if data.domains is not None and settings["candidates"] == "domain":
         of_cases = data.domains[cases]
@@ -107,11 +129,12 @@ def rank_cases(
             spans = tiles((windows.end - windows.start)[members], data.n_items, settings)
             for span in distributed.share_of_rank(spans):
                 tile = members[span]
-                batch = make_batch(data, windows[tile], device, targets=False)
-                scores, targets = checked_scores(scorer, batch), batch.layout.tensor(data.items[cases[tile]]).long()
-                if domain is not None:
-                    scores.masked_fill_(outside, -torch.inf)
-                ranked = (_rank_tile(scores, targets, cases[tile], each, candidates, k) for each in protocols)
+                batch, ranked = batch_for_ranking(data, cases[tile], settings, device), []
+                targets = batch.layout.tensor(data.items[cases[tile]]).long()
+                for scores in map(checked_scores, scorer(batch)):
+                    if domain is not None:
+                        scores.masked_fill_(outside, -torch.inf)
+                    ranked += [_rank_tile(scores, targets, cases[tile], each, candidates, k) for each in protocols]
                 yield tile, [Ranking(*(x.cpu().numpy() for x in fields)) for fields in ranked]
 
     done = my_tiles()

@@ -1,8 +1,10 @@
 """What recx's recommenders share: the item table, the loss, and RecBole's three methods."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from recbole.model.abstract_recommender import SequentialRecommender
 from torch import Tensor, nn
@@ -13,11 +15,15 @@ from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.inputs import SideColumns, text_of, train_counts
 from recbole_ext.next_item.models.interface import Loss, Model, Scorer
 from recbole_ext.next_item.models.layers.mamba import Mamba
+from recbole_ext.next_item.models.layers.seen import SeenOffset
 from recbole_ext.next_item.models.layers.text import TextInItems
 from recbole_ext.next_item.settings import NextItemSettings
+from recbole_ext.ops.layers import unit_vectors
 from recbole_ext.ops.layout import Layout
+from recbole_ext.ops.negatives import candidate_loss
+from recbole_ext.ops.precision import widened
 from recbole_ext.ops.scores import table_product
-from recbole_ext.ops.softmax import inclusion_probabilities, sample_classes, softmax_loss
+from recbole_ext.ops.softmax import Offsets, inclusion_probabilities, sample_classes, softmax_loss
 
 _MOST_FOR_FULL_SOFTMAX = 100_000
 _AUTO_SAMPLES = 4096
@@ -35,6 +41,8 @@ class PackedRecommender(SequentialRecommender, Model):
     _property_file = "packed"
     causal = True
     needs_times = False
+    padding_is_class = False  # In the full softmax.
+    skips_drawn_targets = True  # Whether one of the `uniform_negatives` that is the target is left out.
     n_items: int
     max_seq_length: int
     class_bias: Tensor
@@ -62,7 +70,9 @@ class PackedRecommender(SequentialRecommender, Model):
         samples = config["softmax_samples"]
         if samples == "auto":
             samples = _AUTO_SAMPLES if self.n_items > _MOST_FOR_FULL_SOFTMAX else "full"
-        self.softmax_samples = None if samples == "full" or self.loss_type != "CE" else samples
+        self._temperature, self._negatives = config["cosine_temperature"], config["uniform_negatives"]
+        self.softmax_samples = None if samples == "full" or self.loss_type != "CE" or self._negatives else samples
+        self.seen_offset = SeenOffset() if config["seen_offset"] else None
         probabilities = inclusion_probabilities(train_counts(dataset)[1:], samples) if self.softmax_samples else None
         self.register_buffer("sample_probabilities", probabilities, persistent=False)
         self.item_text = None
@@ -76,8 +86,8 @@ class PackedRecommender(SequentialRecommender, Model):
     def wants_text_in_items(self, config: Any) -> bool:
         return config["use_text"]
 
-    def initialise(self, std: float, mamba_init: str = "recbole") -> None:
-        """Draw linear and embedding weights from N(0, std²), and zero the linear biases.
+    def initialise(self, std: float | None, mamba_init: str = "recbole") -> None:
+        """Draw linear and embedding weights from N(0, std²), or by Xavier's rule for None, and zero the linear biases.
 
         The released Mamba recommenders do this inside Mamba too, which starts every step size near 0.69.
         """
@@ -85,7 +95,7 @@ class PackedRecommender(SequentialRecommender, Model):
         kept = {part for mamba in mambas for part in mamba.modules()} if mamba_init == "package" else set()
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding) and module not in kept:
-                nn.init.normal_(module.weight, std=std)
+                nn.init.normal_(module.weight, std=math.sqrt(2 / sum(module.weight.shape)) if std is None else std)
                 if isinstance(module, nn.Linear) and module.bias is not None:
                     nn.init.zeros_(module.bias)
         self.item_embedding.weight.data[0] = 0
@@ -114,24 +124,61 @@ class PackedRecommender(SequentialRecommender, Model):
         ids = self.item_embedding.weight if items is None else self.item_embedding(items)
         return self.item_text.add_to(ids, items) if self.item_text else ids
 
-    def prediction_loss(self, states: Tensor, targets: Tensor | None) -> Tensor:
-        """States (M, D) and their targets (M) to the mean loss. Padding is not a class."""
+    def scored_states(self, states: Tensor) -> Tensor:
+        """A score is the product of these (M, D) with `scored_items`."""
+        return unit_vectors(widened(states), 1e-6) / self._temperature if self._temperature else states
+
+    def scored_items(self, items: Tensor | None = None) -> Tensor:
+        vectors = self.item_vectors(items)
+        return unit_vectors(widened(vectors), 1e-6) if self._temperature else vectors
+
+    def _seen_offsets(self, batch: Batch | None, classes: Tensor | int) -> Offsets | None:
+        """`classes` are the items of the logits' columns, or the first of all items."""
+        if self.seen_offset is None or batch is None:
+            return None
+        chosen = np.arange(classes, self.n_items) if isinstance(classes, int) else classes.cpu().numpy()
+        column_of = np.full(self.n_items, -1, np.int32)
+        column_of[chosen] = np.arange(len(chosen))
+        column_of[0] = -1
+        return Offsets(batch.seen(column_of), self.seen_offset())
+
+    def prediction_loss(self, states: Tensor, targets: Tensor | None, batch: Batch | None = None) -> Tensor:
+        """States (M, D) and their targets (M) to the mean loss. `seen_offset` needs the batch too."""
         assert targets is not None
+        states = self.scored_states(states)
         if self.loss_type == "BPR":
-            margin = self.item_vectors(targets) - self.item_vectors(uniform_negatives(targets, self.n_items))
-            return -F.logsigmoid((states * margin).sum(-1)).mean()
+            negatives = uniform_negatives(targets, self.n_items)
+            margin = (states * (self.scored_items(targets) - self.scored_items(negatives))).sum(-1)
+            if offsets := self._seen_offsets(batch, 0):
+                margin = margin + offsets.at(targets) - offsets.at(negatives)
+            return -F.logsigmoid(margin).mean()
+        if self._negatives:
+            negatives = torch.randint(1, self.n_items, (len(targets), self._negatives), device=targets.device)
+            candidates = torch.cat([targets[:, None], negatives], 1)
+            return candidate_loss(states, self.scored_items(), candidates, self.skips_drawn_targets)
         bias = self.class_bias.index_fill(0, targets, 0.0)  # A masked history item may have no training count.
         if self.sample_probabilities is None:
-            return softmax_loss(states, self.item_vectors()[1:], targets - 1, bias[1:])
+            first = 0 if self.padding_is_class else 1
+            offsets = self._seen_offsets(batch, first)
+            return softmax_loss(states, self.scored_items()[first:], targets - first, bias[first:], offsets)
         classes, places, correction = sample_classes(self.sample_probabilities, targets - 1)
-        return softmax_loss(states, self.item_vectors(classes + 1), places, bias[classes + 1] + correction)
+        offsets = self._seen_offsets(batch, classes + 1)
+        return softmax_loss(states, self.scored_items(classes + 1), places, bias[classes + 1] + correction, offsets)
+
+    def _loss_at(self, states: Tensor, batch: Batch) -> Tensor:
+        """A subclass's own `prediction_loss` needs the third argument only for `seen_offset`."""
+        return self.prediction_loss(states, batch.targets, *([batch] if self.seen_offset else []))
 
     def batch_loss(self, batch: Batch) -> Loss:
-        return Loss(self.prediction_loss(self.encode(batch), batch.targets))
+        return Loss(self._loss_at(self.encode(batch), batch))
+
+    def _all_scores(self, batch: Batch, against_items: Callable[[Tensor], Tensor]) -> Tensor:
+        scores, offsets = against_items(self.scored_states(self.encode(batch))), self._seen_offsets(batch, 0)
+        return offsets.added_to(scores) if offsets else scores
 
     def scorer(self) -> Scorer:
-        against_items = table_product(self.item_vectors().detach())
-        return lambda batch: against_items(self.encode(batch).detach())
+        against_items = table_product(self.scored_items().detach())
+        return torch.no_grad()(lambda batch: self._all_scores(batch, against_items))
 
     # RecBole's interface, on its right-padded prefixes.
 
@@ -149,7 +196,9 @@ class PackedRecommender(SequentialRecommender, Model):
         return self.batch_loss(self.pack(interaction)).total
 
     def predict(self, interaction: Any) -> Tensor:
-        return (self.encode(self.pack(interaction)) * self.item_vectors(interaction[self.ITEM_ID])).sum(-1)
+        batch, items = self.pack(interaction), interaction[self.ITEM_ID]
+        scores = (self.scored_states(self.encode(batch)) * self.scored_items(items)).sum(-1)
+        return scores + offsets.at(items) if (offsets := self._seen_offsets(batch, 0)) else scores
 
     def full_sort_predict(self, interaction: Any) -> Tensor:
-        return self.encode(self.pack(interaction)) @ self.item_vectors().T
+        return self._all_scores(self.pack(interaction), lambda states: states @ self.scored_items().T)

@@ -53,6 +53,19 @@ def _check_loss(model: Model, batch: Batch, name: str) -> None:
         raise InputError(f"{name} logs a value as {taken[0]!r}, which the history already uses. Rename it.")
 
 
+def _check_switches(model: PackedRecommender, batch: Batch, name: str) -> None:
+    """These settings act through calls that the class has to make."""
+    parts = {
+        "use_events": (model.event_type_embedding, "encode should call self.embed_batch(batch)"),
+        "seen_offset": (model.seen_offset, "batch_loss should call self.prediction_loss(states, targets, batch)"),
+    }
+    if used := {key: (part, advice) for key, (part, advice) in parts.items() if part}:
+        model.batch_loss(batch).total.backward()
+    for key, (part, advice) in used.items():
+        if next(part.parameters()).grad is None:
+            raise InputError(f"{key} has no effect on {name}. Its {advice}.")
+
+
 def _with_other_futures(batch: Batch, later: np.ndarray, data: Dataset) -> Batch:
     """With other items, times and columns at the tokens in the mask `later` (T)."""
     mask, columns = batch.layout.tensor(later), {}
@@ -107,10 +120,8 @@ def _try(settings: Any, data: Dataset, device: torch.device, progress: Progress)
     model, targets = build_model(settings, data, device), data.targets(Part.TRAIN)
     last = prefixes(data, targets[-_HISTORIES:], length)
     _check_loss(model, make_batch(data, last, device), name)
-    if isinstance(model, PackedRecommender) and (types := model.event_type_embedding):
-        model.batch_loss(make_batch(data, last, device)).total.backward()
-        if types.weight.grad is None:
-            raise InputError(f"use_events has no effect on {name}. Its encode should call self.embed_batch(batch).")
+    if isinstance(model, PackedRecommender):
+        _check_switches(model, make_batch(data, last, device), name)
     with torch.no_grad():
         model.eval().scorer()(make_batch(data, last[-2:], device, targets=False))
     _check_settings_are_read(model, settings, progress)

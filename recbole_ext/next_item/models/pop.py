@@ -1,6 +1,6 @@
 """Items in order of how often they occur in the training events."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,8 +21,8 @@ class Pop(PackedRecommender):
         self.item_embedding.weight.requires_grad_(False).copy_(train_counts(dataset)[:, None])
 
     def wants_text_in_items(self, config: NextItemSettings) -> bool:
-        if config["use_text"] or config["use_events"]:
-            raise InputError("Pop only counts items, so it cannot use text or event types.")
+        if unusable := [key for key in ("use_text", "use_events", "cosine_temperature") if cast(Any, config)[key]]:
+            raise InputError(f"Pop only counts items, so it cannot use {unusable[0]}.")
         return False
 
     def encode(self, batch: Batch) -> Tensor:

@@ -81,7 +81,7 @@ class TransformerRecommender(PackedRecommender):
     def recommendation_loss(self, batch: Batch, maps: list[Tensor] | None = None) -> Tensor:
         """A masked model has drawn its own targets, so the trainer does not know how many each rank has."""
         states = self.states(batch, maps) if self.cloze or maps is not None else self.encode(batch)
-        loss = self.prediction_loss(states, batch.targets)
+        loss = self._loss_at(states, batch)
         return batch_mean(loss, len(batch.at)) if self.cloze else loss
 
     def batch_loss(self, batch: Batch) -> Loss:

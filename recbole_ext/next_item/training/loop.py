@@ -18,7 +18,7 @@ from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.models.interface import build_model
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.next_item.training.optimizers import WeightAverage, build_optimizer, lazy_updates
+from recbole_ext.next_item.training.optimizers import WeightAverage, build_optimizer, lazy_updates, set_learning_rates
 from recbole_ext.next_item.training.step import Step, share_of
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.checkpoint import State, load_state, save_state, save_weights, snapshot
@@ -48,7 +48,7 @@ class Trainer:
                 "targets. Use train_mode prefix or auto."
             )
         self.one_pass = takes_windows and settings["train_mode"] != "prefix"
-        length = settings["MAX_ITEM_LIST_LENGTH"]
+        self.mode, length = "one_pass" if self.one_pass else "prefix", settings["MAX_ITEM_LIST_LENGTH"]
         self.windows = one_pass_windows(data, length) if self.one_pass else prefixes(data, targets, length)
         self.schedule = Schedule(settings, len(data.targets(Part.VALID)) > 0)
 
@@ -95,10 +95,13 @@ class Trainer:
         """One pass over every training target. Returns the epoch's entry in the history."""
         started = time.perf_counter()
         generator = seed_all(self.settings["seed"], epoch)
-        windows = self.windows[generator.permutation(len(self.windows))] if self.settings["shuffle"] else self.windows
+        windows = self.windows
+        if self.one_pass and self.settings["random_windows"]:
+            windows = one_pass_windows(self.data, self.settings["MAX_ITEM_LIST_LENGTH"], generator)
+        windows = windows[generator.permutation(len(windows))] if self.settings["shuffle"] else windows
         if distributed.rank():  # The same batches, but other dropout masks and negatives.
             seed_all(self.settings["seed"], epoch, distributed.rank())
-        total, clip = int(windows.n_targets.sum()), self.settings["clip_grad_norm"]
+        done, total, clip = 0, int(windows.n_targets.sum()), self.settings["clip_grad_norm"]
         sums: dict[str, Any] = defaultdict(float)
         widest = torch.float32 if self.device.type == "mps" else torch.float64
         self.model.train()
@@ -109,6 +112,8 @@ class Trainer:
                 # Batch normalisation, in some of RecBole's models, cannot train on one row.
                 mine, count = share_of(windows[group], least=1 if self.one_pass else 2)
                 targets = int(windows.n_targets[group].sum())
+                done += targets
+                set_learning_rates(self.optimizer, self.settings, epoch - 1 + done / total)
                 self.optimizer.zero_grad()
                 batch = make_batch(self.data, mine, self.device, one_pass=self.one_pass)
                 loss = self.step.backward(batch, count / targets)

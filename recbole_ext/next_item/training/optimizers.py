@@ -1,5 +1,6 @@
 """RecBole's `learner` setting as an optimiser, and the exponential moving average of the weights."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -15,6 +16,7 @@ from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.training.lazy_adam import LazyAdam
 
 _LAZY_FROM_ITEMS = 50_000  # Items. A smaller table is stepped whole as quickly.
+_LAST_SHARE = 0.01  # Of the learning rate, at the end of a cosine schedule.
 _LEARNERS: dict[str, Any] = {
     "adam": partial(torch.optim.Adam, fused=True),
     "adamw": partial(torch.optim.AdamW, fused=True),
@@ -36,10 +38,23 @@ def build_optimizer(model: nn.Module, settings: NextItemSettings) -> torch.optim
     for weight in model.parameters():
         groups.setdefault((rates.get(weight) or settings["learning_rate"], weight in exempt), []).append(weight)
     options = [
-        {"params": weights, "lr": rate, "weight_decay": 0.0 if is_exempt else settings["weight_decay"]}
-        for (rate, is_exempt), weights in groups.items()
+        {"params": weights, "lr": rate, "peak_lr": rate, "weight_decay": 0.0 if plain else settings["weight_decay"]}
+        for (rate, plain), weights in groups.items()
     ]
-    return _LEARNERS[settings["learner"]](options)
+    betas = {"betas": (0.9, settings["adam_beta2"])} if "adam" in settings["learner"] else {}
+    return _LEARNERS[settings["learner"]](options, **betas)
+
+
+def set_learning_rates(optimizer: torch.optim.Optimizer, settings: NextItemSettings, epochs_done: float) -> None:
+    """The schedule is a function of the epochs alone, so a checkpoint needs no state for it."""
+    warmup, share = settings["lr_warmup_epochs"], 1.0
+    if epochs_done < warmup:
+        share = epochs_done / warmup
+    elif settings["lr_schedule"] == "cosine":
+        elapsed = min(1, (epochs_done - warmup) / max((settings["lr_schedule_epochs"] or 0) - warmup, 1e-9))
+        share = _LAST_SHARE + (1 - _LAST_SHARE) * (1 + math.cos(math.pi * elapsed)) / 2
+    for group in optimizer.param_groups:
+        group["lr"] = group["peak_lr"] * share
 
 
 def lazy_updates(
@@ -51,7 +66,8 @@ def lazy_updates(
         return nullcontext()
     few_rows = model.n_items >= _LAZY_FROM_ITEMS and (model.softmax_samples or model.loss_type == "BPR")
     reads_all = settings["weight_decay"] or settings["weight_average"] or settings["clip_grad_norm"]["max_norm"]
-    plain = "adam" in settings["learner"] and not reads_all
+    constant = settings["lr_schedule"] == "constant" and not settings["lr_warmup_epochs"]
+    plain = "adam" in settings["learner"] and constant and not reads_all
     table = model.item_embedding.weight
     here = table.requires_grad and table.device.type == "cpu" and distributed.size() == 1
     return LazyAdam(model.item_embedding, optimizer) if few_rows and plain and here else nullcontext()

@@ -23,6 +23,8 @@ SWITCHES = [
     ("STARRec", {"feed_forward": "none"}),
     ("Mamba4Rec", {"num_layers": 2}),
     ("SASRec", {"loss_type": "BPR"}),
+    ("SASRec", {"seen_offset": True, "cosine_temperature": 0.1}),
+    ("HSTU", {"time_bias": False, "n_heads": 2, "head_size": 5}),
     ("Mamba4Rec", {"softmax_samples": 5, "use_text": True}),
     ("AutoCDSR", {"backbone": "BERT4Rec", "softmax_samples": 10}),
     ("AutoCDSR", {"penalty": "entropy", "penalty_weight": "mgda"}),
@@ -95,8 +97,8 @@ def test_it_is_causal_exactly_if_it_says_so(name, switches):
     changed = replace(batch, items=torch.cat([batch.items[:4], batch.items[4:] % 20 + 1]))
     seconds = np.concatenate([batch.seconds[:4], batch.seconds[4:] + 1e5])
     changed = replace(changed, columns={SECONDS: seconds, DOMAINS: changed.items % 2})
-    with torch.no_grad():
-        assert torch.allclose(encode(batch), encode(changed), atol=1e-5) == model.causal
+    with torch.no_grad():  # BSARec encodes each prefix on its own.
+        assert torch.allclose(encode(batch), encode(changed), atol=1e-5) == (model.causal or name == "BSARec")
 
 
 @every_variant
@@ -110,11 +112,14 @@ def test_one_pass_gives_the_mean_of_the_prefix_losses(name, switches):
             "penalty_weight": 0,
             "softmax_samples": "full",
             "loss_type": "CE",
+            "uniform_negatives": None,
             "MAX_ITEM_LIST_LENGTH": 15,
         },
     )
     if not model.causal:
         return pytest.skip("trains on prefixes only")
+    if name == "eSASRec":
+        return pytest.skip("its positions count from the end of the window")
     one_pass = model.batch_loss(training_batch(model, length=15)).total
     by_prefix = model.batch_loss(make_batch(DATA, prefixes(DATA, DATA.targets(Part.TRAIN), 15), CPU)).total
     torch.testing.assert_close(one_pass, by_prefix)
@@ -132,7 +137,7 @@ def test_construction_repeats_and_every_parameter_gets_a_gradient(name, switches
         if weight.requires_grad:
             assert weight.grad is not None and (weight.grad.any() or key.endswith("key.bias")), key
     table = model.item_embedding.weight
-    assert not table[0].any() and (table.grad is None or not table.grad[0].any())
+    assert model.padding_is_class or not (table[0].any() or (table.grad is not None and table.grad[0].any()))
 
 
 @every_variant

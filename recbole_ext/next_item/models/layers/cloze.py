@@ -27,7 +27,9 @@ def _extended(batch: Batch, items: Tensor, columns: dict[str, Any]) -> Batch:
         return torch.cat([own, more])[on_device] if isinstance(own, Tensor) else np.concatenate([own, more])[order]
 
     columns = {key: joined(batch.columns[key], more) for key, more in columns.items()}
-    return Batch(layout, joined(batch.items, items), layout.last, users=batch.users, columns=columns)
+    return Batch(
+        layout, joined(batch.items, items), layout.last, users=batch.users, columns=columns, origin=batch.origin
+    )
 
 
 class Cloze(nn.Module):
@@ -71,7 +73,7 @@ class Cloze(nn.Module):
         named = {key: x for key, x in whole.columns.items() if key not in (SECONDS, DOMAINS)}
         shown = whole.columns | {key: x.index_fill(0, at, 0) for key, x in named.items()}
         answers = {key: x[at] for key, x in named.items()}
-        return replace(whole, at=at, targets=whole.items[at], columns=shown, target_columns=answers)
+        return replace(whole, at=at, targets=whole.items[at], columns=shown, target_columns=answers, hidden=True)
 
     def hide(self, embedded: Tensor, at: Tensor) -> Tensor:
         return embedded.index_copy(0, at, self.mask_embedding.weight.expand(len(at), -1))

@@ -1,0 +1,13 @@
+# The published settings for MovieLens, with a larger hidden size. Its window there is 200.
+hidden_size: 64
+n_layers: 2
+n_heads: 1
+head_size: ~                    # ~ means hidden_size / n_heads.
+dropout_prob: 0.2
+time_bias: true                 # A bias by the time between two events. It is left out for data with no times.
+use_target_time: false          # Measure that time from the event that is predicted, as in the paper.
+cosine_temperature: 0.05
+uniform_negatives: 128
+learner: adamw
+adam_beta2: 0.98
+layer_norm_eps: 1e-6

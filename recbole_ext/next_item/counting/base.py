@@ -1,0 +1,123 @@
+"""What the counting models share: score(a) = bias[a] + Σ_j weight_j x matrix[item_j, a], over a history's items."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from numba import njit, prange
+from numpy import ndarray
+from torch import Tensor
+
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.next_item.batches import Batch, groups
+from recbole_ext.next_item.models.interface import Model, Scorer
+from recbole_ext.next_item.settings import NextItemSettings
+from recbole_ext.ops.simd import workers
+from recbole_ext.progress import Progress
+
+MOST_ENTRIES = 2**25  # Of the matrix, in 8 bytes each. Past that, each row keeps its largest entries.
+_ENTRIES_AT_ONCE = 2**22
+_TIE_BREAK = 1e-5  # Among items with no other evidence, the more frequent one comes first.
+
+
+def training_events(data: Dataset) -> ndarray:
+    """A mask. It has the events of every type, also where only some types are targets."""
+    return ((data.parts if data.periods is None else data.periods) == Part.TRAIN) & (data.items > 0)
+
+
+def row_blocks(costs: ndarray) -> Iterator[slice]:
+    """Runs of rows that make a bounded number of entries, of which each row makes at most its cost."""
+    return groups(np.maximum(costs, 1), _ENTRIES_AT_ONCE)
+
+
+def _pruned(block: Any, keep: int) -> Any:
+    block = scipy.sparse.csr_array(block, dtype=np.float32)
+    for row in np.flatnonzero(np.diff(block.indptr) > keep):
+        values = block.data[block.indptr[row] : block.indptr[row + 1]]
+        values[np.argpartition(np.abs(values), -keep)[:-keep]] = 0
+    block.eliminate_zeros()
+    return block.copy()
+
+
+@njit(parallel=True, cache=True)
+def _add_rows(
+    matrix: tuple[ndarray, ...], items: ndarray, at: ndarray, lengths: ndarray, weights: ndarray, out: ndarray
+) -> None:
+    """`weights` (L + 1, L) has, for each length of history, the weights of its items from the latest back."""
+    starts, columns, values = matrix
+    for row in prange(len(at)):
+        scores = out[row]
+        for back in range(lengths[row]):
+            item, weight = items[at[row] - back], weights[lengths[row], back]
+            if weight > 1e-7 and item + 1 < len(starts):  # A new item has no row.
+                for entry in range(starts[item], starts[item + 1]):
+                    scores[columns[entry]] += weight * values[entry]
+
+
+class CountingModel(Model):
+    """A subclass implements `count`, and may change `history_weights`. A run stores the matrix as its weights."""
+
+    bias: Tensor
+    starts: Tensor
+    columns: Tensor
+    values: Tensor
+
+    def __init__(self, config: NextItemSettings, dataset: Any) -> None:
+        super().__init__()
+        self.settings, self.n_items = config, dataset.item_num
+        self.register_buffer("bias", torch.zeros(self.n_items))
+        for name, kind in {"starts": torch.int64, "columns": torch.int32, "values": torch.float32}.items():
+            self.register_buffer(name, torch.zeros(0, dtype=kind))
+        self.register_load_state_dict_pre_hook(CountingModel._resize_for)
+
+    def count(self, data: Dataset, progress: Progress) -> tuple[ndarray, Iterable[Any]]:
+        """The bias (items), and the matrix as consecutive blocks of rows."""
+        raise NotImplementedError
+
+    def history_weights(self, length: int) -> ndarray:
+        """(length) from the latest item back."""
+        return np.zeros(length)
+
+    def entries_per_row(self) -> int:
+        return self.n_items
+
+    def fit(self, data: Dataset, progress: Progress) -> None:
+        bias, blocks = self.count(data, progress)
+        kept: list[Any] = [scipy.sparse.csr_array((0, self.n_items), dtype=np.float32)]
+        keep = self.entries_per_row()
+        for block in blocks:
+            kept.append(_pruned(block, keep))
+            if sum(part.nnz for part in kept) > MOST_ENTRIES and keep > (bound := max(1, MOST_ENTRIES // self.n_items)):
+                progress.warn(f"To bound its memory, {type(self).__name__} keeps {bound:,} entries for each item.")
+                kept, keep = [_pruned(part, bound) for part in kept], bound
+        matrix, counts = scipy.sparse.vstack(kept, format="csr"), np.log1p(data.train_counts)
+        arrays = {"starts": matrix.indptr, "columns": matrix.indices, "values": matrix.data}
+        for name, array in (arrays | {"bias": bias + _TIE_BREAK * counts}).items():
+            setattr(self, name, torch.as_tensor(array).to(getattr(self, name)))
+
+    def _resize_for(self, state: Any, prefix: str, *_: Any) -> None:
+        """The matrix's size is known only once it is fitted. An item that was added since scores as padding does."""
+        for name in ("starts", "columns", "values"):
+            setattr(self, name, getattr(self, name).new_empty(state[prefix + name].shape))
+        bias = state[prefix + "bias"]
+        state[prefix + "bias"] = torch.cat([bias, bias[:1].expand(self.n_items - len(bias))])
+
+    def scorer(self) -> Scorer:
+        bias, *matrix = (x.cpu().numpy() for x in (self.bias, self.starts, self.columns, self.values))
+        weights = np.zeros((1, 1), np.float32)
+
+        def scores(batch: Batch) -> Tensor:
+            nonlocal weights
+            layout, at = batch.layout, batch.at.cpu().numpy()
+            lengths = at - layout.offsets[np.searchsorted(layout.offsets, at, side="right") - 1] + 1
+            if (most := lengths.max()) >= len(weights):
+                rows = [np.pad(self.history_weights(n), (0, most - n)) for n in range(1, most + 1)]
+                weights = np.array([np.zeros(most), *rows], np.float32)
+            out = np.tile(bias, (len(at), 1))
+            workers()
+            _add_rows(tuple(matrix), batch.items.cpu().numpy(), at, lengths, weights, out)
+            return layout.tensor(out)
+
+        return scores
