@@ -68,6 +68,7 @@ lr_schedule_epochs: ~           # How long that takes. ~ means `epochs`.
 lr_warmup_epochs: 0.0           # The rate first rises linearly from 0, for this many epochs.
 adam_beta2: 0.999
 weight_decay: 0.0
+weight_decay_epochs: ~          # With adamw: lower weight_decay if it would shrink weights by 1/e in fewer epochs than this.
 weight_average: 0.0             # Validate and keep an exponential moving average of the weights, with a decay such as 0.99.
 clip_grad_norm: {max_norm: ~, norm_type: 2}
 eval_step: 1                    # Validate every this many epochs. 0: never, and keep the last weights.

@@ -1,6 +1,7 @@
 """What a model's additions cost: its training time beside that of the model it builds on.
 
     python scripts/benchmark_models.py M2Rec Mamba4Rec --dataset amazon-beauty [--set KEY=VALUE]...
+    python scripts/benchmark_models.py STARRec,seen_offset=true STARRec --dataset amazon-beauty
 
 The models take turns on the same sample of windows, and each one's fastest turn is scaled to an epoch.
 """
@@ -25,9 +26,9 @@ def main() -> None:
     options = parser.parse_args()
     trainers, scales = [], []
     for model in options.models:
-        settings = resolve(
-            [*user_layers(assignments=options.assignments), {"model": model, "dataset": options.dataset}]
-        )
+        name, *own = model.split(",")
+        layers = user_layers(assignments=[*options.assignments, *own])
+        settings = resolve([*layers, {"model": name, "dataset": options.dataset}])
         trainer = Trainer(settings, load_dataset(settings), torch.device("cpu"))
         whole = trainer.windows[np.random.default_rng(0).permutation(len(trainer.windows))]
         trainer.windows = whole[whole.n_targets.cumsum() <= TARGETS]

@@ -4,10 +4,10 @@ import inspect
 import json
 
 import click
+from recbole_ext.cli.main import main
 
 import recbole_ext
 from recbole_ext import registry
-from recbole_ext.cli.main import main
 from recbole_ext.config.settings import resolve
 
 MACHINE_SETTINGS = ("data_path",)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-
 from recbole_ext.cli.main import main
+
 from recbole_ext.config.settings import resolve
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.splits import leave_one_out

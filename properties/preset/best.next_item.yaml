@@ -1,13 +1,20 @@
 # Chosen on Amazon Beauty's validation cases, with seen items masked, for STARRec.
-# It is `tuned` with item text and twice the hidden size.
+# It is `tuned` with item text, twice the hidden size and half the epochs.
 learner: adamw
-learning_rate: 0.003
-weight_decay: 0.2
+learning_rate: 0.005
+lr_schedule: cosine
+lr_warmup_epochs: 1
+weight_decay: 0.6
+weight_decay_epochs: 3.5
 weight_average: 0.99
 softmax_samples: 2048
+uniform_negatives: ~
+random_windows: true
+seen_offset: true
+blend: PCTM
 n_experts: 2
 mask_seen: true
-epochs: 12
+epochs: 10
 eval_step: 2
 stopping_step: 3
 use_text: true

@@ -3,5 +3,6 @@ datasets: [amazon-beauty]
 seeds: [1, 2, 3]
 settings: {model: STARRec}
 variants:
-  ids only: {preset: tuned, epochs: 20}
+  ids only: {preset: tuned}
   with text: {preset: best}
+  with text and fit_validation: {preset: best, fit_validation: true}

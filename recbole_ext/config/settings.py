@@ -45,7 +45,8 @@ def resolve(layers: Sequence[Layer], progress: Progress = SILENT, schema: Schema
     if path := dataset_properties().get(str(named["dataset"])):
         _apply(settings, yaml_io.read_mapping(path), replace(schema, takes_any_key=False), SILENT)
     if named.get("preset") and "preset" in schema.marked(Mark.PROTOCOL):  # A user's class may have its own.
-        _apply(settings, preset(str(named["preset"]), schema.task, named.get("preset_version")), schema, SILENT)
+        version = 1 if model == "Pop" else named.get("preset_version")  # Pop stays a baseline, with no blend.
+        _apply(settings, preset(str(named["preset"]), schema.task, version), schema, SILENT)
     lenient = named.get("ignore_unknown_keys") is True
     problems = [problem for layer in layers for problem in _apply(settings, layer, schema, progress, lenient)]
     if model and "engine" not in schema.kinds and str(named.get("engine")).lower() == "flower":

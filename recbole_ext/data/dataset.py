@@ -150,6 +150,14 @@ class Dataset:
         """(items) how often each item occurs in the training events."""
         return np.bincount(self.items[self.parts == Part.TRAIN], minlength=self.n_items)
 
+    @cached_property
+    def repeated(self) -> np.ndarray:
+        """(events) whether the item has occurred earlier in the sequence."""
+        pairs = np.repeat(np.arange(len(self.owners)), np.diff(self.offsets)) << 32 | self.items
+        mask = np.ones(len(pairs), bool)
+        mask[np.unique(pairs, return_index=True)[1]] = False
+        return mask
+
     def select(self, keep: np.ndarray) -> "Dataset":
         """With only the events in the mask `keep`, which must leave every sequence at least one."""
         offsets, columns = np.concatenate([[0], np.cumsum(keep)])[self.offsets], rows_of(self.columns, keep)

@@ -53,6 +53,7 @@ def _unused_settings(settings: Any) -> list[str]:
     keys += [] if settings.get("blend", True) else ["blend_weight"]
     keys += ["lr_schedule_epochs"] if settings.get("lr_schedule") == "constant" else []
     keys += [] if "adam" in settings.get("learner", "adam") else ["adam_beta2"]
+    keys += [] if settings.get("learner", "adamw") == "adamw" else ["weight_decay_epochs"]
     keys += ["softmax_samples"] if settings.get("uniform_negatives") else []
     defaults = schema_of(settings["model"]).defaults
     return [key for key in keys if settings[key] != defaults[key]]

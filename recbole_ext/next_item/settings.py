@@ -52,7 +52,7 @@ class CountingSettings(TypedDict):
     knn_decay: Annotated[Share, Mark.TRAINING, Added(2, 0.7)]
     ease_penalty: Annotated[Positive, Mark.TRAINING, Added(2, 200.0)]
     ease_decay: Annotated[Share, Mark.TRAINING, Added(2, 0.7)]
-    ease_items: Annotated[Count, Mark.SIZE, Added(2, 16_384)]
+    ease_items: Annotated[Count, Added(2, 16_384)]
     pctm_window: Annotated[Count, Field(le=1000), Mark.TRAINING, Added(2, 10)]
     pctm_distance: Annotated[str, one_of("sqrt", "inverse", "geometric"), Mark.TRAINING, Added(2, "sqrt")]
     pctm_prior: Annotated[Positive | None, Mark.TRAINING, Added(2, None)]
@@ -82,6 +82,7 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     weight_average: Annotated[Probability, Mark.TRAINING, Mark.GRADIENT]
     clip_grad_norm: _Clipping
     precision: Annotated[str, one_of("float32", "bf16"), Mark.GRADIENT]
+    weight_decay_epochs: Annotated[Positive | None, Mark.TRAINING, Mark.GRADIENT, Added(2, None)]
     adam_beta2: Annotated[Probability, Mark.TRAINING, Mark.GRADIENT, Added(2, 0.999)]
     lr_schedule: Annotated[str, one_of("constant", "cosine"), Mark.TRAINING, Mark.GRADIENT, Added(2, "constant")]
     lr_warmup_epochs: Annotated[NonNegative, Mark.TRAINING, Mark.GRADIENT, Added(2, 0.0)]

@@ -43,13 +43,16 @@ def summary(result: dict[str, Any], settings: NextItemSettings) -> Iterator[str]
 
 
 def tables(report: dict[str, Any], part: str) -> list[Table]:
-    """A row for each protocol, and then a row for each domain."""
+    """A row for each protocol, and then rows for new and repeated targets and for each domain."""
     reports, protocol = report.get("protocols", [report]), report["protocol"]
     if not (names := list(dict.fromkeys(metric for one in reports for metric in one[part]))):
         return [Table(part, "There are no test cases.", [], [])]
     rows = [[protocol_name(one["protocol"]), *map(one[part].get, names)] for one in reports]
     unusual = [f"{key} {value}" for key, value in protocol.items() if key not in _IN_EACH_ROW]
     found = [Table(part, "", [f"{part.title()} ({', '.join([protocol['split'], *unusual])})", *names], rows)]
+    if (kinds := report.get(f"{part}_by_repeat")) and kinds["repeat"]["cases"]:
+        rows = [[kind, *map(row.get, ["cases", *names])] for kind, row in kinds.items()]
+        found.append(Table("by_repeat", "", [f"By target ({protocol_name(protocol)})", "cases", *names], rows))
     if groups := report.get(f"{part}_by_domain"):
         total = {"cases": sum(group["cases"] for group in groups.values())}
         means = [(f"({kind} mean)", report[f"{part}_{kind}"] | total) for kind in ("macro", "micro")]

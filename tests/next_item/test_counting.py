@@ -131,3 +131,9 @@ def test_fit_validation_learns_from_the_validation_events_and_not_the_test_event
     run = recbole_ext.load("run")
     assert run.evaluate()["test"] == result["test"] and run.evaluate(valid=True)["valid"] == plain["valid"]
     assert run.recommend(["i1"], 1)[0].item == "i2"
+
+
+def test_new_and_repeated_targets_are_scored_apart():
+    write_sequences("toy", [[1, 1, 1, 1], [1, 2, 3, 1], [2, 1, 1, 4]])
+    groups = recbole_ext.train("PCTM", "toy", "run", {"topk": 3})["test_by_repeat"]
+    assert [(group["cases"], group["recall@3"]) for group in groups.values()] == [(1, 0), (2, 1)]

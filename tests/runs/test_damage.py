@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from recbole_ext.cli.main import main
 
 import recbole_ext
-from recbole_ext.cli.main import main
 from tests.federated.flower.support import CLICKS, write_clicks
 from tests.sensing.support import TINY, waves, write_samples
 from tests.support import ROOT, SMALL, cycles, recx, recx_json, without_timing, write_sequences

@@ -8,11 +8,11 @@ import scipy.sparse
 import torch
 from numpy import ndarray
 
+from recbole_ext import machine
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.counting.base import CountingModel, row_blocks, training_events
 from recbole_ext.progress import Progress
-from recbole_ext.runs import memory
 
 _DAY = 86_400
 _HEAD_SHARE = 0.8
@@ -81,7 +81,8 @@ class EASE(CountingModel):
     def _precision(self, used: Any) -> ndarray:
         """The inverse of the penalised Gram matrix."""
         size = used.shape[1]
-        memory.require(8 * size**2, f"EASE's matrix of {size:,} items", self.settings, torch.device("cpu"))
+        if 8 * size**2 > machine.memory_limit():
+            raise InputError(f"EASE needs {8 * size**2 / 2**30:,.1f} GB for {size:,} items. Lower ease_items.")
         gram = torch.empty(size, size)
         for rows, block in _co_occurrences(used):
             gram[rows] = torch.from_numpy(block.toarray())

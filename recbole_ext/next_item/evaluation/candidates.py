@@ -6,7 +6,6 @@ import numpy as np
 from numba import njit, prange
 
 from recbole_ext.data.dataset import Dataset, Part
-from recbole_ext.data.filters import first_of_each_pair
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.ops.layout import ranges
 from recbole_ext.ops.simd import workers
@@ -90,8 +89,7 @@ class Candidates:
     @cached_property
     def _first_sightings(self) -> np.ndarray:
         """The events whose item is new to their sequence."""
-        events = np.arange(len(self._data.items))
-        return np.flatnonzero(first_of_each_pair(self._data.sequence_of(events), self._data.items, events, "first"))
+        return np.flatnonzero(~self._data.repeated)
 
     def seen(self, cases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Rows and items: each case's whole history, without repeats, its target, or items outside the pool."""

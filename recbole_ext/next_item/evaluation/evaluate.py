@@ -9,7 +9,7 @@ import torch
 from recbole_ext import distributed, machine
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.next_item.batches import make_batch, prefixes
-from recbole_ext.next_item.evaluation.metrics import by_domain, compute_metrics, list_length, macro_mean
+from recbole_ext.next_item.evaluation.metrics import by_domain, by_repeat, compute_metrics, list_length, macro_mean
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import Ranking, rank_cases, tiles
 from recbole_ext.next_item.models.interface import Model
@@ -31,6 +31,7 @@ class Outcome:
         short = {"cases_with_fewer_negatives": self.short_cases} if self.short_cases else {}
         name = self.part.name.lower()
         report = {"protocol": self.protocol.describe(data, settings, self.part) | short, name: self.metrics}
+        report[f"{name}_by_repeat"] = by_repeat(self.ranking, data, self.part, settings)
         if data.domains is not None and self.metrics:
             groups = by_domain(self.ranking, data, self.part, settings)
             macro = macro_mean(groups, settings)

@@ -66,6 +66,12 @@ def by_item_count(ranking: Ranking, data: Dataset, part: Part, settings: NextIte
     return _by_group(ranking, groups, list(_COUNT_GROUPS), data, settings)
 
 
+def by_repeat(ranking: Ranking, data: Dataset, part: Part, settings: NextItemSettings) -> dict[str, Any]:
+    """By whether the target is already in the user's history. Both groups are there, even with no cases."""
+    groups = _by_group(ranking, data.repeated[data.targets(part)].astype(int), ["new", "repeat"], data, settings)
+    return {name: groups.get(name, {"cases": 0}) for name in ("new", "repeat")}
+
+
 def by_domain(ranking: Ranking, data: Dataset, part: Part, settings: NextItemSettings) -> dict[str, Any]:
     assert data.domains is not None
     return _by_group(ranking, data.domains[data.targets(part)], data.domain_tokens, data, settings)

@@ -18,7 +18,13 @@ from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.models.interface import build_model
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.next_item.training.optimizers import WeightAverage, build_optimizer, lazy_updates, set_learning_rates
+from recbole_ext.next_item.training.optimizers import (
+    WeightAverage,
+    build_optimizer,
+    lazy_updates,
+    limited_decay,
+    set_learning_rates,
+)
 from recbole_ext.next_item.training.step import Step, share_of
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.checkpoint import State, load_state, save_state, save_weights, snapshot
@@ -39,7 +45,7 @@ class Trainer:
         machine.reuse_freed_memory()
         seed_all(settings["seed"], 0)
         self.model = build_model(settings, data, device)
-        self.optimizer = build_optimizer(self.model, settings)
+        self.optimizer = build_optimizer(self.model, settings | {"weight_decay": limited_decay(settings, len(targets))})
         self.average = WeightAverage(self.model, settings["weight_average"])
         takes_windows = self.model.causal or self.model.masks_items
         if settings["train_mode"] == "one_pass" and not takes_windows:

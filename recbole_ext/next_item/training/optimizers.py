@@ -45,6 +45,14 @@ def build_optimizer(model: nn.Module, settings: NextItemSettings) -> torch.optim
     return _LEARNERS[settings["learner"]](options, **betas)
 
 
+def limited_decay(settings: NextItemSettings, targets: int) -> float:
+    """AdamW shrinks weights at every step, so a decay that suits a small data set would erase a large one's."""
+    if not settings["weight_decay_epochs"] or settings["learner"] != "adamw":
+        return settings["weight_decay"]
+    steps = settings["weight_decay_epochs"] * math.ceil(targets / settings["train_batch_size"])
+    return min(settings["weight_decay"], 1 / (settings["learning_rate"] * steps))
+
+
 def set_learning_rates(optimizer: torch.optim.Optimizer, settings: NextItemSettings, epochs_done: float) -> None:
     """The schedule is a function of the epochs alone, so a checkpoint needs no state for it."""
     warmup, share = settings["lr_warmup_epochs"], 1.0

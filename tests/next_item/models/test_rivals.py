@@ -11,11 +11,14 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import recbole_ext
+from recbole_ext.config.properties import study_files
 from recbole_ext.data.dataset import SECONDS, Part
 from recbole_ext.next_item.batches import Batch, make_batch, one_pass_windows, prefixes
 from recbole_ext.next_item.models import bsarec, hstu
 from recbole_ext.next_item.models.interface import build_model
-from recbole_ext.next_item.training.optimizers import build_optimizer, set_learning_rates
+from recbole_ext.next_item.training.optimizers import build_optimizer, limited_decay, set_learning_rates
+from recbole_ext.progress import SILENT
+from recbole_ext.studies.plan import plan
 from tests.support import CPU, SMALL, cycles, in_memory, recx, settings_for, small_model, write_sequences
 
 ITEMS, SECONDS_OF = [3, 1, 4, 15, 5], 1.7e9 + np.array([0, 2, 86_402, 90_000, 4e6, 9e6])
@@ -140,3 +143,16 @@ def test_the_schedule_warms_up_falls_and_resumes_exactly(cycle):
     whole = recbole_ext.train("SASRec", cycle, "whole", options | {"epochs": 5, "lr_schedule_epochs": 4})
     recbole_ext.train("SASRec", cycle, "short", options)
     assert recbole_ext.resume("short", {"epochs": 5})["history"][-1]["loss"] == whole["history"][-1]["loss"]
+
+
+@pytest.mark.parametrize(("targets", "decay"), [(100, 0.5), (10_000, 0.25)])
+def test_weight_decay_is_limited_on_large_data(targets, decay):
+    options = {"learner": "adamw", "learning_rate": 0.01, "train_batch_size": 100, "weight_decay_epochs": 4}
+    assert limited_decay(settings_for(weight_decay=0.5, **options), targets) == decay
+
+
+def test_the_studies_of_the_papers_use_no_additions():
+    for name in study_files():
+        if name.endswith(("-quick", "-paper")):
+            for job in plan(name, None, [], {}, SILENT)[1]:
+                assert not any(map(job.settings.get, ("seen_offset", "blend", "fit_validation", "lr_warmup_epochs")))
