@@ -1,6 +1,6 @@
 title: What each addition of the preset `tuned` gives on Amazon Beauty
 datasets: [amazon-beauty]
-seeds: [1]
+seeds: [1, 2, 3]
 settings: {preset: tuned, seen_offset: false, blend: ~, lr_schedule: constant, lr_warmup_epochs: 0}
 variants:
   STARRec, none: {model: STARRec}

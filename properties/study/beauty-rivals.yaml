@@ -1,6 +1,6 @@
 title: Counting models and neural rivals on Amazon Beauty
 datasets: [amazon-beauty]
-seeds: [1]
+seeds: [1, 2, 3]
 settings: {mask_seen: true}
 variants:
   PCTM:
