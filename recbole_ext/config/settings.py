@@ -18,7 +18,6 @@ from recbole_ext.progress import SILENT, Progress
 Settings = dict[str, Any]  # Of any model. Code for one task reads them through that task's TypedDict.
 Layer = Mapping[str, Any]
 _PRIVACY_KEYS = ("noise_multiplier", "clip_update", "laplace_noise", "privacy_delta")
-CATALOGUE_KEY = "catalogue"  # In a data set's property file: where it comes from. Not a setting.
 
 
 def data_folder(given: str | None) -> Path:

@@ -13,7 +13,6 @@ import filelock
 from recbole_ext.conditions import parse_condition
 from recbole_ext.config import yaml_io
 from recbole_ext.config.properties import dataset_properties
-from recbole_ext.config.settings import CATALOGUE_KEY
 from recbole_ext.converters.request import Request
 from recbole_ext.converters.roles import flag
 from recbole_ext.data.folder import own_files
@@ -25,6 +24,8 @@ _CERTIFICATE_ADVICE = (
     "Either the publisher has let it lapse, or a proxy's certificate is not in this system's store. "
     "Set RECX_MIRROR to the address of a folder that holds the same files"
 )
+
+CATALOGUE_KEY = "catalogue"  # In a data set's property file: where it comes from. Not a setting.
 
 
 @dataclass(frozen=True)

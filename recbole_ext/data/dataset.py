@@ -5,9 +5,12 @@ import json
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from recbole_ext.ops.seen import Repeats
 
 Columns = dict[str, np.ndarray]
 TABLES = ("columns", "item_columns", "user_columns")  # Their arrays have a row for each event, item and user.
@@ -157,6 +160,13 @@ class Dataset:
         mask = np.ones(len(pairs), bool)
         mask[np.unique(pairs, return_index=True)[1]] = False
         return mask
+
+    @cached_property
+    def seen_index(self) -> "Repeats":
+        """Finds the items of any event's earlier history."""
+        from recbole_ext.ops.seen import Repeats  # Imports PyTorch and Numba.
+
+        return Repeats(self.items, self.offsets)
 
     def select(self, keep: np.ndarray) -> "Dataset":
         """With only the events in the mask `keep`, which must leave every sequence at least one."""

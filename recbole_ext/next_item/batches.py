@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -119,13 +118,6 @@ def groups(sizes: np.ndarray, budget: int) -> Iterator[slice]:
         start = end
 
 
-_REPEATS: WeakKeyDictionary[Dataset, Repeats] = WeakKeyDictionary()
-
-
-def _repeats_of(data: Dataset) -> Repeats:
-    return _REPEATS.setdefault(data, Repeats(data.items, data.offsets))
-
-
 def _columns_at(data: Dataset, events: np.ndarray, layout: Layout) -> dict[str, Any]:
     def placed(values: np.ndarray) -> Tensor:
         return layout.tensor(values) if values.dtype.kind == "f" else layout.tensor(values).long()
@@ -140,14 +132,14 @@ def make_batch(
     layout = Layout(windows.end - windows.start, device)
     events = ranges(windows.start, layout.lengths)
     at = np.flatnonzero(data.parts[events + 1] == Part.TRAIN) if one_pass else layout.offsets[1:] - 1
-    following = events[at] + 1
+    following, sequences = events[at] + 1, data.sequence_of(windows.start)
     return Batch(
         layout,
         items=layout.tensor(data.items[events]).long(),
         at=layout.tensor(at),
         targets=layout.tensor(data.items[following]).long() if targets else None,
-        users=layout.tensor(data.owners[data.sequence_of(windows.start)]).long(),
+        users=layout.tensor(data.owners[sequences]).long(),
         columns=_columns_at(data, events, layout),
         target_columns=_columns_at(data, following, layout) if targets else {},
-        origin=_Origin(_repeats_of(data), data.first_of(windows.start), windows.start),
+        origin=_Origin(data.seen_index, data.offsets[sequences], windows.start),
     )

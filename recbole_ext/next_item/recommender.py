@@ -61,6 +61,10 @@ class Recommender(ListingRun):
         return self._model(weights, self._served, self._settings | {"embedding_noise": 0.0}).scorer()
 
     @cached_property
+    def _required_event_columns(self) -> set[str]:
+        return self._served.columns.keys() & wanted_columns(self._settings)[0]
+
+    @cached_property
     def _usual_domains(self) -> np.ndarray:
         return usual_domains(self._served)
 
@@ -95,7 +99,7 @@ class Recommender(ListingRun):
         ):
             raise InputError(f"Give {len(items)} times, one for each item of the history, oldest first.")
         columns = self._event_column(events, len(items))
-        if names := sorted((self._served.columns.keys() - columns.keys()) & {*wanted_columns(self._settings)[0]}):
+        if names := sorted(self._required_event_columns - columns.keys()):
             raise InputError(f"This model reads {some(names)} of each event, so it serves known users only.")
         ids, offsets, parts = np.array(items), np.array([0, len(items)]), np.zeros(len(items), np.int8)
         data = replace(self._served, owners=np.zeros(1, int), offsets=offsets, items=ids, parts=parts, columns=columns)
