@@ -12,17 +12,26 @@ from .terminal import TerminalProgress, print_json, print_tables
 @click.option("--mode", metavar="full|uni100|pop100", help="What each target is ranked against.")
 @click.option("--mask-seen/--keep-seen", default=None, help="Whether a user's earlier items are ranked.")
 @click.option("--valid", is_flag=True, help="Score the validation cases instead.")
+@click.option("--on", metavar="DATASET", help="Score on new data: a log's later events, or new recordings.")
+@options.data_path
 @options.assignments
 @options.trusted_model
 @options.device
 @options.as_json
 def evaluate(
-    run: Path, mode: str | None, valid: bool, model: str | None, device: str | None, as_json: bool, **flags: Any
+    run: Path,
+    mode: str | None,
+    valid: bool,
+    on: str | None,
+    model: str | None,
+    device: str | None,
+    as_json: bool,
+    **flags: Any,
 ) -> None:
     """Score a run's best weights on its test cases. What is not given is as in the run."""
     from recbole_ext.runs.api import load
 
     layers = options.layers(**flags, eval_args=mode and {"mode": mode})
     opened = load(run, device=device or "auto", model=model, progress=TerminalProgress())
-    report = opened.evaluate(*layers, valid=valid)
+    report = opened.evaluate(*layers, valid=valid, on=on)
     print_json(report) if as_json else print_tables(opened.task.tables(report, "valid" if valid else "test"))

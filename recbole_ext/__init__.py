@@ -16,7 +16,7 @@ _HOMES = {
     "Classifier": "sensing.classifier",
     "Prediction": "sensing.classifier",
     "ALP": "sensing.alp",
-    "Recommendation": "runs.opened",
+    "Recommendation": "runs.listing",
     "PackedRecommender": "next_item.models.base",
     "Batch": "next_item.batches",
     "Loss": "next_item.models.interface",

@@ -19,7 +19,7 @@ from recbole_ext.federated.local import LocalEngine
 from recbole_ext.federated.rounds import Federation
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
-from recbole_ext.runs.opened import ListingRun, Recommendation, look_up
+from recbole_ext.runs.listing import ListingRun, Recommendation, look_up
 
 
 class ClickPredictor(ListingRun):

@@ -28,7 +28,7 @@ from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layout import Layout
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
-from recbole_ext.runs.opened import ListingRun, Recommendation, look_up
+from recbole_ext.runs.listing import ListingRun, Recommendation, look_up
 
 _USERS_AT_ONCE = 4096  # Whose histories are looked up before any of them is scored.
 

@@ -1,20 +1,13 @@
-"""What an opened run of any task has: its settings, its data, and the means to score it again or to list items."""
+"""What an opened run of any task has: its settings, its data, and the means to score it again."""
 
 import math
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from recbole_ext import machine
 from recbole_ext.config.kinds import Mark
-from recbole_ext.config.settings import Layer, amend
-from recbole_ext.data.dataset import Dataset, Part
-from recbole_ext.data.domains import find_domain
-from recbole_ext.errors import InputError, quoted, some
-from recbole_ext.ops.scores import best_items
+from recbole_ext.config.settings import Layer, amend, data_folder
+from recbole_ext.data.dataset import Part
+from recbole_ext.errors import InputError
 from recbole_ext.progress import Progress
 from recbole_ext.runs.environment import choose_device
 from recbole_ext.runs.folder import Run
@@ -45,10 +38,23 @@ class OpenedRun:
     def _report(self, settings: Any, part: Part) -> dict[str, Any]:
         raise NotImplementedError
 
-    def evaluate(self, *settings: Layer, valid: bool = False) -> dict[str, Any]:
-        """Scores the best weights again. Returns `protocol` and `test`, or `valid`, as result.json has them."""
+    def _report_on(self, settings: Any) -> dict[str, Any]:
+        """`settings` are the run's, but their `dataset` and `data_path` name the new data."""
+        raise InputError(f"--on does not apply to a run of {settings['model']}.")
+
+    def evaluate(self, *settings: Layer, valid: bool = False, on: str | None = None) -> dict[str, Any]:
+        """Scores the best weights again. Returns `protocol` and `test`, or `valid`, as result.json has them.
+
+        With `on`, the test cases come from that data set instead.
+        """
         self._require_clients()
-        chosen = amend(self._settings, settings, Mark.EVALUATION, self._progress)
+        if on is not None and valid:
+            raise InputError("--on scores new data, which has no validation cases. Leave out --valid.")
+        lookup = [] if on is None else [{"data_path": None}]  # As for any data set, and not where the run's was.
+        chosen = amend(self._settings, [*lookup, *settings], Mark.EVALUATION, self._progress)
+        if on is not None:
+            with machine.SERVING:
+                return self._report_on(chosen | {"dataset": on, "data_path": str(data_folder(chosen["data_path"]))})
         part = Part.VALID if valid else Part.TEST
         if not self._trained.counts()[f"{part.name.lower()}_cases"]:
             raise InputError(f"{self._run.folder} has no {part.name.lower()} cases.")
@@ -67,63 +73,3 @@ class OpenedRun:
                     f"the model's code, {self._run.settings_file.name} or {self._run.best_file.name} has changed."
                 )
                 return
-
-
-class Recommendation(NamedTuple):
-    """One entry of a list. The title is empty where the item has none."""
-
-    item: str
-    title: str
-    score: float
-
-
-def look_up(tokens: Sequence[str], index: dict[str, int], kind: str, advice: str = "") -> list[int]:
-    if isinstance(tokens, str):
-        raise InputError(f"Give a list of {kind} ids, not the text {quoted(tokens)}.")
-    if unknown := [token for token in dict.fromkeys(tokens) if str(token) not in index]:
-        raise InputError(f"This run does not know the {kind} {some(map(quoted, unknown))}.{advice}")
-    return [index[str(token)] for token in tokens]
-
-
-class ListingRun(OpenedRun):
-    """An opened run that recommends items to users."""
-
-    _trained: Dataset
-
-    def __init__(self, run: Run, device: str, progress: Progress) -> None:
-        super().__init__(run, device, progress)
-        self._require_clients()
-        self._served = self._trained  # The served data may gain new items.
-
-    @cached_property
-    def _user_index(self) -> dict[str, int]:
-        return {token: index for index, token in enumerate(self._served.user_tokens) if index}
-
-    @cached_property
-    def _item_index(self) -> dict[str, int]:
-        return {token: index for index, token in enumerate(self._served.item_tokens) if index}
-
-    def _left_out(self, only_new: bool, domain: str | None) -> Tensor | None:
-        """A mask of the items that may not be listed."""
-        if only_new and self._served is self._trained:
-            raise InputError("Listing only new items needs a file of them. See --new-items.")
-        if domain is not None and self._served is not self._trained:
-            raise InputError("New items have no domain, so --domain does not go with --new-items.")
-        if domain is not None:
-            index = find_domain(self._served, domain)
-            return torch.as_tensor(~self._served.domain_items[index], device=self._device)
-        return torch.arange(self._served.n_items, device=self._device) < self._trained.n_items if only_new else None
-
-    def _lists(self, scores: Tensor, k: int, left_out: Tensor | None) -> list[list[Recommendation]]:
-        """The best k of each row of scores (B, items). Items at -inf are never listed."""
-        if k < 1:
-            raise InputError(f"k is {k}: should be at least 1.")
-        if left_out is not None:
-            scores.masked_fill_(left_out, -torch.inf)
-        with machine.SERVING:
-            values, best = best_items(scores, min(k, scores.shape[1]))
-        tokens, titles = self._served.item_tokens, self._served.titles
-        return [
-            [Recommendation(tokens[item], titles[item], score) for item, score in zip(*row, strict=True) if item]
-            for row in zip(best.tolist(), values.tolist(), strict=True)
-        ]
