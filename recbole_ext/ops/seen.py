@@ -28,19 +28,22 @@ NO_PAIRS = Pairs(*np.empty((3, 0), np.int32))
 @njit(cache=True)
 def _pairs(
     log: tuple[np.ndarray, np.ndarray, np.ndarray], firsts: np.ndarray, ends: np.ndarray, column_of: np.ndarray
-) -> np.ndarray:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Indices are unsigned, which spares Numba's test for negative ones. A cell is written, and then kept or not."""
     items, following, count_class = log
-    found, size = np.empty((3, (ends - firsts).sum()), np.int32), 0
-    for row in range(len(ends)):
-        age_class = 0
-        for age in range(1, ends[row] - firsts[row] + 1):
-            event = ends[row] - age
-            age_class += age == 2 << age_class and age_class < AGES - 1
-            if following[event] >= ends[row] and column_of[items[event]] >= 0:
-                found[0, size], found[1, size] = row, column_of[items[event]]
-                found[2, size] = age_class * COUNTS + count_class[event]
-                size += 1
-    return found[:, :size].copy()
+    found, size = np.empty((3, (ends - firsts).sum()), np.int32), np.uintp(0)
+    rows, columns, kinds = found[0], found[1], found[2]
+    for row, end in enumerate(ends):
+        start = size
+        for age_class in range(AGES):
+            oldest = firsts[row] if age_class == AGES - 1 else max(firsts[row], end + 1 - (2 << age_class))
+            for event in range(end - (1 << age_class), oldest - 1, -1):
+                at = np.uintp(event)
+                column = column_of[np.uintp(items[at])]
+                columns[size], kinds[size] = column, age_class * COUNTS + count_class[at]
+                size += np.uintp((following[at] >= end) & (column >= 0))
+        rows[start:size] = row
+    return rows[:size], columns[:size], kinds[:size]
 
 
 class Repeats:

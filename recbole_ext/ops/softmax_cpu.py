@@ -26,17 +26,22 @@ def _after(array: ndarray, block: int) -> tuple[ndarray, int, int]:
 
 @njit(cache=True)
 def _by_block(rows: ndarray, columns: ndarray, kinds: ndarray, items: int) -> tuple[ndarray, ndarray, ndarray]:
-    """A counting sort of cells by their block of items: where each block starts, places in the logits, and kinds."""
-    bounds = np.zeros(items // BLOCK + 2, np.int32)
+    """A counting sort of cells by their block of items: where each block starts, places in the logits, and kinds.
+
+    All are unsigned, which spares Numba's test for negative indices.
+    """
+    bounds, size, tile = np.zeros(items // BLOCK + 2, np.uintp), np.uintp(BLOCK), np.uintp(TILE)
+    counts, ends = bounds[2:], bounds[1:]
     for column in columns:
-        bounds[column // BLOCK + 2] += 1
+        counts[np.uint32(column) // size] += np.uintp(1)
     for block in range(2, len(bounds)):
         bounds[block] += bounds[block - 1]
-    cells, sorted_kinds = np.empty(len(rows), np.int64), np.empty_like(kinds)
+    cells, sorted_kinds = np.empty(len(rows), np.uintp), np.empty(len(rows), np.uint8)
     for cell in range(len(rows)):
-        block = columns[cell] // BLOCK + 1
-        cells[bounds[block]], sorted_kinds[bounds[block]] = columns[cell] * TILE + rows[cell] % TILE, kinds[cell]
-        bounds[block] += 1
+        column = np.uint32(columns[cell])
+        place = ends[column // size]
+        cells[place], sorted_kinds[place] = column * tile + np.uint32(rows[cell]) % tile, kinds[cell]
+        ends[column // size] = place + np.uintp(1)
     return bounds, cells, sorted_kinds
 
 
@@ -84,7 +89,7 @@ def _tile(
             store(peaks, before + TILE + r, top)
 
     # The logits' gradient is weight / sum, minus 1 at the target. The division is applied to the smaller matrix.
-    scaled = np.zeros((TILE, width), np.float32)
+    scaled, inverse = np.zeros((TILE, width), np.float32), np.float32(1) / sums
     for r in range(len(targets)):
         for d in range(width):
             scaled[r, d] = hidden[r, d] / sums[r]
@@ -97,7 +102,7 @@ def _tile(
             for r in range(0, TILE, LANES):
                 store(logits, n * TILE + r, load(logits, n * TILE + r) * load(peaks, r))
         for cell in range(bounds[block // BLOCK], bounds[block // BLOCK + 1]):
-            damounts[cell_kinds[cell]] += flat[cells[cell]] / sums[cells[cell] % TILE]
+            damounts[cell_kinds[cell]] += flat[cells[cell]] * inverse[cells[cell] % np.uintp(TILE)]
         rows, gradients = (table, block * width, width), (dtable, block * width, width)
         ahead = _after(logits, block), _after(table, block)
         multiply((logits, block * TILE, 1), TILE, rows, (dhidden, 0, width), TILE, width, BLOCK, True, ahead)
@@ -109,7 +114,7 @@ def _tile(
             dhidden[r, d] = dhidden[r, d] / sums[r] - table[target, d]
             dtable[target, d] -= hidden[r, d]
     for cell in range(len(columns)):
-        if columns[cell] == targets[cell_rows[cell] % TILE]:
+        if columns[cell] == targets[np.uint32(cell_rows[cell]) % np.uintp(TILE)]:
             losses[cell_rows[cell] % TILE] -= amounts[kinds[cell]]
             damounts[kinds[cell]] -= 1
 
