@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 if TYPE_CHECKING:
+    from recbole_ext.data.item_table import ItemTable
     from recbole_ext.ops.seen import Repeats
 
 Columns = dict[str, np.ndarray]
@@ -36,6 +37,13 @@ def stored_fields(values: dict[str, Any]) -> tuple[dict[str, np.ndarray], dict[s
 
 def rows_of(columns: Columns, rows: np.ndarray) -> Columns:
     return {name: values[rows] for name, values in columns.items()}
+
+
+def first_of_each_pair(users: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """A mask of the first event of each user and item."""
+    mask = np.zeros(len(users), bool)
+    mask[np.unique(users.astype(np.int64) << 32 | items, return_index=True)[1]] = True
+    return mask
 
 
 class _Column:
@@ -76,6 +84,7 @@ class Dataset:
     feature_names: dict[str, list[str]] = field(default_factory=dict)
     text_whitening: np.ndarray | None = None  # What made the rows of `text` from an encoder's vectors.
     text_report: dict[str, Any] = field(default_factory=dict)
+    item_table: "ItemTable | None" = None  # A run stores it apart, and reads it only for the rules of a list.
 
     seconds = _Column()  # float64
     tied = _Column()  # Whether the user's previous event has exactly the same time.
@@ -85,6 +94,7 @@ class Dataset:
     periods = _Column()  # Where only some types of event are targets: the part that each event falls in.
     clicks = _Column()  # 0 or 1, for click models.
     text = _Column("item_columns")  # (items, W) unit rows, or zeros where an item has no text.
+    allowed = _Column("item_columns")  # While a run is scored under rules: whether the item may be listed.
     item_features = _Column("item_columns")  # (items, features) codes for click models; 0 is padding or a blank.
     user_features = _Column("user_columns")
 
@@ -156,10 +166,7 @@ class Dataset:
     @cached_property
     def repeated(self) -> np.ndarray:
         """(events) whether the item has occurred earlier in the sequence."""
-        pairs = np.repeat(np.arange(len(self.owners)), np.diff(self.offsets)) << 32 | self.items
-        mask = np.ones(len(pairs), bool)
-        mask[np.unique(pairs, return_index=True)[1]] = False
-        return mask
+        return ~first_of_each_pair(np.repeat(np.arange(len(self.owners)), np.diff(self.offsets)), self.items)
 
     @cached_property
     def seen_index(self) -> "Repeats":
@@ -167,6 +174,10 @@ class Dataset:
         from recbole_ext.ops.seen import Repeats  # Imports PyTorch and Numba.
 
         return Repeats(self.items, self.offsets)
+
+    def repeat_share(self) -> float:
+        """Of the events that have a history: the share whose item is in it."""
+        return round(float(self.repeated.sum() / max(1, len(self.items) - len(self.owners))), 4)
 
     def select(self, keep: np.ndarray) -> "Dataset":
         """With only the events in the mask `keep`, which must leave every sequence at least one."""

@@ -6,21 +6,13 @@ import numpy as np
 
 from recbole_ext.config import intervals
 from recbole_ext.data.atomic import AtomicFile
+from recbole_ext.data.dataset import first_of_each_pair
 from recbole_ext.data.events import Events, filtered_columns, passes_value_filters
 from recbole_ext.data.settings import LogSettings
 from recbole_ext.errors import InputError, suggestion
 from recbole_ext.progress import Progress
 
 FILTER_KEYS = ("rm_dup_inter", "val_interval", "user_inter_num_interval", "item_inter_num_interval")
-
-
-def first_of_each_pair(users: np.ndarray, items: np.ndarray, order: np.ndarray, keep: str) -> np.ndarray:
-    """A mask of each user and item's earliest event, or with keep="last" its latest."""
-    by_time = np.argsort(order, kind="stable")[:: 1 if keep == "first" else -1]
-    pairs = users[by_time].astype(np.int64) << 32 | items[by_time]
-    mask = np.zeros(len(users), bool)
-    mask[by_time[np.unique(pairs, return_index=True)[1]]] = True
-    return mask
 
 
 def k_core(users: np.ndarray, items: np.ndarray, user_interval: object, item_interval: object) -> np.ndarray:
@@ -61,7 +53,8 @@ def apply_filters(events: Events, files: Mapping[str, AtomicFile], settings: Log
         return events.select(mask)
 
     if settings["rm_dup_inter"]:
-        mask = first_of_each_pair(events.users, events.items, events.order, settings["rm_dup_inter"])
+        by_time = np.argsort(events.order, kind="stable")[:: 1 if settings["rm_dup_inter"] == "first" else -1]
+        mask = first_of_each_pair(events.users[by_time], events.items[by_time])[np.argsort(by_time)]
         events = keep(mask, "rm_dup_inter")
     events = keep(events.wanted, "val_interval")
     for side in ("user", "item"):

@@ -14,6 +14,7 @@ from recbole_ext.data.events import Events, read_events
 from recbole_ext.data.features import NamedColumns
 from recbole_ext.data.filters import FILTER_KEYS, apply_filters
 from recbole_ext.data.folder import PARTS, find_file
+from recbole_ext.data.item_table import item_table
 from recbole_ext.data.locate import has_events, locate
 from recbole_ext.data.presplit import history_column, read_histories
 from recbole_ext.data.settings import LogSettings
@@ -117,4 +118,5 @@ def load_log(
         codes = domains.encode(item_column(files.get("item"), domain, data.item_tokens, settings))[data.items]
     data = with_domains(data.with_columns(domains=None), codes, domains.tokens)
     titles = item_column(files.get("item"), settings["TITLE_FIELD"], data.item_tokens, settings)
-    return named.add_to(replace(data, titles=titles), progress)
+    table = item_table(files.get("item"), data.item_tokens, settings)
+    return named.add_to(replace(data, titles=titles, item_table=table), progress)

@@ -138,6 +138,7 @@ class NextItemJob:
             **({"text": data.text_report} if data.text_report else {}),
             **({} if attention is None else {"cross_domain_attention": attention}),
             **({"blend": self._blend_report} if self._blend_report else {}),
+            "repeat_share": data.repeat_share(),
             "softmax_samples": model.softmax_samples,
             "refit": settings["refit"],
             "train_mode": self._trainer.mode,

@@ -10,6 +10,7 @@ from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.loading import open_file
 from recbole_ext.data.locate import available, built_in, locate
 from recbole_ext.errors import InputError, quoted
+from recbole_ext.next_item.evaluation.protocols import repeats_advice
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text.vectors import item_texts, text_columns
@@ -65,6 +66,7 @@ def describe(settings: NextItemSettings, user: str | None, with_spectrum: bool, 
         "tie_order": settings["tie_order"],
         "lengths": {name: int(np.quantile(lengths, q, method="lower")) for name, q in _QUANTILES.items()}
         | {"mean": round(float(lengths.mean()), 2)},
+        "repeats": {"share": data.repeat_share(), "advice": repeats_advice(data.repeat_share())},
         "tied_timestamps": _ties(data),
         "domains": _domains(data),
         "text": {

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.data.dataset import Dataset
+from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.display import Table, protocol_name
 from recbole_ext.errors import InputError, quoted
-from recbole_ext.next_item.evaluation.protocols import Protocol, table_protocols
+from recbole_ext.next_item.evaluation.protocols import Protocol, repeats_advice, table_protocols
 from recbole_ext.next_item.loading import load_dataset as load_data  # noqa: F401
 from recbole_ext.next_item.settings import NextItemSettings, check  # noqa: F401
 from recbole_ext.runs.finished import Cases, Finished, ids_digest, read_table
@@ -29,6 +29,8 @@ def warnings(result: dict[str, Any]) -> list[str]:
 
 
 def summary(result: dict[str, Any], settings: NextItemSettings) -> Iterator[str]:
+    if share := result.get("repeat_share"):
+        yield repeats_advice(share)
     if text := result.get("text"):
         yield f"Item text from {text['encoder']}, for {text['coverage']:.1%} of items"
     if result["valid"]:
@@ -71,7 +73,7 @@ _FROM_RANKS = {
 }
 _LENGTHS = {"1-4": 0, "5-9": 5, "10-19": 10, "20-49": 20, "50-199": 50, "200+": 200}  # From name to the least.
 _IDS = ["user", "item", "history_length"]
-_OF_CANDIDATES = ("mode", "sampler", "eval_seed", "candidates", "mask_seen")
+_OF_CANDIDATES = ("mode", "sampler", "eval_seed", "candidates", "repeats", "mask_seen")
 
 
 def ranking_metric(metric: str) -> tuple[str, int]:
@@ -97,11 +99,26 @@ def _by_case(ranks: np.ndarray, kind: str, k: int) -> np.ndarray:
     return np.where(ranks <= k, _FROM_RANKS[kind](ranks, k), 0.0)
 
 
+def _protocol(report: dict[str, Any]) -> Protocol:
+    described = report["protocol"]
+    return Protocol(described["mode"], described["mask_seen"], described.get("sampler"))
+
+
 def _reports(run: Finished) -> dict[str, dict[str, Any]]:
     """The result under each protocol, by its column in ranks.csv."""
     with reading(run.run.result_file):
-        reports = [(report["protocol"], report) for report in run.result["protocols"]]
-        return {Protocol(one["mode"], one["mask_seen"], one.get("sampler")).name: report for one, report in reports}
+        return {_protocol(report).name: report for report in run.result["protocols"]}
+
+
+def _unmasked_repeats(run: Finished, report: dict[str, Any]) -> Iterator[str]:
+    """The first release did not mask a target that was a repeat. Only the run's data shows whether that mattered."""
+    if "test_by_repeat" not in report and _protocol(report).masks and run.run.events_file.exists():
+        data = run.run.data(Dataset)
+        if share := data.repeated[data.targets(Part.TEST)].mean():
+            yield (
+                f"{run.run.folder} is from an earlier release, which did not count a masked repeat as a miss. "
+                f"{share:.1%} of its test cases are repeats, so its score is too high. `recx evaluate` corrects it."
+            )
 
 
 def cases(run: Finished, metric: str, protocol: str | None) -> Cases:
@@ -126,4 +143,5 @@ def cases(run: Finished, metric: str, protocol: str | None) -> Cases:
         keys = _OF_CANDIDATES[:-1] if described.get("sampler") == "distinct" else _OF_CANDIDATES
         conditions = {f"candidates ({key})": described.get(key) for key in keys}
         users = table["user"].factorize()[0]
-        return Cases(_by_case(ranks, kind, k), users, described, ids_digest(table[_IDS]), conditions, groups)
+        cautions = tuple(_unmasked_repeats(run, reports[name]))
+        return Cases(_by_case(ranks, kind, k), users, described, ids_digest(table[_IDS]), conditions, groups, cautions)

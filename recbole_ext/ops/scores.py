@@ -55,6 +55,17 @@ def table_product(table: Tensor) -> Callable[[Tensor], Tensor]:
     return product
 
 
+def leave_out(scores: Tensor, items: Tensor | None = None, seen: tuple[Tensor, Tensor] | None = None) -> None:
+    """Sets scores (B, V) to -inf: those of the mask `items` (V), and those at the rows and columns `seen`.
+
+    Such an item is never in a list, and as a target it is a miss. Evaluation and serving both go through here.
+    """
+    if items is not None:
+        scores.masked_fill_(items, -torch.inf)
+    if seen is not None:
+        scores.index_put_(seen, scores.new_full((), -torch.inf))
+
+
 def count_at_least(scores: Tensor, limits: Tensor) -> Tensor:
     """Scores (B, V) and limits (B, 1) to `(scores >= limits).sum(1)`."""
     if scores.device.type != "cpu" or scores.stride(1) != 1 or not len(scores):

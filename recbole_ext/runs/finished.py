@@ -23,6 +23,7 @@ class Cases:
     ids: str  # A digest of the cases' ids, in the order of `values`.
     conditions: dict[str, Any] = field(default_factory=dict)  # Two runs can be paired only if these are the same.
     groups: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # Masks, by kind and name.
+    cautions: tuple[str, ...] = ()
 
 
 class Finished:

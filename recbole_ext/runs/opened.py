@@ -31,6 +31,9 @@ class OpenedRun:
         if edited := run.provenance().source_change(self._settings["model"]):
             progress.warn(f"{edited} since {run.folder} was trained. Its weights now run in the changed code.")
 
+    def about(self) -> dict[str, str]:
+        return {key: self._settings[key] for key in ("model", "dataset")}
+
     def _require_clients(self) -> None:
         if self.task.federated and self._settings["flower_address"]:
             raise InputError(f"The clients of {self._run.folder} are at its sites. Use the run folder at each site.")
@@ -61,12 +64,21 @@ class OpenedRun:
         with machine.SERVING:
             report = self._report(chosen, part)
         if chosen == self._settings and not valid and self._run.result_file.exists():
-            self._check_scores(report["test"])
+            self._check_scores(report)
         return report
 
-    def _check_scores(self, scores: dict[str, float]) -> None:
+    def _check_scores(self, report: dict[str, Any]) -> None:
         """This notices what no digest covers: a run of the first release, or a change in a library."""
-        for name, then in self._run.result().get("test", {}).items():
+        stored, scores = self._run.result(), report["test"]
+        if "allowed_items" in report["protocol"]:
+            return
+        if "repeats" in report["protocol"] and "repeats" not in stored["protocol"]:
+            self._progress.warn(
+                f"{self._run.result_file} is from an earlier release, which did not count a masked repeat as a miss. "
+                "Its masked scores are too high, and these are the right ones."
+            )
+            return
+        for name, then in stored.get("test", {}).items():
             if not math.isclose(now := scores.get(name, then), then, rel_tol=1e-3, abs_tol=1e-4):
                 self._progress.warn(
                     f"{name} is {now} now, and {then} in {self._run.result_file}. Unless another device explains that, "

@@ -40,6 +40,7 @@ def why_not_pooled(runs: Sequence[Finished]) -> str | None:
 def cautions(runs: Sequence[Finished], baseline: Finished) -> Iterator[str]:
     """What a reader of these runs' scores, beside the baseline's, has to know."""
     for run in runs:
+        yield from (f"{run.run.folder}: {text}" for text in run.task.warnings(run.result))
         if warning := run.run.unchecked():
             yield warning
         if edited := run.provenance.source_change(str(run.settings.get("model"))):

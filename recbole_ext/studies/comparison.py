@@ -106,7 +106,7 @@ def compare_arms(arms: Sequence[Arm], metric: str | None, protocol: str | None, 
             if reason := why_not_pooled(arm.runs) or next(filter(None, unpaired), None):
                 raise InputError(f"The seeds of {quoted(arm.name)} cannot be pooled: {reason}")
             warnings += cautions(arm.runs, first.runs[0])
-            warnings += [f"{run.run.folder}: {text}" for run in arm.runs for text in run.task.warnings(run.result)]
+            warnings += [caution for one in cases for caution in one.cautions]
             entries.append(_entry(arm, cases, name))
             if arm is first:
                 baselines[first.dataset] = cases

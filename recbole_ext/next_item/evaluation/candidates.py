@@ -83,8 +83,13 @@ class Candidates:
     def __init__(self, data: Dataset, seed: int, domain: int | None = None) -> None:
         self._data, self._seed, self._domain = data, seed, domain
         self.pool = np.arange(data.n_items) > 0 if domain is None else data.domain_items[domain]  # (items)
+        self.pool = self.pool if data.allowed is None else self.pool & data.allowed
         self._cumulative: dict[tuple[str, str | None], tuple[np.ndarray, np.ndarray]] = {}
         self._last_seen: tuple[np.ndarray, tuple[np.ndarray, np.ndarray]] | None = None  # Every protocol asks for it.
+
+    @cached_property
+    def _pool_size(self) -> int:
+        return int(self.pool.sum())
 
     @cached_property
     def _first_sightings(self) -> np.ndarray:
@@ -92,16 +97,24 @@ class Candidates:
         return np.flatnonzero(~self._data.repeated)
 
     def seen(self, cases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Rows and items: each case's whole history, without repeats, its target, or items outside the pool."""
+        """Rows and items: each case's whole history, without repeats or items outside the pool."""
         if self._last_seen and np.array_equal(self._last_seen[0], cases):
             return self._last_seen[1]
         data, sightings = self._data, self._first_sightings
         start, end = np.searchsorted(sightings, data.first_of(cases)), np.searchsorted(sightings, cases)
         rows = np.repeat(np.arange(len(cases)), end - start)
         items = data.items[sightings[ranges(start, end - start)]].astype(np.int64)
-        others = (items != data.items[cases][rows]) & self.pool[items]
-        self._last_seen = cases.copy(), (rows[others], items[others])
+        inside = self.pool[items]
+        self._last_seen = cases.copy(), (rows[inside], items[inside])
         return self._last_seen[1]
+
+    def sizes(self, cases: np.ndarray, masks: bool) -> np.ndarray:
+        """(B) how many items full ranking orders. The target counts as one even where it may not be listed."""
+        sizes, absent = np.full(len(cases), self._pool_size), ~self.pool[self._data.items[cases]]
+        if masks:
+            sizes -= np.bincount(self.seen(cases)[0], minlength=len(cases))
+            absent |= self._data.repeated[cases]
+        return sizes + absent
 
     def _weights(self, protocol: Protocol) -> np.ndarray:
         data = self._data
@@ -113,7 +126,7 @@ class Candidates:
             events = np.concatenate([data.targets(part) for part in (Part.TRAIN, Part.VALID, Part.TEST)])
         if self._domain is not None and data.domains is not None:
             events = events[data.domains[events] == self._domain]
-        return np.bincount(data.items[events], minlength=data.n_items)
+        return np.bincount(data.items[events], minlength=data.n_items) * self.pool
 
     def negatives(self, cases: np.ndarray, protocol: Protocol) -> np.ndarray:
         """(B, N) negatives, with 0 where a slot is empty."""

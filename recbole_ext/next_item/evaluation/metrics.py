@@ -22,7 +22,7 @@ def list_length(settings: NextItemSettings) -> int:
 def compute_metrics(ranking: Ranking, data: Dataset, settings: NextItemSettings) -> dict[str, float]:
     """A metric that is undefined for lack of candidates is left out."""
     compat.allow_metrics()
-    ranks, ones = ranking.ranks[:, None], np.ones((len(ranking.ranks), 1), np.int32)
+    ranks, ones = np.minimum(ranking.ranks, ranking.candidates)[:, None], np.ones((len(ranking.ranks), 1), np.int32)
     names = settings["metrics"]
     inputs = DataStruct()
     # RecBole loops over its rows in Python, so it gets each different rank once.

@@ -16,8 +16,9 @@ from recbole_ext.next_item.evaluation.candidates import Candidates
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.models.interface import Scorer
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.ops.scores import best_items, count_at_least
+from recbole_ext.ops.scores import best_items, count_at_least, leave_out
 
+MISSED = 10**9  # The rank of a target that no list may hold, whatever its length.
 _TILE_SCORES = 2**22  # Scores held at once, unless that is fewer than _TILE_ROWS rows.
 _TILE_ROWS = 64
 _TILE_TOKENS = 2**12
@@ -27,7 +28,7 @@ _TILE_TOKENS = 2**12
 class Ranking:
     """One entry per case."""
 
-    ranks: np.ndarray  # From 1. A tie counts against the target.
+    ranks: np.ndarray  # From 1, or MISSED. A tie counts against the target.
     candidates: np.ndarray  # How many items were ranked, the target included.
     top: np.ndarray  # (cases, k) the best items; 0 where there are fewer than k.
 
@@ -63,27 +64,30 @@ def _rank_tile(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The three fields of a `Ranking`, for scores (B, items) and targets (B)."""
     own = scores.gather(1, targets[:, None])
-    if protocol.mask_seen:
-        rows, seen = (torch.as_tensor(x, device=scores.device) for x in candidates.seen(cases))
-
     if protocol.sampler:
         negatives = torch.as_tensor(candidates.negatives(cases, protocol), device=scores.device)
-        if protocol.mask_seen:
-            pairs = negatives + torch.arange(len(cases), device=scores.device)[:, None] * scores.shape[1]
-            negatives = negatives.masked_fill(torch.isin(pairs, rows * scores.shape[1] + seen), 0)
+        if protocol.masks:
+            negatives = negatives.masked_fill(scores.gather(1, negatives) == -torch.inf, 0)
         items = torch.cat([targets[:, None], negatives], 1)
         ranks, sizes = ((scores.gather(1, items) >= own) & (items > 0)).sum(1), (items > 0).sum(1)
         if k:
             scores = torch.full_like(scores, -torch.inf).scatter_(1, items, scores.gather(1, items))
     else:
-        sizes = torch.full_like(targets, int(candidates.pool.sum()))
-        ranks = count_at_least(scores, own).minimum(sizes)  # Only a target at -inf ties with items outside the pool.
-        if protocol.mask_seen:
-            ranks.index_add_(0, rows, (scores[rows, seen] >= own[rows, 0]).long(), alpha=-1)
-            sizes -= torch.bincount(rows, minlength=len(cases))
-            if k:
-                scores = scores.index_put((rows, seen), scores.new_full((), -torch.inf))
-    return ranks, sizes, best_items(scores, k)[1]
+        ranks = count_at_least(scores, own)
+        sizes = torch.as_tensor(candidates.sizes(cases, protocol.masks), device=scores.device)
+    return ranks.masked_fill(own[:, 0] == -torch.inf, MISSED), sizes, best_items(scores, k)[1]
+
+
+def _rank_under_all(
+    scores: Tensor, targets: Tensor, cases: np.ndarray, protocols: Sequence[Protocol], candidates: Candidates, k: int
+) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Seen items are masked in place, so the protocols that keep them go first."""
+    ranked = {one: _rank_tile(scores, targets, cases, one, candidates, k) for one in protocols if not one.masks}
+    if masking := [one for one in protocols if one.masks]:
+        rows, items = (torch.as_tensor(x, device=scores.device) for x in candidates.seen(cases))
+        leave_out(scores, seen=(rows, items))
+        ranked |= {one: _rank_tile(scores, targets, cases, one, candidates, k) for one in masking}
+    return [ranked[one] for one in protocols]
 
 
 def rank_cases(
@@ -125,16 +129,15 @@ def rank_alternatives(
     def my_tiles() -> Iterator[tuple[np.ndarray, list[Ranking]]]:
         for domain, members in pools.items():
             candidates = Candidates(data, settings["eval_seed"], domain)
-            outside = torch.as_tensor(~candidates.pool, device=device)
+            outside = None if candidates.pool[1:].all() else torch.as_tensor(~candidates.pool, device=device)
             spans = tiles((windows.end - windows.start)[members], data.n_items, settings)
             for span in distributed.share_of_rank(spans):
                 tile = members[span]
                 batch, ranked = batch_for_ranking(data, cases[tile], settings, device), []
                 targets = batch.layout.tensor(data.items[cases[tile]]).long()
                 for scores in map(checked_scores, scorer(batch)):
-                    if domain is not None:
-                        scores.masked_fill_(outside, -torch.inf)
-                    ranked += [_rank_tile(scores, targets, cases[tile], each, candidates, k) for each in protocols]
+                    leave_out(scores, outside)
+                    ranked += _rank_under_all(scores, targets, cases[tile], protocols, candidates, k)
                 yield tile, [Ranking(*(x.cpu().numpy() for x in fields)) for fields in ranked]
 
     done = my_tiles()

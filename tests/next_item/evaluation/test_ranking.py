@@ -11,7 +11,7 @@ from recbole_ext.errors import RecxError
 from recbole_ext.next_item.evaluation.candidates import Candidates
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
-from recbole_ext.next_item.evaluation.ranking import rank_cases
+from recbole_ext.next_item.evaluation.ranking import MISSED, rank_cases
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.settings import METRICS
 from tests.support import CASES, CPU, FixedScores, Recorder, in_memory, load_case, settings_for, write_file
@@ -118,6 +118,10 @@ def test_ranks_equal_a_plain_count_over_each_cases_candidates(sequences, protoco
             pool = set(Candidates(data, settings["eval_seed"]).negatives(cases, protocol)[row].tolist()) - {0}
             assert target not in pool and not (protocol.sampler == "distinct" and pool & set(history))
         pool = (pool - set(history if protocol.mask_seen else ())) | {target}
-        assert ranking.ranks[row] == sum(scores[item] >= scores[target] for item in pool)
         assert ranking.candidates[row] == len(pool)
+        if protocol.masks and target in history:
+            pool.remove(target)
+        assert ranking.ranks[row] == (
+            sum(scores[item] >= scores[target] for item in pool) if target in pool else MISSED
+        )
         assert [scores[item] for item in ranking.top[row] if item] == sorted(scores[list(pool)], reverse=True)[:2]
