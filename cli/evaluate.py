@@ -14,6 +14,7 @@ from .terminal import TerminalProgress, print_json, print_tables
 @click.option("--valid", is_flag=True, help="Score the validation cases instead.")
 @click.option("--on", metavar="DATASET", help="Score on new data: a log's later events, or new recordings.")
 @options.data_path
+@options.rules
 @options.assignments
 @options.trusted_model
 @options.device
@@ -31,7 +32,9 @@ def evaluate(
     """Score a run's best weights on its test cases. What is not given is as in the run."""
     from recbole_ext.runs.api import load
 
-    layers = options.layers(**flags, eval_args=mode and {"mode": mode})
     opened = load(run, device=device or "auto", model=model, progress=TerminalProgress())
-    report = opened.evaluate(*layers, valid=valid, on=on)
+    if opened.task.federated and any(flags[key] for key in ("only", "exclude", "where", "item_file")):
+        raise click.UsageError("Rules go with a next-item run, whose scores are those of lists.")
+    rules = options.take_rules(opened, flags)
+    report = opened.evaluate(*options.layers(**flags, eval_args=mode and {"mode": mode}), valid=valid, on=on, **rules)
     print_json(report) if as_json else print_tables(opened.task.tables(report, "valid" if valid else "test"))

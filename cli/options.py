@@ -43,6 +43,42 @@ row_format = click.option("--format", "form", type=choice("table", "csv", "jsonl
 run_folder = click.argument("run", type=click.Path(path_type=Path))
 
 
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+list_length = click.option("-k", type=click.IntRange(min=1), default=10, show_default=True, help="Items per list.")
+new_items = click.option(
+    "--new-items", metavar="FILE", help="Items with text and no interactions, to rank with the others."
+)
+rows_output = click.option(
+    "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to a .parquet, .csv, .jsonl or .json file."
+)
+
+
+def rules(command: Any) -> Any:
+    """A decorator that adds the flags of the rules. `take_rules` reads their values."""
+    for option in (
+        encoding,
+        click.option("--item-file", type=_FILE, help="A fresh table of item columns, for --where."),
+        click.option("--where", multiple=True, metavar="CONDITION", help="Such as in_stock=true or 'price<20'."),
+        click.option("--exclude", type=_FILE, help="Never list these items: one id a line, or a table."),
+        click.option("--only", type=_FILE, help="List only these items: one id a line, or a table."),
+    ):
+        command = option(command)
+    return command
+
+
+def take_rules(opened: Any, flags: dict[str, Any]) -> dict[str, Any]:
+    """Removes the rules from `flags`, and gives the opened run its item table. Returns the keywords for its methods."""
+    chosen = {key: value for key in ("only", "exclude", "where") if (value := flags.pop(key))}
+    table, encoding = flags.pop("item_file"), flags.pop("encoding")
+    if table and "where" not in chosen:
+        raise click.UsageError("--item-file gives the columns that --where tests, and there is no --where.")
+    if encoding:
+        opened.encoding = encoding
+    if table:
+        opened.set_item_table(table)
+    return chosen
+
+
 def settings(*more: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A decorator that adds --config, --set, the options that go with them, and `more`. `layers` reads their values."""
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TextIO
 
 import click
 import rich.progress
@@ -89,19 +89,19 @@ def print_tables(tables: Sequence[Table]) -> None:
             print_line(table.note)
 
 
-def print_rows(columns: Sequence[str], rows: Iterator[tuple[Any, ...]], form: str) -> None:
+def print_rows(columns: Sequence[str], rows: Iterator[tuple[Any, ...]], form: str, file: TextIO | None = None) -> None:
     """Stream many rows. `form` is table, csv, jsonl or json."""
     page = list(itertools.islice(rows, _PAGE))  # Any error comes before any output.
-    click.echo({"json": "[", "csv": csv_text([columns])}.get(form, ""), nl=False)
+    click.echo({"json": "[", "csv": csv_text([columns])}.get(form, ""), file, nl=False)
     lead = "\n"
     while page:
         if form == "table":
             print_table(columns, page)
         elif form == "csv":
-            click.echo(csv_text(page), nl=False)
+            click.echo(csv_text(page), file, nl=False)
         else:
             records = [json.dumps(dict(zip(columns, row, strict=True))) for row in page]
-            click.echo(lead + ",\n".join(records) if form == "json" else "\n".join(records) + "\n", nl=False)
+            click.echo(lead + ",\n".join(records) if form == "json" else "\n".join(records) + "\n", file, nl=False)
         page, lead = list(itertools.islice(rows, _PAGE)), ",\n"
     if form == "json":
-        click.echo("\n]")
+        click.echo("\n]", file)

@@ -19,7 +19,7 @@ from recbole_ext.errors import InputError, some
 from recbole_ext.progress import Progress
 
 TITLES = ("title", "name", "itemname", "itemtitle", "productname", "producttitle", "movietitle")
-_LISTS = ("categories", "genres", "tags", "tag")
+LISTS = ("categories", "genres", "tags", "tag")
 
 
 def _field_names(columns: Sequence[str], side: str, chosen: dict[int, str], kept: Sequence[str]) -> list[str]:
@@ -38,7 +38,7 @@ def _field_names(columns: Sequence[str], side: str, chosen: dict[int, str], kept
     return fields
 
 
-def _as_list(cell: str | None) -> list[object]:
+def as_list(cell: str | None) -> list[object]:
     if cell and cell.startswith("["):
         with suppress(ValueError, RecursionError):
             return list(json.loads(cell))
@@ -73,14 +73,14 @@ def table_features(file: File, side: str, request: Request, space: Workspace) ->
             rf"""SELECT bool_and(regexp_full_match(trim({cell}), '-?(0|[1-9]\d*)(\.\d+)?')) AND bool_or('.' IN {cell}),
                 bool_and(starts_with({cell}, '[') AND json_valid({cell})) FROM features WHERE trim({cell}) <> ''"""
         )
-        kind = "token_seq" if is_list or name in _LISTS else "float" if is_float else "token"
+        kind = "token_seq" if is_list or name in LISTS else "float" if is_float else "token"
         types[name] = "token" if name in ("title", "domain") else kind
 
     def rows() -> Iterator[tuple[object, ...] | None]:
         yield from [None] * bad
         for token, *values in space.stream("FROM features"):
             pairs = zip(values, types.values(), strict=True)
-            yield token, *(_as_list(value) if kind == "token_seq" else value for value, kind in pairs)
+            yield token, *(as_list(value) if kind == "token_seq" else value for value, kind in pairs)
 
     return Features(types, rows())
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from recbole_ext.federated.local import LocalEngine
 from recbole_ext.federated.rounds import Federation
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
-from recbole_ext.runs.listing import ListingRun, Recommendation, look_up
+from recbole_ext.runs.listing import ListingRun, Query, look_up
 
 
 class ClickPredictor(ListingRun):
@@ -60,24 +60,27 @@ class ClickPredictor(ListingRun):
             probabilities[pairs] = self._probabilities(int(who[pairs[0]]), what[pairs]).cpu()
         return probabilities.tolist()
 
-    def recommend(self, history: Sequence[str], k: int = 10, **options: Any) -> list[Recommendation]:
+    def history_query(self, *request: Any, **options: Any) -> NoReturn:
         raise InputError("A federated run answers with a user's private model, so it needs --user, not a new history.")
 
-    def recommend_users(
-        self,
-        users: Sequence[str] | None = None,
-        k: int = 10,
-        *,
-        keep_seen: bool = False,
-        only_new: bool = False,
-        domain: str | None = None,
-    ) -> Iterator[tuple[str, list[Recommendation]]]:
-        """Each user's id and the k items that they are likeliest to click. None means all users."""
-        data, left_out = self._trained, self._left_out(only_new, domain)
-        assert data.item_features is not None
-        # Items with the same features have the same score.
-        _, kinds, kind_of = np.unique(data.item_features, axis=0, return_index=True, return_inverse=True)
-        for user in range(1, data.n_users) if users is None else look_up(users, self._user_index, "user"):
-            scores = self._probabilities(user, torch.from_numpy(kinds))[kind_of.ravel()]
-            scores[[0, *([] if keep_seen else data.items_seen_by(user).tolist())]] = -torch.inf
-            yield data.user_tokens[user], self._lists(scores[None], k, left_out)[0]
+    def recommend(self, history: Sequence[str], k: int = 10, **options: Any) -> NoReturn:
+        self.history_query()
+
+    def _no_vectors(self, *request: Any, **options: Any) -> NoReturn:
+        raise InputError("In a federated run, scores come from each user's private model, and not from item vectors.")
+
+    recommend_histories, similar, export = history_query, _no_vectors, _no_vectors
+
+    @cached_property
+    def _kinds(self) -> tuple[Tensor, np.ndarray]:
+        """Items with the same features have the same score: one item of each kind, and each item's kind."""
+        assert self._trained.item_features is not None
+        _, kinds, kind_of = np.unique(self._trained.item_features, axis=0, return_index=True, return_inverse=True)
+        return torch.from_numpy(kinds), kind_of.ravel()
+
+    def _scores(self, queries: Sequence[Query]) -> Iterator[tuple[Sequence[int], Tensor]]:
+        """Click probabilities."""
+        for place, query in enumerate(queries):
+            scores = self._probabilities(query.user, self._kinds[0])[self._kinds[1]]
+            scores[0] = -torch.inf
+            yield [place], scores[None]

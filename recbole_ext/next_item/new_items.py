@@ -75,7 +75,8 @@ def with_new_items(data: Dataset, path: Path, settings: NextItemSettings, progre
         if texts and encoder.revision() != report["revision"]:
             progress.warn(f"{encoder.name} has changed since this run was trained, so new items may rank badly.")
     if not vectors:
-        raise InputError(f"{path} has no item that is new to this run and has text in {some(settings['text_fields'])}.")
+        progress.note(f"{path} has no item that is new to this run and has text, so none is added.")
+        return data
     rows = np.stack(list(vectors.values()))
     if rows.shape[1] != report["width"]:
         raise InputError(f"The vectors in {path} have {rows.shape[1]} numbers, and this run's {report['width']}.")

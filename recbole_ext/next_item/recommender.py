@@ -1,7 +1,10 @@
 """A trained run, ready to recommend and to be scored again. It needs only its own folder."""
 
+import copy
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +15,12 @@ import torch
 from torch import Tensor
 
 from recbole_ext import machine
-from recbole_ext.data.dataset import SECONDS, Columns, Dataset, Part
+from recbole_ext.config.settings import Layer
+from recbole_ext.data.dataset import DOMAINS, SECONDS, Columns, Dataset, Part, rows_of
 from recbole_ext.data.domains import usual_domains
-from recbole_ext.errors import InputError, some
-from recbole_ext.next_item.batches import Windows, make_batch
+from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.next_item import vectors
+from recbole_ext.next_item.batches import Batch, Windows, make_batch
 from recbole_ext.next_item.counting.blend import load_model
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
@@ -25,22 +30,36 @@ from recbole_ext.next_item.loading import wanted_columns
 from recbole_ext.next_item.models.interface import Model, Scorer
 from recbole_ext.next_item.new_items import with_new_items
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.ops.layout import Layout
+from recbole_ext.ops.layout import ranges
 from recbole_ext.progress import Progress
+from recbole_ext.runs import lists
 from recbole_ext.runs.folder import Run
-from recbole_ext.runs.listing import ListingRun, Recommendation, look_up
+from recbole_ext.runs.listing import SCORES_AT_ONCE, Listing, ListingRun, Query, look_up, skips
+from recbole_ext.runs.opened import OpenedRun
+from recbole_ext.runs.rules import Ids, Where, id_text
 
-_USERS_AT_ONCE = 4096  # Whose histories are looked up before any of them is scored.
+_USERS_AT_ONCE = 4096
+_SAME_FOR_ALL = ("Pop", "RecentPop")
+
+
+def _checked_times(times: Any, length: int) -> np.ndarray:
+    with suppress(TypeError, ValueError):
+        seconds = np.array(times, np.float64)
+        if seconds.shape == (length,) and np.isfinite(seconds).all() and (np.diff(seconds) >= 0).all():
+            return seconds
+    raise InputError(f"Give {length} times in epoch seconds, one for each item of the history, oldest first.")
 
 
 class Recommender(ListingRun):
     """A next-item run that recommends for known users and for new histories."""
 
     _settings: NextItemSettings
+    _user_advice = " For a new user, give their history, or --unknown skip for popular items."
 
     def __init__(self, run: Run, device: str, new_items: Path | None, progress: Progress) -> None:
         super().__init__(run, device, progress)
         if new_items:
+            self._takes_new_items = True
             with machine.SERVING:
                 self._served = with_new_items(self._trained, new_items, self._settings, progress)
 
@@ -52,13 +71,17 @@ class Recommender(ListingRun):
         return self._run.with_valid_file if self._settings["fit_validation"] else self._run.best_file
 
     @cached_property
-    def _scorer(self) -> Scorer:
+    def _serving_model(self) -> Model:
         run = self._run
         weights = run.refit_file if self._settings["refit"] else self._tested_file
         if not weights.exists() and not run.result_file.exists():
             self._progress.warn(f"There is no {weights} yet, so the model that has not seen the latest events answers.")
             weights = run.best_file
-        return self._model(weights, self._served, self._settings | {"embedding_noise": 0.0}).scorer()
+        return self._model(weights, self._served, self._settings | {"embedding_noise": 0.0})
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return self._serving_model.scorer()
 
     @cached_property
     def _required_event_columns(self) -> set[str]:
@@ -75,6 +98,84 @@ class Recommender(ListingRun):
         [outcome] = evaluate(model, data, part, protocols, settings, self._device, self._progress)
         return outcome.report(data, settings)
 
+    def evaluate(
+        self,
+        *settings: Layer,
+        valid: bool = False,
+        on: str | None = None,
+        only: Ids = None,
+        exclude: Ids = None,
+        where: Where = None,
+    ) -> dict[str, Any]:
+        """Under rules, only the items that they leave are ranked, and any other target is a miss."""
+        ruled = copy.copy(self)
+        if (allowed := self.allowed(only, exclude, where)) is not None:
+            ruled._trained = self._trained.with_columns(allowed=allowed[: self._trained.n_items])
+        return OpenedRun.evaluate(ruled, *settings, valid=valid, on=on)
+
+    def _event_column(self, events: Sequence[str] | None, length: int) -> Columns:
+        column = self._settings["EVENT_FIELD"]
+        if events is None and not (length and self._settings.get("use_events")):
+            return {}
+        if column not in self._served.columns:
+            raise InputError("This run has no event types, so --events does not apply.")
+        if events is None or len(events) != length:
+            raise InputError(f"This model reads event types. Give {length} with --events, one for each item.")
+        return {column: event_codes(self._served, column, events)}
+
+    def history_query(self, listing: Listing, skip: bool, history: Ids, times: Any = None, events: Any = None) -> Query:
+        history = history if isinstance(history, str) else list(map(id_text, history))
+        items = np.array(look_up(history, self._item_index, "item", " --unknown skip skips it.", skip), np.int64)
+        if not len(items) and not skip:
+            raise InputError("The history is empty. Give at least one item id, or --unknown skip for popular items.")
+        columns = self._event_column(events, len(items))
+        if times is not None:
+            columns[SECONDS] = _checked_times(times, len(items))
+        if items.any() and (names := sorted(self._required_event_columns - columns.keys())):
+            raise InputError(f"This model reads {some(names)} of each event, so it serves known users only.")
+        if self._served.domains is not None:
+            columns[DOMAINS] = self._usual_domains[items]
+        unknown = tuple(dict.fromkeys(token for token, item in zip(history, items, strict=True) if not item))
+        return Query(listing, 0, items[items > 0], rows_of(columns, items > 0), unknown)
+
+    def _histories(self, queries: Sequence[Query]) -> Iterator[tuple[np.ndarray, Dataset]]:
+        """Places of queries that have the same columns, with their histories as the sequences of a data set."""
+        alike, served = defaultdict(list), self._served
+        for place, query in enumerate(queries):
+            alike[None if query.user else frozenset(query.columns)].append(place)
+        for names, places in alike.items():
+            owners = np.array([queries[place].user for place in places])
+            if names is None:
+                last = np.searchsorted(served.owners, owners.astype(served.owners.dtype), side="right") - 1
+                lengths = served.offsets[last + 1] - served.offsets[last]
+                events = ranges(served.offsets[last], lengths)
+                items, columns = served.items[events], rows_of(served.columns, events)
+            else:
+                lengths = np.array([len(queries[place].seen) for place in places])
+                items = np.concatenate([queries[place].seen for place in places])
+                columns = {name: np.concatenate([queries[place].columns[name] for place in places]) for name in names}
+            offsets, parts = np.append(0, np.cumsum(lengths)), np.zeros(len(items), np.int8)
+            yield (
+                np.array(places),
+                replace(served, owners=owners, offsets=offsets, items=items, parts=parts, columns=columns),
+            )
+
+    def _batches(self, queries: Sequence[Query]) -> Iterator[tuple[list[int], Batch]]:
+        for places, data in self._histories(queries):
+            start, end = data.offsets[:-1], data.offsets[1:]
+            windows = Windows(np.maximum(start, end - self._settings["MAX_ITEM_LIST_LENGTH"]), end, np.ones_like(end))
+            for tile in tiles(windows.end - windows.start, data.n_items, self._settings):
+                batch = make_batch(data, windows[tile], self._device, targets=False)
+                if self._settings.get("use_target_time"):
+                    batch.target_columns[SECONDS] = np.full(len(batch.at), time.time())
+                yield places[tile].tolist(), batch
+
+    def _scores(self, queries: Sequence[Query]) -> Iterator[tuple[Sequence[int], Tensor]]:
+        for places, batch in self._batches(queries):
+            with machine.SERVING, torch.no_grad():
+                scores = checked_scores(self._scorer(batch))
+            yield places, scores
+
     def recommend(
         self,
         history: Sequence[str],
@@ -85,70 +186,94 @@ class Recommender(ListingRun):
         domain: str | None = None,
         times: Sequence[float] | None = None,
         events: Sequence[str] | None = None,
-    ) -> list[Recommendation]:
+        only: Ids = None,
+        exclude: Ids = None,
+        where: Where = None,
+        unknown: str = "error",
+        as_frame: bool = False,
+    ) -> Any:
         """The best k next items after these item ids, oldest first.
 
         `times` are their epoch seconds, and `events` their event types.
         """
-        items = look_up(history, self._item_index, "item")
-        if not items:
-            raise InputError("The history is empty. Give at least one item id.")
-        seconds = None if times is None else np.array(times, np.float64)
-        if seconds is not None and not (
-            len(seconds) == len(items) and np.isfinite(seconds).all() and (np.diff(seconds) >= 0).all()
-        ):
-            raise InputError(f"Give {len(items)} times, one for each item of the history, oldest first.")
-        columns = self._event_column(events, len(items))
-        if names := sorted(self._required_event_columns - columns.keys()):
-            raise InputError(f"This model reads {some(names)} of each event, so it serves known users only.")
-        ids, offsets, parts = np.array(items), np.array([0, len(items)]), np.zeros(len(items), np.int8)
-        data = replace(self._served, owners=np.zeros(1, int), offsets=offsets, items=ids, parts=parts, columns=columns)
-        domains = None if self._served.domains is None else self._usual_domains[items]
-        data = data.with_columns(seconds=seconds, domains=domains)
-        return next(self._lists_of(data, [0], k, keep_seen, self._left_out(only_new, domain)))
+        listing = self.listing(k, keep_seen, self.allowed(only, exclude, where), only_new, domain)
+        found = list(self._answer_all([(None, self.history_query(listing, skips(unknown), history, times, events))]))
+        return lists.frame(found, skips(unknown)) if as_frame else found[0][1]
 
-    def _event_column(self, events: Sequence[str] | None, length: int) -> Columns:
-        column = self._settings["EVENT_FIELD"]
-        if events is None and not self._settings.get("use_events"):
-            return {}
-        if column not in self._served.columns:
-            raise InputError("This run has no event types, so --events does not apply.")
-        if events is None or len(events) != length:
-            raise InputError(f"This model reads event types. Give {length} with --events, one for each item.")
-        return {column: event_codes(self._served, column, events)}
-
-    def recommend_users(
+    def recommend_histories(
         self,
-        users: Sequence[str] | None = None,
+        histories: Any,
         k: int = 10,
         *,
         keep_seen: bool = False,
         only_new: bool = False,
         domain: str | None = None,
-    ) -> Iterator[tuple[str, list[Recommendation]]]:
-        """Each user's id and best k items after their whole history, a batch at a time. None means all users."""
-        data = self._served
-        advice = " For a new user, give their history."
-        chosen = range(1, data.n_users) if users is None else look_up(users, self._user_index, "user", advice)
-        left_out = self._left_out(only_new, domain)
-        for start in range(0, len(chosen), _USERS_AT_ONCE):
-            part = chosen[start : start + _USERS_AT_ONCE]
-            lists = self._lists_of(data, part, k, keep_seen, left_out)
-            yield from zip((data.user_tokens[user] for user in part), lists, strict=True)
+        only: Ids = None,
+        exclude: Ids = None,
+        where: Where = None,
+        unknown: str = "error",
+        as_frame: bool = False,
+    ) -> Any:
+        """Yields each name and its list. `histories` maps names to item ids, or is a DataFrame or a file of events."""
+        if isinstance(histories, Mapping):
+            named: list[Any] = [(id_text(name), {"history": history}) for name, history in histories.items()]
+        else:
+            from recbole_ext.converters.request_files import read_histories  # Imports DuckDB.
 
-    def _lists_of(
-        self, data: Dataset, users: Sequence[int], k: int, keep_seen: bool, left_out: Tensor | None
-    ) -> Iterator[list[Recommendation]]:
-        start, end = np.array([(span.start, span.stop) for span in map(data.events_of, users)]).T
-        windows = Windows(np.maximum(start, end - self._settings["MAX_ITEM_LIST_LENGTH"]), end, np.ones_like(end))
-        for tile in tiles(windows.end - windows.start, data.n_items, self._settings):
-            batch = make_batch(data, windows[tile], self._device, targets=False)
-            if self._settings.get("use_target_time"):
-                batch.target_columns[SECONDS] = np.full(len(batch.at), time.time())
-            with machine.SERVING, torch.no_grad():
-                scores = checked_scores(self._scorer(batch))
-            if not keep_seen:
-                seen = [data.items_seen_by(user) for user in users[tile]]
-                whole = Layout([len(items) for items in seen], self._device)
-                scores[whole.rows, whole.tensor(np.concatenate(seen)).long()] = -torch.inf
-            yield from self._lists(scores, k, left_out)
+            named = read_histories(histories, self.encoding, self._progress)
+        if not self._settings.get("use_events") and any("events" in own for _, own in named):
+            named = [(name, own | {"events": None}) for name, own in named]
+            self._progress.note("This model does not read event types, so all events of a history count alike.")
+        listing, queries = self.listing(k, keep_seen, self.allowed(only, exclude, where), only_new, domain), []
+        for name, own in named:  # Any error comes before any list.
+            try:
+                queries.append((name, self.history_query(listing, skips(unknown), **own)))
+            except InputError as error:
+                raise InputError(f"The history of {quoted(name)}: {error}") from error
+        found = self._answer_all(queries)
+        return lists.frame(found, skips(unknown)) if as_frame else found
+
+    def similar(
+        self,
+        items: Ids = None,
+        k: int = 10,
+        *,
+        only: Ids = None,
+        exclude: Ids = None,
+        where: Where = None,
+        as_frame: bool = False,
+    ) -> Any:
+        """Yields each item's id and the k items nearest to it. None means all items.
+
+        The score is the cosine of two vectors or, in a model without vectors, the score after a history of one item.
+        """
+        if (name := self._settings["model"]) in _SAME_FOR_ALL:
+            raise InputError(f"{name} ranks items by popularity alone, so it does not know which are alike.")
+        listing = self.listing(k, False, self.allowed(only, exclude, where))
+        chosen = look_up(self.items if items is None else items, self._item_index, "item")
+        rows = max(1, SCORES_AT_ONCE // self._served.n_items)
+        parts = (np.array(chosen[start : start + rows]) for start in range(0, len(chosen), rows))
+        nearest = (entries for part in parts for entries in self._nearest(part, listing))
+        found = zip((self._served.item_tokens[item] for item in chosen), nearest, strict=True)
+        return lists.frame(found, False, "source") if as_frame else found
+
+    def _nearest(self, items: np.ndarray, listing: Listing) -> list[lists.Recommendations]:
+        if self._directions is None:
+            return self.answer([self.history_query(listing, False, [self._served.item_tokens[i]]) for i in items])
+        scores = checked_scores(self._directions[items] @ self._directions.T)
+        return self.cut(scores, [Query(listing, 0, item) for item in items[:, None]])
+
+    @cached_property
+    def _directions(self) -> Tensor | None:
+        with machine.SERVING:
+            return vectors.directions(self._serving_model)
+
+    def export(self, output: str | Path) -> dict[str, Any]:
+        """Writes the vectors of items and known users into a new folder. Returns what its export.json holds."""
+        queries = [self.user_query(user, Listing(1)) for user in self.users]
+        parts = (queries[start : start + _USERS_AT_ONCE] for start in range(0, len(queries), _USERS_AT_ONCE))
+        batches = (batch for part in parts for _, batch in self._batches(part))
+        with machine.SERVING:
+            return vectors.export(
+                self._serving_model, self._served, batches, self._settings, Path(output), self._progress
+            )

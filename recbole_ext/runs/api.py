@@ -1,6 +1,7 @@
 """Starting, resuming and opening runs. Under torchrun all ranks make the same calls, and rank 0 writes and reports."""
 
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,8 @@ from recbole_ext.runs.folder import Run
 from recbole_ext.tasks import class_named, task_of
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from recbole_ext.ctr.predictor import ClickPredictor
     from recbole_ext.next_item.recommender import Recommender
     from recbole_ext.sensing.classifier import Classifier
@@ -73,14 +76,40 @@ def train_new_run(run: Run, progress: Progress) -> dict[str, Any]:
         raise
 
 
+@contextmanager
+def _named(dataset: Any, items: Any, columns: Mapping[str, str] | None, progress: Progress) -> Iterator[Layer]:
+    """The settings that name the data. A run stores its data, so a DataFrame's files need not last."""
+    if not hasattr(dataset, "columns"):
+        if items is not None or columns:
+            raise InputError("items and columns go with a DataFrame of events, not with the name of a data set.")
+        yield {"dataset": dataset}
+        return
+    from recbole_ext.converters.frames import DATASET, convert_frame  # Imports DuckDB.
+
+    with tempfile.TemporaryDirectory() as own:
+        distributed.on_rank_zero(lambda: convert_frame(dataset, items, columns or {}, Path(own), progress))
+        yield {"dataset": DATASET, "data_path": own}
+
+
 @distributed.process_group()
 def train(
-    model: str, dataset: str, output: str | Path, settings: Layer | None = None, *, progress: Progress = SILENT
+    model: str,
+    dataset: "str | pd.DataFrame",
+    output: str | Path,
+    settings: Layer | None = None,
+    *,
+    progress: Progress = SILENT,
+    items: "pd.DataFrame | None" = None,
+    columns: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """Train into the new folder `output`, and return what result.json holds."""
+    """Train into the new folder `output`, and return what result.json holds.
+
+    `dataset` is a name, or a DataFrame of events. `items` and `columns` go with a DataFrame.
+    """
     progress = rank_zero_progress(progress)
-    resolved = resolve([settings or {}, {"model": model, "dataset": dataset}], progress)
-    return train_new_run(create_run(resolved, output), progress)
+    with _named(dataset, items, columns, progress) as data:
+        resolved = resolve([settings or {}, {"model": model, **data}], progress)
+        return train_new_run(create_run(resolved, output), progress)
 
 
 def resume_run(run: Run, settings: Any, progress: Progress) -> dict[str, Any]:
@@ -130,3 +159,10 @@ def load(
         raise InputError("New items need a run with item text, and a federated run has none.")
     items = () if task.federated else (Path(new_items) if new_items else None,)
     return class_named(task.run_class)(opened, device, *items, progress)
+
+
+def load_listing(run: Path, **options: Any) -> Any:
+    """For the commands that list items."""
+    if (opened := load(run, **options)).task.name == "sensing":
+        opened.recommend([])  # It refuses, and says what to use.
+    return opened

@@ -21,7 +21,7 @@ from recbole_ext import machine
 from recbole_ext.config import yaml_io
 from recbole_ext.config.settings import Settings, restore
 from recbole_ext.errors import InputError, some
-from recbole_ext.files import DIGESTS, file_digest, track, write_atomically, write_json
+from recbole_ext.files import DIGESTS, file_digest, recorded_digests, track, write_atomically, write_json
 from recbole_ext.runs.integrity import CHECKPOINT, DERIVED, ORIGINALS, explaining, is_as_written, verify
 from recbole_ext.runs.integrity import reading as reading
 from recbole_ext.runs.provenance import Provenance
@@ -58,6 +58,7 @@ class Run:
         self.digests_file = folder / DIGESTS
         self.vocabulary_file = folder / "vocabulary.json"
         self.events_file = folder / "events.safetensors"
+        self.items_file = folder / "items.json"
         self.last_file = folder / "last.safetensors"
         self.best_file = folder / "best.safetensors"
         self.refit_file = folder / "refit.safetensors"
@@ -113,6 +114,10 @@ class Run:
             for leftover in self.folder.glob(_PARTIAL):
                 leftover.unlink()
             yield
+
+    def has(self, path: Path) -> bool:
+        """Whether the run has written this optional file, even if the file has since been lost."""
+        return path.exists() or bool(recorded_digests(self.folder).get(path.name))
 
     def discard(self) -> None:
         """Remove a run that was refused before it trained."""
@@ -171,6 +176,8 @@ class Run:
     def save_data(self, data: RunData, threads: int, provenance: Provenance | None = None) -> None:
         arrays, texts = data.stored()
         track(self.folder, [*ORIGINALS, CHECKPOINT, *DERIVED])
+        if table := texts.pop("item_table", None):
+            write_json(self.items_file, table, indent=None)
         write_json(self.vocabulary_file, texts, indent=None)
         write_atomically(self.events_file, safetensors.numpy.save(arrays))
         manifest = {"format": FORMAT, "data_fingerprint": data.fingerprint(), "threads": threads}

@@ -10,7 +10,7 @@ import safetensors
 from recbole_ext.errors import InputError
 from recbole_ext.files import DIGESTS, file_digest, recorded_digests
 
-ORIGINALS = ("settings.yaml", "run.json", "vocabulary.json", "events.safetensors", "sites.json")
+ORIGINALS = ("settings.yaml", "run.json", "vocabulary.json", "events.safetensors", "items.json", "sites.json")
 CHECKPOINT = "last.safetensors"
 DERIVED = (  # A resumed run makes these again.
     *("best.safetensors", "refit.safetensors", "refit-last.safetensors", "pretrained.safetensors"),

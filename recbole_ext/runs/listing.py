@@ -1,47 +1,103 @@
-"""What the runs that recommend items share: ids, rules and the best k of a row of scores."""
+"""What the runs that recommend items share: ids, rules, the fallback, and the way from scores to lists."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from itertools import islice
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from recbole_ext import machine
-from recbole_ext.data.dataset import Dataset
+from recbole_ext.data.dataset import Columns, Dataset
 from recbole_ext.data.domains import find_domain
+from recbole_ext.data.item_table import ItemTable
 from recbole_ext.errors import InputError, quoted, some
-from recbole_ext.ops.scores import best_items
+from recbole_ext.ops.scores import best_items, leave_out
 from recbole_ext.progress import Progress
-from recbole_ext.runs.folder import Run
+from recbole_ext.runs import lists
+from recbole_ext.runs.folder import Run, read_record
+from recbole_ext.runs.lists import Recommendation, Recommendations
 from recbole_ext.runs.opened import OpenedRun
+from recbole_ext.runs.rules import Allowed, Ids, Rules, Where, id_text, ids_of
+
+_QUERIES_AT_ONCE = 4096
+SCORES_AT_ONCE = 2**22
+_DAY = 86_400
 
 
-class Recommendation(NamedTuple):
-    """One entry of a list. The title is empty where the item has none."""
+@dataclass(frozen=True)
+class Listing:
+    """How a list is cut from the scores."""
 
-    item: str
-    title: str
-    score: float
+    k: int
+    keep_seen: bool = False
+    left_out: Tensor | None = None  # (V) a mask.
+
+    def __post_init__(self) -> None:
+        if self.k < 1:
+            raise InputError(f"k is {self.k}: should be at least 1.")
 
 
-def look_up(tokens: Sequence[str], index: dict[str, int], kind: str, advice: str = "") -> list[int]:
+@dataclass(frozen=True)
+class Query:
+    """A request for one list: that of a known user, of a new history or, with neither, the fallback."""
+
+    listing: Listing
+    user: int = 0
+    seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # For a new history, its items in order.
+    columns: Columns = field(default_factory=dict)  # Of a new history's events.
+    unknown: tuple[str, ...] = ()
+
+
+def look_up(tokens: Ids, index: dict[str, int], kind: str, advice: str = "", skip: bool = False) -> list[int]:
+    """With `skip`, an unknown id gets 0."""
     if isinstance(tokens, str):
         raise InputError(f"Give a list of {kind} ids, not the text {quoted(tokens)}.")
-    if unknown := [token for token in dict.fromkeys(tokens) if str(token) not in index]:
+    texts = list(map(id_text, tokens))
+    if not skip and (unknown := [token for token in dict.fromkeys(texts) if token not in index]):
         raise InputError(f"This run does not know the {kind} {some(map(quoted, unknown))}.{advice}")
-    return [index[str(token)] for token in tokens]
+    return [index.get(token, 0) for token in texts]
+
+
+def skips(unknown: str) -> bool:
+    if unknown not in ("error", "skip"):
+        raise InputError(f"unknown is {quoted(unknown)}: should be 'error' or 'skip'.")
+    return unknown == "skip"
+
+
+def recent_popularity(data: Dataset, days: float) -> np.ndarray:
+    """(V) the logarithm of each item's events, or clicks, in the log's last days. Earlier ones only break ties."""
+    counted = np.ones(len(data.items), bool) if data.clicks is None else data.clicks > 0
+    recent = counted if data.seconds is None else counted & (data.seconds > data.seconds.max() - days * _DAY)
+    lately, ever = (np.bincount(data.items[mask], minlength=data.n_items) for mask in (recent, counted))
+    return np.log1p(lately + ever / (ever.max() + 1)).astype(np.float32)
 
 
 class ListingRun(OpenedRun):
     """An opened run that recommends items to users."""
 
     _trained: Dataset
+    _user_advice = ""
 
     def __init__(self, run: Run, device: str, progress: Progress) -> None:
         super().__init__(run, device, progress)
         self._require_clients()
         self._served = self._trained  # The served data may gain new items.
+        self._takes_new_items = False
+        self.encoding = "utf-8"  # Of the files that rules and histories are read from.
+
+    @property
+    def users(self) -> list[str]:
+        """The ids of the known users."""
+        return self._served.user_tokens[1:]
+
+    @property
+    def items(self) -> list[str]:
+        """The ids of the items that can be listed."""
+        return self._served.item_tokens[1:]
 
     @cached_property
     def _user_index(self) -> dict[str, int]:
@@ -51,27 +107,149 @@ class ListingRun(OpenedRun):
     def _item_index(self) -> dict[str, int]:
         return {token: index for index, token in enumerate(self._served.item_tokens) if index}
 
-    def _left_out(self, only_new: bool, domain: str | None) -> Tensor | None:
-        """A mask of the items that may not be listed."""
-        if only_new and self._served is self._trained:
+    def _stored_tables(self) -> Iterator[ItemTable]:
+        if self._run.has(self._run.items_file):
+            table = read_record(self._run.items_file)
+            yield ItemTable(ids=table["ids"], columns=table["columns"])
+        if any(self._served.titles):
+            yield ItemTable(ids=self._served.item_tokens, columns={"title": list(self._served.titles)})
+
+    @cached_property
+    def rules(self) -> Rules:
+        return Rules(self._item_index, self._stored_tables)
+
+    def set_item_table(self, table: Any) -> None:
+        """From now on, `where` reads this DataFrame's or file's columns in place of those that the run has stored."""
+        from recbole_ext.converters.request_files import read_item_table  # Imports DuckDB.
+
+        rules = Rules(self._item_index, self._stored_tables, read_item_table(table, self.encoding, self._progress))
+        if (missing := rules.without_fresh_row()) == len(self._item_index):
+            raise InputError(f"The item table has none of this run's items, whose ids are like {some(self.items, 3)}.")
+        if missing:
+            self._progress.warn(f"{missing:,} items have no row in the item table, and meet no condition on it.")
+        self.rules = rules
+
+    def allowed(self, only: Ids = None, exclude: Ids = None, where: Where = None) -> np.ndarray | None:
+        """(V) a mask of the items that the rules leave, or None for no rules. It reports what is doubtful."""
+        ids = (None if x is None else ids_of(x, "item", self.encoding, self._progress) for x in (only, exclude))
+        found: Allowed = self.rules.allowed(next(ids), next(ids), where)
+        if found.unknown:
+            names = some(map(quoted, found.unknown))
+            self._progress.warn(f"This run does not know {len(found.unknown):,} items that the rules name: {names}.")
+        for doubt in found.doubts:
+            self._progress.warn(doubt)
+        if found.items is not None and not found.items[1:].any():
+            self._progress.warn("The rules leave no item, so every list is empty.")
+        return found.items
+
+    def listing(
+        self, k: int, keep_seen: bool, allowed: np.ndarray | None, only_new: bool = False, domain: str | None = None
+    ) -> Listing:
+        data, masks = self._served, [] if allowed is None else [allowed]
+        if only_new and not self._takes_new_items:
             raise InputError("Listing only new items needs a file of them. See --new-items.")
-        if domain is not None and self._served is not self._trained:
+        if domain is not None and data.n_items > self._trained.n_items:
             raise InputError("New items have no domain, so --domain does not go with --new-items.")
         if domain is not None:
-            index = find_domain(self._served, domain)
-            return torch.as_tensor(~self._served.domain_items[index], device=self._device)
-        return torch.arange(self._served.n_items, device=self._device) < self._trained.n_items if only_new else None
+            index = find_domain(data, domain)
+            masks.append(data.domain_items[index])
+        if only_new:
+            masks.append(np.arange(data.n_items) >= self._trained.n_items)
+        return Listing(k, keep_seen, torch.as_tensor(~np.all(masks, axis=0), device=self._device) if masks else None)
 
-    def _lists(self, scores: Tensor, k: int, left_out: Tensor | None) -> list[list[Recommendation]]:
-        """The best k of each row of scores (B, items). Items at -inf are never listed."""
-        if k < 1:
-            raise InputError(f"k is {k}: should be at least 1.")
-        if left_out is not None:
-            scores.masked_fill_(left_out, -torch.inf)
+    def user_query(self, user: str, listing: Listing) -> Query:
+        """An unknown user gets the fallback."""
+        index = self._user_index.get(user, 0)
+        return Query(listing, index, self._served.items_seen_by(index))
+
+    def history_query(self, listing: Listing, skip: bool, history: Ids, times: Any = None, events: Any = None) -> Query:
+        raise NotImplementedError
+
+    def _scores(self, queries: Sequence[Query]) -> Iterable[tuple[Sequence[int], Tensor]]:
+        """Some of the queries' places at a time, with their scores (B, V)."""
+        raise NotImplementedError
+
+    @cached_property
+    def _popularity(self) -> Tensor:
+        scores = recent_popularity(self._served, self._settings.get("recent_days", 7))
+        scores[0] = -np.inf
+        return torch.as_tensor(scores, device=self._device)
+
+    def cut(self, scores: Tensor, queries: Sequence[Query]) -> list[Recommendations]:
+        """Each query's list from its row of scores (B, V). Rules apply before the top k, so lists stay full."""
+        listings = [query.listing for query in queries]
+        if all(listing is listings[0] for listing in listings):
+            leave_out(scores, listings[0].left_out)
+        else:
+            for row, listing in zip(scores, listings, strict=True):
+                leave_out(row, listing.left_out)
+        seen = [query.seen[: 0 if query.listing.keep_seen else None] for query in queries]
+        cells = np.repeat(np.arange(len(seen)), [len(items) for items in seen]), np.concatenate(seen, dtype=np.int64)
+        rows, columns = (torch.as_tensor(x, device=scores.device) for x in cells)
+        leave_out(scores, seen=(rows, columns))
         with machine.SERVING:
-            values, best = best_items(scores, min(k, scores.shape[1]))
+            values, best = best_items(scores, min(max(listing.k for listing in listings), scores.shape[1]))
         tokens, titles = self._served.item_tokens, self._served.titles
         return [
-            [Recommendation(tokens[item], titles[item], score) for item, score in zip(*row, strict=True) if item]
-            for row in zip(best.tolist(), values.tolist(), strict=True)
+            Recommendations(
+                Recommendation(tokens[item], titles[item], score)
+                for item, score in zip(items[: listing.k], row, strict=False)
+                if item
+            )
+            for listing, items, row in zip(listings, best.tolist(), values.tolist(), strict=True)
         ]
+
+    def answer(self, queries: Sequence[Query]) -> list[Recommendations]:
+        """The lists of many queries, which are scored together."""
+        found: dict[int, Recommendations] = {}
+        known = [place for place, query in enumerate(queries) if len(query.seen)]
+        for places, scores in self._scores([queries[place] for place in known]):
+            own = [known[place] for place in places]
+            found.update(zip(own, self.cut(scores, [queries[place] for place in own]), strict=True))
+        rest = (place for place, query in enumerate(queries) if not len(query.seen))
+        while own := list(islice(rest, max(1, SCORES_AT_ONCE // self._served.n_items))):
+            popular = self.cut(self._popularity.repeat(len(own), 1), [queries[place] for place in own])
+            found.update(zip(own, popular, strict=True))
+        for place, query in enumerate(queries):
+            found[place].unknown, found[place].fallback = query.unknown, not len(query.seen)
+        return [found[place] for place in range(len(queries))]
+
+    def _answer_all(self, named: Iterable[tuple[Any, Query]]) -> Iterator[tuple[Any, Recommendations]]:
+        """A batch at a time. At the end it reports what was skipped."""
+        named, fallbacks, unknown = iter(named), 0, dict[str, None]()
+        while part := list(islice(named, _QUERIES_AT_ONCE)):
+            for (name, query), entries in zip(part, self.answer([query for _, query in part]), strict=True):
+                fallbacks += entries.fallback
+                unknown.update(dict.fromkeys(query.unknown))
+                yield name, entries
+        if unknown:
+            self._progress.warn(f"Skipped items that this run does not know: {some(map(quoted, unknown))}.")
+        if fallbacks:
+            self._progress.warn(
+                f"Lists of recent popularity, for an unknown user or a history with no known item: {fallbacks:,}."
+            )
+
+    def recommend_users(
+        self,
+        users: Sequence[str] | None = None,
+        k: int = 10,
+        *,
+        keep_seen: bool = False,
+        only_new: bool = False,
+        domain: str | None = None,
+        only: Ids = None,
+        exclude: Ids = None,
+        where: Where = None,
+        unknown: str = "error",
+        as_frame: bool = False,
+    ) -> Any:
+        """Yields each user's id and best k items after their whole history. None means all users."""
+
+        def queries() -> Iterator[tuple[str, Query]]:
+            chosen = self.users if users is None else users if isinstance(users, str) else list(map(id_text, users))
+            look_up(chosen, self._user_index, "user", self._user_advice, skips(unknown))
+            listing = self.listing(k, keep_seen, self.allowed(only, exclude, where), only_new, domain)
+            yield from ((user, self.user_query(user, listing)) for user in chosen)
+
+        found = self._answer_all(queries())
+        return lists.frame(found, skips(unknown)) if as_frame else found

@@ -84,6 +84,14 @@ class Classifier(OpenedRun):
                 warnings.warn(warning, stacklevel=4)
             self._progress.warn(warning)
 
+    def warm_up(self) -> None:
+        """Loads a model and runs it once, so that a server's first request is as quick as the others."""
+        sample = self._trained.x[:: max(1, len(self._trained.x) // _BATCH)]  # A mix, which has the usual scale.
+        try:
+            self.predict(sample)
+        except InputError:  # There is no global model.
+            self.predict(sample, self.clients[int(np.argmin(self._trained.unseen))])
+
     @torch.no_grad()
     def predict(self, x: ArrayLike, client: str | None = None) -> list[Prediction]:
         """Labels for samples shaped like the data set's, in its units. With no client, the global model answers."""

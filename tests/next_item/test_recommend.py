@@ -87,9 +87,9 @@ def test_a_refit_serves_from_all_events_and_is_never_scored():
 def test_all_users_stream(latest, monkeypatch):
     run = recbole_ext.load(latest)
     expected = [(user, [entry.item for entry in entries]) for user, entries in run.recommend_users()]
-    read, events_of = [], Dataset.events_of
-    monkeypatch.setattr(Dataset, "events_of", lambda data, user: read.append(user) or events_of(data, user))
-    monkeypatch.setattr("recbole_ext.next_item.recommender._USERS_AT_ONCE", 3)
+    read, seen_by = [], Dataset.items_seen_by
+    monkeypatch.setattr(Dataset, "items_seen_by", lambda data, user: read.append(user) or seen_by(data, user))
+    monkeypatch.setattr("recbole_ext.runs.listing._QUERIES_AT_ONCE", 3)
     lists = run.recommend_users()
     first = next(lists)
     assert read == [1, 2, 3]

@@ -135,6 +135,11 @@ def test_a_new_items_name_column_counts_as_the_runs_own(shop):
     recbole_ext.train("SASRec", "shop", "run", TRAINING | {"text_fields": ["name"], "epochs": 1})
     Path("new.csv").write_text("item_id,name\nnew,red thing\n")
     assert len(recx_json("recommend", "run", "--user", "u0", "--new-items", "new.csv", "--only-new")) == 1
+    for nothing_new in ("item_id,name\n", "item_id,name\ni0,known\n"):
+        Path("new.csv").write_text(nothing_new)
+        command = "recommend", "run", "--user", "u0"
+        assert recx_json(*command, "--new-items", "new.csv") == recx_json(*command)
+        assert recx_json(*command, "--new-items", "new.csv", "--only-new") == []
 
 
 def test_new_items_need_text_among_the_candidates(shop):

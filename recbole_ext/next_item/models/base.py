@@ -132,7 +132,7 @@ class PackedRecommender(SequentialRecommender, Model):
         vectors = self.item_vectors(items)
         return unit_vectors(widened(vectors), 1e-6) if self._temperature else vectors
 
-    def _seen_offsets(self, batch: Batch | None, classes: Tensor | int) -> Offsets | None:
+    def seen_offsets(self, batch: Batch | None, classes: Tensor | int) -> Offsets | None:
         """`classes` are the items of the logits' columns, or the first of all items."""
         if self.seen_offset is None or batch is None:
             return None
@@ -149,7 +149,7 @@ class PackedRecommender(SequentialRecommender, Model):
         if self.loss_type == "BPR":
             negatives = uniform_negatives(targets, self.n_items)
             margin = (states * (self.scored_items(targets) - self.scored_items(negatives))).sum(-1)
-            if offsets := self._seen_offsets(batch, 0):
+            if offsets := self.seen_offsets(batch, 0):
                 margin = margin + offsets.at(targets) - offsets.at(negatives)
             return -F.logsigmoid(margin).mean()
         if self._negatives:
@@ -159,10 +159,10 @@ class PackedRecommender(SequentialRecommender, Model):
         bias = self.class_bias.index_fill(0, targets, 0.0)  # A masked history item may have no training count.
         if self.sample_probabilities is None:
             first = 0 if self.padding_is_class else 1
-            offsets = self._seen_offsets(batch, first)
+            offsets = self.seen_offsets(batch, first)
             return softmax_loss(states, self.scored_items()[first:], targets - first, bias[first:], offsets)
         classes, places, correction = sample_classes(self.sample_probabilities, targets - 1)
-        offsets = self._seen_offsets(batch, classes + 1)
+        offsets = self.seen_offsets(batch, classes + 1)
         return softmax_loss(states, self.scored_items(classes + 1), places, bias[classes + 1] + correction, offsets)
 
     def _loss_at(self, states: Tensor, batch: Batch) -> Tensor:
@@ -173,7 +173,7 @@ class PackedRecommender(SequentialRecommender, Model):
         return Loss(self._loss_at(self.encode(batch), batch))
 
     def _all_scores(self, batch: Batch, against_items: Callable[[Tensor], Tensor]) -> Tensor:
-        scores, offsets = against_items(self.scored_states(self.encode(batch))), self._seen_offsets(batch, 0)
+        scores, offsets = against_items(self.scored_states(self.encode(batch))), self.seen_offsets(batch, 0)
         return offsets.added_to(scores) if offsets else scores
 
     def scorer(self) -> Scorer:
@@ -198,7 +198,7 @@ class PackedRecommender(SequentialRecommender, Model):
     def predict(self, interaction: Any) -> Tensor:
         batch, items = self.pack(interaction), interaction[self.ITEM_ID]
         scores = (self.scored_states(self.encode(batch)) * self.scored_items(items)).sum(-1)
-        return scores + offsets.at(items) if (offsets := self._seen_offsets(batch, 0)) else scores
+        return scores + offsets.at(items) if (offsets := self.seen_offsets(batch, 0)) else scores
 
     def full_sort_predict(self, interaction: Any) -> Tensor:
         return self._all_scores(self.pack(interaction), lambda states: states @ self.scored_items().T)

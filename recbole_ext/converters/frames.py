@@ -1,0 +1,56 @@
+"""pandas DataFrames as files, so that they get the same reading and the same checks as any other table."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from recbole_ext.converters.convert import convert
+from recbole_ext.converters.request import Request
+from recbole_ext.converters.roles import ROLES
+from recbole_ext.converters.workspace import literal
+from recbole_ext.errors import InputError, quoted
+from recbole_ext.progress import Progress
+
+DATASET = "dataframe"
+
+
+@contextmanager
+def as_file(table: Any) -> Iterator[Path]:
+    """A path as it is, or a DataFrame as a temporary Parquet file. An index that has a name becomes a column."""
+    if isinstance(table, str | Path):
+        yield Path(table)
+        return
+    if not hasattr(table, "reset_index") or table.ndim != 2:
+        raise InputError(f"Give a DataFrame or the path of a table, not {type(table).__name__}.")
+    named = [name for name in table.index.names if name is not None and name not in table.columns]
+    frame = (table.reset_index(named) if named else table).rename(columns=str)
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
+        try:
+            database.register("frame", frame)
+            database.execute(f"COPY frame TO {literal(path := Path(folder, 'DataFrame.parquet'))} (FORMAT parquet)")
+        except duckdb.Error as error:
+            raise InputError(f"Cannot read the DataFrame: {str(error).splitlines()[0]}") from error
+        try:
+            yield path
+        except InputError as error:
+            raise InputError(str(error).replace(str(path), "The DataFrame")) from error
+
+
+def convert_frame(events: Any, items: Any, columns: Mapping[str, str], folder: Path, progress: Progress) -> None:
+    """Writes the data set DATASET into `folder`. `columns` names the column of a role that has no usual name."""
+    if unknown := [role for role in columns if role not in ROLES]:
+        raise InputError(f"{quoted(unknown[0])} is not the role of a column. The roles are {', '.join(ROLES)}.")
+    with as_file(events) as source, as_file(source if items is None else items) as about:
+        own: dict[str, Any] = {"columns": dict(columns), "item_file": None if items is None else about}
+        try:
+            record = convert(Request(format="table", sources=(source,), name=DATASET, output=folder, **own), progress)
+        except InputError as error:
+            hint = " In Python, name a column as in columns={'user': 'buyer'}; '' leaves a role out."
+            raise InputError(str(error) + (hint if " with --" in str(error) else "")) from error
+    progress.note("Columns: " + ", ".join(f"{role} from {column}" for role, column in record["columns"].items()))
+    for reason, count in record["dropped"].items():
+        progress.warn(f"{count:,} rows of the DataFrame were dropped: {reason}.")

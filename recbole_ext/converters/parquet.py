@@ -1,0 +1,31 @@
+"""Writes rows as a Parquet file, a page at a time."""
+
+import itertools
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pandas as pd
+
+from recbole_ext.converters.workspace import literal, workspace
+from recbole_ext.files import replacing
+from recbole_ext.progress import SILENT
+
+_PAGE = 50_000
+
+
+def write_parquet(path: Path, types: Mapping[str, str], rows: Iterable[Sequence[Any]]) -> None:
+    """`types` has each column's type in DuckDB. The file is replaced only once all rows are there."""
+    rows = iter(rows)
+    with tempfile.TemporaryDirectory() as folder, workspace(Path(folder, "scratch"), SILENT) as space:
+        space.rows(f"""CREATE TABLE written ({", ".join(f'"{name}" {kind}' for name, kind in types.items())})""")
+        while page := list(itertools.islice(rows, _PAGE)):
+            space.database.register("page", pd.DataFrame(page, columns=list(types)))
+            space.rows("INSERT INTO written FROM page")
+        with replacing(path) as partial:
+            try:
+                space.rows(f"COPY written TO {literal(partial)} (FORMAT parquet)")
+            except duckdb.IOException as error:
+                raise OSError(str(error).splitlines()[0]) from error

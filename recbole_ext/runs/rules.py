@@ -1,0 +1,130 @@
+"""Which items a list may hold: allowed ones, blocked ones, and conditions on item columns."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recbole_ext.conditions import Condition, parse_condition, plain
+from recbole_ext.converters.names import named
+from recbole_ext.data.item_table import Cell, ItemTable
+from recbole_ext.errors import InputError, quoted, some, suggestion
+from recbole_ext.progress import Progress
+
+Ids = Any  # A collection of ids, a Series, a DataFrame or a Path.
+Where = str | Sequence[str] | None
+_SPELLINGS = {"true": ("true", "yes", "y", "t", "1"), "false": ("false", "no", "n", "f", "0")}
+
+
+class Allowed(NamedTuple):
+    """What some rules leave, and what the user should hear about them."""
+
+    items: np.ndarray | None  # (V) a mask; None where there are no rules.
+    unknown: list[str]  # The ids in the rules that the run does not know.
+    doubts: list[str]
+
+
+def ids_of(given: Ids, kind: str, encoding: str, progress: Progress) -> list[str]:
+    if isinstance(given, str):
+        raise InputError(f"Give a list of {kind} ids, not the text {quoted(given)}.")
+    if isinstance(given, Path) or getattr(given, "ndim", 1) == 2:
+        from recbole_ext.converters.request_files import read_ids  # Imports DuckDB.
+
+        return read_ids(given, encoding, progress)
+    return [id_text(token) for token in given]
+
+
+def id_text(token: object) -> str:
+    """pandas stores whole ids as floats as soon as one is missing."""
+    return str(int(token)) if isinstance(token, float) and token.is_integer() else str(token)
+
+
+def _test(condition: Condition) -> Callable[[Cell], bool]:
+    """`true` and `false` match their usual spellings. A list meets a condition if one of its values does."""
+    positive = replace(condition, operator="=") if condition.operator == "!=" else condition
+    spellings = {spelling for value in condition.values for spelling in _SPELLINGS.get(value.lower(), ())}
+    matches = lru_cache(maxsize=4096)(lambda cell: positive.matches(cell) or plain(cell).lower() in spellings)
+
+    def test(cell: Cell) -> bool:
+        # In an atomic file's list, `_` stands for a space.
+        values = [cell] if isinstance(cell, str) else [*cell, *(value.replace("_", " ") for value in cell)] or [""]
+        return any(map(matches, values)) == (positive is condition)
+
+    return test
+
+
+class _Table:
+    """An `ItemTable` whose rows are matched to a run's items."""
+
+    def __init__(self, table: ItemTable, index: dict[str, int]) -> None:
+        self.columns = table["columns"]
+        self.items = np.array([index.get(token, 0) for token in table["ids"]], np.int64)
+
+    def column(self, name: str) -> list[Cell] | None:
+        """The conversion puts `item_` before a name that events have too."""
+        names = list(self.columns)
+        found = named(names, name) or named(names, f"item_{name}")
+        return self.columns[names[found[0]]] if found else None
+
+
+class Rules:
+    """Turns rules into masks of a run's items. A fresh table's columns take the place of the stored ones."""
+
+    def __init__(
+        self, index: dict[str, int], stored: Callable[[], Iterable[ItemTable]], fresh: ItemTable | None = None
+    ) -> None:
+        self._index, self._read_stored, self._size = index, stored, len(index) + 1
+        self._fresh = _Table(fresh, index) if fresh else None
+        self._meeting = lru_cache(maxsize=64)(self._uncached_meeting)
+
+    @cached_property
+    def _stored(self) -> list[_Table]:
+        return [_Table(table, self._index) for table in self._read_stored()]
+
+    def without_fresh_row(self) -> int:
+        return len(np.setdiff1d(np.arange(1, self._size), self._fresh.items)) if self._fresh else 0
+
+    def _cells(self, name: str) -> tuple[_Table, list[Cell]]:
+        if self._fresh and (cells := self._fresh.column(name)) is not None:
+            return self._fresh, cells
+        for table in self._stored:
+            if (cells := table.column(name)) is not None:
+                return table, cells
+        names = dict.fromkeys(one for table in [self._fresh, *self._stored] if table for one in table.columns)
+        known = f", only {some(names, 20)}" if names else ""
+        raise InputError(
+            f"The items have no column {quoted(name)}{known}.{suggestion(name, names)} "
+            "Give a table that has it with --item-file."
+        )
+
+    def _uncached_meeting(self, conditions: tuple[Condition, ...]) -> tuple[np.ndarray, list[str]]:
+        """An item needs a row that meets all the conditions on that row's table."""
+        rows: dict[_Table, np.ndarray] = {}
+        doubts = []
+        for condition in conditions:
+            table, cells = self._cells(condition.column)
+            met = np.fromiter(map(_test(condition), cells), bool, len(cells))
+            rows[table] = rows.get(table, True) & met
+            if not (~met if condition.operator == "!=" else met).any():
+                values = dict.fromkeys(x for cell in cells for x in ([cell] if isinstance(cell, str) else cell))
+                effect = "removes no item by its value" if condition.operator == "!=" else "is true of no item"
+                doubts.append(f"{quoted(str(condition))} {effect}. The column has {some(map(quoted, values))}.")
+        masks = [np.bincount(table.items[met], minlength=self._size) > 0 for table, met in rows.items()]
+        return np.all(masks, axis=0), doubts
+
+    def _among(self, ids: Sequence[str]) -> np.ndarray:
+        mask = np.zeros(self._size, bool)
+        mask[[self._index.get(token, 0) for token in ids]] = True
+        return mask
+
+    def allowed(self, only: Sequence[str] | None, exclude: Sequence[str] | None, where: Where) -> Allowed:
+        masks = ([] if only is None else [self._among(only)]) + ([~self._among(exclude)] if exclude else [])
+        doubts: list[str] = []
+        if conditions := tuple(map(parse_condition, [where] if isinstance(where, str) else where or ())):
+            met, doubts = self._meeting(conditions)
+            masks.append(met)
+        unknown = [token for token in dict.fromkeys([*(only or ()), *(exclude or ())]) if token not in self._index]
+        return Allowed(np.all(masks, axis=0) if masks else None, unknown, doubts)
