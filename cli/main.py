@@ -16,11 +16,14 @@ from .data import data
 from .doctor import doctor
 from .embed import embed
 from .evaluate import evaluate
+from .export import export
 from .flower import flower
 from .models import models
 from .predict import predict
 from .recommend import recommend
 from .report import report
+from .serve import serve
+from .similar import similar
 from .study import study
 from .train import train
 from .tune import tune
@@ -56,6 +59,6 @@ def main() -> None:
     """Train, score and serve sequential recommenders on your own logs."""
 
 
-_OF_RUNS = train, evaluate, recommend, predict, study, compare, tune, report
+_OF_RUNS = train, evaluate, recommend, similar, export, predict, serve, study, compare, tune, report
 for command in (*_OF_RUNS, convert, data, embed, flower, models, doctor):
     main.add_command(command)

@@ -1,0 +1,83 @@
+"""The requests and answers of the server, with their limits. The OpenAPI page is made from these."""
+
+from typing import Annotated, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, StrictBool, model_validator
+
+MAX_BODY = 4 * 2**20  # Bytes.
+MAX_K, MAX_HISTORY, MAX_IDS, MAX_CONDITIONS, MAX_TEXT, MAX_PREDICTIONS = 1000, 10_000, 100_000, 20, 1000, 1000
+
+Text = Annotated[str, Field(max_length=MAX_TEXT)]
+Id = Annotated[Text, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+_AS_LIST = BeforeValidator(lambda value: [value] if type(value) in (str, int) else value)
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class ListRequest(_Request):
+    """Give either a known user or a history."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"history": ["a", "b"], "k": 5}]})
+
+    user: Id | None = None
+    history: list[Id] | None = Field(None, max_length=MAX_HISTORY, description="Item ids, oldest first.")
+    times: list[FiniteFloat] | None = Field(None, max_length=MAX_HISTORY, description="Their epoch seconds.")
+    events: list[Id] | None = Field(None, max_length=MAX_HISTORY, description="Their event types.")
+    k: int = Field(10, ge=1, le=MAX_K, strict=True)
+    keep_seen: StrictBool = False
+    only: list[Id] | None = Field(None, max_length=MAX_IDS, description="List only these items.")
+    exclude: list[Id] | None = Field(None, max_length=MAX_IDS, description="Never list these items.")
+    where: Annotated[list[Text], Field(max_length=MAX_CONDITIONS), _AS_LIST] | None = Field(
+        None, description="Conditions on item columns, such as in_stock=true."
+    )
+    domain: Text | None = None
+
+    @model_validator(mode="after")
+    def _has_one_subject(self) -> Self:
+        if (self.user is None) == (self.history is None):
+            raise ValueError("give either user or history")
+        if self.history is None and (self.times is not None or self.events is not None):
+            raise ValueError("times and events go with history")
+        return self
+
+
+class Entry(BaseModel):
+    item: str
+    title: str
+    score: float
+
+
+class ListAnswer(BaseModel):
+    items: list[Entry]
+    unknown: list[str] = Field(description="The item ids in the request that the run does not know.")
+    fallback: bool = Field(description="Whether the list is of recent popularity, because nothing else was known.")
+
+
+class ClickRequest(_Request):
+    """Pairs of a user and an item. A single user goes with every item."""
+
+    users: Annotated[list[Id], Field(max_length=MAX_PREDICTIONS), _AS_LIST]
+    items: Annotated[list[Id], Field(max_length=MAX_PREDICTIONS), _AS_LIST]
+
+
+class ClickAnswer(BaseModel):
+    probabilities: list[float | None] = Field(description="null for a pair with an unknown user or item.")
+    unknown: list[str]
+
+
+class SampleRequest(_Request):
+    """Windows or images, each in the shape and the units of the training data."""
+
+    samples: list[list] = Field(max_length=MAX_PREDICTIONS)
+    client: Id | None = Field(None, description="Use this client's model, and not the global one.")
+
+
+class Label(BaseModel):
+    label: str
+    probability: float
+
+
+class SampleAnswer(BaseModel):
+    predictions: list[Label]

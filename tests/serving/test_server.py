@@ -1,0 +1,128 @@
+import asyncio
+import socket
+from pathlib import Path
+
+import httpx
+
+import recbole_ext
+from recbole_ext.serving import standing_rules
+from recbole_ext.serving.messages import MAX_BODY
+from recbole_ext.serving.server import build_app
+from recbole_ext.serving.standing_rules import RuleFlags
+from tests.next_item.shop import train_shop
+from tests.support import ROOT, SMALL, Recorder, recx
+
+STORED = ROOT / "tests" / "stored" / "format-1"
+
+
+def app_of(run, progress=None, **flags):
+    return build_app(recbole_ext.load(run), RuleFlags(**flags), progress or Recorder())
+
+
+def together(app, path, requests):
+    async def send():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test") as client:
+            return await asyncio.gather(*(client.request(**{"method": "POST", "url": path} | one) for one in requests))
+
+    return asyncio.run(send())
+
+
+def post(app, path="/recommend", **body):
+    return together(app, path, [{"json": body}])[0]
+
+
+def items(answer):
+    return "".join(entry["item"] for entry in answer.json()["items"])
+
+
+def test_lists_rules_and_fallbacks():
+    app = app_of(train_shop())
+    assert post(app, user=8, k=1).json() == {
+        "items": [{"item": "a", "title": "Apple", "score": 7.0}],
+        "unknown": [],
+        "fallback": False,
+    }
+    answer = post(app, history=["a", "zz"], exclude=["b", "yy"], where="tags=fruit")
+    assert items(answer) == "cd" and answer.json()["unknown"] == ["zz", "yy"]
+    assert items(post(app, history=["a"], keep_seen=True, only=["a", "c"])) == "ac"
+    for body in ({"user": "nobody"}, {"history": []}, {"history": ["zz"]}):
+        answer = post(app, k=2, **body)
+        assert items(answer) == "ed" and answer.json()["fallback"]
+    health, schema, page = together(
+        app, "", [{"method": "GET", "url": x} for x in ("/health", "/openapi.json", "/docs")]
+    )
+    assert health.json()["status"] == "ok" and page.status_code == 200
+    assert "no authentication" in schema.json()["info"]["description"] and "/recommend" in schema.json()["paths"]
+
+
+def test_bad_requests_get_one_message():
+    app, typed = app_of(train_shop()), {"Content-Type": "application/json"}
+
+    async def endless():
+        while True:
+            yield b" " * 2**20
+
+    bodies = [{}, {"user": "8", "history": []}, {"user": "8", "k": 0}, {"user": "8", "k": 1001}, {"user": "8", "kk": 1}]
+    bodies += [{"history": ["a"] * 10_001}, {"history": "a b"}, {"user": "8", "times": [1]}, {"user": True}]
+    invalid = [{"json": body} for body in bodies] + [
+        {"content": '{"user": "8"}', "headers": {"Content-Type": "text/plain"}}
+    ]
+    raw = ["{", '{"history": ["a"], "times": [NaN]}', '{"user": "\\ud800"}', '{"user": "8", "\\ud800": 1}']
+    invalid += [{"content": text, "headers": typed} for text in raw]
+    refused = [{"json": {"user": "8"} | more} for more in ({"where": "x"}, {"where": "x=1"}, {"domain": "x"})]
+    large = [{"content": content, "headers": typed} for content in (b" " * (MAX_BODY + 1), endless())]
+    for requests, status in ((invalid, 422), (refused, 400), (large, 413)):
+        for answer in together(app, "/recommend", requests):
+            assert answer.status_code == status and 0 < len(answer.json()["detail"]) < 300
+
+
+def test_requests_are_scored_together_and_fail_alone(cycle, monkeypatch):
+    recbole_ext.train("HSTU", cycle, "run", {"epochs": 1, "hidden_size": SMALL["hidden_size"]})
+    opened, sizes = recbole_ext.load("run"), []
+    app, answer = build_app(opened, RuleFlags(), Recorder()), opened.answer
+    monkeypatch.setattr(opened, "answer", lambda queries: sizes.append(len(queries)) or answer(queries))
+    bodies = [{"user": f"u{n}", "k": n + 1, "keep_seen": n % 2 == 0, "exclude": [f"i{n + 1}"]} for n in range(6)]
+    bodies += [{"history": ["i1", "i2"], "times": [1, 5]}, {"user": "nobody"}]
+    at_once = together(app, "/recommend", [{"json": body} for body in bodies])
+    assert max(sizes) > 1
+    assert list(map(items, at_once)) == [items(post(app, **body)) for body in bodies]
+    without_times = together(app, "/recommend", [{"json": body} for body in (bodies[0], {"history": ["i1"]})])
+    assert [one.status_code for one in without_times] == [200, 400]
+
+
+def test_standing_rules_follow_their_files(monkeypatch):
+    monkeypatch.setattr(standing_rules, "_CHECK_EVERY", 0)
+    (stock := Path("stock.csv")).write_text("item,left\na,0\nb,2\nc,1\n")
+    app = app_of(train_shop(), progress := Recorder(), item_file=stock, where=("left>0",))
+    assert (items(post(app, user=8)), items(post(app, user=8, where="left>1", only=["a", "b", "c"]))) == ("bc", "b")
+    stock.write_text("item,left\na,10\nb,0\nc,1\n")
+    assert items(post(app, user=8)) == "ac"
+    stock.write_text("item,other\na,1\n")
+    assert items(post(app, user=8, where="left>1")) == "a" and "earlier rules stay" in progress.warnings[-1]
+
+
+def test_a_port_in_use_is_refused():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Cannot listen" in recx("serve", train_shop(), "--port", taken.getsockname()[1], status=2).stderr
+
+
+def test_a_click_run_predicts_and_lists():
+    opened = recbole_ext.load(STORED / "MRFF")
+    app, (user, other), (item, *_) = app_of(STORED / "MRFF"), opened.users[:2], opened.items
+    answer = post(app, "/predict", users=[user, "nobody", other], items=[item] * 3).json()
+    first, third = opened.predict([user, other], [item, item])
+    assert answer == {"probabilities": [first, None, third], "unknown": ["nobody"]}
+    assert post(app, "/predict", users=user, items=["zz"]).json() == {"probabilities": [None], "unknown": ["zz"]}
+    assert post(app, "/predict", users=[user, other], items=[item]).status_code == 400
+    assert [post(app, user=name).json()["fallback"] for name in (user, "nobody")] == [False, True]
+
+
+def test_a_sensing_run_predicts():
+    opened, app = recbole_ext.load(STORED / "FedAli"), app_of(STORED / "FedAli")
+    samples = opened._trained.x[:3]
+    for client in (None, opened.clients[0]):
+        answer = post(app, "/predict", samples=samples.tolist(), client=client).json()
+        assert answer["predictions"] == [one._asdict() for one in opened.predict(samples, client)]
+    for wrong in ([[1]], [[1], [[1]]], [["a"]], [[None]], [[{}]]):
+        assert post(app, "/predict", samples=wrong).status_code == 400
+    assert "recx predict" in recx("similar", STORED / "FedAli", "--item", 1, status=2).stderr
