@@ -1,8 +1,10 @@
 """A user's own images, in one folder for each class."""
 
+import math
 import os
 import unicodedata
 import warnings
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -60,9 +62,12 @@ def _labels(folders: list[tuple[str, ...]], space: Workspace) -> list[str | None
     return [unicodedata.normalize("NFC", parts[depth]) if len(parts) > depth else None for parts in folders]
 
 
-def read(request: Request, space: Workspace) -> dict[str, np.ndarray]:
+def read_classes(
+    sources: Sequence[Path], shape: tuple[int, ...], skip_bad_rows: bool, space: Workspace
+) -> dict[str, np.ndarray]:
+    """The arrays of a data set whose images have this shape."""
     folders = {}
-    for source in request.sources:
+    for source in sources:
         space.summary.sources.append(source.resolve().name)
         top = source.resolve().name if source.is_dir() else source.name.partition(".")[0]
         for path, name in list_files(source, space).items():
@@ -75,16 +80,15 @@ def read(request: Request, space: Workspace) -> dict[str, np.ndarray]:
     space.summary.dropped["outside the class folders"] += len(folders) - len(labels)
     if len(set(labels.values())) < 2:
         raise InputError(f"The sources need two or more folders, one for each class, of {', '.join(SUFFIXES)} files.")
-    size = request.size or IMAGE_SIZE
-    check_size(len(labels) * size * size * 3, "Lower --size.")
-    x, kept = np.empty((len(labels), size, size, 3), np.uint8), list[str]()
+    check_size(len(labels) * math.prod(shape), "Give fewer images, or convert them with a lower --size.")
+    x, kept = np.empty((len(labels), *shape), np.uint8), list[str]()
     with space.progress.task("Reading images", len(labels)) as advance:
         for path, label in labels.items():
             try:
                 x[len(kept)] = read_image(path, x.shape[1:])
                 kept.append(label)
             except InputError as error:
-                if not request.skip_bad_rows:
+                if not skip_bad_rows:
                     raise InputError(f"{error} Remove it, or drop such files with --skip-bad-rows.") from error
                 space.summary.dropped["unreadable image"] += 1
             advance(1)
@@ -93,3 +97,8 @@ def read(request: Request, space: Workspace) -> dict[str, np.ndarray]:
     space.summary.kept = len(kept)
     y, classes = encode_names(kept)
     return {"x": x[: len(kept)], "y": y, "classes": classes}
+
+
+def read(request: Request, space: Workspace) -> dict[str, np.ndarray]:
+    size = request.size or IMAGE_SIZE
+    return read_classes(request.sources, (size, size, 3), request.skip_bad_rows, space)

@@ -1,5 +1,6 @@
 """Reads a new recording for a trained model, by the plan that its training data was read with."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from recbole_ext.converters import names
 from recbole_ext.converters.request import GROUPS
 from recbole_ext.converters.sensing.columns import has_channels, is_label, open_sensor_table
 from recbole_ext.converters.sensing.reading_plan import ReadingPlan, check_units
+from recbole_ext.converters.sensing.readings import Readings
+from recbole_ext.converters.sensing.recordings import Recording, Recordings, window_arrays
 from recbole_ext.converters.sensing.sensor_table import SensorTable
-from recbole_ext.converters.sensing.streams import Framing
+from recbole_ext.converters.sensing.streams import Framing, Piece
 from recbole_ext.converters.table_base import File, Table
 from recbole_ext.converters.workspace import Workspace
 from recbole_ext.data.lines import read_blocks
@@ -25,11 +28,12 @@ _NOT_TEXT = (".parquet", ".pq", ".xlsx", ".xlsm")  # Only text files have lines 
 
 @dataclass(frozen=True, kw_only=True)
 class Overrides:
-    """The flags of `recx predict` for a table that differs from those of the training data."""
+    """The flags of `recx predict` and `recx personalize` for a table that differs from the training data's."""
 
     encoding: str | None = None
     time: str | None = None
     subject: str | None = None
+    label: str | None = ""  # '' reads no labels. None reads the training data's column, or one with a usual name.
     header: tuple[str, ...] = ()
     time_format: str | None = None
     rate: float | None = None
@@ -81,20 +85,21 @@ def _roles(table: Table, plan: ReadingPlan, overrides: Overrides) -> dict[str, s
     """The training data's columns, where this table has them. The others are looked for by their usual names."""
     roles = {
         role: column
-        for role in ("time", *GROUPS)
+        for role in ("time", "label", *GROUPS)
         if (column := plan.columns.get(role)) is not None and (not column or names.named(table.columns, column))
     }
     if "clock" in plan.columns:  # A date and a time of day are found only together, by their names.
         roles.pop("time", None)
     if not roles.get("subject"):  # Even if the training data pooled its wearers, a window holds only one.
         roles.pop("subject", None)
-    given = {"time": "" if overrides.rate else overrides.time, "subject": overrides.subject, "label": ""}
+    given = {"time": "" if overrides.rate else overrides.time, "subject": overrides.subject, "label": overrides.label}
     return roles | {role: column for role, column in given.items() if column is not None}
 
 
-def _conditions(table: Table, plan: ReadingPlan, progress: Progress) -> tuple[Condition, ...]:
-    """Conditions on the label, the wearer and the time chose what to train on. Others select the readings."""
-    choices = {names.simplified(plan.columns.get(role, "")) for role in ("label", "time", "clock", *GROUPS)}
+def _conditions(table: Table, plan: ReadingPlan, labelled: bool, progress: Progress) -> tuple[Condition, ...]:
+    """Conditions on the wearer and the time chose what to train on. Others select the readings, or the classes."""
+    roles = ["time", "clock", *GROUPS, *([] if labelled else ["label"])]
+    choices = {names.simplified(plan.columns.get(role, "")) for role in roles}
     applied = []
     for condition in plan.where:
         if names.simplified(condition.column) in choices:
@@ -113,8 +118,12 @@ def _open(path: Path, channels: list[str], plan: ReadingPlan, overrides: Overrid
     unassigned = dict.fromkeys(("time", "label", *GROUPS), "")
     table, _ = open_sensor_table(file, unassigned, channels, space, labelled=False)
     roles = _roles(table, plan, overrides)
-    where = _conditions(table, plan, space.progress) if overrides.where is None else overrides.where
+    labelled = overrides.label != ""
+    where = _conditions(table, plan, labelled, space.progress) if overrides.where is None else overrides.where
     table, columns = open_sensor_table(file, roles, channels, space, labelled=False)
+    if labelled and "label" not in columns.roles:
+        listed = some((quoted(column) for column in table.columns if column), 20)
+        raise InputError(f"{path} has no label column among {listed}. Name it with --label.")
     time = table.columns[columns.roles["time"]] if "time" in columns.roles else ""
     same_clock = names.simplified(time) == names.simplified(plan.columns.get("time", ""))
     asked = ReadingPlan(
@@ -146,7 +155,7 @@ def _report(path: Path, found: ReadingPlan, plan: ReadingPlan | None, progress: 
         progress.warn(f"{path} is taken to be of one wearer. If one of {some(unused)} names wearers, give --subject.")
 
 
-def read_recording(
+def _pieces(
     path: Path,
     shape: tuple[int, ...],
     channels: list[str],
@@ -154,8 +163,8 @@ def read_recording(
     stored_plan: dict[str, Any] | None,
     overrides: Overrides,
     space: Workspace,
-) -> tuple[list[str], np.ndarray]:
-    """A name for each window, and x [N, *shape]. `channels`, `rate` and `stored_plan` are the training data's."""
+) -> Iterator[tuple[Readings, dict[str, str], Piece, np.ndarray]]:
+    """What `SensorTable.pieces` yields, after the table's readings. The windows do not overlap."""
     progress, (window, width) = space.progress, shape
     if overrides.rate and (overrides.time or overrides.time_format):
         raise InputError("--rate is for a table without times, so it does not go with --time or --time-format.")
@@ -175,14 +184,52 @@ def read_recording(
         row_rate = (plan and plan.source_rate) or rate
         say = progress.note if plan and not plan.columns.get("time") else progress.warn
         say(f"No time column is read, so {path} is taken to have {row_rate:g} rows a second. See --time and --rate.")
-    window_names, parts = [], []
+    piece = None
     for key, piece, rows in table.pieces(Framing(rate or 1.0, window, window, "Give a shorter recording."), row_rate):
-        for row, time in zip(rows, table.readings.written_times(rows), strict=True):
-            window_names.append(" ".join([*key.values(), time or f"row {row + 1}"]))
-        parts.append(piece.x.astype(np.float32))
-    if not parts:
+        yield table.readings, key, piece, rows
+    if piece is None:
         pace = f" at {rate:g} Hz" if rate else ""
         raise space.summary.nothing_left(f"{path} has no unbroken stretch of {window} samples{pace}")
     for reason, count in (+space.summary.dropped).items():
         progress.note(f"{count:,} rows not used: {reason}.")
+
+
+def read_recording(
+    path: Path,
+    shape: tuple[int, ...],
+    channels: list[str],
+    rate: float | None,
+    stored_plan: dict[str, Any] | None,
+    overrides: Overrides,
+    space: Workspace,
+) -> tuple[list[str], np.ndarray]:
+    """A name for each window, and x [N, *shape]. `channels`, `rate` and `stored_plan` are the training data's."""
+    window_names, parts = [], []
+    for readings, key, piece, rows in _pieces(path, shape, channels, rate, stored_plan, overrides, space):
+        for row, time in zip(rows, readings.written_times(rows), strict=True):
+            window_names.append(" ".join([*key.values(), time or f"row {row + 1}"]))
+        parts.append(piece.x.astype(np.float32))
     return window_names, np.concatenate(parts)
+
+
+def read_labelled_recording(
+    path: Path,
+    shape: tuple[int, ...],
+    channels: list[str],
+    rate: float | None,
+    stored_plan: dict[str, Any] | None,
+    overrides: Overrides,
+    space: Workspace,
+) -> dict[str, np.ndarray]:
+    """The arrays that a data set of this table would have. Each window has one label."""
+    recordings = (
+        Recording(piece.x, piece.starts, readings.labels[piece.label], key)
+        for readings, key, piece, _ in _pieces(path, shape, channels, rate, stored_plan, overrides, space)
+    )
+    return window_arrays(Recordings(recordings, channels or [""] * shape[1], rate or 1.0), space)
+
+
+def check_plans(ours: dict[str, Any] | None, trained: dict[str, Any] | None, name: str, progress: Progress) -> None:
+    """Refuse a data set whose tables named other units than the training data's did."""
+    if (first := _stored_plan(ours, progress)) and (second := _stored_plan(trained, progress)):
+        check_units(first, second, name, "the training data", progress)

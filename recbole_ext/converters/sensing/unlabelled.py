@@ -2,6 +2,8 @@
 
 import math
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,17 @@ def _images(path: Path, shape: tuple[int, ...], space: Workspace) -> tuple[list[
     return list(names.values()), np.stack([read_image(file, shape) for file in names])
 
 
+@contextmanager
+def workspace_for(path: Path, shape: tuple[int, ...], progress: Progress) -> Iterator[Workspace]:
+    """A temporary workspace, if `path` can hold samples of this shape."""
+    if not path.exists():
+        raise InputError(f"There is no file or folder {path}.")
+    if len(shape) == 2 and (not path.is_file() or path.suffix.lower() in SUFFIXES):
+        raise InputError(f"{path} is not a table of sensor readings, which is what this model takes.")
+    with tempfile.TemporaryDirectory() as folder, workspace(Path(folder, "scratch"), progress) as space:
+        yield space
+
+
 def read_unlabelled(
     path: Path,
     shape: tuple[int, ...],
@@ -40,11 +53,7 @@ def read_unlabelled(
 
     A window is named by its subject, position and device, if the table has them, and by its first row's time or number.
     """
-    if not path.exists():
-        raise InputError(f"There is no file or folder {path}.")
-    with tempfile.TemporaryDirectory() as folder, workspace(Path(folder, "scratch"), progress) as space:
+    with workspace_for(path, shape, progress) as space:
         if len(shape) == 3:
             return _images(path, shape, space)
-        if not path.is_file() or path.suffix.lower() in SUFFIXES:
-            raise InputError(f"{path} is not a table of sensor readings, which is what this model takes.")
         return read_recording(path, shape, channels, rate, plan, overrides, space)
