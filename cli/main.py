@@ -19,6 +19,7 @@ from .evaluate import evaluate
 from .export import export
 from .flower import flower
 from .models import models
+from .personalize import personalize
 from .predict import predict
 from .recommend import recommend
 from .report import report
@@ -59,6 +60,6 @@ def main() -> None:
     """Train, score and serve sequential recommenders on your own logs."""
 
 
-_OF_RUNS = train, evaluate, recommend, similar, export, predict, serve, study, compare, tune, report
+_OF_RUNS = train, evaluate, recommend, similar, export, predict, personalize, serve, study, compare, tune, report
 for command in (*_OF_RUNS, convert, data, embed, flower, models, doctor):
     main.add_command(command)

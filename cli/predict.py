@@ -8,6 +8,29 @@ from recbole_ext.errors import InputError
 from . import options
 from .terminal import TerminalProgress, print_rows
 
+_TABLE_OPTIONS = (
+    click.option("--time", metavar="COLUMN", help="A sensor table's times.  [default: as in the training data]"),
+    click.option("--subject", metavar="COLUMN", help="A sensor table's wearers.  [default: as in the training data]"),
+    click.option("--columns", metavar="A,B,C", help="The columns of a sensor table with no header."),
+    click.option("--time-format", help="As in `recx convert`.  [default: as in the training data]"),
+    click.option("--rate", type=float, metavar="HZ", help="The rows a second of a sensor table with no times."),
+    click.option("--where", multiple=True, metavar="CONDITION", help="Read only these sensor rows. '' reads all."),
+    click.option("--skip-bad-rows", is_flag=True, help="Count and drop a sensor table's malformed rows."),
+)
+
+
+def sensor_table_options(command: Any) -> Any:
+    for option in reversed(_TABLE_OPTIONS):
+        command = option(command)
+    return command
+
+
+def table_keywords(flags: dict[str, Any]) -> dict[str, Any]:
+    """Those of the flags that were used, as a `Classifier` takes them."""
+    header = [name.strip() for name in flags["columns"].split(",")] if flags["columns"] else None
+    flags = flags | {"columns": header}
+    return {key: value for key, value in flags.items() if value is not False and value not in (None, ())}
+
 
 @click.command()
 @options.run_folder
@@ -15,13 +38,7 @@ from .terminal import TerminalProgress, print_rows
 @click.option("--user", metavar="COLUMN", help="Columns with usual names are found without these flags.")
 @click.option("--item", metavar="COLUMN")
 @click.option("--client", metavar="NAME", help="In a sensing run: this client's model, not the global one.")
-@click.option("--time", metavar="COLUMN", help="A sensor table's times.  [default: as in the training data]")
-@click.option("--subject", metavar="COLUMN", help="A sensor table's wearers.  [default: as in the training data]")
-@click.option("--columns", "header", metavar="A,B,C", help="The columns of a sensor table with no header.")
-@click.option("--time-format", help="As in `recx convert`.  [default: as in the training data]")
-@click.option("--rate", type=float, metavar="HZ", help="The rows a second of a sensor table with no times.")
-@click.option("--where", multiple=True, metavar="CONDITION", help="Read only these sensor rows. '' reads all.")
-@click.option("--skip-bad-rows", is_flag=True, help="Count and drop a sensor table's malformed rows.")
+@sensor_table_options
 @options.encoding
 @options.row_format
 @options.device
@@ -41,9 +58,7 @@ def predict(
     progress, form = TerminalProgress(), "json" if as_json else form
     encoding = layout.pop("encoding") or "utf-8"
     columns = options.given(user=layout.pop("user"), item=layout.pop("item"))
-    if header := layout.pop("header"):
-        layout["columns"] = [name.strip() for name in header.split(",")]
-    table_options = {key: value for key, value in layout.items() if value is not False and value not in (None, ())}
+    table_options = table_keywords(layout)
     predictor = load(run, device=device or "auto", progress=progress)
     if isinstance(predictor, Recommender):
         raise InputError(f"{run} ranks items, and gives no click probabilities. Use `recx recommend`.")

@@ -22,7 +22,7 @@ from recbole_ext.config import yaml_io
 from recbole_ext.config.settings import Settings, restore
 from recbole_ext.errors import InputError, some
 from recbole_ext.files import DIGESTS, file_digest, recorded_digests, track, write_atomically, write_json
-from recbole_ext.runs.integrity import CHECKPOINT, DERIVED, ORIGINALS, explaining, is_as_written, verify
+from recbole_ext.runs.integrity import ADDED, CHECKPOINT, DERIVED, ORIGINALS, explaining, is_as_written, verify
 from recbole_ext.runs.integrity import reading as reading
 from recbole_ext.runs.provenance import Provenance
 from recbole_ext.tasks import RunData
@@ -67,6 +67,7 @@ class Run:
         self.with_valid_last_file = folder / "with-valid-last.safetensors"
         self.pretrained_file = folder / "pretrained.safetensors"
         self.confusion_file = folder / "confusion.csv"
+        self.added_file = folder / ADDED  # From `recx personalize`.
         self.sites_file = folder / "sites.json"
         self.board_folder = folder / "log_tensorboard"
         self.ranks_file = folder / "ranks.csv"

@@ -10,7 +10,8 @@ import safetensors
 from recbole_ext.errors import InputError
 from recbole_ext.files import DIGESTS, file_digest, recorded_digests
 
-ORIGINALS = ("settings.yaml", "run.json", "vocabulary.json", "events.safetensors", "items.json", "sites.json")
+ADDED = "added-clients.safetensors"
+ORIGINALS = ("settings.yaml", "run.json", "vocabulary.json", "events.safetensors", "items.json", "sites.json", ADDED)
 CHECKPOINT = "last.safetensors"
 DERIVED = (  # A resumed run makes these again.
     *("best.safetensors", "refit.safetensors", "refit-last.safetensors", "pretrained.safetensors"),
@@ -30,6 +31,8 @@ def way_out(path: Path) -> str:
     resume = f"`recx train --resume {shlex.quote(str(path.parent))}`"
     if not any(path.with_name(name).exists() for name in ORIGINALS):
         return ""
+    if path.name == ADDED or path.with_name(ADDED).exists():
+        return " Restore it from a copy, or make this run again with `recx personalize`."
     if path.name in DERIVED:
         return f" {resume} makes it again."
     if path.name == CHECKPOINT:

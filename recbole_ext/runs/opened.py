@@ -50,7 +50,8 @@ class OpenedRun:
 
         With `on`, the test cases come from that data set instead.
         """
-        self._require_clients()
+        if on is None:
+            self._require_clients()
         if on is not None and valid:
             raise InputError("--on scores new data, which has no validation cases. Leave out --valid.")
         lookup = [] if on is None else [{"data_path": None}]  # As for any data set, and not where the run's was.

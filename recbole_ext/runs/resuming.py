@@ -76,6 +76,11 @@ def outdated_files(run: Run, settings: Mapping[str, Any], progress: Progress) ->
         if edited:
             progress.warn(f"{edited} since {run.folder} was trained. This is the result of the earlier source.")
         return None
+    if run.added_file.exists():
+        raise InputError(
+            f"{run.folder} has clients from `recx personalize`, who took no part in its rounds, so it cannot be "
+            "trained further. Resume the run that it was made from, and personalize that again."
+        )
     if run.last_file.exists() or run.result_file.exists():
         if settings[unit] < (done := len(_saved_history(run, result))):
             raise InputError(f"{run.folder} has already trained {done} {unit}, so {unit} cannot be {settings[unit]}.")

@@ -7,27 +7,34 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-import safetensors.torch
 import torch
 from numpy.typing import ArrayLike
 
 from recbole_ext import machine
-from recbole_ext.conditions import parse_condition
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.federated.job import best_federation
-from recbole_ext.federated.messages import select
 from recbole_ext.progress import SILENT, Progress
-from recbole_ext.runs.checkpoint import section
-from recbole_ext.runs.folder import Run, reading
+from recbole_ext.runs.folder import Run
 from recbole_ext.runs.opened import OpenedRun
-from recbole_ext.sensing import task
+from recbole_ext.sensing.added_clients import read_added
 from recbole_ext.sensing.network import Network
-from recbole_ext.sensing.sample_files import check_values, read_arrays
+from recbole_ext.sensing.new_samples import (
+    TableFlags,
+    in_known_classes,
+    labelled_samples,
+    new_data_set,
+    unlabelled_samples,
+)
+from recbole_ext.sensing.new_scores import score_new_data
+from recbole_ext.sensing.personalization import Request, add_client, check_request, held_out_scores
+from recbole_ext.sensing.run_models import RunModels
+from recbole_ext.sensing.sample_files import check_values
 from recbole_ext.sensing.samples import Samples
 from recbole_ext.sensing.scales import mean_squares, scale_warning, training_mean_squares
 
 _BATCH = 64
+_AS_PREDICTED = {"matching": "cosine"}  # With it, a sample's label does not depend on the rest of its batch.
 
 
 class Prediction(NamedTuple):
@@ -44,34 +51,41 @@ class Classifier(OpenedRun):
 
     def __init__(self, run: Run, device: str, progress: Progress) -> None:
         super().__init__(run, device, progress)
-        self.classes, self.clients = self._trained.classes, self._trained.client_names
+        self._added = read_added(run, self._trained)
+        self.classes, self.clients = self._trained.classes, [*self._trained.client_names, *self._added]
         self._networks: dict[str | None, Network] = {}
+
+    def _models(self, settings: Any) -> RunModels:
+        return RunModels(self._run, settings, self._trained, self._added, self._device)
 
     def _report(self, settings: Any, part: Part) -> dict[str, Any]:
         federation = best_federation(self._run, settings, self._trained, self._device)
-        return federation.strategy.describe(federation.reports(part), part)
+        report = federation.strategy.describe(federation.reports(part), part)
+        del federation  # It holds every client's state.
+        if self._added and part == Part.TEST:
+            models = self._models(settings | _AS_PREDICTED)
+            scores = {name: one.record | held_out_scores(one, models) for name, one in self._added.items()}
+            report["added_clients"] = scores
+        return report
+
+    def _report_on(self, settings: Any) -> dict[str, Any]:
+        arrays = new_data_set(settings, self._trained, self._progress)
+        self._check_scale(arrays["x"])
+        return score_new_data(arrays, self._models(settings), self._progress)
 
     def _network(self, client: str | None) -> Network:
-        """The network with cosine matching, so that a sample's label does not depend on the rest of its batch."""
-        settings = self._settings | {"matching": "cosine"}
-        with torch.random.fork_rng(devices=[]):
-            strategy = task.strategy(settings, self._trained, self._device)
-        if client is not None or not strategy.has_global:
+        models, model = self._models(self._settings | _AS_PREDICTED), self._settings["model"]
+        if client in self._added or (client is None and models.has_global):
+            return models.network(client)
+        if not self._added:
             self._require_clients()
-        if client not in self.clients and (client is not None or not strategy.has_global):
+        if client not in self.clients:
             what = f"has no client {quoted(client)}" if client is not None else "has no global model"
-            raise InputError(f"This {settings['model']} run {what}. Give --client one of {some(self.clients, 10)}.")
-        if client is not None and self._trained.unseen[self.clients.index(client)] and not strategy.has_global:
+            choices = some([*self._added, *self._trained.client_names], 10)
+            raise InputError(f"This {model} run {what}. Give --client one of {choices}.")
+        if client not in models.trained_clients and not models.has_global:
             raise InputError(f"The client {quoted(client)} was held out, so it has no model.")
-        with reading(self._run.best_file):
-            stored = safetensors.torch.load_file(self._run.best_file)
-            server = section(stored, "server/")
-            if client is None:
-                strategy.load(strategy.global_weights(server))
-            else:
-                own = select(section(stored, "clients/"), self.clients.index(client))
-                strategy.load(strategy.client_weights(server, own))
-        return strategy.model.eval()
+        return models.network(client)
 
     @cached_property
     def _training_scales(self) -> np.ndarray:
@@ -131,38 +145,32 @@ class Classifier(OpenedRun):
 
         A table is read as the training data was. The keywords are the flags of `recx predict` that change this.
         """
-        path, data = Path(path), self._trained
-        is_array = path.suffix.lower() in (".npz", ".npy")
-        given = (time, subject, columns or None, time_format, rate, where, skip_bad_rows or None)
-        if (is_array or len(data.shape) == 3) and any(value is not None for value in given):
-            raise InputError(f"{path} is not read as a sensor table, so the options for such tables do not apply.")
-        if rate is not None and not 1e-5 <= rate <= 1e6:
-            raise InputError(f"--rate should be a number of rows a second, not {rate}.")
-        if is_array:
-            x = (arrays := read_arrays(path))["x"]
-            for fact, ours in (("channels", data.channels), ("rate", [data.rate] if data.rate else [])):
-                if ours and fact in arrays and (theirs := arrays[fact].ravel().tolist()) != ours:
-                    raise InputError(f"{path} has the {fact} {some(theirs, 9)}, and this run has {some(ours, 9)}.")
-            x = x[None] if x.shape == data.shape or x.ndim == 0 else x
-            names = [str(row) for row in range(len(x))]
-        else:
-            from recbole_ext.converters.sensing.new_recording import Overrides  # Imports DuckDB.
-            from recbole_ext.converters.sensing.unlabelled import read_unlabelled
-
-            texts = [where] if isinstance(where, str) else where
-            overrides = Overrides(
-                encoding=None if encoding == "utf-8" else encoding,
-                time=time,
-                subject=subject,
-                header=tuple(columns),
-                time_format=time_format,
-                rate=rate,
-                where=None if texts is None else tuple(parse_condition(text) for text in texts if text),
-                skip_bad_rows=skip_bad_rows,
-            )
-            progress = self._progress
-            names, x = read_unlabelled(path, data.shape, data.channels, data.rate, overrides, progress, data.reading)
+        flags = TableFlags(encoding, time, subject, columns, time_format, rate, where, skip_bad_rows)
+        names, x = unlabelled_samples(Path(path), self._trained, flags, self._progress)
         return zip(names, self.predict(x, client), strict=True)
+
+    def personalize(
+        self,
+        path: str | Path,
+        client: str,
+        output: str | Path,
+        *,
+        epochs: int | None = None,
+        learning_rate: float | None = None,
+        unknown: str = "error",
+        **table: Any,
+    ) -> dict[str, Any]:
+        """Write a copy of this run with one more client, who is trained on a labelled recording. Returns its scores.
+
+        `table` takes `label`, `encoding` and the keywords of `predict_file`.
+        """
+        request = Request(Path(path), client, Path(output), epochs, learning_rate)
+        check_request(request, self._run, self.clients)
+        arrays = labelled_samples(request.source, self._trained, TableFlags(**table), self._progress)
+        arrays = in_known_classes(arrays, self._trained, path, unknown, self._progress)
+        self._check_scale(arrays["x"])
+        with machine.SERVING:
+            return add_client(request, arrays, self._models(self._settings | _AS_PREDICTED), self._progress)
 
     def recommend(self, *arguments: Any, **options: Any) -> NoReturn:
         raise InputError(f"{self._run.folder} labels windows or images, and recommends nothing. Use `recx predict`.")

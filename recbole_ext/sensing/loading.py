@@ -19,9 +19,9 @@ from recbole_ext.sensing.settings import HOLDOUTS, SensingSettings
 _ROWS_AT_ONCE = 1024
 
 
-def _arrays(folder: Path) -> Arrays:
+def arrays_in(folder: Path, least_classes: int = 2) -> Arrays:
     if samples_file(folder).exists():
-        return labelled_arrays(samples_file(folder))
+        return labelled_arrays(samples_file(folder), least_classes)
     from sklearn.datasets import load_digits
 
     digits = load_digits()
@@ -49,7 +49,7 @@ def load_samples(settings: SensingSettings, progress: Progress = SILENT) -> Samp
             f"{settings['dataset']} is an interaction log, and {settings['model']} labels sensor windows or images. "
             "Try --dataset digits, or --model MRFF."
         )
-    arrays = _arrays(folder)
+    arrays = arrays_in(folder)
     keys = [key for key in partitions.KEYS if key in arrays and len(np.unique(arrays[key])) > 1]
     keys = keys if settings["partition"] == "auto" else []
     if not keys and arrays["x"].ndim == 4:  # Images have no order in time.

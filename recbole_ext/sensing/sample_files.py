@@ -13,7 +13,7 @@ from recbole_ext.errors import InputError, some
 
 Arrays = dict[str, np.ndarray]
 MOST_CLASSES = 1000  # Each client reports confusion matrices.
-_BY_SAMPLE = ("y", "subject", "position", "device", "recording", "start")
+BY_SAMPLE = ("y", "subject", "position", "device", "recording", "start")
 
 
 def read_arrays(path: Path) -> Arrays:
@@ -46,7 +46,7 @@ def check_values(x: np.ndarray, where: object) -> None:
         raise InputError(f"{where}: sample {first} of x, counted from 0, has a missing, infinite or huge value.")
 
 
-def labelled_arrays(path: Path) -> Arrays:
+def labelled_arrays(path: Path, least_classes: int = 2) -> Arrays:
     """A data set's arrays, in which `y` indexes `classes`."""
     arrays = read_arrays(path)
     x = arrays["x"]
@@ -56,7 +56,7 @@ def labelled_arrays(path: Path) -> Arrays:
     check_values(x, path)
     if "y" not in arrays:
         raise InputError(f"{path} has no array y of labels.")
-    for name in arrays.keys() & _BY_SAMPLE:
+    for name in arrays.keys() & BY_SAMPLE:
         if arrays[name].shape not in ((len(x),), (len(x), 1)):
             raise InputError(f"{path}: {name} has the shape {arrays[name].shape}, and x has {len(x):,} samples.")
         values = arrays[name] = arrays[name].ravel()
@@ -71,6 +71,6 @@ def labelled_arrays(path: Path) -> Arrays:
         arrays["classes"], arrays["y"] = np.unique(y, return_inverse=True)
     elif y.min() < 0 or y.max() >= (count := arrays["classes"].size):
         raise InputError(f"{path}: y runs from {y.min()} to {y.max()}, and should index {count} classes.")
-    if not 1 < arrays["classes"].size <= MOST_CLASSES:
-        raise InputError(f"{path} has {arrays['classes'].size:,} classes, and should have 2 to {MOST_CLASSES:,}.")
+    if not least_classes <= (count := arrays["classes"].size) <= MOST_CLASSES:
+        raise InputError(f"{path} has {count:,} classes, and should have {least_classes} to {MOST_CLASSES:,}.")
     return arrays

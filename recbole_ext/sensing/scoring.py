@@ -9,7 +9,7 @@ from torch import Tensor
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import RecxError
 from recbole_ext.federated.messages import Report, join
-from recbole_ext.sensing.cases import macro_f1
+from recbole_ext.sensing.cases import confusion, macro_f1
 from recbole_ext.sensing.network import Network
 from recbole_ext.sensing.samples import Samples
 from recbole_ext.sensing.settings import HOLDOUTS, SensingSettings
@@ -35,6 +35,10 @@ def predict(network: Network, data: Samples, rows: np.ndarray, seed: int) -> np.
     return predictions
 
 
+def confusion_of(network: Network, data: Samples, rows: np.ndarray, seed: int) -> np.ndarray:
+    return confusion(data.y[rows], predict(network, data, rows, seed), len(data.classes))
+
+
 def inputs(network: Network, data: Samples, rows: np.ndarray) -> Tensor:
     return torch.from_numpy(data.normalised(data.x[rows])).to(network.patches.positions.device)
 
@@ -51,7 +55,7 @@ def _by_client(matrices: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: macro_f1(value) for name, value in matrices.items() if name != "client"}
 
 
-def _rounded(values: dict[str, Any], settings: SensingSettings) -> dict[str, float]:
+def rounded(values: dict[str, Any], settings: SensingSettings) -> dict[str, float]:
     return {name: round(float(v), settings["metric_decimal_place"]) for name, v in values.items() if np.isfinite(v)}
 
 
@@ -62,7 +66,7 @@ def scores(reports: list[Report], settings: SensingSettings, cosine: bool = Fals
         if np.isfinite(each).any():
             found[name] = macro_f1(matrices[name].sum(0)) if name.endswith("global") else np.nanmean(each)
     main = [found[name] for name in SCORES if name in found]
-    return _rounded(found | ({"mean": np.mean(main)} if main else {}), settings)
+    return rounded(found | ({"mean": np.mean(main)} if main else {}), settings)
 
 
 def describe(
@@ -75,7 +79,7 @@ def describe(
     matrices = _joined(reports)
     each = {name: values for name, values in _by_client(matrices).items() if np.isfinite(values).any()}
     by_client = {
-        names[client]: _rounded({name: values[row] for name, values in each.items()}, settings)
+        names[client]: rounded({name: values[row] for name, values in each.items()}, settings)
         for row, client in enumerate(matrices["client"])
     }
     key, cosine = part.name.lower(), scores(reports, settings, cosine=True)
@@ -85,7 +89,7 @@ def describe(
         "classes": data.classes,
         **({f"{key}_cosine": cosine} if cosine else {}),
         f"{key}_by_client": by_client,
-        f"{key}_deviation": _rounded({name: np.nanstd(values) for name, values in each.items()}, settings),
+        f"{key}_deviation": rounded({name: np.nanstd(values) for name, values in each.items()}, settings),
         f"{key}_confusion": {name: matrices[name].sum(0).tolist() for name in each},
     }
 

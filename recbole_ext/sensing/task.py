@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from recbole_ext import registry
-from recbole_ext.display import Table
-from recbole_ext.errors import some
-from recbole_ext.federated.guarantee import privacy_summary
-from recbole_ext.federated.guarantee import privacy_warnings as warnings  # noqa: F401
+from recbole_ext.errors import quoted, some
+from recbole_ext.federated.guarantee import privacy_summary, privacy_warnings
 from recbole_ext.progress import Progress
 from recbole_ext.sensing.cases import cases, comparable_by, default_metric  # noqa: F401
 from recbole_ext.sensing.loading import load_samples, shared_vocabulary, site_data  # noqa: F401
 from recbole_ext.sensing.samples import Samples
 from recbole_ext.sensing.settings import SensingSettings, check  # noqa: F401
+from recbole_ext.sensing.tables import tables  # noqa: F401
 from recbole_ext.tasks import RunData
 
 name, step_key, unit, federated = "sensing", "rounds", "clients", True
@@ -31,20 +30,13 @@ def strategy(settings: SensingSettings, data: Samples, device: Any) -> Any:
     return registry.find(settings["model"]).load()(settings, data, device)
 
 
+def warnings(result: dict[str, Any]) -> list[str]:
+    found = privacy_warnings(result)
+    if added := result.get("added_clients"):
+        found.append(f"The run's scores leave out the clients from `recx personalize`: {some(map(quoted, added))}.")
+    return found
+
+
 def summary(result: dict[str, Any], settings: SensingSettings) -> Iterator[str]:
     yield f"Round {result['best_step']} of {len(result['history'])} is kept."
     yield from privacy_summary(result)
-
-
-def tables(report: dict[str, Any], part: str) -> list[Table]:
-    names = [score for score in report[part] if score != "mean"]
-    titles = {
-        part: "The round kept",
-        f"{part}_deviation": "  standard deviation over clients",
-        f"{part}_cosine": "  with cosine matching, as in `recx predict`",
-        f"{part}_last_round": "The last round",
-    }
-    protocol = {key: some(value, 99) if isinstance(value, list) else value for key, value in report["protocol"].items()}
-    about = "; ".join(f"{key}: {value}" for key, value in protocol.items() if key != "mode")
-    rows = [[title, *(f"{report[key][s]:.2f}" for s in names)] for key, title in titles.items() if key in report]
-    return [Table(part, about, [f"{part.title()} (macro-F1 x 100)", *names], rows)]

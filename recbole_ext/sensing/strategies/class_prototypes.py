@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recbole_ext.config.kinds import NonNegative
-from recbole_ext.federated.messages import BY_CLIENT, Tensors
+from recbole_ext.federated.messages import BY_CLIENT, Broadcast, Tensors
 from recbole_ext.sensing.settings import SensingSettings
 from recbole_ext.sensing.strategies.fedavg import CLIENTS, SAMPLES, ClientContext, FedAvg, Penalty
 
@@ -91,6 +91,12 @@ class FedPAC(FedProto):
     def starting_weights(self, context: ClientContext) -> Tensors:
         head = {name: context.broadcast.tensors[BY_CLIENT + name][context.client] for name in self._head}
         return super().starting_weights(context) | head
+
+    def fit_new_client(self, broadcast: Broadcast, x: Tensor, y: Tensor, epochs: int, rate: float) -> Tensors:
+        """The server has no mixture for a new client, who therefore starts from the mean of the others' heads."""
+        server, rows = broadcast.tensors, self.trainable.tolist() or slice(None)  # A coordinator knows no clients.
+        heads = {BY_CLIENT + name: server[BY_CLIENT + name][rows].mean(0, keepdim=True) for name in self._head}
+        return super().fit_new_client(Broadcast(broadcast.round, server | heads), x, y, epochs, rate)
 
     def prototypes(self, context: ClientContext) -> Tensors:
         """The client's own class means, until the server has some."""

@@ -25,7 +25,6 @@ from recbole_ext.runs.checkpoint import load_weights, save_weights, snapshot
 from recbole_ext.runs.folder import Run
 from recbole_ext.sensing import scoring
 from recbole_ext.sensing.alp import ALP
-from recbole_ext.sensing.cases import confusion
 from recbole_ext.sensing.network import Network
 from recbole_ext.sensing.pretraining import pretrain
 from recbole_ext.sensing.samples import Samples
@@ -227,14 +226,25 @@ class FedAvg:
             order = torch.randperm(count).to(self.device)
             yield from order.tensor_split(-(-count // self.settings["train_batch_size"]))
 
+    def _fit_from_start(self, context: ClientContext) -> Tensor:
+        key = client_keys(self.settings["seed"], context.broadcast.round, np.array([context.client]))[0]
+        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            torch.manual_seed(int(key))
+            self.load(self.starting_weights(context))
+            return self.fit(context)
+
+    def fit_new_client(self, broadcast: Broadcast, x: Tensor, y: Tensor, epochs: int, rate: float) -> Tensors:
+        """The weights of a client that joins after the last round, and trains once on normalised samples `x`."""
+        private = self.client_weights(broadcast.tensors, self.initial_private())
+        self.settings = self.settings | {"local_epochs": epochs, "learning_rate": rate}
+        self._fit_from_start(ClientContext(0, broadcast, private, x, y))
+        return snapshot(self.model)
+
     def _train_one(self, broadcast: Broadcast, client: int, private: Tensors) -> tuple[Tensors, Tensors, Tensor]:
         rows = self.training_rows(client)
         x, y = scoring.inputs(self.model, self.data, rows), torch.from_numpy(self.data.y[rows]).to(self.device)
         context = ClientContext(client, broadcast, private, x, y)
-        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
-            torch.manual_seed(int(client_keys(self.settings["seed"], broadcast.round, np.array([client]))[0]))
-            self.load(self.starting_weights(context))
-            loss = self.fit(context)
+        loss = self._fit_from_start(context)
         weights = {name: value.clone() for name, value in self.weights.items()} | {TRAINED: torch.ones_like(loss)}
         return weights, self.metadata(context) | {SAMPLES: y.new_tensor(len(y))}, loss
 
@@ -255,8 +265,7 @@ class FedAvg:
         return upload, {name: weights[name] for name in private}
 
     def _confusion(self, rows: np.ndarray) -> np.ndarray:
-        predictions = scoring.predict(self.model, self.data, rows, self.settings["eval_seed"])
-        return confusion(self.data.y[rows], predictions, len(self.data.classes))
+        return scoring.confusion_of(self.model, self.data, rows, self.settings["eval_seed"])
 
     def _matrices(self, server: Tensors, client: int, private: Tensors, part: Part) -> dict[str, np.ndarray]:
         data, unseen, nothing = self.data, self.data.unseen[client], np.empty(0, np.int64)

@@ -142,6 +142,12 @@ def test_real_sensing_sites_give_the_simulations_weights_and_send_no_window(mode
     assert list(result["test_by_client"]) == ["a/1", "a/2", "b/1", "b/2", "b/3", "b/4"]
     assert not any(value.shape[-2:] == (32, 6) for packet in grid.received for value in packet.arrays.values())
     assert recbole_ext.load(Path("site-b", result["site_run"])).predict(np.zeros((1, 32, 6)), "3/leg")
+    for folder, output in (("run", "centre"), (Path("site-b", result["site_run"]), "site")):
+        record = recbole_ext.load(folder).personalize("dataset_atomic/a/a.npz", "new", output, epochs=1)
+        assert (record["before"] is None) == (model == "FedPAC" and output == "centre")
+        assert recbole_ext.load(output).predict(np.full((1, 32, 6), 5), "new")
+    if model == "FedAli":
+        assert list(recbole_ext.load("run").evaluate(on="b")["test"]) == ["global"]
 
 
 def test_a_site_that_is_lost_mid_round_comes_back_with_its_private_state(grid):
