@@ -12,6 +12,8 @@ from recbole_ext.config import intervals
 from recbole_ext.config.general import RunSettings
 from recbole_ext.config.kinds import Mark, Seed, Size, Text, Texts, one_of
 
+_SECONDS = {"h": 3600, "d": 86_400, "w": 604_800}
+
 
 def _mode(value: Any) -> str:
     if not re.fullmatch(r"full|(uni|pop)[1-9]\d{0,3}", mode := str(value).lower()):
@@ -34,13 +36,24 @@ def _shares(values: list[Any]) -> list[float]:
     return values
 
 
-def _shares_or_dates(values: list[Any]) -> list[Any]:
+def duration(value: Any) -> float | None:
+    """The seconds in a text such as 12h, 7d or 2w. None for any other value."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([hdw])", str(value).lower())
+    return float(match[1]) * _SECONDS[match[2]] if match else None
+
+
+def _time_cuts(values: list[Any]) -> list[Any]:
     if len(values) != 2:
         return _shares(values)
+    if None not in map(duration, values):
+        return [value.lower() for value in values]
     try:
         valid, test = (moment.replace(tzinfo=moment.tzinfo or UTC) for moment in map(datetime.fromisoformat, values))
     except (TypeError, ValueError):
-        raise ValueError("should be three shares, or two dates such as [2024-01-01, 2024-02-01]") from None
+        raise ValueError(
+            "should be three shares, two dates such as [2024-01-01, 2024-02-01], or two durations in h, d or w, "
+            "such as [7d, 0d]"
+        ) from None
     if valid > test:
         raise ValueError("should have the start of validation first, then the start of test")
     return values
@@ -60,7 +73,7 @@ _GROUP = with_config(ConfigDict(extra="forbid"))
 class _Split(TypedDict, total=False):
     LS: Annotated[str, one_of("valid_and_test", "valid_only", "test_only")]
     RS: Annotated[list[Any], AfterValidator(_shares)]
-    TS: Annotated[list[Any], AfterValidator(_shares_or_dates)]
+    TS: Annotated[list[Any], AfterValidator(_time_cuts)]
 
 
 @_GROUP

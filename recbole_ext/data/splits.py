@@ -7,7 +7,7 @@ import numpy as np
 
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.events import Events
-from recbole_ext.data.settings import LogSettings
+from recbole_ext.data.settings import LogSettings, duration
 from recbole_ext.errors import InputError
 
 _HELD_OUT = {"valid_and_test": (Part.TEST, Part.VALID), "valid_only": (Part.VALID,), "test_only": (Part.TEST,)}
@@ -36,11 +36,21 @@ def by_ratio(offsets: np.ndarray, ratios: list[float]) -> np.ndarray:
 
 
 def by_time(events: Events, cuts: list[float] | list[str]) -> np.ndarray:
-    """One pair of cuts for all users: three shares of the events, or two dates. Equal times stay together."""
+    """One pair of cuts for all users. Equal times stay together.
+
+    `cuts` are three shares of the events, two dates, or the durations of validation and test at the end of the log.
+    """
     seconds = events.seconds()
     if seconds is None:
         raise InputError("A split by global time needs timestamps, and this data has only positions.")
-    if isinstance(cuts[0], str):
+    if lengths := [length for length in map(duration, cuts) if length is not None]:
+        valid, test = (seconds > seconds.max() - length for length in (sum(lengths), lengths[1]))
+        if valid.all():
+            raise InputError(
+                f"The events span {np.ptp(seconds) / 86_400:.3g} days, so holding out {cuts[0]} and {cuts[1]} leaves "
+                "none for training. Shorten eval_args.split, or check that the times are epoch times."
+            )
+    elif isinstance(cuts[0], str):
         moments = (datetime.fromisoformat(str(cut)) for cut in cuts)
         valid, test = (seconds >= moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() for moment in moments)
     else:

@@ -69,9 +69,25 @@ def test_by_global_time_all_training_is_earlier_than_all_validation_and_test(arg
     assert len(train) == pytest.approx(240, abs=30) and len(test) == pytest.approx(80, abs=30)
 
 
+@pytest.mark.parametrize("per_second", [1, 1000])
+@pytest.mark.parametrize(
+    ("cuts", "sizes"), [(["1w", "7D"], [6, 7, 7]), (["48h", "0d"], [18, 2, 0]), (["0d", "1.5d"], [18, 0, 2])]
+)
+def test_durations_count_back_from_the_last_event(cuts, sizes, per_second):
+    rows = [f"u{day % 2}\ti{day}\t{(1_700_000_000 + day * 86_400) * per_second}" for day in range(20)]
+    write_file("toy", "\n".join([HEADER, *rows]))
+    data = load_dataset(settings_for(eval_args={"split": {"TS": cuts}}))
+    assert data.parts[data.seconds.argsort()].tolist() == np.repeat([0, 1, 2], sizes).tolist()
+    assert data.split == f"time {cuts[0]}/{cuts[1].lower()}"
+    with pytest.raises(InputError, match="span 19 days, so holding out 2w and 1w leaves none"):
+        load_dataset(settings_for(eval_args={"split": {"TS": ["2w", "1w"]}}))
+
+
 @pytest.mark.parametrize(
     ("split", "message"),
     [
+        ({"TS": ["7d", "2024-01-01"]}, "two durations"),
+        ({"TS": [7, 7]}, "two durations"),
         ({"TS": [0.8, 0.1, 0.1]}, "needs timestamps"),
         ({"RS": [0.8, 0.2]}, "three shares"),
         ({"TS": ["2024-02-01", "2024-01-01"]}, "validation first"),
