@@ -29,7 +29,7 @@ def evaluate(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Score a run's best weights on its test cases. What is not given is as in the run."""
+    """Score a run's best weights on its test cases, or on new data. What is not given is as in the run."""
     from recbole_ext.runs.api import load
 
     opened = load(run, device=device or "auto", model=model, progress=TerminalProgress())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from recbole_ext import machine
 from recbole_ext.ctr.client_layers import ClientWeights
+from recbole_ext.ctr.later_events import report_on
 from recbole_ext.ctr.strategy import ClickStrategy
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import InputError
@@ -38,6 +39,9 @@ class ClickPredictor(ListingRun):
     def _report(self, settings: Any, part: Part) -> dict[str, Any]:
         federation = best_federation(self._run, settings, self._trained, self._device)
         return federation.strategy.describe(federation.reports(part), part)
+
+    def _report_on(self, settings: Any) -> dict[str, Any]:
+        return report_on(self._run, self._trained, settings, self._device, self._progress)
 
     @torch.no_grad()
     def _probabilities(self, user: int, items: Tensor) -> Tensor:

@@ -26,10 +26,12 @@ from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import checked_scores, tiles
 from recbole_ext.next_item.event_types import event_codes
+from recbole_ext.next_item.later_events import report_on
 from recbole_ext.next_item.loading import wanted_columns
 from recbole_ext.next_item.models.interface import Model, Scorer
 from recbole_ext.next_item.new_items import with_new_items
 from recbole_ext.next_item.settings import NextItemSettings
+from recbole_ext.next_item.weight_files import weight_files
 from recbole_ext.ops.layout import ranges
 from recbole_ext.progress import Progress
 from recbole_ext.runs import lists
@@ -98,6 +100,12 @@ class Recommender(ListingRun):
         [outcome] = evaluate(model, data, part, protocols, settings, self._device, self._progress)
         return outcome.report(data, settings)
 
+    def _report_on(self, settings: NextItemSettings) -> dict[str, Any]:
+        *_, weights = weight_files(self._run, settings).values()
+        own: Any = {"dataset": self._settings["dataset"], "data_path": self._settings["data_path"]}
+        model = self._model(weights, self._served, settings | own)
+        return report_on(model, weights, self._served, settings, self._device, self._progress)
+
     def evaluate(
         self,
         *settings: Layer,
@@ -110,6 +118,7 @@ class Recommender(ListingRun):
         """Under rules, only the items that they leave are ranked, and any other target is a miss."""
         ruled = copy.copy(self)
         if (allowed := self.allowed(only, exclude, where)) is not None:
+            ruled._served = self._served.with_columns(allowed=allowed)
             ruled._trained = self._trained.with_columns(allowed=allowed[: self._trained.n_items])
         return OpenedRun.evaluate(ruled, *settings, valid=valid, on=on)
 

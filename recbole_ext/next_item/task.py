@@ -52,6 +52,9 @@ def tables(report: dict[str, Any], part: str) -> list[Table]:
     rows = [[protocol_name(one["protocol"]), *map(one[part].get, names)] for one in reports]
     unusual = [f"{key} {value}" for key, value in protocol.items() if key not in _IN_EACH_ROW]
     found = [Table(part, "", [f"{part.title()} ({', '.join([protocol['split'], *unusual])})", *names], rows)]
+    if kinds := report.get(f"{part}_by_case"):
+        rows = [[kind.replace("_", " "), *map(row.get, ["cases", *names])] for kind, row in kinds.items()]
+        found.append(Table("by_case", "", ["By kind of case", "cases", *names], rows))
     if (kinds := report.get(f"{part}_by_repeat")) and kinds["repeat"]["cases"]:
         rows = [[kind, *map(row.get, ["cases", *names])] for kind, row in kinds.items()]
         found.append(Table("by_repeat", "", [f"By target ({protocol_name(protocol)})", "cases", *names], rows))

@@ -1,0 +1,161 @@
+"""Scores a next-item run on the events of a log that are later than its own.
+
+Each case is ranked as it would have been served: by the model, after the known items of its history; or by recent
+popularity, if the model has nothing to go on. A target that the run cannot list is a miss.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from recbole_ext.data import later
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.domains import find_domain, usual_domains
+from recbole_ext.data.loading import load_log
+from recbole_ext.errors import InputError
+from recbole_ext.next_item.evaluation.evaluate import Outcome, evaluate
+from recbole_ext.next_item.evaluation.metrics import compute_metrics, list_length
+from recbole_ext.next_item.evaluation.protocols import Protocol
+from recbole_ext.next_item.evaluation.ranking import Ranking
+from recbole_ext.next_item.event_types import event_codes
+from recbole_ext.next_item.loading import wanted_columns
+from recbole_ext.next_item.models.interface import Model, build_model
+from recbole_ext.next_item.settings import LIST_METRICS, MAX_K, NextItemSettings
+from recbole_ext.progress import Progress
+
+_CHANGE_EVENTS = ("randomise_times", "time_scale", "permute_domains", "corrupt_domains", "holdout_items")
+_KINDS = ("model", "fallback", "unknown_target")
+_BY_MODEL, _FALLBACK, _UNKNOWN = range(len(_KINDS))
+
+
+def _read(known: Dataset, settings: Any, progress: Progress) -> Dataset:
+    """The new log, with its event columns in the run's codes. An unknown domain is numbered after the run's."""
+    if controls := [key for key in _CHANGE_EVENTS if settings[key]]:
+        raise InputError(f"{controls[0]} has changed this run's events, so --on cannot continue them with real ones.")
+    names, by_load_col = wanted_columns(settings)
+    names += [settings["EVENT_FIELD"]] if settings["target_events"] or settings.get("use_events") else []
+    names = [name for name in names if name in known.columns]  # The run has its own item and user columns.
+    reading = later.settings_for_later_log(settings, known, progress)
+    log = load_log(reading, progress, names=names, by_load_col=by_load_col)
+    if settings["single_domain"]:
+        log = later.only_events(log, np.asarray(log.domains) == find_domain(log, settings["single_domain"]))
+    columns = {key: values for key, values in log.columns.items() if key not in log.named("columns")}
+    for name in known.named("columns"):
+        if name not in log.columns or (name in log.column_tokens) != (name in known.column_tokens):
+            if name in names:
+                raise InputError(f"The events of {settings['dataset']} have no column {name} of the run's type.")
+        elif name in known.column_tokens:
+            codes = later.places_in(known.column_tokens[name], log.column_tokens[name])[log.columns[name]]
+            if name in names and (codes < 0).any():
+                progress.warn(f"{(codes < 0).sum():,} events have a new value of {name}, which is read as a blank.")
+            columns[name] = codes.clip(0)
+        else:
+            columns[name] = log.columns[name]
+    domains = np.full(len(log.items), len(known.domain_tokens))
+    if log.domains is not None:
+        domains = later.places_in(known.domain_tokens, log.domain_tokens, len(known.domain_tokens))[log.domains]
+    return replace(log, columns=columns).with_columns(domains=domains)
+
+
+def _with_usual_domains(known: Dataset, whole: Dataset, progress: Progress) -> Dataset:
+    """Where the run knows an event's item but not its domain, the item's usual domain stands in, as in serving."""
+    if whole.domains is None:
+        return whole
+    domains = whole.domains.copy()
+    if (guessed := (domains == len(known.domain_tokens)) & (whole.items < known.n_items)).any():
+        progress.warn(f"{guessed.sum():,} events have no domain that the run knows, and get their item's usual one.")
+        domains[guessed] = usual_domains(known)[whole.items[guessed]]
+    return replace(whole, domain_tokens=[*known.domain_tokens, "(unknown)"]).with_columns(domains=domains)
+
+
+class _Cases:
+    """The later events that have an earlier one, and their ranks. All start as misses."""
+
+    def __init__(
+        self, known: Dataset, whole: Dataset, settings: NextItemSettings, device: torch.device, progress: Progress
+    ) -> None:
+        self._known, self._settings, self._device, self._progress = known, settings, device, progress
+        self.protocol, self.events = Protocol.of(settings, "test"), whole.targets(Part.TEST)
+        items = np.where(whole.items < known.n_items, whole.items, 0)
+        owners = np.where(whole.owners < known.n_users, whole.owners, 0)
+        self._data = later.in_terms_of(known, replace(whole, items=items, owners=owners))
+        listed = items[self.events] > 0
+        if whole.domains is not None and settings["candidates"] == "domain":
+            listed[listed] = known.domain_items[whole.domains[self.events[listed]], items[self.events[listed]]]
+        known_before: np.ndarray = np.cumsum(items > 0) - (items > 0)
+        has_history = known_before[self.events] > known_before[whole.first_of(self.events)]
+        self.kinds = np.where(listed, np.where(has_history, _BY_MODEL, _FALLBACK), _UNKNOWN)
+        self.of_new_user = owners[whole.sequence_of(self.events)] == 0
+        last = np.full(len(self.events), max(known.n_items, MAX_K + 1))
+        self.ranking = Ranking(last, last.copy(), np.zeros((len(last), list_length(settings)), np.int64))
+        self.short = 0
+
+    def rank(self, model: Model, chosen: np.ndarray, skip_unknown: bool) -> None:
+        """`chosen` is a mask of the cases. Unknown items are taken out of their histories, or stay as padding."""
+        if not chosen.any():
+            return
+        parts = np.where(self._data.parts == Part.TEST, Part.CONTEXT, self._data.parts).astype(np.int8)
+        parts[self.events[chosen]] = Part.TEST
+        data = replace(self._data, parts=parts)
+        data = later.only_events(data, data.items > 0) if skip_unknown else data
+        if data.domains is not None:  # Later events must not add to a domain's candidates.
+            vars(data)["domain_items"] = self._known.domain_items
+        [outcome] = evaluate(model, data, Part.TEST, [self.protocol], self._settings, self._device, self._progress)
+        for name, values in vars(outcome.ranking).items():
+            getattr(self.ranking, name)[chosen] = values
+        self.short += outcome.short_cases
+
+
+def _rank_all(cases: _Cases, model: Model, popular: Model, progress: Progress) -> None:
+    cases.rank(model, (cases.kinds == _BY_MODEL) & ~cases.of_new_user, skip_unknown=True)
+    newcomers = (cases.kinds == _BY_MODEL) & cases.of_new_user
+    try:
+        cases.rank(model, newcomers, skip_unknown=True)
+    except InputError:  # It has weights for each user, or reads their columns.
+        progress.warn(
+            f"This model serves known users only, so {newcomers.sum():,} cases of new users get the fallback."
+        )
+        cases.kinds[newcomers] = _FALLBACK
+    cases.rank(popular, cases.kinds == _FALLBACK, skip_unknown=False)
+
+
+def report_on(
+    model: Model, weights: Path, known: Dataset, settings: NextItemSettings, device: torch.device, progress: Progress
+) -> dict[str, Any]:
+    """`model` was built for the data `known`, from the file `weights`. `settings` name the new log."""
+    known = known.all_for_training()
+    whole = later.continued(known, _read(known, settings, progress), settings, progress)
+    whole, counts = _with_usual_domains(known, whole, progress), later.later_counts(known, whole)
+    if types := settings["target_events"]:
+        wanted = np.isin(whole.columns[settings["EVENT_FIELD"]], event_codes(known, settings["EVENT_FIELD"], types))
+        whole = replace(whole, parts=np.where(wanted, whole.parts, Part.CONTEXT).astype(np.int8))
+    cases = _Cases(known, whole, settings, device, progress)
+    counts |= {
+        "test_cases": len(cases.events),
+        "first_events": int((whole.parts[whole.offsets[:-1]] == Part.TEST).sum()),
+    }
+    progress.note(later.COUNTS_IN_WORDS.format(**counts))
+    if counts["first_events"]:
+        progress.note(f"{counts['first_events']:,} of them are a user's first event, which is never a case.")
+    if not len(cases.events):
+        raise InputError(f"No later event of {settings['dataset']} is a target that follows an event of the same user.")
+    popular: Any = build_model(settings | {"model": "RecentPop"}, known, device)
+    popular.fit(known, progress)
+    _rank_all(cases, model, popular, progress)
+
+    by_rank = settings | {"metrics": [name for name in settings["metrics"] if name not in LIST_METRICS]}
+    metrics = compute_metrics(cases.ranking, known, by_rank)
+    if (ranked := cases.kinds != _UNKNOWN).any():  # The metrics of whole lists are of the cases that were ranked.
+        metrics = compute_metrics(cases.ranking[ranked], known, settings) | metrics
+    report = Outcome(Part.TEST, cases.protocol, metrics, cases.ranking, cases.short).report(whole, by_rank)
+    report["protocol"].pop("fit_validation", None)
+    report["protocol"]["weights"] = weights.name
+    groups = {kind: cases.ranking[cases.kinds == index] for index, kind in enumerate(_KINDS)}
+    report["test_by_case"] = {
+        kind: {"cases": len(group.ranks), **(compute_metrics(group, known, by_rank) if len(group.ranks) else {})}
+        for kind, group in groups.items()
+    }
+    return report | {"counts": counts}
