@@ -24,6 +24,7 @@ from .terminal import TerminalProgress, print_json, print_line, print_tables
 @click.option("--root-certificates", "flower_certificates", metavar="FILE", help="The CA of that SuperLink.")
 @click.option("--insecure", "flower_insecure", is_flag=True, default=None, help="Allow plain HTTP off loopback.")
 @click.option("--refit", is_flag=True, default=None, help="Afterwards train again on all events, for serving.")
+@click.option("--from", "warm_start_from", metavar="RUN", help="Start from this run's weights and settings.")
 @click.option("--resume", metavar="RUN", type=click.Path(path_type=Path), help="Finish an interrupted run.")
 @click.option("--dry-run", is_flag=True, help="Print the resolved settings and stop.")
 @options.as_json
@@ -32,19 +33,22 @@ def train(output: str | None, resume: Path | None, dry_run: bool, as_json: bool,
     """Train a model, and score it under every standard protocol."""
     from recbole_ext.config import trust, yaml_io
     from recbole_ext.config.kinds import Mark
-    from recbole_ext.config.settings import amend, resolve
+    from recbole_ext.config.settings import amend
     from recbole_ext.runs.api import create_run, rank_zero_progress, resume_run, train_new_run
+    from recbole_ext.runs.earlier import resolve_new_run
     from recbole_ext.runs.folder import Run
 
     if resume and output:
         raise click.UsageError("A resumed run stays in its folder, so --output does not go with --resume.")
+    if resume and flags["warm_start_from"]:
+        raise click.UsageError("--from starts a new run, so it does not go with --resume.")
     if resume and flags["model"]:
         distributed.on_rank_zero(lambda: trust.remember(flags["model"]))
     terminal = TerminalProgress()
     progress = rank_zero_progress(terminal)
     layers = options.layers(**flags)
     stored = Run.open(resume).settings() if resume else None
-    settings = amend(stored, layers, Mark.RESUME, progress) if stored else resolve(layers, progress)
+    settings = amend(stored, layers, Mark.RESUME, progress) if stored else resolve_new_run(layers, progress)
     if dry_run:
         if not distributed.rank():
             print_json(settings) if as_json else print_line(yaml_io.dump(settings).rstrip())

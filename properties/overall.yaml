@@ -74,6 +74,8 @@ clip_grad_norm: {max_norm: ~, norm_type: 2}
 eval_step: 1                    # Validate every this many epochs. 0: never, and keep the last weights.
 stopping_step: 10               # Stop after this many validations without a gain. 0: never.
 precision: float32              # Or bf16: autocast in training, with the scan and the loss's sums in float32.
+warm_start_from: ~              # A run whose weights training starts from. This is `train --from`.
+warm_start_replay: 0.2          # An epoch then has the events that are new to them, and this share of the others.
 refit: false                    # Afterwards train again on all events, for serving.
 fit_validation: false           # Afterwards train again with the validation events, and test that model.
 

@@ -28,6 +28,10 @@ def search_spaces() -> dict[str, Any]:
     return _read("search")
 
 
+def warm_start() -> dict[str, Any]:
+    return _read("warm_start")
+
+
 def preset(name: str, task: Task, version: object = None) -> dict[str, Any]:
     """A preset that has changed keeps its first form in a second file."""
     stem = f"preset/{name.lower()}.{task.name}"

@@ -20,7 +20,9 @@ from recbole_ext.next_item.evaluation.protocols import Protocol, table_protocols
 from recbole_ext.next_item.models.checks import check_users_class
 from recbole_ext.next_item.models.interface import Model, build_model
 from recbole_ext.next_item.settings import COUNTING, CountingSettings, NextItemSettings
+from recbole_ext.next_item.training.leakage import leakage_warnings
 from recbole_ext.next_item.training.loop import Trainer
+from recbole_ext.next_item.training.warm_start import WarmStart, warm_start
 from recbole_ext.ops.scan import scan_name
 from recbole_ext.progress import Progress
 from recbole_ext.runs import memory
@@ -55,6 +57,7 @@ def _unused_settings(settings: Any) -> list[str]:
     keys += [] if "adam" in settings.get("learner", "adam") else ["adam_beta2"]
     keys += [] if settings.get("learner", "adamw") == "adamw" else ["weight_decay_epochs"]
     keys += ["softmax_samples"] if settings.get("uniform_negatives") else []
+    keys += [] if settings.get("warm_start_from", True) else ["warm_start_replay"]
     defaults = schema_of(settings["model"]).defaults
     return [key for key in keys if settings[key] != defaults[key]]
 
@@ -84,6 +87,10 @@ class NextItemJob:
             progress.warn(f"These settings have no effect here: {', '.join(unused)}.")
         if samples := self._trainer.model.softmax_samples:
             progress.note(f"Training uses a sampled softmax of about {samples:,} items. Ranking is not affected.")
+        self._start: WarmStart | None = None
+        if settings.get("warm_start_from"):
+            model = self._trainer.model
+            self._start = distributed.on_rank_zero(lambda: warm_start(run, model, settings, data, progress))
 
     def _blended(self, model: Model, data: Dataset, weights: Weights) -> Model:
         """Adds the blend to the `weights` too. Its weight is chosen for the first model, and kept for any refit."""
@@ -101,17 +108,38 @@ class NextItemJob:
         weights |= blend.stored()
         return blend
 
+    def _begin_warm(self, start: WarmStart) -> None:
+        """A checkpoint, if there is one, then replaces these weights."""
+        path, record = self._run.initial_file, start.record(self._data, self._settings["fit_validation"])
+        distributed.on_rank_zero(lambda: None if path.exists() else start.write(path))
+        start.prepare(self._trainer, Part.TRAIN)
+        self._progress.note(
+            "Starting from {run}, with {new_training_events:,} new training events, {new_users:,} new users and "
+            "{new_items:,} new items.".format(**record)
+        )
+        if not record["new_training_events"]:
+            self._progress.warn(
+                "No training event is new to these weights, so each epoch has all events. If you expected new ones, "
+                "check the data set, eval_args.split and val_interval."
+            )
+        for warning in leakage_warnings({"warm_start": record, "counts": self._data.counts()}):
+            self._progress.warn(warning)
+
     def fit(self) -> State:
+        if self._start:
+            self._begin_warm(self._start)
         state = self._trainer.fit(self._run.last_file, self._run.best_file)
         self._model = self._blended(self._trainer.model, self._data, state.best_weights)
         return state
 
     def _fit_again(self, up_to: Part, epochs: int, last_file: Path, file: Path) -> Model:
-        """From new initial weights, for as many epochs as were best on validation."""
+        """From new initial weights or those of the warm start, for as many epochs as were best on validation."""
         events = "all events" if up_to == Part.TEST else "the training and validation events"
         self._progress.note(f"Training again on {events}, for {epochs} epochs.")
         data = self._data.all_for_training(up_to)
         again = _trainer(self._settings | {"epochs": epochs}, data, self._device, self._progress)
+        if self._start:
+            self._start.prepare(again, up_to)
         weights = again.fit(last_file).best_weights
         model = self._blended(again.model, data, weights)
         distributed.on_rank_zero(lambda: save_weights(file, weights))
@@ -139,6 +167,7 @@ class NextItemJob:
             **({} if attention is None else {"cross_domain_attention": attention}),
             **({"blend": self._blend_report} if self._blend_report else {}),
             "repeat_share": data.repeat_share(),
+            **({"warm_start": self._start.record(data, settings["fit_validation"])} if self._start else {}),
             "softmax_samples": model.softmax_samples,
             "refit": settings["refit"],
             "train_mode": self._trainer.mode,

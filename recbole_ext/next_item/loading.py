@@ -15,6 +15,7 @@ from recbole_ext.next_item.event_types import event_codes, with_target_events
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text.vectors import with_text
 from recbole_ext.progress import SILENT, Progress
+from recbole_ext.runs.earlier import open_earlier
 
 
 def randomised_times(data: Dataset, generator: np.random.Generator) -> np.ndarray:
@@ -84,4 +85,7 @@ def load_dataset(settings: NextItemSettings, progress: Progress = SILENT) -> Dat
     if settings["single_domain"]:
         data = single_domain(data, settings["single_domain"])
     items = open_file(locate(settings, progress), "item", settings)
-    return with_text(data, items, settings, progress) if "model" in settings and settings.get("use_text") else data
+    if "model" not in settings or not settings.get("use_text"):
+        return data
+    earlier = open_earlier(settings)[0].data(Dataset) if settings["warm_start_from"] else None
+    return with_text(data, items, settings, progress, earlier)

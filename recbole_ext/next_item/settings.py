@@ -90,6 +90,8 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     random_windows: Annotated[bool, Mark.TRAINING, Mark.GRADIENT, Added(2, False)]
     blend: Annotated[Annotated[str, one_of(*COUNTING)] | None, Mark.GRADIENT, Added(2, None)]
     blend_weight: Annotated[Any, kinds.word_or(NonNegative, "a number", "auto"), Mark.GRADIENT, Added(2, "auto")]
+    warm_start_from: Annotated[Text | None, Mark.PATH, Mark.CONTROL, Mark.PROTOCOL, Mark.GRADIENT, Added(2, None)]
+    warm_start_replay: Annotated[Share, Mark.TRAINING, Mark.GRADIENT, Added(2, 0.2)]
     refit: Annotated[bool, Mark.RESUME]
     fit_validation: Annotated[bool, Mark.RESUME, Mark.CONTROL, Added(2, False)]
     # Evaluation

@@ -12,6 +12,7 @@ from recbole_ext.errors import InputError, quoted
 from recbole_ext.next_item.evaluation.protocols import Protocol, repeats_advice, table_protocols
 from recbole_ext.next_item.loading import load_dataset as load_data  # noqa: F401
 from recbole_ext.next_item.settings import NextItemSettings, check  # noqa: F401
+from recbole_ext.next_item.training.leakage import leakage_warnings
 from recbole_ext.runs.finished import Cases, Finished, ids_digest, read_table
 from recbole_ext.runs.folder import reading
 from recbole_ext.tasks import RunData
@@ -25,7 +26,7 @@ _IN_EACH_ROW = ("split", "mode", "mask_seen", "sampler", "eval_seed", "cases_wit
 
 
 def warnings(result: dict[str, Any]) -> list[str]:
-    return []
+    return list(leakage_warnings(result))
 
 
 def summary(result: dict[str, Any], settings: NextItemSettings) -> Iterator[str]:

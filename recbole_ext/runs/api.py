@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 from recbole_ext import distributed
 from recbole_ext.config import trust
 from recbole_ext.config.kinds import Mark
-from recbole_ext.config.settings import Layer, Settings, amend, resolve
+from recbole_ext.config.settings import Layer, Settings, amend
 from recbole_ext.data.folder import check_name
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.board import Board
+from recbole_ext.runs.earlier import resolve_new_run
 from recbole_ext.runs.folder import Run
 from recbole_ext.tasks import class_named, task_of
 
@@ -108,7 +109,7 @@ def train(
     """
     progress = rank_zero_progress(progress)
     with _named(dataset, items, columns, progress) as data:
-        resolved = resolve([settings or {}, {"model": model, **data}], progress)
+        resolved = resolve_new_run([settings or {}, {"model": model, **data}], progress)
         return train_new_run(create_run(resolved, output), progress)
 
 

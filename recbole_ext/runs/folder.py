@@ -59,6 +59,7 @@ class Run:
         self.vocabulary_file = folder / "vocabulary.json"
         self.events_file = folder / "events.safetensors"
         self.items_file = folder / "items.json"
+        self.initial_file = folder / "initial.safetensors"  # Of a warm start.
         self.last_file = folder / "last.safetensors"
         self.best_file = folder / "best.safetensors"
         self.refit_file = folder / "refit.safetensors"

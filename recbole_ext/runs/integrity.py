@@ -11,7 +11,10 @@ from recbole_ext.errors import InputError
 from recbole_ext.files import DIGESTS, file_digest, recorded_digests
 
 ADDED = "added-clients.safetensors"
-ORIGINALS = ("settings.yaml", "run.json", "vocabulary.json", "events.safetensors", "items.json", "sites.json", ADDED)
+ORIGINALS = (
+    *("settings.yaml", "run.json", "vocabulary.json", "events.safetensors"),
+    *("items.json", "sites.json", "initial.safetensors", ADDED),
+)
 CHECKPOINT = "last.safetensors"
 DERIVED = (  # A resumed run makes these again.
     *("best.safetensors", "refit.safetensors", "refit-last.safetensors", "pretrained.safetensors"),

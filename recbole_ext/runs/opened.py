@@ -66,6 +66,9 @@ class OpenedRun:
             report = self._report(chosen, part)
         if chosen == self._settings and not valid and self._run.result_file.exists():
             self._check_scores(report)
+        if chosen.get("warm_start_from") and self._run.result_file.exists():
+            for warning in self.task.warnings(self._run.result()):
+                self._progress.warn(warning)
         return report
 
     def _check_scores(self, report: dict[str, Any]) -> None:

@@ -114,12 +114,27 @@ def prepared(rows: np.ndarray, whitening: np.ndarray | None) -> np.ndarray:
 
 
 def text_matrix(
-    file: AtomicFile | None, tokens: list[str], settings: NextItemSettings, progress: Progress
+    file: AtomicFile | None,
+    tokens: list[str],
+    settings: NextItemSettings,
+    progress: Progress,
+    earlier: Dataset | None = None,
 ) -> tuple[np.ndarray, np.ndarray | None, dict[str, Any]]:
-    """(items, width) with zeros for padding and for items without text; the whitening; and the report."""
+    """(items, width) with zeros for padding and for items without text; the whitening; and the report.
+
+    A warm start keeps the whitening of the `earlier` data, because its projection was learned for those axes.
+    """
     vectors, report = raw_vectors(file, tokens[1:], settings, progress)
     rows = np.stack(list(vectors.values()))
-    whitening = _whitening(_unit(rows), settings["text_components"]) if settings["text_components"] else None
+    if earlier is None:
+        whitening = _whitening(_unit(rows), settings["text_components"]) if settings["text_components"] else None
+    elif report["width"] == earlier.text_report["width"]:
+        whitening = earlier.text_whitening
+    else:
+        raise InputError(
+            f"The text vectors have {report['width']} numbers, and those of {settings['warm_start_from']} have "
+            f"{earlier.text_report['width']}. Use the same encoder, or leave out --from."
+        )
     rows = prepared(rows, whitening)
     if settings["shuffle_text"]:
         rows = np.random.default_rng(settings["control_seed"]).permutation(rows)
@@ -128,6 +143,12 @@ def text_matrix(
     return matrix, whitening, report
 
 
-def with_text(data: Dataset, file: AtomicFile | None, settings: NextItemSettings, progress: Progress) -> Dataset:
-    matrix, whitening, report = text_matrix(file, data.item_tokens, settings, progress)
+def with_text(
+    data: Dataset,
+    file: AtomicFile | None,
+    settings: NextItemSettings,
+    progress: Progress,
+    earlier: Dataset | None = None,
+) -> Dataset:
+    matrix, whitening, report = text_matrix(file, data.item_tokens, settings, progress, earlier)
     return replace(data, text_whitening=whitening, text_report=report).with_columns(text=matrix)

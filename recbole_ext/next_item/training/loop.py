@@ -13,7 +13,7 @@ import torch
 from recbole_ext import distributed, machine
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.errors import InputError, RecxError
-from recbole_ext.next_item.batches import groups, make_batch, one_pass_windows, prefixes
+from recbole_ext.next_item.batches import Windows, groups, make_batch, one_pass_windows, prefixes
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.models.interface import build_model
@@ -57,6 +57,7 @@ class Trainer:
         self.mode, length = "one_pass" if self.one_pass else "prefix", settings["MAX_ITEM_LIST_LENGTH"]
         self.windows = one_pass_windows(data, length) if self.one_pass else prefixes(data, targets, length)
         self.schedule = Schedule(settings, len(data.targets(Part.VALID)) > 0)
+        self.new_events: np.ndarray | None = None  # In a warm start: a mask of those that the weights have not seen.
 
     @cached_property
     def step(self) -> Step:
@@ -97,13 +98,24 @@ class Trainer:
         protocols = [Protocol.of(self.settings, "valid")]
         return evaluate(self.model, self.data, Part.VALID, protocols, self.settings, self.device)[0].metrics
 
+    def _new_and_replayed(self, windows: Windows, generator: np.random.Generator) -> Windows:
+        """The windows with a new target, and a random share of the others. With nothing new, all of them."""
+        if self.new_events is None:
+            return windows
+        count = np.cumsum(self.new_events & (self.data.parts == Part.TRAIN))
+        new = count[windows.end] > count[windows.start if self.one_pass else windows.end - 1]
+        return (
+            windows[new | (generator.random(len(new)) < self.settings["warm_start_replay"])] if new.any() else windows
+        )
+
     def train_epoch(self, epoch: int) -> dict[str, Any]:
-        """One pass over every training target. Returns the epoch's entry in the history."""
+        """One pass over every training target, or in a warm start over some. Returns its entry in the history."""
         started = time.perf_counter()
         generator = seed_all(self.settings["seed"], epoch)
         windows = self.windows
         if self.one_pass and self.settings["random_windows"]:
             windows = one_pass_windows(self.data, self.settings["MAX_ITEM_LIST_LENGTH"], generator)
+        windows = self._new_and_replayed(windows, generator)
         windows = windows[generator.permutation(len(windows))] if self.settings["shuffle"] else windows
         if distributed.rank():  # The same batches, but other dropout masks and negatives.
             seed_all(self.settings["seed"], epoch, distributed.rank())

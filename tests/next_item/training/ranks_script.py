@@ -30,6 +30,7 @@ EQUAL = {
     "adapter": ("NARM", PLAIN | {"dropout_probs": [0.0, 0.0], "embedding_size": 8, "epochs": 1}),
     "pop": ("Pop", BASE),
 }
+WARM = {"warm_start_from": "ranks/starrec", "epochs": 1, "eval_args": {"split": {"LS": "test_only"}}}
 RANK = os.environ.get("RANK")
 masks = []
 
@@ -55,6 +56,7 @@ def cases():
     for name, (model, settings) in EQUAL.items():
         yield name, recbole_ext.train(model, "two", f"ranks/{name}", settings)
     yield "resumed", recbole_ext.resume("begun_alone", {"epochs": 2})
+    yield "warm", recbole_ext.train("STARRec", "two", "ranks/warm", WARM)
     recbole_ext.train("SASRec", "two", "begun_together", PLAIN | {"epochs": 1})
     sasrec = ["--model", "SASRec", "--dataset", "two", *assignments(**BASE)]
     yield "json", command(*sasrec, "--json", "--set", "precision=bf16")

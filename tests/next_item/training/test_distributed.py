@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import recbole_ext
 from tests.next_item.training import ranks_script
-from tests.next_item.training.ranks_script import EQUAL, PLAIN
+from tests.next_item.training.ranks_script import EQUAL, PLAIN, WARM
 from tests.support import HEADER, ROOT, cycles, without_timing, write_file
 
 
@@ -92,6 +92,14 @@ def test_a_run_resumes_with_another_number_of_ranks(launch):
     for result in (alone, first["resumed"]):
         assert_close(without_timing(result)["history"], without_timing(first["sasrec"])["history"])
     assert (alone["ranks"], first["resumed"]["ranks"]) == (1, 2)
+
+
+def test_two_ranks_start_from_an_earlier_run_as_one_process_does(launch):
+    folder, first, _ = launch
+    write_data()
+    alone = recbole_ext.train("STARRec", "two", "alone", WARM | {"warm_start_from": str(folder / "ranks" / "starrec")})
+    assert alone["warm_start"]["new_training_events"] == first["warm"]["warm_start"]["new_training_events"] > 0
+    assert_close(without_timing(first["warm"])["history"], without_timing(alone)["history"])
 
 
 def test_one_rank_prints_and_one_folder_is_made(launch):
