@@ -15,15 +15,16 @@ from recbole_ext.data import later
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.domains import find_domain, usual_domains
 from recbole_ext.data.loading import load_log
+from recbole_ext.data.popularity import recent_popularity
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.evaluation.evaluate import Outcome, evaluate
 from recbole_ext.next_item.evaluation.metrics import compute_metrics, list_length
 from recbole_ext.next_item.evaluation.protocols import Protocol
-from recbole_ext.next_item.evaluation.ranking import Ranking
+from recbole_ext.next_item.evaluation.ranking import MISSED, Ranking
 from recbole_ext.next_item.event_types import event_codes
 from recbole_ext.next_item.loading import wanted_columns
-from recbole_ext.next_item.models.interface import Model, build_model
-from recbole_ext.next_item.settings import LIST_METRICS, MAX_K, NextItemSettings
+from recbole_ext.next_item.models.interface import Model, Scorer
+from recbole_ext.next_item.settings import LIST_METRICS, NextItemSettings
 from recbole_ext.progress import Progress
 
 _CHANGE_EVENTS = ("randomise_times", "time_scale", "permute_domains", "corrupt_domains", "holdout_items")
@@ -71,6 +72,17 @@ def _with_usual_domains(known: Dataset, whole: Dataset, progress: Progress) -> D
     return replace(whole, domain_tokens=[*known.domain_tokens, "(unknown)"]).with_columns(domains=domains)
 
 
+class _Fixed(Model):
+    """Gives every history the same scores (V)."""
+
+    def __init__(self, scores: torch.Tensor) -> None:
+        super().__init__()
+        self._scores = scores
+
+    def scorer(self) -> Scorer:
+        return lambda batch: self._scores.repeat(len(batch.at), 1)
+
+
 class _Cases:
     """The later events that have an earlier one, and their ranks. All start as misses."""
 
@@ -89,8 +101,8 @@ class _Cases:
         has_history = known_before[self.events] > known_before[whole.first_of(self.events)]
         self.kinds = np.where(listed, np.where(has_history, _BY_MODEL, _FALLBACK), _UNKNOWN)
         self.of_new_user = owners[whole.sequence_of(self.events)] == 0
-        last = np.full(len(self.events), max(known.n_items, MAX_K + 1))
-        self.ranking = Ranking(last, last.copy(), np.zeros((len(last), list_length(settings)), np.int64))
+        last = np.full(len(self.events), known.n_items)
+        self.ranking = Ranking(np.full(len(last), MISSED), last, np.zeros((len(last), list_length(settings)), np.int64))
         self.short = 0
 
     def rank(self, model: Model, chosen: np.ndarray, skip_unknown: bool) -> None:
@@ -142,15 +154,16 @@ def report_on(
         progress.note(f"{counts['first_events']:,} of them are a user's first event, which is never a case.")
     if not len(cases.events):
         raise InputError(f"No later event of {settings['dataset']} is a target that follows an event of the same user.")
-    popular: Any = build_model(settings | {"model": "RecentPop"}, known, device)
-    popular.fit(known, progress)
+    popular = _Fixed(torch.as_tensor(recent_popularity(known, settings["recent_days"]), device=device))
     _rank_all(cases, model, popular, progress)
 
     by_rank = settings | {"metrics": [name for name in settings["metrics"] if name not in LIST_METRICS]}
     metrics = compute_metrics(cases.ranking, known, by_rank)
     if (ranked := cases.kinds != _UNKNOWN).any():  # The metrics of whole lists are of the cases that were ranked.
         metrics = compute_metrics(cases.ranking[ranked], known, settings) | metrics
-    report = Outcome(Part.TEST, cases.protocol, metrics, cases.ranking, cases.short).report(whole, by_rank)
+    report = Outcome(Part.TEST, cases.protocol, metrics, cases.ranking, cases.short).report(
+        whole.with_columns(allowed=known.allowed), by_rank
+    )
     report["protocol"].pop("fit_validation", None)
     report["protocol"]["weights"] = weights.name
     groups = {kind: cases.ranking[cases.kinds == index] for index, kind in enumerate(_KINDS)}

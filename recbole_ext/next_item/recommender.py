@@ -74,11 +74,9 @@ class Recommender(ListingRun):
 
     @cached_property
     def _serving_model(self) -> Model:
-        run = self._run
-        weights = run.refit_file if self._settings["refit"] else self._tested_file
-        if not weights.exists() and not run.result_file.exists():
-            self._progress.warn(f"There is no {weights} yet, so the model that has not seen the latest events answers.")
-            weights = run.best_file
+        *_, weights = weight_files(self._run, self._settings).values()
+        if weights != (wanted := self._run.refit_file if self._settings["refit"] else self._tested_file):
+            self._progress.warn(f"There is no {wanted} yet, so the model that has not seen the latest events answers.")
         return self._model(weights, self._served, self._settings | {"embedding_noise": 0.0})
 
     @cached_property

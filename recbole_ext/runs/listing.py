@@ -14,6 +14,7 @@ from recbole_ext import machine
 from recbole_ext.data.dataset import Columns, Dataset
 from recbole_ext.data.domains import find_domain
 from recbole_ext.data.item_table import ItemTable
+from recbole_ext.data.popularity import recent_popularity
 from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.ops.scores import best_items, leave_out
 from recbole_ext.progress import Progress
@@ -25,7 +26,6 @@ from recbole_ext.runs.rules import Allowed, Ids, Rules, Where, id_text, ids_of
 
 _QUERIES_AT_ONCE = 4096
 SCORES_AT_ONCE = 2**22
-_DAY = 86_400
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,6 @@ def skips(unknown: str) -> bool:
     if unknown not in ("error", "skip"):
         raise InputError(f"unknown is {quoted(unknown)}: should be 'error' or 'skip'.")
     return unknown == "skip"
-
-
-def recent_popularity(data: Dataset, days: float) -> np.ndarray:
-    """(V) the logarithm of each item's events, or clicks, in the log's last days. Earlier ones only break ties."""
-    counted = np.ones(len(data.items), bool) if data.clicks is None else data.clicks > 0
-    recent = counted if data.seconds is None else counted & (data.seconds > data.seconds.max() - days * _DAY)
-    lately, ever = (np.bincount(data.items[mask], minlength=data.n_items) for mask in (recent, counted))
-    return np.log1p(lately + ever / (ever.max() + 1)).astype(np.float32)
 
 
 class ListingRun(OpenedRun):
