@@ -14,7 +14,7 @@ from .terminal import TerminalProgress, print_json, print_line, print_tables
 @click.command()
 @click.option("--model", metavar="NAME", help="See `recx models`; or your own package.module:Class.")
 @click.option("--dataset", metavar="NAME", help="See `recx data list`.")
-@click.option("--preset", metavar="NAME", help="`tuned` or `best`; for federated models, `paper`.")
+@click.option("--preset", metavar="NAME", help="`quick`, `tuned` or `best`; for federated models, `paper`.")
 @click.option("--seed", type=int)
 @click.option("--output", metavar="RUN", help="A new folder for the run.  [default: one under ./runs]")
 @options.settings(options.offline, options.device)

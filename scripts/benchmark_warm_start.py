@@ -1,6 +1,6 @@
 """How long a warm start with a week of new events takes to reach a fresh model's best validation score.
 
-    python scripts/benchmark_warm_start.py --dataset online-retail --set preset=tuned --set mask_seen=false
+    python scripts/benchmark_warm_start.py --dataset online-retail --set preset=quick --set mask_seen=false
 
 The earlier run has the log without its last week. The fresh run and the warm start have the whole log. Each validates
 on the last week that it has. A time is the CPU time from the start of the run to the end of the epoch, so it includes

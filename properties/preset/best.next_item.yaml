@@ -1,5 +1,5 @@
 # Chosen on Amazon Beauty's validation cases, with seen items masked, for STARRec.
-# It is `tuned` with item text, twice the hidden size and half the epochs.
+# It is `quick` with item text, twice the hidden size and half the epochs.
 learner: adamw
 learning_rate: 0.005
 lr_schedule: cosine

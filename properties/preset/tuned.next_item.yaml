@@ -1,18 +1,21 @@
 # Chosen on Amazon Beauty's validation cases, with seen items masked, for STARRec. It uses no item text.
 learner: adamw
-learning_rate: 0.008
+learning_rate: 0.006
 lr_schedule: cosine
 lr_warmup_epochs: 1
-weight_decay: 0.5
-weight_decay_epochs: 3.5
+weight_decay: 0.4
+weight_decay_epochs: 5.0
 weight_average: 0.99
 softmax_samples: 2048
 uniform_negatives: ~
 random_windows: true
 seen_offset: true
 blend: PCTM
+n_layers: 2
 n_experts: 2
+dropout_prob: 0.55
+attn_dropout_prob: 0.4
 mask_seen: true
-epochs: 20
-eval_step: 4
+epochs: 48
+eval_step: 8
 stopping_step: 3

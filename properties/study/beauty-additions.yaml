@@ -1,7 +1,7 @@
-title: What each addition of the preset `tuned` gives on Amazon Beauty
+title: What each addition of the preset `quick` gives on Amazon Beauty
 datasets: [amazon-beauty]
 seeds: [1, 2, 3]
-settings: {preset: tuned, seen_offset: false, blend: ~, lr_schedule: constant, lr_warmup_epochs: 0}
+settings: {preset: quick, seen_offset: false, blend: ~, lr_schedule: constant, lr_warmup_epochs: 0}
 variants:
   STARRec, none: {model: STARRec}
   STARRec, offset: {model: STARRec, seen_offset: true}

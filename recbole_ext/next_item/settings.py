@@ -104,7 +104,7 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     tail_ratio: Annotated[Positive, Mark.EVALUATION]
     eval_batch_size: Annotated[Count, Mark.EVALUATION]
     # Of every PackedRecommender
-    preset: Annotated[Annotated[str, one_of("tuned", "best")] | None, Mark.PROTOCOL]
+    preset: Annotated[Annotated[str, one_of("quick", "tuned", "best")] | None, Mark.PROTOCOL]
     preset_version: Annotated[Count, Field(le=2), Mark.PROTOCOL, Added(2, 1)]
     seen_offset: Annotated[bool, Added(2, False)]
     cosine_temperature: Annotated[Positive | None, Added(2, None)]
