@@ -76,7 +76,7 @@ def _print(report: dict[str, Any]) -> None:
     }
     facts |= {key: report[key] for key in ("credit", "terms") if key in report}
     print_table([report["dataset"], report["path"]], facts.items())
-    print_line("\n" + report["repeats"]["advice"])
+    print_line("\n".join(["", report["repeats"]["advice"], *report["notes"]]))
     if report["domains"]:
         print_line()
         rows = [(domain, *counts.values()) for domain, counts in report["domains"].items()]

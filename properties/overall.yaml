@@ -103,6 +103,9 @@ eval_args:
   order: TO                     # Time order: the only one that suits a sequential model.
   mode: {valid: full, test: full}  # full, uniN or popN. One word sets both.
 mask_seen: false                # true takes a user's earlier items out of the ranking.
+drop_cold_items: false          # Do not score a validation or test case whose target has no training event.
+drop_cold_users: false          # Nor one whose user has none.
+cases_per_user: all             # Score all of a user's validation and test events, or only the first or the last.
 candidates: domain              # On cross-domain data: the items of the target's domain, or all.
 sampler: distinct               # Negatives for uniN and popN: distinct and unseen, or by `recbole` rules.
 eval_seed: 2020                 # Draws the negatives. Apart from `seed`, so all runs share them.

@@ -25,7 +25,7 @@ def test_a_stored_run_scores_recommends_and_resumes(model):
 
 def test_a_stored_data_set_loads():
     counts = recx_json("data", "show", "log", "--data-path", FORMAT_1)["counts"]
-    assert counts == json.loads((FORMAT_1 / "STARRec" / "result.json").read_text())["counts"]
+    assert counts.items() >= json.loads((FORMAT_1 / "STARRec" / "result.json").read_text())["counts"].items()
 
 
 def test_a_stored_study_is_compared_reported_and_extended():

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Columns = dict[str, np.ndarray]
 TABLES = ("columns", "item_columns", "user_columns")  # Their arrays have a row for each event, item and user.
+MANY_REPEATS = 0.05  # From this share of repeats on, lists should keep seen items.
 SECONDS, DOMAINS = ":seconds", ":domains"  # The keys of recx's own columns start with a colon.
 
 
@@ -84,6 +85,7 @@ class Dataset:
     feature_names: dict[str, list[str]] = field(default_factory=dict)
     text_whitening: np.ndarray | None = None  # What made the rows of `text` from an encoder's vectors.
     text_report: dict[str, Any] = field(default_factory=dict)
+    merged_fingerprint: str | None = None  # For a single domain: that of the data which it was taken from.
     item_table: "ItemTable | None" = None  # A run stores it apart, and reads it only for the rules of a list.
 
     seconds = _Column()  # float64
@@ -92,6 +94,7 @@ class Dataset:
     shown_domains = _Column()  # What models see instead, under a control.
     origins = _Column()  # For a single domain: the event's index in the merged data.
     periods = _Column()  # Where only some types of event are targets: the part that each event falls in.
+    skipped = _Column()  # Held-out events that are not scored. A refit still trains on them.
     clicks = _Column()  # 0 or 1, for click models.
     text = _Column("item_columns")  # (items, W) unit rows, or zeros where an item has no text.
     allowed = _Column("item_columns")  # While a run is scored under rules: whether the item may be listed.
@@ -139,6 +142,8 @@ class Dataset:
         """The events of a part that have a history."""
         mask = self.parts == part
         mask[self.offsets[:-1]] = False
+        if part > Part.TRAIN and self.skipped is not None:
+            mask &= ~self.skipped
         return np.flatnonzero(mask)
 
     def sequence_of(self, events: np.ndarray) -> np.ndarray:
@@ -174,6 +179,13 @@ class Dataset:
         from recbole_ext.ops.seen import Repeats  # Imports PyTorch and Numba.
 
         return Repeats(self.items, self.offsets)
+
+    def cold(self, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Two masks of these events: those whose item has no training event, and those whose user has none."""
+        training = np.flatnonzero((self.parts if self.periods is None else self.periods) == Part.TRAIN)
+        items = np.bincount(self.items[training], minlength=self.n_items)
+        users = np.bincount(self.owners[np.diff(np.searchsorted(training, self.offsets)) > 0], minlength=self.n_users)
+        return items[self.items[events]] == 0, users[self.owners[self.sequence_of(events)]] == 0
 
     def repeat_share(self) -> float:
         """Of the events that have a history: the share whose item is in it."""
@@ -216,14 +228,14 @@ class Dataset:
     def fingerprint(self) -> str:
         """Changes with the ids, the order, the split, the domains or the clicks; not with how the files were saved."""
         digest = hashlib.sha256(json.dumps([self.user_tokens, self.item_tokens]).encode())
-        optional = (array for array in (self.domains, self.clicks) if array is not None)
+        optional = (array for array in (self.domains, self.clicks, self.skipped) if array is not None)
         for array in (self.owners, self.offsets, self.items, self.parts, *optional):
             digest.update(array.astype("<i8").data)
         return digest.hexdigest()
 
     def counts(self) -> dict[str, int]:
         train, valid, test = (self.targets(part) for part in (Part.TRAIN, Part.VALID, Part.TEST))
-        users = self.n_users - 1
+        users, (cold_items, cold_users) = self.n_users - 1, self.cold(test)
         return {
             "users": users,
             "items": self.n_items - 1,
@@ -233,6 +245,8 @@ class Dataset:
             "test_cases": len(test),
             "users_without_valid_case": users - len(np.unique(self.owners[self.sequence_of(valid)])),
             "users_without_test_case": users - len(np.unique(self.owners[self.sequence_of(test)])),
+            "cold_test_cases": int(cold_items.sum()),
+            "cold_user_test_cases": int(cold_users.sum()),
         }
 
     def notes(self) -> list[str]:

@@ -76,4 +76,5 @@ def single_domain(data: Dataset, name: str) -> Dataset:
         item_columns=rows_of(data.item_columns, used),
         user_columns=rows_of(data.user_columns, np.union1d([0], data.owners[sequences])),
         domain_tokens=[name],
+        merged_fingerprint=data.fingerprint(),
     ).with_columns(domains=np.zeros(len(events), np.int16), origins=events, tied=None, shown_domains=None)

@@ -12,7 +12,7 @@ from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.progress import Progress
 
-_OF_ONE_LOG = {":tied", ":periods", ":origins"}  # These columns do not hold for the joined events.
+_OF_ONE_LOG = {":tied", ":periods", ":origins", ":skipped"}  # These columns do not hold for the joined events.
 _COUNT_FILTERS = ("user_inter_num_interval", "item_inter_num_interval")
 
 

@@ -113,6 +113,10 @@ def load_log(
             events = apply_filters(read_events([log], settings, progress, readers), files, settings, progress)
         events = events.select(_sequence_order(events, settings))
         data = _as_dataset(events, settings, progress)
+        if data.split.startswith("time") and (counted := [key for key in FILTER_KEYS[2:] if settings.get(key)]):
+            progress.note(
+                f"Held-out events count towards {' and '.join(counted)}, since filters come before the split."
+            )
     if (codes := data.domains) is None or not codes.any():
         domains = Vocabulary()
         codes = domains.encode(item_column(files.get("item"), domain, data.item_tokens, settings))[data.items]

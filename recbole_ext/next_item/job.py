@@ -15,7 +15,7 @@ from recbole_ext.files import write_atomically
 from recbole_ext.next_item.counting.blend import Blend
 from recbole_ext.next_item.counting.trainer import CountingTrainer
 from recbole_ext.next_item.evaluation.evaluate import Outcome, cross_domain_attention, evaluate
-from recbole_ext.next_item.evaluation.metrics import by_item_count
+from recbole_ext.next_item.evaluation.metrics import by_item_count, switches_domain
 from recbole_ext.next_item.evaluation.protocols import Protocol, table_protocols
 from recbole_ext.next_item.models.checks import check_users_class
 from recbole_ext.next_item.models.interface import Model, build_model
@@ -43,6 +43,9 @@ def _ranks_csv(data: Dataset, outcomes: list[Outcome]) -> str:
     if data.domains is not None:
         columns["domain"] = [data.domain_tokens[domain] for domain in data.domains[cases]]
     columns |= {outcome.protocol.name: outcome.ranking.ranks.tolist() for outcome in outcomes}
+    if data.domains is not None:  # These come last, so that the columns of the first release keep their places.
+        columns["switch"] = switches_domain(data, cases).tolist()
+        columns["event"] = (cases if data.origins is None else data.origins[cases]).tolist()
     return csv_text([list(columns), *zip(*columns.values(), strict=True)])
 
 
@@ -166,6 +169,7 @@ class NextItemJob:
             **({"text": data.text_report} if data.text_report else {}),
             **({} if attention is None else {"cross_domain_attention": attention}),
             **({"blend": self._blend_report} if self._blend_report else {}),
+            **({"merged_fingerprint": data.merged_fingerprint} if data.merged_fingerprint else {}),
             "repeat_share": data.repeat_share(),
             **({"warm_start": self._start.record(data, settings["fit_validation"])} if self._start else {}),
             "softmax_samples": model.softmax_samples,

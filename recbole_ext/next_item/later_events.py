@@ -17,6 +17,7 @@ from recbole_ext.data.domains import find_domain, usual_domains
 from recbole_ext.data.loading import load_log
 from recbole_ext.data.popularity import recent_popularity
 from recbole_ext.errors import InputError
+from recbole_ext.next_item.evaluation.cases import with_chosen_cases
 from recbole_ext.next_item.evaluation.evaluate import Outcome, evaluate
 from recbole_ext.next_item.evaluation.metrics import compute_metrics, list_length
 from recbole_ext.next_item.evaluation.protocols import Protocol
@@ -144,6 +145,7 @@ def report_on(
     if types := settings["target_events"]:
         wanted = np.isin(whole.columns[settings["EVENT_FIELD"]], event_codes(known, settings["EVENT_FIELD"], types))
         whole = replace(whole, parts=np.where(wanted, whole.parts, Part.CONTEXT).astype(np.int8))
+    whole = with_chosen_cases(whole, settings)
     cases = _Cases(known, whole, settings, device, progress)
     counts |= {
         "test_cases": len(cases.events),

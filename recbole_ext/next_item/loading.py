@@ -11,6 +11,7 @@ from recbole_ext.data.domains import single_domain, usual_domains
 from recbole_ext.data.loading import load_log, open_file
 from recbole_ext.data.locate import locate
 from recbole_ext.errors import InputError
+from recbole_ext.next_item.evaluation.cases import with_chosen_cases
 from recbole_ext.next_item.event_types import event_codes, with_target_events
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text.vectors import with_text
@@ -82,6 +83,7 @@ def load_dataset(settings: NextItemSettings, progress: Progress = SILENT) -> Dat
     if typed:
         event_codes(data, settings["EVENT_FIELD"], [])
     data = apply_controls(with_target_events(data, settings) if settings["target_events"] else data, settings)
+    data = with_chosen_cases(data, settings)
     if settings["single_domain"]:
         data = single_domain(data, settings["single_domain"])
     items = open_file(locate(settings, progress), "item", settings)

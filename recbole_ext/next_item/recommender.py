@@ -22,6 +22,7 @@ from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.next_item import vectors
 from recbole_ext.next_item.batches import Batch, Windows, make_batch
 from recbole_ext.next_item.counting.blend import load_model
+from recbole_ext.next_item.evaluation.cases import EVERY_CASE, with_chosen_cases
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import checked_scores, tiles
@@ -95,6 +96,10 @@ class Recommender(ListingRun):
         """Refitted weights have seen the held-out events, so they are never scored."""
         data, protocols = self._trained, [Protocol.of(settings, part.name.lower())]
         model = self._model(self._tested_file if part == Part.TEST else self._run.best_file, data, settings)
+        if changed := [key for key in EVERY_CASE if settings.get(key) != self._settings.get(key)]:
+            if settings["single_domain"]:
+                raise InputError(f"{changed[0]} chooses among the cases of all domains, and this run has only one.")
+            data = with_chosen_cases(data, settings)
         [outcome] = evaluate(model, data, part, protocols, settings, self._device, self._progress)
         return outcome.report(data, settings)
 

@@ -96,6 +96,9 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     fit_validation: Annotated[bool, Mark.RESUME, Mark.CONTROL, Added(2, False)]
     # Evaluation
     mask_seen: Annotated[bool, Mark.EVALUATION]
+    drop_cold_items: Annotated[bool, Mark.EVALUATION, Added(2, False)]
+    drop_cold_users: Annotated[bool, Mark.EVALUATION, Added(2, False)]
+    cases_per_user: Annotated[str, one_of("all", "first", "last"), Mark.EVALUATION, Added(2, "all")]
     candidates: Annotated[str, one_of("domain", "all"), Mark.EVALUATION]
     sampler: Annotated[str, one_of("distinct", "recbole"), Mark.EVALUATION]
     metrics: Annotated[list[Annotated[str, one_of(*METRICS)]], kinds.ONE_OR_MORE, Mark.EVALUATION]

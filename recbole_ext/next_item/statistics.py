@@ -10,6 +10,7 @@ from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.loading import open_file
 from recbole_ext.data.locate import available, built_in, locate
 from recbole_ext.errors import InputError, quoted
+from recbole_ext.next_item.evaluation.cases import cold_notes
 from recbole_ext.next_item.evaluation.protocols import repeats_advice
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.settings import NextItemSettings
@@ -61,12 +62,13 @@ def describe(settings: NextItemSettings, user: str | None, with_spectrum: bool, 
     report: dict[str, Any] = {
         "dataset": settings["dataset"],
         "path": str(folder),
-        "counts": data.counts(),
+        "counts": (counts := data.counts()),
         "split": data.split,
         "tie_order": settings["tie_order"],
         "lengths": {name: int(np.quantile(lengths, q, method="lower")) for name, q in _QUANTILES.items()}
         | {"mean": round(float(lengths.mean()), 2)},
         "repeats": {"share": data.repeat_share(), "advice": repeats_advice(data.repeat_share())},
+        "notes": list(cold_notes(counts)),
         "tied_timestamps": _ties(data),
         "domains": _domains(data),
         "text": {

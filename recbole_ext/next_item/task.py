@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.display import Table, protocol_name
 from recbole_ext.errors import InputError, quoted
+from recbole_ext.next_item.evaluation.cases import cold_notes
 from recbole_ext.next_item.evaluation.protocols import Protocol, repeats_advice, table_protocols
 from recbole_ext.next_item.loading import load_dataset as load_data  # noqa: F401
 from recbole_ext.next_item.settings import NextItemSettings, check  # noqa: F401
@@ -32,6 +34,7 @@ def warnings(result: dict[str, Any]) -> list[str]:
 def summary(result: dict[str, Any], settings: NextItemSettings) -> Iterator[str]:
     if share := result.get("repeat_share"):
         yield repeats_advice(share)
+    yield from cold_notes(result["counts"])
     if text := result.get("text"):
         yield f"Item text from {text['encoder']}, for {text['coverage']:.1%} of items"
     if result["valid"]:
@@ -64,6 +67,9 @@ def tables(report: dict[str, Any], part: str) -> list[Table]:
         means = [(f"({kind} mean)", report[f"{part}_{kind}"] | total) for kind in ("macro", "micro")]
         rows = [[title, *map(row.get, ["cases", *names])] for title, row in [*groups.items(), *means]]
         found.append(Table("by_domain", "", [f"By domain ({protocol_name(protocol)})", "cases", *names], rows))
+    if groups := report.get(f"{part}_by_switch"):
+        rows = [[title, *map(row.get, ["cases", *names])] for title, row in groups.items()]
+        found.append(Table("by_switch", "", ["By the domain of the event before", "cases", *names], rows))
     return found
 
 
@@ -143,9 +149,15 @@ def cases(run: Finished, metric: str, protocol: str | None) -> Cases:
         groups = {"history_length": {title: band == i for i, title in enumerate(_LENGTHS) if (band == i).any()}}
         if "domain" in table:
             groups["domain"] = {one: (table["domain"] == one).to_numpy() for one in sorted(set(table["domain"]))}
+        if "switch" in table and (switch := (table["switch"] == "1").to_numpy()).any():
+            groups["switch"] = {
+                name: mask for name, mask in (("same domain", ~switch), ("switch", switch)) if mask.any()
+            }
         # Distinct negatives are unseen, so masking changes nothing there.
         keys = _OF_CANDIDATES[:-1] if described.get("sampler") == "distinct" else _OF_CANDIDATES
         conditions = {f"candidates ({key})": described.get(key) for key in keys}
         users = table["user"].factorize()[0]
         cautions = tuple(_unmasked_repeats(run, reports[name]))
-        return Cases(_by_case(ranks, kind, k), users, described, ids_digest(table[_IDS]), conditions, groups, cautions)
+        found = Cases(_by_case(ranks, kind, k), users, described, ids_digest(table[_IDS]), conditions, groups, cautions)
+        events = table["event"].to_numpy(np.int64) if "event" in table else None
+        return replace(found, events=events, part_of=run.result.get("merged_fingerprint"))

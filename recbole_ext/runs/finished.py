@@ -24,6 +24,16 @@ class Cases:
     conditions: dict[str, Any] = field(default_factory=dict)  # Two runs can be paired only if these are the same.
     groups: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # Masks, by kind and name.
     cautions: tuple[str, ...] = ()
+    events: np.ndarray | None = None  # In cross-domain data: each case's index among the events of all domains.
+    part_of: str | None = None  # For a single domain: the fingerprint of the merged data.
+
+    def select(self, rows: np.ndarray) -> "Cases":
+        """Groups that have none of these rows are left out."""
+        groups = {
+            kind: {name: mask[rows] for name, mask in masks.items() if mask[rows].any()}
+            for kind, masks in self.groups.items()
+        }
+        return replace(self, values=self.values[rows], units=self.units[rows], groups=groups)
 
 
 class Finished:

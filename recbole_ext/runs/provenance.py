@@ -17,7 +17,7 @@ from recbole_ext.runs.source import edited_files
 from recbole_ext.tasks import RunData
 
 Digests = dict[str, str]
-_ONLY_SHOWN = ("titles", "item_table", "text_report", "reading")  # No score depends on these.
+_ONLY_SHOWN = ("titles", "item_table", "merged_fingerprint", "text_report", "reading")  # No score depends on these.
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,14 @@ import torch
 from recbole_ext import distributed, machine
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.next_item.batches import make_batch, prefixes
-from recbole_ext.next_item.evaluation.metrics import by_domain, by_repeat, compute_metrics, list_length, macro_mean
+from recbole_ext.next_item.evaluation.metrics import (
+    by_domain,
+    by_repeat,
+    by_switch,
+    compute_metrics,
+    list_length,
+    macro_mean,
+)
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import Ranking, rank_cases, tiles
 from recbole_ext.next_item.models.interface import Model
@@ -36,6 +43,8 @@ class Outcome:
             groups = by_domain(self.ranking, data, self.part, settings)
             macro = macro_mean(groups, settings)
             report |= {f"{name}_by_domain": groups, f"{name}_macro": macro, f"{name}_micro": self.metrics}
+            if len(data.domain_tokens) > 1:
+                report[f"{name}_by_switch"] = by_switch(self.ranking, data, self.part, settings)
         return report
 
 

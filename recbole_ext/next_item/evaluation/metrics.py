@@ -77,6 +77,16 @@ def by_domain(ranking: Ranking, data: Dataset, part: Part, settings: NextItemSet
     return _by_group(ranking, data.domains[data.targets(part)], data.domain_tokens, data, settings)
 
 
+def switches_domain(data: Dataset, cases: np.ndarray) -> np.ndarray:
+    """Whether each target is in another domain than the event before it."""
+    assert data.domains is not None
+    return (data.domains[cases] != data.domains[cases - 1]).astype(int)
+
+
+def by_switch(ranking: Ranking, data: Dataset, part: Part, settings: NextItemSettings) -> dict[str, Any]:
+    return _by_group(ranking, switches_domain(data, data.targets(part)), ["same domain", "switch"], data, settings)
+
+
 def macro_mean(groups: dict[str, Any], settings: NextItemSettings) -> dict[str, float]:
     """Each group counts the same, however few its cases."""
     rows = list(groups.values())

@@ -5,10 +5,9 @@ from typing import Any
 
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.schema import schema_of
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import MANY_REPEATS, Dataset, Part
+from recbole_ext.next_item.evaluation.cases import EVERY_CASE
 from recbole_ext.next_item.settings import NextItemSettings
-
-_MANY_REPEATS = 0.05
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class Protocol:
         pool: dict[str, Any] = {} if data.domains is None else {"candidates": settings["candidates"]}
         ties = {"tie_order": settings["tie_order"]} if settings["tie_order"] != "file" else {}
         controls = {key: on for key in schema_of(settings["model"]).marked(Mark.CONTROL) if (on := settings.get(key))}
+        pool |= {key: value for key, usual in EVERY_CASE.items() if (value := settings.get(key, usual)) != usual}
         if data.allowed is not None:
             pool["allowed_items"] = int(data.allowed[1:].sum())
         if self.masks and data.repeated[data.targets(part)].any():
@@ -66,7 +66,7 @@ def table_protocols(settings: NextItemSettings) -> list[Protocol]:
 
 def repeats_advice(share: float) -> str:
     """Which protocol suits a log in which this share of the events are repeats."""
-    if share < _MANY_REPEATS:
+    if share < MANY_REPEATS:
         suits = "Masking seen items (--set mask_seen=true) suits this data, and scores what `recommend` lists"
     else:
         suits = (
