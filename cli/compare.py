@@ -8,13 +8,18 @@ from .terminal import TerminalProgress, print_json, print_tables
 
 @click.command()
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--metric", help="Such as ndcg@10, auc or global.  [default: by the first run]")
-@click.option("--protocol", help="A column of ranks.csv, such as full_masked or pop100.  [default: the runs' own]")
+@options.metrics
+@options.protocol
 @click.option("--baseline", metavar="NAME", help="The variant to compare with.  [default: the first]")
 @click.option("--format", "form", type=options.choice("table", "markdown", "csv", "latex"), default="table")
 @options.as_json
 def compare(
-    runs: tuple[Path, ...], metric: str | None, protocol: str | None, baseline: str | None, form: str, as_json: bool
+    runs: tuple[Path, ...],
+    metric: tuple[str, ...],
+    protocol: str | None,
+    baseline: str | None,
+    form: str,
+    as_json: bool,
 ) -> None:
     """Test runs against the first, or a study's variants against its first, on the same cases."""
     from recbole_ext.studies import comparison

@@ -40,6 +40,12 @@ trusted_model = click.option(
     "--model", metavar="MODULE:CLASS", help="Allow importing the run's model, if it is not built in."
 )
 row_format = click.option("--format", "form", type=choice("table", "csv", "jsonl"), default="table")
+metrics = click.option(
+    "--metric", multiple=True, help="Such as ndcg@10, auc or global. Give several with commas, or repeat it."
+)
+protocol = click.option(
+    "--protocol", help="A column of ranks.csv, such as full_masked or pop100.  [default: the runs' own]"
+)
 run_folder = click.argument("run", type=click.Path(path_type=Path))
 
 

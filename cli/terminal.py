@@ -13,7 +13,7 @@ import rich.progress
 from rich.cells import cell_len
 from rich.console import Console
 
-from recbole_ext.display import Table, csv_text, printable, shown
+from recbole_ext.display import Cell, Table, csv_text, printable, shown
 from recbole_ext.progress import Progress
 
 _LOG_EVERY = 30  # Seconds between progress lines, where there is no terminal to draw a bar on.
@@ -68,12 +68,21 @@ def print_line(text: str = "") -> None:
     click.echo(printable(text))
 
 
+def _styled(text: str, value: object) -> str:
+    style = value.style if isinstance(value, Cell) else ""
+    return click.style(text, bold=style == "bold", underline=style == "underline") if style else text
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Plain aligned columns that are never cut or wrapped, so that ids can be copied."""
-    lines = [[f"{value:.4f}" if isinstance(value, float) else shown(value) for value in row] for row in (header, *rows)]
+    values = [header, *rows]
+    lines = [[f"{value:.4f}" if isinstance(value, float) else shown(value) for value in row] for row in values]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for number, line in enumerate(lines):
-        cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+    for number, (row, line) in enumerate(zip(values, lines, strict=True)):
+        cells = (
+            _styled(text, value) + " " * (width - cell_len(text))
+            for value, text, width in zip(row, line, widths, strict=True)
+        )
         click.secho("  ".join(cells).rstrip(), bold=number == 0 or None)
 
 
@@ -84,7 +93,8 @@ def print_tables(tables: Sequence[Table]) -> None:
         if table.title:
             print_line(table.title)
         if table.header:
-            print_table(table.header, table.cells())
+            rows = ([value if isinstance(value, Cell) else shown(value) for value in row] for row in table.rows)
+            print_table(table.flat_header(), rows)
         if table.note:
             print_line(table.note)
 

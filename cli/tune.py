@@ -23,9 +23,12 @@ def tune(trials: int, space: Path | None, output: Path | None, as_json: bool, **
 
     Run it again to go on. Settings that you give are not searched.
     """
+    from recbole_ext.config import yaml_io
     from recbole_ext.studies import tuning
 
-    found = tuning.tune(options.layers(**flags), output, trials, space, TerminalProgress())
+    found = tuning.tune(
+        options.layers(**flags), output, trials, yaml_io.read_mapping(space) if space else None, TerminalProgress()
+    )
     if as_json:
         print_json(found)
         return

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
     """Rows as CSV. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
 
     def cell(value: object) -> object:
+        value = str(value) if isinstance(value, Cell) else value
         if not isinstance(value, str):
             return value
         return ("'" if _FORMULA.match(value) else "") + printable(value)
@@ -38,6 +40,22 @@ def protocol_name(protocol: dict[str, Any]) -> str:
     return f"{protocol['mode']}{rules}, seen items {'masked' if protocol['mask_seen'] else 'kept'}"
 
 
+class PValue(float):
+    """It is never shown as zero."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A number of a paper's table, as text with its emphasis."""
+
+    text: str
+    style: str = ""  # bold or underline.
+    mark: str = ""  # A superscript.
+
+    def __str__(self) -> str:
+        return self.text + self.mark
+
+
 @dataclass(frozen=True)
 class Table:
     """Rows of results with a title and a note, for the terminal, a report or a paper."""
@@ -47,6 +65,20 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
     note: str = ""
+    groups: Sequence[str] = ()  # A second header above the first, with one entry for each column.
+
+    def flat_header(self) -> list[str]:
+        """For formats that have only one row of headers."""
+        pairs = zip(self.groups or [""] * len(self.header), self.header, strict=True)
+        return [f"{group}: {name}" if group else name for group, name in pairs]
+
+    def spans(self) -> list[tuple[str, int]]:
+        """Each group, and how many columns it has."""
+        return [(group, len(list(columns))) for group, columns in itertools.groupby(self.groups)]
+
+    def numeric(self) -> list[bool]:
+        """For each column, whether it holds numbers."""
+        return [any(isinstance(row[i], int | float | Cell) for row in self.rows) for i in range(len(self.header))]
 
     def cells(self) -> list[list[str]]:
         """The rows as they are shown."""
@@ -54,6 +86,8 @@ class Table:
 
 
 def shown(value: Any) -> str:
+    if isinstance(value, PValue) and value < 0.0001:
+        return "<0.0001"
     if isinstance(value, float):
         return f"{value:.2f}" if abs(value) >= 10 else f"{value:.4f}"
     if isinstance(value, int) and not isinstance(value, bool):

@@ -45,13 +45,28 @@ def _check_size(root: yaml.Node, source: str) -> None:
     raise RecursionError
 
 
-def parse(text: str | bytes, source: str) -> Any:
+def _refuse_repeated_keys(node: yaml.Node, source: str) -> None:
+    """YAML keeps the last of them, and says nothing."""
+    if isinstance(node, yaml.MappingNode):
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise InputError(f"{source}, line {key.start_mark.line + 1}, has {quoted(key.value)} twice.")
+            seen.add(str(key.value))
+    if not isinstance(node, yaml.ScalarNode):
+        for child in node.value:
+            _refuse_repeated_keys(child[1] if isinstance(child, tuple) else child, source)
+
+
+def parse(text: str | bytes, source: str, unique_keys: bool = False) -> Any:
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
         if root is None:
             return None
         _check_size(root, source)
+        if unique_keys:
+            _refuse_repeated_keys(root, source)
         return loader.construct_document(root)
     except RecursionError:
         raise InputError(f"{source} is nested more than {MAX_DEPTH} levels deep.") from None
@@ -64,7 +79,7 @@ def parse(text: str | bytes, source: str) -> Any:
         raise InputError(f"{source} is not valid YAML: {error}.") from error
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+def read_mapping(path: Path, unique_keys: bool = False) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -72,7 +87,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} is larger than the {MAX_BYTES >> 20} MiB that a settings file may be.")
-    value = parse(content, str(path))
+    value = parse(content, str(path), unique_keys)
     if value is not None and not isinstance(value, dict):
         raise InputError(f"{path} must hold `key: value` lines, not {quoted(value)}.")
     return value or {}
@@ -93,3 +108,8 @@ def parse_assignment(assignment: str) -> dict[str, Any]:
 
 def dump(value: Any) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def dump_inline(value: Any) -> str:
+    """One value on one line."""
+    return yaml.dump([value], Dumper=_Dumper, default_flow_style=True, allow_unicode=True, width=MAX_BYTES)[1:-2]

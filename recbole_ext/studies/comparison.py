@@ -1,132 +1,92 @@
 """Variants against a baseline, on the same test cases."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from recbole_ext.errors import InputError, quoted, some
-from recbole_ext.runs.finished import Cases, Finished
-from recbole_ext.studies.agreement import cautions, why_not_pooled
+from recbole_ext.runs.finished import Finished
+from recbole_ext.studies.agreement import cautions
+from recbole_ext.studies.arms import Arm, Scored, on_common_cases, paired, study_arms, with_holm
 from recbole_ext.studies.folder import StudyFolder
-from recbole_ext.studies.significance import Estimate, by_unit, estimate, holm
 
-LEVEL = 0.05
-
-
-@dataclass(frozen=True)
-class Arm:
-    """Runs that differ in their seeds alone."""
-
-    dataset: str
-    name: str
-    runs: list[Finished]
+_GROUPS = ("history_length", "domain", "switch")
 
 
-def study_arms(study: StudyFolder) -> list[Arm]:
-    """The study's arms that have at least one finished run."""
-    arms = []
-    for dataset in study.datasets:
-        for variant in study.variants:
-            folders = (study.run_folder(dataset, variant, seed) for seed in study.seeds)
-            if runs := [Finished(folder) for folder in folders if (folder / "result.json").exists()]:
-                arms.append(Arm(dataset, variant, runs))
-    if not arms:
-        raise InputError(f"{study.path} has no finished run.")
-    return arms
+def metric_names(given: str | Sequence[str] | None) -> list[str]:
+    """From one name, from several, or from names with commas between them."""
+    texts = [given] if isinstance(given, str) else given or ()
+    return list(dict.fromkeys(name.strip().lower() for text in texts for name in text.split(",") if name.strip()))
 
 
-def _difference(ours: Cases, theirs: Cases) -> str | None:
-    """Why two runs' cases cannot be paired."""
-    names = ours.conditions | theirs.conditions
-    different = [name for name in names if ours.conditions.get(name) != theirs.conditions.get(name)]
-    if not different and len(ours.units) != len(theirs.units):
-        different = ["number of cases"]
-    if not different:
-        return None
-    hint = " --protocol chooses a protocol that both have." if "candidates" in different[0] else ""
-    return f"they differ in {different[0]}.{hint}"
-
-
-def _scores(runs: list[Cases], mask: np.ndarray | None = None) -> np.ndarray:
-    rows = slice(None) if mask is None else mask
-    return np.stack([by_unit(cases.values[rows], cases.units[rows]) for cases in runs])
-
-
-def _interval(found: Estimate, unit: str) -> dict[str, Any]:
-    covers = f"{unit} and seeds" if found.covers_seeds else unit
-    return {"interval": found.interval and list(found.interval), "covers": covers}
-
-
-def _entry(arm: Arm, cases: list[Cases], metric: str) -> dict[str, Any]:
-    scores = _scores(cases)
-    return {
-        "dataset": arm.dataset,
-        "name": arm.name,
-        "metric": metric,
-        "protocol": cases[0].protocol,
-        "seeds": [run.result.get("seed") for run in arm.runs],
-        "values": scores.mean(1).tolist(),
-        "mean": float(scores.mean()),
-        "deviation": float(scores.mean(1).std(ddof=1)) if len(scores) > 1 else None,
-        **_interval(estimate(scores), arm.runs[0].task.unit),
-    }
-
-
-def _paired(ours: list[Cases], theirs: list[Cases], mask: np.ndarray | None, unit: str) -> dict[str, Any]:
-    scores, baseline = _scores(ours, mask), _scores(theirs, mask)
-    found = estimate(scores, baseline)
-    return {
-        "units": scores.shape[1],
-        "difference": found.value,
-        "relative": found.value / baseline.mean() if baseline.mean() else None,
-        **_interval(found, unit),
-        "p_unadjusted": found.p_value,
-    }
-
-
-def _with_holm(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    adjusted = holm([row["p_unadjusted"] for row in rows])
-    return [row | {"p_value": p, "significant": p < LEVEL} for row, p in zip(rows, adjusted, strict=True)]
-
-
-def compare_arms(arms: Sequence[Arm], metric: str | None, protocol: str | None, strict: bool) -> dict[str, Any]:
+class Comparison:
     """Within a data set, each later arm against the first. Unless `strict`, what cannot be paired is only listed."""
-    entries, refused, baselines = [], [], {}
-    warnings: list[str] = []
-    found: dict[str, list[dict[str, Any]]] = {"comparisons": [], "by_history_length": [], "by_domain": []}
-    for arm in arms:
-        first = next(other for other in arms if strict or other.dataset == arm.dataset)
-        name = (metric or first.runs[0].task.default_metric(first.runs[0])).lower()
-        try:
-            cases = [run.cases(name, protocol) for run in arm.runs]
-            unpaired = (_difference(other, cases[0]) for other in cases)
-            if reason := why_not_pooled(arm.runs) or next(filter(None, unpaired), None):
-                raise InputError(f"The seeds of {quoted(arm.name)} cannot be pooled: {reason}")
-            warnings += cautions(arm.runs, first.runs[0])
-            warnings += [caution for one in cases for caution in one.cautions]
-            entries.append(_entry(arm, cases, name))
-            if arm is first:
-                baselines[first.dataset] = cases
-                continue
-            baseline = baselines[first.dataset]
-            if reason := _difference(cases[0], baseline[0]):
-                raise InputError(f"{quoted(arm.name)} cannot be paired with {quoted(first.name)}: {reason}")
-        except InputError as error:
-            if strict or arm is first:
-                raise
-            refused.append({"dataset": arm.dataset, "name": arm.name, "reason": str(error)})
-            continue
-        about = {"dataset": arm.dataset, "name": arm.name, "baseline": first.name, "metric": name}
-        unit = arm.runs[0].task.unit
-        found["comparisons"].append(about | _paired(cases, baseline, None, unit))
-        for kind, masks in baseline[0].groups.items():
-            for group, mask in masks.items():
-                found[f"by_{kind}"].append(about | {"group": group} | _paired(cases, baseline, mask, unit))
-    tests = {key: _with_holm(rows) for key, rows in found.items()}
-    return {"variants": entries, **tests, "not_compared": refused, "warnings": list(dict.fromkeys(warnings))}
+
+    def __init__(self, arms: Sequence[Arm], metrics: Sequence[str], protocol: str | None, strict: bool) -> None:
+        self.scored: list[Scored] = []
+        self._refused: dict[tuple[str, str], str] = {}
+        self._pairs: list[tuple[Scored, Scored]] = []
+        self.warnings: dict[str, None] = {}
+        for arm in arms:
+            first = next(other for other in arms if strict or other.dataset == arm.dataset)
+            try:
+                for metric in metrics or [first.runs[0].task.default_metric(first.runs[0]).lower()]:
+                    self._add(Scored.of(arm, metric, protocol), first)
+            except InputError as error:
+                if strict or arm is first:
+                    raise
+                self._refused[arm.dataset, arm.name] = str(error)
+
+    def _add(self, ours: Scored, first: Arm) -> None:
+        found = [*cautions(ours.arm.runs, first.runs[0]), *(text for cases in ours.cases for text in cases.cautions)]
+        self.warnings |= dict.fromkeys(found)
+        self.scored.append(ours)
+        if ours.arm is not first:
+            baseline = next(one for one in self.scored if one.arm is first and one.metric == ours.metric)
+            self._pairs.append(on_common_cases(ours, baseline))
+
+    def columns(self) -> dict[tuple[str, str], dict[str, Scored]]:
+        """By data set and metric, and then by variant."""
+        found: dict[tuple[str, str], dict[str, Scored]] = {}
+        for one in self.scored:
+            found.setdefault((one.arm.dataset, one.metric), {})[one.arm.name] = one
+        return found
+
+    def _transfer(self) -> Iterator[dict[str, Any]]:
+        """Each single-domain arm against the first merged arm of the same model."""
+        for column in self.columns().values():
+            for alone in (one for one in column.values() if one.cases[0].part_of):
+                merged = (
+                    one for one in column.values() if not one.cases[0].part_of and one.arm.model == alone.arm.model
+                )
+                with suppress(StopIteration, InputError):
+                    ours, theirs = on_common_cases(next(merged), alone)
+                    domain = {"domain": alone.arm.runs[0].settings["single_domain"]}
+                    for group, mask in {"all": None, **ours.cases[0].groups.get("switch", {})}.items():
+                        means = {"merged": ours.mean(mask), "alone": theirs.mean(mask)}
+                        yield paired(ours, theirs, mask) | domain | {"group": group} | means
+
+    def record(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        tests: dict[str, list[dict[str, Any]]] = {"comparisons": [], **{f"by_{kind}": [] for kind in _GROUPS}}
+        for ours, baseline in self._pairs:
+            tests["comparisons"].append(paired(ours, baseline))
+            for kind, masks in baseline.cases[0].groups.items():
+                tests[f"by_{kind}"] += [
+                    paired(ours, baseline, mask) | {"group": group} for group, mask in masks.items()
+                ]
+        tests["transfer"] = list(self._transfer())
+        refused = [{"dataset": key[0], "name": key[1], "reason": reason} for key, reason in self._refused.items()]
+        adjusted = {key: _with_holm_by_metric(rows) for key, rows in tests.items()}
+        variants = [one.entry() for one in self.scored]
+        return {"variants": variants, **adjusted, "not_compared": refused, "warnings": list(self.warnings)}
+
+
+def _with_holm_by_metric(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """So that asking for another metric changes no p-value."""
+    metrics = dict.fromkeys(row["metric"] for row in rows)
+    return [row for metric in metrics for row in with_holm([row for row in rows if row["metric"] == metric])]
 
 
 def _baseline_first(arms: list[Arm], baseline: str | None) -> list[Arm]:
@@ -137,7 +97,10 @@ def _baseline_first(arms: list[Arm], baseline: str | None) -> list[Arm]:
 
 
 def compare(
-    paths: Sequence[str | Path], metric: str | None = None, protocol: str | None = None, baseline: str | None = None
+    paths: Sequence[str | Path],
+    metric: str | Sequence[str] | None = None,
+    protocol: str | None = None,
+    baseline: str | None = None,
 ) -> dict[str, Any]:
     """Compare run folders with the first, or a study's variants with its first. Returns what `--json` prints."""
     folders = [Path(path) for path in paths]
@@ -147,9 +110,9 @@ def compare(
         runs = [Finished(folder) for folder in folders]
         arms = [Arm(str(run.result.get("dataset")), str(run.run.folder), [run]) for run in runs]
         arms = sorted(_baseline_first(arms, baseline), key=lambda arm: arm.name != baseline) if baseline else arms
-        return compare_arms(arms, metric, protocol, strict=True)
+        return Comparison(arms, metric_names(metric), protocol, strict=True).record()
     if len(folders) > 1:
         raise InputError("A study is compared alone. To set its runs beside others, name their folders.")
     study = StudyFolder.open(folders[0])
     arms = _baseline_first(study_arms(study), baseline)
-    return compare_arms(arms, metric or study.metric, protocol or study.protocol, strict=False)
+    return Comparison(arms, metric_names(metric or study.metric), protocol or study.protocol, strict=False).record()

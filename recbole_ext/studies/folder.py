@@ -2,8 +2,9 @@
 
 import hashlib
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any, TypedDict
 
 from recbole_ext.errors import InputError
 from recbole_ext.files import write_json
@@ -20,6 +21,13 @@ def _folder_name(name: str) -> str:
     return plain if plain == name.lower() else f"{plain}-{digest}".lstrip("-")
 
 
+class Sweep(TypedDict):
+    """Where a variant lies in a sweep."""
+
+    name: str
+    values: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class StudyFolder:
     """What study.json holds."""
@@ -29,9 +37,16 @@ class StudyFolder:
     datasets: list[str]
     variants: list[str]
     seeds: list[int]
-    metric: str | None = None
+    metric: str | None = None  # Several have commas between them.
     protocol: str | None = None
     settings_version: int = 1
+    trials: int = 0  # Each variant's tuning budget.
+    proposed: list[str] = field(default_factory=list)  # The variants that are not baselines.
+    bases: dict[str, str] = field(default_factory=dict)  # From a variant to the one that it is `like`.
+    sweeps: dict[str, Sweep] = field(default_factory=dict)  # By variant.
+    once: list[str] = field(default_factory=list)  # Variants that no seed changes, and that run with the first.
+    masked: dict[str, bool] = field(default_factory=dict)  # What `mask_seen: auto` chose for each data set.
+    advice: bool = False
 
     @staticmethod
     def is_one(path: Path) -> bool:
@@ -45,7 +60,7 @@ class StudyFolder:
             return cls(path, **record)
 
     def save(self) -> None:
-        own = ("runs", RECORD, f".{RECORD}")  # Another shard may be starting at the same moment.
+        own = ("runs", "tuning", RECORD, f".{RECORD}")  # Another shard may be starting at the same moment.
         if self.is_one(self.path):
             self.open(self.path)  # Refuses a damaged or newer record.
         elif any(not found.name.startswith(own) for found in self.path.glob("*")):
@@ -59,6 +74,15 @@ class StudyFolder:
     def run_folder(self, dataset: str, variant: str, seed: int) -> Path:
         return self.path / "runs" / _folder_name(dataset) / _folder_name(variant) / f"seed-{int(seed)}"
 
+    def search_folder(self, dataset: str, variant: str) -> Path:
+        return self.path / "tuning" / _folder_name(dataset) / _folder_name(variant)
+
+    def seeds_of(self, variant: str) -> list[int]:
+        return self.seeds[:1] if variant in self.once else self.seeds
+
+    def has_results(self) -> bool:
+        return any(self.path.glob("runs/*/*/*/result.json"))
+
     def unfinished(self) -> list[Path]:
-        folders = (self.run_folder(d, v, seed) for d in self.datasets for v in self.variants for seed in self.seeds)
+        folders = (self.run_folder(d, v, s) for d in self.datasets for v in self.variants for s in self.seeds_of(v))
         return [folder for folder in folders if not (folder / "result.json").exists()]

@@ -1,22 +1,28 @@
 """From a study's file to the settings of all its runs. Everything is checked before anything is trained."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from recbole_ext import registry
 from recbole_ext.config import kinds, yaml_io
-from recbole_ext.config.properties import overall, study_files
+from recbole_ext.config.properties import overall
 from recbole_ext.config.settings import Layer, Settings, resolve_as_of
+from recbole_ext.data.dataset import MANY_REPEATS
 from recbole_ext.data.folder import check_name
+from recbole_ext.data.loading import load_log
+from recbole_ext.data.locate import available
 from recbole_ext.errors import InputError, quoted, some, suggestion
-from recbole_ext.progress import Progress
+from recbole_ext.progress import SILENT, Progress
+from recbole_ext.studies import study_file
 from recbole_ext.studies.folder import StudyFolder
+from recbole_ext.studies.searches import Search, planned_search
+from recbole_ext.studies.spaces import searchable
+from recbole_ext.studies.study_file import MOST_RUNS
+from recbole_ext.studies.variants import Own, Variant, read_variant
 from recbole_ext.tasks import task_of
-
-MOST_RUNS = 10_000
-_KEYS = ("title", "datasets", "variants", "seeds", "settings", "metric", "protocol")
-_SYNONYMS = {"dataset": "datasets", "models": "variants", "seed": "seeds"}
 
 
 @dataclass(frozen=True)
@@ -25,50 +31,8 @@ class Job:
 
     title: str
     folder: Path
-    settings: Settings
-
-
-def _find(name: str) -> Path:
-    if Path(name).is_file():
-        return Path(name)
-    if name.lower() not in (shipped := study_files()):
-        raise InputError(f"There is no file or shipped study {quoted(name)}. Those are {some(shipped, 30)}.")
-    return shipped[name.lower()]
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _named(value: Any, key: str, source: Path) -> dict[str, dict[str, Any]]:
-    """Names with their settings, from a mapping, or a list of names, of one-key mappings or of settings with `name`."""
-    pairs: list[tuple[Any, Any]] = []
-    for entry in _listed(value):
-        if isinstance(value, list) and isinstance(entry, dict) and (name := entry.get("name") or entry.get("model")):
-            pairs.append((name, {setting: given for setting, given in entry.items() if setting != "name"}))
-        else:
-            pairs += entry.items() if isinstance(entry, dict) else [(entry, None)]
-    if not pairs:
-        raise InputError(f"{source} names no {key}.")
-    seen = set()
-    for name, settings in pairs:
-        if not isinstance(name, str | int | float) or not str(name).strip() or not isinstance(settings or {}, dict):
-            form = "a name, or a name with `key: value` settings under it"
-            raise InputError(f"{source}: each of {key} should be {form}.")
-        if str(name).lower() in seen:
-            raise InputError(f"{source} has {quoted(name)} twice among its {key}.")
-        seen.add(str(name).lower())
-    return {str(name): settings or {} for name, settings in pairs}
-
-
-def _read(source: Path) -> dict[str, Any]:
-    study = {_SYNONYMS.get(str(k).lower(), str(k).lower()): value for k, value in yaml_io.read_mapping(source).items()}
-    if unknown := sorted(study.keys() - _KEYS):
-        hint = suggestion(unknown[0], _KEYS) or " Settings go under `settings`."
-        raise InputError(f"{source}: {quoted(unknown[0])} is not a key of a study.{hint}")
-    if not isinstance(study.get("settings") or {}, dict):
-        raise InputError(f"{source}: `settings` should have `key: value` lines.")
-    return study
+    settings: Any
+    awaits: Search | None = None  # Until this search is finished, `settings` are the untuned ones.
 
 
 class _Once(Progress):
@@ -78,63 +42,210 @@ class _Once(Progress):
         self._progress, self.prefix = progress, ""
         self._said: set[str] = set()
 
+    def _say(self, text: str, how: Callable[[str], None]) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            how(text)
+
+    def note(self, text: str) -> None:
+        self._say(text, self._progress.note)
+
     def warn(self, text: str) -> None:
-        if self.prefix + text not in self._said:
-            self._said.add(self.prefix + text)
-            self._progress.warn(self.prefix + text)
+        self._say(self.prefix + text, self._progress.warn)
 
 
-def _check_scores(folder: StudyFolder, baseline: Settings) -> None:
-    """Check that the baseline will have the metric and the protocol that the study is compared by."""
-    names = task_of(baseline["model"]).comparable_by(baseline, folder.metric)
-    if folder.protocol and folder.protocol.lower() not in names:
+class _Faults:
+    """Collects the faults of a file, so that one message has them all."""
+
+    def __init__(self, source: Path) -> None:
+        self._source = source
+        self._found: dict[str, str] = {}
+
+    @contextmanager
+    def of(self, variant: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self._found.setdefault(str(error), variant)
+
+    def refuse(self) -> None:
+        if self._found:
+            lines = (f"{self._source}, variant {quoted(variant)}: {text}" for text, variant in self._found.items())
+            raise InputError("\n".join(lines))
+
+
+def _check_scores(folder: StudyFolder, settings: Settings, is_baseline: bool) -> None:
+    """Check that a run will have the study's metrics, and that the baseline will have its protocol."""
+    for metric in folder.metric.split(",") if folder.metric else [None]:
+        names = task_of(settings["model"]).comparable_by(settings, metric and metric.strip())
+    if is_baseline and folder.protocol and folder.protocol.lower() not in names:
         only = some(names, 9) or "its own"
-        raise InputError(f"{baseline['model']} has no protocol {quoted(folder.protocol)}, only {only}.")
+        raise InputError(f"{settings['model']} has no protocol {quoted(folder.protocol)}, only {only}.")
+
+
+@dataclass(frozen=True)
+class _Planner:
+    """Turns a data set and a variant into settings."""
+
+    folder: StudyFolder
+    shared: Layer
+    given: Sequence[Layer]  # From the command line.
+    progress: _Once
+    may_download: bool
+
+    def _file_layers(self, file: Path, model: str, study: list[Layer], dataset: str) -> tuple[Layer, Layer]:
+        """What goes below and above the study's settings. A file from `recx tune` must not change the protocol."""
+        content, own = yaml_io.read_mapping(file), searchable(model)
+        if (tuned_on := content.get("dataset", dataset)) != dataset:
+            self.progress.warn(f"{file} is for the data set {tuned_on}, and is used on {dataset}.")
+        merged = {key: value for layer in study for key, value in layer.items()}
+        if replaced := [key for key, value in content.items() if key not in own and merged.get(key, value) != value]:
+            self.progress.warn(f"The study's settings take the place of these in {file}: {some(replaced, 20)}.")
+        return content, {key: value for key, value in content.items() if key in own}
+
+    def _with_own(
+        self, layers: list[Layer], parts: list[Own], model: str, study: list[Layer], name: str
+    ) -> list[Layer]:
+        for part in parts:
+            below, above = self._file_layers(part.file, model, study, name) if part.file else ({}, {})
+            layers = [below, *layers, above, part.settings]
+        return layers
+
+    def _masks(self, label: str, layers: list[Layer]) -> bool:
+        """For `mask_seen: auto`: whether the log has few repeats."""
+        if label not in self.folder.masked:
+            settings = resolve_as_of(self.folder.settings_version, [*layers, {"mask_seen": True}])
+            if not self.may_download and settings["dataset"] not in available(Path(settings["data_path"])):
+                return True
+            share = load_log(settings, SILENT).repeat_share()
+            self.folder.masked[label] = share < MANY_REPEATS
+            choice = "masked" if share < MANY_REPEATS else "kept"
+            self.progress.note(
+                f"{share:.1%} of the events of {label} are repeats, so seen items are {choice}. See --set mask_seen."
+            )
+        return self.folder.masked[label]
+
+    def _completed(self, label: str, layers: list[Layer], named: Layer) -> list[Layer]:
+        layers = [*layers, *self.given, named]
+        if {key: value for layer in layers for key, value in layer.items()}.get("mask_seen") == "auto":
+            return [*layers, {"mask_seen": self._masks(label, layers)}]
+        return layers
+
+    def layers(self, label: str, own: Layer, variant: Variant) -> tuple[list[Layer], Search | None]:
+        """All layers but the seed, and the search that they still wait for."""
+        name, study, chain = str(own.get("dataset", label)), [self.shared, own], [variant]
+        check_name(name)
+        while chain[0].base:
+            chain.insert(0, chain[0].base)
+        root, search, winner = chain[0], None, None
+        layers = self._with_own(study, root.parts([name, label]), root.model, study, name)
+        if self.folder.trials:
+            whole = self._completed(label, layers, {"model": root.model, "dataset": name})
+            search = planned_search(self.folder, label, root, whole, self.given, self.progress)
+            winner = search and search.winner()
+        layers = [*layers, winner or {}]
+        for one in chain[1:]:
+            layers = self._with_own(layers, one.parts([name, label]), one.model, study, name)
+        return self._completed(label, layers, {"model": variant.model, "dataset": name}), None if winner else search
+
+
+def _chosen(variants: dict[str, Variant], names: Sequence[str], source: Path) -> list[Variant]:
+    """The name of a sweep stands for all its variants."""
+    chosen: dict[str, Variant] = {}
+    for name in names or variants:
+        found = [one for one in variants.values() if name in (one.name, one.sweep and one.sweep["name"])]
+        if not found:
+            raise InputError(f"{source} has no variant {quoted(name)}, only {some(variants, 30)}.")
+        chosen |= {one.name: one for one in found}
+    return list(chosen.values())
+
+
+def _variants(study: Layer, only: Sequence[str], datasets: Sequence[str], source: Path) -> dict[str, Variant]:
+    variants, faults = dict[str, Variant](), _Faults(source)
+    for name, given in study_file.named(study.get("variants") or list(only), "variants", source).items():
+        with faults.of(name):
+            for one in read_variant(name, given, study.get("settings") or {}, variants, datasets, source.parent):
+                if one.name.lower() in map(str.lower, variants):
+                    raise InputError(f"{quoted(one.name)} occurs twice.")
+                if one.space is not None and not study.get("tune"):
+                    raise InputError("`space` has no effect unless the study has `tune`, such as `tune: 20`.")
+                variants[one.name] = one
+        if len(variants) > MOST_RUNS:
+            raise InputError(f"{source} has more variants than the limit of {MOST_RUNS:,} runs.")
+    faults.refuse()
+    return variants
+
+
+def _design(study: Layer, variants: dict[str, Variant], source: Path) -> dict[str, Any]:
+    """What the folder records of the file, for its reports."""
+    proposed = list(map(str, study_file.listed(study.get("proposed"))))
+    if unknown := [name for name in proposed if name not in variants]:
+        raise InputError(
+            f"{source}: `proposed` names {quoted(unknown[0])}, which is no variant.{suggestion(unknown[0], variants)}"
+        )
+    return {
+        "metric": ",".join(map(str, study_file.listed(study.get("metric")))) or None,
+        "protocol": str(study["protocol"]) if study.get("protocol") else None,
+        "trials": study.get("tune", 0),
+        "proposed": proposed,
+        "bases": {name: one.base.name for name, one in variants.items() if one.base},
+        "sweeps": {name: one.sweep for name, one in variants.items() if one.sweep},
+        "once": [name for name, one in variants.items() if registry.find(one.model).counting],
+        "advice": study.get("advice", False),
+    }
 
 
 def plan(
-    name: str, output: Path | None, layers: Sequence[Layer], only: dict[str, Sequence[Any]], progress: Progress
+    name: str,
+    output: Path | None,
+    layers: Sequence[Layer],
+    only: dict[str, Sequence[Any]],
+    progress: Progress,
+    may_download: bool = False,
 ) -> tuple[StudyFolder, list[Job]]:
     """`layers` go above the file's settings. `only` may replace its `datasets` and `seeds`, and choose `variants`."""
     if any(str(key).lower() == "model" for layer in layers for key in layer):
         raise InputError("A model in --config or --set would replace every variant's. Put it in the study's file.")
-    source = _find(name)
-    study = _read(source)
-    datasets = _named(study.get("datasets") or list(only.get("datasets", ())), "datasets", source)
-    variants = _named(study.get("variants") or list(only.get("variants", ())), "variants", source)
-    datasets = {one: datasets.get(one, {}) for one in only.get("datasets") or datasets}
-    if unknown := sorted(set(only.get("variants", ())) - variants.keys()):
-        raise InputError(f"{source} has no variant {quoted(unknown[0])}, only {some(variants, 30)}.")
-    variants = {one: variants[one] for one in only.get("variants") or variants}
-    seeds = list(only.get("seeds") or _listed(study.get("seeds")) or [overall()["seed"]])
+    source = study_file.find(name)
+    study = study_file.read(source)
+    in_file = study_file.named(study.get("datasets") or list(only.get("datasets", ())), "datasets", source)
+    datasets = {one: in_file.get(one, {}) for one in only.get("datasets") or in_file}
+    known = [*in_file, *datasets, *(str(own["dataset"]) for own in in_file.values() if "dataset" in own)]
+    everyone = _variants(study, only.get("variants", ()), list(dict.fromkeys(known)), source)
+    variants = _chosen(everyone, only.get("variants", ()), source)
+    seeds = list(only.get("seeds") or study_file.listed(study.get("seeds")) or [overall()["seed"]])
     if not all(type(seed) is int for seed in seeds) or len(set(seeds)) < len(seeds):
         raise InputError(f"The seeds should be a list of different whole numbers, not {quoted(seeds)}.")
     if (count := len(datasets) * len(variants) * len(seeds)) > MOST_RUNS:
         raise InputError(f"{source} has {count:,} runs, more than the limit of {MOST_RUNS:,}.")
-    chosen: dict[str, Any] = {key: str(study[key]) for key in ("metric", "protocol") if study.get(key)}
     title, path = str(study.get("title") or source.stem), output or Path("studies", source.stem)
-    stored = StudyFolder.open(path) if StudyFolder.is_one(path) else None
-    version = stored.settings_version if stored else kinds.SETTINGS_VERSION
-    folder = StudyFolder(path, title, list(datasets), list(variants), seeds, settings_version=version, **chosen)
-    resolved, once = {}, _Once(progress)
-    for dataset in datasets:
-        check_name(dataset)
-        for variant, own in variants.items():
-            once.prefix, shared = f"{variant}: ", [{"model": variant}, study.get("settings") or {}, datasets[dataset]]
-            try:
+    folder = StudyFolder(
+        path, title, list(datasets), [one.name for one in variants], seeds, **_design(study, everyone, source)
+    )
+    folder = replace(folder, settings_version=kinds.SETTINGS_VERSION)
+    if StudyFolder.is_one(path):
+        stored = StudyFolder.open(path)  # The other runs in the folder are still the study's.
+        whole: dict[str, Any] = {
+            key: list(dict.fromkeys(getattr(stored, key) + getattr(folder, key))) for key in only if only[key]
+        }
+        folder = replace(folder, settings_version=stored.settings_version, masked=stored.masked, **whole)
+    planner = _Planner(folder, study.get("settings") or {}, layers, _Once(progress), may_download)
+    resolved, faults = {}, _Faults(source)
+    for dataset, own in datasets.items():
+        for variant in variants:
+            with faults.of(variant.name):
+                planner.progress.prefix = f"{variant.name}: "
+                chosen, search = planner.layers(dataset, own, variant)
                 for seed in {min(seeds), max(seeds)}:
-                    named = {"dataset": dataset, "seed": seed}
-                    resolved[dataset, variant] = resolve_as_of(version, [*shared, own, *layers, named], once)
-            except InputError as error:
-                raise InputError(f"{source}, variant {quoted(variant)}: {error}") from None
-    for dataset in datasets:
-        _check_scores(folder, resolved[dataset, next(iter(variants))])
-    if any(only.values()) and stored:  # The other runs in the folder are still the study's.
-        both = {key: getattr(stored, key) + getattr(folder, key) for key in only if only[key]}
-        whole: dict[str, Any] = {key: list(dict.fromkeys(values)) for key, values in both.items()}
-        folder = replace(folder, **whole)
-    return folder, [  # Seeds go outermost, so that a study that is cut short has every variant.
-        Job(f"{variant} on {dataset}, seed {seed}", folder.run_folder(dataset, variant, seed), own | {"seed": seed})
-        for seed in seeds
-        for (dataset, variant), own in resolved.items()
-    ]
+                    settings = resolve_as_of(folder.settings_version, [*chosen, {"seed": seed}], planner.progress)
+                _check_scores(folder, settings, variant is variants[0])
+                resolved[dataset, variant.name] = settings, search
+    faults.refuse()
+    jobs = []
+    for seed in seeds:  # Seeds go outermost, so that a study that is cut short has every variant.
+        for (dataset, one), (settings, search) in resolved.items():
+            if one not in folder.once or seed == seeds[0]:
+                used = folder.seeds[0] if one in folder.once else seed
+                place = folder.run_folder(dataset, one, used)
+                jobs.append(Job(f"{one} on {dataset}, seed {used}", place, settings | {"seed": used}, search))
+    return folder, jobs

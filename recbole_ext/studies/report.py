@@ -1,114 +1,193 @@
-"""One page for a run or a study. It needs no other file, and runs no script."""
+"""The tables and charts of a run, a study or a search."""
 
-import base64
-import warnings
-from collections.abc import Iterable
-from html import escape
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recbole_ext.config import yaml_io
-from recbole_ext.display import Table, printable
+from recbole_ext.display import Table
 from recbole_ext.errors import InputError, quoted
 from recbole_ext.files import write_atomically
 from recbole_ext.runs.finished import Finished
 from recbole_ext.runs.folder import reading
-from recbole_ext.studies import summaries
-from recbole_ext.studies.comparison import Arm, compare_arms, study_arms
+from recbole_ext.studies import page, paper, search_folder, summaries
+from recbole_ext.studies.advice import advice
+from recbole_ext.studies.arms import Arm, study_arms
+from recbole_ext.studies.comparison import Comparison, metric_names
 from recbole_ext.studies.folder import StudyFolder
+from recbole_ext.studies.tables import as_html
 
-_HEAD = """<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1140px; margin: 2em auto;
-  padding: 0 1em; overflow-wrap: anywhere }
-h2 { margin: 1.6em 0 .5em; font-size: 1.2em } h3 { margin-bottom: .3em; font-size: 1em }
-p, figcaption { color: #525c6b; margin: .5em 0 } .wide { overflow-x: auto }
-table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; overflow-wrap: normal }
-th, td { padding: .25em .6em; text-align: left; border-bottom: 1px solid #e2e6ec } th { border-color: #1c2430 }
-.number { text-align: right; white-space: nowrap }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 460px), 1fr)); gap: .5em 2em }
-figure { margin: 0 } img { width: 100% } pre { overflow-x: auto }
-</style>"""
-
-
-def _text(value: object) -> str:
-    return escape(printable(str(value)))
-
-
-def _table(table: Table) -> str:
-    numeric = [any(isinstance(row[i], int | float) for row in table.rows) for i in range(len(table.header))]
-
-    def line(cells: Iterable[str], tag: str) -> str:
-        kinds = (' class="number"' if is_number else "" for is_number in numeric)
-        tagged = (f"<{tag}{kind}>{_text(cell)}</{tag}>" for cell, kind in zip(cells, kinds, strict=True))
-        return f"<tr>{''.join(tagged)}</tr>"
-
-    rows = "\n".join([line(table.header, "th"), *(line(row, "td") for row in table.cells())])
-    return f'<h2>{_text(table.title)}</h2><div class="wide"><table>{rows}</table></div><p>{_text(table.note)}</p>'
-
-
-def _figures(charts: Iterable[Any]) -> str:
-    figures = [
-        f'<figure><figcaption>{_text(chart.title)}</figcaption><img alt="{_text(chart.title)}" '
-        f'src="data:image/svg+xml;base64,{base64.b64encode(chart.svg).decode()}"></figure>'
-        for chart in charts
-    ]
-    return f'<div class="charts">{"".join(figures)}</div>' if figures else ""
+if TYPE_CHECKING:
+    from recbole_ext.studies.charts import Chart
 
 
 class Report:
-    """The tables and charts of a run or a study, which can be written as one HTML page."""
+    """A subclass sets the title, and gives the tables and the charts."""
+
+    title: str
+    above_charts: Sequence[str] = ()  # The keys of the tables that a page shows first.
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._missing, metric, protocol = folder, 0, None, None
-        if StudyFolder.is_one(folder):
-            study = StudyFolder.open(folder)
-            self.title, self._arms, self._missing = study.title, study_arms(study), len(study.unfinished())
-            metric, protocol = study.metric, study.protocol
+        self.folder = folder
+        self.warnings: list[str] = []
+        self.advice: list[str] = []
+
+    def _all_tables(self) -> Iterator[Table]:
+        raise NotImplementedError
+
+    def _all_charts(self) -> Iterator[tuple[str, list["Chart"]]]:
+        raise NotImplementedError
+
+    def _settings(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @cached_property
+    def _tables(self) -> list[Table]:
+        with reading(self.folder / "result.json"):
+            return list(self._all_tables())
+
+    def tables(self, *keys: str) -> list[Table]:
+        """All, or those that it has of the given ones."""
+        found = [table for key in keys for table in self._tables if table.key == key] if keys else self._tables
+        if not found:
+            known = ", ".join(dict.fromkeys(table.key for table in self._tables))
+            raise InputError(f"{self.folder} has no table {quoted(keys[0])}, only {known}.")
+        return found
+
+    def write_figures(self, folder: Path) -> list[Path]:
+        with reading(self.folder / "result.json"):
+            return page.write_figures(dict(self._all_charts()), folder)
+
+    def html(self, key: str | None = None) -> str:
+        """The whole report, or a page with one table."""
+        if key:
+            return page.whole(self.title, self.warnings, map(as_html, self.tables(key)))
+        parts = [f'<p class="advice">{page.text(sentence)}</p>' for sentence in self.advice]
+        parts += map(as_html, self.tables(*self.above_charts))
+        with reading(self.folder / "result.json"):
+            parts += [f"<h2>{page.text(title)}</h2>{page.figures(charts)}" for title, charts in self._all_charts()]
+        parts += [
+            *(as_html(table) for table in self._tables if table.key not in self.above_charts),
+            "<h2>Settings</h2>",
+        ]
+        for title, settings in self._settings().items():
+            shown = yaml_io.dump({key: value for key, value in settings.items() if key != "data_path"})
+            parts.append(f"<details><summary>{page.text(title)}</summary><pre>{page.text(shown)}</pre></details>")
+        return page.whole(self.title, self.warnings, parts)
+
+    def write(self, path: Path | None = None, key: str | None = None) -> Path:
+        write_atomically(path := path or self.folder / (f"{key}.html" if key else "report.html"), self.html(key))
+        return path
+
+
+class RunsReport(Report):
+    """Of a run, or of a study."""
+
+    def __init__(self, folder: Path, metrics: Sequence[str] = (), protocol: str | None = None) -> None:
+        super().__init__(folder)
+        self._study = study = StudyFolder.open(folder) if StudyFolder.is_one(folder) else None
+        if study:
+            self.title, self._arms = study.title, study_arms(study)
+            metrics, protocol = metrics or [study.metric or ""], protocol or study.protocol
+            self.above_charts = ("paper", "cost") if study.advice else ("paper", "ablation", "scores", "comparisons")
+            if missing := len(study.unfinished()):
+                self.warnings.append(f"Runs left out because they are not finished: {missing:,}.")
         else:
             run = Finished(folder)
             self._arms = [Arm(str(run.result.get("dataset")), str(run.result.get("model")), [run])]
-            self.title = f"{self._arms[0].name} on {self._arms[0].dataset}"
-        paired = all(run.has_cases for arm in self._arms for run in arm.runs)
-        self.comparison = compare_arms(self._arms, metric, protocol, strict=False) if paired else {}
-        self.warnings: list[str] = self.comparison.get("warnings", [])
+            self.title, self.above_charts = f"{self._arms[0].name} on {self._arms[0].dataset}", ("scores", "protocols")
+        self.above_charts = (*self.above_charts, "protocols") if not self._has_cases and study else self.above_charts
+        found = Comparison(self._arms, metric_names(metrics), protocol, strict=False) if self._has_cases else None
+        self.comparison, self._columns = (found.record(), found.columns()) if found else ({}, {})
+        self.warnings += self.comparison.get("warnings", [])
+        self.advice = list(advice(paper.main_columns(self._columns, study))) if study and study.advice else []
 
-    def tables(self, key: str | None = None) -> list[Table]:
-        with reading(self.folder / "result.json"):
-            tables = summaries.comparison_tables(self.comparison) if self.comparison else []
-            tables += [summaries.protocol_table(self._arms), summaries.cost_table(self._arms)]
-        if key and key not in (keys := [table.key for table in tables]):
-            raise InputError(f"{self.folder} has no table {quoted(key)}, only {', '.join(keys)}.")
-        return [table for table in tables if key in (None, table.key)]
+    @property
+    def _has_cases(self) -> bool:
+        return all(run.has_cases for arm in self._arms for run in arm.runs)
 
-    def html(self) -> str:
+    def _searches(self, study: StudyFolder) -> Iterator[list[Any]]:
+        for arm in self._arms:
+            if search_folder.is_one(folder := study.search_folder(arm.dataset, arm.name)):
+                best = (found := search_folder.summary(folder))["best"] or {"valid": None, "settings": {}}
+                chosen = ", ".join(f"{key} {value}" for key, value in best["settings"].items())
+                yield [arm.dataset, arm.name, len(found["trials"]), best["valid"], chosen]
+
+    def _all_tables(self) -> Iterator[Table]:
+        if self.comparison:
+            yield from summaries.comparison_tables(self.comparison)
+        if (study := self._study) and self._columns:
+            yield paper.paper_table(self._columns, study)
+            yield from paper.ablation_tables(self._columns, study)
+            if any(arm.name in study.sweeps for arm in self._arms):
+                yield summaries.sweep_table(study.sweeps, self._arms, self.comparison)
+        if study and study.trials:
+            note = (
+                f"Each search had a budget of {study.trials} trials, and ends sooner if it has tried its whole space."
+            )
+            header = ["Data set", "Variant", "Trials", "Best validation", "Chosen settings"]
+            yield Table("tuning", "Tuning", header, list(self._searches(study)), note)
+        yield from (summaries.protocol_table(self._arms), summaries.runs_table(self._arms))
+        if study:
+            yield summaries.cost_table(self._arms)
+
+    def _all_charts(self) -> Iterator[tuple[str, list["Chart"]]]:
+        from recbole_ext.studies import charts, method_charts  # Imports Matplotlib.
+
+        sweeps = self._study.sweeps if self._study else {}
+        for dataset in dict.fromkeys(arm.dataset for arm in self._arms):
+            arms = [arm for arm in self._arms if arm.dataset == dataset]
+            found = [*charts.sensitivity(sweeps, dataset, self.comparison), *charts.overview(arms, self.comparison)]
+            for arm in (arm for arm in arms if arm.name not in sweeps):
+                lead = f"{arm.name}, seed {arm.runs[0].result.get('seed')}"
+                found += [replace(one, title=f"{lead}: {one.title}") for one in method_charts.own_pictures(arm.runs[0])]
+            yield dataset, found
+
+    def _settings(self) -> dict[str, Any]:
+        return {f"{arm.name} on {arm.dataset}": arm.runs[0].settings for arm in self._arms}
+
+
+class SearchReport(Report):
+    """Of a tuning folder. It has validation scores only."""
+
+    above_charts = ("best",)
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._found, self._fixed = search_folder.summary(folder), search_folder.record(folder)["settings"]
+        self.title = f"Tuning {self._fixed['model']} on {self._fixed['dataset']}"
+        if not self._found["best"]:
+            raise InputError(f"{folder} has no complete trial yet. Go on with `recx tune`.")
+
+    def _all_tables(self) -> Iterator[Table]:
+        best, trials, metric = (self._found[key] for key in ("best", "trials", "metric"))
+        note = f"The best of {len(trials)} trials has validation {metric} {best['valid']:.4f}. No test case was scored."
+        rows = [[key, str(value)] for key, value in best["settings"].items()]
+        yield Table("best", "Best settings", ["Setting", "Value"], rows, note)
+        keys = list(best["settings"])
+        rows = [
+            [number, row["state"], row["valid"], *(str(row["settings"].get(key)) for key in keys)]
+            for number, row in enumerate(trials, 1)
+        ]
+        note = "A pruned trial was stopped early, because it was below the median of the earlier ones."
+        yield Table("trials", "Trials", ["Trial", "State", f"Validation {metric}", *keys], rows, note)
+
+    def _all_charts(self) -> Iterator[tuple[str, list["Chart"]]]:
         from recbole_ext.studies import charts  # Imports Matplotlib.
 
-        tables, first = self.tables(), ("scores", "comparisons")
-        parts = [f"{_HEAD}<title>{_text(self.title)}</title></head><body><h1>{_text(self.title)}</h1>"]
-        parts += [f"<p>Runs left out because they are not finished: {self._missing:,}.</p>"] if self._missing else []
-        parts += [f"<p>Warning: {_text(warning)}</p>" for warning in self.warnings]
-        parts += [_table(table) for table in tables if table.key in first]
-        # The browser draws the text, so it does not matter that Matplotlib's font lacks some letters.
-        with warnings.catch_warnings(action="ignore"), reading(self.folder / "result.json"):
-            for dataset in dict.fromkeys(arm.dataset for arm in self._arms):
-                arms = [arm for arm in self._arms if arm.dataset == dataset]
-                parts += [f"<h2>{_text(dataset)}</h2>", _figures(charts.overview(arms, self.comparison))]
-                own = (
-                    charts.Chart(f"{arm.name}, seed {arm.runs[0].result.get('seed')}: {chart.title}", chart.svg)
-                    for arm in arms
-                    for chart in charts.own_pictures(arm.runs[0])
-                )
-                parts.append(_figures(own))
-        parts += [*(_table(table) for table in tables if table.key not in first), "<h2>Settings</h2>"]
-        for arm in self._arms:
-            settings = {key: value for key, value in arm.runs[0].settings.items() if key != "data_path"}
-            summary = f"<summary>{_text(arm.name)} on {_text(arm.dataset)}</summary>"
-            parts.append(f"<details>{summary}<pre>{_text(yaml_io.dump(settings))}</pre></details>")
-        return "\n".join([*parts, "</body></html>\n"])
+        yield "Search", list(charts.search(self._found))
 
-    def write(self, path: Path | None = None) -> Path:
-        write_atomically(path := path or self.folder / "report.html", self.html())
-        return path
+    def _settings(self) -> dict[str, Any]:
+        return {"Before the search": self._fixed}
+
+
+def open_report(folder: Path, metrics: Sequence[str] = (), protocol: str | None = None) -> Report:
+    if not search_folder.is_one(folder):
+        return RunsReport(folder, metrics, protocol)
+    if metrics or protocol:
+        raise InputError(
+            "A search has scores under its own metric and protocol only. Leave out --metric and --protocol."
+        )
+    return SearchReport(folder)

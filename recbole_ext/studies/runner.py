@@ -14,6 +14,7 @@ from recbole_ext.progress import Progress, Relay
 from recbole_ext.runs.api import create_run, resume_run, train_new_run
 from recbole_ext.runs.folder import Run
 from recbole_ext.studies.plan import Job
+from recbole_ext.studies.searches import Search
 
 _PRELOADED = ["recbole_ext.next_item.job", "torch._dynamo"]  # The second comes with the first optimiser.
 
@@ -25,7 +26,7 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _work(job: Job, jobs: int, environment: dict[str, str], pipe: Connection) -> None:
+def _work(job: Job | Search, jobs: int, environment: dict[str, str], pipe: Connection) -> None:
     import torch
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops it.
@@ -35,7 +36,9 @@ def _work(job: Job, jobs: int, environment: dict[str, str], pipe: Connection) ->
     if jobs > 1 and "OMP_NUM_THREADS" not in environment:
         torch.set_num_threads(max(1, torch.get_num_threads() // jobs))
     try:
-        if Run(job.folder).settings_file.exists():
+        if isinstance(job, Search):
+            job.run(Relay(pipe.send))
+        elif Run(job.folder).settings_file.exists():
             trust.remember(job.settings["model"])
             resume_run(Run.open(job.folder), job.settings, Relay(pipe.send))
         else:
@@ -44,17 +47,18 @@ def _work(job: Job, jobs: int, environment: dict[str, str], pipe: Connection) ->
         pipe.send(("failed", str(error) if isinstance(error, RecxError) else f"{type(error).__name__}: {error}"))
 
 
-def run_jobs(jobs: Sequence[Job], at_once: int, progress: Progress) -> dict[str, str]:
+def run_jobs(jobs: Sequence[Job | Search], at_once: int, progress: Progress) -> dict[str, str]:
     """Returns why each run that failed did so, by its title."""
     context: Any = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     waiting, failures = list(reversed(jobs)), {}
-    running: dict[Any, tuple[Job, Any]] = {}
+    running: dict[Any, tuple[Job | Search, Any]] = {}
     try:
         while waiting or running:
             while waiting and len(running) < at_once:
                 job, (pipe, their_end) = waiting.pop(), context.Pipe(duplex=False)
-                progress.note(f"Run {len(jobs) - len(waiting)} of {len(jobs)}: {job.title}")
+                kind = "Search" if isinstance(job, Search) else "Run"
+                progress.note(f"{kind} {len(jobs) - len(waiting)} of {len(jobs)}: {job.title}")
                 process = context.Process(target=_work, args=(job, at_once, dict(os.environ), their_end))
                 process.start()
                 their_end.close()

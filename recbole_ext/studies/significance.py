@@ -6,6 +6,7 @@ import numpy as np
 import scipy.stats
 
 CONFIDENCE = 0.95
+_LEAST_P = 1e-300  # A smaller one would be rounded to zero.
 
 
 @dataclass(frozen=True)
@@ -25,15 +26,17 @@ def _seed_terms(scores: np.ndarray) -> tuple[float, float]:
     return scores.mean(1).var(ddof=1) / seeds, np.square(residuals).sum() / ((seeds - 1) * (units - 1) * seeds * units)
 
 
-def estimate(scores: np.ndarray, baseline: np.ndarray | None = None) -> Estimate:
+def estimate(scores: np.ndarray, baseline: np.ndarray | None = None, fixed: int = 0) -> Estimate:
     """The mean, or its difference from the baseline's on the same units.
 
     With one seed this is the paired t test. With several on each side, units and seeds are crossed random effects,
-    and the degrees of freedom are Satterthwaite's.
+    and the degrees of freedom are Satterthwaite's. `fixed` sides have one row because no seed would change them.
     """
     sides = [scores] if baseline is None else [scores, baseline]
     by_unit = scores.mean(0) - (0 if baseline is None else baseline.mean(0))
-    value, units, seeded = float(by_unit.mean()), len(by_unit), all(len(side) > 1 for side in sides)
+    varying = [side for side in sides if len(side) > 1]
+    value, units, seeded = float(by_unit.mean()), len(by_unit), 0 < len(varying) >= len(sides) - fixed
+    sides = varying
     if units < 2:
         return Estimate(value, None, 1.0, False)
     variance = by_unit.var(ddof=1) / units
@@ -49,7 +52,8 @@ def estimate(scores: np.ndarray, baseline: np.ndarray | None = None) -> Estimate
     distribution = scipy.stats.t(max(variance**2 / denominator, fewest - 1))
     error = float(np.sqrt(variance))
     margin = float(distribution.ppf((1 + CONFIDENCE) / 2)) * error
-    return Estimate(value, (value - margin, value + margin), float(2 * distribution.sf(abs(value) / error)), seeded)
+    p_value = max(float(2 * distribution.sf(abs(value) / error)), _LEAST_P)
+    return Estimate(value, (value - margin, value + margin), p_value, seeded)
 
 
 def holm(p_values: list[float]) -> list[float]:

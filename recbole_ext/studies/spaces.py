@@ -3,14 +3,13 @@
 import itertools
 import random
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from recbole_ext import registry
-from recbole_ext.config import recbole_keys, yaml_io
+from recbole_ext.config import recbole_keys
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.properties import model_defaults, search_spaces
 from recbole_ext.config.schema import schema_of
@@ -19,6 +18,10 @@ from recbole_ext.errors import InputError, quoted, suggestion
 
 Space = dict[str, BaseDistribution]
 _MOST_VALUES, _RANDOM_DRAWS = 5000, 100
+
+
+class NothingToSearch(InputError):
+    """The model has no setting left to tune."""
 
 
 def _rounded(value: Any, kind: BaseDistribution) -> Any:
@@ -66,38 +69,52 @@ def _distribution(key: str, given: Any, current: Any, widen: bool) -> tuple[Base
         raise InputError(f"The search for {key} is {quoted(given)}, and should be {form}.") from None
 
 
-def search_space(settings: Settings, layers: Sequence[Layer], file: Path | None) -> Space:
-    """The file's search space, or else the model's default one without the settings that the user gave."""
+def searchable(model: str) -> set[str]:
+    """The settings of a model and of its training, but none that changes what a score means."""
+    schema = schema_of(model, quick=True)
+    return {*schema.marked(Mark.TRAINING), *model_defaults(model)} - {*schema.marked(Mark.PROTOCOL)}
+
+
+def _declared(entry: registry.Entry) -> Layer:
+    """The attribute `search_space` of a user's class."""
+    declared = getattr(entry.load(), "search_space", {}) if entry.origin == "user" else {}
+    if not isinstance(declared, dict):
+        raise InputError(f"The search_space of {entry.name} should be a dict such as {{'n_layers': [1, 2]}}.")
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in declared.items()}
+
+
+def search_space(settings: Settings, layers: Sequence[Layer], own: Layer | None) -> Space:
+    """The user's `own` space, or else the model's default one without the settings that the user gave."""
     entry, spelling = registry.find(settings["model"]), {key.lower(): key for key in settings}
-    if file:
-        wanted = yaml_io.read_mapping(file)
+    if own is not None:
+        wanted = own
     else:
         given = {str(key).lower() for layer in layers for key in layer}
         given |= {recbole_keys.SYNONYMS.get(key, "") for key in given}
         shipped = search_spaces()
         wanted = shipped[entry.task] | shipped.get(entry.name, {})
-        wanted = {key: value for key, value in wanted.items() if key in settings and key.lower() not in given}
+        wanted = {key: value for key, value in wanted.items() if key in settings} | dict(_declared(entry))
+        wanted = {key: value for key, value in wanted.items() if value is not None and str(key).lower() not in given}
     if entry.name == "Pop":
-        raise InputError("Pop has nothing to tune.")
-    schema, space = schema_of(entry.name), {}
-    allowed = {*schema.marked(Mark.TRAINING), *model_defaults(entry.name)} - {*schema.marked(Mark.PROTOCOL)}
+        raise NothingToSearch("Pop has nothing to tune.")
+    allowed, space = searchable(entry.name), {}
     for name, values in wanted.items():
         if not (key := spelling.get(str(name).lower())):
             raise InputError(f"{entry.name} has no setting {quoted(name)}.{suggestion(str(name), settings)}")
         if key not in allowed:
             raise InputError(f"{key} cannot be searched: it is not a setting of the model or of its training.")
-        space[key], extremes = _distribution(key, values, settings[key], widen=not file)
+        space[key], extremes = _distribution(key, values, settings[key], widen=own is None)
         problems = []
         for value in extremes:
             try:
                 resolve([*layers, {key: value}])
             except InputError as error:
                 problems.append(error)
-        own = [error for error in problems if str(error).startswith(f"{key} is ") or len(problems) == len(extremes)]
-        if own:
-            raise own[0]
+        faults = [error for error in problems if str(error).startswith(f"{key} is ") or len(problems) == len(extremes)]
+        if faults:
+            raise faults[0]
     if not space:
-        raise InputError(f"There is nothing to search for {entry.name}. Give a file with --space.")
+        raise NothingToSearch(f"There is nothing to search for {entry.name}. Give a file with --space.")
     return space
 
 

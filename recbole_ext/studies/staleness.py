@@ -32,6 +32,8 @@ def is_finished(job: Job) -> bool:
     """Refuse a run whose settings differ from the study's. If the study only trains longer, the run is unfinished."""
     if not (run := Run(job.folder)).settings_file.exists():
         return False
+    if job.awaits:
+        raise InputError(f"{job.folder} was trained without the whole search that the study now has. {_WAY_OUT}")
     trust.remember(job.settings["model"])
     changed, unit = _changed_settings(job), task_of(job.settings["model"]).step_key
     if run.result_file.exists() and unit in changed and job.settings[unit] < (done := len(run.result()["history"])):
@@ -72,7 +74,7 @@ def _check_variant(jobs: Sequence[Job], inputs: Digests) -> None:
 def refuse_stale_runs(folder: StudyFolder, planned: Sequence[Job], progress: Progress) -> None:
     """Checks every seed of the planned variants, since all are pooled, whichever of them this command trains."""
     absent = {}
-    for variant, job in {job.folder.parent: job for job in planned}.items():
+    for variant, job in {job.folder.parent: job for job in planned if not job.awaits}.items():
         seeds = (replace(job, folder=variant / f"seed-{s}", settings=job.settings | {"seed": s}) for s in folder.seeds)
         if started := [one for one in seeds if Run(one.folder).manifest_file.exists()]:
             _check_variant(started, inputs := input_digests(job.settings))

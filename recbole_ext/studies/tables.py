@@ -1,38 +1,88 @@
-"""Tables as Markdown, LaTeX and CSV. Users' text stays text in each."""
+"""Tables as Markdown, LaTeX, HTML and CSV. Users' text stays text in each."""
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
+from html import escape
+from typing import Any
 
-from recbole_ext.display import Table, csv_text, shown
+from recbole_ext.display import Cell, Table, csv_text, shown
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
 _LATEX |= {">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
-_LATEX |= {mark: "\\" + mark for mark in "&%$#_{}"}
+_LATEX |= {mark: "\\" + mark for mark in "&%$#_{}"} | {"±": r"$\pm$", "†": r"\dag{}", "\N{MINUS SIGN}": "$-$"}
+_GREEK = r"alpha|beta|gamma|delta|epsilon|z?eta|theta|iota|kappa|lambda|[mn]u|[xp]i|rho|sigma|tau|p[hs]i|chi|omega"
+_ACCENTED = "[A-Za-z][\u0300-\u0304\u0306-\u0308\u030a-\u030c\u0327]"
+
+
+def _latex_character(mark: str) -> str:
+    """pdfLaTeX stops at a character that it has no font for, so such a one is written as its code point."""
+    if mark in _LATEX or mark.isascii() or mark in "ßæÆøØœŒłŁ":
+        return _LATEX.get(mark, mark)
+    if ord(mark) < 0x180 and re.fullmatch(_ACCENTED, unicodedata.normalize("NFD", mark)):
+        return mark
+    name = unicodedata.name(mark, "").lower().replace("lamda", "lambda")
+    greek = re.fullmatch(f"greek small letter ({_GREEK})", name)
+    return f"$\\{greek[1]}$" if greek else f"(U+{ord(mark):04X})"
+
+
+def _latex_text(text: str) -> str:
+    return "".join(map(_latex_character, unicodedata.normalize("NFC", text)))
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~$!#]", r"\\\g<0>", text)
+
+
+def _writer(safe: Callable[[str], str], bold: str, underline: str, mark: str) -> Callable[[Any], str]:
+    """A function from a value to its text in one format. The last three arguments are templates."""
+
+    def write(value: Any) -> str:
+        if not isinstance(value, Cell):
+            return safe(shown(value))
+        styled = {"bold": bold, "underline": underline}.get(value.style, "%s") % safe(value.text)
+        return styled + (mark % safe(value.mark) if value.mark else "")
+
+    return write
 
 
 def _markdown(table: Table) -> str:
-    def safe(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&~$!#]", r"\\\g<0>", shown(text))
-
-    lines = ["| " + " | ".join(map(safe, row)) + " |" for row in (table.header, *table.cells())]
+    write = _writer(_markdown_text, "**%s**", "<ins>%s</ins>", "%s")
+    lines = ["| " + " | ".join(map(write, row)) + " |" for row in (table.flat_header(), *table.rows)]
     lines.insert(1, "|" + "---|" * len(table.header))
-    return "\n".join([f"### {safe(table.title)}", "", *lines, *(["", safe(table.note)] if table.note else [])]) + "\n"
+    return "\n".join([f"### {write(table.title)}", "", *lines, *(["", write(table.note)] if table.note else [])]) + "\n"
 
 
 def _latex(table: Table) -> str:
-    def safe(text: str) -> str:
-        return "".join(_LATEX.get(mark, mark) for mark in shown(text))
-
-    head, *body = (" & ".join(map(safe, row)) + r" \\" for row in (table.header, *table.cells()))
-    columns = "".join("r" if isinstance(value, int | float) else "l" for value in (table.rows or [table.header])[0])
-    start = [r"\begin{table}", r"\centering", rf"\caption{{{safe(f'{table.title}. {table.note}'.strip())}}}"]
-    rows = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
+    """It needs no package."""
+    write = _writer(_latex_text, r"\textbf{%s}", r"\underline{%s}", r"\textsuperscript{%s}")
+    head, *body = (" & ".join(map(write, row)) + r" \\" for row in (table.header, *table.rows))
+    spans = [rf"\multicolumn{{{count}}}{{c}}{{{write(group)}}}" for group, count in table.spans()]
+    above = [" & ".join(spans) + r" \\"] if spans else []
+    number = "c" if table.groups else "r"
+    columns = "".join(number if is_number else "l" for is_number in table.numeric())
+    start = [r"\begin{table}", r"\centering", rf"\caption{{{write(f'{table.title}. {table.note}'.strip())}}}"]
+    start += [r"\footnotesize\setlength{\tabcolsep}{3pt}"] if table.groups else []
+    rows = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", *above, head, r"\hline", *body, r"\hline", r"\end{tabular}"]
     return "\n".join([*start, *rows, r"\end{table}"]) + "\n"
+
+
+def as_html(table: Table) -> str:
+    write = _writer(escape, "<strong>%s</strong>", "<u>%s</u>", "<sup>%s</sup>")
+    kinds = [' class="number"' if is_number else "" for is_number in table.numeric()]
+
+    def line(cells: Sequence[Any], tag: str) -> str:
+        return "".join(f"<{tag}{kind}>{write(cell)}</{tag}>" for cell, kind in zip(cells, kinds, strict=True))
+
+    above = "".join(f'<th class="group" colspan="{count}">{write(group)}</th>' for group, count in table.spans())
+    lines = filter(None, [above, line(table.header, "th"), *(line(row, "td") for row in table.rows)])
+    rows = "\n".join(f"<tr>{cells}</tr>" for cells in lines)
+    return f'<h2>{write(table.title)}</h2><div class="wide"><table>{rows}</table></div><p>{write(table.note)}</p>'
 
 
 def as_text(tables: Sequence[Table], form: str) -> str:
     """`form` is markdown, latex or csv. Several tables in CSV each have their title above them."""
     if form == "csv":
         titles = ([[table.title]] if len(tables) > 1 else [] for table in tables)
-        return "\n".join(csv_text([*title, t.header, *t.rows]) for title, t in zip(titles, tables, strict=True))
+        return "\n".join(csv_text([*title, t.flat_header(), *t.rows]) for title, t in zip(titles, tables, strict=True))
     return "\n".join(map(_markdown if form == "markdown" else _latex, tables))

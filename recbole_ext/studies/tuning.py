@@ -1,36 +1,33 @@
 """A search for settings with Optuna. A trial ends at its last validation, so no test case is ever scored."""
 
-import json
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import optuna
 from optuna.trial import TrialState
 
-from recbole_ext.config import kinds, yaml_io
+from recbole_ext.config import yaml_io
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.schema import schema_of
 from recbole_ext.config.settings import Layer, Settings, resolve
-from recbole_ext.errors import InputError, RecxError, some
-from recbole_ext.files import write_atomically, write_json
+from recbole_ext.errors import InputError, RecxError
+from recbole_ext.files import write_atomically
 from recbole_ext.progress import Progress
 from recbole_ext.runs.api import create_run, train_new_run
 from recbole_ext.runs.checkpoint import State
-from recbole_ext.runs.folder import locked, read_record, reading
+from recbole_ext.runs.folder import locked
 from recbole_ext.runs.memory import TooLarge
-from recbole_ext.runs.provenance import Provenance, data_digests, input_digests
+from recbole_ext.runs.provenance import input_digests
 from recbole_ext.runs.schedule import Schedule
-from recbole_ext.runs.source import source_digests
+from recbole_ext.studies import search_folder
 from recbole_ext.studies.journal import open_journal
+from recbole_ext.studies.search_folder import BEST, JOURNAL, RECORD, STUDY_NAME, counted
 from recbole_ext.studies.spaces import Space, as_given, search_space, starting_point, untried_point
-from recbole_ext.tasks import task_of
 
-FORMAT = 1
-_RECORD, _BEST, _JOURNAL, _LOCK = "tuning.json", "best.yaml", "trials.log", ".lock"
+_LOCK = ".lock"
 _UNPRUNED_TRIALS, _UNPRUNED_VALIDATIONS = 3, 3
 
 
@@ -94,35 +91,14 @@ def _completed(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
     return study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
 
 
-def _check_record(folder: Path, settings: Settings, space: Space, fingerprint: str, made: Provenance) -> None:
-    """Writes the record of a new search. An earlier search must have the same settings, space, data and source."""
-    machine = schema_of(settings["model"]).marked(Mark.MACHINE)
-    kept = {key: value for key, value in settings.items() if key not in machine}
-    kept["version of the data"] = fingerprint
-    ranges = {key: optuna.distributions.distribution_to_json(kind) for key, kind in space.items()}
-    record = json.loads(json.dumps({"format": FORMAT, "settings": kept, "space": ranges}))
-    if not (folder / _RECORD).exists():
-        write_json(folder / _RECORD, record | {"settings_version": kinds.SETTINGS_VERSION, "provenance": asdict(made)})
-    with reading(folder / _RECORD):
-        stored = read_record(folder / _RECORD, FORMAT)
-        before, now = stored["settings"], record["settings"]
-        changed = [key for key, value in before.items() if key not in machine and now.get(key) != value]
-        if parts := (then := Provenance.of(stored)).data_difference(made):
-            changed.append(f"version of the data ({some(parts)})")
-        if edited := then.source_change(settings["model"]):
-            raise InputError(f"{edited} since the search in {folder} began. Undo the change, or use another --output.")
-        if changed or stored["space"] != ranges:
-            raise InputError(f"{folder} holds a search with another {(changed or ['space'])[0]}. Use another --output.")
-
-
 def _open(folder: Path, settings: Settings, space: Space, progress: Progress) -> optuna.Study:
-    if (folder / _BEST).exists() and not (folder / _JOURNAL).exists():
-        advice = f"Restore it, use another --output, or delete {_BEST} to search again from the start."
-        raise InputError(f"{folder / _JOURNAL} is missing. {advice}")
+    if (folder / BEST).exists() and not (folder / JOURNAL).exists():
+        advice = f"Restore it, use another --output, or delete {BEST} to search again from the start."
+        raise InputError(f"{folder / JOURNAL} is missing. {advice}")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     study = optuna.create_study(
-        study_name="recx",
-        storage=open_journal(folder / _JOURNAL, progress),
+        study_name=STUDY_NAME,
+        storage=open_journal(folder / JOURNAL, progress),
         direction="minimize" if Schedule(settings).smaller_is_better else "maximize",
         pruner=optuna.pruners.MedianPruner(_UNPRUNED_TRIALS, _UNPRUNED_VALIDATIONS),
         load_if_exists=True,
@@ -140,16 +116,9 @@ def _withdraw(study: optuna.Study, number: int, reason: str) -> None:
     study.tell(number, state=TrialState.FAIL)
 
 
-def _counted(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
-    """An interrupted or repeated trial does not count. The first release marked the trial itself."""
-    marks = study.user_attrs
-    finished = (trial for trial in study.trials if trial.state.is_finished() and "interrupted" not in trial.user_attrs)
-    return [t for t in finished if f"interrupted {t.number}" not in marks and f"repeated {t.number}" not in marks]
-
-
 def _ask(study: optuna.Study, space: Space, seed: int) -> optuna.Trial | None:
     """A trial with settings that no other has had, or None if there are none left."""
-    tried = [as_given(trial) for trial in _counted(study)]
+    tried = [as_given(trial) for trial in counted(study)]
     if (spare := untried_point(space, tried, seed)) is None:
         return None
     study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=5)
@@ -171,30 +140,27 @@ def _write_best(study: optuna.Study, layers: Sequence[Layer], path: Path) -> Non
 
 
 def tune(
-    layers: Sequence[Layer], output: Path | None, trials: int, space_file: Path | None, progress: Progress
+    layers: Sequence[Layer], output: Path | None, trials: int, own_space: Layer | None, progress: Progress
 ) -> dict[str, Any]:
     """Goes on until the folder has `trials` trials. Returns what `--json` prints."""
     settings = resolve(layers, progress)
-    task = task_of(settings["model"])
-    if task.federated and settings["engine"] == "flower":
-        raise InputError("Tuning runs on the local engine. Tune there, and train the best settings with Flower.")
+    search_folder.check_tunable(settings)
     folder = output or Path("tuning", f"{settings['model'].rpartition(':')[2]}-{settings['dataset']}")
-    if not (folder / _RECORD).exists() and any(not p.name.startswith((_LOCK, f".{_RECORD}")) for p in folder.glob("*")):
+    if not (folder / RECORD).exists() and any(not p.name.startswith((_LOCK, f".{RECORD}")) for p in folder.glob("*")):
         raise InputError(f"{folder} is not empty, and holds no search. Give --output a new folder.")
-    if (folder / _RECORD).exists():
-        version = read_record(folder / _RECORD, FORMAT).get("settings_version", 1)
+    if (folder / RECORD).exists():
+        version = search_folder.record(folder).get("settings_version", 1)
         settings = resolve(layers := [schema_of(settings["model"]).old_behaviour(version), *layers])
-    space = search_space(settings, layers, space_file)
-    inputs, data = input_digests(settings), task.load_data(settings, progress)
-    made = Provenance(inputs or input_digests(settings), data_digests(data), source_digests(settings["model"]))
-    fingerprint, is_new = data.fingerprint(), not folder.exists()
-    del data  # Each trial loads its own.
+    space = search_space(settings, layers, own_space)
+    data, is_new = search_folder.data_now(settings, progress), not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
-        _check_record(folder, settings, space, fingerprint, made)
+        if not search_folder.is_one(folder):
+            search_folder.create(folder, settings, space, data)
+        search_folder.check(folder, settings, space, data)
         study = _open(folder, settings, space, progress)
-        while (done := len(_counted(study))) < trials:
-            if input_digests(settings) != made.inputs:
+        while (done := len(counted(study))) < trials:
+            if input_digests(settings) != data[1].inputs:
                 raise RecxError(f"The files of {settings['dataset']} changed during the search. Run the command again.")
             if not (trial := _ask(study, space, (settings["seed"] + done) % 2**32)):
                 progress.note(f"Every setting in the space has been tried, so the search ends after {done} trials.")
@@ -203,18 +169,16 @@ def tune(
                 outcome = _try(study, trial, layers, folder / "trial", progress)
             except InputError:
                 if not done:  # Leave nothing that would refuse the corrected command.
-                    (folder / _JOURNAL).unlink()
-                    (folder / _RECORD).unlink()
+                    (folder / JOURNAL).unlink()
+                    (folder / RECORD).unlink()
                     if is_new:
                         shutil.rmtree(folder, ignore_errors=True)
                 raise
             chosen = ", ".join(f"{key} {value}" for key, value in as_given(trial).items())
             progress.note(f"Trial {done + 1} of {trials} ({chosen}): {outcome}")
             if _completed(study):
-                _write_best(study, layers, folder / _BEST)
+                _write_best(study, layers, folder / BEST)
         if not _completed(study):
             raise RecxError("No trial finished. Try another search space.")
-        _write_best(study, layers, folder / _BEST)
-    rows = [{"settings": as_given(t), "state": t.state.name.lower(), "valid": t.value} for t in _counted(study)]
-    best = {"settings": as_given(study.best_trial), "valid": study.best_value}
-    return {"metric": settings["valid_metric"].lower(), "best": best, "file": str(folder / _BEST), "trials": rows}
+        _write_best(study, layers, folder / BEST)
+    return search_folder.summary(folder)

@@ -79,8 +79,8 @@ def test_a_cross_domain_study_in_shards_survives_a_failure_and_keeps_text_as_tex
     done = recx("study", "s.yaml", "--shard", "1/2", "--jobs", 2, status=1)
     assert "broken on cycle, seed 1: " in done.stderr and "\x1b" not in done.output
     found = recx_json("compare", "studies/s")
-    assert [row["group"] for row in found["by_domain"]] == ["<b>0", "<b>1"] and found["by_history_length"]
-    assert [row["name"] for row in found["not_compared"]] == ["alone"]
+    assert [row["group"] for row in found["by_domain"]] == ["<b>0", "<b>1", "<b>0"] and found["by_history_length"]
+    assert not found["not_compared"] and found["transfer"][0]["baseline"] == "alone"
 
     tags, texts, parser = set(), [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
@@ -190,5 +190,5 @@ def test_a_bad_study_is_refused_before_it_starts(study, message):
 
 @pytest.mark.parametrize("name", study_files())
 def test_a_shipped_study_is_sound(name):
-    folder, jobs = plan(name, None, [], {}, Recorder())
+    folder, jobs = plan(name, None, [], {"datasets": ["any"]} if name == "shortlist" else {}, Recorder())
     assert len(folder.seeds) >= 3 and len({job.folder for job in jobs}) == len(jobs)

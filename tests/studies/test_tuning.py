@@ -12,7 +12,7 @@ from recbole_ext.next_item.settings import COUNTING
 from recbole_ext.studies import tuning
 from recbole_ext.studies.spaces import search_space
 from tests.sensing.support import TINY, waves, write_samples
-from tests.support import SMALL, Recorder, assignments, cycles, recx, recx_json, write_sequences
+from tests.support import ROOT, SMALL, Recorder, assignments, cycles, recx, recx_json, write_sequences
 
 FLAGS = ["--model", "GRU4Rec", "--dataset", "cycle", "--output", "t", *assignments(**SMALL, epochs=5)]
 
@@ -118,3 +118,12 @@ def test_no_settings_are_trained_twice_and_the_search_ends_with_its_space(cycle,
     found = search(9, "--space", "space.yaml")
     settings = [str(trial["settings"]) for trial in json.loads(found.stdout)["trials"]]
     assert len(settings) == len(set(settings)) == count and "Every setting in the space" in found.stderr
+
+
+def test_a_search_has_a_report_even_from_the_first_release():
+    folder = ROOT / "tests" / "stored" / "format-1" / "tuning"
+    found = recx_json("report", folder, "--output", "page.html", "--figures", "figures")
+    assert (
+        "0.7577" in Path("page.html").read_text() and "figures/search-scores-by-learning-rate.pdf" in found["figures"]
+    )
+    assert len(recx("report", folder, "--table", "trials", "--format", "csv").stdout.splitlines()) == 4

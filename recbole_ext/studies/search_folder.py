@@ -1,0 +1,99 @@
+"""A tuning folder: its record of what is searched, and its trials."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import optuna
+
+from recbole_ext.config import kinds
+from recbole_ext.config.kinds import Mark
+from recbole_ext.config.schema import schema_of
+from recbole_ext.config.settings import Settings
+from recbole_ext.errors import InputError, some
+from recbole_ext.files import write_json
+from recbole_ext.progress import SILENT, Progress
+from recbole_ext.runs.folder import read_record, reading
+from recbole_ext.runs.provenance import Provenance, data_digests, input_digests
+from recbole_ext.runs.source import source_digests
+from recbole_ext.studies.journal import read_journal
+from recbole_ext.studies.spaces import Space, as_given
+from recbole_ext.tasks import task_of
+
+FORMAT = 1
+RECORD, BEST, JOURNAL = "tuning.json", "best.yaml", "trials.log"
+STUDY_NAME = "recx"
+_DATA = "version of the data"
+Data = tuple[str, Provenance]  # Its fingerprint, and what it was made from.
+
+
+def is_one(folder: Path) -> bool:
+    return (folder / RECORD).is_file()
+
+
+def record(folder: Path) -> dict[str, Any]:
+    return read_record(folder / RECORD, FORMAT)
+
+
+def check_tunable(settings: Settings) -> None:
+    if task_of(settings["model"]).federated and settings["engine"] == "flower":
+        raise InputError("Tuning runs on the local engine. Tune there, and train the best settings with Flower.")
+    if not settings["eval_step"]:
+        raise InputError("Tuning needs validation cases, and an eval_step above 0.")
+
+
+def data_now(settings: Settings, progress: Progress = SILENT) -> Data:
+    inputs, data = input_digests(settings), task_of(settings["model"]).load_data(settings, progress)
+    made = Provenance(inputs or input_digests(settings), data_digests(data), source_digests(settings["model"]))
+    return data.fingerprint(), made
+
+
+def _described(settings: Settings, space: Space) -> dict[str, Any]:
+    machine = schema_of(settings["model"]).marked(Mark.MACHINE)
+    kept = {key: value for key, value in settings.items() if key not in machine}
+    ranges = {key: optuna.distributions.distribution_to_json(kind) for key, kind in space.items()}
+    return json.loads(json.dumps({"format": FORMAT, "settings": kept, "space": ranges}))
+
+
+def create(folder: Path, settings: Settings, space: Space, data: Data) -> None:
+    more = {"settings_version": kinds.SETTINGS_VERSION, "provenance": asdict(data[1])}
+    write_json(folder / RECORD, _described(settings | {_DATA: data[0]}, space) | more)
+
+
+def check(folder: Path, settings: Settings, space: Space, data: Data | None = None) -> Provenance:
+    """An earlier search must have the same settings, space and source, and the same data if that is given."""
+    now, machine = _described(settings, space), schema_of(settings["model"]).marked(Mark.MACHINE)
+    with reading(folder / RECORD):
+        before, then = (stored := record(folder))["settings"], Provenance.of(stored)
+        now["settings"][_DATA] = data[0] if data else before.get(_DATA)
+        changed = [key for key, value in before.items() if key not in machine and now["settings"].get(key) != value]
+        if data and (parts := then.data_difference(data[1])):
+            changed.append(f"{_DATA} ({some(parts)})")
+        if edited := then.source_change(settings["model"]):
+            raise InputError(f"{edited} since the search in {folder} began. Undo the change, or use another --output.")
+        if changed or stored["space"] != now["space"]:
+            raise InputError(f"{folder} holds a search with another {(changed or ['space'])[0]}. Use another --output.")
+    return then
+
+
+def counted(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
+    """An interrupted or repeated trial does not count. The first release marked the trial itself."""
+    marks = study.user_attrs
+    finished = (trial for trial in study.trials if trial.state.is_finished() and "interrupted" not in trial.user_attrs)
+    return [t for t in finished if f"interrupted {t.number}" not in marks and f"repeated {t.number}" not in marks]
+
+
+def summary(folder: Path) -> dict[str, Any]:
+    """What `recx tune --json` prints. `best` is None until a trial is complete. Nothing is written."""
+    with reading(folder / RECORD):
+        metric = record(folder)["settings"]["valid_metric"].lower()
+    rows, best = [], None
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    with read_journal(folder / JOURNAL) as storage:
+        if STUDY_NAME in optuna.get_all_study_names(storage):
+            study = optuna.load_study(study_name=STUDY_NAME, storage=storage)
+            rows = [{"settings": as_given(t), "state": t.state.name.lower(), "valid": t.value} for t in counted(study)]
+            if any(row["state"] == "complete" for row in rows):
+                best = {"settings": as_given(study.best_trial), "valid": study.best_value}
+    return {"metric": metric, "best": best, "file": str(folder / BEST), "trials": rows}

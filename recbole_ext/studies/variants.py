@@ -1,0 +1,138 @@
+"""A study's variants: their own settings, files, settings by data set, bases and sweeps."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from recbole_ext import registry
+from recbole_ext.config import yaml_io
+from recbole_ext.config.kinds import accepts
+from recbole_ext.config.properties import model_defaults
+from recbole_ext.config.schema import schema_of
+from recbole_ext.config.settings import Layer
+from recbole_ext.errors import InputError, quoted, some, suggestion
+from recbole_ext.studies.folder import Sweep
+from recbole_ext.studies.study_file import MOST_RUNS
+
+_KEYS: dict[str, Any] = {"like": str, "config": str, "datasets": dict, "sweep": dict, "space": dict | str}
+_EXAMPLES = {
+    "like": "the name of an earlier variant",
+    "config": "the path of a YAML file",
+    "datasets": "names of data sets with settings under them",
+    "sweep": "settings with a list of values for each",
+    "space": "a search space, or the path of a file with one",
+}
+
+
+@dataclass(frozen=True)
+class Own:
+    """Settings that are written in the study, above those of a file."""
+
+    settings: Layer
+    file: Path | None = None
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One row of a study's tables."""
+
+    name: str
+    model: str
+    own: Own
+    by_dataset: dict[str, Own]
+    base: "Variant | None" = None
+    space: Layer | None = None
+    sweep: Sweep | None = None
+
+    @property
+    def root(self) -> "Variant":
+        """The variant whose search gives this one its settings."""
+        return self.base.root if self.base else self
+
+    def parts(self, names: Collection[str]) -> list[Own]:
+        """Its own settings on the data set that has these names, weakest first."""
+        swept = [Own(self.sweep["values"])] if self.sweep else []
+        return [self.own, *(self.by_dataset[name] for name in dict.fromkeys(names) if name in self.by_dataset), *swept]
+
+
+def _value(settings: Layer, key: str) -> Any:
+    return next((value for name, value in settings.items() if str(name).lower() == key), None)
+
+
+def _model(name: str, given: Layer, shared: Layer, base: Variant | None, folder: Path) -> str:
+    file = _value(given, "config")
+    in_file = yaml_io.read_mapping(folder / file) if isinstance(file, str) and not _value(given, "model") else {}
+    chosen = _value(given, "model") or _value(in_file, "model") or (base and base.model) or _value(shared, "model")
+    return registry.find(str(chosen or name)).name
+
+
+def _apart(given: Layer, model: str, keys: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings, and the keys that mean something to the study. A user's class may have a setting of such a name."""
+    special = {str(key).lower(): key for key in given if str(key).lower() in keys and key not in model_defaults(model)}
+    for name, key in special.items():
+        if not isinstance(given[key], _KEYS[name]):
+            raise InputError(f"`{name}` should be {_EXAMPLES[name]}.")
+    settings = {key: value for key, value in given.items() if key not in special.values()}
+    return settings, {name: given[key] for name, key in special.items()}
+
+
+def _by_dataset(given: Layer, model: str, datasets: Collection[str], folder: Path) -> Iterator[tuple[str, Own]]:
+    for name, own in given.items():
+        if str(name) not in datasets:
+            raise InputError(f"{quoted(name)} is not among the data sets {some(datasets, 20)}.")
+        if not isinstance(own or {}, dict):
+            raise InputError(f"`datasets` should be {_EXAMPLES['datasets']}.")
+        settings, special = _apart(own or {}, model, ["config"])
+        yield str(name), Own(settings, folder / special["config"] if special else None)
+
+
+def _swept(settings: dict[str, Any], model: str) -> dict[str, Any]:
+    """Takes out the lists that were given to settings which cannot be lists."""
+    lists = [key for key, value in settings.items() if isinstance(value, list)]
+    kinds = {key.lower(): kind for key, kind in schema_of(model).kinds.items()} if lists else {}
+    chosen = [key for key in lists if not accepts(kinds.get(str(key).lower(), Any), settings[key])]
+    return {key: settings.pop(key) for key in chosen}
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else yaml_io.dump_inline(value)
+
+
+def _expanded(variant: Variant, lists: Layer) -> Iterator[Variant]:
+    """One variant for each combination of the values."""
+    for key, values in lists.items():
+        if not isinstance(values, list) or not values or len(set(map(_as_text, values))) < len(values):
+            raise InputError(f"The sweep of {key} should be a list of different values, not {quoted(values)}.")
+        if str(key).lower() in ("seed", "model", "dataset"):
+            raise InputError(f"{key} cannot be swept. List its values under `seeds`, `variants` or `datasets`.")
+    if (count := math.prod(map(len, lists.values()))) > MOST_RUNS:
+        raise InputError(f"The sweep has {count:,} variants, more than the limit of {MOST_RUNS:,} runs.")
+    for point in itertools.product(*lists.values()):
+        values = dict(zip(map(str, lists), point, strict=True))
+        name = ", ".join([variant.name, *(f"{key}={_as_text(value)}" for key, value in values.items())])
+        yield replace(variant, name=name, sweep=Sweep(name=variant.name, values=values)) if values else variant
+
+
+def read_variant(
+    name: str, given: Layer, shared: Layer, earlier: dict[str, Variant], datasets: Collection[str], folder: Path
+) -> list[Variant]:
+    """`shared` are the study's settings, and `folder` is where its paths start."""
+    like = _value(given, "like")
+    base = earlier.get(like) if isinstance(like, str) else None
+    if isinstance(like, str) and not base and not _value(given, "model"):
+        raise InputError(f"There is no earlier variant {quoted(like)} to be like.{suggestion(like, earlier)}")
+    model = _model(name, given, shared, base, folder)
+    settings, special = _apart(given, model, _KEYS)
+    if "like" in special and not base:
+        raise InputError(f"There is no earlier variant {quoted(like)} to be like.{suggestion(like, earlier)}")
+    base, space = base if "like" in special else None, special.get("space")
+    if base and space is not None:
+        raise InputError(f"It takes the tuned settings of {quoted(base.name)}, so it cannot have a `space`.")
+    lists = special.get("sweep", {}) | _swept(settings, model)
+    by_dataset = dict(_by_dataset(special.get("datasets", {}), model, datasets, folder))
+    own = Own(settings, folder / special["config"] if "config" in special else None)
+    space = yaml_io.read_mapping(folder / space) if isinstance(space, str) else space
+    return list(_expanded(Variant(name, model, own, by_dataset, base, space), lists))
