@@ -20,7 +20,8 @@ from recbole_ext.federated.local import LocalEngine
 from recbole_ext.federated.rounds import Federation
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
-from recbole_ext.runs.listing import ListingRun, Query, look_up
+from recbole_ext.runs.ids import look_up
+from recbole_ext.runs.listing import ListingRun, Query
 
 
 class ClickPredictor(ListingRun):

@@ -1,11 +1,7 @@
 """A trained run, ready to recommend and to be scored again. It needs only its own folder."""
 
 import copy
-import time
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,41 +12,30 @@ from torch import Tensor
 
 from recbole_ext import machine
 from recbole_ext.config.settings import Layer
-from recbole_ext.data.dataset import DOMAINS, SECONDS, Columns, Dataset, Part, rows_of
-from recbole_ext.data.domains import usual_domains
-from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.errors import InputError, quoted
 from recbole_ext.next_item import vectors
-from recbole_ext.next_item.batches import Batch, Windows, make_batch
 from recbole_ext.next_item.counting.blend import load_model
 from recbole_ext.next_item.evaluation.cases import EVERY_CASE, with_chosen_cases
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
-from recbole_ext.next_item.evaluation.ranking import checked_scores, tiles
-from recbole_ext.next_item.event_types import event_codes
+from recbole_ext.next_item.evaluation.ranking import checked_scores
+from recbole_ext.next_item.histories import Histories
 from recbole_ext.next_item.later_events import report_on
-from recbole_ext.next_item.loading import wanted_columns
 from recbole_ext.next_item.models.interface import Model, Scorer
 from recbole_ext.next_item.new_items import with_new_items
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.weight_files import weight_files
-from recbole_ext.ops.layout import ranges
 from recbole_ext.progress import Progress
 from recbole_ext.runs import lists
 from recbole_ext.runs.folder import Run
-from recbole_ext.runs.listing import SCORES_AT_ONCE, Listing, ListingRun, Query, look_up, skips
+from recbole_ext.runs.ids import Ids, id_text, id_texts, look_up
+from recbole_ext.runs.listing import SCORES_AT_ONCE, Listing, ListingRun, Query, skips
 from recbole_ext.runs.opened import OpenedRun
-from recbole_ext.runs.rules import Ids, Where, id_text
+from recbole_ext.runs.rules import Where
 
 _USERS_AT_ONCE = 4096
 _SAME_FOR_ALL = ("Pop", "RecentPop")
-
-
-def _checked_times(times: Any, length: int) -> np.ndarray:
-    with suppress(TypeError, ValueError):
-        seconds = np.array(times, np.float64)
-        if seconds.shape == (length,) and np.isfinite(seconds).all() and (np.diff(seconds) >= 0).all():
-            return seconds
-    raise InputError(f"Give {length} times in epoch seconds, one for each item of the history, oldest first.")
 
 
 class Recommender(ListingRun):
@@ -85,12 +70,8 @@ class Recommender(ListingRun):
         return self._serving_model.scorer()
 
     @cached_property
-    def _required_event_columns(self) -> set[str]:
-        return self._served.columns.keys() & wanted_columns(self._settings)[0]
-
-    @cached_property
-    def _usual_domains(self) -> np.ndarray:
-        return usual_domains(self._served)
+    def _histories(self) -> Histories:
+        return Histories(self._served, self._settings, self._device)
 
     def _report(self, settings: NextItemSettings, part: Part) -> dict[str, Any]:
         """Refitted weights have seen the held-out events, so they are never scored."""
@@ -125,65 +106,16 @@ class Recommender(ListingRun):
             ruled._trained = self._trained.with_columns(allowed=allowed[: self._trained.n_items])
         return OpenedRun.evaluate(ruled, *settings, valid=valid, on=on)
 
-    def _event_column(self, events: Sequence[str] | None, length: int) -> Columns:
-        column = self._settings["EVENT_FIELD"]
-        if events is None and not (length and self._settings.get("use_events")):
-            return {}
-        if column not in self._served.columns:
-            raise InputError("This run has no event types, so --events does not apply.")
-        if events is None or len(events) != length:
-            raise InputError(f"This model reads event types. Give {length} with --events, one for each item.")
-        return {column: event_codes(self._served, column, events)}
-
     def history_query(self, listing: Listing, skip: bool, history: Ids, times: Any = None, events: Any = None) -> Query:
-        history = history if isinstance(history, str) else list(map(id_text, history))
+        history = id_texts(history, "item")
         items = np.array(look_up(history, self._item_index, "item", " --unknown skip skips it.", skip), np.int64)
         if not len(items) and not skip:
             raise InputError("The history is empty. Give at least one item id, or --unknown skip for popular items.")
-        columns = self._event_column(events, len(items))
-        if times is not None:
-            columns[SECONDS] = _checked_times(times, len(items))
-        if items.any() and (names := sorted(self._required_event_columns - columns.keys())):
-            raise InputError(f"This model reads {some(names)} of each event, so it serves known users only.")
-        if self._served.domains is not None:
-            columns[DOMAINS] = self._usual_domains[items]
         unknown = tuple(dict.fromkeys(token for token, item in zip(history, items, strict=True) if not item))
-        return Query(listing, 0, items[items > 0], rows_of(columns, items > 0), unknown)
-
-    def _histories(self, queries: Sequence[Query]) -> Iterator[tuple[np.ndarray, Dataset]]:
-        """Places of queries that have the same columns, with their histories as the sequences of a data set."""
-        alike, served = defaultdict(list), self._served
-        for place, query in enumerate(queries):
-            alike[None if query.user else frozenset(query.columns)].append(place)
-        for names, places in alike.items():
-            owners = np.array([queries[place].user for place in places])
-            if names is None:
-                last = np.searchsorted(served.owners, owners.astype(served.owners.dtype), side="right") - 1
-                lengths = served.offsets[last + 1] - served.offsets[last]
-                events = ranges(served.offsets[last], lengths)
-                items, columns = served.items[events], rows_of(served.columns, events)
-            else:
-                lengths = np.array([len(queries[place].seen) for place in places])
-                items = np.concatenate([queries[place].seen for place in places])
-                columns = {name: np.concatenate([queries[place].columns[name] for place in places]) for name in names}
-            offsets, parts = np.append(0, np.cumsum(lengths)), np.zeros(len(items), np.int8)
-            yield (
-                np.array(places),
-                replace(served, owners=owners, offsets=offsets, items=items, parts=parts, columns=columns),
-            )
-
-    def _batches(self, queries: Sequence[Query]) -> Iterator[tuple[list[int], Batch]]:
-        for places, data in self._histories(queries):
-            start, end = data.offsets[:-1], data.offsets[1:]
-            windows = Windows(np.maximum(start, end - self._settings["MAX_ITEM_LIST_LENGTH"]), end, np.ones_like(end))
-            for tile in tiles(windows.end - windows.start, data.n_items, self._settings):
-                batch = make_batch(data, windows[tile], self._device, targets=False)
-                if self._settings.get("use_target_time"):
-                    batch.target_columns[SECONDS] = np.full(len(batch.at), time.time())
-                yield places[tile].tolist(), batch
+        return Query(listing, 0, items[items > 0], self._histories.columns(items, times, events), unknown)
 
     def _scores(self, queries: Sequence[Query]) -> Iterator[tuple[Sequence[int], Tensor]]:
-        for places, batch in self._batches(queries):
+        for places, batch in self._histories.batches(queries):
             with machine.SERVING, torch.no_grad():
                 scores = checked_scores(self._scorer(batch))
             yield places, scores
@@ -227,7 +159,7 @@ class Recommender(ListingRun):
         as_frame: bool = False,
     ) -> Any:
         """Yields each name and its list. `histories` maps names to item ids, or is a DataFrame or a file of events."""
-        if isinstance(histories, Mapping):
+        if isinstance(histories, Mapping) or (getattr(histories, "ndim", 0) == 1 and hasattr(histories, "items")):
             named: list[Any] = [(id_text(name), {"history": history}) for name, history in histories.items()]
         else:
             from recbole_ext.converters.request_files import read_histories  # Imports DuckDB.
@@ -284,7 +216,7 @@ class Recommender(ListingRun):
         """Writes the vectors of items and known users into a new folder. Returns what its export.json holds."""
         queries = [self.user_query(user, Listing(1)) for user in self.users]
         parts = (queries[start : start + _USERS_AT_ONCE] for start in range(0, len(queries), _USERS_AT_ONCE))
-        batches = (batch for part in parts for _, batch in self._batches(part))
+        batches = (batch for part in parts for _, batch in self._histories.batches(part))
         with machine.SERVING:
             return vectors.export(
                 self._serving_model, self._served, batches, self._settings, Path(output), self._progress

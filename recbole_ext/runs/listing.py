@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
+from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,9 +22,10 @@ from recbole_ext.ops.scores import best_items, leave_out
 from recbole_ext.progress import Progress
 from recbole_ext.runs import lists
 from recbole_ext.runs.folder import Run, read_record
+from recbole_ext.runs.ids import IdIndex, Ids, id_texts, look_up
 from recbole_ext.runs.lists import Recommendation, Recommendations
 from recbole_ext.runs.opened import OpenedRun
-from recbole_ext.runs.rules import Allowed, Ids, Rules, Where, id_text, ids_of
+from recbole_ext.runs.rules import Allowed, Rules, Where
 
 _QUERIES_AT_ONCE = 4096
 SCORES_AT_ONCE = 2**22
@@ -37,6 +40,8 @@ class Listing:
     left_out: Tensor | None = None  # (V) a mask.
 
     def __post_init__(self) -> None:
+        if not isinstance(self.k, Integral):
+            raise InputError(f"k is {quoted(self.k)}: should be a whole number.")
         if self.k < 1:
             raise InputError(f"k is {self.k}: should be at least 1.")
 
@@ -50,16 +55,6 @@ class Query:
     seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # For a new history, its items in order.
     columns: Columns = field(default_factory=dict)  # Of a new history's events.
     unknown: tuple[str, ...] = ()
-
-
-def look_up(tokens: Ids, index: dict[str, int], kind: str, advice: str = "", skip: bool = False) -> list[int]:
-    """With `skip`, an unknown id gets 0."""
-    if isinstance(tokens, str):
-        raise InputError(f"Give a list of {kind} ids, not the text {quoted(tokens)}.")
-    texts = list(map(id_text, tokens))
-    if not skip and (unknown := [token for token in dict.fromkeys(texts) if token not in index]):
-        raise InputError(f"This run does not know the {kind} {some(map(quoted, unknown))}.{advice}")
-    return [index.get(token, 0) for token in texts]
 
 
 def skips(unknown: str) -> bool:
@@ -92,12 +87,12 @@ class ListingRun(OpenedRun):
         return self._served.item_tokens[1:]
 
     @cached_property
-    def _user_index(self) -> dict[str, int]:
-        return {token: index for index, token in enumerate(self._served.user_tokens) if index}
+    def _user_index(self) -> IdIndex:
+        return IdIndex(self._served.user_tokens)
 
     @cached_property
-    def _item_index(self) -> dict[str, int]:
-        return {token: index for index, token in enumerate(self._served.item_tokens) if index}
+    def _item_index(self) -> IdIndex:
+        return IdIndex(self._served.item_tokens)
 
     def _stored_tables(self) -> Iterator[ItemTable]:
         if self._run.has(self._run.items_file):
@@ -115,16 +110,22 @@ class ListingRun(OpenedRun):
         from recbole_ext.converters.request_files import read_item_table  # Imports DuckDB.
 
         rules = Rules(self._item_index, self._stored_tables, read_item_table(table, self.encoding, self._progress))
-        if (missing := rules.without_fresh_row()) == len(self._item_index):
+        if (missing := rules.without_fresh_row()) == len(self.items):
             raise InputError(f"The item table has none of this run's items, whose ids are like {some(self.items, 3)}.")
         if missing:
             self._progress.warn(f"{missing:,} items have no row in the item table, and meet no condition on it.")
         self.rules = rules
 
+    def _ids_in_rule(self, given: Ids) -> list[str] | None:
+        if isinstance(given, Path) or getattr(given, "ndim", 1) == 2:
+            from recbole_ext.converters.request_files import read_ids  # Imports DuckDB.
+
+            return read_ids(given, self.encoding, self._progress)
+        return None if given is None else id_texts(given, "item")
+
     def allowed(self, only: Ids = None, exclude: Ids = None, where: Where = None) -> np.ndarray | None:
         """(V) a mask of the items that the rules leave, or None for no rules. It reports what is doubtful."""
-        ids = (None if x is None else ids_of(x, "item", self.encoding, self._progress) for x in (only, exclude))
-        found: Allowed = self.rules.allowed(next(ids), next(ids), where)
+        found: Allowed = self.rules.allowed(self._ids_in_rule(only), self._ids_in_rule(exclude), where)
         if found.unknown:
             names = some(map(quoted, found.unknown))
             self._progress.warn(f"This run does not know {len(found.unknown):,} items that the rules name: {names}.")
@@ -151,7 +152,7 @@ class ListingRun(OpenedRun):
 
     def user_query(self, user: str, listing: Listing) -> Query:
         """An unknown user gets the fallback."""
-        index = self._user_index.get(user, 0)
+        index = self._user_index.find(user)
         return Query(listing, index, self._served.items_seen_by(index))
 
     def history_query(self, listing: Listing, skip: bool, history: Ids, times: Any = None, events: Any = None) -> Query:
@@ -238,7 +239,7 @@ class ListingRun(OpenedRun):
         """Yields each user's id and best k items after their whole history. None means all users."""
 
         def queries() -> Iterator[tuple[str, Query]]:
-            chosen = self.users if users is None else users if isinstance(users, str) else list(map(id_text, users))
+            chosen = self.users if users is None else id_texts(users, "user")
             look_up(chosen, self._user_index, "user", self._user_advice, skips(unknown))
             listing = self.listing(k, keep_seen, self.allowed(only, exclude, where), only_new, domain)
             yield from ((user, self.user_query(user, listing)) for user in chosen)

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +11,8 @@ from recbole_ext.conditions import Condition, parse_condition, plain
 from recbole_ext.converters.names import named
 from recbole_ext.data.item_table import Cell, ItemTable
 from recbole_ext.errors import InputError, quoted, some, suggestion
-from recbole_ext.progress import Progress
+from recbole_ext.runs.ids import IdIndex
 
-Ids = Any  # A collection of ids, a Series, a DataFrame or a Path.
 Where = str | Sequence[str] | None
 _SPELLINGS = {"true": ("true", "yes", "y", "t", "1"), "false": ("false", "no", "n", "f", "0")}
 
@@ -27,19 +25,13 @@ class Allowed(NamedTuple):
     doubts: list[str]
 
 
-def ids_of(given: Ids, kind: str, encoding: str, progress: Progress) -> list[str]:
-    if isinstance(given, str):
-        raise InputError(f"Give a list of {kind} ids, not the text {quoted(given)}.")
-    if isinstance(given, Path) or getattr(given, "ndim", 1) == 2:
-        from recbole_ext.converters.request_files import read_ids  # Imports DuckDB.
-
-        return read_ids(given, encoding, progress)
-    return [id_text(token) for token in given]
-
-
-def id_text(token: object) -> str:
-    """pandas stores whole ids as floats as soon as one is missing."""
-    return str(int(token)) if isinstance(token, float) and token.is_integer() else str(token)
+def _conditions(where: Where) -> tuple[Condition, ...]:
+    texts = (
+        [] if where is None else [where] if isinstance(where, str) or not isinstance(where, Iterable) else list(where)
+    )
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError("where takes conditions as text, such as 'price<20'. To give ids, use only or exclude.")
+    return tuple(map(parse_condition, texts))
 
 
 def _test(condition: Condition) -> Callable[[Cell], bool]:
@@ -59,9 +51,9 @@ def _test(condition: Condition) -> Callable[[Cell], bool]:
 class _Table:
     """An `ItemTable` whose rows are matched to a run's items."""
 
-    def __init__(self, table: ItemTable, index: dict[str, int]) -> None:
+    def __init__(self, table: ItemTable, index: IdIndex) -> None:
         self.columns = table["columns"]
-        self.items = np.array([index.get(token, 0) for token in table["ids"]], np.int64)
+        self.items = np.array([index.find(token) for token in table["ids"]], np.int64)
 
     def column(self, name: str) -> list[Cell] | None:
         """The conversion puts `item_` before a name that events have too."""
@@ -74,9 +66,9 @@ class Rules:
     """Turns rules into masks of a run's items. A fresh table's columns take the place of the stored ones."""
 
     def __init__(
-        self, index: dict[str, int], stored: Callable[[], Iterable[ItemTable]], fresh: ItemTable | None = None
+        self, index: IdIndex, stored: Callable[[], Iterable[ItemTable]], fresh: ItemTable | None = None
     ) -> None:
-        self._index, self._read_stored, self._size = index, stored, len(index) + 1
+        self._index, self._read_stored, self._size = index, stored, index.size
         self._fresh = _Table(fresh, index) if fresh else None
         self._meeting = lru_cache(maxsize=64)(self._uncached_meeting)
 
@@ -117,13 +109,13 @@ class Rules:
 
     def _among(self, ids: Sequence[str]) -> np.ndarray:
         mask = np.zeros(self._size, bool)
-        mask[[self._index.get(token, 0) for token in ids]] = True
+        mask[[self._index.find(token) for token in ids]] = True
         return mask
 
     def allowed(self, only: Sequence[str] | None, exclude: Sequence[str] | None, where: Where) -> Allowed:
         masks = ([] if only is None else [self._among(only)]) + ([~self._among(exclude)] if exclude else [])
         doubts: list[str] = []
-        if conditions := tuple(map(parse_condition, [where] if isinstance(where, str) else where or ())):
+        if conditions := _conditions(where):
             met, doubts = self._meeting(conditions)
             masks.append(met)
         unknown = [token for token in dict.fromkeys([*(only or ()), *(exclude or ())]) if token not in self._index]
