@@ -96,7 +96,8 @@ class Delimited:
                 if any(map(str.isspace, body)):
                     body = ["" if line.isspace() else line for line in body]
                 copy.write("\n".join([*body, ""]))
-                non_empty += len(body) - body.count("")
+                # In a table of one column, DuckDB reads an empty line as a row.
+                non_empty += len(body) - (body.count("") if len(self.columns) > 1 else 0)
                 whole += list(map(str.count, body, itertools.repeat(self._separator))).count(len(self.columns) - 1)
         return non_empty, whole
 

@@ -20,6 +20,7 @@ from recbole_ext.progress import Progress
 
 TITLES = ("title", "name", "itemname", "itemtitle", "productname", "producttitle", "movietitle")
 LISTS = ("categories", "genres", "tags", "tag")
+_PRINTED_VALUE = re.compile(r"""'([^']*)'|"([^"]*)"|([-\d.]+)""")  # pandas saves a list as ['a', 'b'] or [1 2].
 
 
 def _field_names(columns: Sequence[str], side: str, chosen: dict[int, str], kept: Sequence[str]) -> list[str]:
@@ -42,6 +43,8 @@ def as_list(cell: str | None) -> list[object]:
     if cell and cell.startswith("["):
         with suppress(ValueError, RecursionError):
             return list(json.loads(cell))
+        if not _PRINTED_VALUE.sub("", cell).strip("[], \n"):
+            return ["".join(groups) for groups in _PRINTED_VALUE.findall(cell)]
     return list(re.split(r"[|,;]", cell or ""))
 
 

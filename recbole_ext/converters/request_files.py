@@ -1,22 +1,18 @@
-"""The tables that go with a request for lists: item ids, item columns and new histories."""
+"""The tables that go with a request for lists: item ids and item columns."""
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from recbole_ext.conditions import BLANKS, Condition
+from recbole_ext.conditions import BLANKS
 from recbole_ext.converters import names
-from recbole_ext.converters.events import read_events
+from recbole_ext.converters.advice import without_flags
 from recbole_ext.converters.features import LISTS, as_list
 from recbole_ext.converters.frames import as_file
-from recbole_ext.converters.plan import EventFile, Plan
-from recbole_ext.converters.request import Request
 from recbole_ext.converters.table_base import File, HeaderScore, Table
 from recbole_ext.converters.tables import open_table
 from recbole_ext.converters.workspace import Workspace, workspace
@@ -27,25 +23,47 @@ from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.progress import Progress
 
 _NOT_TEXT = (".parquet", ".pq", ".xlsx", ".xlsm", ".xls", ".xlsb", ".ods", ".numbers")
-_SEPARATORS = "\t,;|"
-_HISTORY_KEYS = ("history", "times", "events")
+SEPARATORS = "\t,;|"
 
 
 @contextmanager
-def _scratch(progress: Progress) -> Iterator[Workspace]:
-    with tempfile.TemporaryDirectory() as folder, workspace(Path(folder, "scratch"), progress) as space:
+def scratch(progress: Progress) -> Iterator[Workspace]:
+    with (
+        without_flags(progress) as reworded,
+        tempfile.TemporaryDirectory() as folder,
+        workspace(Path(folder, "scratch"), reworded) as space,
+    ):
         yield space
 
 
-def _lines(path: Path, encoding: str) -> list[str]:
+def text_lines(path: Path, encoding: str) -> list[str] | None:
+    """None for Parquet and for spreadsheets."""
+    if path.suffix.lower() in _NOT_TEXT:
+        return None
     return [line.strip(BLANKS) for _, block in read_blocks(path, encoding, "--encoding ") for line in block]
 
 
-def _has_header(lines: list[str], score: HeaderScore) -> bool:
-    return any(score(split_fields(line, mark)) for line in lines[:HEADER_WITHIN] for mark in _SEPARATORS)
+def fields(line: str, separator: str) -> list[str]:
+    """Those that are not empty."""
+    return list(filter(None, split_fields(line, separator)))
 
 
-def _rows(table: Table, indices: list[int], space: Workspace) -> list[list[str]]:
+def is_id(value: object) -> bool:
+    """Of a JSON value."""
+    return type(value) in (str, int, float)
+
+
+def header_line(lines: list[str], score: HeaderScore, is_data: Callable[[str], bool]) -> int | None:
+    """The header's index. An item may be called `book` or `id`, so no header comes at or after a line of data."""
+    for index, line in enumerate(lines[:HEADER_WITHIN]):
+        if line and is_data(line):
+            break
+        if any(score(split_fields(line, mark)) for mark in SEPARATORS):
+            return index
+    return None
+
+
+def text_rows(table: Table, indices: list[int], space: Workspace) -> list[list[str]]:
     """Empty rows are skipped."""
     space.rows(f"CREATE OR REPLACE TABLE listed ({', '.join(f'c{index} VARCHAR' for index in range(len(indices)))})")
     table.load("listed", indices, False)
@@ -69,103 +87,77 @@ def _open_by_item(path: Path, encoding: str, space: Workspace) -> tuple[Table, i
     return table, keys[0]
 
 
-def read_ids(source: Any, encoding: str, progress: Progress) -> list[str]:
-    """One id on each line, or the item column of a table."""
+def _json_ids(path: Path, lines: list[str]) -> list[str] | None:
+    """None unless the whole file is one JSON list."""
+    try:
+        values = json.loads("\n".join(lines))
+    except (ValueError, RecursionError):
+        return None
+    if not all(map(is_id, values)):
+        raise InputError(f"{path} is a JSON list of more than ids. List only the ids, or put one object on each line.")
+    return list(map(str, values))
+
+
+def _ids_in_line(line: str, known: Container[str]) -> list[str]:
+    """The whole line, unless it is unknown and its parts are known."""
+    if (whole := split_fields(line, "\n")[0]) in known:
+        return [whole]
+    for mark in SEPARATORS:
+        if any(part in known for part in fields(line, mark)):
+            return fields(line, mark)
+    words = fields(line, " ")
+    return words if all(word in known for word in words) else [whole]
+
+
+def _listed_ids(path: Path, lines: list[str], known: Container[str], progress: Progress) -> list[str]:
+    """The ids in a file that has no header."""
+    rows = {number: _ids_in_line(line, known) for number, line in enumerate(lines, 1) if line}
+    if several := [number for number, ids in rows.items() if len(ids) > 1]:
+        if len(rows) > 1:
+            raise InputError(
+                f"{path}, line {several[0]} has more than an id: {quoted(lines[several[0] - 1])}. Put one id on each "
+                "line, or give the table a header with a column item_id."
+            )
+        progress.note(f"The one line of {path.name} is read as {len(rows[several[0]]):,} ids.")
+    ids = [token for row in rows.values() for token in row]
+    if ids and _id_columns(ids[:1]):
+        progress.warn(
+            f"{path.name} starts with {quoted(ids[0])}, which is read as the item with that id, not as a header."
+        )
+    return ids
+
+
+def read_ids(source: Any, encoding: str, known: Container[str], progress: Progress) -> list[str]:
+    """One id on each line, a list of ids, or the item column of a table. `known` has the run's item ids."""
     with as_file(source) as path:
-        if path.suffix.lower() not in _NOT_TEXT:
-            lines = list(filter(None, _lines(path, encoding)))
-            if not (lines and lines[0][0] in "{[") and not _has_header(lines, _id_header):
-                return [split_fields(line, "\n")[0] for line in lines]
-        with _scratch(progress) as space:
+        if (lines := text_lines(path, encoding)) is not None:
+            first = next(filter(None, lines), "")
+            opening = "" if first in known else first[:1]
+            if opening == "[" and (ids := _json_ids(path, lines)) is not None:
+                return ids
+            has_header = header_line(lines, _id_header, lambda line: split_fields(line, "\n")[0] in known) is not None
+            if opening != "{" and not has_header:
+                return _listed_ids(path, lines, known, progress)
+        with scratch(progress) as space:
             table, key = _open_by_item(path, encoding, space)
-            return [row[0] for row in _rows(table, [key], space)]
+            return [row[0] for row in text_rows(table, [key], space)]
 
 
 def _cells(column: str, cells: list[str]) -> list[Cell]:
     if column.lower().endswith(":token_seq"):
         return [cell.split() for cell in cells]
-    if names.field_name(column) in LISTS or (any(cells) and all(cell[0] == "[" for cell in cells if cell)):
+    if names.field_name(column) in LISTS or (any(cells) and all(cell[0] + cell[-1] == "[]" for cell in cells if cell)):
         return [[str(value).strip() for value in as_list(cell)] for cell in cells]
     return list(cells)
 
 
 def read_item_table(source: Any, encoding: str, progress: Progress) -> ItemTable:
     """An item may have several rows, as with one for each warehouse."""
-    with as_file(source) as path, _scratch(progress) as space:
+    with as_file(source) as path, scratch(progress) as space:
         table, key = _open_by_item(path, encoding, space)
+        if twice := [name for name, count in Counter(table.columns).items() if name and count > 1]:
+            raise InputError(f"{path} has two columns named {quoted(twice[0])}. Rename or remove one.")
         others = [index for index, name in enumerate(table.columns) if name and index != key]
-        rows = _rows(table, [key, *others], space)
+        rows = text_rows(table, [key, *others], space)
     columns = {table.columns[index]: [row[place] for row in rows] for place, index in enumerate(others, 1)}
     return ItemTable(ids=[row[0] for row in rows], columns={name: _cells(name, x) for name, x in columns.items()})
-
-
-def _json_histories(path: Path, lines: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    for number, line in enumerate(lines, 1):
-        try:
-            record = json.loads(line) if line else None
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}, line {number} is not JSON: {error}.") from None
-        if record is None:
-            continue
-        if not isinstance(record, dict) or not isinstance(record.get("history"), list):
-            raise InputError(f'{path}, line {number} has no list of items, as in {{"user": "u", "history": ["a"]}}.')
-        own = {key: record.pop(key) for key in _HISTORY_KEYS if key in record}
-        keys = list(record)
-        found = (names.matches(keys, "user") or names.named(keys, "id"))[:1]
-        if other := [key for index, key in enumerate(keys) if index not in found]:
-            raise InputError(f"{path}, line {number}: {quoted(other[0])} is none of user, {some(_HISTORY_KEYS)}.")
-        yield str(record[keys[found[0]]] if found else number), own
-
-
-def _event_histories(file: File, table: Table, space: Workspace) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Times are read as in `recx convert`. A user whose only row has no item has an empty history."""
-    user = names.pick(file.path, table.columns, "user", None, required=True) or 0
-    users = {row[0]: None for row in _rows(table, [user], space)}
-    timed = bool(names.matches(table.columns, "time"))
-    if not timed:
-        space.progress.note(f"{file.path.name} has no time column, so each user's rows are taken as oldest first.")
-    histories: dict[str, list[tuple[Any, ...]]] = {name: [] for name in users}
-    if users:
-        own: dict[str, Any] = {"columns": {} if timed else {"time": ""}, "output": space.folder}
-        item = names.pick(file.path, table.columns, "item", None, required=True) or 0
-        own["where"] = (Condition(table.columns[item], "!=", ("",)),)
-        read_events(Plan([EventFile(file)]), Request(format="table", sources=(file.path,), name="new", **own), space)
-        for name, *event in space.stream('SELECT "user", item, ns / 1e9, event FROM events ORDER BY ns, row'):
-            histories.setdefault(name, []).append(tuple(event))
-    for reason, count in (+space.summary.dropped).items():
-        space.progress.warn(f"{count:,} rows of {file.path.name} were skipped: {reason}.")
-    for name, rows in histories.items():
-        items, times, events = np.array(rows, object).reshape(-1, 3).T.tolist()
-        typed = {"events": events} if "event" in space.summary.columns else {}
-        yield name, {"history": items, **({"times": times} if timed else {}), **typed}
-
-
-def _history_header(row: list[str]) -> int:
-    return 2 if names.named(row, "history") else names.roles_found(("user", "item"), {}, row)
-
-
-def _table_histories(file: File, space: Workspace) -> Iterator[tuple[str, dict[str, Any]]]:
-    table = open_table(file, _history_header, space, partial(names.roles_found, ("item",), {}))
-    if not (lists := names.named(table.columns, "history")):
-        yield from _event_histories(file, table, space)
-        return
-    users = (names.matches(table.columns, "user") or names.named(table.columns, "id"))[:1]
-    for number, (cell, *user) in enumerate(_rows(table, [lists[0], *users], space), 1):
-        items = as_list(cell) if cell.startswith("[") else split_fields(cell, " ")
-        yield user[0] if user else str(number), {"history": [item for item in items if item != ""]}
-
-
-def read_histories(source: Any, encoding: str, progress: Progress) -> list[tuple[str, dict[str, Any]]]:
-    """Each history's name, and its `history` of item ids with any `times` and `events`."""
-    with as_file(source) as path:
-        if path.suffix.lower() not in _NOT_TEXT:
-            lines = _lines(path, encoding)
-            first = next(filter(None, lines), "")
-            if first.startswith("{") and '"history"' in first:
-                return list(_json_histories(path, lines))
-            if not first.startswith(("{", "[")) and not _has_header(lines, _history_header):
-                progress.note(f"{path.name} has no header, so each line is one history of ids, named by its number.")
-                numbered = ((str(number), split_fields(line, " ")) for number, line in enumerate(lines, 1) if line)
-                return [(name, {"history": list(filter(None, items))}) for name, items in numbered]
-        with _scratch(progress) as space:
-            return list(_table_histories(File(path, encoding), space))

@@ -162,9 +162,9 @@ class Recommender(ListingRun):
         if isinstance(histories, Mapping) or (getattr(histories, "ndim", 0) == 1 and hasattr(histories, "items")):
             named: list[Any] = [(id_text(name), {"history": history}) for name, history in histories.items()]
         else:
-            from recbole_ext.converters.request_files import read_histories  # Imports DuckDB.
+            from recbole_ext.converters.history_files import read_histories  # Imports DuckDB.
 
-            named = read_histories(histories, self.encoding, self._progress)
+            named = read_histories(histories, self.encoding, self._item_index, self._progress)
         if not self._settings.get("use_events") and any("events" in own for _, own in named):
             named = [(name, own | {"events": None}) for name, own in named]
             self._progress.note("This model does not read event types, so all events of a history count alike.")

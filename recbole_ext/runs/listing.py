@@ -120,7 +120,7 @@ class ListingRun(OpenedRun):
         if isinstance(given, Path) or getattr(given, "ndim", 1) == 2:
             from recbole_ext.converters.request_files import read_ids  # Imports DuckDB.
 
-            return read_ids(given, self.encoding, self._progress)
+            return read_ids(given, self.encoding, self._item_index, self._progress)
         return None if given is None else id_texts(given, "item")
 
     def allowed(self, only: Ids = None, exclude: Ids = None, where: Where = None) -> np.ndarray | None:

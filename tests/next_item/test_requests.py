@@ -76,3 +76,49 @@ def test_times_in_another_unit_are_refused(run):
     for times in ([1.8e12], [10**400], np.array(["2024-01-31"], "datetime64[D]"), pd.to_datetime(["2024"], utc=True)):
         with pytest.raises(InputError, match="epoch seconds"):
             run.recommend(["7"], times=times)
+
+
+def test_files_of_ids_lose_no_id(run, progress):
+    for text, expected in {
+        "007\n7\nbook\n12\n": {"007", "7", "book", "12"},
+        '[x]\na,b\na b\n"old,7"\n': {"[x]", "a,b", "a b"},
+        "007, 7,gone": {"007", "7"},
+        "007 7\n": {"007", "7"},
+        "12,\n13,\n": {"12", "13"},
+        '["007",\n 12]': {"007", "12"},
+        "item_id\n7\n\n12\n\n": {"7", "12"},
+        "item\n7\n": {"item", "7"},
+    }.items():
+        assert left(run, only=written(text)) == expected, text
+    assert "not as a header" in progress.warnings[-1]
+    for text in ("Artikel;Grund\n12;alt\n", ",0\n0,12\n1,13\n", '[{"item": 12}]'):
+        with pytest.raises(InputError, match="on each line"):
+            left(run, exclude=written(text))
+
+
+def test_histories_in_other_spellings(run, progress):
+    expected = [run.recommend(["book", "12"])]
+    cells = "book 12", '"book, 12"', "\"['book', '12']\"", "['book' '12']"
+    lists = run.recommend_histories(written("buyer,history\n" + "".join(f"u,{cell}\n" for cell in cells)))
+    assert [entries for _, entries in lists] == expected * 4 and "'buyer'" in progress.notes[-1]
+    assert dict(run.recommend_histories(written("[x]\nbook\n")))["2"] == run.recommend(["book"])
+    list(run.recommend_histories(written('{"user": 2, "history": [7]}\n{"history": [7]}')))
+    assert "Several histories are named '2'" in progress.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("7,12\n7,13\n", "give it a header"),
+        ("user,history,times\nu,7 12,2 1\n", "oldest first"),
+        ('{"history": [7, null]}', "not null"),
+        ('[{"history": [7]}]', "not one object"),
+        ("buyer,item\nu,7\n", "one column named user"),
+        ("user,item\n,7\n", "line 2: no user id. Fix or remove"),
+        ("user,item,time\nu,7,01/02/2024\n", "2024-01-31"),
+    ],
+)
+def test_faulty_histories_get_advice_that_applies(run, text, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        run.recommend_histories(written(text), unknown="skip")
+    assert "--" not in str(refusal.value)
