@@ -37,16 +37,23 @@ class Condition:
     def compares_dates(self) -> bool:
         return self.operator in _COMPARISONS and bool(re.fullmatch(DATE, self.values[0]))
 
+    def can_compare(self, text: str) -> bool:
+        """Whether a `plain` cell is a number, or starts with a date, as the condition needs."""
+        if self.operator not in _COMPARISONS:
+            return True
+        return bool(re.match(DATE, text) if self.compares_dates else re.fullmatch(f"{NUMBER}|{DECIMAL_COMMA}", text))
+
     def matches(self, cell: object) -> bool:
         """A cell that is not a number, or does not start with a date, fails a comparison with one."""
         text = plain(cell)
         if self.operator not in _COMPARISONS:
             return (text in self.values) == (self.operator == "=")
+        if not self.can_compare(text):
+            return False
         compare, value = _COMPARISONS[self.operator], self.values[0]
         if self.compares_dates:
-            return bool(re.match(DATE, text) and compare(text[: len(value)], value))
-        is_number = re.fullmatch(f"{NUMBER}|{DECIMAL_COMMA}", text)
-        return bool(is_number and compare(float(text.replace(",", ".")), float(value)))
+            return compare(text[: len(value)], value)
+        return compare(float(text.replace(",", ".")), float(value))
 
 
 def parse_condition(text: str) -> Condition:

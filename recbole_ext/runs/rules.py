@@ -1,6 +1,6 @@
 """Which items a list may hold: allowed ones, blocked ones, and conditions on item columns."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -48,6 +48,25 @@ def _test(condition: Condition) -> Callable[[Cell], bool]:
     return test
 
 
+def _doubts(condition: Condition, cells: list[Cell], met: np.ndarray) -> Iterator[str]:
+    """Signs that a condition and its column are not written alike."""
+    distinct = dict.fromkeys(x for cell in cells for x in ([cell] if isinstance(cell, str) else cell))
+    values, name = [text for text in dict.fromkeys(map(plain, distinct)) if text], quoted(str(condition))
+    if not (~met if condition.operator == "!=" else met).any():
+        effect = "removes no item by its value" if condition.operator == "!=" else "is true of no item"
+        yield f"{name} {effect}. The column has {some(map(quoted, values)) or 'only blanks'}."
+    elif odd := [text for text in values if not condition.can_compare(text)]:
+        kind = "dates such as 2024-01-31" if condition.compares_dates else "numbers such as 1234.5"
+        yield f"{name} compares {kind}, so it is false of {some(map(quoted, odd))}."
+    elif len(condition.values) == 1 and condition.values[0].lower() in _SPELLINGS:
+        if odd := [text for text in values if not any(text.lower() in group for group in _SPELLINGS.values())]:
+            yield f"{name} takes {some(map(quoted, odd))} as neither true nor false."
+    elif condition.operator in ("=", "!="):
+        present = {"", *_SPELLINGS, *values, *(text.replace("_", " ") for text in values)}
+        if absent := [value for value in condition.values if value not in present]:
+            yield f"{name}: no item has {some(map(quoted, absent))}."
+
+
 class _Table:
     """An `ItemTable` whose rows are matched to a run's items."""
 
@@ -59,6 +78,10 @@ class _Table:
         """The conversion puts `item_` before a name that events have too."""
         names = list(self.columns)
         found = named(names, name) or named(names, f"item_{name}")
+        if len(found) > 1:
+            raise InputError(
+                f"Both {quoted(names[found[0]])} and {quoted(names[found[1]])} could be the column {name}."
+            )
         return self.columns[names[found[0]]] if found else None
 
 
@@ -76,8 +99,11 @@ class Rules:
     def _stored(self) -> list[_Table]:
         return [_Table(table, self._index) for table in self._read_stored()]
 
+    def _without_row(self, table: _Table) -> int:
+        return int((np.bincount(table.items, minlength=self._size)[1:] == 0).sum())
+
     def without_fresh_row(self) -> int:
-        return len(np.setdiff1d(np.arange(1, self._size), self._fresh.items)) if self._fresh else 0
+        return self._without_row(self._fresh) if self._fresh else 0
 
     def _cells(self, name: str) -> tuple[_Table, list[Cell]]:
         if self._fresh and (cells := self._fresh.column(name)) is not None:
@@ -95,15 +121,17 @@ class Rules:
     def _uncached_meeting(self, conditions: tuple[Condition, ...]) -> tuple[np.ndarray, list[str]]:
         """An item needs a row that meets all the conditions on that row's table."""
         rows: dict[_Table, np.ndarray] = {}
-        doubts = []
+        doubts: list[str] = []
         for condition in conditions:
             table, cells = self._cells(condition.column)
             met = np.fromiter(map(_test(condition), cells), bool, len(cells))
             rows[table] = rows.get(table, True) & met
-            if not (~met if condition.operator == "!=" else met).any():
-                values = dict.fromkeys(x for cell in cells for x in ([cell] if isinstance(cell, str) else cell))
-                effect = "removes no item by its value" if condition.operator == "!=" else "is true of no item"
-                doubts.append(f"{quoted(str(condition))} {effect}. The column has {some(map(quoted, values))}.")
+            doubts += _doubts(condition, cells, met)
+        for table in rows:  # A fresh table's missing rows are reported when it is set.
+            if table is not self._fresh and (missing := self._without_row(table)):
+                doubts.append(
+                    f"{missing:,} items have no row among the run's item columns, and meet no condition on them."
+                )
         masks = [np.bincount(table.items[met], minlength=self._size) > 0 for table, met in rows.items()]
         return np.all(masks, axis=0), doubts
 

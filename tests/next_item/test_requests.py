@@ -8,7 +8,7 @@ import pytest
 
 import recbole_ext
 from recbole_ext import InputError
-from tests.support import HEADER, Recorder
+from tests.support import HEADER, Recorder, write_file, write_sequences
 
 IDS = ["007", "7", "12", "13", "5.0", "item", "book", "a,b", "a b", "[x]"]
 
@@ -122,3 +122,26 @@ def test_faulty_histories_get_advice_that_applies(run, text, message):
     with pytest.raises(InputError, match=message) as refusal:
         run.recommend_histories(written(text), unknown="skip")
     assert "--" not in str(refusal.value)
+
+
+def test_cells_that_a_condition_cannot_read_are_reported(run, progress):
+    rows = ["7,5,1,acme,\"['red', 'big']\"", '12,"1,250.00",5,acme,[]', "13.0,$5,0,other,['big']"]
+    run.set_item_table(written("\n".join(["item,price,in_stock,brand,tags", *rows])))
+    for where, expected, warning in [
+        ("price>1", {"7"}, "false of '1,250.00', '$5'"),
+        ("in_stock=true", {"7"}, "'5' as neither"),
+        ("brand!=other,Acme", {"7", "12"}, "no item has 'Acme'"),
+    ]:
+        assert left(run, where=where) == expected and warning in progress.warnings[-1]
+    progress.warnings.clear()
+    assert left(run, where=["tags=big", "brand=acme,other"]) == {"7", "13"} and not progress.warnings
+    with pytest.raises(InputError, match="two columns named 'price'"):
+        run.set_item_table(written("item,price,price\n7,1,2\n"))
+
+
+def test_items_without_stored_columns_are_reported(progress):
+    write_sequences("log", [[1, 2, 3, 1]])
+    write_file("log", "item_id:token\tprice:float\ni1\t1\ni2\t5\n", "item")
+    recbole_ext.train("PCTM", "log", "run")
+    [entry] = recbole_ext.load("run", progress=progress).recommend(["i1"], where="price>0")
+    assert entry.item == "i2" and "1 items have no row" in progress.warnings[-1]
