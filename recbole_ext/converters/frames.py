@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
+import pandas as pd
 
+from recbole_ext.converters.advice import without_flags
 from recbole_ext.converters.convert import convert
 from recbole_ext.converters.request import Request
 from recbole_ext.converters.roles import ROLES
@@ -16,6 +18,15 @@ from recbole_ext.errors import InputError, quoted
 from recbole_ext.progress import Progress
 
 DATASET = "dataframe"
+_NAMING = r"Name the column as in columns={'\1': 'NAME'}. There, '' leaves out a role such as time."
+
+
+def _readable(column: pd.Series) -> pd.Series:
+    """DuckDB does not know periods, intervals or sparse columns."""
+    if isinstance(column.dtype, pd.SparseDtype):
+        return column.sparse.to_dense()
+    kind = column.dtype.categories.dtype if isinstance(column.dtype, pd.CategoricalDtype) else column.dtype
+    return column.astype("string") if isinstance(kind, pd.PeriodDtype | pd.IntervalDtype) else column
 
 
 @contextmanager
@@ -24,10 +35,13 @@ def as_file(table: Any) -> Iterator[Path]:
     if isinstance(table, str | Path):
         yield Path(table)
         return
-    if not hasattr(table, "reset_index") or table.ndim != 2:
+    if not isinstance(table, pd.DataFrame):
         raise InputError(f"Give a DataFrame or the path of a table, not {type(table).__name__}.")
     named = [name for name in table.index.names if name is not None and name not in table.columns]
     frame = (table.reset_index(named) if named else table).rename(columns=str)
+    if (twice := frame.columns.duplicated()).any():  # DuckDB would rename one, and the first would be used.
+        raise InputError(f"The DataFrame has two columns named {quoted(frame.columns[twice][0])}. Rename or drop one.")
+    frame = pd.DataFrame({name: _readable(column) for name, column in frame.reset_index(drop=True).items()})
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
         try:
             database.register("frame", frame)
@@ -44,13 +58,11 @@ def convert_frame(events: Any, items: Any, columns: Mapping[str, str], folder: P
     """Writes the data set DATASET into `folder`. `columns` names the column of a role that has no usual name."""
     if unknown := [role for role in columns if role not in ROLES]:
         raise InputError(f"{quoted(unknown[0])} is not the role of a column. The roles are {', '.join(ROLES)}.")
+    names = {role: "" if name is None else str(name) for role, name in columns.items()}
     with as_file(events) as source, as_file(source if items is None else items) as about:
-        own: dict[str, Any] = {"columns": dict(columns), "item_file": None if items is None else about}
-        try:
-            record = convert(Request(format="table", sources=(source,), name=DATASET, output=folder, **own), progress)
-        except InputError as error:
-            hint = " In Python, name a column as in columns={'user': 'buyer'}; '' leaves a role out."
-            raise InputError(str(error) + (hint if " with --" in str(error) else "")) from error
+        own: dict[str, Any] = {"columns": names, "item_file": None if items is None else about}
+        with without_flags(progress, _NAMING) as reworded:
+            record = convert(Request(format="table", sources=(source,), name=DATASET, output=folder, **own), reworded)
     progress.note("Columns: " + ", ".join(f"{role} from {column}" for role, column in record["columns"].items()))
     for reason, count in record["dropped"].items():
         progress.warn(f"{count:,} rows of the DataFrame were dropped: {reason}.")

@@ -29,6 +29,7 @@ from recbole_ext.next_item.weight_files import weight_files
 from recbole_ext.progress import Progress
 from recbole_ext.runs import lists
 from recbole_ext.runs.folder import Run
+from recbole_ext.runs.given_data import data_settings
 from recbole_ext.runs.ids import Ids, id_text, id_texts, look_up
 from recbole_ext.runs.listing import SCORES_AT_ONCE, Listing, ListingRun, Query, skips
 from recbole_ext.runs.opened import OpenedRun
@@ -94,17 +95,23 @@ class Recommender(ListingRun):
         self,
         *settings: Layer,
         valid: bool = False,
-        on: str | None = None,
+        on: Any = None,
+        columns: Mapping[str, str] | None = None,
         only: Ids = None,
         exclude: Ids = None,
         where: Where = None,
     ) -> dict[str, Any]:
-        """Under rules, only the items that they leave are ranked, and any other target is a miss."""
+        """Under rules, only the items that they leave are ranked, and any other target is a miss.
+
+        `on` is a data set's name, or a DataFrame of events with the `columns` that `train` takes.
+        """
         ruled = copy.copy(self)
         if (allowed := self.allowed(only, exclude, where)) is not None:
             ruled._served = self._served.with_columns(allowed=allowed)
             ruled._trained = self._trained.with_columns(allowed=allowed[: self._trained.n_items])
-        return OpenedRun.evaluate(ruled, *settings, valid=valid, on=on)
+        with data_settings(on, None, columns, self._progress) as data:
+            place = {key: value for key, value in data.items() if key != "dataset"}
+            return OpenedRun.evaluate(ruled, *settings, place, valid=valid, on=data["dataset"])
 
     def history_query(self, listing: Listing, skip: bool, history: Ids, times: Any = None, events: Any = None) -> Query:
         history = id_texts(history, "item")

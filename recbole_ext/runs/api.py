@@ -1,6 +1,5 @@
 """Starting, resuming and opening runs. Under torchrun all ranks make the same calls, and rank 0 writes and reports."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.board import Board
 from recbole_ext.runs.earlier import resolve_new_run
 from recbole_ext.runs.folder import Run
+from recbole_ext.runs.given_data import data_settings
 from recbole_ext.tasks import class_named, task_of
 
 if TYPE_CHECKING:
@@ -77,21 +77,6 @@ def train_new_run(run: Run, progress: Progress) -> dict[str, Any]:
         raise
 
 
-@contextmanager
-def _named(dataset: Any, items: Any, columns: Mapping[str, str] | None, progress: Progress) -> Iterator[Layer]:
-    """The settings that name the data. A run stores its data, so a DataFrame's files need not last."""
-    if not hasattr(dataset, "columns"):
-        if items is not None or columns:
-            raise InputError("items and columns go with a DataFrame of events, not with the name of a data set.")
-        yield {"dataset": dataset}
-        return
-    from recbole_ext.converters.frames import DATASET, convert_frame  # Imports DuckDB.
-
-    with tempfile.TemporaryDirectory() as own:
-        distributed.on_rank_zero(lambda: convert_frame(dataset, items, columns or {}, Path(own), progress))
-        yield {"dataset": DATASET, "data_path": own}
-
-
 @distributed.process_group()
 def train(
     model: str,
@@ -108,7 +93,7 @@ def train(
     `dataset` is a name, or a DataFrame of events. `items` and `columns` go with a DataFrame.
     """
     progress = rank_zero_progress(progress)
-    with _named(dataset, items, columns, progress) as data:
+    with data_settings(dataset, items, columns, progress) as data:
         resolved = resolve_new_run([settings or {}, {"model": model, **data}], progress)
         return train_new_run(create_run(resolved, output), progress)
 

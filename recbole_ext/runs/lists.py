@@ -45,5 +45,7 @@ def frame(lists: Named, with_fallback: bool, name: str = "user") -> "pd.DataFram
 
     lists = list(lists)
     table = pd.DataFrame(rows(lists, with_fallback), columns=list(column_types(with_fallback, name)))
+    if table.empty:
+        table = table.astype({"rank": int, "score": float} | ({"fallback": bool} if with_fallback else {}))
     table.attrs["unknown"] = list(dict.fromkeys(token for _, entries in lists for token in entries.unknown))
     return table

@@ -52,6 +52,8 @@ class OpenedRun:
         """
         if on is None:
             self._require_clients()
+        elif not isinstance(on, str):
+            raise InputError(f"on should be the name of a data set, not {type(on).__name__}.")
         if on is not None and valid:
             raise InputError("--on scores new data, which has no validation cases. Leave out --valid.")
         lookup = [] if on is None else [{"data_path": None}]  # As for any data set, and not where the run's was.

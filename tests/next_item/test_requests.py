@@ -8,6 +8,7 @@ import pytest
 
 import recbole_ext
 from recbole_ext import InputError
+from tests.daily_logs import days, write_log
 from tests.support import HEADER, Recorder, write_file, write_sequences
 
 IDS = ["007", "7", "12", "13", "5.0", "item", "book", "a,b", "a b", "[x]"]
@@ -145,3 +146,20 @@ def test_items_without_stored_columns_are_reported(progress):
     recbole_ext.train("PCTM", "log", "run")
     [entry] = recbole_ext.load("run", progress=progress).recommend(["i1"], where="price>0")
     assert entry.item == "i2" and "1 items have no row" in progress.warnings[-1]
+
+
+def test_dataframes_with_unusual_columns():
+    log = pd.DataFrame([row[:3] for row in days()], columns=[0, "item", "time"])
+    log["time"] = pd.to_datetime(log["time"], unit="s").dt.to_period("s")
+    log["band"] = pd.cut(log.index, 2)
+    for table, message in [
+        (pd.concat([log, log["item"]], axis=1), "two columns named 'item'"),
+        (log.assign(time=log["time"].shift()), r"row 1: no time\. Fix or remove such rows\.$"),
+        (log["item"], "not Series"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            recbole_ext.train("PCTM", table, "run", columns={"user": 0})
+    recbole_ext.train("PCTM", log[: 14 * 23], "run", columns={"user": 0})
+    run = recbole_ext.load("run")
+    assert run.evaluate(on=log, columns={"user": 0})["test"] == run.evaluate(on=write_log("later", days()))["test"]
+    assert run.recommend_users([], as_frame=True)["score"].dtype == float
