@@ -44,8 +44,10 @@ def resolve(layers: Sequence[Layer], progress: Progress = SILENT, schema: Schema
     if path := dataset_properties().get(str(named["dataset"])):
         _apply(settings, yaml_io.read_mapping(path), replace(schema, takes_any_key=False), SILENT)
     if named.get("preset") and "preset" in schema.marked(Mark.PROTOCOL):  # A user's class may have its own.
-        version = 1 if model == "Pop" else named.get("preset_version")  # Pop stays a baseline, with no blend.
-        _apply(settings, preset(str(named["preset"]), schema.task, version), schema, SILENT)
+        chosen = preset(str(named["preset"]), schema.task, 1 if model == "Pop" else named.get("preset_version"))
+        if model == "Pop":  # It stays a plain baseline, also under a preset that has no first version.
+            chosen = {key: value for key, value in chosen.items() if key not in ("blend", "seen_offset")}
+        _apply(settings, chosen, schema, SILENT)
     lenient = named.get("ignore_unknown_keys") is True
     problems = [problem for layer in layers for problem in _apply(settings, layer, schema, progress, lenient)]
     if model and "engine" not in schema.kinds and str(named.get("engine")).lower() == "flower":
@@ -113,7 +115,7 @@ def _apply(settings: Settings, layer: Layer, schema: Schema, progress: Progress,
     problems, known, unused, unknown = [], {}, [], []
     present = {str(given).lower() for given in layer}
     for given, value in layer.items():
-        name = str(given).lower()
+        name, value = str(given).lower(), str(value) if isinstance(value, Path) else value
         synonym = recbole_keys.SYNONYMS.get(name, "")  # A file for several models may have both.
         if given in schema.kinds:
             known[given] = value

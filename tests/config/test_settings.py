@@ -166,3 +166,13 @@ def test_any_assignment_is_accepted_or_refused_cleanly(key, value):
         assert resolved(f"{key}={value}")["model"] == "SASRec"
     except InputError as error:
         assert key.partition(".")[0] in str(error)
+
+
+@pytest.mark.parametrize("preset", ["quick", "tuned", "best"])
+def test_no_preset_blends_counts_into_pop(preset):
+    assert settings_for(model="Pop", preset=preset)["blend"] is None
+    assert settings_for(model="SASRec", preset=preset)["blend"] == "PCTM"
+
+
+def test_a_path_object_is_taken_as_its_text(tmp_path):
+    assert settings_for(data_path=tmp_path)["data_path"] == str(tmp_path)
