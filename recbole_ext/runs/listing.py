@@ -180,17 +180,15 @@ class ListingRun(OpenedRun):
         cells = np.repeat(np.arange(len(seen)), [len(items) for items in seen]), np.concatenate(seen, dtype=np.int64)
         rows, columns = (torch.as_tensor(x, device=scores.device) for x in cells)
         leave_out(scores, seen=(rows, columns))
-        with machine.SERVING:
-            values, best = best_items(scores, min(max(listing.k for listing in listings), scores.shape[1]))
-        tokens, titles = self._served.item_tokens, self._served.titles
-        return [
-            Recommendations(
-                Recommendation(tokens[item], titles[item], score)
-                for item, score in zip(items[: listing.k], row, strict=False)
-                if item
-            )
-            for listing, items, row in zip(listings, best.tolist(), values.tolist(), strict=True)
-        ]
+        tokens, titles, found = self._served.item_tokens, self._served.titles, {}
+        for k in {listing.k for listing in listings}:  # Ties fall by k, and no list may depend on another request.
+            places = [place for place, listing in enumerate(listings) if listing.k == k]
+            with machine.SERVING:
+                values, best = best_items(scores if len(places) == len(scores) else scores[places], min(k, len(tokens)))
+            for place, items, row in zip(places, best.tolist(), values.tolist(), strict=True):
+                entries = zip(items, row, strict=True)
+                found[place] = Recommendations(Recommendation(tokens[i], titles[i], score) for i, score in entries if i)
+        return [found[place] for place in range(len(queries))]
 
     def answer(self, queries: Sequence[Query]) -> list[Recommendations]:
         """The lists of many queries, which are scored together."""

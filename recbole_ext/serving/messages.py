@@ -5,6 +5,7 @@ from typing import Annotated, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, StrictBool, model_validator
 
 MAX_BODY = 4 * 2**20  # Bytes.
+MAX_SECONDS = 5  # For a body to arrive.
 MAX_K, MAX_HISTORY, MAX_IDS, MAX_CONDITIONS, MAX_TEXT, MAX_PREDICTIONS = 1000, 10_000, 100_000, 20, 1000, 1000
 
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
@@ -53,6 +54,7 @@ class ListAnswer(BaseModel):
     items: list[Entry]
     unknown: list[str] = Field(description="The item ids in the request that the run does not know.")
     fallback: bool = Field(description="Whether the list is of recent popularity, because nothing else was known.")
+    warnings: list[str] = Field([], description="Only if a condition of `where` may not mean what was intended.")
 
 
 class ClickRequest(_Request):

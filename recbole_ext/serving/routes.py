@@ -8,6 +8,7 @@ from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 
 from recbole_ext.ctr.predictor import ClickPredictor
+from recbole_ext.display import printable
 from recbole_ext.errors import InputError
 from recbole_ext.runs.listing import Listing, ListingRun
 from recbole_ext.sensing.classifier import Classifier
@@ -44,7 +45,8 @@ def add_lists(app: FastAPI, opened: ListingRun, standing: StandingRules) -> None
         found = await batcher.answer(query)
         items = [{"item": item, "title": title, "score": round(score, 6)} for item, title, score in found]
         unknown = list(dict.fromkeys([*found.unknown, *own.unknown]))
-        return JSONResponse({"items": items, "unknown": unknown, "fallback": found.fallback})
+        doubts = {"warnings": list(map(printable, own.doubts))} if own.doubts else {}
+        return JSONResponse({"items": items, "unknown": unknown, "fallback": found.fallback, **doubts})
 
 
 def add_clicks(app: FastAPI, opened: ClickPredictor) -> None:

@@ -1,5 +1,6 @@
 """The HTTP application around the routes: its limit on bodies, its errors, and its socket."""
 
+import asyncio
 import ipaddress
 import socket
 from importlib import metadata
@@ -18,25 +19,37 @@ from recbole_ext.errors import InputError, RecxError, some
 from recbole_ext.progress import Progress
 from recbole_ext.runs.listing import ListingRun
 from recbole_ext.serving import routes
-from recbole_ext.serving.messages import MAX_BODY
+from recbole_ext.serving.messages import MAX_BODY, MAX_SECONDS
 from recbole_ext.serving.standing_rules import RuleFlags, StandingRules
 
 _TOO_LARGE = f"The request is larger than the limit of {MAX_BODY:,} bytes."
 
 
 class _BodyLimit:
-    """Refuses a long body by its declared length or, where it has none, as soon as too much has arrived."""
+    """Refuses a long body by its declared length or, where it has none, as soon as too much has arrived.
+
+    It also refuses a body that stalls, because the server would wait for it for ever, even when told to stop.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         declared, arrived = int(dict(scope.get("headers", ())).get(b"content-length", 0)), 0
+        deadline = asyncio.get_running_loop().time() + MAX_SECONDS
+
+        async def in_time() -> Message:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    return await receive()
+            except TimeoutError:
+                text = f"The request did not arrive within {MAX_SECONDS} seconds."
+                raise HTTPException(408, text, {"Connection": "close"}) from None
 
         async def counted() -> Message:
             nonlocal arrived
             if declared <= MAX_BODY:
-                arrived += len((message := await receive()).get("body", b""))
+                arrived += len((message := await in_time()).get("body", b""))
                 if arrived <= MAX_BODY:
                     return message
             raise HTTPException(413, _TOO_LARGE)
@@ -52,6 +65,8 @@ async def _invalid(_: Request, error: Any) -> JSONResponse:
     """FastAPI's own answer repeats the input, which may be long, or no valid JSON."""
     if isinstance(error.body, bytes):
         return _refusal(422, "Send JSON, with the header Content-Type: application/json.")
+    if (first := error.errors()[0])["type"] == "json_invalid":
+        return _refusal(422, f"The body is not JSON, at character {first['loc'][1]}: {first['ctx']['error']}.")
     problems = (f"{'.'.join(map(str, one['loc'][1:]))[:100] or 'body'}: {one['msg']}" for one in error.errors())
     return _refusal(422, some(problems))
 

@@ -5,12 +5,12 @@ from pathlib import Path
 import httpx
 
 import recbole_ext
-from recbole_ext.serving import standing_rules
+from recbole_ext.serving import server, standing_rules
 from recbole_ext.serving.messages import MAX_BODY
 from recbole_ext.serving.server import build_app
 from recbole_ext.serving.standing_rules import RuleFlags
 from tests.next_item.shop import train_shop
-from tests.support import ROOT, SMALL, Recorder, recx
+from tests.support import ROOT, SMALL, Recorder, recx, write_sequences
 
 STORED = ROOT / "tests" / "stored" / "format-1"
 
@@ -44,6 +44,7 @@ def test_lists_rules_and_fallbacks():
     }
     answer = post(app, history=["a", "zz"], exclude=["b", "yy"], where="tags=fruit")
     assert items(answer) == "cd" and answer.json()["unknown"] == ["zz", "yy"]
+    assert "true of no item" in post(app, user=8, where="tags=Fruit").json()["warnings"][0]
     assert items(post(app, history=["a"], keep_seen=True, only=["a", "c"])) == "ac"
     for body in ({"user": "nobody"}, {"history": []}, {"history": ["zz"]}):
         answer = post(app, k=2, **body)
@@ -74,6 +75,25 @@ def test_bad_requests_get_one_message():
     for requests, status in ((invalid, 422), (refused, 400), (large, 413)):
         for answer in together(app, "/recommend", requests):
             assert answer.status_code == status and 0 < len(answer.json()["detail"]) < 300
+
+
+def test_a_stalled_body_is_refused(monkeypatch):
+    monkeypatch.setattr(server, "MAX_SECONDS", 0)
+
+    async def stalled():
+        yield b"{"
+        await asyncio.Event().wait()
+
+    [answer] = together(app_of(train_shop()), "/recommend", [{"content": stalled()}])
+    assert answer.status_code == 408
+
+
+def test_tied_items_do_not_depend_on_other_requests():
+    write_sequences("ties", [range(1, 200)])
+    recbole_ext.train("RecentPop", "ties", "run")
+    app, bodies = app_of("run"), [{"history": ["i1"], "k": k} for k in (2, 20, 150)]
+    at_once = together(app, "/recommend", [{"json": body} for body in bodies])
+    assert list(map(items, at_once)) == [items(post(app, **body)) for body in bodies]
 
 
 def test_requests_are_scored_together_and_fail_alone(cycle, monkeypatch):
