@@ -30,6 +30,8 @@ def evaluate(
     **flags: Any,
 ) -> None:
     """Score a run's best weights on its test cases, or on new data. What is not given is as in the run."""
+    if flags["data_path"] and on is None:
+        raise click.UsageError("--data-path says where the data set of --on is. A run has its own test cases.")
     from recbole_ext.runs.api import load
 
     opened = load(run, device=device or "auto", model=model, progress=TerminalProgress())

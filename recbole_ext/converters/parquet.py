@@ -10,6 +10,7 @@ import duckdb
 import pandas as pd
 
 from recbole_ext.converters.workspace import literal, workspace
+from recbole_ext.errors import InputError
 from recbole_ext.files import replacing
 from recbole_ext.progress import SILENT
 
@@ -22,8 +23,11 @@ def write_parquet(path: Path, types: Mapping[str, str], rows: Iterable[Sequence[
     with tempfile.TemporaryDirectory() as folder, workspace(Path(folder, "scratch"), SILENT) as space:
         space.rows(f"""CREATE TABLE written ({", ".join(f'"{name}" {kind}' for name, kind in types.items())})""")
         while page := list(itertools.islice(rows, _PAGE)):
-            space.database.register("page", pd.DataFrame(page, columns=list(types)))
-            space.rows("INSERT INTO written FROM page")
+            try:
+                space.database.register("page", pd.DataFrame(page, columns=list(types)))
+                space.rows("INSERT INTO written FROM page")
+            except (duckdb.InvalidInputException, UnicodeEncodeError) as error:  # As for half of a surrogate pair.
+                raise InputError(f"Cannot write {path}, because Parquet holds only valid Unicode: {error}") from error
         with replacing(path) as partial:
             try:
                 space.rows(f"COPY written TO {literal(partial)} (FORMAT parquet)")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.errors import InputError
-from recbole_ext.files import staging_folder, write_json
+from recbole_ext.files import is_writable, staging_folder, write_json
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.counting.blend import Blend
 from recbole_ext.next_item.models.base import PackedRecommender
@@ -69,6 +69,8 @@ def export(
         )
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} is not empty. Give --output a new folder.")
+    if not is_writable(output.absolute().parent):
+        raise InputError(f"Cannot write in {output.absolute().parent}. Give --output a folder in another place.")
     items, first = network.scored_items().float(), next(batches)
     _check_products(network, items, first, settings["model"])
 

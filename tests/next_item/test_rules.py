@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -129,13 +130,21 @@ def test_files_are_written_whole_and_keep_ids_as_text(shop):
     assert Path("lists.csv").read_text() == before
     recx(*command, "--only", written(""), "--output", "empty.parquet")
     assert duckdb.read_parquet("empty.parquet").columns == list(records[0])
+    os.mkfifo("pipe.csv")
     for flags in (
         ["--format", "parquet"],
         ["--output", "x.txt"],
         ["--output", "x.csv", "--json"],
         ["--output", "a/b.csv"],
+        ["--output", "x.csv.gz", "--format", "csv"],
+        ["--output", "run/result.json"],
+        ["--output", "pipe.csv"],
     ):
         recx(*command, *flags, status=2)
+    recx("recommend", shop, "--user", "\udcff", "--unknown", "skip", "--output", "x.parquet", status=2)
+    Path("link.csv").symlink_to("lists.csv")
+    recx(*command, "--keep-seen", "--output", "link.csv")
+    assert Path("link.csv").is_symlink() and Path("lists.csv").read_text() != before
 
 
 @pytest.mark.parametrize(
@@ -150,6 +159,7 @@ def test_exported_vectors_give_the_scores_and_the_similar_items(cycle, model, se
     [(_, entries)] = recbole_ext.load("run").recommend_users(["u3"], 20, keep_seen=True)
     agree = scores == pytest.approx({entry.item: entry.score for entry in entries}, abs=1e-4)
     assert agree == (not record["not_in_vectors"]) == ("blend" not in settings)
+    recx("export", "run", "--output", "run/run.json/vectors", status=2)
     assert "not empty" in recx("export", "run", "--output", "vectors", status=2).stderr
 
     unit = table[:, :16] / np.linalg.norm(table[:, :16], axis=1, keepdims=True)
