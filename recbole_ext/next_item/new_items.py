@@ -1,5 +1,6 @@
 """Items that have text and no interactions, added to a trained run's data."""
 
+import codecs
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,13 +56,20 @@ def _longer_columns(data: Dataset, file: AtomicFile, ids: list[str], separator: 
     return columns
 
 
+def _is_blank(path: Path) -> bool:
+    """An export of no rows may lack even its header."""
+    return path.is_file() and path.stat().st_size < 16 and not path.read_bytes().strip(codecs.BOM_UTF8 + b'"\r\n ')
+
+
 def with_new_items(data: Dataset, path: Path, settings: NextItemSettings, progress: Progress) -> Dataset:
     """The file's items that the run does not know yet come after the others."""
     if data.text is None or not settings.get("text_in_items", True):
         raise InputError("New items need a run whose candidates have text. Train with --set use_text=true.")
     known, report = set(data.item_tokens), data.text_report
     titles, columns = None, {}
-    if settings["text_vectors"] or path.suffix.lower() == ".npz":
+    if _is_blank(path):
+        vectors = {}
+    elif settings["text_vectors"] or path.suffix.lower() == ".npz":
         if names := data.named("item_columns"):
             raise InputError(f"This model reads {some(names)} of each item, which a file of vectors does not have.")
         vectors = {item: row for item, row in read_matrix(path, settings).items() if item not in known}

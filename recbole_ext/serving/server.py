@@ -66,7 +66,7 @@ async def _invalid(_: Request, error: Any) -> JSONResponse:
     if isinstance(error.body, bytes):
         return _refusal(422, "Send JSON, with the header Content-Type: application/json.")
     if (first := error.errors()[0])["type"] == "json_invalid":
-        return _refusal(422, f"The body is not JSON, at character {first['loc'][1]}: {first['ctx']['error']}.")
+        return _refusal(422, f"The body is not JSON: {first['ctx']['error']} (character {first['loc'][1]}).")
     problems = (f"{'.'.join(map(str, one['loc'][1:]))[:100] or 'body'}: {one['msg']}" for one in error.errors())
     return _refusal(422, some(problems))
 

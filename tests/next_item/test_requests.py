@@ -9,7 +9,7 @@ import pytest
 import recbole_ext
 from recbole_ext import InputError
 from tests.daily_logs import days, write_log
-from tests.support import HEADER, Recorder, write_file, write_sequences
+from tests.support import HEADER, ROOT, Recorder, write_file, write_sequences
 
 IDS = ["007", "7", "12", "13", "5.0", "item", "book", "a,b", "a b", "[x]"]
 
@@ -163,3 +163,9 @@ def test_dataframes_with_unusual_columns():
     run = recbole_ext.load("run")
     assert run.evaluate(on=log, columns={"user": 0})["test"] == run.evaluate(on=write_log("later", days()))["test"]
     assert run.recommend_users([], as_frame=True)["score"].dtype == float
+
+
+def test_a_blank_file_of_new_items_gives_the_ordinary_list():
+    stored = ROOT / "tests" / "stored" / "format-1" / "M2Rec"
+    expected = list(recbole_ext.load(stored).recommend_users())
+    assert list(recbole_ext.load(stored, new_items=written("")).recommend_users()) == expected
