@@ -1,6 +1,5 @@
 """Where the rows of lists go: to standard output, or whole or not at all to a file."""
 
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,10 +21,10 @@ def _check_writable(output: Path) -> None:
     """Before any list is scored."""
     from recbole_ext.files import is_writable, recorded_digests
 
-    target = Path(os.path.realpath(output))
-    if os.path.exists(output) and not os.path.isfile(output):
+    target = output.resolve()
+    if output.exists() and not output.is_file():
         raise InputError(f"{output} is not a plain file, and would be replaced by one. Leave out --output to print.")
-    if not os.path.isdir(target.parent):
+    if not target.parent.is_dir():
         raise InputError(f"Cannot write {output}: there is no folder {target.parent}.")
     if not is_writable(target.parent):
         raise InputError(f"Cannot write {output}: the folder {target.parent} is read-only.")
