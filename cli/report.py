@@ -33,7 +33,8 @@ def report(
     from recbole_ext.files import DIGESTS, write_atomically
     from recbole_ext.runs.integrity import CHECKPOINT, DERIVED, ORIGINALS
     from recbole_ext.studies import search_folder as search
-    from recbole_ext.studies.report import open_report
+    from recbole_ext.studies.runs_report import RunsReport
+    from recbole_ext.studies.search_report import SearchReport
     from recbole_ext.studies.tables import as_text
 
     usual = "markdown" if table and not output else "html"
@@ -41,7 +42,10 @@ def report(
     own = (*ORIGINALS, CHECKPOINT, *DERIVED, DIGESTS, "study.json", search.RECORD, search.BEST, search.JOURNAL)
     if output and output.exists() and output.name in own:
         raise click.UsageError(f"The report would replace {output}. Give --output another name.")
-    page, progress = open_report(folder, metric, protocol), TerminalProgress()
+    if search.is_one(folder) and (metric or protocol):
+        raise click.UsageError("A search has its own metric and protocol only. Leave out --metric and --protocol.")
+    page = SearchReport(folder) if search.is_one(folder) else RunsReport(folder, metric, protocol)
+    progress = TerminalProgress()
     for warning in page.warnings:
         progress.warn(warning)
     answer: dict[str, Any] = {}

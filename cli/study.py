@@ -50,7 +50,7 @@ def study(name: str, output: Path | None, jobs: int, shard: slice, dry_run: bool
     given = click.get_current_context().get_parameter_source("jobs") != click.ParameterSource.DEFAULT
     folder, summary = chosen.run(jobs if given else None, progress)
     if summary.pop("complete"):
-        from recbole_ext.studies.report import RunsReport
+        from recbole_ext.studies.runs_report import RunsReport
 
         report = RunsReport(folder.path)
         for warning in report.warnings:
