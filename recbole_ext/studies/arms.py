@@ -33,9 +33,13 @@ class Arm:
         """Whether it has one run, which no other seed would change."""
         return len(self.runs) == 1 and registry.find(self.model).counting
 
-    def validation(self) -> float | None:
-        """The mean of the score that chose each run's weights."""
-        scores = [run.result.get("valid", {}).get(str(run.settings.get("valid_metric")).lower()) for run in self.runs]
+    @property
+    def valid_metric(self) -> str:
+        return str(self.runs[0].settings.get("valid_metric")).lower()
+
+    def validation(self, metric: str | None = None) -> float | None:
+        """The mean over seeds, by default of the score that chose each run's weights."""
+        scores = [run.result.get("valid", {}).get(metric or self.valid_metric) for run in self.runs]
         return None if None in scores else float(np.mean(scores))
 
     def seconds(self) -> float:

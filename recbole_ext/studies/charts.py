@@ -98,7 +98,7 @@ def overview(arms: Sequence[Arm], found: dict[str, Any]) -> Iterator[Chart]:
             rows = [row for row in own if row["metric"] == metric]
             named = f"{title}: {metric}" if len(metrics) > 1 else title
             yield chart(named, _intervals, rows, key, height=1.1 + 0.35 * len(rows))
-    metric = str(arms[0].runs[0].settings.get("valid_metric")).lower()
+    metric = arms[0].valid_metric
     if any(entry["valid"] for arm in arms for entry in arm.runs[0].result["history"]):
         title = "Validation. A dot marks the step kept"
         yield chart(title, _curves, arms, metric, lambda entry: entry["valid"].get(metric))

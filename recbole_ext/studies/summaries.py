@@ -134,7 +134,13 @@ def cost_table(arms: Sequence[Arm]) -> Table:
         seconds = round(arm.seconds()) if arm.seconds() >= 1 else Cell("<1")
         rows.append([arm.dataset, arm.name, seconds, arm.runs[0].result.get("threads"), round(memory), size or None])
     header = ["Data set", "Variant", "Training, s", "Threads", "Peak MB", "Parameters"]
-    return Table("cost", "Cost of one run", header, rows, "Training time leaves out loading, validation and tuning.")
+    return Table(
+        "cost",
+        "Cost of one run",
+        header,
+        rows,
+        "Training time leaves out loading, validation, tuning, the blend and any refit.",
+    )
 
 
 def sweep_table(sweeps: dict[str, Sweep], arms: Sequence[Arm], found: dict[str, Any]) -> Table:

@@ -74,14 +74,26 @@ def test_ablations_are_set_against_their_own_base():
     ("slow", "start", "end"),
     [
         ({"mean": 0.6}, "Use slow: its lead of 20.0% in test ndcg@10 over the next best, fast, is real", "seeds)."),
-        ({"mean": 0.5005}, "Use fast, which trains faster", "seeds)."),
+        (
+            {"mean": 0.5005},
+            "Use fast, which trains faster: slow is best on validation, but its lead of 0.1%",
+            "seeds).",
+        ),
         ({"mean": 0.4995}, "Use fast: it is best on validation, although", "seeds)."),
-        ({"mean": 0.6, "valid": 0.3}, "Use slow, with care", "fast was better on validation."),
+        ({"mean": 0.6, "valid": 0.3}, "Use slow, with care: its lead of 20.0% ", "fast was better on validation."),
     ],
 )
 def test_the_advice_prefers_the_cheaper_model_unless_a_lead_is_real(slow, start, end):
     [sentence] = advice(columns(scored("poor", 0.1, seconds=0), scored("fast", 0.5), scored("slow", seconds=9, **slow)))
     assert sentence.startswith(start) and sentence.endswith(end)
+
+
+def test_the_advice_ranks_all_models_by_one_validation_metric():
+    ours, other = scored("ours", 0.5), scored("other", 0.4, seconds=9)
+    other.arm.runs[0].settings["valid_metric"] = "recall@10"
+    other.arm.runs[0].result["valid"]["recall@10"] = 0.9
+    assert next(advice(columns(ours, other))).startswith("Use ours: its lead of 25.0%")
+    assert next(advice(columns(ours))).startswith("There is no advice")
 
 
 def test_a_p_value_is_never_shown_as_zero():
