@@ -23,7 +23,7 @@ def _difference(ours: Finished, theirs: Finished) -> str | None:
 def why_not_pooled(runs: Sequence[Finished]) -> str | None:
     """Why these runs are not seeds of one experiment."""
     first, schema = runs[0], task_schema(runs[0].task)
-    free = {"seed", *schema.marked(Mark.MACHINE), *schema.marked(Mark.RESUME)}
+    free = {"seed", *schema.marked(Mark.MACHINE), *schema.marked(Mark.RESUME)} - {*schema.marked(Mark.CONTROL)}
     for index, run in enumerate(runs[1:], 1):
         keys = [
             key for key, value in run.settings.items() if key not in free and first.settings.get(key, value) != value
@@ -45,5 +45,8 @@ def cautions(runs: Sequence[Finished], baseline: Finished) -> Iterator[str]:
             yield warning
         if edited := run.provenance.source_change(str(run.settings.get("model"))):
             yield f"{edited} since {run.run.folder} was trained. Its scores are those of the earlier source."
+        for key in (run.task.step_key, "stopping_step"):
+            if run.settings.get(key) != runs[0].settings.get(key):
+                yield f"{runs[0].run.folder} and {run.run.folder} are pooled as seeds, but differ in {key}."
     if what := _difference(runs[0], baseline):
         yield f"{runs[0].run.folder} and {baseline.run.folder} differ in {what}."

@@ -52,7 +52,7 @@ def study_arms(study: StudyFolder) -> list[Arm]:
     arms = []
     for dataset in study.datasets:
         for variant in study.variants:
-            folders = (study.run_folder(dataset, variant, seed) for seed in study.seeds)
+            folders = (study.run_folder(dataset, variant, seed) for seed in study.seeds_of(variant))
             if runs := [Finished(folder) for folder in folders if (folder / "result.json").exists()]:
                 arms.append(Arm(dataset, variant, runs))
     if not arms:

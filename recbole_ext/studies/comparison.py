@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +31,13 @@ class Comparison:
         self.warnings: dict[str, None] = {}
         for arm in arms:
             first = next(other for other in arms if strict or other.dataset == arm.dataset)
-            try:
-                for metric in metrics or [first.runs[0].task.default_metric(first.runs[0]).lower()]:
+            for metric in metrics or [first.runs[0].task.default_metric(first.runs[0]).lower()]:
+                try:
                     self._add(Scored.of(arm, metric, protocol), first)
-            except InputError as error:
-                if strict or arm is first:
-                    raise
-                self._refused[arm.dataset, arm.name] = str(error)
+                except InputError as error:
+                    if strict or arm is first:
+                        raise
+                    self._refused.setdefault((arm.dataset, arm.name), str(error))
 
     def _add(self, ours: Scored, first: Arm) -> None:
         found = [*cautions(ours.arm.runs, first.runs[0]), *(text for cases in ours.cases for text in cases.cautions)]
@@ -54,14 +55,16 @@ class Comparison:
         return found
 
     def _transfer(self) -> Iterator[dict[str, Any]]:
-        """Each single-domain arm against the first merged arm of the same model."""
+        """Each single-domain arm against the merged arm of the same model whose settings are closest to its own."""
         for column in self.columns().values():
             for alone in (one for one in column.values() if one.cases[0].part_of):
-                merged = (
+                merged = [
                     one for one in column.values() if not one.cases[0].part_of and one.arm.model == alone.arm.model
-                )
-                with suppress(StopIteration, InputError):
-                    ours, theirs = on_common_cases(next(merged), alone)
+                ]
+                if not merged:
+                    continue
+                with suppress(InputError):
+                    ours, theirs = on_common_cases(min(merged, key=partial(_settings_apart, alone)), alone)
                     domain = {"domain": alone.arm.runs[0].settings["single_domain"]}
                     for group, mask in {"all": None, **ours.cases[0].groups.get("switch", {})}.items():
                         means = {"merged": ours.mean(mask), "alone": theirs.mean(mask)}
@@ -81,6 +84,11 @@ class Comparison:
         adjusted = {key: _with_holm_by_metric(rows) for key, rows in tests.items()}
         variants = [one.entry() for one in self.scored]
         return {"variants": variants, **adjusted, "not_compared": refused, "warnings": list(self.warnings)}
+
+
+def _settings_apart(ours: Scored, theirs: Scored) -> int:
+    settings = theirs.arm.runs[0].settings
+    return sum(settings.get(key) != value for key, value in ours.arm.runs[0].settings.items() if key != "seed")
 
 
 def _with_holm_by_metric(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

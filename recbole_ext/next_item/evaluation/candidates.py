@@ -123,7 +123,8 @@ class Candidates:
         if protocol.sampler == "distinct":
             events = np.flatnonzero(data.parts == Part.TRAIN)
         else:  # RecBole counts the targets of all three parts, and so no user's first event.
-            events = np.concatenate([data.targets(part) for part in (Part.TRAIN, Part.VALID, Part.TEST)])
+            whole = data.with_columns(skipped=None)  # Also those that are not scored.
+            events = np.concatenate([whole.targets(part) for part in (Part.TRAIN, Part.VALID, Part.TEST)])
         if self._domain is not None and data.domains is not None:
             events = events[data.domains[events] == self._domain]
         return np.bincount(data.items[events], minlength=data.n_items) * self.pool
