@@ -48,6 +48,8 @@ def report(
     progress = TerminalProgress()
     for warning in page.warnings:
         progress.warn(warning)
+    for row in page.not_compared if table else ():  # Without --table, they have a table of their own.
+        progress.warn(f"{row['name']} on {row['dataset']} is not compared. {row['reason']}")
     answer: dict[str, Any] = {}
     if form == "html":
         answer["report"] = str(page.write(output, table))

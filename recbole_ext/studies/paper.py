@@ -83,7 +83,28 @@ def _proposed(columns: Columns, study: StudyFolder | None) -> list[str]:
     return own if 0 < len(own) < len(models) else list(models)[1:][-1:]
 
 
+def _budget(columns: Columns, study: StudyFolder) -> str:
+    searched = {
+        (dataset, name): study.search_folder(dataset, name).is_dir()
+        for (dataset, _), column in columns.items()
+        for name in column
+    }
+    without = dict.fromkeys(name for (_, name), found in searched.items() if not found)
+    exception = f", except for {', '.join(without)}, which had no search" if without else ""
+    return f" Each model had a budget of {study.trials} tuning trials{exception}."
+
+
+def _absent(columns: Columns, study: StudyFolder) -> list[str]:
+    """The variants and data sets that belong in the table, and have no score."""
+    present = {*_names(columns), *({*study.bases, *study.sweeps} - {*study.proposed})}
+    datasets = {dataset for dataset, _ in columns}
+    return [name for name in study.variants if name not in present] + [
+        one for one in study.datasets if one not in datasets
+    ]
+
+
 def paper_table(columns: Columns, study: StudyFolder | None) -> Table:
+    absent = _absent(columns, study) if study else []
     everyone, columns = _main_names(columns, study), main_columns(columns, study)
     proposed, pairs = _proposed(columns, study), []
     for key, column in columns.items():
@@ -99,7 +120,9 @@ def paper_table(columns: Columns, study: StudyFolder | None) -> Table:
         shares = (test and Cell(_percent(test["relative"] and test["sign"] * test["relative"])) for test in gains)
         rows.append([f"Gain of {name}", *shares])
     note = "The best is in bold, and the second is underlined."
-    note += f" Each baseline and model had a budget of {study.trials} tuning trials." if study and study.trials else ""
+    note += _budget(columns, study) if study and study.trials else ""
+    if absent:
+        note += f" Left out, because they are not finished or cannot be scored: {', '.join(absent)}."
     if others := [name for name in everyone if name not in order]:
         note += f" Left out, because their test cases or protocol differ: {', '.join(others)}."
     if tests:

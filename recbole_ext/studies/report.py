@@ -27,6 +27,7 @@ class Report:
         self.folder = folder
         self.warnings: list[str] = []
         self.advice: list[str] = []
+        self.not_compared: list[dict[str, str]] = []
 
     def _all_tables(self) -> Iterator[Table]:
         raise NotImplementedError

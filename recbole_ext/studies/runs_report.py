@@ -37,6 +37,7 @@ class RunsReport(Report):
         self.above_charts = (*self.above_charts, "protocols") if not self._has_cases and study else self.above_charts
         found = Comparison(self._arms, metric_names(metrics), protocol, strict=False) if self._has_cases else None
         self.comparison, self._columns = (found.record(), found.columns()) if found else ({}, {})
+        self.not_compared = self.comparison.get("not_compared", [])
         self.warnings += self.comparison.get("warnings", [])
         self.advice = list(advice(paper.main_columns(self._columns, study))) if study and study.advice else []
 
@@ -49,7 +50,8 @@ class RunsReport(Report):
             if search_folder.is_one(folder := study.search_folder(arm.dataset, arm.name)):
                 best = (found := search_folder.summary(folder))["best"] or {"valid": None, "settings": {}}
                 chosen = ", ".join(f"{key} {value}" for key, value in best["settings"].items())
-                yield [arm.dataset, arm.name, len(found["trials"]), best["valid"], chosen]
+                failed = sum(row["state"] == "fail" for row in found["trials"])
+                yield [arm.dataset, arm.name, len(found["trials"]), failed, best["valid"], chosen]
 
     def _all_tables(self) -> Iterator[Table]:
         if self.comparison:
@@ -63,7 +65,7 @@ class RunsReport(Report):
             note = (
                 f"Each search had a budget of {study.trials} trials, and ends sooner if it has tried its whole space."
             )
-            header = ["Data set", "Variant", "Trials", "Best validation", "Chosen settings"]
+            header = ["Data set", "Variant", "Trials", "Failed", "Best validation", "Chosen settings"]
             yield Table("tuning", "Tuning", header, list(self._searches(study)), note)
         yield from (summaries.protocol_table(self._arms), summaries.runs_table(self._arms))
         if study:

@@ -62,6 +62,13 @@ def test_the_best_is_bold_and_the_gain_is_over_the_best_baseline():
     assert "elsewhere" in table.note
 
 
+def test_the_caption_names_who_is_missing_and_who_had_no_search():
+    folder = StudyFolder(Path(), "", ["d", "e"], ["A", "B", "Ours", "less"], [1], trials=5, bases={"less": "Ours"})
+    folder.search_folder("d", "Ours").mkdir(parents=True)
+    note = paper_table(columns(scored("A", 0.4), scored("Ours", 0.5)), folder).note
+    assert "5 tuning trials, except for A, which" in note and "cannot be scored: B, e." in note
+
+
 def test_ablations_are_set_against_their_own_base():
     found = columns(scored("GRU", 0.1, model="GRU4Rec"), scored("full", 0.5), scored("less", 0.45), scored("same", 0.5))
     for design in ({"bases": {"less": "full", "same": "full"}}, {}):
