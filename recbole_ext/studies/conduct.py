@@ -12,7 +12,7 @@ from recbole_ext.studies import rehearsal, study_file
 from recbole_ext.studies.folder import StudyFolder
 from recbole_ext.studies.plan import Job, plan
 from recbole_ext.studies.runner import run_jobs
-from recbole_ext.studies.staleness import is_finished, refuse_stale_runs
+from recbole_ext.studies.staleness import is_finished, refuse_another_budget, refuse_stale_runs
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,19 @@ class Study:
     shard: slice
 
     def _checked(self, progress: Progress, may_download: bool) -> tuple[StudyFolder, list[Job], list[Job]]:
-        """The folder, this shard's runs, and those of them that are not finished."""
+        """The folder, the runs of all shards, and those of this shard that are not finished."""
         folder, planned = plan(self.name, self.output, self.layers, self.only, progress, may_download)
+        folder.check_place()
+        refuse_another_budget(folder, planned)
         refuse_stale_runs(folder, planned, progress)
         waiting = [job for job in planned[self.shard] if not is_finished(job)]
         rehearsal.require_data(waiting)
-        return folder, planned[self.shard], waiting
+        return folder, planned, waiting
 
     def dry_run(self, progress: Progress) -> list[dict[str, Any]]:
         """The searches and the runs. It changes nothing."""
-        _, jobs, waiting = self._checked(progress, may_download=False)
+        _, planned, waiting = self._checked(progress, may_download=False)
+        jobs = planned[self.shard]
         rehearsal.rehearse(waiting, progress)
         searches = {
             job.awaits.folder: f"{job.awaits.title}, {job.awaits.trials} trials" for job in waiting if job.awaits
@@ -48,7 +51,8 @@ class Study:
 
     def run(self, at_once: int | None, progress: Progress) -> tuple[StudyFolder, dict[str, Any]]:
         """Returns the folder, and a summary. `at_once` is how many runs may train at a time."""
-        folder, jobs, waiting = self._checked(progress, may_download=True)
+        folder, planned, waiting = self._checked(progress, may_download=True)
+        jobs = planned[self.shard]
         at_once = at_once or min(study_file.read(study_file.find(self.name)).get("jobs", 1), os.cpu_count() or 1)
         folder.save()
         progress.note(
@@ -62,6 +66,7 @@ class Study:
         ready = [job for job in waiting if not job.awaits]
         failed = run_jobs(ready, at_once, progress)
         summary = {"folder": str(folder.path), "trained": len(ready) - len(failed), "failed": failures | failed}
-        left, given_up = len(folder.unfinished()), len(failed) + len(waiting) - len(ready)
-        # If more are left, other shards are still at work.
-        return folder, summary | {"unfinished": left, "complete": left <= given_up and folder.has_results()}
+        left, own = set(folder.unfinished()), {job.folder for job in planned}
+        given_up = len(failed) + len(waiting) - len(ready)  # If more are left, other shards are still at work.
+        complete = len(left & own) <= given_up and bool(own - left)
+        return folder, summary | {"unfinished": len(left), "complete": complete}

@@ -59,12 +59,14 @@ class StudyFolder:
             del record["format"]
             return cls(path, **record)
 
-    def save(self) -> None:
+    def check_place(self) -> None:
         own = ("runs", "tuning", RECORD, f".{RECORD}")  # Another shard may be starting at the same moment.
         if self.is_one(self.path):
             self.open(self.path)  # Refuses a damaged or newer record.
         elif any(not found.name.startswith(own) for found in self.path.glob("*")):
             raise InputError(f"{self.path} is not empty, and is not a study. Give --output a new folder.")
+
+    def save(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -80,8 +82,9 @@ class StudyFolder:
     def seeds_of(self, variant: str) -> list[int]:
         return self.seeds[:1] if variant in self.once else self.seeds
 
-    def has_results(self) -> bool:
-        return any(self.path.glob("runs/*/*/*/result.json"))
+    def has_begun(self, dataset: str) -> bool:
+        """Whether any run or search on this data set is in the folder."""
+        return any(any((self.path / kind / _folder_name(dataset)).glob("[!.]*")) for kind in ("runs", "tuning"))
 
     def unfinished(self) -> list[Path]:
         folders = (self.run_folder(d, v, s) for d in self.datasets for v in self.variants for s in self.seeds_of(v))

@@ -51,11 +51,11 @@ class _Faults:
             raise InputError("\n".join(lines))
 
 
-def _check_scores(folder: StudyFolder, settings: Settings, is_baseline: bool) -> None:
-    """Check that a run will have the study's metrics, and that the baseline will have its protocol."""
+def _check_scores(folder: StudyFolder, settings: Settings) -> None:
+    """Check that a run will have the study's metrics and its protocol."""
     for metric in folder.metric.split(",") if folder.metric else [None]:
         names = task_of(settings["model"]).comparable_by(settings, metric and metric.strip())
-    if is_baseline and folder.protocol and folder.protocol.lower() not in names:
+    if folder.protocol and folder.protocol.lower() not in names:
         only = some(names, 9) or "its own"
         raise InputError(f"{settings['model']} has no protocol {quoted(folder.protocol)}, only {only}.")
 
@@ -139,7 +139,8 @@ def plan(
         whole: dict[str, Any] = {
             key: list(dict.fromkeys(getattr(stored, key) + getattr(folder, key))) for key in only if only[key]
         }
-        folder = replace(folder, settings_version=stored.settings_version, masked=stored.masked, **whole)
+        masked = {one: choice for one, choice in stored.masked.items() if stored.has_begun(one)}
+        folder = replace(folder, settings_version=stored.settings_version, masked=masked, **whole)
     layering = Layering(folder, study.get("settings") or {}, layers, Once(progress), may_download)
     resolved, faults = {}, _Faults(source)
     for dataset, own in datasets.items():
@@ -149,7 +150,12 @@ def plan(
                 chosen, search = layering.layers(dataset, own, variant)
                 for seed in {min(seeds), max(seeds)}:
                     settings = resolve_as_of(folder.settings_version, [*chosen, {"seed": seed}], layering.progress)
-                _check_scores(folder, settings, variant is variants[0])
+                try:
+                    _check_scores(folder, settings)
+                except InputError as error:
+                    if variant is variants[0]:
+                        raise
+                    layering.progress.warn(f"{error} It will be listed as not compared.")
                 resolved[dataset, variant.name] = settings, search
     faults.refuse()
     jobs = []

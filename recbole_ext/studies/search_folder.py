@@ -71,9 +71,13 @@ def check(folder: Path, settings: Settings, space: Space, data: Data | None = No
         if data and (parts := then.data_difference(data[1])):
             changed.append(f"{_DATA} ({some(parts)})")
         if edited := then.source_change(settings["model"]):
-            raise InputError(f"{edited} since the search in {folder} began. Undo the change, or use another --output.")
+            advice = "Undo the change, delete that folder, or use another --output."
+            raise InputError(f"{edited} since the search in {folder} began. {advice}")
         if changed or stored["space"] != now["space"]:
-            raise InputError(f"{folder} holds a search with another {(changed or ['space'])[0]}. Use another --output.")
+            what = (changed or ["space"])[0]
+            raise InputError(
+                f"{folder} holds a search with another {what}. Use another --output, or delete that folder."
+            )
     return then
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from recbole_ext.config import trust
 from recbole_ext.config.kinds import Mark
@@ -69,6 +70,18 @@ def _check_variant(jobs: Sequence[Job], inputs: Digests) -> None:
                     f"{some(parts)}. Restore the data, delete its runs, or use another --output."
                 )
             checked.append(made.inputs)
+
+
+def refuse_another_budget(folder: StudyFolder, planned: Sequence[Job]) -> None:
+    """The planned runs are checked against their searches. Those that --variant or --dataset leaves out are not."""
+    if not StudyFolder.is_one(folder.path) or (before := StudyFolder.open(folder.path).trials) == folder.trials:
+        return
+    everyone = {folder.run_folder(d, v, 0).parent for d in folder.datasets for v in folder.variants}
+    if other := min(filter(Path.exists, everyone - {job.folder.parent for job in planned}), default=None):
+        raise InputError(
+            f"{other} was trained with `tune: {before}`, so `tune: {folder.trials}` would not give equal budgets. "
+            "Undo the change, delete the runs, or use another --output."
+        )
 
 
 def refuse_stale_runs(folder: StudyFolder, planned: Sequence[Job], progress: Progress) -> None:

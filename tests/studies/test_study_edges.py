@@ -1,8 +1,10 @@
 """Studies that are extended, cut short or mixed must not give a wrong table in silence."""
 
+import shutil
 from pathlib import Path
 
-from tests.support import HEADER, cycles, recx, recx_json, write_file
+from tests.sensing.support import waves, write_samples
+from tests.support import HEADER, cycles, recx, recx_json, write_file, write_sequences
 
 
 def study(text):
@@ -32,3 +34,26 @@ def test_seeds_that_were_trained_differently_are_not_pooled_in_silence(cycle):
     recx(*command, "--seed", 1)
     assert "differ in epochs" in recx(*command, "--seed", 2, "--set", "epochs=2").stderr
     assert "differ in fit_validation" in recx(*command, "--seed", 3, "--set", "fit_validation=true", status=2).stderr
+
+
+def test_a_new_variant_cannot_get_a_larger_budget_than_the_others(cycle):
+    text = "datasets: [cycle]\nvariants: [EASE, ItemKNN]\ntune: "
+    recx(*study(text + "1"), "--variant", "EASE")
+    assert "equal budgets" in recx(*study(text + "2"), "--variant", "ItemKNN", "--dry-run", status=2).stderr
+
+
+def test_an_unfinished_data_set_does_not_hold_back_the_next_ones_advice(cycle):
+    write_sequences("other", cycles(seed=1))
+    command = study("variants: [EASE, ItemKNN]\nadvice: true\nsettings: {mask_seen: auto}")
+    assert "report" not in recx_json(*command, "--dataset", cycle, "--shard", "1/2")
+    assert recx_json(*command, "--dataset", "other")["advice"][1].startswith("other: Use ")
+    shutil.rmtree("studies/s/runs/other")
+    write_sequences("other", [[1, 2, 1, 2, 1]] * 5)
+    assert "seen items are kept" in recx(*command, "--dataset", "other", "--dry-run").stderr
+
+
+def test_a_later_variant_may_lack_the_metric_and_a_dry_run_checks_the_folder(cycle):
+    command = *study("datasets: [waves]\nvariants: [FedAvg, FedPer]\nmetric: global"), "--dry-run"
+    write_samples(waves())
+    assert "not compared" in recx(*command).stderr
+    assert "is not empty" in recx(*command, "--output", "dataset_atomic", status=2).stderr
