@@ -52,6 +52,8 @@ class Layering:
         content, own = yaml_io.read_mapping(file), searchable(model)
         if (tuned_on := content.get("dataset", dataset)) != dataset:
             self.progress.warn(f"{file} is for the data set {tuned_on}, and is used on {dataset}.")
+        if str(content.get("model", model)).lower() != model.lower():
+            self.progress.warn(f"{file} is for the model {content['model']}, and is used for {model}.")
         merged = {key: value for layer in study for key, value in layer.items()}
         if replaced := [key for key, value in content.items() if key not in own and merged.get(key, value) != value]:
             self.progress.warn(f"The study's settings take the place of these in {file}: {some(replaced, 20)}.")
@@ -85,10 +87,22 @@ class Layering:
             return [*layers, {"mask_seen": self._masks(label, layers)}]
         return layers
 
+    def _warn_of_ignored(self, own: Layer, variant: Variant, names: list[str]) -> None:
+        """The study itself gives each run its seed, its data set and its model."""
+        general, *by_dataset = (part.settings for part in variant.parts(names))
+        for key, where, layers in (
+            ("seed", "`seeds` or --seed", [self.shared, own, general, *by_dataset, *self.given]),
+            ("dataset", "`datasets` or --dataset", [self.shared, general, *by_dataset, *self.given]),
+            ("model", "a variant's own `model`", [own, *by_dataset]),
+        ):
+            if any(key in layer for layer in layers):
+                self.progress.warn(f"The setting {key} does not choose the runs' {key}. Use {where}.")
+
     def layers(self, label: str, own: Layer, variant: Variant) -> tuple[list[Layer], Search | None]:
         """All layers but the seed, and the search that they still wait for."""
         name, study, chain = str(own.get("dataset", label)), [self.shared, own], [variant]
         check_name(name)
+        self._warn_of_ignored(own, variant, [name, label])
         while chain[0].base:
             chain.insert(0, chain[0].base)
         root, search, winner = chain[0], None, None

@@ -41,6 +41,11 @@ def _build(job: Job, progress: Progress) -> str:
     return getattr(data, "merged_fingerprint", None) or data.fingerprint()
 
 
+def _other_candidates(ours: Job, theirs: Job) -> str | None:
+    keys = ("mask_seen", "eval_args", "sampler", "eval_seed", "candidates")
+    return next((key for key in keys if ours.settings.get(key) != theirs.settings.get(key)), None)
+
+
 def rehearse(jobs: Sequence[Job], progress: Progress) -> None:
     """For one seed of each variant on each data set. Nothing is downloaded."""
     variants = {job.folder.parent: job for job in reversed(jobs) if not job.settings.get("flower_address")}
@@ -54,6 +59,8 @@ def rehearse(jobs: Sequence[Job], progress: Progress) -> None:
                     fingerprint, other = first.setdefault(folder.parent, (own := _build(job, progress), job))
                     if own != fingerprint:
                         progress.warn(f"{job.title} and {other.title} differ in data or split, and cannot be paired.")
+                    elif key := _other_candidates(job, other):
+                        progress.warn(f"{job.title} and {other.title} differ in {key}, so their protocols differ.")
                 except InputError as error:
                     faults.append(f"{job.title}: {error}")
             advance(1)

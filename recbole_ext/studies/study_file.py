@@ -61,10 +61,11 @@ def named(value: Any, key: str, source: Path) -> dict[str, dict[str, Any]]:
 
 
 def read(source: Path) -> dict[str, Any]:
-    study = {
-        _SYNONYMS.get(str(k).lower(), str(k).lower()): value
-        for k, value in yaml_io.read_mapping(source, unique_keys=True).items()
-    }
+    study: dict[str, Any] = {}
+    for given, value in yaml_io.read_mapping(source, unique_keys=True).items():
+        if (key := _SYNONYMS.get(str(given).lower(), str(given).lower())) in study:
+            raise InputError(f"{source} has `{key}` twice, under two spellings. Keep one.")
+        study[key] = value
     if unknown := sorted(study.keys() - _KEYS):
         hint = suggestion(unknown[0], _KEYS) or " Settings go under `settings`."
         raise InputError(f"{source}: {quoted(unknown[0])} is not a key of a study.{hint}")

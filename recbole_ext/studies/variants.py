@@ -66,7 +66,15 @@ def _model(name: str, given: Layer, shared: Layer, base: Variant | None, folder:
     file = _value(given, "config")
     in_file = yaml_io.read_mapping(folder / file) if isinstance(file, str) and not _value(given, "model") else {}
     chosen = _value(given, "model") or _value(in_file, "model") or (base and base.model) or _value(shared, "model")
-    return registry.find(str(chosen or name)).name
+    model = registry.find(str(chosen or name)).name
+    if (
+        not _value(given, "model")
+        and (in_file or base)
+        and name.lower() != model.lower()
+        and name.lower() in (entry.name.lower() for entry in registry.ALL_MODELS)
+    ):
+        raise InputError(f"It would train {model} under the name of another model. Say which with `model:`.")
+    return model
 
 
 def _apart(given: Layer, model: str, keys: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:

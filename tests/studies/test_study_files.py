@@ -56,6 +56,8 @@ def test_a_class_keeps_settings_that_are_named_like_a_studys_keys(module):
     [
         ("variants: {Pop: , b: {like: Popp}}", "Did you mean Pop"),
         ("variants: {Pop: {datasets: {cyle: {epochs: 2}}}}", "not among the data sets cycle"),
+        ("variants: {SASRec: , GRU4Rec: {like: SASRec}}", "would train SASRec under the name"),
+        ("seed: 1\nseeds: [2]\nvariants: [Pop]", "`seeds` twice"),
         ("variants: {Pop: {config: none.yaml}}", "Cannot read none.yaml"),
         ("variants: {SASRec: {n_layers: [1, 1]}}", "different values"),
         ("variants: {SASRec: {n_layers: [1, 0]}}", "n_layers is 0"),
@@ -75,6 +77,13 @@ def test_a_class_keeps_settings_that_are_named_like_a_studys_keys(module):
 def test_a_dry_run_finds_the_fault(cycle, text, message):
     Path("s.yaml").write_text(f"datasets: [cycle]\n{text}")
     assert message in recx("study", "s.yaml", "--dry-run", status=2).stderr and not Path("studies").exists()
+
+
+def test_a_dry_run_warns_of_what_is_ignored_or_cannot_be_paired(cycle):
+    Path("best.yaml").write_text("{model: PCTM, mask_seen: true}")
+    Path("s.yaml").write_text("datasets: [cycle]\nvariants: {Pop: {seed: 1}, b: {model: EASE, config: best.yaml}}")
+    said = " ".join(recx("study", "s.yaml", "--dry-run").stderr.split())
+    assert "Use `seeds`" in said and "is for the model PCTM" in said and "differ in mask_seen" in said
 
 
 def test_a_data_set_that_is_nowhere_is_refused_before_any_run(cycle):
