@@ -17,8 +17,8 @@ row_format = click.option(
 )
 
 
-def _check_writable(output: Path) -> None:
-    """Before any list is scored."""
+def check_writable(output: Path) -> None:
+    """Call this before the work whose result goes there."""
     from recbole_ext.files import is_writable, recorded_digests
 
     target = output.resolve()
@@ -39,7 +39,7 @@ def chosen_format(form: str, as_json: bool, output: Path | None) -> str:
         if form == "parquet":
             raise click.UsageError("Parquet is not text, so it needs --output FILE.")
         return form
-    _check_writable(output)
+    check_writable(output)
     if output.suffix.lower() in _NOT_WRITTEN:
         raise click.UsageError(
             f"recx writes no {output.suffix} files. End --output with one of {', '.join(_BY_SUFFIX)}."

@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from . import options
+from .output import check_writable
 from .terminal import TerminalProgress, print_json, print_line
 
 _FORMATS = {".md": "markdown", ".csv": "csv", ".tex": "latex"}
@@ -42,6 +43,8 @@ def report(
     own = (*ORIGINALS, CHECKPOINT, *DERIVED, DIGESTS, "study.json", search.RECORD, search.BEST, search.JOURNAL)
     if output and output.exists() and output.name in own:
         raise click.UsageError(f"The report would replace {output}. Give --output another name.")
+    if output:
+        check_writable(output)
     if search.is_one(folder) and (metric or protocol):
         raise click.UsageError("A search has its own metric and protocol only. Leave out --metric and --protocol.")
     page = SearchReport(folder) if search.is_one(folder) else RunsReport(folder, metric, protocol)

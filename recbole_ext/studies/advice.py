@@ -41,7 +41,9 @@ def _sentence(models: list[Scored], valid_metric: str) -> str:
     fastest = min((one for one, _ in close), key=lambda one: one.arm.seconds())
     is_faster = fastest.arm.seconds() < best.arm.seconds()
     rival = fastest if is_faster else close[0][0]
-    if best.sign * (best.mean() - rival.mean()) >= 0:
+    if shown(best.mean()) == shown(rival.mean()):
+        doubt = f"it is level with {rival.arm.name} in test {best.metric}"
+    elif best.sign * (best.mean() - rival.mean()) > 0:
         test = paired(best, rival)
         doubt = f"its {_lead(test)} over {rival.arm.name} could be chance {_evidence(test)}"
     else:

@@ -16,6 +16,7 @@ from recbole_ext.studies.folder import StudyFolder
 from recbole_ext.studies.searches import Search, planned_search
 from recbole_ext.studies.spaces import searchable
 from recbole_ext.studies.variants import Own, Variant
+from recbole_ext.tasks import task_of
 
 
 class Once(Progress):
@@ -84,7 +85,8 @@ class Layering:
     def _completed(self, label: str, layers: list[Layer], named: Layer) -> list[Layer]:
         layers = [*layers, *self.given, named]
         if {key: value for layer in layers for key, value in layer.items()}.get("mask_seen") == "auto":
-            return [*layers, {"mask_seen": self._masks(label, layers)}]
+            has_setting = not task_of(named["model"]).federated  # Otherwise `resolve` warns that it has no effect.
+            return [*layers, {"mask_seen": has_setting and self._masks(label, layers)}]
         return layers
 
     def _warn_of_ignored(self, own: Layer, variant: Variant, names: list[str]) -> None:

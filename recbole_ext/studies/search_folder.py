@@ -45,6 +45,8 @@ def check_tunable(settings: Settings) -> None:
 
 def data_now(settings: Settings, progress: Progress = SILENT) -> Data:
     inputs, data = input_digests(settings), task_of(settings["model"]).load_data(settings, progress)
+    if not data.counts()["valid_cases"]:
+        raise InputError("Tuning needs validation cases, and this split has none.")
     made = Provenance(inputs or input_digests(settings), data_digests(data), source_digests(settings["model"]))
     return data.fingerprint(), made
 

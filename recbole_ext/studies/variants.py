@@ -130,6 +130,8 @@ def read_variant(
     """`shared` are the study's settings, and `folder` is where its paths start."""
     like = _value(given, "like")
     base = earlier.get(like) if isinstance(like, str) else None
+    if point := next((one for one in earlier.values() if one.sweep and one.sweep["name"] == like), None):
+        raise InputError(f"{quoted(like)} is a sweep. Name one of its variants, such as {quoted(point.name)}.")
     if isinstance(like, str) and not base and not _value(given, "model"):
         raise InputError(f"There is no earlier variant {quoted(like)} to be like.{suggestion(like, earlier)}")
     model = _model(name, given, shared, base, folder)

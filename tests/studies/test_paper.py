@@ -86,6 +86,7 @@ def test_ablations_are_set_against_their_own_base():
             "Use fast, which trains faster: slow is best on validation, but its lead of 0.1%",
             "seeds).",
         ),
+        ({"mean": 0.5, "valid": 0.6}, "Use fast, which trains faster", "it is level with fast in test ndcg@10."),
         ({"mean": 0.4995}, "Use fast: it is best on validation, although", "seeds)."),
         ({"mean": 0.6, "valid": 0.3}, "Use slow, with care: its lead of 20.0% ", "fast was better on validation."),
     ],

@@ -53,7 +53,16 @@ def test_an_unfinished_data_set_does_not_hold_back_the_next_ones_advice(cycle):
 
 
 def test_a_later_variant_may_lack_the_metric_and_a_dry_run_checks_the_folder(cycle):
-    command = *study("datasets: [waves]\nvariants: [FedAvg, FedPer]\nmetric: global"), "--dry-run"
+    command = (
+        *study("datasets: [waves]\nvariants: [FedAvg, FedPer]\nmetric: global\nsettings: {mask_seen: auto}"),
+        "--dry-run",
+    )
     write_samples(waves())
     assert "not compared" in recx(*command).stderr
     assert "is not empty" in recx(*command, "--output", "dataset_atomic", status=2).stderr
+
+
+def test_bad_input_is_refused_before_the_work(cycle):
+    split = "--set", "eval_args.split={LS: test_only}"
+    assert "this split has none" in recx("tune", "--model", "EASE", "--dataset", cycle, *split, status=2).stderr
+    assert "there is no folder" in recx("report", "run", "--output", "no/such.tex", status=2).stderr

@@ -57,6 +57,7 @@ def test_a_class_keeps_settings_that_are_named_like_a_studys_keys(module):
         ("variants: {Pop: , b: {like: Popp}}", "Did you mean Pop"),
         ("variants: {Pop: {datasets: {cyle: {epochs: 2}}}}", "not among the data sets cycle"),
         ("variants: {SASRec: , GRU4Rec: {like: SASRec}}", "would train SASRec under the name"),
+        ("variants: {EASE: {ease_decay: [0.5, 1]}, b: {like: EASE}}", "is a sweep"),
         ("seed: 1\nseeds: [2]\nvariants: [Pop]", "`seeds` twice"),
         ("variants: {Pop: {config: none.yaml}}", "Cannot read none.yaml"),
         ("variants: {SASRec: {n_layers: [1, 1]}}", "different values"),
