@@ -1,5 +1,6 @@
 """Trains a study's runs, each in a process of its own, so that no crash or leak reaches the others."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -16,7 +17,8 @@ from recbole_ext.runs.folder import Run
 from recbole_ext.studies.plan import Job
 from recbole_ext.studies.searches import Search
 
-_PRELOADED = ["recbole_ext.next_item.job", "torch._dynamo"]  # The second comes with the first optimiser.
+# torch._dynamo comes with the first optimiser.
+_PRELOADED = ["recbole_ext.next_item.job", "torch._dynamo", __name__, "recbole_ext.studies.preload"]
 
 
 def _end_with_parent() -> None:
@@ -29,6 +31,7 @@ def _end_with_parent() -> None:
 def _work(job: Job | Search, jobs: int, environment: dict[str, str], pipe: Connection) -> None:
     import torch
 
+    gc.freeze()  # A collection would otherwise walk, and so copy, every object of the fork server.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops it.
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.environ.clear()  # The fork server has the environment of the first study that it served.
