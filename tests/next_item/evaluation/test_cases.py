@@ -9,6 +9,8 @@ import scipy.stats
 
 import recbole_ext
 from recbole_ext.data.dataset import Part
+from recbole_ext.next_item.evaluation.candidates import Candidates
+from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.loading import load_dataset
 from tests.support import HEADER, assignments, recx, recx_json, settings_for, target_tokens, write_file, write_sequences
 
@@ -81,3 +83,9 @@ def test_one_domain_is_paired_with_the_merged_data_on_its_own_cases():
         assert rows[2]["p_unadjusted"] == pytest.approx(scipy.stats.ttest_rel(*zip(*pairs, strict=True)).pvalue)
     recbole_ext.train("PCTM", "both", "wide", {"candidates": "all"})
     assert "items of all domains" in recx("compare", "wide", "alone", status=2).stderr
+
+
+def test_recboles_popularity_sampler_counts_the_events_that_are_not_scored(log):
+    both = (load_dataset(settings_for(log, **BY_TIME, cases_per_user=which)) for which in ("all", "last"))
+    every, last = (Candidates(data, 0)._weights(Protocol("pop100", False, "recbole")) for data in both)
+    assert every.tolist() == last.tolist() and every.sum() == 12
