@@ -151,13 +151,10 @@ def ablation_tables(columns: Columns, study: StudyFolder) -> list[Table]:
         )
         rows: list[list[Any]] = [[base, *(Cell(_score(column[base])) for column in own.values())]]
         for name in names:
-            found = ((column.get(name), tests.get((key, name))) for key, column in own.items())
-            cells = (
-                one and test and Cell(f"{_score(one)} ({_percent(test['relative'])})", mark=_mark(test))
-                for one, test in found
-            )
-            rows.append([name, *cells])
+            found = [(column.get(name), tests.get((key, name))) for key, column in own.items()]
+            rows.append([name, *(one and Cell(_score(one), mark=_mark(test)) for one, test in found)])
+            rows.append(["(change)", *(test and Cell(_percent(test["relative"])) for _, test in found)])
         note = "They keep its tuned settings. " if study.trials and study.bases else ""
-        note = f"Brackets give each variant's change from {base}. {note}† is significantly worse, and * better"
+        note = f"Below each variant is its change from {base}. {note}† is significantly worse, and * better"
         tables += [_table("ablation", f"Ablations of {base}", own, rows, tests, note)] if tests else []
     return tables

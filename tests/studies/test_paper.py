@@ -73,8 +73,8 @@ def test_ablations_are_set_against_their_own_base():
     found = columns(scored("GRU", 0.1, model="GRU4Rec"), scored("full", 0.5), scored("less", 0.45), scored("same", 0.5))
     for design in ({"bases": {"less": "full", "same": "full"}}, {}):
         [table] = ablation_tables(found, study(**design))
-        assert [row[1] for row in table.cells()[:2]] == ["0.5000 ± 0.0010", "0.4500 ± 0.0010 (-10.0%)†"]
-        assert not table.rows[2][1].mark
+        assert [row[1] for row in table.cells()[:3]] == ["0.5000 ± 0.0010", "0.4500 ± 0.0010†", "-10.0%"]
+        assert not table.rows[3][1].mark
 
 
 @pytest.mark.parametrize(
