@@ -1,5 +1,5 @@
 # Which model suits a log? Name it with --dataset.
-title: Which model to use
+title: Which model to use? Four counting models, and two networks that are blended with PCTM
 seeds: [1, 2, 3]
 jobs: 2
 settings: {mask_seen: auto}
