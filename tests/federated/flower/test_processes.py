@@ -84,7 +84,11 @@ def test_fedali_at_two_sites_with_tls_and_keys_made_as_the_docs_say():
     with ExitStack() as stack:
 
         def start(*arguments, **streams):
-            process = subprocess.Popen([sys.executable, "-m", "recbole_ext", "flower", *arguments, *trust], **streams)
+            command = [sys.executable, "-m", "recbole_ext", "flower", *arguments, *trust]
+            # A shell's background job ignores SIGINT, and so would its children.
+            process = subprocess.Popen(
+                command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **streams
+            )
             stack.callback(process.wait), stack.callback(process.send_signal, signal.SIGINT)
             return process
 
