@@ -11,6 +11,17 @@ def choice(*names: str) -> click.ParamType:
     return click.Choice(names, case_sensitive=False)
 
 
+def together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """One decorator that adds these options, in this order."""
+
+    def decorate(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
 def _encoding(_: click.Context, __: click.Parameter, name: str | None) -> str | None:
     from recbole_ext.data.settings import known_encoding
 
@@ -57,19 +68,13 @@ new_items = click.option(
 rows_output = click.option(
     "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to a .parquet, .csv, .jsonl or .json file."
 )
-
-
-def rules(command: Any) -> Any:
-    """A decorator that adds the flags of the rules. `take_rules` reads their values."""
-    for option in (
-        encoding,
-        click.option("--item-file", type=_FILE, help="A fresh table of item columns, for --where."),
-        click.option("--where", multiple=True, metavar="CONDITION", help="Such as in_stock=true or 'price<20'."),
-        click.option("--exclude", type=_FILE, help="Never list these items: one id a line, or a table."),
-        click.option("--only", type=_FILE, help="List only these items: one id a line, or a table."),
-    ):
-        command = option(command)
-    return command
+rules = together(  # `take_rules` reads their values.
+    click.option("--only", type=_FILE, help="List only these items: one id a line, or a table."),
+    click.option("--exclude", type=_FILE, help="Never list these items: one id a line, or a table."),
+    click.option("--where", multiple=True, metavar="CONDITION", help="Such as in_stock=true or 'price<20'."),
+    click.option("--item-file", type=_FILE, help="A fresh table of item columns, for --where."),
+    encoding,
+)
 
 
 def take_rules(opened: Any, flags: dict[str, Any]) -> dict[str, Any]:
@@ -87,13 +92,7 @@ def take_rules(opened: Any, flags: dict[str, Any]) -> dict[str, Any]:
 
 def settings(*more: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A decorator that adds --config, --set, the options that go with them, and `more`. `layers` reads their values."""
-
-    def decorate(command: Any) -> Any:
-        for option in reversed([config_files, assignments, ignore_unknown_keys, data_path, *more]):
-            command = option(command)
-        return command
-
-    return decorate
+    return together(config_files, assignments, ignore_unknown_keys, data_path, *more)
 
 
 def given(**flags: Any) -> dict[str, Any]:

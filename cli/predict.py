@@ -8,7 +8,7 @@ from recbole_ext.errors import InputError
 from . import options
 from .terminal import TerminalProgress, print_rows
 
-_TABLE_OPTIONS = (
+sensor_table_options = options.together(
     click.option("--time", metavar="COLUMN", help="A sensor table's times.  [default: as in the training data]"),
     click.option("--subject", metavar="COLUMN", help="A sensor table's wearers.  [default: as in the training data]"),
     click.option("--columns", metavar="A,B,C", help="The columns of a sensor table with no header."),
@@ -17,12 +17,6 @@ _TABLE_OPTIONS = (
     click.option("--where", multiple=True, metavar="CONDITION", help="Read only these sensor rows. '' reads all."),
     click.option("--skip-bad-rows", is_flag=True, help="Count and drop a sensor table's malformed rows."),
 )
-
-
-def sensor_table_options(command: Any) -> Any:
-    for option in reversed(_TABLE_OPTIONS):
-        command = option(command)
-    return command
 
 
 def table_keywords(flags: dict[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,6 @@ import numpy as np
 
 import recbole_ext
 from recbole_ext.config.settings import resolve, user_layers
-from recbole_ext.data.later import users_of_events
 from recbole_ext.data.loading import load_log
 from recbole_ext.progress import Progress
 
@@ -41,7 +40,7 @@ def write_logs(settings: Any, share: float, folder: Path) -> None:
     data = load_log(settings)
     assert data.seconds is not None
     chosen = np.random.default_rng(settings["seed"]).random(data.n_users) < share
-    rows = [row for row in zip(users_of_events(data), data.items, data.seconds, strict=True) if chosen[row[0]]]
+    rows = [row for row in zip(data.event_users(), data.items, data.seconds, strict=True) if chosen[row[0]]]
     end = max(seconds for *_, seconds in rows)
     for name, limit in {"earlier": end - WEEK, "whole": end}.items():
         lines = [f"{data.user_tokens[u]}\t{data.item_tokens[i]}\t{t}\n" for u, i, t in rows if t <= limit]

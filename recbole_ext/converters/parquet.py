@@ -1,7 +1,6 @@
 """Writes rows as a Parquet file, a page at a time."""
 
 import itertools
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import duckdb
 import pandas as pd
 
-from recbole_ext.converters.workspace import literal, workspace
+from recbole_ext.converters.workspace import literal, temporary_workspace
 from recbole_ext.errors import InputError
 from recbole_ext.files import replacing
 from recbole_ext.progress import SILENT
@@ -20,7 +19,7 @@ _PAGE = 50_000
 def write_parquet(path: Path, types: Mapping[str, str], rows: Iterable[Sequence[Any]]) -> None:
     """`types` has each column's type in DuckDB. The file is replaced only once all rows are there."""
     rows = iter(rows)
-    with tempfile.TemporaryDirectory() as folder, workspace(Path(folder, "scratch"), SILENT) as space:
+    with temporary_workspace(SILENT) as space:
         space.rows(f"""CREATE TABLE written ({", ".join(f'"{name}" {kind}' for name, kind in types.items())})""")
         while page := list(itertools.islice(rows, _PAGE)):
             try:

@@ -1,7 +1,6 @@
 """The tables that go with a request for lists: item ids and item columns."""
 
 import json
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from recbole_ext.converters.features import LISTS, as_list
 from recbole_ext.converters.frames import as_file
 from recbole_ext.converters.table_base import File, HeaderScore, Table
 from recbole_ext.converters.tables import open_table
-from recbole_ext.converters.workspace import Workspace, workspace
+from recbole_ext.converters.workspace import Workspace, temporary_workspace
 from recbole_ext.data.atomic import split_fields
 from recbole_ext.data.item_table import Cell, ItemTable
 from recbole_ext.data.lines import HEADER_WITHIN, read_blocks
@@ -28,11 +27,7 @@ SEPARATORS = "\t,;|"
 
 @contextmanager
 def scratch(progress: Progress) -> Iterator[Workspace]:
-    with (
-        without_flags(progress) as reworded,
-        tempfile.TemporaryDirectory() as folder,
-        workspace(Path(folder, "scratch"), reworded) as space,
-    ):
+    with without_flags(progress) as reworded, temporary_workspace(reworded) as space:
         yield space
 
 

@@ -1,6 +1,5 @@
 """Opens any table. DuckDB reads Parquet directly, and the other formats have readers of their own."""
 
-import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from recbole_ext.converters.parts import Partitioned
 from recbole_ext.converters.sequences import Sequences
 from recbole_ext.converters.table_base import File, HeaderScore, Table, select_cells, sql_path
 from recbole_ext.converters.workbooks import Workbook
-from recbole_ext.converters.workspace import Workspace, workspace
+from recbole_ext.converters.workspace import Workspace, temporary_workspace
 from recbole_ext.errors import InputError
 from recbole_ext.progress import Progress
 
@@ -81,7 +80,7 @@ def open_table(
 
 def read_pairs(path: Path, given: dict[str, str], encoding: str, progress: Progress) -> list[tuple[str, str]]:
     """Read (user, item) pairs. `given` names the columns that have no usual name. Empty rows are skipped."""
-    with tempfile.TemporaryDirectory() as folder, workspace(Path(folder, "scratch"), progress) as space:
+    with temporary_workspace(progress) as space:
         table = open_table(File(path, encoding), partial(names.roles_found, _ROLES, given), space)
         space.rows("CREATE TABLE pairs (user_id VARCHAR, item_id VARCHAR)")
         table.load("pairs", [names.pick(path, table.columns, r, given.get(r), required=True) for r in _ROLES], False)

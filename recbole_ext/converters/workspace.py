@@ -1,6 +1,7 @@
 """A conversion's scratch folder, row counts and DuckDB database, which spills to disk above a memory limit."""
 
 import itertools
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -92,3 +93,10 @@ def workspace(folder: Path, progress: Progress) -> Iterator[Workspace]:
         if isinstance(error.__cause__, KeyboardInterrupt) or str(error) == "Query interrupted":
             raise KeyboardInterrupt from error  # DuckDB reports Ctrl-C this way.
         raise
+
+
+@contextmanager
+def temporary_workspace(progress: Progress) -> Iterator[Workspace]:
+    """For work that makes no data set, and so has no staging folder to put its scratch files in."""
+    with tempfile.TemporaryDirectory() as folder, workspace(Path(folder, "scratch"), progress) as space:
+        yield space

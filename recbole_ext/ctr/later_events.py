@@ -21,7 +21,7 @@ def report_on(run: Run, known: Dataset, settings: Any, device: torch.device, pro
     log = load_clicks(reading | {"item_features": [], "user_features": [], "DOMAIN_FIELD": None}, progress)
     past = replace(known, parts=np.where(known.parts > Part.TRAIN, Part.CONTEXT, known.parts).astype(np.int8))
     whole = later.continued(past, log, settings, progress)
-    data = later.only_events(whole, (later.users_of_events(whole) < known.n_users) & (whole.items < known.n_items))
+    data = later.only_events(whole, (whole.event_users() < known.n_users) & (whole.items < known.n_items))
     counts = later.later_counts(known, whole) | {"test_cases": len(data.targets(Part.TEST))}
     counts["left_out"] = counts["later_events"] - counts["test_cases"]
     progress.note(later.COUNTS_IN_WORDS.format(**counts))

@@ -43,7 +43,7 @@ def click_rates(data: Dataset) -> np.ndarray:
     """(users) each user's click rate in training, smoothed towards everyone's."""
     assert data.clicks is not None
     training = data.parts == Part.TRAIN
-    users, clicks = np.repeat(data.owners, np.diff(data.offsets))[training], data.clicks[training]
+    users, clicks = data.event_users()[training], data.clicks[training]
     totals = np.bincount(users, clicks, data.n_users) + PRIOR_EVENTS * clicks.mean()
     return totals / (np.bincount(users, minlength=data.n_users) + PRIOR_EVENTS)
 

@@ -149,6 +149,10 @@ class Dataset:
     def sequence_of(self, events: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.offsets, events, side="right") - 1
 
+    def event_users(self) -> np.ndarray:
+        """(events) each event's user."""
+        return np.repeat(self.owners, np.diff(self.offsets))
+
     def first_of(self, events: np.ndarray) -> np.ndarray:
         """The first event of each event's sequence."""
         return self.offsets[self.sequence_of(events)]

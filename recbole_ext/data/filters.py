@@ -54,7 +54,8 @@ def apply_filters(events: Events, files: Mapping[str, AtomicFile], settings: Log
 
     if settings["rm_dup_inter"]:
         by_time = np.argsort(events.order, kind="stable")[:: 1 if settings["rm_dup_inter"] == "first" else -1]
-        mask = first_of_each_pair(events.users[by_time], events.items[by_time])[np.argsort(by_time)]
+        mask = np.empty(len(by_time), bool)
+        mask[by_time] = first_of_each_pair(events.users[by_time], events.items[by_time])
         events = keep(mask, "rm_dup_inter")
     events = keep(events.wanted, "val_interval")
     for side in ("user", "item"):

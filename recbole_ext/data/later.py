@@ -22,10 +22,6 @@ def places_in(known: Sequence[str], tokens: Sequence[str], missing: int = -1) ->
     return np.array([index.get(token, missing) for token in tokens], np.int64)
 
 
-def users_of_events(data: Dataset) -> np.ndarray:
-    return np.repeat(data.owners, np.diff(data.offsets))
-
-
 def only_events(data: Dataset, keep: np.ndarray) -> Dataset:
     """As `Dataset.select`, but a sequence may lose all its events, and is then left out."""
     data = data.select(keep)
@@ -75,7 +71,7 @@ def _check_overlap(known: Dataset, users: np.ndarray, seconds: np.ndarray, name:
     """`users` and `seconds` are the log's earlier events of known users. They should end where the run's do."""
     assert known.seconds is not None
     ends = np.full((2, known.n_users), -np.inf)
-    np.maximum.at(ends[0], users_of_events(known), known.seconds)
+    np.maximum.at(ends[0], known.event_users(), known.seconds)
     np.maximum.at(ends[1], users, seconds)
     both = np.unique(users)
     if (differing := int((np.abs(ends[0, both] - ends[1, both]) >= 1).sum())) > len(both) / 2:
@@ -95,7 +91,7 @@ def continued(known: Dataset, log: Dataset, settings: Any, progress: Progress) -
     later = _later_events(known, log, name, progress)
     assert known.seconds is not None and log.seconds is not None
     user_ids, item_ids = Vocabulary(known.user_tokens), Vocabulary(known.item_tokens)
-    users, items = user_ids.encode(log.user_tokens)[users_of_events(log)], item_ids.encode(log.item_tokens)[log.items]
+    users, items = user_ids.encode(log.user_tokens)[log.event_users()], item_ids.encode(log.item_tokens)[log.items]
     if (items[later] >= known.n_items).all():
         theirs, ours = (some(map(quoted, data.item_tokens[1:4])) for data in (log, known))
         raise InputError(
@@ -103,7 +99,7 @@ def continued(known: Dataset, log: Dataset, settings: Any, progress: Progress) -
         )
     taken = later | (users >= known.n_users)
     _check_overlap(known, users[~taken], log.seconds[~taken], name, progress)
-    owners = np.concatenate([users_of_events(known), users[taken]])
+    owners = np.concatenate([known.event_users(), users[taken]])
     order = np.argsort(owners, kind="stable")
 
     def joined(own: np.ndarray, more: np.ndarray) -> np.ndarray:
@@ -138,7 +134,7 @@ def in_terms_of(known: Dataset, data: Dataset) -> Dataset:
 def later_counts(known: Dataset, data: Dataset) -> dict[str, int]:
     """Of the test part of what `continued` gives."""
     later = data.parts == Part.TEST
-    users, items = np.unique(users_of_events(data)[later]), np.unique(data.items[later])
+    users, items = np.unique(data.event_users()[later]), np.unique(data.items[later])
     return {
         "later_events": int(later.sum()),
         "users": len(users),

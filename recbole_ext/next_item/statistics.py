@@ -46,7 +46,7 @@ def _ties(data: Dataset) -> dict[str, float | None] | None:
 def _domains(data: Dataset) -> dict[str, dict[str, int]]:
     if data.domains is None:
         return {}
-    users = np.repeat(data.owners, np.diff(data.offsets))
+    users = data.event_users()
     found = {}
     for domain, count in enumerate(np.bincount(data.domains).tolist()):
         people, items = len(np.unique(users[data.domains == domain])), int(data.domain_items[domain].sum())

@@ -48,13 +48,16 @@ def _other_candidates(ours: Job, theirs: Job) -> str | None:
 
 def rehearse(jobs: Sequence[Job], progress: Progress) -> None:
     """For one seed of each variant on each data set. Nothing is downloaded."""
-    variants = {job.folder.parent: job for job in reversed(jobs) if not job.settings.get("flower_address")}
+    variants: dict[Path, Job] = {}
+    for job in jobs:
+        if not job.settings.get("flower_address"):
+            variants.setdefault(job.folder.parent, job)
     if absent := {job.settings["dataset"] for job in variants.values() if not _is_here(job)}:
         progress.warn(f"These data sets are not here yet, so nothing is checked against them: {some(sorted(absent))}.")
     faults, first = [], dict[Path, tuple[str, Job]]()
     with progress.task("Checking the variants", len(variants)) as advance:
-        for folder, job in {job.folder.parent: variants.get(job.folder.parent) for job in jobs}.items():
-            if job and job.settings["dataset"] not in absent:
+        for folder, job in variants.items():
+            if job.settings["dataset"] not in absent:
                 try:
                     fingerprint, other = first.setdefault(folder.parent, (own := _build(job, progress), job))
                     if own != fingerprint:

@@ -47,11 +47,6 @@ class Variant:
     space: Layer | None = None
     sweep: Sweep | None = None
 
-    @property
-    def root(self) -> "Variant":
-        """The variant whose search gives this one its settings."""
-        return self.base.root if self.base else self
-
     def parts(self, names: Collection[str]) -> list[Own]:
         """Its own settings on the data set that has these names, weakest first."""
         swept = [Own(self.sweep["values"])] if self.sweep else []

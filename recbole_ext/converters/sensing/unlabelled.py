@@ -1,7 +1,6 @@
 """New samples for a trained model, from a sensor table or from images."""
 
 import math
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 from recbole_ext.converters.sensing.images import SUFFIXES, list_files, read_image
 from recbole_ext.converters.sensing.new_recording import Overrides, read_recording
 from recbole_ext.converters.sensing.recordings import check_size
-from recbole_ext.converters.workspace import Workspace, workspace
+from recbole_ext.converters.workspace import Workspace, temporary_workspace
 from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.progress import Progress
 
@@ -36,7 +35,7 @@ def workspace_for(path: Path, shape: tuple[int, ...], progress: Progress) -> Ite
         raise InputError(f"There is no file or folder {path}.")
     if len(shape) == 2 and (not path.is_file() or path.suffix.lower() in SUFFIXES):
         raise InputError(f"{path} is not a table of sensor readings, which is what this model takes.")
-    with tempfile.TemporaryDirectory() as folder, workspace(Path(folder, "scratch"), progress) as space:
+    with temporary_workspace(progress) as space:
         yield space
 
 

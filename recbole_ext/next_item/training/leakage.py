@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from recbole_ext.data.dataset import Dataset
-from recbole_ext.data.later import places_in, users_of_events
+from recbole_ext.data.later import places_in
 
 
 def same_events(data: Dataset, earlier: Dataset, by_time: bool) -> np.ndarray:
@@ -17,7 +17,7 @@ def same_events(data: Dataset, earlier: Dataset, by_time: bool) -> np.ndarray:
     import pandas as pd
 
     def keys(of: Dataset) -> Any:
-        users = places_in(earlier.user_tokens, of.user_tokens)[users_of_events(of)]
+        users = places_in(earlier.user_tokens, of.user_tokens)[of.event_users()]
         items = places_in(earlier.item_tokens, of.item_tokens)[of.items]
         seconds = np.floor(of.seconds + 1e-6) if by_time and of.seconds is not None else 0
         table = pd.DataFrame({"user": users, "item": items, "second": seconds})
