@@ -1,5 +1,7 @@
 """The `recx` command group, and the one place where errors become messages."""
 
+import atexit
+import gc
 import os
 import sys
 from typing import Any
@@ -58,6 +60,14 @@ class _Group(click.Group):
 @click.version_option(package_name="recbole-ext", prog_name="recx")
 def main() -> None:
     """Train, score and serve sequential recommenders on your own logs."""
+    # Imports make a million objects that live to the end. Full collections of them take a fifth of a short command.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+
+
+@atexit.register
+def _skip_the_last_collection() -> None:
+    if "triton" not in sys.modules:  # Its bindings would report their objects as leaked.
+        gc.freeze()
 
 
 _OF_RUNS = train, evaluate, recommend, similar, export, predict, personalize, serve, study, compare, tune, report

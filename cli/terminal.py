@@ -14,7 +14,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from recbole_ext.display import Cell, Table, csv_text, printable, shown
-from recbole_ext.progress import Progress
+from recbole_ext.progress import CURRENT, Progress
 
 _LOG_EVERY = 30  # Seconds between progress lines, where there is no terminal to draw a bar on.
 _PAGE = 1000  # A long list is aligned a page at a time, so that it streams.
@@ -26,6 +26,7 @@ class TerminalProgress(Progress):
     def __init__(self) -> None:
         self.quiet = False  # Warnings still show.
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        CURRENT.set(self)
 
     def note(self, text: str) -> None:
         if not self.quiet:

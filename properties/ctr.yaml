@@ -26,11 +26,15 @@ balance_form: paper             # paper: a sum over all groups. code: the chosen
 federation: federated           # federated; local: nothing is shared; central: one model on all the data.
 learning_rate: 0.01             # For shared weights.
 private_learning_rate: 0.0003   # For private weights, which overfit quickly. ~ means learning_rate.
-                                # Each step uses a newly initialised Adam.
+                                # Each round uses a newly initialised Adam.
 server_adam: true               # Clients send gradients, and the server runs Adam.
-                                # false: as in the paper, each client takes one step of a newly initialised Adam.
+                                # false: as in the paper, each client runs a newly initialised Adam.
 gate_learning_rate: 0.5         # For the gates, which use plain SGD. ~ uses Adam, with which the groups oscillate.
+gate_centring: true             # A gate reads its input minus the mean input of the last round's clients.
 central_learning_rate: 0.003    # For federation: central.
+local_epochs: 1                 # A client's steps in a round. Each is an epoch, because it reads all the client's targets.
+local_learning_rate: 0.1        # With server_adam and several local epochs: plain SGD on the shared weights, between them.
+proximal_weight: 0.0            # FedProx's μ, for the shared weights. It needs several local epochs.
 
 laplace_noise: 0.0              # The scale of the MRFF paper's Laplace noise on uploads. It gives no privacy guarantee.
 clip_update: ~                  # Each client clips its upload to this L2 norm.

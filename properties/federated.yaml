@@ -2,6 +2,7 @@
 preset: ~                       # paper: the paper's own settings, from the folder `preset`.
 rounds: 100
 stopping_step: 20
+rounds_per_checkpoint: 1        # More saves time if clients hold much state. A resumed run repeats the unsaved rounds.
 client_fraction: 1.0            # The fraction of clients that are sampled in each round.
 client_dropout: 0.0             # The probability that a sampled client does not answer.
 clients_at_once: 64             # Only click clients are computed together, this many at a time; sensing clients run

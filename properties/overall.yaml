@@ -47,6 +47,7 @@ text_components: 256            # Whiten, and keep this many principal axes. ~ l
 shuffle_text: false             # Give each item another item's text.
 randomise_times: false          # Redraw each user's times within their span, in the same order.
 time_scale: ~                   # Multiply all times.
+unrelated_domain: false         # Mix another user's history into each, as a second domain with items of its own.
 permute_domains: false          # Shuffle the domain labels that the model sees. Scoring uses the true ones.
 corrupt_domains: 0.0            # Give this share of those labels another domain.
 holdout_items: 0.0              # Remove the training events of this share of the items.

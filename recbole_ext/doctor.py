@@ -3,13 +3,14 @@
 import platform
 from typing import Any
 
-import numba
 import torch
 
 from recbole_ext import machine
 from recbole_ext.config.settings import data_folder
+from recbole_ext.ops.kernel import threading_layer
 from recbole_ext.ops.layout import Layout
-from recbole_ext.ops.scan import reference_scan, scan_name, selective_scan
+from recbole_ext.ops.matmul_cpu import HAS_BF16
+from recbole_ext.ops.scan import reference_scan, scan_name, scan_problem, selective_scan
 from recbole_ext.ops.softmax import reference_softmax_loss, softmax_loss
 
 
@@ -43,10 +44,12 @@ def diagnose() -> dict[str, Any]:
         "versions": machine.versions(),
         "platform": platform.platform(),
         "threads": torch.get_num_threads(),
-        "numba_threading": numba.threading_layer(),
+        "numba_threading": threading_layer(),
         "memory_gb": machine.memory_gb(),
         "gpus": gpus,
         "scan": scan_name(torch.device("cuda" if gpus else "cpu")),
+        **({"mamba_ssm": problem} if gpus and (problem := scan_problem(torch.device("cuda"), "mamba-ssm")) else {}),
+        "cpu_bf16": HAS_BF16,
         "data_path": str(data_folder(None)),
         "checks": checks,
     }

@@ -34,3 +34,9 @@ def some(values: Iterable[object], limit: int = 5) -> str:
     texts = [str(value) for value in values]
     rest = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
+
+
+def raise_if_interrupted(error: RuntimeError) -> None:
+    """DuckDB reports Ctrl-C as a RuntimeError."""
+    if isinstance(error.__cause__, KeyboardInterrupt) or str(error) == "Query interrupted":
+        raise KeyboardInterrupt from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 
@@ -40,3 +41,4 @@ class Relay(Progress):
 
 
 SILENT = Progress()
+CURRENT = ContextVar("progress", default=SILENT)  # For code that is too deep in a model to be given a `Progress`.

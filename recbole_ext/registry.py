@@ -72,11 +72,15 @@ COUNTING_MODELS = tuple(
     }.items()
 )
 FEDERATED_MODELS = tuple(
-    Entry(name, "recbole_ext.ctr.mrff:MRFF", summary, "recx", "ctr")
-    for name, summary in {
-        "MRFF": "Federated clicks, with private and group feed-forward layers (arXiv 2412.16969)",
-        **{f"Fed{name}": f"Federated clicks by one shared {name}" for name in ("SASRec", "HSTU", "LLaMA")},
-    }.items()
+    Entry(name, f"recbole_ext.ctr.{target}", summary, "recx", "ctr")
+    for name, target, summary in (
+        ("MRFF", "mrff:MRFF", "Federated clicks, with private and group feed-forward layers (arXiv 2412.16969)"),
+        *(
+            (f"Fed{name}", "mrff:MRFF", f"Federated clicks by one shared {name}")
+            for name in ("SASRec", "HSTU", "LLaMA")
+        ),
+        ("FedNCF", "ncf:FedNCF", "Federated clicks by neural collaborative filtering, which ignores the history"),
+    )
 )
 SENSING_MODELS = tuple(
     Entry(name, f"recbole_ext.sensing.strategies.{module}:{name}", summary, "recx", "sensing")

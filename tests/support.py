@@ -120,6 +120,11 @@ def small_model(name, data=None, seed=0, **overrides):
     return build_model(settings, data or in_memory(cycles(), domains=True), CPU).eval()
 
 
+def as_accelerator(monkeypatch):
+    """The CPU then takes the paths of a GPU."""
+    monkeypatch.setattr("recbole_ext.ops.layout.HOST_DEVICES", ())
+
+
 @contextmanager
 def threads(count):
     previous = torch.get_num_threads()

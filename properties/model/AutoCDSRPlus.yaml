@@ -1,8 +1,8 @@
 backbone: SASRec                # These seven are as in AutoCDSR.yaml.
 penalty_weight: pareto
 penalty_warmup: 0
-preference_count: 2
-preference_index: ~
+preference_count: 5
+preference_index: 1
 pareto_item_table: false
 pareto_rescale: false
 bottleneck_tokens: 4            # The paper's T.

@@ -1,11 +1,12 @@
 prototypes: 64                  # The number of prototypes in the first block. Each later block has half as many.
 alp_beta: 0.2                   # The weight of the prototype when it is mixed with a token.
+alp_rescale: false              # A control: give ALP's output the length √hidden_size, in place of 1.
 prototype_decay: 0.95           # The decay of the banks' exponential moving average. 1 freezes them.
                                 # Short runs need less than the paper's 0.999, or the banks stay random.
 matching: sinkhorn              # Or cosine, with which a prediction does not depend on the rest of its batch.
 sinkhorn_epsilon: 0.05
 sinkhorn_iterations: 3
-fused_sinkhorn: true            # Use recx's faster Sinkhorn kernel on the CPU. false uses POT. Changes only speed.
+fused_sinkhorn: true            # Use recx's faster Sinkhorn. false uses POT. Changes only speed.
 bank_update: soft               # soft: a prototype takes its best tokens. hard: a token picks its best prototype.
 use_glu: true
 inference_bank: local           # Or global.

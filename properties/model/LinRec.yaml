@@ -4,3 +4,4 @@ n_layers: 2
 n_heads: 8
 hidden_dropout_prob: 0.2
 hidden_act: gelu
+scan_kernel: auto               # Or one of the forms in docs/gpu.md. Changes only speed and rounding.

@@ -5,6 +5,7 @@ learning_rate: 0.002
 d_state: 32
 d_conv: 4
 expand: 2
+scan_kernel: auto               # Or one of the forms in docs/gpu.md. Changes only speed and rounding.
 mamba_init: recbole
 
 filter_mode: causal             # causal; circular (the paper's); channel (the released code's); time; none.

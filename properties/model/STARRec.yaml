@@ -10,6 +10,7 @@ use_mamba: true
 d_state: 32
 d_conv: 4
 expand: 2
+scan_kernel: auto               # Or one of the forms in docs/gpu.md. Changes only speed and rounding.
 mamba_init: recbole             # Initial weights. recbole: as in the authors' code. package: as in mamba-ssm.
 
 use_attention: true

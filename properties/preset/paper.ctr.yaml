@@ -6,4 +6,5 @@ private_learning_rate: ~
 server_adam: false
 valid_metric: AUC
 gate_learning_rate: ~
+gate_centring: false
 past_labels: false

@@ -1,5 +1,5 @@
 # The paper also has five merged Amazon domains. Convert them, and name the set with --dataset.
-# A single-domain model has other data, so train it alone with single_domain.
+# For the table of negative transfer, add a variant with single_domain.
 title: AutoCDSR's claim, with all controls
 datasets: [kuairand-1k]
 seeds: [1, 2, 3, 4, 5]
@@ -21,8 +21,8 @@ variants:
   SASRec blocked when scored: {model: SASRec, block_cross_domain: true}
   25% wrong domains: {corrupt_domains: 0.25}
   50% wrong domains: {corrupt_domains: 0.5}
-  the paper's preference: {preference_index: 1}
-  5 preferences: {preference_count: 5}
+  the authors' preference: {preference_count: 2, preference_index: 2}
+  10 preferences: {preference_count: 10}
   with the item table: {pareto_item_table: true}
   the bottleneck alone: {model: AutoCDSRPlus, penalty_weight: 0}
-  4 bottleneck tokens: {model: AutoCDSRPlus, bottleneck_tokens: 4}
+  8 bottleneck tokens: {model: AutoCDSRPlus, bottleneck_tokens: 8}

@@ -15,7 +15,8 @@ variants:
   LocalOnly: {model: LocalOnly}
   Centralised: {model: Centralised}
   FedAvg with as many parameters: {model: FedAvg, inner_size: 576}
-  no prototypes: {alp_beta: 0}
+  normalisation only: {alp_beta: 0}
+  rescaled: {alp_rescale: true}
   frozen banks: {prototype_decay: 1}
   no gate: {use_glu: false}
   cosine matching: {matching: cosine}

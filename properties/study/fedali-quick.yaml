@@ -7,4 +7,4 @@ settings: {rounds: 20, eval_step: 10}
 variants:
   FedAvg:
   FedAli:
-  no prototypes: {model: FedAli, alp_beta: 0}
+  normalisation only: {model: FedAli, alp_beta: 0}

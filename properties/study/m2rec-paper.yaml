@@ -1,7 +1,7 @@
 # The paper's other three sets are subsets of Google Local. Convert them, and name them with --dataset.
 title: M2Rec's claim, with all controls
 datasets:
-  ml-1m: {user_inter_num_interval: "[5,inf)", item_inter_num_interval: "[5,inf)"}
+  ml-1m: {tie_order: recbole, user_inter_num_interval: "[5,inf)", item_inter_num_interval: "[5,inf)"}
 seeds: [1, 2, 3, 4, 5]
 settings: {model: M2Rec, learning_rate: 0.001}
 variants:

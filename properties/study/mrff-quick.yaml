@@ -1,4 +1,4 @@
-# Name any data set with labels by --dataset. docs/results.md says where this one is from.
+# Name any other data set with labels by --dataset.
 title: MRFF's claim, at a small scale
 datasets: [kuaisar-r]
 seeds: [1, 2, 3]

@@ -7,11 +7,13 @@ settings:
   learning_rate: 0.001
   eval_args: {mode: pop100}
   sampler: recbole
+  tie_order: recbole
 variants:
   STARRec: &paper {n_heads: 4, n_experts: 8}
   SASRec: {model: SASRec}
   Mamba4Rec: {model: Mamba4Rec}
   SIGMA: {model: SIGMA}
+  LinRec: {model: LinRec}
   GRU4Rec: {model: GRU4Rec}
   no Mamba: {<<: *paper, use_mamba: false}
   no attention: {<<: *paper, use_attention: false}

@@ -11,7 +11,7 @@ from typing import Any
 
 import duckdb
 
-from recbole_ext.errors import InputError, RecxError
+from recbole_ext.errors import InputError, RecxError, raise_if_interrupted
 from recbole_ext.progress import Progress
 
 _MEMORY_LIMIT = "1GB"
@@ -90,8 +90,7 @@ def workspace(folder: Path, progress: Progress) -> Iterator[Workspace]:
     except duckdb.Error as error:
         raise RecxError(f"The conversion failed: {str(error).splitlines()[0]}") from error
     except RuntimeError as error:
-        if isinstance(error.__cause__, KeyboardInterrupt) or str(error) == "Query interrupted":
-            raise KeyboardInterrupt from error  # DuckDB reports Ctrl-C this way.
+        raise_if_interrupted(error)
         raise
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from recbole_ext.data.dataset import Dataset
+from recbole_ext.ops.layout import to_device
 
 PRIOR_EVENTS = 5  # A click rate is smoothed as if by this many events.
 _DECAYS = (0.9, 0.6)
@@ -75,5 +76,5 @@ class ClickBatches:
         summaries = self._summaries.over(data.first_of(ends - 1)[:, None], known)
         users, real = data.owners[data.sequence_of(ends - 1)], slots < lengths
         arrays = users, data.items[events], real, data.items[asked], summaries, self._clicks[asked]
-        who, items, mask, candidates, past, labels = (torch.as_tensor(x, device=self._device) for x in arrays)
+        who, items, mask, candidates, past, labels = (to_device(x, self._device) for x in arrays)
         return ClickBatch(who.long(), items.long(), mask, candidates.long(), past, labels.float())

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from recbole_ext.ops.dropout import keyed_mask
+from recbole_ext.ops.dropout import keyed_dropout
+from recbole_ext.ops.layout import to_device
+from recbole_ext.ops.linear import batched_linear
 
 EPS = 1e-8
 Drop = Callable[[Tensor], Tensor]
@@ -41,10 +43,14 @@ class ClientWeights:
             self.used[name] = value
         return self.used[name]
 
+    def constant(self, name: str) -> Tensor:
+        """A shared parameter that gets no gradient, with no client axis."""
+        return self._shared[name].detach()
+
     def linear(self, name: str, x: Tensor, groups: Tensor | None = None) -> Tensor:
         """(C, L, in) to (C, L, out)."""
-        out = x @ self(f"{name}.weight", groups).mT
-        return out + self(f"{name}.bias", groups)[:, None] if f"{name}.bias" in self else out
+        weight = self(f"{name}.weight", groups)
+        return batched_linear(x, weight, self(f"{name}.bias", groups) if f"{name}.bias" in self else None)
 
     def norm(self, name: str, x: Tensor) -> Tensor:
         """A layer norm or, for a module with no bias, an RMS norm."""
@@ -69,8 +75,10 @@ class KeyedDropout:
     """Dropout on (C, rows, columns) in which a client's masks depend on its key alone, and not on the batch."""
 
     def __init__(self, keys: np.ndarray, p: float) -> None:
-        self._keys, self._p, self._calls = keys, p, 0
+        self._keys, self._p, self._calls = torch.as_tensor(keys), p, 0
 
     def __call__(self, x: Tensor) -> Tensor:
         self._calls += 1
-        return x * keyed_mask(self._keys, self._calls, x.shape[1], x.shape[2], self._p).to(x) if self._p else x
+        if self._keys.device != x.device:
+            self._keys = to_device(self._keys, x.device)
+        return keyed_dropout(x, self._keys, self._calls, self._p) if self._p else x

@@ -13,7 +13,7 @@ SHARES = "group shares"  # (layers, groups) of the last round's participants; ze
 SERVER_ONLY = "kept: "  # Names that start like this are never broadcast.
 MEMBERSHIP = SERVER_ONLY + "group membership"  # (clients, layers) as last reported, or -1. Not kept under noise.
 MOMENTS = SERVER_ONLY + "moments of "  # (2, ...) Adam's, for a weight whose uploads are gradients.
-_BETAS = 0.9, 0.999
+BETAS = 0.9, 0.999
 # Under Gaussian noise the groups' sizes need noise too, because the shares and the divisors come from them. A client's
 # choice of groups takes this fraction of the squared norm that `clip_update` allows, and its update takes the rest.
 _FOR_GROUP_SIZES = 0.1
@@ -59,9 +59,9 @@ class GroupAveraging:
 
     def _adam(self, moments: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """The new moments, and the step."""
-        first, second = moments[0].lerp(gradient, 1 - _BETAS[0]), moments[1].lerp(gradient.square(), 1 - _BETAS[1])
-        size = (second / (1 - _BETAS[1] ** self._round)).sqrt() + 1e-8
-        step = -self._settings["learning_rate"] * first / (1 - _BETAS[0] ** self._round) / size
+        first, second = moments[0].lerp(gradient, 1 - BETAS[0]), moments[1].lerp(gradient.square(), 1 - BETAS[1])
+        size = (second / (1 - BETAS[1] ** self._round)).sqrt() + 1e-8
+        step = -self._settings["learning_rate"] * first / (1 - BETAS[0] ** self._round) / size
         return torch.stack([first, second]), step
 
     def _noisy_members(self) -> Tensor:

@@ -4,7 +4,7 @@ The module holds one set of initial weights. Its computation reads `ClientWeight
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,9 @@ from recbole_ext.errors import RecxError
 
 _HEAD_SIZE, _LLAMA_FFN_SIZE = 32, 128
 # Who holds each part of the model, by the name of its module.
-_PUBLIC = ("item_embedding", "position_embedding", "mixer", "public_ffns", "gate", "final_norm", "head")
+_PUBLIC = ("item_embedding", "position_embedding", "mixer", "public_ffns", "gate", "centre", "final_norm", "head")
 _OWNERS = {"user_embedding": "private", "private_ffn": "private", "group_ffn": "group"}
-_OWNERS |= dict.fromkeys(_PUBLIC, "public")
+_OWNERS |= dict.fromkeys((*_PUBLIC, "mlp", "factors"), "public")  # The last two are FedNCF's.
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Encoded:
     user: Tensor  # (C, 1, U)
     groups: Tensor  # (C, layers), or (C, 0) with no groups.
     probabilities: Tensor | None  # (C, layers, groups) the gates' outputs.
+    centre_steps: dict[str, Tensor] = field(default_factory=dict)  # (C, D + U) from each centre to the gate's input.
 
 
 def balance_loss(shares: Tensor, probabilities: Tensor, groups: Tensor, form: str) -> Tensor:
@@ -75,6 +76,8 @@ class Block(nn.Module):
         self.private_ffn = ClientFeedForward(*shape) if config["private_ffn"] else None
         self.group_ffn = ClientFeedForward(*shape, groups) if groups else None
         self.gate = nn.Linear(width + user_width, groups) if groups and config["routing"] != "random" else None
+        # The clients' mean input to the gate. It is divided by the root of its width, so that it uses little of a clip.
+        self.centre = nn.Parameter(torch.zeros(width + user_width)) if self.gate and config["gate_centring"] else None
 
 
 class MRFF(SequentialRecommender, nn.Module):
@@ -93,19 +96,24 @@ class MRFF(SequentialRecommender, nn.Module):
         (item_rows, item_count), (user_rows, user_count) = map(_in_one_table, _features(dataset))
         self.register_buffer("item_rows", item_rows, persistent=False)
         self.register_buffer("user_rows", user_rows, persistent=False)
-        size, llama = config["embedding_size"], config["backbone"] == "LLaMA"
+        size = config["embedding_size"]
         width, user_width = size * item_rows.shape[1], size * user_rows.shape[1]
         self.item_embedding, self.user_embedding = nn.Embedding(item_count, size), nn.Embedding(user_count, size)
         self.item_embedding.weight.data[item_rows[0]] = 0
-        self.position_embedding = None if llama else nn.Embedding(self.max_seq_length, width)
-        self.blocks = nn.ModuleList(Block(config, width, user_width) for _ in range(config["n_layers"]))
-        self.final_norm = nn.RMSNorm(width) if llama else nn.LayerNorm(width)
-        hidden, output = nn.Linear(2 * width + user_width, _HEAD_SIZE), nn.Linear(_HEAD_SIZE, 1)
+        hidden, output = nn.Linear(self.add_encoder(config, width, user_width), _HEAD_SIZE), nn.Linear(_HEAD_SIZE, 1)
         self.head = nn.ModuleDict({"hidden": hidden, "output": output})
         if config["past_labels"]:  # It starts as the user's own click rate, and the network learns the rest.
             self.head["past"] = nn.Linear(SUMMARIES, 1, bias=False)
             self.head["past"].weight.data = torch.eye(1, SUMMARIES)
         self.owners = self.classify(config)
+
+    def add_encoder(self, config: ClickSettings, width: int, user_width: int) -> int:
+        """Creates the modules between the embeddings and the head. Returns the width of `head_input`."""
+        llama = config["backbone"] == "LLaMA"
+        self.position_embedding = None if llama else nn.Embedding(self.max_seq_length, width)
+        self.blocks = nn.ModuleList(Block(config, width, user_width) for _ in range(config["n_layers"]))
+        self.final_norm = nn.RMSNorm(width) if llama else nn.LayerNorm(width)
+        return 2 * width + user_width
 
     def classify(self, config: ClickSettings) -> dict[str, str]:
         """Each parameter as private, group or public. One that fits no rule is an error, not a default."""
@@ -125,9 +133,16 @@ class MRFF(SequentialRecommender, nn.Module):
         """(C, L) to (C, L, D)."""
         return w.look_up("item_embedding", self.item_rows[items]).flatten(2)
 
-    def encode(self, w: ClientWeights, batch: ClickBatch, drop: Drop = no_dropout) -> Encoded:
+    def user_vectors(self, w: ClientWeights, users: Tensor) -> Tensor:
+        """(C) to (C, 1, U)."""
+        return w.look_up("user_embedding", self.user_rows[users]).flatten(1)[:, None]
+
+    def encode(
+        self, w: ClientWeights, batch: ClickBatch, drop: Drop = no_dropout, fixed: Tensor | None = None
+    ) -> Encoded:
+        """Groups that are `fixed` (C, layers) take the place of the gates' choices."""
         real, lengths = batch.real[:, :, None], batch.real.sum(1, keepdim=True)
-        user = w.look_up("user_embedding", self.user_rows[batch.users]).flatten(1)[:, None]
+        user, centre_steps = self.user_vectors(w, batch.users), {}
         h = self.item_vectors(w, batch.items) * math.sqrt(self.item_rows.shape[1] * self.item_embedding.embedding_dim)
         if self.position_embedding:  # Counted so that the latest item is always last, as under left padding.
             places = self.max_seq_length - lengths + torch.arange(h.shape[1], device=h.device)
@@ -145,8 +160,14 @@ class MRFF(SequentialRecommender, nn.Module):
                 group, scale = batch.users % self.n_groups, None  # Users are numbered with no regard to their taste.
                 if block.gate:
                     pooled = (y * real).sum(1, keepdim=True) / lengths[:, :, None]
-                    probability = w.linear(f"{name}.gate", torch.cat([pooled, user], dim=-1)).softmax(-1)  # (C, 1, N)
-                    top, group = probability.amax(-1, keepdim=True), probability[:, 0].argmax(-1)
+                    inputs = torch.cat([pooled, user], dim=-1)
+                    if block.centre is not None:
+                        unit = math.sqrt(inputs.shape[2])
+                        inputs = inputs - unit * w.constant(f"{name}.centre")
+                        centre_steps[f"{name}.centre"] = inputs.detach()[:, 0] / unit
+                    probability = w.linear(f"{name}.gate", inputs).softmax(-1)  # (C, 1, N)
+                    group = probability[:, 0].argmax(-1) if fixed is None else fixed[:, index]
+                    top = probability.take_along_dim(group[:, None, None], 2)
                     scale = 1 + top - top.detach() if self.routing == "straight_through" else None
                     probabilities.append(probability)
                 out = block.group_ffn(w, f"{name}.group_ffn", y, drop, group)
@@ -154,19 +175,34 @@ class MRFF(SequentialRecommender, nn.Module):
                 groups.append(group)
             h = h * real
         chosen = torch.stack(groups, 1) if groups else lengths[:, :0]
-        return Encoded(w.norm("final_norm", h), user, chosen, torch.cat(probabilities, 1) if probabilities else None)
+        gates = torch.cat(probabilities, 1) if probabilities else None
+        return Encoded(w.norm("final_norm", h), user, chosen, gates, centre_steps)
 
-    def logits(self, w: ClientWeights, states: Tensor, user: Tensor, candidates: Tensor, summaries: Tensor) -> Tensor:
+    def head_input(self, w: ClientWeights, states: Tensor, items: Tensor, user: Tensor, drop: Drop) -> Tensor:
+        """From three tensors (C, n, ...) to one."""
+        return torch.cat([states, items, user], -1)
+
+    def logits(
+        self,
+        w: ClientWeights,
+        states: Tensor,
+        user: Tensor,
+        candidates: Tensor,
+        summaries: Tensor,
+        drop: Drop = no_dropout,
+    ) -> Tensor:
         """(C, n) for candidates (C, n). States and summaries have n positions or 1."""
         count = candidates.shape[1]
         parts = states.expand(-1, count, -1), self.item_vectors(w, candidates), user.expand(-1, count, -1)
-        out = w.linear("head.output", w.linear("head.hidden", torch.cat(parts, -1)).relu())
+        out = w.linear("head.output", w.linear("head.hidden", self.head_input(w, *parts, drop)).relu())
         return (out + w.linear("head.past", summaries.to(out)) if "past" in self.head else out).squeeze(-1)
 
-    def click_losses(self, w: ClientWeights, batch: ClickBatch, drop: Drop) -> tuple[Tensor, Encoded]:
+    def click_losses(
+        self, w: ClientWeights, batch: ClickBatch, drop: Drop, fixed: Tensor | None = None
+    ) -> tuple[Tensor, Encoded]:
         """(C) each row's mean binary cross-entropy over its real positions."""
-        encoded = self.encode(w, batch, drop)
-        logits = self.logits(w, encoded.states, encoded.user, batch.candidates, batch.summaries)
+        encoded = self.encode(w, batch, drop, fixed)
+        logits = self.logits(w, encoded.states, encoded.user, batch.candidates, batch.summaries, drop)
         losses = F.binary_cross_entropy_with_logits(logits, batch.labels.to(logits), reduction="none")
         return (losses * batch.real).sum(1) / batch.real.sum(1), encoded
 
@@ -176,7 +212,7 @@ class MRFF(SequentialRecommender, nn.Module):
         """(C, n) after each whole row, for `candidates` (C, n) or for the row's own last one."""
         encoded = self.encode(w, batch, drop)
         asked = batch.last(batch.candidates) if candidates is None else candidates
-        return self.logits(w, batch.last(encoded.states), encoded.user, asked, batch.last(batch.summaries))
+        return self.logits(w, batch.last(encoded.states), encoded.user, asked, batch.last(batch.summaries), drop)
 
     # RecBole's interface. Its trainer knows no clients, so this is one model on all the data.
 

@@ -1,4 +1,4 @@
-"""The settings of MRFF and its baselines, which are all one class of model."""
+"""The settings of MRFF and its baselines, which all have the same settings."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -6,9 +6,11 @@ from typing import Annotated
 from pydantic import Field
 
 from recbole_ext.config.general import UsualModelSettings
-from recbole_ext.config.kinds import Count, CountOrZero, Mark, NonNegative, Number, Positive, Text, one_of
+from recbole_ext.config.kinds import Added, Count, CountOrZero, Mark, NonNegative, Number, Positive, Text, one_of
 from recbole_ext.data.settings import LogSettings, log_conflicts
 from recbole_ext.federated.settings import PrivacySettings, engine_conflicts, privacy_conflicts, protections
+
+_NOT_IN_NCF = {"backbone": "SASRec", "public_ffns": 1, "private_ffn": False, "n_groups": 0}  # With their defaults.
 
 
 class ClickSettings(LogSettings, PrivacySettings, UsualModelSettings):
@@ -35,7 +37,11 @@ class ClickSettings(LogSettings, PrivacySettings, UsualModelSettings):
     private_learning_rate: Positive | None
     server_adam: bool
     gate_learning_rate: Positive | None
+    gate_centring: Annotated[bool, Added(2, False)]
     central_learning_rate: Positive
+    local_epochs: Annotated[Count, Added(2, 1)]
+    local_learning_rate: Annotated[Positive, Added(2, 0.1)]
+    proximal_weight: Annotated[NonNegative, Added(2, 0.0)]
 
 
 def check(settings: ClickSettings) -> Iterator[str]:
@@ -45,5 +51,13 @@ def check(settings: ClickSettings) -> Iterator[str]:
     used = (["n_groups"] if settings["n_groups"] else []) + protections(settings)
     if used and settings["federation"] != "federated":
         yield f"federation {settings['federation']} has no use for {', '.join(used)}. Try FedSASRec"
+    if settings["proximal_weight"] and (settings["local_epochs"] == 1 or settings["federation"] != "federated"):
+        yield "proximal_weight needs federation: federated and local_epochs above 1, as it is zero in the first step"
+    if settings["local_epochs"] > 1 and settings["federation"] == "central":
+        yield "federation central has no clients, so it has no use for local_epochs. A round is one epoch"
+    if settings["model"] == "FedNCF" and (
+        changed := [k for k, value in _NOT_IN_NCF.items() if settings.get(k) != value]
+    ):
+        yield f"FedNCF has no sequence blocks, so it has no use for {', '.join(changed)}"
     if set(settings["eval_args"]["mode"].values()) != {"full"}:
         yield "a click model is scored on its labels, so eval_args.mode does not apply"

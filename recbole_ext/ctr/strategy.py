@@ -1,15 +1,18 @@
 """The strategy of MRFF and its baselines. Client c is the user with index c + 1."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from recbole_ext import registry
 from recbole_ext.ctr.batches import ClickBatches
+from recbole_ext.ctr.calibration import log_losses, platt_scaling, recalibrated
 from recbole_ext.ctr.client_layers import ClientWeights, KeyedDropout
 from recbole_ext.ctr.group_averaging import MEMBERSHIP, MOMENTS, SERVER_ONLY, SHARES, GroupAveraging, update_limit
-from recbole_ext.ctr.mrff import MRFF, balance_loss
+from recbole_ext.ctr.local_training import LocalTraining
+from recbole_ext.ctr.mrff import MRFF
 from recbole_ext.ctr.scores import click_metrics, click_rates, intervals
 from recbole_ext.ctr.settings import ClickSettings
 from recbole_ext.data.dataset import Dataset, Part
@@ -21,18 +24,12 @@ from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, j
 from recbole_ext.federated.privacy import clipped, expected_uploads, with_laplace_noise
 from recbole_ext.federated.strategy import client_keys
 from recbole_ext.files import write_atomically
-from recbole_ext.ops.layout import ranges
+from recbole_ext.ops.layout import ranges, to_device
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
 
-_ADAM_EPS = 1e-8
 _CASES_AT_ONCE = 256
 _NOT_COVERED = ["the vocabularies of features, and any filter or split that reads all users' events"]
-
-
-def fresh_adam_step(gradient: Tensor, rate: float) -> Tensor:
-    """The first step of a new Adam, which is all that a client takes: about the rate times the gradient's sign."""
-    return torch.div(gradient, gradient.abs().add_(_ADAM_EPS)).mul_(-rate)
 
 
 def joined_cases(reports: list[Report]) -> dict[str, np.ndarray]:
@@ -45,18 +42,16 @@ def joined_cases(reports: list[Report]) -> dict[str, np.ndarray]:
 
 
 class ClickStrategy:
-    """Every user is a client, and takes one step in a round. The server averages the public and group weights."""
+    """Every user is a client. The server averages the public and group weights."""
 
     reports_last_round = False
 
     def __init__(self, settings: ClickSettings, data: Dataset, device: torch.device) -> None:
-        model = MRFF(*model_arguments(settings, data, device)).to(device)
+        model: MRFF = registry.find(settings["model"]).load()(*model_arguments(settings, data, device)).to(device)
         self.model, self.data, self.settings, self.device = model, data, settings, device
         self.batches = ClickBatches(data, settings["MAX_ITEM_LIST_LENGTH"], device)
         self.n_clients = data.n_users - 1
-        by_server = settings["server_adam"] and settings["federation"] == "federated"
-        shared = [name for name, owner in model.owners.items() if owner != "private" and by_server]
-        self._by_server_adam = {name for name in shared if not (".gate." in name and settings["gate_learning_rate"])}
+        self._local = LocalTraining(model, settings)
         # By part: its cases, and where each user's start among them.
         self._cases = {part: (cases := data.targets(part), np.searchsorted(cases, data.offsets)) for part in Part}
         targets, starts = self._cases[Part.TRAIN]
@@ -81,7 +76,7 @@ class ClickStrategy:
         layers = self.settings["n_layers"] if self.model.n_groups else 0
         shares = torch.zeros(layers, self.model.n_groups, device=self.device)
         weights = self._initial(private=False)
-        moments = {MOMENTS + n: x.new_zeros(2, *x.shape) for n, x in weights.items() if n in self._by_server_adam}
+        moments = {MOMENTS + n: x.new_zeros(2, *x.shape) for n, x in weights.items() if n in self._local.by_server_adam}
         membership = torch.full((self.n_clients, layers), -1, device=self.device)
         return weights | moments | {SHARES: shares, MEMBERSHIP: membership}
 
@@ -93,31 +88,15 @@ class ClickStrategy:
         expected = expected_uploads(self.settings, len(self.trainable))
         return GroupAveraging(server, layer_of, expected, round_, self.settings)
 
-    def _step(self, name: str, gradient: Tensor) -> Tensor:
-        settings = self.settings
-        if ".gate." in name and settings["gate_learning_rate"]:
-            return -settings["gate_learning_rate"] * gradient
-        if name in self._by_server_adam:
-            return gradient
-        private = self.model.owners[name] == "private" and settings["federation"] != "local"
-        return fresh_adam_step(gradient, (private and settings["private_learning_rate"]) or settings["learning_rate"])
-
     def train(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors) -> tuple[Upload, Tensors]:
-        """One step on the client's latest training events."""
-        settings, weights = self.settings, ClientWeights(broadcast.tensors, private, tracked=len(clients))
+        """Each client trains on its latest training events."""
+        settings, batch = self.settings, self.batches.before(self.last_target[clients])
         drop = KeyedDropout(client_keys(settings["seed"], broadcast.round, clients), settings["dropout_prob"])
-        losses, encoded = self.model.click_losses(weights, self.batches.before(self.last_target[clients]), drop)
-        total = losses.sum()
-        if encoded.probabilities is not None:
-            shares = broadcast.tensors[SHARES]
-            balance = balance_loss(shares, encoded.probabilities, encoded.groups, settings["balance_form"])
-            total = total + settings["balance_weight"] * balance.sum()
-        gradients = torch.autograd.grad(total, list(weights.used.values()))
-        steps = {name: self._step(name, gradient) for name, gradient in zip(weights.used, gradients, strict=True)}
+        steps, losses, groups = self._local.run(broadcast.tensors, private, batch, drop)
         trained = {name: value + steps.pop(name) for name, value in private.items()}
-        metadata = {"groups": encoded.groups} if self.model.n_groups else {}
+        metadata = {"groups": groups} if self.model.n_groups else {}
         updates = clipped(with_laplace_noise(steps, settings["laplace_noise"]), update_limit(settings))
-        return Upload(torch.as_tensor(clients, device=self.device), updates, losses.detach(), metadata), trained
+        return Upload(to_device(clients, self.device), updates, losses, metadata), trained
 
     @torch.no_grad()
     def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Part) -> Report:
@@ -161,6 +140,16 @@ class ClickStrategy:
             scores[f"{name}_click_rate"] = click_metrics(rates, *truth, settings["metric_decimal_place"])
             scores[f"{name}_intervals"] = intervals(cases["probability"], rates, *truth, settings["eval_seed"])
         return scores
+
+    def calibrated(self, valid: Callable[[], list[Report]], test: list[Report]) -> dict[str, Any]:
+        """The test LogLoss after Platt scaling on the validation cases."""
+        fitted_on, cases = joined_cases(valid()), joined_cases(test)
+        if len(set(fitted_on["label"])) < 2 or not len(cases["label"]):
+            return {}
+        slope, intercept = platt_scaling(fitted_on["probability"], fitted_on["label"])
+        loss = log_losses(recalibrated(cases["probability"], slope, intercept), cases["label"]).mean()
+        found = {"logloss": round(float(loss), self.settings["metric_decimal_place"])}
+        return {"test_recalibrated": found | {"slope": slope, "intercept": intercept}}
 
     def details(self, history: list[dict[str, Any]]) -> dict[str, Any]:
         about = {"federation": self.settings["federation"], "features": self.data.feature_names}

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from recbole_ext.ctr.calibration import log_losses, recalibrated
 from recbole_ext.ctr.features import load_clicks, shared_vocabulary, site_data  # noqa: F401
 from recbole_ext.ctr.settings import ClickSettings, check  # noqa: F401
 from recbole_ext.data.dataset import Dataset
@@ -21,6 +22,7 @@ name, step_key, unit, federated = "ctr", "rounds", "users", True
 property_files: tuple[str, ...] = ("federated", "ctr")
 site_settings: dict[str, Any] = {}
 job_class, run_class = "federated.job:FederatedJob", "ctr.predictor:ClickPredictor"
+_RECALIBRATED = "recalibrated_logloss"
 Settings: type = ClickSettings
 Data: type[RunData] = Dataset
 
@@ -37,6 +39,8 @@ def strategy(settings: ClickSettings, data: Dataset, device: Any) -> Any:
 
 def summary(result: dict[str, Any], settings: ClickSettings) -> Iterator[str]:
     yield f"Round {result['best_step']} of {len(result['history'])} is kept."
+    if fit := result.get("test_recalibrated"):
+        yield f"After recalibration on the validation cases, the test LogLoss is {fit['logloss']:.4f}."
     yield from privacy_summary(result)
 
 
@@ -75,19 +79,23 @@ def default_metric(run: Finished) -> str:
 
 
 def comparable_by(settings: ClickSettings, metric: str | None) -> list[str]:
-    if metric and metric.lower() not in ("auc", "logloss"):
-        raise InputError(f"{settings['model']} has no metric {quoted(metric)}, only auc and logloss.")
+    if metric and metric.lower() not in ("auc", "logloss", _RECALIBRATED):
+        raise InputError(f"{settings['model']} has no metric {quoted(metric)}, only auc, logloss and {_RECALIBRATED}.")
     return []
 
 
 def cases(run: Finished, metric: str, protocol: str | None) -> Cases:
-    run.require_metric(metric, without_cases="user_auc")
+    fit = run.result.get("test_recalibrated") if metric == _RECALIBRATED else None
+    if not fit:
+        run.require_metric(metric, without_cases="user_auc")
     with reading(run.run.predictions_file):
         table = read_table(run.run.predictions_file, ids := ["user", "item", "label"])
         run.require_rows(len(table))
         labels, probabilities = table["label"].to_numpy(np.int64), table["probability"].to_numpy(np.float64)
-        losses = -np.log(np.where(labels == 1, probabilities, 1 - probabilities).clip(min=1e-15))
+        losses = log_losses(
+            recalibrated(probabilities, fit["slope"], fit["intercept"]) if fit else probabilities, labels
+        )
         values = auc_by_case(probabilities, labels) if metric == "auc" else losses
         if metric == "auc" or losses.max() < 10:  # Beyond that, a stored probability has too few digits for its loss.
-            run.require_score(metric, values.mean(), run.result["test"][metric], places=3)
+            run.require_score(metric, values.mean(), fit["logloss"] if fit else run.result["test"][metric], places=3)
         return Cases(values, table["user"].factorize()[0], run.result["protocol"], ids_digest(table[ids]))

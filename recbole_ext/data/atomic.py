@@ -4,6 +4,7 @@ One line is one row, always. A field that is well-formed CSV quoting is unescape
 any other quote is a character.
 """
 
+import codecs
 import itertools
 import re
 from collections.abc import Iterator
@@ -61,9 +62,9 @@ class AtomicFile:
         self._ids = {"user": settings["USER_ID_FIELD"], "item": settings["ITEM_ID_FIELD"]}
         top = top_lines(path, self._encoding, _ENCODING_OPTION)[:HEADER_WITHIN]
         self._header_line, self._separator, fields = self._find_header(top, settings["field_separator"])
-        self._width = len(fields)
+        self.width = len(fields)
         self.types: dict[str, str] = {}
-        self._index: dict[str, int] = {}
+        self.index: dict[str, int] = {}
         for index, field in enumerate(fields):
             if not field:
                 continue
@@ -74,7 +75,7 @@ class AtomicFile:
             name = match[1].lower()
             if name in self.types:
                 raise InputError(f"{where} appears twice.")
-            self.types[name], self._index[name] = match[2].lower(), index
+            self.types[name], self.index[name] = match[2].lower(), index
 
     def _find_header(self, lines: list[str], given: str | None) -> tuple[int, str, list[str]]:
         for number, line in enumerate(lines, 1):
@@ -87,6 +88,12 @@ class AtomicFile:
             f"{self.path} has no header such as user_id:token, item_id:token, timestamp:float in its first "
             f"{HEADER_WITHIN} lines. `recx convert table` turns an ordinary table into an atomic file."
         )
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is uncompressed UTF-8 with tabs, and starts with its header."""
+        form = self.path.suffix.lower(), codecs.lookup(self._encoding).name, self._separator, self._header_line
+        return form == (".inter", "utf-8", "\t", 1)
 
     def require(self, column: str, setting: str) -> str:
         """The column's name in lower case. `setting` is how the user would name another."""
@@ -105,11 +112,11 @@ class AtomicFile:
         for first, lines in read_blocks(self.path, self._encoding, _ENCODING_OPTION, progress):
             skipped = max(0, self._header_line + 1 - first)
             numbers, cells = self._split(first + skipped, lines[skipped:])
-            yield Rows(self.path, numbers, {name: cells[self._index[name] :: self._width] for name in names})
+            yield Rows(self.path, numbers, {name: cells[self.index[name] :: self.width] for name in names})
 
     def _split(self, first: int, lines: list[str]) -> tuple[np.ndarray, list[str]]:
         """The line number of each row, and all cells row by row."""
-        separator, width = self._separator, self._width
+        separator, width = self._separator, self.width
         text = separator.join(lines)
         regular = set(map(str.count, lines, itertools.repeat(separator))) == {width - 1}
         if regular and not any(odd in text for odd in ('"', " ", separator * 2)) and all(lines):

@@ -45,15 +45,25 @@ class Entry:
     session: str | None = None
     title: str | None = None
     where: list[str] = field(default_factory=list)
+    side_files: dict[str, str] = field(default_factory=dict)  # For a table: from `item_file` or `user_file` to a name.
 
     @property
     def file_names(self) -> list[str]:
         return [urllib.parse.unquote(url.rpartition("/")[2]) for url in self.urls]
 
+    def _sources_and_sides(self, files: Sequence[str | Path]) -> tuple[list[Path], dict[str, Path]]:
+        sides = {
+            side: Path(file) for side, name in self.side_files.items() for file in files if Path(file).name == name
+        }
+        return [Path(file) for file in files if Path(file) not in sides.values()], sides
+
     def request(self, paths: tuple[Path, ...], root: Path) -> Request:
+        sources, sides = self._sources_and_sides(paths)
         return Request(
             format=self.format,
-            sources=paths,
+            sources=tuple(sources),
+            item_file=sides.get("item_file"),
+            user_file=sides.get("user_file"),
             name=self.name,
             output=root,
             columns=self.columns,
@@ -65,10 +75,11 @@ class Entry:
 
     def command(self, files: Sequence[str | Path], root: Path) -> str:
         """The command that converts the files as `request` does, without checking the counts."""
-        options = [*self.columns.items(), ("session", self.session), ("title", self.title)]
+        sources, sides = self._sources_and_sides(files)
+        options = [*self.columns.items(), *sides.items(), ("session", self.session), ("title", self.title)]
         options += [("where", condition) for condition in self.where]
         flags = [word for name, value in options if value is not None for word in (flag(name), value)]
-        words = ["recx", "convert", self.format, *files, *flags, "--name", self.name, "--output", root]
+        words = ["recx", "convert", self.format, *sources, *flags, "--name", self.name, "--output", root]
         return shlex.join(map(str, words))
 
     def by_hand(self, root: Path) -> str:

@@ -41,8 +41,10 @@ class Vocabulary:
 
 def renumber(indices: np.ndarray, tokens: list[str]) -> tuple[np.ndarray, list[str]]:
     """Drop the tokens that no longer occur, and keep the order of the rest."""
-    used = np.bincount(indices, minlength=len(tokens)) > 0
-    used[0] = True
+    used = np.zeros(len(tokens), bool)
+    used[indices] = used[0] = True
+    if used.all():
+        return indices, tokens
     return (np.cumsum(used, dtype=np.int32) - 1)[indices], [tokens[i] for i in np.flatnonzero(used)]
 
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from recbole_ext.data.sorting import stable_order
+
 if TYPE_CHECKING:
     from recbole_ext.data.item_table import ItemTable
     from recbole_ext.ops.seen import Repeats
@@ -42,8 +44,12 @@ def rows_of(columns: Columns, rows: np.ndarray) -> Columns:
 
 def first_of_each_pair(users: np.ndarray, items: np.ndarray) -> np.ndarray:
     """A mask of the first event of each user and item."""
-    mask = np.zeros(len(users), bool)
-    mask[np.unique(users.astype(np.int64) << 32 | items, return_index=True)[1]] = True
+    order, mask = (
+        stable_order([items] if (users[1:] >= users[:-1]).all() else [users, items]),
+        np.ones(len(users), bool),
+    )
+    users, items = users[order], items[order]
+    mask[order[1:]] = (users[1:] != users[:-1]) | (items[1:] != items[:-1])
     return mask
 
 
@@ -175,7 +181,9 @@ class Dataset:
     @cached_property
     def repeated(self) -> np.ndarray:
         """(events) whether the item has occurred earlier in the sequence."""
-        return ~first_of_each_pair(np.repeat(np.arange(len(self.owners)), np.diff(self.offsets)), self.items)
+        return ~first_of_each_pair(
+            np.repeat(np.arange(len(self.owners), dtype=np.int32), np.diff(self.offsets)), self.items
+        )
 
     @cached_property
     def seen_index(self) -> "Repeats":
@@ -184,12 +192,15 @@ class Dataset:
 
         return Repeats(self.items, self.offsets)
 
+    def in_training(self) -> np.ndarray:
+        """A mask of the training events. It has those of every type, also where only some types are targets."""
+        return (self.parts if self.periods is None else self.periods) == Part.TRAIN
+
     def cold(self, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Two masks of these events: those whose item has no training event, and those whose user has none."""
-        training = np.flatnonzero((self.parts if self.periods is None else self.periods) == Part.TRAIN)
-        items = np.bincount(self.items[training], minlength=self.n_items)
-        users = np.bincount(self.owners[np.diff(np.searchsorted(training, self.offsets)) > 0], minlength=self.n_users)
-        return items[self.items[events]] == 0, users[self.owners[self.sequence_of(events)]] == 0
+        items, users, training = np.ones(self.n_items, bool), np.ones(self.n_users, bool), self.in_training()
+        items[self.items[training]] = users[self.event_users()[training]] = False
+        return items[self.items[events]], users[self.owners[self.sequence_of(events)]]
 
     def repeat_share(self) -> float:
         """Of the events that have a history: the share whose item is in it."""
@@ -237,6 +248,9 @@ class Dataset:
             digest.update(array.astype("<i8").data)
         return digest.hexdigest()
 
+    def _users_among(self, events: np.ndarray) -> int:
+        return int(np.count_nonzero(np.bincount(self.owners[self.sequence_of(events)])))
+
     def counts(self) -> dict[str, int]:
         train, valid, test = (self.targets(part) for part in (Part.TRAIN, Part.VALID, Part.TEST))
         users, (cold_items, cold_users) = self.n_users - 1, self.cold(test)
@@ -247,8 +261,8 @@ class Dataset:
             "train_targets": len(train),
             "valid_cases": len(valid),
             "test_cases": len(test),
-            "users_without_valid_case": users - len(np.unique(self.owners[self.sequence_of(valid)])),
-            "users_without_test_case": users - len(np.unique(self.owners[self.sequence_of(test)])),
+            "users_without_valid_case": users - self._users_among(valid),
+            "users_without_test_case": users - self._users_among(test),
             "cold_test_cases": int(cold_items.sum()),
             "cold_user_test_cases": int(cold_users.sum()),
         }

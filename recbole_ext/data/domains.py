@@ -78,3 +78,40 @@ def single_domain(data: Dataset, name: str) -> Dataset:
         domain_tokens=[name],
         merged_fingerprint=data.fingerprint(),
     ).with_columns(domains=np.zeros(len(events), np.int16), origins=events, tied=None, shown_domains=None)
+
+
+def with_unrelated_domain(data: Dataset, generator: np.random.Generator) -> Dataset:
+    """Pairs the users at random, and makes one user of each pair, whose two histories alternate at random.
+
+    The second history gets its own copies of the items, and is the domain `unrelated`. Every event keeps its part, and
+    its order within its domain. Times are dropped, since the two histories have no common clock.
+    """
+    if data.domains is not None or len(data.owners) != data.n_users - 1 or len(data.owners) < 2:
+        raise InputError("unrelated_domain needs data without domains, with two or more users and one history each.")
+    places, lengths = generator.permutation(len(data.owners)), np.diff(data.offsets)
+    pairs, second = np.repeat(places // 2, lengths), np.repeat(places % 2, lengths)
+    stages, draws = (
+        np.maximum(data.parts if data.periods is None else data.periods, Part.TRAIN),
+        generator.random(len(pairs)),
+    )
+    moments = draws[np.lexsort((draws, stages, data.event_users()))]
+    order = np.lexsort((moments, stages, pairs))
+    copies = [f"{token} (unrelated)" for token in data.item_tokens[1:]]
+    items, item_tokens = renumber((data.items + second * len(copies))[order], data.item_tokens + copies)
+    originals = np.concatenate([[0], (np.unique(data.items + second * len(copies)) - 1) % len(copies) + 1])
+    users = np.concatenate([[0], data.owners[np.argsort(places)[::2]]])
+    return replace(
+        data,
+        user_tokens=[data.user_tokens[user] for user in users],
+        item_tokens=item_tokens,
+        titles=[data.titles[item] for item in originals],
+        owners=np.arange(1, len(users), dtype=data.owners.dtype),
+        offsets=np.concatenate([[0], np.cumsum(np.bincount(pairs))]),
+        items=items.astype(data.items.dtype),
+        parts=data.parts[order],
+        columns=rows_of(data.columns, order),
+        item_columns=rows_of(data.item_columns, originals),
+        user_columns=rows_of(data.user_columns, users),
+        domain_tokens=["own", "unrelated"],
+        per_second=None,
+    ).with_columns(domains=second[order].astype(np.int16), seconds=None, tied=None)

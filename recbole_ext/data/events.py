@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from recbole_ext.config import intervals
 from recbole_ext.data.atomic import AtomicFile, Rows
 from recbole_ext.data.columns import Reader, Vocabulary, exact_numbers, floats
-from recbole_ext.data.dataset import rows_of
+from recbole_ext.data.regular import IrregularError, regular_file
 from recbole_ext.data.settings import LogSettings
 from recbole_ext.errors import InputError, some
 from recbole_ext.progress import Progress
@@ -28,14 +29,24 @@ class Events:
     users: np.ndarray
     items: np.ndarray
     order: np.ndarray  # int64 that sorts and ties exactly as the time or position column does.
-    times: np.ndarray | None  # float64 in the file's own unit; None where there are only positions.
+    times: np.ndarray | None  # In the file's own unit, or None for positions. Whole times are the array `order`.
     wanted: np.ndarray  # False where `val_interval` refuses the row.
     parts: np.ndarray | None = None  # Where the user brings the split.
     columns: dict[str, np.ndarray] = field(default_factory=dict)
 
+    def _arrays(self) -> dict[int, np.ndarray]:
+        """Each once, by its identity."""
+        return {id(x): x for x in (*vars(self).values(), *self.columns.values()) if isinstance(x, np.ndarray)}
+
     def select(self, rows: np.ndarray) -> "Events":
-        arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
-        return replace(self, **arrays, columns=rows_of(self.columns, rows))
+        selected = {key: value[rows] for key, value in self._arrays().items()}
+        arrays = {name: selected[id(value)] for name, value in vars(self).items() if id(value) in selected}
+        return replace(self, **arrays, columns={name: selected[id(value)] for name, value in self.columns.items()})
+
+    def reorder(self, rows: np.ndarray) -> None:
+        """In place, so that only one array is held twice at a time."""
+        for array in self._arrays().values():
+            array[:] = array[rows]
 
     def per_second(self) -> float:
         typical = 0 if self.times is None else abs(np.median(self.times[:: max(1, len(self.times) // 10_000)]))
@@ -46,16 +57,17 @@ class Events:
 
 
 def passes_value_filters(file: AtomicFile, rows: Rows, settings: LogSettings) -> np.ndarray:
-    """Which rows `val_interval` keeps, judged by the columns that this file has."""
+    """Which rows `val_interval` keeps, judged by the columns that they have."""
     keep = np.ones(len(rows.lines), bool)
     for name, allowed in (settings["val_interval"] or {}).items():
-        column = name.lower()
-        if file.types.get(column) == "float":
+        if (column := name.lower()) not in rows.columns:
+            continue
+        if file.types[column] == "float":
             try:
                 keep &= intervals.contains(allowed, floats(rows, column))
             except ValueError as error:
                 raise InputError(f"val_interval.{name} {error}.") from None
-        elif column in file.types:
+        else:
             tokens = set(allowed) if isinstance(allowed, list) else {allowed}
             keep &= np.fromiter(map(tokens.__contains__, rows.columns[column]), bool, len(keep))
     return keep
@@ -63,6 +75,28 @@ def passes_value_filters(file: AtomicFile, rows: Rows, settings: LogSettings) ->
 
 def filtered_columns(file: AtomicFile, settings: LogSettings) -> list[str]:
     return [name.lower() for name in settings["val_interval"] or () if name.lower() in file.types]
+
+
+def _from_columns(file: AtomicFile, settings: LogSettings, readers: Mapping[str, Reader], order: str) -> Events:
+    """The fast form of `read_events`. Filters and readers see each distinct cell once."""
+    with regular_file(file) as columns:
+        tokens, ids = {}, {}
+        for side in ("user", "item"):
+            ids[side], distinct = columns.coded(name := file.id_column(side))
+            tokens[side] = ["", *distinct.columns[name]]
+            if not all(map(str.strip, distinct.columns[name])) or not len(ids[side]):
+                raise IrregularError
+            ids[side] += 1
+        wholes, fractions = columns.exact_numbers(order)
+        wanted, found = np.ones(len(wholes), bool), {}
+        for name in filtered_columns(file, settings):
+            codes, distinct = columns.coded(name)
+            wanted &= passes_value_filters(file, distinct, settings)[codes]
+        for key, reader in readers.items():
+            codes, distinct = columns.coded(name := file.require(reader.column, reader.setting))
+            found[key] = reader.read(distinct, name)[codes]
+    keys = _order_and_times(wholes, fractions, order == settings["TIME_FIELD"].lower())
+    return Events(tokens["user"], tokens["item"], ids["user"], ids["item"], *keys, wanted, columns=found)
 
 
 def read_events(
@@ -75,6 +109,9 @@ def read_events(
     """`parts` gives each file's part, where the user brings the split. Such files need no column of order."""
     users, items, time = Vocabulary(), Vocabulary(), settings["TIME_FIELD"].lower()
     order = next((name for name in (time, _POSITION) if name in files[0].types), None if parts else time)
+    if order and order in files[0].types and not parts:
+        with suppress(IrregularError, InputError), progress.task(f"Reading {files[0].path.name}", None):
+            return _from_columns(files[0], settings, readers, order)  # Otherwise the lines below give the message.
     blocks: dict[str, list[np.ndarray]] = defaultdict(list)
     for index, file in enumerate(files):
         user, item = file.id_column("user"), file.id_column("item")
@@ -104,16 +141,18 @@ def read_events(
     wholes, fractions = arrays.pop("wholes"), arrays.pop("fractions")
     if not len(wholes):
         raise InputError(f"{files[0].path} has no interactions.")
-    times = wholes + fractions if order == time else None
-    order_key, columns = _order_key(wholes, fractions), {name: arrays.pop(f"column {name}") for name in readers}
+    order_key, times = _order_and_times(wholes, fractions, order == time)
+    columns = {name: arrays.pop(f"column {name}") for name in readers}
     return Events(users.tokens, items.tokens, order=order_key, times=times, columns=columns, **arrays)
 
 
-def _order_key(wholes: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+def _order_and_times(
+    wholes: np.ndarray, fractions: np.ndarray, are_times: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
     if not fractions.any():
-        return wholes
+        return wholes, wholes if are_times else None
     ascending = np.lexsort((fractions, wholes))
     rises = (np.diff(wholes[ascending]) != 0) | (np.diff(fractions[ascending]) != 0)
     key = np.zeros_like(wholes)
     key[ascending[1:]] = np.cumsum(rises)
-    return key
+    return key, wholes + fractions if are_times else None

@@ -18,6 +18,7 @@ from recbole_ext.data.item_table import item_table
 from recbole_ext.data.locate import has_events, locate
 from recbole_ext.data.presplit import history_column, read_histories
 from recbole_ext.data.settings import LogSettings
+from recbole_ext.data.sorting import stable_order
 from recbole_ext.data.splits import split
 from recbole_ext.errors import InputError
 from recbole_ext.progress import SILENT, Progress
@@ -60,11 +61,11 @@ def _sequence_order(events: Events, settings: LogSettings) -> np.ndarray:
     if settings["tie_order"] == "shuffle":
         keys.insert(0, np.random.default_rng(settings["tie_seed"]).random(len(events.order)))
     elif settings["tie_order"] == "recbole" and events.times is not None:
-        times = events.times
+        times = events.times.astype(np.float64)
         if settings["normalize_all"]:
             times = (times - times.min()) / (np.ptp(times) or 1)
         keys = [times.astype(np.float32)]
-    return np.lexsort([*keys, *([] if events.parts is None else [events.parts]), events.users])
+    return stable_order([*keys, *([] if events.parts is None else [events.parts]), events.users])
 
 
 def _as_dataset(events: Events, settings: LogSettings, progress: Progress) -> Dataset:
@@ -111,15 +112,17 @@ def load_log(
             events = read_events([*given.values()], settings | {"val_interval": None}, progress, readers, [*given])
         else:
             events = apply_filters(read_events([log], settings, progress, readers), files, settings, progress)
-        events = events.select(_sequence_order(events, settings))
+        events.reorder(_sequence_order(events, settings))
         data = _as_dataset(events, settings, progress)
+        del events
         if data.split.startswith("time") and (counted := [key for key in FILTER_KEYS[2:] if settings.get(key)]):
             progress.note(
                 f"Held-out events count towards {' and '.join(counted)}, since filters come before the split."
             )
     if (codes := data.domains) is None or not codes.any():
         domains = Vocabulary()
-        codes = domains.encode(item_column(files.get("item"), domain, data.item_tokens, settings))[data.items]
+        of_items = domains.encode(item_column(files.get("item"), domain, data.item_tokens, settings))
+        codes = of_items[data.items] if of_items.any() else of_items
     data = with_domains(data.with_columns(domains=None), codes, domains.tokens)
     titles = item_column(files.get("item"), settings["TITLE_FIELD"], data.item_tokens, settings)
     table = item_table(files.get("item"), data.item_tokens, settings)

@@ -5,6 +5,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from recbole_ext import machine
 from recbole_ext.data.dataset import Part
 from recbole_ext.federated.flower.launch import check_engine, fit_on_flower
 from recbole_ext.federated.guarantee import privacy_warnings
@@ -53,6 +54,7 @@ class FederatedJob:
         self, run: Run, settings: PrivacySettings, data: RunData, device: torch.device, progress: Progress
     ) -> None:
         check_engine(settings)
+        machine.reuse_freed_memory()
         memory.check_weights(lambda chosen, where: build_strategy(chosen, data, where).model, 2, settings, device)
         self._run, self._settings, self._progress = run, settings, progress
         self._strategy = strategy = build_strategy(settings, data, device)
@@ -86,6 +88,7 @@ class FederatedJob:
         strategy, federation = self._strategy, self._federation
         strategy.save_cases(reports := federation.reports(Part.TEST), self._run)
         scores = federation.test_scores(reports, state)
+        scores |= strategy.calibrated(lambda: federation.reports(Part.VALID), reports)
         if strategy.reports_last_round:
             if state.best_epoch < len(state.history):
                 federation.restore(read_state(self._run.last_file)[0])

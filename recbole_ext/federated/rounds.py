@@ -99,19 +99,23 @@ class Federation:
             if schedule.resume(state, lambda: self.strategy.score(self.reports(Part.VALID))):
                 write_state(last_file, current, state)
             del current
+        saved_rounds, saved_best = len(state.history), state.best_epoch
         while not schedule.is_done(state):
             self.engine.keep(state.best_epoch)
             entry = self.train_round(round_ := len(state.history) + 1)
             entry["valid"] = schedule.validation(round_, lambda: self.strategy.score(self.reports(Part.VALID)))
-            current = self.snapshot()
             if improved := schedule.record(state, entry):
-                state.best_weights = current
-            write_state(last_file, current, state)
-            if improved:
-                save_weights(best_file, current)
-            del current  # It holds every client's state.
+                state.best_weights = self.snapshot()
+            if schedule.is_done(state) or not round_ % self.settings["rounds_per_checkpoint"]:
+                write_state(last_file, state.best_weights if improved else self.snapshot(), state)
+                if state.best_epoch != saved_best:
+                    save_weights(best_file, state.best_weights)
+                saved, saved_rounds, saved_best = state.history[saved_rounds:], round_, state.best_epoch
+            else:
+                saved = []
             self.progress.note(_summary(entry, schedule.is_best(state, entry)))
-            self.progress.step(entry)
+            for one in saved:
+                self.progress.step(one)
         schedule.conclude(state, self.snapshot)
         self.engine.keep(state.best_epoch)
         self.restore(state.best_weights)

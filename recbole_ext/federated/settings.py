@@ -16,6 +16,7 @@ class FederatedSettings(RunSettings):
 
     preset: Annotated[Annotated[str, one_of("paper")] | None, Mark.PROTOCOL]
     rounds: Annotated[Count, Mark.RESUME]
+    rounds_per_checkpoint: Annotated[Count, Mark.MACHINE, Mark.RESUME, Added(2, 1)]
     client_fraction: Annotated[Share, Field(gt=0)]
     client_dropout: Probability
     clients_at_once: Size
@@ -55,6 +56,8 @@ def privacy_cautions(settings: PrivacySettings) -> Iterator[str]:
 
 
 def engine_conflicts(settings: FederatedSettings, *, centralised: bool) -> Iterator[str]:
+    if settings["rounds_per_checkpoint"] > 1 and (settings["engine"] == "flower" or settings.get("noise_multiplier")):
+        yield "with Flower or noise_multiplier no round may be repeated, so rounds_per_checkpoint must be 1"
     if not settings["flower_address"]:
         if settings["flower_certificates"] or settings["flower_insecure"]:
             yield "--root-certificates and --insecure go with --address"

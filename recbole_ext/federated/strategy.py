@@ -1,6 +1,6 @@
 """What the round loop asks of an algorithm and of a transport. Neither knows the other, nor any one task."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -49,6 +49,9 @@ class Strategy(Protocol):
 
     def describe(self, reports: list[Report], part: Part, clients: list[str] | None = None) -> dict[str, Any]:
         """The scores with their protocol. `clients` are the names that the server gives to those of real sites."""
+
+    def calibrated(self, valid: Callable[[], list[Report]], test: list[Report]) -> dict[str, Any]:
+        """Any test scores that need a fit on the validation cases, which `valid` reports."""
 
     def details(self, history: list[dict[str, Any]]) -> dict[str, Any]: ...
     def save_cases(self, reports: list[Report], run: Run) -> None: ...

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from recbole_ext.data.dataset import DOMAINS, SECONDS, Dataset, Part, rows_of
-from recbole_ext.ops.layout import Layout, ranges
+from recbole_ext.ops.layout import Layout, on_host, ranges
 from recbole_ext.ops.seen import Pairs, Repeats
 
 NO_DOMAIN = -1  # Of a mask token, whose item is not known.
@@ -41,8 +41,8 @@ class Batch:
 
     def seen(self, column_of: np.ndarray) -> Pairs:
         """For each place, the items of its whole history. `column_of` (items) renumbers them, or drops them by -1."""
-        offsets, at = self.layout.offsets, self.at.cpu().numpy()
-        origin = self.origin or _Origin(Repeats(self.items.cpu().numpy(), offsets), offsets[:-1], offsets[:-1])
+        offsets, at = self.layout.offsets, on_host(self.at)
+        origin = self.origin or _Origin(Repeats(on_host(self.items), offsets), offsets[:-1], offsets[:-1])
         rows = np.searchsorted(offsets, at, side="right") - 1
         ends = origin.starts[rows] + at - offsets[rows] + (not self.hidden)
         return origin.repeats.pairs(origin.firsts[rows], ends, column_of)
@@ -120,7 +120,7 @@ def groups(sizes: np.ndarray, budget: int) -> Iterator[slice]:
 
 def _columns_at(data: Dataset, events: np.ndarray, layout: Layout) -> dict[str, Any]:
     def placed(values: np.ndarray) -> Tensor:
-        return layout.tensor(values) if values.dtype.kind == "f" else layout.tensor(values).long()
+        return layout.tensor(values if values.dtype.kind == "f" else values.astype(np.int64))
 
     return {key: x if key == SECONDS else placed(x) for key, x in rows_of(data.model_columns, events).items()}
 
@@ -135,10 +135,10 @@ def make_batch(
     following, sequences = events[at] + 1, data.sequence_of(windows.start)
     return Batch(
         layout,
-        items=layout.tensor(data.items[events]).long(),
+        items=layout.tensor(data.items[events].astype(np.int64)),
         at=layout.tensor(at),
-        targets=layout.tensor(data.items[following]).long() if targets else None,
-        users=layout.tensor(data.owners[sequences]).long(),
+        targets=layout.tensor(data.items[following].astype(np.int64)) if targets else None,
+        users=layout.tensor(data.owners[sequences].astype(np.int64)),
         columns=_columns_at(data, events, layout),
         target_columns=_columns_at(data, following, layout) if targets else {},
         origin=_Origin(data.seen_index, data.offsets[sequences], windows.start),

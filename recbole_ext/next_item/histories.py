@@ -112,7 +112,7 @@ class Histories:
         for places, data in self._as_data(queries):
             start, end = data.offsets[:-1], data.offsets[1:]
             windows = Windows(np.maximum(start, end - self._settings["MAX_ITEM_LIST_LENGTH"]), end, np.ones_like(end))
-            for tile in tiles(windows.end - windows.start, data.n_items, self._settings):
+            for tile in tiles(windows.end - windows.start, data.n_items, self._settings, self._device):
                 batch = make_batch(data, windows[tile], self._device, targets=False)
                 if self._settings.get("use_target_time"):
                     batch.target_columns[SECONDS] = np.full(len(batch.at), time.time())

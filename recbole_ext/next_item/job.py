@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import torch
 
 from recbole_ext import distributed
@@ -23,7 +24,8 @@ from recbole_ext.next_item.settings import COUNTING, CountingSettings, NextItemS
 from recbole_ext.next_item.training.leakage import leakage_warnings
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.next_item.training.warm_start import WarmStart, warm_start
-from recbole_ext.ops.scan import scan_name
+from recbole_ext.ops.matmul_cpu import HAS_BF16
+from recbole_ext.ops.scan import scan_name, scan_problem
 from recbole_ext.progress import Progress
 from recbole_ext.runs import memory
 from recbole_ext.runs.checkpoint import State, Weights, save_weights
@@ -32,7 +34,7 @@ from recbole_ext.runs.folder import Run
 _COPIES = {"adam": 4, "adamw": 4, "adagrad": 3, "rmsprop": 3, "sgd": 2}  # A weight, its gradient, and its moments.
 
 
-def _ranks_csv(data: Dataset, outcomes: list[Outcome]) -> str:
+def _ranks_csv(data: Dataset, outcomes: list[Outcome], attention: np.ndarray | None) -> str:
     """One row per test case, with its rank under each protocol."""
     cases = data.targets(Part.TEST)
     columns = {
@@ -46,6 +48,8 @@ def _ranks_csv(data: Dataset, outcomes: list[Outcome]) -> str:
     if data.domains is not None:  # These come last, so that the columns of the first release keep their places.
         columns["switch"] = switches_domain(data, cases).tolist()
         columns["event"] = (cases if data.origins is None else data.origins[cases]).tolist()
+    if attention is not None:
+        columns["cross_domain_attention"] = attention.round(4).tolist()
     return csv_text([list(columns), *zip(*columns.values(), strict=True)])
 
 
@@ -75,6 +79,8 @@ class NextItemJob:
     def __init__(
         self, run: Run, settings: NextItemSettings, data: Dataset, device: torch.device, progress: Progress
     ) -> None:
+        if problem := scan_problem(device, settings.get("scan_kernel", "auto")):
+            raise InputError(f"scan_kernel {settings['scan_kernel']} cannot be used: {problem}. Try scan_kernel auto.")
         copies = _COPIES[settings.get("learner", "sgd")]
         memory.check_weights(lambda chosen, where: build_model(chosen, data, where), copies, settings, device)
         check_users_class(settings, data, device, progress)
@@ -88,6 +94,8 @@ class NextItemJob:
                 raise InputError("fit_validation needs validation cases, and this split has none.")
         if unused := _unused_settings(settings):
             progress.warn(f"These settings have no effect here: {', '.join(unused)}.")
+        if settings.get("precision") == "bf16" and device.type == "cpu" and not HAS_BF16:
+            progress.warn("This processor has no AVX-512 bf16 instructions, so precision bf16 has no effect.")
         if samples := self._trainer.model.softmax_samples:
             progress.note(f"Training uses a sampled softmax of about {samples:,} items. Ranking is not affected.")
         self._start: WarmStart | None = None
@@ -154,11 +162,11 @@ class NextItemJob:
         if settings["fit_validation"]:
             tested = self._fit_again(Part.VALID, state.best_epoch, run.with_valid_last_file, run.with_valid_file)
         outcomes = evaluate(tested, data, Part.TEST, table_protocols(settings), settings, device, self._progress)
-        distributed.on_rank_zero(lambda: write_atomically(run.ranks_file, _ranks_csv(data, outcomes)))
+        model = tested.trained if isinstance(tested, Blend) else tested
+        attention, by_case = cross_domain_attention(model, data, settings, device)
+        distributed.on_rank_zero(lambda: write_atomically(run.ranks_file, _ranks_csv(data, outcomes, by_case)))
         if settings["refit"]:
             self._fit_again(Part.TEST, state.best_epoch, run.refit_last_file, run.refit_file)
-        model = tested.trained if isinstance(tested, Blend) else tested
-        attention = cross_domain_attention(model, data, settings, device)
         reports = [outcome.report(data, settings) for outcome in outcomes]
         return {
             **valid.report(data, settings) | reports[0],
@@ -178,5 +186,5 @@ class NextItemJob:
             "parameters": sum(weight.numel() for weight in model.parameters()),
             "precision": settings.get("precision", "float32"),
             "ranks": distributed.size(),
-            "scan": scan_name(device),
+            "scan": scan_name(device, settings.get("scan_kernel", "auto")),
         }

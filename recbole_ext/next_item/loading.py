@@ -7,7 +7,7 @@ import numpy as np
 
 from recbole_ext import registry
 from recbole_ext.data.dataset import Dataset, Part
-from recbole_ext.data.domains import single_domain, usual_domains
+from recbole_ext.data.domains import single_domain, usual_domains, with_unrelated_domain
 from recbole_ext.data.loading import load_log, open_file
 from recbole_ext.data.locate import locate
 from recbole_ext.errors import InputError
@@ -61,6 +61,8 @@ def apply_controls(data: Dataset, settings: NextItemSettings) -> Dataset:
             raise InputError(f"randomise_times and time_scale need timestamps, and {settings['dataset']} has none.")
         seconds = randomised_times(data, generator) if settings["randomise_times"] else data.seconds
         data = data.with_columns(seconds=seconds * (settings["time_scale"] or 1))
+    if settings["unrelated_domain"]:
+        data = with_unrelated_domain(data, generator)
     if settings["permute_domains"] or settings["corrupt_domains"]:
         data = relabelled(data, settings, generator)
     return data

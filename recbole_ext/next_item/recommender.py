@@ -19,7 +19,7 @@ from recbole_ext.next_item.counting.blend import load_model
 from recbole_ext.next_item.evaluation.cases import EVERY_CASE, with_chosen_cases
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
-from recbole_ext.next_item.evaluation.ranking import checked_scores
+from recbole_ext.next_item.evaluation.scores import checked_scores
 from recbole_ext.next_item.histories import Histories
 from recbole_ext.next_item.later_events import report_on
 from recbole_ext.next_item.models.interface import Model, Scorer

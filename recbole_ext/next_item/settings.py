@@ -66,6 +66,7 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
 
     randomise_times: Annotated[bool, Mark.CONTROL]
     time_scale: Annotated[Positive | None, Mark.CONTROL]
+    unrelated_domain: Annotated[bool, Mark.CONTROL, Added(2, False)]
     permute_domains: Annotated[bool, Mark.CONTROL]
     corrupt_domains: Annotated[Share, Mark.CONTROL]
     single_domain: Annotated[Text | None, Mark.CONTROL]
@@ -123,6 +124,14 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     d_state: Size
     d_conv: Size
     expand: Size
+    scan_kernel: Annotated[
+        str,
+        one_of("auto", "fused-cpu", "mamba-ssm", "triton", "reference"),
+        Mark.MACHINE,
+        Mark.RESUME,
+        Mark.EVALUATION,
+        Added(2, "auto"),
+    ]
     mamba_init: Annotated[str, one_of("recbole", "package")]
 
 
@@ -134,6 +143,8 @@ def check(settings: NextItemSettings) -> Iterator[str]:
         yield f"hidden_size {width} is not a multiple of n_heads {heads}"
     if settings.get("seen_offset") and settings.get("uniform_negatives"):
         yield "seen_offset needs the full or the shared sampled softmax. Set uniform_negatives to null"
+    if settings.get("unrelated_domain") and settings.get("use_text"):
+        yield "the items of unrelated_domain have no text. Set use_text to false"
     if settings.get("lr_schedule") == "cosine":  # A run that is lengthened must keep its schedule.
         settings["lr_schedule_epochs"] = settings["lr_schedule_epochs"] or settings["epochs"]
     name, _, k = settings["valid_metric"].lower().partition("@")

@@ -1,5 +1,6 @@
 """What `recx data list` and `recx data show` report."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text.vectors import item_texts, text_columns
 from recbole_ext.progress import Progress
 
+_LEAST_COMPARISONS, _MANY_TIES, _SHARED_ORDER = 100, 0.1, 0.7
 _QUANTILES = {"min": 0, "p25": 0.25, "median": 0.5, "p75": 0.75, "p95": 0.95, "max": 1}
 
 
@@ -40,7 +42,27 @@ def _ties(data: Dataset) -> dict[str, float | None] | None:
     later = np.flatnonzero(data.tied)
     ascending = place[data.items[later]] > place[data.items[later - 1]]
     share = round(len(later) / max(1, len(data.items) - len(data.owners)), 4)
-    return {"share": share, "ascending_item_id": round(float(ascending.mean()), 4) if len(later) else None}
+    by_ids = round(float(ascending.mean()), 4) if len(later) else None
+    return {"share": share, "ascending_item_id": by_ids, "same_order": _agreement(data, later)}
+
+
+def _agreement(data: Dataset, later: np.ndarray) -> float | None:
+    """Where two items are tied neighbours twice: how often they stand in the same order. A random order gives 0.5."""
+    first, second = data.items[later - 1].astype(np.int64), data.items[later].astype(np.int64)
+    first, second = first[first != second], second[first != second]
+    pairs = np.unique(np.minimum(first, second) << 32 | np.maximum(first, second), return_inverse=True)[1]
+    counts, rising = np.bincount(pairs), np.bincount(pairs, first < second)
+    comparisons, opposed = (counts * (counts - 1) / 2).sum(), (rising * (counts - rising)).sum()
+    return round(float(1 - opposed / comparisons), 4) if comparisons >= _LEAST_COMPARISONS else None
+
+
+def _order_notes(ties: dict[str, Any] | None) -> Iterator[str]:
+    if ties and ties["share"] >= _MANY_TIES and (ties["same_order"] or 0) >= _SHARED_ORDER:
+        yield (
+            f"Tied events stand in the same order for different users {ties['same_order']:.0%} of the time, where a "
+            "random order would give 50%. If that order comes from how the file was sorted, a model will learn it and "
+            "score too high. Compare with --set tie_order=shuffle."
+        )
 
 
 def _domains(data: Dataset) -> dict[str, dict[str, int]]:
@@ -68,8 +90,8 @@ def describe(settings: NextItemSettings, user: str | None, with_spectrum: bool, 
         "lengths": {name: int(np.quantile(lengths, q, method="lower")) for name, q in _QUANTILES.items()}
         | {"mean": round(float(lengths.mean()), 2)},
         "repeats": {"share": data.repeat_share(), "advice": repeats_advice(data.repeat_share())},
-        "notes": list(cold_notes(counts)),
-        "tied_timestamps": _ties(data),
+        "tied_timestamps": (ties := _ties(data)),
+        "notes": [*cold_notes(counts), *_order_notes(ties)],
         "domains": _domains(data),
         "text": {
             "fields": text_columns(items, settings),

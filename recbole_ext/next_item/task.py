@@ -160,4 +160,5 @@ def cases(run: Finished, metric: str, protocol: str | None) -> Cases:
         cautions = tuple(_unmasked_repeats(run, reports[name]))
         found = Cases(_by_case(ranks, kind, k), users, described, ids_digest(table[_IDS]), conditions, groups, cautions)
         events = table["event"].to_numpy(np.int64) if "event" in table else None
-        return replace(found, events=events, part_of=run.result.get("merged_fingerprint"))
+        attention = table["cross_domain_attention"].to_numpy(float) if "cross_domain_attention" in table else None
+        return replace(found, events=events, attention=attention, part_of=run.result.get("merged_fingerprint"))

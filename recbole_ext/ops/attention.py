@@ -1,6 +1,6 @@
 """Softmax attention within each packed sequence.
 
-All forms take query, key and value (T, H, d), apply no scale of their own, and return (T, H, d).
+The forms take query, key and value (T, H, d), apply no scale of their own, and return (T, H, d).
 """
 
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from torch.nn import functional as F
 
 from recbole_ext.ops import attention_cpu
 from recbole_ext.ops.dropout import dropout as drop
-from recbole_ext.ops.layout import Bucket, Layout
+from recbole_ext.ops.dropout import new_seed, threshold_of
+from recbole_ext.ops.kernel import fits_kernels, workers
+from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.precision import in_float32, widened
-from recbole_ext.ops.simd import LANES, fits_kernels, workers
-
-_OWN_DROPOUT = ("cpu",)  # Here the masks must be the CPU kernel's. Other devices use PyTorch's fused attention.
+from recbole_ext.ops.simd import LANES
 
 
 class Cosines(NamedTuple):
@@ -30,16 +30,8 @@ class Cosines(NamedTuple):
 
 
 def heads_first(x: Tensor, layout: Layout) -> list[Tensor]:
-    """(T, H, d) to one (b, H, l, d) per bucket."""
-    return [part.transpose(1, 2) for part in layout.spread(x)]
-
-
-def _hidden_keys(bucket: Bucket, causal: bool) -> Tensor:
-    """-inf where a query may not look, else 0. Broadcasts to (b, H, l, l)."""
-    length, device = bucket.real.shape[1], bucket.real.device
-    if causal:  # Padding is on the right, so this hides it from every real query too.
-        return torch.full((length, length), -torch.inf, device=device).triu_(1)
-    return torch.where(bucket.real[:, None, None, :], 0.0, -torch.inf)
+    """(T, H, d) to one (b, H, l, d) per bucket of `layout.for_attention`."""
+    return [part.transpose(1, 2) for part in layout.for_attention.spread(x)]
 
 
 @in_float32  # Rounding would move cosines across the threshold.
@@ -70,7 +62,7 @@ def packed_attention(
         left, right, threshold, scales = cosines or (query[:0], query[:0], -1, query.new_empty(0))
         tokens = query, key, value, left, right
         sides = (F.pad(x, (0, -x.shape[2] % LANES)) if x.shape[2] % LANES else x for x in tokens)
-        out = _Fused.apply(layout, dropout, threshold if threshold > -1 else -np.inf, scales, *sides)
+        out = _FusedAttention.apply(layout, dropout, threshold if threshold > -1 else -np.inf, scales, *sides)
         return out[:, :, : value.shape[2]]
     if cosines:
         parts = thresholded_cosines(cosines.left, cosines.right, cosines.threshold, layout)
@@ -78,31 +70,35 @@ def packed_attention(
     return bucketed_attention(query, key, value, layout, causal=causal, dropout=dropout, bias=bias, maps=maps)
 
 
-class _Fused(torch.autograd.Function):
+class _FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layout: Layout, dropout: float, limit: float, scales: Tensor, *tokens: Tensor) -> Tensor:
-        sizes = layout.lengths * (-(-layout.lengths // LANES) * LANES)
+        strides, count = -(-layout.lengths // LANES) * LANES, workers()
+        sizes = layout.lengths * strides
         squares, work = (np.concatenate([[0], np.cumsum(x)]) for x in (sizes, sizes + 64 * layout.lengths))
-        places = layout.offsets, squares, np.searchsorted(work, np.linspace(0, work[-1], workers() + 1))
-        heads, out = tokens[0].shape[1], torch.zeros(tokens[0].shape)
-        ctx.squares = [torch.empty(heads, size).numpy() for size in (squares[-1], squares[-1] if len(scales) else 0)]
-        arrays = tuple(x.detach().contiguous().numpy() for x in tokens)
-        ctx.inputs, ctx.boost = (arrays, scales.detach().contiguous().numpy(), float(limit), places), 1 / (1 - dropout)
-        draws = np.zeros((len(layout.lengths), 3), np.int64)
+        places = layout.offsets, squares, np.searchsorted(work, np.linspace(0, work[-1], count + 1))
+        (_, heads, width), (left, right), longest = tokens[0].shape, tokens[3:], int(strides.max())
+        shape = np.array([heads, width, left.shape[1] * bool(len(scales)), *right.shape[1:], longest, squares[-1]])
+        weights = [torch.empty(heads, size) for size in (squares[-1], squares[-1] if len(scales) else 0)]
+        ctx.save_for_backward(*(x.contiguous() for x in (*tokens, scales)))
+        ctx.others, ctx.boost = (float(limit), shape, *places, *weights), 1 / (1 - dropout)
+        ctx.scratch = count, longest, 2 * longest + max(width, right.shape[2])
+        draws, out = np.zeros((len(layout.lengths), 3), np.int64), torch.zeros(tokens[0].shape)
         for members in layout.bucket_members if dropout else ():
-            draws[members] = int(torch.randint(2**62, ())), 0, layout.lengths[members].max()
+            draws[members] = new_seed(), 0, layout.lengths[members].max()
             draws[members, 1] = np.arange(len(members))
-        attention_cpu.forward(*ctx.inputs, draws, int(dropout * 2**32), *ctx.squares, out.numpy())
+        attention_cpu.forward(
+            count, *ctx.to_save, *ctx.others, torch.empty(ctx.scratch), draws, threshold_of(dropout), out
+        )
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        tokens, scales, _, places = ctx.inputs
-        gradients, dscales = [torch.zeros(x.shape) for x in tokens], torch.zeros(len(places[2]) - 1, len(scales))
-        arrays = dout.contiguous().numpy(), tuple(x.numpy() for x in gradients), dscales.numpy()
-        workers()
-        attention_cpu.backward(*ctx.inputs, ctx.boost, *ctx.squares, *arrays)
+        *tokens, scales = inputs = ctx.saved_tensors
+        gradients, dscales = [torch.zeros(x.shape) for x in tokens], torch.zeros(ctx.scratch[0], len(scales))
+        outputs = dout.contiguous(), *gradients, dscales
+        attention_cpu.backward(len(dscales), *inputs, *ctx.others, torch.empty(ctx.scratch), ctx.boost, *outputs)
         return None, None, None, dscales.sum(0), *gradients
 
 
@@ -117,19 +113,34 @@ def bucketed_attention(
     bias: Sequence[Tensor] | None = None,
     maps: list[Tensor] | None = None,
 ) -> Tensor:
-    """Attention on buckets of similar length. `bias` adds one (b, H, l, l) per bucket to the logits.
+    """Attention on the buckets of `layout.for_attention`. `bias` adds one (b, H, l, l) per bucket to the logits.
 
     Each bucket's weights before dropout are appended to `maps`.
     """
-    outputs = []
-    inputs = zip(*(heads_first(x, layout) for x in (query, key, value)), strict=True)
-    for index, (q, k, v) in enumerate(inputs):
-        hidden = _hidden_keys(layout.buckets[index], causal)
-        if maps is None and q.device.type not in _OWN_DROPOUT:
+    return stacked_attention(
+        torch.stack([query.to(value.dtype), key, value], 1), layout, 1.0, causal, dropout, bias, maps
+    )
+
+
+def stacked_attention(
+    stacked: Tensor,
+    layout: Layout,
+    scale: float,
+    causal: bool,
+    dropout: float,
+    bias: Sequence[Tensor] | None,
+    maps: list[Tensor] | None,
+) -> Tensor:
+    """The same for queries, keys and values in one tensor (T, 3, H, d), with a scale of their products."""
+    outputs, layout = [], layout.for_attention
+    for index, spread in enumerate(layout.spread(stacked)):
+        q, k, v = spread.permute(2, 0, 3, 1, 4).contiguous().unbind()
+        hidden = layout.hidden_keys(index, causal)
+        if maps is None and layout.one_bucket:  # On the CPU, dropout's masks must be those of the kernel.
             mask = (hidden if bias is None else hidden + bias[index]).to(q.dtype)
-            outputs.append(F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=1.0).transpose(1, 2))
+            outputs.append(F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale).transpose(1, 2))
             continue
-        logits = widened(q @ k.mT).add_(hidden)
+        logits = torch.add(hidden, widened(q @ k.mT), alpha=scale)
         if bias is not None:
             logits.add_(bias[index])
         weights = logits.softmax(-1)

@@ -4,179 +4,238 @@ Arrays of tokens are (T, H, d), with d a multiple of 16. A worker takes one head
 weights are a square of `length` rows, each padded to a multiple of 16, which starts at `squares[sequence]` in that
 head's row of `weights`. Only the blocks on and below the diagonal are touched. A weight that dropout removed is
 stored with a minus sign. `left` and `right` are the similarity's unit vectors, with 1 or H heads, or with none.
+
+`sizes` has H, d, the heads of `left` and of `right`, their width, the longest padded length, and the floats in a row
+of `weights`. `shares` (W+1) gives worker w the sequences shares[w] to shares[w+1].
 """
 
-import numpy as np
-from numba import njit, prange
-from numpy import ndarray
+from typing import Any
 
-from recbole_ext.ops.dropout import hashed
-from recbole_ext.ops.matmul_cpu import ROWS, multiply
-from recbole_ext.ops.simd import LANES, LOG2_E, exp2, load, maximum, splat, store, total
+import numpy as np
+
+from recbole_ext.ops.dropout import stays_vector
+from recbole_ext.ops.kernel import Floats, Longs, part
+from recbole_ext.ops.matmul_cpu import ADD, ROWS, multiply, multiplying_kernel
+from recbole_ext.ops.simd import (
+    LANES,
+    LOG2_E,
+    at_least,
+    exp2,
+    first_lanes,
+    fma,
+    highest,
+    load,
+    maximum,
+    splat,
+    store,
+    total,
+)
 
 BELOW_THRESHOLD = np.float32(0.01)
+Rows = tuple[Any, int, int]  # One head of one sequence: its first vector, the distance to the next, and their width.
 
 
-@njit(inline="always")
+@part
 def _whole_vectors(count: int) -> int:
     return (count + LANES - 1) // LANES * LANES
 
 
-@njit(cache=True)
-def _products(a: ndarray, b: ndarray, first: int, length: int, head: int, scratch: ndarray, out: ndarray) -> None:
+@part
+def _head(tokens: Floats, first: int, head: int, heads: int, width: int) -> Rows:
+    return tokens + (first * heads + head % heads) * width, heads * width, width
+
+
+@part
+def _products(a: Rows, b: Rows, length: int, scratch: Floats, out: Floats) -> None:
     """out[i, j] = a_i · b_j, for j <= i at least."""
-    stride, width = _whole_vectors(length), a.shape[2]
+    (left, a_row, width), (right, b_row, _), stride = a, b, _whole_vectors(length)
+    for k in range(width):
+        store(scratch, (k + 1) * stride - LANES, splat(0))
     for j in range(length):
-        row = b[first + j, head % b.shape[1]]
         for k in range(width):
-            scratch[np.uintp(k * stride + j)] = row[k]
+            scratch[k * stride + j] = right[j * b_row + k]
     for i in range(0, length, ROWS):
         rows = min(ROWS, length - i)
-        left = a, ((first + i) * a.shape[1] + head % a.shape[1]) * width, a.shape[1] * width
-        multiply(left, 1, (scratch, 0, stride), (out, i * stride, stride), rows, _whole_vectors(i + rows), width, False)
+        multiply(
+            left + i * a_row,
+            a_row,
+            1,
+            scratch,
+            stride,
+            out + i * stride,
+            stride,
+            rows,
+            _whole_vectors(i + rows),
+            width,
+            0,
+        )
 
 
-@njit(cache=True)
-def _mix(square: ndarray, x: ndarray, first: int, length: int, head: int, transposed: bool, out: ndarray) -> None:
-    """Add square @ x to out, or square.T @ x. The square must be zero just above its diagonal."""
-    stride, width = _whole_vectors(length), x.shape[2]
+@part
+def _mix(square: Floats, x: Rows, length: int, transposed: bool, target: Rows) -> None:
+    """Add square @ x to the target, or square.T @ x. The square must be zero just above its diagonal."""
+    (right, b_row, width), (out, c_row, _), stride = x, target, _whole_vectors(length)
     for i in range(0, length, ROWS):
-        rows, begin = min(ROWS, length - i), i if transposed else 0
-        right = x, ((first + begin) * x.shape[1] + head % x.shape[1]) * width, x.shape[1] * width
-        target = out, ((first + i) * out.shape[1] + head % out.shape[1]) * width, out.shape[1] * width
+        rows, result = min(ROWS, length - i), out + i * c_row
         if transposed:
-            multiply((square, i * stride + i, 1), stride, right, target, rows, width, length - i, True)
+            multiply(
+                square + (i * stride + i),
+                1,
+                stride,
+                right + i * b_row,
+                b_row,
+                result,
+                c_row,
+                rows,
+                width,
+                length - i,
+                ADD,
+            )
         else:
-            multiply((square, i * stride, stride), 1, right, target, rows, width, i + rows, True)
+            multiply(square + i * stride, stride, 1, right, b_row, result, c_row, rows, width, i + rows, ADD)
 
 
-@njit(inline="always")
+@part
 def _reach(i: int, length: int) -> int:
     """How far row i is filled: past the diagonal, to the end of its block of rows and then of a vector."""
     return _whole_vectors(min(length, (i // ROWS + 1) * ROWS))
 
 
-@njit(cache=True, error_model="numpy")
-def _softmax(logits: ndarray, seen: int, seed: int, place: int, threshold: int, kept: ndarray) -> None:
+@part
+def _softmax(logits: Floats, seen: int, reach: int, seed: int, place: int, threshold: int, kept: Floats) -> None:
     """One row, in place, over its first `seen` entries. `kept` gets the weights after dropout."""
-    logits[seen:] = -np.inf
-    peaks, sums = load(logits, 0), splat(0)
-    for j in range(LANES, len(logits), LANES):
-        peaks = maximum(peaks, load(logits, j))
-    store(kept, 0, peaks)
-    peak = kept[0]
-    for j in range(1, min(seen, LANES)):
-        peak = max(peak, kept[j])
-    for j in range(0, len(logits), LANES):
-        weight = exp2((load(logits, j) - splat(peak)) * splat(LOG2_E))
+    peaks, sums = splat(-np.inf), splat(0)
+    for j in range(0, reach, LANES):
+        peaks = maximum(peaks, first_lanes(load(logits, j), seen - j, splat(-np.inf)))
+    peak = splat(highest(peaks))
+    for j in range(0, reach, LANES):
+        weight = first_lanes(exp2((load(logits, j) - peak) * splat(LOG2_E)), seen - j, splat(0))
         store(logits, j, weight)
         sums = sums + weight
-    logits[seen:] = 0
-    scale, boost = np.float32(1) / total(sums), np.float32(2**32 / (2**32 - threshold))
-    for j in range(len(logits)):
-        weight, stays = logits[j] * scale, hashed(place + j, seed) >= np.uint32(threshold)
-        logits[j] = weight if stays else -weight
-        kept[j] = weight * boost if stays else np.float32(0)
+    scale, boost = splat(np.float32(1) / total(sums)), splat(2**32 / (2**32 - threshold))
+    for j in range(0, reach, LANES):
+        weight, stays = load(logits, j) * scale, stays_vector(place + j, seed, threshold)
+        store(logits, j, weight * (stays + stays - splat(1)))
+        store(kept, j, weight * boost * stays)
 
 
-@njit(parallel=True, cache=True)
+@multiplying_kernel
 def forward(
-    tokens: tuple[ndarray, ndarray, ndarray, ndarray, ndarray],
-    scales: ndarray,
-    limit: float,
-    places: tuple[ndarray, ndarray, ndarray],
-    draws: ndarray,
+    worker: int,
+    workers: int,
+    query: Floats,
+    key: Floats,
+    value: Floats,
+    left: Floats,
+    right: Floats,
+    scales: Floats,
+    limit: Floats,
+    sizes: Longs,
+    offsets: Longs,
+    squares: Longs,
+    shares: Longs,
+    weights: Floats,
+    cosines: Floats,
+    scratches: Floats,
+    draws: Longs,
     threshold: int,
-    weights: ndarray,
-    cosines: ndarray,
-    out: ndarray,
+    out: Floats,
 ) -> None:
     """Fill weights and cosines, and add to out. A cosine under `limit` counts as BELOW_THRESHOLD.
 
     `draws` (B, 3) has the seed of each sequence's bucket, its row there and the bucket's length, so that dropout is
-    the same as in buckets.
+    the same as in buckets. `scratches` is (W, longest, 2 x longest + the greater width).
     """
-    (query, key, value, left, right), (offsets, squares, shares) = tokens, places
-    longest = _whole_vectors(np.diff(offsets).max())
-    for worker in prange(len(shares) - 1):
-        scratch = np.zeros(longest * max(query.shape[2], left.shape[2]), np.float32)
-        kept = np.empty(longest * longest, np.float32)
-        for sequence in range(shares[worker], shares[worker + 1]):
-            first, length = offsets[sequence], offsets[sequence + 1] - offsets[sequence]
-            start, stride = squares[sequence], _whole_vectors(length)
-            seed, slot, side = draws[sequence, 0], draws[sequence, 1], draws[sequence, 2]
-            for head in range(query.shape[1]):
-                square, similar = weights[head, start:], cosines[head, start:]
-                _products(query, key, first, length, head, scratch, square)
-                if len(scales):
-                    _products(left, right, first, length, head, scratch, similar)
-                for i in range(length):
-                    row = square[i * stride : i * stride + _reach(i, length)]
-                    if len(scales):
-                        cosine, scale = similar[i * stride :], scales[head]
-                        for j in range(len(row)):
-                            row[j] += scale * (cosine[j] if cosine[j] >= np.float32(limit) else BELOW_THRESHOLD)
-                    place = ((slot * query.shape[1] + head) * side + i) * side
-                    _softmax(row, i + 1, seed, place, threshold, kept[i * stride :])
-                _mix(kept, value, first, length, head, False, out)
+    heads, width, wide, longest = sizes[0], sizes[1], sizes[4], sizes[5]
+    kept = scratches + worker * longest * (2 * longest + max(width, wide))
+    scratch = kept + 2 * longest * longest
+    for sequence in range(shares[worker], shares[worker + 1]):
+        first, length = offsets[sequence], offsets[sequence + 1] - offsets[sequence]
+        seed, slot, side = draws[3 * sequence], draws[3 * sequence + 1], draws[3 * sequence + 2]
+        stride = _whole_vectors(length)
+        for head in range(heads):
+            start = head * sizes[6] + squares[sequence]
+            square, similar = weights + start, cosines + start
+            _products(
+                _head(query, first, head, heads, width), _head(key, first, head, heads, width), length, scratch, square
+            )
+            if sizes[2]:
+                lefts, rights = _head(left, first, head, sizes[2], wide), _head(right, first, head, sizes[3], wide)
+                _products(lefts, rights, length, scratch, similar)
+            for i in range(length):
+                reach = _reach(i, length)
+                for j in range(i * stride, i * stride + (reach if sizes[2] else 0), LANES):
+                    cosine = at_least(load(similar, j), splat(limit[0]), load(similar, j), splat(BELOW_THRESHOLD))
+                    store(square, j, fma(splat(scales[head]), cosine, load(square, j)))
+                place = ((slot * heads + head) * side + i) * side
+                _softmax(square + i * stride, i + 1, reach, seed, place, threshold, kept + i * stride)
+            _mix(kept, _head(value, first, head, heads, width), length, False, _head(out, first, head, heads, width))
 
 
-@njit(cache=True, fastmath={"reassoc", "contract"})
-def _softmax_backward(signed: ndarray, boost: float, gradient: ndarray, kept: ndarray) -> None:
+@part
+def _softmax_backward(signed: Floats, reach: int, boost: float, gradient: Floats, kept: Floats) -> None:
     """One row: from the gradient of the weights after dropout to that of the logits, in place. Fills `kept` too."""
-    inner = np.float32(0)
-    for j in range(len(signed)):
-        kept[j] = signed[j] * np.float32(boost) if signed[j] > 0 else np.float32(0)
-        inner += kept[j] * gradient[j]
-    for j in range(len(signed)):
-        gradient[j] = kept[j] * gradient[j] - abs(signed[j]) * inner
+    sums = splat(0)
+    for j in range(0, reach, LANES):
+        store(kept, j, maximum(load(signed, j), splat(0)) * splat(boost))
+        sums = fma(load(kept, j), load(gradient, j), sums)
+    inner = splat(total(sums))
+    for j in range(0, reach, LANES):
+        weight = maximum(load(signed, j), splat(0) - load(signed, j))
+        store(gradient, j, load(kept, j) * load(gradient, j) - weight * inner)
 
 
-@njit(cache=True, fastmath={"reassoc", "contract"})
-def _threshold_backward(cosine: ndarray, scale: float, limit: float, gradient: ndarray) -> float:
-    """One row: from the logits' gradient to the cosines', in place. Returns that of the scale."""
-    dscale = np.float32(0)
-    for j in range(len(cosine)):
-        passes = cosine[j] >= np.float32(limit)
-        dscale += gradient[j] * (cosine[j] if passes else BELOW_THRESHOLD)
-        gradient[j] = gradient[j] * scale if passes else np.float32(0)
-    return dscale  # type: ignore[return-value]
-
-
-@njit(parallel=True, cache=True)
+@multiplying_kernel
 def backward(
-    tokens: tuple[ndarray, ndarray, ndarray, ndarray, ndarray],
-    scales: ndarray,
-    limit: float,
-    places: tuple[ndarray, ndarray, ndarray],
-    boost: float,
-    weights: ndarray,
-    cosines: ndarray,
-    dout: ndarray,
-    gradients: tuple[ndarray, ndarray, ndarray, ndarray, ndarray],
-    dscales: ndarray,
+    worker: int,
+    workers: int,
+    query: Floats,
+    key: Floats,
+    value: Floats,
+    left: Floats,
+    right: Floats,
+    scales: Floats,
+    limit: Floats,
+    sizes: Longs,
+    offsets: Longs,
+    squares: Longs,
+    shares: Longs,
+    weights: Floats,
+    cosines: Floats,
+    scratches: Floats,
+    boost: Floats,
+    dout: Floats,
+    dquery: Floats,
+    dkey: Floats,
+    dvalue: Floats,
+    dleft: Floats,
+    dright: Floats,
+    dscales: Floats,
 ) -> None:
-    """Add to the tokens' gradients, and to dscales, which has a row for each worker."""
-    (query, key, value, left, right), (offsets, squares, shares) = tokens, places
-    dquery, dkey, dvalue, dleft, dright = gradients
-    longest = _whole_vectors(np.diff(offsets).max())
-    for worker in prange(len(shares) - 1):
-        scratch = np.zeros(longest * query.shape[2], np.float32)
-        kept, gradient = np.empty(longest * longest, np.float32), np.empty(longest * longest, np.float32)
-        for sequence in range(shares[worker], shares[worker + 1]):
-            first, length = offsets[sequence], offsets[sequence + 1] - offsets[sequence]
-            start, stride = squares[sequence], _whole_vectors(length)
-            for head in range(query.shape[1]):
-                _products(dout, value, first, length, head, scratch, gradient)
+    """Add to the tokens' gradients, and to dscales (W, H)."""
+    heads, width, wide, longest = sizes[0], sizes[1], sizes[4], sizes[5]
+    kept = scratches + worker * longest * (2 * longest + max(width, wide))
+    gradient, scratch = kept + longest * longest, kept + 2 * longest * longest
+    for sequence in range(shares[worker], shares[worker + 1]):
+        first, length = offsets[sequence], offsets[sequence + 1] - offsets[sequence]
+        stride = _whole_vectors(length)
+        for head in range(heads):
+            start, own = head * sizes[6] + squares[sequence], (first, head, heads, width)
+            _products(_head(dout, *own), _head(value, *own), length, scratch, gradient)
+            for i in range(length):
+                row = i * stride
+                _softmax_backward(weights + (start + row), _reach(i, length), boost[0], gradient + row, kept + row)
+            _mix(kept, _head(dout, *own), length, True, _head(dvalue, *own))
+            _mix(gradient, _head(key, *own), length, False, _head(dquery, *own))
+            _mix(gradient, _head(query, *own), length, True, _head(dkey, *own))
+            if sizes[2]:  # From the logits' gradient to the cosines'.
+                dscale, least = splat(0), splat(limit[0])
                 for i in range(length):
-                    row = weights[head, start + i * stride : start + i * stride + _reach(i, length)]
-                    _softmax_backward(row, boost, gradient[i * stride :], kept[i * stride :])
-                _mix(kept, dout, first, length, head, True, dvalue)
-                _mix(gradient, key, first, length, head, False, dquery)
-                _mix(gradient, query, first, length, head, True, dkey)
-                if len(scales):
-                    for i in range(length):
-                        row = cosines[head, start + i * stride : start + i * stride + _reach(i, length)]
-                        dscales[worker, head] += _threshold_backward(row, scales[head], limit, gradient[i * stride :])
-                    _mix(gradient, right, first, length, head, False, dleft)
-                    _mix(gradient, left, first, length, head, True, dright)
+                    for j in range(i * stride, i * stride + _reach(i, length), LANES):
+                        cosine, upstream = load(cosines, start + j), load(gradient, j)
+                        dscale = fma(upstream, at_least(cosine, least, cosine, splat(BELOW_THRESHOLD)), dscale)
+                        store(gradient, j, at_least(cosine, least, upstream * splat(scales[head]), splat(0)))
+                dscales[worker * heads + head] += total(dscale)
+                lefts, rights = (first, head, sizes[2], wide), (first, head, sizes[3], wide)
+                _mix(gradient, _head(right, *rights), length, False, _head(dleft, *lefts))
+                _mix(gradient, _head(left, *lefts), length, True, _head(dright, *rights))

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit, prange
-from numpy import ndarray
 from torch import Tensor
 from torch.nn import functional as F
 
-from recbole_ext.ops.layout import Layout
+from recbole_ext.ops.kernel import Floats, Longs, fits_kernels, share, workers
+from recbole_ext.ops.kernel import kernel as cpu_kernel
+from recbole_ext.ops.layout import Layout, is_accelerator, ranges
 from recbole_ext.ops.precision import in_float32
-from recbole_ext.ops.simd import LANES, fits_kernels, fma, load, padded, splat, store, workers
+from recbole_ext.ops.simd import LANES, fma, load, padded, splat, store
 
 
 @in_float32
@@ -50,35 +50,63 @@ def shifted_sum(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
     return out
 
 
+def gathered_sum(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
+    """The same in few operations, for an accelerator. A tap that reaches before its sequence reads a row of zeros."""
+    backs, positions = np.arange(len(kernel)), ranges(np.zeros_like(layout.lengths), layout.lengths)[:, None]
+    sources = np.where(backs <= positions, np.arange(1, len(signal) + 1)[:, None] - backs, 0)
+    taps = F.pad(signal, (0, 0, 1, 0)).index_select(0, layout.tensor(sources.ravel()))
+    return (taps.unflatten(0, sources.shape) * kernel).sum(1)
+
+
 def short_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
     """Causal convolution, for a kernel of a few taps."""
-    return (_DirectSum.apply if fits_kernels(signal) else shifted_sum)(signal, kernel, layout)
+    plain = gathered_sum if is_accelerator(signal.device) else shifted_sum
+    return (_DirectSum.apply if fits_kernels(signal) else plain)(signal, kernel, layout)
 
 
-@njit(parallel=True, cache=True)
-def _forward(signal: ndarray, kernel: ndarray, offsets: ndarray, out: ndarray) -> None:
-    channels = signal.shape[1]
-    for block in prange(channels // LANES):
-        e = np.intp(block) * LANES
-        for sequence in range(len(offsets) - 1):
-            for t in range(offsets[sequence], offsets[sequence + 1]):
+@cpu_kernel
+def _forward(
+    worker: int,
+    workers: int,
+    signal: Floats,
+    kernel: Floats,
+    taps: int,
+    channels: int,
+    offsets: Longs,
+    sequences: int,
+    out: Floats,
+) -> None:
+    begin, end = share(sequences, worker, workers)
+    for sequence in range(begin, end):
+        for t in range(offsets[sequence], offsets[sequence + 1]):
+            for e in range(0, channels, LANES):
                 total = splat(0)
-                for s in range(max(offsets[sequence], t + 1 - len(kernel)), t + 1):
+                for s in range(max(offsets[sequence], t + 1 - taps), t + 1):
                     total = fma(load(kernel, (t - s) * channels + e), load(signal, s * channels + e), total)
                 store(out, t * channels + e, total)
 
 
-@njit(parallel=True, cache=True)
+@cpu_kernel
 def _backward(
-    signal: ndarray, kernel: ndarray, offsets: ndarray, dout: ndarray, dsignal: ndarray, dkernel: ndarray
+    worker: int,
+    workers: int,
+    signal: Floats,
+    kernel: Floats,
+    taps: int,
+    channels: int,
+    offsets: Longs,
+    sequences: int,
+    dout: Floats,
+    dsignal: Floats,
+    dkernels: Floats,
 ) -> None:
-    channels = signal.shape[1]
-    for block in prange(channels // LANES):
-        e = np.intp(block) * LANES
-        for sequence in range(len(offsets) - 1):
+    """Fill dsignal, and add to dkernels (W, L, E)."""
+    (begin, end), dkernel = share(sequences, worker, workers), dkernels + worker * taps * channels
+    for sequence in range(begin, end):
+        for e in range(0, channels, LANES):
             for s in range(offsets[sequence], offsets[sequence + 1]):
                 value, total = load(signal, s * channels + e), splat(0)
-                for t in range(s, min(offsets[sequence + 1], s + len(kernel))):
+                for t in range(s, min(offsets[sequence + 1], s + taps)):
                     upstream, tap = load(dout, t * channels + e), (t - s) * channels + e
                     total = fma(load(kernel, tap), upstream, total)
                     store(dkernel, tap, fma(value, upstream, load(dkernel, tap)))
@@ -90,19 +118,15 @@ class _DirectSum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
-        ctx.save_for_backward(signal, kernel)
-        ctx.offsets = layout.offsets
-        rows = padded(signal)
-        out = torch.empty(rows.shape)
-        workers()
-        _forward(rows, padded(kernel), layout.offsets, out.numpy())
+        ctx.save_for_backward(rows := padded(signal), taps := padded(kernel))
+        ctx.sizes, out = (*taps.shape, layout.offsets, len(layout.lengths)), torch.empty(rows.shape)
+        _forward(workers(), rows, taps, *ctx.sizes, out)
         return out[:, : signal.shape[1]]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        signal, kernel = (padded(x) for x in ctx.saved_tensors)
-        dsignal, dkernel = torch.empty(signal.shape), torch.zeros(kernel.shape)
-        workers()
-        _backward(signal, kernel, ctx.offsets, padded(dout), dsignal.numpy(), dkernel.numpy())
-        return dsignal[:, : dout.shape[1]], dkernel[:, : dout.shape[1]], None
+        rows, taps = ctx.saved_tensors
+        dsignal, dkernels = torch.empty(rows.shape), torch.zeros(workers(), *taps.shape)
+        _backward(len(dkernels), rows, taps, *ctx.sizes, padded(dout), dsignal, dkernels)
+        return dsignal[:, : dout.shape[1]], dkernels.sum(0)[:, : dout.shape[1]], None

@@ -9,9 +9,10 @@ from torch.nn import functional as F
 
 from recbole_ext.ops.dropout import dropout
 from recbole_ext.ops.feed_forward import feed_forward
+from recbole_ext.ops.kernel import fits_kernels
 from recbole_ext.ops.layout import Layout
+from recbole_ext.ops.linear import Linear
 from recbole_ext.ops.precision import in_float32, widened
-from recbole_ext.ops.simd import fits_kernels
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -48,7 +49,7 @@ class FeedForward(nn.Module):
         self, width: int, inner: int, activation: str = "gelu", inner_dropout: float = 0.0, outputs: int | None = None
     ) -> None:
         super().__init__()
-        self.up, self.down = nn.Linear(width, inner), nn.Linear(inner, outputs or width)
+        self.up, self.down = Linear(width, inner), Linear(inner, outputs or width)
         self.activation = ACTIVATIONS[activation]
         self.dropout = Dropout(inner_dropout)
 
@@ -60,8 +61,8 @@ class FeedForward(nn.Module):
 
 
 def pick(x: Tensor, at: Tensor | None) -> Tensor:
-    """The rows `at`, or all. A last layer does its position-wise work only where a prediction is read."""
-    return x if at is None else x.index_select(0, at)
+    """The rows `at`, which ascend, or all. A last layer does its position-wise work only where a prediction is read."""
+    return x if at is None or len(at) == len(x) else x.index_select(0, at)
 
 
 def unit_vectors(x: Tensor, eps: float = 1e-12) -> Tensor:

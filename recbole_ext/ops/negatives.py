@@ -4,13 +4,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit, prange
-from numpy import ndarray
 from torch import Tensor
 from torch.nn import functional as F
 
+from recbole_ext.ops.kernel import Floats, Longs, dot, fits_kernels, kernel, part, workers
 from recbole_ext.ops.precision import widened
-from recbole_ext.ops.simd import fits_kernels, workers
 
 
 def reference_candidate_loss(hidden: Tensor, table: Tensor, candidates: Tensor, skip_hits: bool) -> Tensor:
@@ -21,41 +19,60 @@ def reference_candidate_loss(hidden: Tensor, table: Tensor, candidates: Tensor, 
 
 def candidate_loss(hidden: Tensor, table: Tensor, candidates: Tensor, skip_hits: bool) -> Tensor:
     """hidden (M, D), table (V, D), candidates (M, 1 + N). `skip_hits` leaves out a negative that is the target."""
-    form = _Fused.apply if fits_kernels(hidden) else reference_candidate_loss
+    form = _FusedLoss.apply if fits_kernels(hidden) else reference_candidate_loss
     return form(hidden, table, candidates, skip_hits)
 
 
-@njit(parallel=True, cache=True, fastmath={"reassoc", "contract"})
-def _kernel(hidden: ndarray, table: ndarray, candidates: ndarray, skip_hits: bool, out: tuple[ndarray, ...]) -> None:
-    losses, dhidden, dtable = out
-    for worker in prange(len(dtable)):
-        logits = np.empty(candidates.shape[1], np.float32)
-        for row in range(np.intp(worker), len(hidden), len(dtable)):
-            state, chosen, dstate = hidden[row], candidates[row], dhidden[row]
-            for n in range(len(chosen)):
-                vector, product = table[chosen[n]], np.float32(0)
-                for d in range(len(state)):
-                    product += state[d] * vector[d]
-                logits[n] = -np.inf if skip_hits and n and chosen[n] == chosen[0] else product
-            peak, own, total = logits.max(), logits[0], np.float32(0)
-            for n in range(len(chosen)):
-                logits[n] = np.exp(logits[n] - peak)
-                total += logits[n]
-            losses[row], logits[0] = peak + np.log(total) - own, logits[0] - total
-            for n in range(len(chosen)):
-                vector, dvector, weight = table[chosen[n]], dtable[worker, chosen[n]], logits[n] / total
-                for d in range(len(state)):
-                    dstate[d] += weight * vector[d]
-                for d in range(len(state)):
-                    dvector[d] += weight * state[d]
+@part
+def _add_scaled(x: Floats, weight: float, width: int, out: Floats) -> None:
+    for d in range(width):
+        out[d] += weight * x[d]
 
 
-class _Fused(torch.autograd.Function):
+@kernel
+def _losses(
+    worker: int,
+    workers: int,
+    hidden: Floats,
+    table: Floats,
+    candidates: Longs,
+    rows: int,
+    count: int,
+    items: int,
+    width: int,
+    skip_hits: int,
+    scratch: Floats,
+    losses: Floats,
+    dhidden: Floats,
+    dtables: Floats,
+) -> None:
+    """scratch (W, count) and dtables (W, items, width) have a slice for each worker."""
+    logits, dtable = scratch + worker * count, dtables + worker * items * width
+    for row in range(worker, rows, workers):
+        state, chosen, peak = hidden + row * width, candidates + row * count, np.float32(-np.inf)
+        for n in range(count):
+            skipped = skip_hits and n and chosen[n] == chosen[0]
+            logits[n] = np.float32(-np.inf) if skipped else dot(state, table + chosen[n] * width, width)
+            peak = max(peak, logits[n])
+        own, total = logits[0], np.float32(0)
+        for n in range(count):
+            logits[n] = np.exp(logits[n] - peak)
+            total += logits[n]
+        losses[row], logits[0] = peak + np.log(total) - own, logits[0] - total
+        for n in range(count):
+            _add_scaled(table + chosen[n] * width, logits[n] / total, width, dhidden + row * width)
+            _add_scaled(state, logits[n] / total, width, dtable + chosen[n] * width)
+
+
+class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, table: Tensor, candidates: Tensor, skip_hits: bool) -> Tensor:
         out = torch.empty(len(hidden)), torch.zeros(hidden.shape), torch.zeros(workers(), *table.shape)
-        arrays = (x.detach().contiguous().numpy() for x in (hidden, table, candidates))
-        _kernel(*arrays, skip_hits, tuple(x.numpy() for x in out))
+        inputs, scratch = (
+            (x.contiguous() for x in (hidden, table, candidates)),
+            torch.empty(workers(), candidates.shape[1]),
+        )
+        _losses(len(scratch), *inputs, *candidates.shape, *table.shape, skip_hits, scratch, *out)
         ctx.save_for_backward(out[1], out[2].sum(0))
         return out[0].mean()
 

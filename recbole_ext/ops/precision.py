@@ -1,14 +1,37 @@
-"""Keeps chosen operations in float32 under autocast, whose own lists of such operations differ by device."""
+"""bf16 training. A GPU uses autocast, with chosen operations kept in float32. On the CPU the kernels round factors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
+from recbole_ext.ops.matmul_cpu import BF16
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+
+
+_IN_BF16 = ContextVar("bf16 products", default=False)
+
+
+@contextmanager
+def bf16_training(device: torch.device, enabled: bool) -> Iterator[None]:
+    """The context of a forward pass. The backward pass follows it."""
+    token = _IN_BF16.set(enabled)
+    try:
+        with torch.autocast(device.type, torch.bfloat16) if enabled and device.type != "cpu" else nullcontext():
+            yield
+    finally:
+        _IN_BF16.reset(token)
+
+
+def product_mode() -> int:
+    """The `mode` of a CPU kernel's large products."""
+    return BF16 if _IN_BF16.get() else 0
 
 
 def widened(x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ the start of each sequence. The fused kernel needs delta · a <= 0, which Mamba 
 """
 
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,39 +15,56 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.errors import RecxError
 from recbole_ext.ops import scan_cpu
+from recbole_ext.ops.kernel import workers
 from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.precision import in_float32
-from recbole_ext.ops.simd import padded, workers
+from recbole_ext.ops.simd import LANES, padded
 
+SCANS = "fused-cpu", "mamba-ssm", "triton", "reference"
 _MAX_STATES = 256  # The most states per call on a GPU. It is mamba-ssm's limit, and keeps Triton's states in registers.
 
 
 @cache
-def _cuda_scan_name() -> str:
-    if find_spec("mamba_ssm") and find_spec("selective_scan_cuda"):  # It can be installed without its kernel.
-        return "mamba-ssm"
-    return "triton" if find_spec("triton") else "reference"  # PyTorch installs Triton on Linux only.
+def _mamba_ssm_problem() -> str | None:
+    """It can be installed without its CUDA extension, or with one that was built for another PyTorch."""
+    try:
+        import_module("selective_scan_cuda")
+        import_module("mamba_ssm.ops.selective_scan_interface")
+    except (ImportError, OSError) as error:
+        return str(error)
+    return None
 
 
-def scan_name(device: torch.device) -> str:
-    """Which form `selective_scan` uses for float32 tensors on this device."""
-    if device.type == "cuda":
-        return _cuda_scan_name()
-    return "fused-cpu" if device.type == "cpu" else "reference"
+def scan_problem(device: torch.device, name: str) -> str | None:
+    """Why this form cannot be used on this device, if it cannot."""
+    if name in ("auto", "reference"):
+        return None
+    if device.type != (needed := "cpu" if name == "fused-cpu" else "cuda"):
+        return f"it needs --device {needed}"
+    if name == "triton" and not find_spec("triton"):
+        return "Triton is not installed"
+    return f"it does not load ({problem})" if name == "mamba-ssm" and (problem := _mamba_ssm_problem()) else None
+
+
+@cache
+def scan_name(device: torch.device, wanted: str = "auto") -> str:
+    """Which form `selective_scan` uses for float32 tensors: the first that works, of `wanted` and then SCANS."""
+    return next(name for name in (wanted, *SCANS) if name != "auto" and not scan_problem(device, name))
 
 
 @in_float32
-def selective_scan(u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, layout: Layout) -> Tensor:
-    name = scan_name(u.device)
+def selective_scan(
+    u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, layout: Layout, form: str = "auto"
+) -> Tensor:
+    name = scan_name(u.device, form)
     if name == "reference" or u.dtype != torch.float32:
         return reference_scan(u, delta, a, b, c, layout)
     if name == "fused-cpu":
         return _FusedScan.apply(u, delta, a, b, c, layout)
     if a.shape[1] > _MAX_STATES:  # States do not interact, so the outputs of groups of them add up.
         groups = zip(*(x.split(_MAX_STATES, 1) for x in (a, b, c)), strict=True)
-        return torch.stack([selective_scan(u, delta, a, b, c, layout) for a, b, c in groups]).sum(0)
+        return torch.stack([selective_scan(u, delta, a, b, c, layout, form) for a, b, c in groups]).sum(0)
     if name == "mamba-ssm":
         return _package_scan(u, delta, a, b, c, layout)
     from recbole_ext.ops.scan_triton import triton_scan
@@ -56,11 +74,8 @@ def selective_scan(u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, la
 
 def _package_scan(u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, layout: Layout) -> Tensor:
     """mamba-ssm takes u, delta (b, E, l) and b, c (b, N, l). Padding on the right changes no real token."""
-    try:
-        from mamba_ssm.ops.selective_scan_interface import selective_scan_fn
-    except ImportError as error:
-        advice = "Rebuild it for this PyTorch, or uninstall it."
-        raise RecxError(f"mamba-ssm is installed but does not load ({error}). {advice}") from error
+    from mamba_ssm.ops.selective_scan_interface import selective_scan_fn
+
     outputs = []
     for bucket in zip(*map(layout.spread, (u, delta, b, c)), strict=True):
         u_l, delta_l, b_l, c_l = (x.mT.contiguous() for x in bucket)
@@ -85,31 +100,22 @@ def reference_scan(u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, la
     return torch.cat(outputs).index_select(0, order.argsort())
 
 
-def _kernel_inputs(u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, layout: Layout) -> tuple:
-    shares = np.searchsorted(layout.offsets, np.linspace(0, len(u), workers() + 1))
-    arrays = padded(u), padded(delta), padded(a.T), padded(b, columns=1), padded(c, columns=1)
-    return *arrays, layout.offsets, shares
-
-
 class _FusedScan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, layout: Layout) -> Tensor:
-        ctx.save_for_backward(u, delta, a, b, c)
-        ctx.layout = layout
-        inputs = _kernel_inputs(u, delta, a, b, c, layout)
-        y = torch.empty(inputs[0].shape)
-        scan_cpu.forward(*inputs, y.numpy())
+        count, rates = workers(), padded(a.T)
+        ctx.save_for_backward(padded(u), padded(delta), rates, b.contiguous(), c.contiguous())
+        ctx.places = layout.offsets, np.searchsorted(layout.offsets, np.linspace(0, len(u), count + 1)), *rates.shape
+        ctx.longest, y = int(layout.lengths.max()), torch.empty(len(u), rates.shape[1])
+        scan_cpu.forward(count, *ctx.to_save, *ctx.places, torch.empty(count, len(rates), LANES), y)
         return y[:, : u.shape[1]]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        u, delta, a, b, c = ctx.saved_tensors
-        inputs = _kernel_inputs(u, delta, a, b, c, ctx.layout)
-        du, ddelta = torch.empty(inputs[0].shape), torch.empty(inputs[0].shape)
-        da = torch.zeros(len(inputs[-1]) - 1, *inputs[2].shape)
-        db, dc = torch.zeros(b.shape), torch.zeros(c.shape)
-        gradients = tuple(x.numpy() for x in (du, ddelta, da, db, dc))
-        scan_cpu.backward(inputs, int(ctx.layout.lengths.max()), padded(dy), gradients)
-        channels = u.shape[1]
+        u, _, rates, b, _ = inputs = ctx.saved_tensors
+        count, channels = len(ctx.places[1]) - 1, dy.shape[1]
+        du, ddelta, db, dc = (torch.empty(like.shape) for like in (u, u, b, b))
+        da, scratch = torch.zeros(count, *rates.shape), torch.empty(count, 4 * ctx.longest + 2, len(rates), LANES)
+        scan_cpu.backward(count, *inputs, *ctx.places, ctx.longest, scratch, padded(dy), du, ddelta, da, db, dc)
         return du[:, :channels], ddelta[:, :channels], da.sum(0).T[:channels], db, dc, None

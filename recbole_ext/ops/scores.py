@@ -1,58 +1,151 @@
-"""Scoring states against every item, and counting the scores that beat a target's."""
+"""Scoring states against every item, counting the scores that beat a target's, and finding the best."""
 
-from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import torch
-from numba import njit, prange
 from torch import Tensor
+from torch.nn import functional as F
 
-from recbole_ext.ops.matmul_cpu import multiply
+from recbole_ext.ops.kernel import Floats, Longs, fits_kernels, kernel, share, workers
+from recbole_ext.ops.matmul_cpu import multiply, multiplying_kernel
 from recbole_ext.ops.precision import in_float32
-from recbole_ext.ops.simd import padded, workers
+from recbole_ext.ops.simd import LANES, at_least, fma, highest, load, load_splat, maximum, padded, splat, store
 
-_PANEL = 96  # Items per panel: at width 64, a panel fits the first-level cache.
-
-
-@njit(parallel=True, cache=True)
-def _product(states: np.ndarray, panels: np.ndarray, scores: np.ndarray) -> None:
-    width, items = states.shape[1], scores.shape[1]
-    for panel in prange(len(panels)):
-        first = np.intp(panel) * _PANEL
-        vectors, out = (panels, first * width, _PANEL), (scores, first, items)
-        multiply((states, 0, width), 1, vectors, out, len(states), _PANEL, width, False)
+_PANEL = 64  # Items per panel: at width 64, a panel and a tile of its scores fit the first-level cache.
+_TILE = 48  # Rows of scores that are counted at a time.
+_MOST_BY_KERNEL = 128  # The longest list that the kernel makes. It keeps a list sorted, so a long one is slow.
 
 
-@njit(parallel=True, cache=True)
-def _count(flat: np.ndarray, stride: int, items: int, limits: np.ndarray, counts: np.ndarray) -> None:
-    """The rows are slices of a flat array, because only loops that are known to be contiguous are vectorised."""
-    for row in prange(len(counts)):
-        line, limit, count = flat[np.intp(row) * stride :][:items], limits[row, 0], np.int32(0)
-        for item in range(len(line)):
-            count = np.int32(count + np.int32(line[item] >= limit))
-        counts[row] = count
+@multiplying_kernel
+def _product(
+    worker: int, workers: int, states: Floats, rows: int, width: int, panels: Floats, count: int, scores: Floats
+) -> None:
+    begin, end = share(count, worker, workers)
+    for start in range(0, rows, _TILE):
+        for panel in range(begin, end):
+            vectors, out = panels + panel * width * _PANEL, scores + (start * count + panel) * _PANEL
+            multiply(
+                states + start * width,
+                width,
+                1,
+                vectors,
+                _PANEL,
+                out,
+                count * _PANEL,
+                min(_TILE, rows - start),
+                _PANEL,
+                width,
+                0,
+            )
 
 
-def table_product(table: Tensor) -> Callable[[Tensor], Tensor]:
-    """A function from states (M, D) to `states @ table.T`, for a table (V, D). No gradients.
+@multiplying_kernel
+def _count_products(
+    worker: int,
+    workers: int,
+    states: Floats,
+    rows: int,
+    width: int,
+    panels: Floats,
+    count: int,
+    counted: Floats,
+    limits: Floats,
+    scratch: Floats,
+    lanes: Floats,
+) -> None:
+    """Add to lanes (W, rows, 16) the weights `counted` of the items whose score is at least the row's limit."""
+    (begin, end), scores = share(count, worker, workers), scratch + worker * _TILE * _PANEL
+    for panel in range(begin, end):
+        for start in range(0, rows, _TILE):
+            high = min(_TILE, rows - start)
+            multiply(
+                states + start * width,
+                width,
+                1,
+                panels + panel * width * _PANEL,
+                _PANEL,
+                scores,
+                _PANEL,
+                high,
+                _PANEL,
+                width,
+                0,
+            )
+            for r in range(high):
+                at, limit = (worker * rows + start + r) * LANES, load_splat(limits, start + r)
+                sums = load(lanes, at)
+                for j in range(0, _PANEL, LANES):
+                    sums = sums + at_least(
+                        load(scores, r * _PANEL + j), limit, load(counted, panel * _PANEL + j), splat(0)
+                    )
+                store(lanes, at, sums)
 
-    On the CPU the table is repacked once. Every score is then summed in the same order, so equal
-    item vectors tie exactly.
+
+@kernel
+def _cell_products(
+    worker: int,
+    workers: int,
+    states: Floats,
+    table: Floats,
+    width: int,
+    rows: Longs,
+    items: Longs,
+    count: int,
+    scratch: Floats,
+    out: Floats,
+) -> None:
+    """16 cells at a time, summed in the order of `multiply`. `count` is a multiple of 16. scratch: (W, 2, D, 16)."""
+    left, (begin, end) = scratch + 2 * worker * width * LANES, share(count // LANES, worker, workers)
+    right = left + width * LANES
+    for first in range(begin * LANES, end * LANES, LANES):
+        for lane in range(LANES):
+            state, vector = states + rows[first + lane] * width, table + items[first + lane] * width
+            for d in range(width):
+                left[d * LANES + lane], right[d * LANES + lane] = state[d], vector[d]
+        sums = splat(0)
+        for d in range(0, width * LANES, LANES):
+            sums = fma(load(left, d), load(right, d), sums)
+        store(out, first, sums)
+
+
+class ItemTable:
+    """Item vectors (V, D), to be multiplied with states (M, D). No gradients.
+
+    On the CPU the table is repacked once. Every method then sums a score in the same order, so equal
+    item vectors tie exactly, and a score is the same number whichever method gives it.
     """
-    if table.device.type != "cpu" or table.dtype != torch.float32:
-        return in_float32(lambda states: states @ table.T)
-    count, width = table.shape
-    panels = padded(table, _PANEL, 1).reshape(-1, _PANEL, width).transpose(0, 2, 1).copy()
+
+    def __init__(self, vectors: Tensor) -> None:
+        self.vectors, self.has_kernels = vectors.contiguous(), vectors.is_cpu and vectors.dtype == torch.float32
+
+    @cached_property
+    def _panels(self) -> Tensor:
+        return padded(self.vectors, _PANEL, 1).unflatten(0, (-1, _PANEL)).mT.contiguous()
 
     @in_float32
-    def product(states: Tensor) -> Tensor:
-        rows = padded(states, 1, 1)
-        scores = torch.empty(len(rows), len(panels) * _PANEL)
-        workers()
-        _product(rows, panels, scores.numpy())
-        return scores[:, :count]
+    def __call__(self, states: Tensor) -> Tensor:
+        """(M, V) `states @ vectors.T`."""
+        if not self.has_kernels:
+            return states @ self.vectors.T
+        scores = torch.empty(len(states), len(self._panels) * _PANEL)
+        _product(workers(), states.contiguous(), *states.shape, self._panels, len(self._panels), scores)
+        return scores[:, : len(self.vectors)]
 
-    return product
+    def at(self, states: Tensor, rows: Tensor, items: Tensor) -> Tensor:
+        """`self(states)[rows, items]` for two lists of cells, on the CPU."""
+        cells = [F.pad(x, (0, -len(x) % LANES)).contiguous() for x in (rows, items)]
+        out, scratch = torch.empty(len(cells[0])), torch.empty(workers(), 2, states.shape[1], LANES)
+        _cell_products(len(scratch), states.contiguous(), self.vectors, states.shape[1], *cells, len(out), scratch, out)
+        return out[: len(rows)]
+
+    def count_at_least(self, states: Tensor, limits: Tensor, counted: Tensor) -> Tensor:
+        """`((self(states) >= limits) & counted).sum(1)` for limits (M, 1) and a mask (V), on the CPU."""
+        weights = F.pad(counted, (0, -len(counted) % _PANEL)).float()
+        lanes, scratch = torch.zeros(workers(), len(states), LANES), torch.empty(workers(), _TILE, _PANEL)
+        inputs = states.contiguous(), *states.shape, self._panels, len(self._panels), weights, limits.contiguous()
+        _count_products(len(lanes), *inputs, scratch, lanes)
+        return lanes.long().sum((0, 2))  # A lane counts exactly up to 2^24, so up to 2^28 items.
 
 
 def leave_out(scores: Tensor, items: Tensor | None = None, seen: tuple[Tensor, Tensor] | None = None) -> None:
@@ -66,20 +159,67 @@ def leave_out(scores: Tensor, items: Tensor | None = None, seen: tuple[Tensor, T
         scores.index_put_(seen, scores.new_full((), -torch.inf))
 
 
+def _rows_of(scores: Tensor) -> tuple[Tensor, int, int, int] | None:
+    """For a kernel: the rows as one flat tensor, their number, their length and the distance between them."""
+    (rows, items), stride = scores.shape, scores.stride(0)
+    usable = fits_kernels(scores) and scores.stride(1) == 1 and rows and not scores.requires_grad
+    return (scores.as_strided([(rows - 1) * stride + items], [1]), rows, items, stride) if usable else None
+
+
+@kernel
+def _count(
+    worker: int, workers: int, flat: Floats, rows: int, items: int, stride: int, limits: Floats, counts: Longs
+) -> None:
+    for row in range(worker, rows, workers):
+        line, limit, count = flat + row * stride, limits[row], np.int32(0)
+        for item in range(items):
+            count = np.int32(count + np.int32(line[item] >= limit))
+        counts[row] = count
+
+
 def count_at_least(scores: Tensor, limits: Tensor) -> Tensor:
     """Scores (B, V) and limits (B, 1) to `(scores >= limits).sum(1)`."""
-    if scores.device.type != "cpu" or scores.stride(1) != 1 or not len(scores):
+    if not (rows := _rows_of(scores)):
         return (scores >= limits).sum(1)
-    counts = torch.empty(len(scores), dtype=torch.long)
-    workers()
-    (rows, items), stride = scores.shape, scores.stride(0)
-    _count(scores.as_strided([(rows - 1) * stride + items], [1]).numpy(), stride, items, limits.numpy(), counts.numpy())
+    _count(workers(), *rows, limits.contiguous(), counts := torch.empty(len(scores), dtype=torch.long))
     return counts
+
+
+@kernel
+def _best(
+    worker: int, workers: int, flat: Floats, rows: int, items: int, stride: int, k: int, values: Floats, found: Longs
+) -> None:
+    """`values` starts at -inf. Most runs of 64 scores hold none that beats the list's last, and are skipped."""
+    for row in range(worker, rows, workers):
+        line, best, which = flat + row * stride, values + row * k, found + row * k
+        for start in range(0, items, 4 * LANES):
+            if start + 4 * LANES <= items:
+                pairs = (
+                    maximum(load(line, start), load(line, start + LANES)),
+                    maximum(load(line, start + 2 * LANES), load(line, start + 3 * LANES)),
+                )
+                if highest(maximum(*pairs)) <= best[k - 1]:
+                    continue
+            for item in range(start, min(items, start + 4 * LANES)):
+                if line[item] > best[k - 1]:
+                    place = k - 1
+                    while place and best[place - 1] < line[item]:
+                        best[place], which[place] = best[place - 1], which[place - 1]
+                        place -= 1
+                    best[place], which[place] = line[item], item
+
+
+def reference_best_items(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, items = scores.topk(min(k, scores.shape[1]))
+    items = items.masked_fill(values == -torch.inf, 0)
+    extra = (0, k - items.shape[1])
+    return F.pad(values, extra, value=-torch.inf), F.pad(items, extra)
 
 
 def best_items(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Scores and items, (B, k) each, best first. Item 0 fills up for those at -inf."""
-    values, items = scores.topk(min(k, scores.shape[1]))
-    items = items.masked_fill(values == -torch.inf, 0)
-    extra = (0, k - items.shape[1])
-    return torch.nn.functional.pad(values, extra, value=-torch.inf), torch.nn.functional.pad(items, extra)
+    if not (0 < k <= _MOST_BY_KERNEL and (rows := _rows_of(scores))):
+        return reference_best_items(scores, k)
+    values, items = torch.full((len(scores), k), -torch.inf), torch.zeros(len(scores), k, dtype=torch.long)
+    _best(workers(), *rows, k, values, items)
+    return values, items

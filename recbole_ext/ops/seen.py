@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
+
+from recbole_ext.ops.kernel import Bytes, Ints, Longs, kernel
+from recbole_ext.ops.layout import to_device
 
 AGES, COUNTS = 12, 6  # Classes of the events since an item's last occurrence, and of its occurrences: powers of two.
 
@@ -19,31 +21,39 @@ class Pairs(NamedTuple):
     kinds: np.ndarray
 
     def tensors(self, device: torch.device) -> tuple[Tensor, ...]:
-        return tuple(torch.as_tensor(x, device=device).long() for x in self)
+        return tuple(to_device(x, device).long() for x in self)
 
 
 NO_PAIRS = Pairs(*np.empty((3, 0), np.int32))
 
 
-@njit(cache=True)
+@kernel
 def _pairs(
-    log: tuple[np.ndarray, np.ndarray, np.ndarray], firsts: np.ndarray, ends: np.ndarray, column_of: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Indices are unsigned, which spares Numba's test for negative ones. A cell is written, and then kept or not."""
-    items, following, count_class = log
-    found, size = np.empty((3, (ends - firsts).sum()), np.int32), np.uintp(0)
-    rows, columns, kinds = found[0], found[1], found[2]
-    for row, end in enumerate(ends):
-        start = size
+    worker: int,
+    workers: int,
+    items: Ints,
+    following: Longs,
+    count_class: Bytes,
+    firsts: Longs,
+    ends: Longs,
+    count: int,
+    column_of: Ints,
+    rows: Ints,
+    columns: Ints,
+    kinds: Ints,
+    found: Longs,
+) -> None:
+    """For one worker. `found` gets the number of cells. Each is written and then kept or not, to save a branch."""
+    size = 0
+    for row in range(count):
+        end = ends[row]
         for age_class in range(AGES):
             oldest = firsts[row] if age_class == AGES - 1 else max(firsts[row], end + 1 - (2 << age_class))
             for event in range(end - (1 << age_class), oldest - 1, -1):
-                at = np.uintp(event)
-                column = column_of[np.uintp(items[at])]
-                columns[size], kinds[size] = column, age_class * COUNTS + count_class[at]
-                size += np.uintp((following[at] >= end) & (column >= 0))
-        rows[start:size] = row
-    return rows[:size], columns[:size], kinds[:size]
+                column = column_of[items[event]]
+                rows[size], columns[size], kinds[size] = row, column, age_class * COUNTS + count_class[event]
+                size += (following[event] >= end) & (column >= 0)
+    found[0] = size
 
 
 class Repeats:
@@ -68,4 +78,7 @@ class Repeats:
 
         `firsts` are starts of sequences. `column_of` (items) gives each item's column, or -1 to leave it out.
         """
-        return Pairs(*_pairs(self._log, firsts.astype(np.int64), ends.astype(np.int64), column_of.astype(np.int32)))
+        cells, found = np.empty((3, (ends - firsts).sum()), np.int32), np.zeros(1, np.int64)
+        spans = firsts.astype(np.int64), ends.astype(np.int64), len(ends)
+        _pairs(1, *self._log, *spans, column_of.astype(np.int32, copy=False), *cells, found)
+        return Pairs(*cells[:, : found[0]])

@@ -4,26 +4,27 @@ LLVM does not vectorise loops that call `exp`, and does not block matrix product
 the kernels vectorise explicitly with this type. LLVM lowers it to the host's own instructions: one
 AVX-512 register, two AVX2 registers or four NEON registers.
 
-`load` and `store` take an offset in elements into a C-contiguous float32 array, and check no bounds.
+`load` and `store` take a pointer to floats and an offset in elements, and check no bounds.
 """
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
 LOG2_E = np.float32(np.log2(np.e))
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
+LANE_NUMBERS = ir.Constant(_INTS, list(range(LANES)))
 
 # 2^f = 1 + f·p(f) on [-1/2, 1/2], to a relative error of 3e-7. Lowest power first.
 _EXP2_SERIES = [1.0, 0.69314718, 0.24022349, 0.05550381, 0.0096663685, 0.0013381303]
@@ -49,34 +50,19 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, FLOATS)
 
 
-def workers() -> int:
-    """Give Numba as many threads as PyTorch uses, and return that number."""
-    wanted = torch.get_num_threads()
-    count = min(wanted, numba.config.NUMBA_NUM_THREADS)
-    numba.set_num_threads(count)
-    if torch.get_num_threads() != wanted:  # Numba's first start resizes an OpenMP pool that they share.
-        torch.set_num_threads(wanted)
-    return count
-
-
-def fits_kernels(x: torch.Tensor) -> bool:
-    return x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-
-
-def padded(tensor: torch.Tensor, rows: int = 1, columns: int = LANES) -> np.ndarray:
-    """A matrix as a contiguous array, with zeros added up to multiples of `rows` and `columns`."""
+def padded(tensor: torch.Tensor, rows: int = 1, columns: int = LANES) -> torch.Tensor:
+    """A contiguous matrix, with zeros added up to multiples of `rows` and `columns`."""
     extra = (0, -tensor.shape[1] % columns, 0, -tensor.shape[0] % rows)
     tensor = tensor.detach()
-    return (torch.nn.functional.pad(tensor, extra) if any(extra) else tensor).contiguous().numpy()
+    return (torch.nn.functional.pad(tensor, extra) if any(extra) else tensor).contiguous()
 
 
 def _constant(value: float) -> Any:
     return ir.Constant(FLOATS, [float(value)] * LANES)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, args[0]).data
-    return builder.bitcast(builder.gep(data, [args[1]]), FLOATS.as_pointer())
+def _address(builder: Any, args: Any) -> Any:
+    return builder.bitcast(builder.gep(args[0], [args[1]]), FLOATS.as_pointer())
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
@@ -93,7 +79,7 @@ def _maximum(builder: Any, a: Any, b: Any) -> Any:
 @intrinsic
 def load(_: Any, array: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, signature, args), align=4)
+        return builder.load(_address(builder, args), align=4)
 
     return vector(array, types.intp), emit
 
@@ -101,26 +87,19 @@ def load(_: Any, array: Any, offset: Any) -> Any:
 @intrinsic
 def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, signature, args), align=4)
+        builder.store(args[2], _address(builder, args), align=4)
 
     return types.void(array, types.intp, vector), emit
 
 
-@intrinsic
-def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Prefetch a cache line. The offset may lie past the array."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _address(context, builder, signature, args)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _INT(0), _INT(2), _INT(1)])  # To read, into the second-level cache, as data.
-
-    return types.void(array, types.intp), emit
+def emit_prefetch(builder: Any, address: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [address, _INT(0), _INT(2), _INT(1)])  # To read, into the second-level cache, as data.
 
 
 def emit_splat(builder: Any, scalar: Any) -> Any:
-    first = builder.insert_element(_constant(0.0), scalar, _INT(0))
+    first = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, LANES), None), scalar, _INT(0))
     return builder.shuffle_vector(first, first, ir.Constant(_INTS, [0] * LANES))
 
 
@@ -135,7 +114,7 @@ def load_splat(_: Any, array: Any, offset: Any) -> Any:
     """One element of an array in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = builder.bitcast(_address(context, builder, signature, args), _FLOAT.as_pointer())
+        address = builder.bitcast(_address(builder, args), _FLOAT.as_pointer())
         return emit_splat(builder, builder.load(address))
 
     return vector(array, types.intp), emit
@@ -153,19 +132,46 @@ def maximum(_: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
-def total(_: Any, value: Any) -> Any:
-    """The sum of the lanes."""
+def at_least(_: Any, value: Any, limit: Any, yes: Any, no: Any) -> Any:
+    """Lane by lane, `yes` if value >= limit, and otherwise `no`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes, width = args[0], LANES
-        while width > 1:
-            width //= 2
-            kind = ir.VectorType(_INT, width)
-            low, high = (ir.Constant(kind, list(range(start, start + width))) for start in (0, width))
-            lanes = builder.fadd(*(builder.shuffle_vector(lanes, lanes, half) for half in (low, high)))
-        return builder.extract_element(lanes, _INT(0))
+        return builder.select(builder.fcmp_ordered(">=", args[0], args[1]), args[2], args[3])
 
-    return types.float32(vector), emit
+    return vector(vector, vector, vector, vector), emit
+
+
+@intrinsic
+def first_lanes(_: Any, value: Any, count: Any, others: Any) -> Any:
+    """The first `count` lanes of `value`, and the rest from `others`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        counts = emit_splat(builder, builder.trunc(args[1], _INT))
+        return builder.select(builder.icmp_signed("<", LANE_NUMBERS, counts), args[0], args[2])
+
+    return vector(vector, types.intp, vector), emit
+
+
+def _reduced(builder: Any, lanes: Any, join: Callable[[Any, Any], Any]) -> Any:
+    width = LANES
+    while width > 1:
+        width //= 2
+        kind = ir.VectorType(_INT, width)
+        low, high = (ir.Constant(kind, list(range(start, start + width))) for start in (0, width))
+        lanes = join(*(builder.shuffle_vector(lanes, lanes, half) for half in (low, high)))
+    return builder.extract_element(lanes, _INT(0))
+
+
+@intrinsic
+def total(_: Any, value: Any) -> Any:
+    """The sum of the lanes."""
+    return types.float32(vector), lambda _, builder, __, args: _reduced(builder, args[0], builder.fadd)
+
+
+@intrinsic
+def highest(_: Any, value: Any) -> Any:
+    """The maximum of the lanes."""
+    return types.float32(vector), lambda _, builder, __, args: _reduced(builder, args[0], partial(_maximum, builder))
 
 
 def _series(builder: Any, coefficients: list[float], x: Any) -> Any:
@@ -209,13 +215,11 @@ def normal(_: Any, value: Any) -> Any:
 
 
 def _define_operator(function: Callable[..., Any], instruction: str) -> None:
-    @intrinsic
-    def apply(_: Any, a: Any, b: Any) -> Any:
-        return vector(vector, vector), lambda _, builder, __, args: getattr(builder, instruction)(*args)
+    @type_callable(function)
+    def choose(_: Any) -> Any:
+        return lambda a, b: vector if a == b == vector else None
 
-    @overload(function)
-    def choose(a, b):  # type: ignore[no-untyped-def]  # Numba compares this signature with the lambda's.
-        return (lambda a, b: apply(a, b)) if a == b == vector else None
+    lower_builtin(function, vector, vector)(lambda _, builder, __, args: getattr(builder, instruction)(*args))
 
 
 _define_operator(operator.add, "fadd")

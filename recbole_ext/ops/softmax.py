@@ -14,9 +14,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from recbole_ext.ops import softmax_cpu
-from recbole_ext.ops.precision import in_float32, widened
+from recbole_ext.ops.kernel import fits_kernels, workers
+from recbole_ext.ops.layout import joined
+from recbole_ext.ops.matmul_cpu import HAS_BF16, WORDS
+from recbole_ext.ops.precision import in_float32, product_mode, widened
 from recbole_ext.ops.seen import NO_PAIRS, Pairs
-from recbole_ext.ops.simd import padded, workers
+from recbole_ext.ops.simd import padded
 
 _TILE_ELEMENTS = 2**26  # Logits held at once on an accelerator: 256 MB.
 
@@ -26,14 +29,20 @@ class Offsets(NamedTuple):
 
     pairs: Pairs
     amounts: Tensor  # (K)
+    column_of: Tensor | None = None  # On an accelerator, the pairs name items, and this gives their columns.
+
+    def cells(self, device: torch.device, part: slice = slice(None)) -> tuple[Tensor, Tensor, Tensor]:
+        """Rows, columns and kinds."""
+        rows, columns, kinds = Pairs(*(x[part] for x in self.pairs)).tensors(device)
+        return rows, columns if self.column_of is None else self.column_of[columns], kinds
 
     def added_to(self, logits: Tensor) -> Tensor:
-        rows, columns, kinds = self.pairs.tensors(logits.device)
+        rows, columns, kinds = self.cells(logits.device)
         return logits.index_put_((rows, columns), self.amounts[kinds].to(logits), accumulate=True)
 
     def at(self, columns: Tensor) -> Tensor:
         """(M) each row's offset in the given column."""
-        rows, own, kinds = self.pairs.tensors(columns.device)
+        rows, own, kinds = self.cells(columns.device)
         return self.amounts.new_zeros(len(columns)).index_add(0, rows, self.amounts[kinds] * (own == columns[rows]))
 
 
@@ -48,11 +57,11 @@ def softmax_loss(
     hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, offsets: Offsets | None = None
 ) -> Tensor:
     device, hidden, table = hidden.device.type, widened(hidden), widened(table)
-    tiles: Any = fused_tiles if device == "cpu" and hidden.dtype == table.dtype == torch.float32 else torch_tiles
+    tiles: Any = fused_tiles if fits_kernels(hidden) and fits_kernels(table) else torch_tiles
     if torch.is_autocast_enabled(device):
         tiles = partial(torch_tiles, products=torch.get_autocast_dtype(device))
-    pairs, amounts = offsets or (NO_PAIRS, hidden.new_empty(0))
-    return _TiledLoss.apply(hidden, table, amounts, targets, bias, pairs, tiles)
+    offsets = offsets or Offsets(NO_PAIRS, torch.empty(0))
+    return _TiledLoss.apply(hidden, table, offsets.amounts, targets, bias, offsets, tiles)
 
 
 def fused_tiles(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, offsets: Offsets) -> tuple[Tensor, ...]:
@@ -60,20 +69,27 @@ def fused_tiles(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, of
     if targets.min() < 0 or targets.max() >= len(table):  # The kernel checks no bounds.
         raise IndexError("a target lies outside the item table")
     rows, items = padded(hidden, softmax_cpu.TILE), padded(table, softmax_cpu.BLOCK)
-    count = min(workers(), len(rows) // softmax_cpu.TILE)
-    bias = F.pad(bias.float(), (0, len(items) - len(bias)), value=-torch.inf)
-    logits = torch.empty(count, len(items), softmax_cpu.TILE)
-    losses, dhidden, dtable = torch.empty(len(targets)), torch.zeros(rows.shape), torch.zeros(count, *items.shape)
-    damounts = torch.zeros(count, len(offsets.amounts), dtype=torch.float64)
-    starts = np.searchsorted(offsets.pairs.rows, np.arange(0, len(rows) + 1, softmax_cpu.TILE, dtype=np.int32))
+    count, (cells, amounts, column_of) = min(workers(), len(rows) // softmax_cpu.TILE), offsets
+    assert column_of is None
+    bias = F.pad(bias.float(), (0, len(items) - len(bias)), value=-torch.inf).contiguous()
+    losses, dhidden, dtable = torch.empty(len(targets)), torch.empty(rows.shape), torch.zeros(count, *items.shape)
+    damounts = torch.zeros(count, len(amounts), dtype=torch.float64)
+    starts = np.searchsorted(cells.rows, np.arange(0, len(rows) + 1, softmax_cpu.TILE, dtype=np.int32))
+    mode, words = WORDS if product_mode() and HAS_BF16 else 0, items
+    if mode:
+        softmax_cpu.pack(workers(), items, *items.shape, words := torch.empty(items.shape))
     softmax_cpu.cross_entropy(
-        (rows, items, bias.contiguous().numpy(), targets.contiguous().numpy()),
-        (starts, *offsets.pairs, offsets.amounts.detach().contiguous().numpy()),
-        logits.numpy(),
-        tuple(x.numpy() for x in (losses, dhidden, dtable, damounts)),
+        count,
+        *(rows, items, bias, targets.contiguous(), len(targets), *items.shape),
+        *(starts, *cells, amounts.contiguous(), len(amounts)),
+        *(np.empty_like(cells.rows), np.empty((count, len(items) // softmax_cpu.BLOCK + 2), np.int64)),
+        torch.empty(count, softmax_cpu.scratch_floats(*items.shape)),
+        *(losses, dhidden, dtable, damounts, words, mode),
     )
+    for worker in range(1, count):
+        dtable[0] += dtable[worker]
     width = table.shape[1]
-    return losses.sum(), dhidden[: len(hidden), :width], dtable.sum(0)[: len(table), :width], damounts.sum(0).float()
+    return losses.sum(), dhidden[: len(hidden), :width], dtable[0, : len(table), :width], damounts.sum(0).float()
 
 
 @in_float32
@@ -81,33 +97,33 @@ def torch_tiles(
     hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, offsets: Offsets, products: torch.dtype | None = None
 ) -> tuple[Tensor, ...]:
     """The same as `fused_tiles`, in PyTorch calls, for any device. Matrices are multiplied as `products`."""
-    loss, dhidden, dtable = hidden.new_zeros(()), torch.empty_like(hidden), torch.zeros_like(table)
     size, damounts = max(1, _TILE_ELEMENTS // len(table)), torch.zeros_like(offsets.amounts)
     hidden, table = hidden.to(products or hidden.dtype), table.to(products or table.dtype)
+    losses, dhidden, dtable = [], [], None
     for start in range(0, len(hidden), size):
         rows, wanted = hidden[start : start + size], targets[start : start + size, None]
-        logits = widened(rows @ table.T).add_(bias)
+        logits = widened(rows @ table.T).add_(bias) if products else torch.addmm(bias.to(rows), rows, table.T)
         own = slice(*np.searchsorted(offsets.pairs.rows, [start, start + size]))
         if own.stop > own.start:
-            cell_rows, columns, kinds = Pairs(*(x[own] for x in offsets.pairs)).tensors(rows.device)
+            cell_rows, columns, kinds = offsets.cells(rows.device, own)
             logits[cell_rows - start, columns] += offsets.amounts[kinds]
         log_p = logits.log_softmax(1)
-        at_target = log_p.gather(1, wanted)
-        loss -= at_target.sum()
-        dlogits = log_p.exp_().scatter_(1, wanted, at_target.expm1())
+        losses.append(log_p.gather(1, wanted))
+        dlogits = log_p.exp_().scatter_(1, wanted, losses[-1].expm1())
         if own.stop > own.start:
             damounts.index_add_(0, kinds, dlogits[cell_rows - start, columns])
         dlogits = dlogits.to(table.dtype)
-        dhidden[start : start + size] = dlogits @ table
-        dtable += dlogits.T @ rows
-    return loss, dhidden, dtable, damounts
+        dhidden.append(widened(dlogits @ table))
+        dtable = widened(dlogits.T @ rows) if dtable is None else dtable.add_(dlogits.T @ rows)
+    assert dtable is not None
+    return -joined(losses).sum(), joined(dhidden), dtable, damounts
 
 
 class _TiledLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, table: Tensor, amounts: Tensor, *constants: Any) -> Tensor:
-        targets, bias, pairs, tiles = constants
-        loss, *gradients = tiles(hidden, table, targets, bias, Offsets(pairs, amounts))
+        targets, bias, offsets, tiles = constants
+        loss, *gradients = tiles(hidden, table, targets, bias, offsets)
         ctx.save_for_backward(*gradients)
         return loss / len(targets)
 
@@ -115,7 +131,8 @@ class _TiledLoss(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         scale = upstream / len(ctx.saved_tensors[0])
-        return *(gradient * scale for gradient in ctx.saved_tensors), None, None, None, None
+        needed = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
+        return *(gradient * scale if wanted else None for gradient, wanted in needed), None, None, None, None
 
 
 def inclusion_probabilities(counts: Tensor, expected: int) -> Tensor:
@@ -124,12 +141,26 @@ def inclusion_probabilities(counts: Tensor, expected: int) -> Tensor:
     return (expected * weights / weights.sum()).clamp(max=1).float()
 
 
+def sample_fixed_classes(probabilities: Tensor, targets: Tensor, expected: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`sample_classes` with a C that the host knows in advance, so that it need not wait for an accelerator.
+
+    There is room for the targets, and for 8 standard deviations more than the `expected` number of draws. Classes that
+    only fill up that room have the bias -inf, and so does the last, which stands for every item that is not a class.
+    """
+    probabilities = probabilities.index_fill(0, targets, 1.0)
+    keys = (torch.rand_like(probabilities) / probabilities).index_fill_(0, targets, -1.0)
+    room = min(len(keys), len(targets) + expected + int(8 * expected**0.5))
+    classes = keys.topk(room, largest=False, sorted=False).indices.sort().values
+    bias = torch.where(keys < 1, -probabilities.log(), -torch.inf)[classes]
+    return F.pad(classes, (0, 1)), torch.searchsorted(classes, targets), F.pad(bias, (0, 1), value=-torch.inf)
+
+
 def sample_classes(probabilities: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The classes (C), each target's index among them (M), and the bias (C) to add to their logits.
 
     Items are sampled independently, and the batch's targets are always included. With the bias -log(probability), the
     sum of exponentials over the classes is an unbiased estimate of the sum over all items. No item appears twice, so a
-    target is never its own negative. C depends on the targets, so on a GPU the host synchronises here.
+    target is never its own negative.
     """
     probabilities = probabilities.index_fill(0, targets, 1.0)
     classes = (torch.rand_like(probabilities) < probabilities).nonzero().squeeze(1)

@@ -1,138 +1,204 @@
 """Softmax cross-entropy and both its gradients as one CPU kernel.
 
-A worker takes TILE targets at a time and holds their logits as (items, TILE). With targets along the
+A worker takes TILE targets at a time and holds their exponentials as (items, TILE). With targets along the
 vector lanes, maxima and sums need no shuffles, and the item table needs no repacking. The three matrix
 products are written out here, not sent to BLAS, so that each block is used while it is in cache.
+
+Logits are shifted by the target's own, which is known in advance, so no block has to be rescaled. If some logit lies
+far from that, the tile is done again with the true maxima.
 """
 
 import numpy as np
-from numba import njit, prange
-from numpy import ndarray
 
-from recbole_ext.ops.matmul_cpu import multiply
-from recbole_ext.ops.simd import LANES, LOG2_E, exp2, fma, load, load_splat, maximum, splat, store
+from recbole_ext.ops.kernel import Doubles, Floats, Ints, Longs, dot, kernel, part, share
+from recbole_ext.ops.matmul_cpu import (
+    ADD,
+    WORDS,
+    bf16_at,
+    multiply,
+    multiplying_kernel,
+    pair_neighbours,
+    pair_rows,
+    rounded,
+)
+from recbole_ext.ops.simd import LANES, LOG2_E, exp2, load, load_splat, maximum, splat, store
 
 TILE = 96  # Targets per tile: a multiple of LANES and of the 6 rows that `multiply` takes at once.
-BLOCK = 48  # Items per block: a multiple of 6.
-_LOWEST = -1e30  # The initial running maximum. With -inf, a first block of removed items would give NaN.
-_MIN_EXPONENT = -36  # The lowest power of two that rescales a block. It keeps products above the slow denormals.
+BLOCK = 96  # Items per block: the same.
+_FARTHEST = 30  # Powers of two between the shift and the maximum. Within that, no product is a slow denormal.
 
 
-@njit(inline="always")
-def _after(array: ndarray, block: int) -> tuple[ndarray, int, int]:
-    """Where the next block of rows lies. These arrays are larger than the cache."""
-    return array, (block + BLOCK) * array.shape[1], BLOCK * array.shape[1]
+def scratch_floats(items: int, width: int) -> int:
+    """For one worker."""
+    return (items + BLOCK + width + 3) * TILE
 
 
-@njit(cache=True)
-def _by_block(rows: ndarray, columns: ndarray, kinds: ndarray, items: int) -> tuple[ndarray, ndarray, ndarray]:
-    """A counting sort of cells by their block of items: where each block starts, places in the logits, and kinds.
-
-    All are unsigned, which spares Numba's test for negative indices.
-    """
-    bounds, size, tile = np.zeros(items // BLOCK + 2, np.uintp), np.uintp(BLOCK), np.uintp(TILE)
-    counts, ends = bounds[2:], bounds[1:]
-    for column in columns:
-        counts[np.uint32(column) // size] += np.uintp(1)
-    for block in range(2, len(bounds)):
+@part
+def _sort_by_block(columns: Ints, first: int, end: int, blocks: int, bounds: Longs, order: Ints) -> None:
+    """A counting sort of the cells from `first` to `end`. Block b's are then order[bounds[b] : bounds[b + 1]]."""
+    for block in range(blocks + 2):
+        bounds[block] = first if block < 2 else 0
+    for cell in range(first, end):
+        bounds[np.uint32(columns[cell]) // np.uint32(BLOCK) + 2] += 1
+    for block in range(2, blocks + 2):
         bounds[block] += bounds[block - 1]
-    cells, sorted_kinds = np.empty(len(rows), np.uintp), np.empty(len(rows), np.uint8)
-    for cell in range(len(rows)):
-        column = np.uint32(columns[cell])
-        place = ends[column // size]
-        cells[place], sorted_kinds[place] = column * tile + np.uint32(rows[cell]) % tile, kinds[cell]
-        ends[column // size] = place + np.uintp(1)
-    return bounds, cells, sorted_kinds
+    for cell in range(first, end):
+        place = bounds + (np.uint32(columns[cell]) // np.uint32(BLOCK) + 1)
+        order[place[0]] = cell
+        place[0] += 1
 
 
-@njit(cache=True)
-def _tile(
-    hidden: ndarray,
-    table: ndarray,
-    bias: ndarray,
-    targets: ndarray,
-    logits: ndarray,
-    sparse: tuple[ndarray, ...],
-    results: tuple[ndarray, ...],
-) -> None:
-    """One tile: hidden, dhidden (TILE, D); targets, losses (at most TILE); logits (V, TILE) is scratch.
+@part
+def _exponentiate(logits: Floats, bias: Floats, shifts: Floats, mode: int, out: Floats) -> None:
+    """One block. `shifts` (3, TILE) has the shifts, the peaks above them, both as powers of two, and the sums.
 
-    `sparse` has the rows, columns and kinds of the tile's cells that get an offset, and the amount for each kind.
+    Without WORDS, `out` is `logits`. With it, `logits` gets words that pair items, and `out` words that pair targets.
     """
-    items, width = table.shape
-    (cell_rows, columns, kinds, amounts), (losses, dhidden, dtable, damounts) = sparse, results
-    bounds, cells, cell_kinds = _by_block(cell_rows, columns, kinds, items)
-    flat = logits.reshape(-1)
-    transposed = np.empty((width, TILE), np.float32)
-    for r in range(TILE):
-        for d in range(width):
-            transposed[d, r] = hidden[r, d]
-    # Each block is shifted by the running maximum while it is in cache, and is rescaled when it is read again.
-    peaks, sums = np.full((items // BLOCK + 1, TILE), _LOWEST, np.float32), np.zeros(TILE, np.float32)
-    for block in range(0, items, BLOCK):
-        part, before = (logits, block * TILE, TILE), block // BLOCK * TILE
-        rows, ahead = (table, block * width, width), (_after(logits, block), _after(table, block))
-        multiply(rows, 1, (transposed, 0, TILE), part, BLOCK, TILE, width, False, ahead)
-        for cell in range(bounds[block // BLOCK], bounds[block // BLOCK + 1]):
-            flat[cells[cell]] += amounts[cell_kinds[cell]]
-        for r in range(0, TILE, LANES):
-            top = other = load(peaks, before + r)
-            for n in range(block, block + BLOCK, 2):
-                top = maximum(top, load(logits, n * TILE + r) + load_splat(bias, n))
-                other = maximum(other, load(logits, (n + 1) * TILE + r) + load_splat(bias, n + 1))
-            top, partial = maximum(top, other), splat(0)
-            for n in range(block, block + BLOCK):
-                weight = exp2((load(logits, n * TILE + r) + load_splat(bias, n) - top) * splat(LOG2_E))
-                store(logits, n * TILE + r, weight)
-                partial = partial + weight
-            store(sums, r, fma(load(sums, r), exp2((load(peaks, before + r) - top) * splat(LOG2_E)), partial))
-            store(peaks, before + TILE + r, top)
-
-    # The logits' gradient is weight / sum, minus 1 at the target. The division is applied to the smaller matrix.
-    scaled, inverse = np.zeros((TILE, width), np.float32), np.float32(1) / sums
-    for r in range(len(targets)):
-        for d in range(width):
-            scaled[r, d] = hidden[r, d] / sums[r]
-    for block in range(0, items, BLOCK):
-        factors = peaks[block // BLOCK + 1]
-        for r in range(0, TILE, LANES):
-            drop = (load(factors, r) - load(peaks, items // BLOCK * TILE + r)) * splat(LOG2_E)
-            store(peaks, r, exp2(maximum(drop, splat(_MIN_EXPONENT))))
-        for n in range(block, block + BLOCK):
-            for r in range(0, TILE, LANES):
-                store(logits, n * TILE + r, load(logits, n * TILE + r) * load(peaks, r))
-        for cell in range(bounds[block // BLOCK], bounds[block // BLOCK + 1]):
-            damounts[cell_kinds[cell]] += flat[cells[cell]] * inverse[cells[cell] % np.uintp(TILE)]
-        rows, gradients = (table, block * width, width), (dtable, block * width, width)
-        ahead = _after(logits, block), _after(table, block)
-        multiply((logits, block * TILE, 1), TILE, rows, (dhidden, 0, width), TILE, width, BLOCK, True, ahead)
-        ahead = _after(dtable, block), (dtable, 0, 0)
-        multiply((logits, block * TILE, TILE), 1, (scaled, 0, width), gradients, BLOCK, width, TILE, True, ahead)
-    for r, target in enumerate(targets):
-        losses[r] = peaks[-1, r] + np.log(sums[r]) - bias[target] - np.sum(hidden[r] * table[target])
-        for d in range(width):
-            dhidden[r, d] = dhidden[r, d] / sums[r] - table[target, d]
-            dtable[target, d] -= hidden[r, d]
-    for cell in range(len(columns)):
-        if columns[cell] == targets[np.uint32(cell_rows[cell]) % np.uintp(TILE)]:
-            losses[cell_rows[cell] % TILE] -= amounts[kinds[cell]]
-            damounts[kinds[cell]] -= 1
+    for r in range(0, TILE, 2 * LANES):
+        low, high = shifts + r, shifts + (r + LANES)
+        peaks, sums = (load(low, TILE), load(high, TILE)), (splat(0), splat(0))
+        for n in range(0, BLOCK, 2):
+            row, first, second = logits + (n * TILE + r), load_splat(bias, n), load_splat(bias, n + 1)
+            a = (load(row, 0) + first) * splat(LOG2_E) - load(low, 0)
+            b = (load(row, LANES) + first) * splat(LOG2_E) - load(high, 0)
+            c = (load(row, TILE) + second) * splat(LOG2_E) - load(low, 0)
+            d = (load(row, TILE + LANES) + second) * splat(LOG2_E) - load(high, 0)
+            peaks = maximum(peaks[0], maximum(a, c)), maximum(peaks[1], maximum(b, d))
+            a, b, c, d = exp2(a), exp2(b), exp2(c), exp2(d)
+            sums = sums[0] + (a + c), sums[1] + (b + d)
+            if mode & WORDS:
+                store(logits, n // 2 * TILE + r, rounded(a, c, True))
+                store(logits, n // 2 * TILE + r + LANES, rounded(b, d, True))
+                store(out, (n * TILE + r) // 2, rounded(a, b, False))
+                store(out, (n * TILE + TILE + r) // 2, rounded(c, d, False))
+            else:
+                store(row, 0, a), store(row, LANES, b), store(row, TILE, c), store(row, TILE + LANES, d)
+        store(low, TILE, peaks[0]), store(low, 2 * TILE, load(low, 2 * TILE) + sums[0])
+        store(high, TILE, peaks[1]), store(high, 2 * TILE, load(high, 2 * TILE) + sums[1])
 
 
-@njit(parallel=True, cache=True)
+@kernel
+def pack(worker: int, workers: int, table: Floats, items: int, width: int, words: Floats) -> None:
+    """words (2, items x width / 2) is the table in bf16: with neighbouring features paired, and with items paired."""
+    begin, end = share(items // BLOCK, worker, workers)
+    for first in range(begin * BLOCK * width, end * BLOCK * width, BLOCK * width):
+        pair_neighbours(table + first, BLOCK * width, words + first // 2)
+        pair_rows(table + first, width, BLOCK, width, words + (items * width + first) // 2)
+
+
+@multiplying_kernel
 def cross_entropy(
-    inputs: tuple[ndarray, ...], sparse: tuple[ndarray, ...], logits: ndarray, outputs: tuple[ndarray, ...]
+    worker: int,
+    workers: int,
+    hidden: Floats,
+    table: Floats,
+    bias: Floats,
+    targets: Longs,
+    count: int,
+    items: int,
+    width: int,
+    starts: Longs,
+    rows: Ints,
+    columns: Ints,
+    kinds: Ints,
+    amounts: Floats,
+    n_kinds: int,
+    order: Ints,
+    all_bounds: Longs,
+    scratch: Floats,
+    losses: Floats,
+    dhidden: Floats,
+    dtables: Floats,
+    damounts: Doubles,
+    words: Floats,
+    mode: int,
 ) -> None:
-    """Fill `losses` (M), and add the gradients of their sum to dhidden, dtable (W, V, D) and damounts (W, K).
+    """Fill `losses` (count) and dhidden, and add to dtables (W, items, width) and damounts (W, n_kinds).
 
-    hidden is padded to a multiple of TILE rows, table and bias to one of BLOCK, and D to one of LANES.
-    logits (W, V, TILE) is scratch space for the W workers. `starts` has each tile's first cell.
+    hidden is padded to a multiple of TILE rows, `items` to one of BLOCK, and `width` to one of LANES. `rows`, `columns`
+    and `kinds` are the cells that get an offset, and `starts` has each tile's first. `order` (cells), `all_bounds`
+    (W, blocks + 2) and `scratch` are scratch space. With WORDS in `mode`, the products read `words` from `pack`.
     """
-    (hidden, table, bias, targets), (starts, rows, columns, kinds, amounts) = inputs, sparse
-    (losses, dhidden, dtable, damounts), count = outputs, len(logits)
-    for worker in prange(count):
-        for start in range(np.intp(worker) * TILE, len(targets), count * TILE):
-            tile, own = slice(start, start + TILE), slice(starts[start // TILE], starts[start // TILE + 1])
-            cells, scratch = (rows[own], columns[own], kinds[own], amounts), logits[worker]
-            results = losses[tile], dhidden[tile], dtable[worker], damounts[worker]
-            _tile(hidden[tile], table, bias, targets[tile], scratch, cells, results)
+    blocks, dtable = items // BLOCK, dtables + worker * items * width
+    weights, bounds = scratch + worker * (items + BLOCK + width + 3) * TILE, all_bounds + worker * (blocks + 2)
+    per_word = 2 if mode & WORDS else 1
+    by_feature, by_item = (words, words + items * width // 2) if mode & WORDS else (table, table)
+    other = (
+        weights + (items + BLOCK) * TILE
+    )  # First the tile's states transposed, and then those divided by their sums.
+    shifts = other + width * TILE
+    peaks, sums = shifts + TILE, shifts + 2 * TILE
+    for start in range(worker * TILE, count, workers * TILE):
+        states, dstates, real = hidden + start * width, dhidden + start * width, min(TILE, count - start)
+        first, end = starts[start // TILE], starts[start // TILE + 1]
+        _sort_by_block(columns, first, end, blocks, bounds, order)
+        for r in range(TILE):
+            for d in range(width):
+                other[d * TILE + r] = states[r * width + d]
+        if mode & WORDS:
+            pair_rows(other, TILE, width, TILE, other)
+        for r in range(real):
+            target = targets[start + r]
+            losses[start + r] = dot(states + r * width, table + target * width, width) + bias[target]
+        for cell in range(first, end):
+            if columns[cell] == targets[rows[cell]]:
+                losses[rows[cell]] += amounts[kinds[cell]]
+                damounts[worker * n_kinds + kinds[cell]] -= 1
+        for r in range(TILE):
+            shifts[r] = losses[start + r] * LOG2_E if r < real else np.float32(0)
+
+        for attempt in range(2):
+            for r in range(TILE):
+                peaks[r], sums[r] = -np.inf, 0
+            for block in range(blocks):
+                at, kept = block * BLOCK * width // per_word, weights + block * BLOCK * TILE // per_word
+                logits, depth = weights + items * TILE if mode & WORDS else kept, width // per_word
+                multiply(by_feature + at, depth, 1, other, TILE, logits, TILE, BLOCK, TILE, depth, mode)
+                for place in range(bounds[block], bounds[block + 1]):
+                    cell = order[place]
+                    logits[(columns[cell] - block * BLOCK) * TILE + rows[cell] - start] += amounts[kinds[cell]]
+                _exponentiate(logits, bias + block * BLOCK, shifts, mode, kept)
+                adding = mode | (ADD * (block > 0))
+                multiply(logits, 1, TILE, by_item + at, width, dstates, width, TILE, width, BLOCK // per_word, adding)
+            far = False
+            for r in range(real):
+                far |= abs(peaks[r]) > _FARTHEST
+            if attempt or not far:
+                break
+            for r in range(real):
+                shifts[r] += peaks[r]
+
+        # The logits' gradient is weight / sum, minus 1 at the target. The division is applied to the smaller matrices.
+        for r in range(TILE):
+            peaks[r] = np.float32(1) / sums[r] if r < real else np.float32(0)
+            for d in range(0, width, LANES):
+                store(other, r * width + d, load(states, r * width + d) * load_splat(peaks, r))
+        if mode & WORDS:
+            pair_rows(other, width, TILE, width, other)
+        for block in range(blocks):
+            depth, dvectors = TILE // per_word, dtable + block * BLOCK * width
+            multiply(
+                weights + block * BLOCK * depth,
+                depth,
+                1,
+                other,
+                width,
+                dvectors,
+                width,
+                BLOCK,
+                width,
+                depth,
+                mode | ADD,
+            )
+            for place in range(bounds[block], bounds[block + 1]):
+                cell = order[place]
+                at = np.intp(columns[cell]) * TILE + rows[cell] - start
+                weight = bf16_at(weights, at) if mode & WORDS else weights[at]
+                damounts[worker * n_kinds + kinds[cell]] += weight * peaks[rows[cell] - start]
+        for r in range(real):
+            target = targets[start + r] * width
+            losses[start + r] = shifts[r] / LOG2_E + np.log(np.float64(sums[r])) - losses[start + r]
+            for d in range(0, width, LANES):
+                at = r * width + d
+                store(dstates, at, load(dstates, at) * load_splat(peaks, r) - load(table, target + d))
+                store(dtable, target + d, load(dtable, target + d) - load(states, at))

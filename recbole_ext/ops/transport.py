@@ -1,14 +1,13 @@
 """Truncated Sinkhorn between K prototypes and M tokens, with the cost 1 - cosine and uniform marginals.
 
-Both forms take unit rows (K, D) and (M, D), and return a plan (K, M) in which every prototype has mass 1/K.
+All forms take unit rows (K, D) and (M, D), and return a plan (K, M) in which every prototype has mass 1/K.
 """
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
-from recbole_ext.ops.simd import fits_kernels
+from recbole_ext.ops.kernel import Floats, Ints, dot, fits_kernels, kernel
 
 
 def pot_plan(prototypes: Tensor, tokens: Tensor, epsilon: float, iterations: int) -> Tensor:
@@ -19,49 +18,58 @@ def pot_plan(prototypes: Tensor, tokens: Tensor, epsilon: float, iterations: int
     return ot.sinkhorn(supply, demand, cost, epsilon, numItermax=iterations, stopThr=0, warn=False)
 
 
-def fused_plan(prototypes: Tensor, tokens: Tensor, epsilon: float, iterations: int) -> Tensor:
-    """POT's algorithm in place. POT allocates six (K, M) matrices, which costs as much as the rest of a step."""
-    if not fits_kernels(tokens):
-        return pot_plan(prototypes, tokens, epsilon, iterations)
+def plain_plan(prototypes: Tensor, tokens: Tensor, epsilon: float, iterations: int) -> Tensor:
+    """POT's algorithm without its checks of convergence, each of which makes the host wait for a GPU."""
     plan = (prototypes @ (tokens / epsilon).T).exp_()
-    _balance(plan.numpy(), iterations)
+    for _ in range(iterations):
+        plan /= plan.sum(0)
+        plan /= plan.sum(1, keepdim=True) * len(plan)
     return plan
 
 
-@njit(cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")
-def _balance(plan: np.ndarray, iterations: int) -> None:
-    """Each pass scales a row and adds it to the columns' sums while it is in cache."""
-    rows, columns = plan.shape
-    sums = np.zeros(columns, np.float32)
-    for row in range(rows):
-        for column in range(columns):
-            sums[column] += plan[row, column]
+def fused_plan(prototypes: Tensor, tokens: Tensor, epsilon: float, iterations: int) -> Tensor:
+    """POT's algorithm in place. POT allocates six (K, M) matrices, which costs as much as the rest of a step."""
+    if not fits_kernels(tokens):
+        return plain_plan(prototypes, tokens, epsilon, iterations)
+    plan = (prototypes @ (tokens / epsilon).T).exp_()
+    _balance(1, plan, *plan.shape, iterations, plan.sum(0), torch.empty(plan.shape[1]))
+    return plan
+
+
+@kernel
+def _balance(
+    worker: int, workers: int, plan: Floats, rows: int, columns: int, iterations: int, sums: Floats, scales: Floats
+) -> None:
+    """For one worker. `sums` starts as the columns' sums. A pass adds each row to them while it is in cache."""
     for _ in range(iterations):
-        scales, sums = np.float32(1) / sums, np.zeros(columns, np.float32)
+        for column in range(columns):
+            scales[column], sums[column] = np.float32(1) / sums[column], 0
         for row in range(rows):
-            line, total = plan[row], np.float32(0)
-            for column in range(columns):
-                total += line[column] * scales[column]
-            scale = np.float32(1 / rows) / total
+            line = plan + row * columns
+            scale = np.float32(1 / rows) / dot(line, scales, columns)
             for column in range(columns):
                 line[column] *= scales[column] * scale
                 sums[column] += line[column]
 
 
-@njit(cache=True)
-def _column_best(plan: np.ndarray) -> np.ndarray:
-    best, where = plan[0].copy(), np.zeros(plan.shape[1], np.int32)
-    for row in range(1, len(plan)):
-        line = plan[row]
-        for column in range(len(line)):
-            where[column] = row if line[column] > best[column] else where[column]
+@kernel
+def _column_best(worker: int, workers: int, plan: Floats, rows: int, columns: int, best: Floats, where: Ints) -> None:
+    """For one worker. `best` starts as the first row, and `where` as zeros."""
+    for row in range(1, rows):
+        line = plan + row * columns
+        for column in range(columns):
+            where[column] = np.int32(row) if line[column] > best[column] else where[column]
             best[column] = line[column] if line[column] > best[column] else best[column]
-    return where
 
 
 def best_prototypes(plan: Tensor) -> Tensor:
     """(K, M) to `plan.argmax(0)`."""
-    return torch.from_numpy(_column_best(plan.numpy())).long() if fits_kernels(plan) else plan.argmax(0)
+    if not fits_kernels(plan):
+        return plan.argmax(0)
+    _column_best(
+        1, plan.contiguous(), *plan.shape, plan[0].clone(), where := torch.zeros(plan.shape[1], dtype=torch.int32)
+    )
+    return where.long()
 
 
 def best_tokens(plan: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -26,6 +26,7 @@ class Cases:
     cautions: tuple[str, ...] = ()
     events: np.ndarray | None = None  # In cross-domain data: each case's index among the events of all domains.
     part_of: str | None = None  # For a single domain: the fingerprint of the merged data.
+    attention: np.ndarray | None = None  # The share of each case's attention that crosses domains.
 
     def select(self, rows: np.ndarray) -> "Cases":
         """Groups that have none of these rows are left out."""
@@ -33,7 +34,8 @@ class Cases:
             kind: {name: mask[rows] for name, mask in masks.items() if mask[rows].any()}
             for kind, masks in self.groups.items()
         }
-        return replace(self, values=self.values[rows], units=self.units[rows], groups=groups)
+        attention = None if self.attention is None else self.attention[rows]
+        return replace(self, values=self.values[rows], units=self.units[rows], groups=groups, attention=attention)
 
 
 class Finished:

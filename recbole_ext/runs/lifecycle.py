@@ -48,6 +48,9 @@ def _result(settings: RunSettings, data: RunData, state: State, device: torch.de
         "history": state.history,
         "peak_memory_mb": max(machine.peak_memory_mb(), scores.get("peak_memory_mb", 0)),
     }
+    if device.type == "cuda":
+        shared |= {"gpu": torch.cuda.get_device_name(device)}
+        shared |= {"peak_gpu_memory_mb": round(torch.cuda.max_memory_allocated(device) / 2**20, 1)}
     return {"format": FORMAT, **{key: settings.get(key) for key in ("model", "dataset", "seed")}, **scores, **shared}
 
 
@@ -58,6 +61,8 @@ def complete(
     task = task_of(settings["model"])
     with distributed.synchronised_errors():
         device = choose_device(settings)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
     made = distributed.on_rank_zero(lambda: _provenance(run, settings))
     data = distributed.on_rank_zero(
         lambda: run.data(task.Data) if run.manifest_file.exists() else task.load_data(settings, progress)

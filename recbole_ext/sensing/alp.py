@@ -13,6 +13,7 @@ class ALP(nn.Module):
 
     The two banks are buffers. Training matches tokens to `global_bank` and moves `local_bank` towards them;
     inference matches them to `local_bank`. With `matching="cosine"` a token ignores the others in its batch.
+    With `rescale`, the output has the length √D that a layer norm gives, in place of 1.
     """
 
     local_bank: Tensor
@@ -32,6 +33,7 @@ class ALP(nn.Module):
         glu: bool = True,
         inference_bank: str = "local",
         fused: bool = True,
+        rescale: bool = False,
     ) -> None:
         super().__init__()
         known = matching in ("sinkhorn", "cosine"), update in ("soft", "hard"), inference_bank in ("local", "global")
@@ -41,7 +43,7 @@ class ALP(nn.Module):
             )
         self.beta, self.decay, self.epsilon, self.iterations = beta, decay, epsilon, iterations
         self.matching, self.update, self.inference_bank = matching, update, inference_bank
-        self.plan = fused_plan if fused else pot_plan
+        self.plan, self.rescale = fused_plan if fused else pot_plan, rescale
         self.glu = nn.Linear(width, 2 * width) if glu else None
         self.register_buffer("local_bank", torch.randn(prototypes, width))
         self.register_buffer("global_bank", torch.randn(prototypes, width))
@@ -51,11 +53,15 @@ class ALP(nn.Module):
         tokens = x.reshape(-1, x.shape[-1])
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             bank, matches = self._match(tokens.to(self.local_bank.dtype))
-        used, places = matches.unique(return_inverse=True)  # Tokens share prototypes, so each is gated once.
-        chosen = bank.index_select(0, used)
-        gated = self.beta * (F.glu(self.glu(chosen)) if self.glu else chosen)
-        mixed = torch.add(gated.to(x.dtype).index_select(0, places), tokens, alpha=1 - self.beta)
-        return unit_vectors(mixed).view_as(x)
+        if len(bank) > len(tokens):  # Gate the tokens' prototypes or the whole bank, whichever has fewer rows.
+            gated = self._gated(bank.index_select(0, matches))
+        else:
+            gated = self._gated(bank.clone()).index_select(0, matches)  # A later call may change the bank in place.
+        mixed = unit_vectors(torch.add(gated.to(x.dtype), tokens, alpha=1 - self.beta)).view_as(x)
+        return mixed * x.shape[-1] ** 0.5 if self.rescale else mixed
+
+    def _gated(self, prototypes: Tensor) -> Tensor:
+        return self.beta * (F.glu(self.glu(prototypes)) if self.glu else prototypes)
 
     def _affinity(self, bank: Tensor, tokens: Tensor) -> Tensor:
         """(K, M) the matching weight of each prototype and token."""
@@ -77,7 +83,7 @@ class ALP(nn.Module):
         """(K, D) where each local prototype moves: to its best tokens or, if hard, to those that chose it."""
         if self.update == "hard":
             chosen = best_prototypes(affinity)
-            counts = torch.bincount(chosen, minlength=len(affinity))[:, None]
+            counts = tokens.new_zeros(len(affinity), 1).index_add_(0, chosen, tokens.new_ones(len(tokens), 1))
             sums = torch.zeros_like(self.local_bank).index_add_(0, chosen, tokens)
             return torch.where(counts > 0, sums / counts, self.local_bank)
         weights, best = best_tokens(affinity, -(-len(tokens) // len(affinity)))

@@ -9,6 +9,7 @@ from torch import Tensor
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import RecxError
 from recbole_ext.federated.messages import Report, join
+from recbole_ext.ops.layout import to_device
 from recbole_ext.sensing.cases import confusion, macro_f1
 from recbole_ext.sensing.network import Network
 from recbole_ext.sensing.samples import Samples
@@ -27,11 +28,12 @@ def predict(network: Network, data: Samples, rows: np.ndarray, seed: int) -> np.
     balanced = any(alp.matching == "sinkhorn" for alp in network.alps)
     size = _SINKHORN_BATCH if balanced else max(1, _TOKENS_AT_ONCE // network.patches.count)
     order, predictions = np.random.default_rng(seed).permutation(len(rows)), np.empty(len(rows), np.int64)
-    for batch in np.array_split(order, -(-len(rows) // size)) if len(rows) else ():
-        best = network(inputs(network, data, rows[batch])).max(1)
+    if len(rows):
+        batches = np.array_split(rows[order], -(-len(rows) // size))
+        best = torch.cat([network(inputs(network, data, batch)) for batch in batches]).max(1)
         if best.values.isnan().any():
             raise RecxError("The model's predictions hold NaN, so they cannot be scored. Try a lower learning_rate.")
-        predictions[batch] = best.indices.cpu().numpy()
+        predictions[order] = best.indices.cpu().numpy()
     return predictions
 
 
@@ -40,7 +42,7 @@ def confusion_of(network: Network, data: Samples, rows: np.ndarray, seed: int) -
 
 
 def inputs(network: Network, data: Samples, rows: np.ndarray) -> Tensor:
-    return torch.from_numpy(data.normalised(data.x[rows])).to(network.patches.positions.device)
+    return to_device(data.normalised(data.x[rows]), network.patches.positions.device)
 
 
 def _joined(reports: list[Report], cosine: bool = False) -> dict[str, np.ndarray]:

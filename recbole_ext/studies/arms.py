@@ -91,7 +91,7 @@ class Scored:
     @property
     def sign(self) -> int:
         """-1 if smaller scores are better."""
-        return -1 if self.metric == "logloss" else 1
+        return -1 if self.metric.endswith("logloss") else 1
 
     def scores(self, mask: np.ndarray | None = None) -> np.ndarray:
         """(seeds, units)"""

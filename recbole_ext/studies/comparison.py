@@ -1,8 +1,6 @@
 """Variants against a baseline, on the same test cases."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ from recbole_ext.runs.finished import Finished
 from recbole_ext.studies.agreement import cautions
 from recbole_ext.studies.arms import Arm, Scored, on_common_cases, paired, study_arms, with_holm
 from recbole_ext.studies.folder import StudyFolder
+from recbole_ext.studies.transfer import attention_by_outcome, transfer
 
 _GROUPS = ("history_length", "domain", "switch")
 
@@ -54,22 +53,6 @@ class Comparison:
             found.setdefault((one.arm.dataset, one.metric), {})[one.arm.name] = one
         return found
 
-    def _transfer(self) -> Iterator[dict[str, Any]]:
-        """Each single-domain arm against the merged arm of the same model whose settings are closest to its own."""
-        for column in self.columns().values():
-            for alone in (one for one in column.values() if one.cases[0].part_of):
-                merged = [
-                    one for one in column.values() if not one.cases[0].part_of and one.arm.model == alone.arm.model
-                ]
-                if not merged:
-                    continue
-                with suppress(InputError):
-                    ours, theirs = on_common_cases(min(merged, key=partial(_settings_apart, alone)), alone)
-                    domain = {"domain": alone.arm.runs[0].settings["single_domain"]}
-                    for group, mask in {"all": None, **ours.cases[0].groups.get("switch", {})}.items():
-                        means = {"merged": ours.mean(mask), "alone": theirs.mean(mask)}
-                        yield paired(ours, theirs, mask) | domain | {"group": group} | means
-
     def record(self) -> dict[str, Any]:
         """What `--json` prints."""
         tests: dict[str, list[dict[str, Any]]] = {"comparisons": [], **{f"by_{kind}": [] for kind in _GROUPS}}
@@ -79,16 +62,13 @@ class Comparison:
                 tests[f"by_{kind}"] += [
                     paired(ours, baseline, mask) | {"group": group} for group, mask in masks.items()
                 ]
-        tests["transfer"] = list(self._transfer())
+        columns = [list(column.values()) for column in self.columns().values()]
+        tests["transfer"] = [row for column in columns for row in transfer(column)]
+        attention = {"attention": [row for column in columns for row in attention_by_outcome(column)]}
         refused = [{"dataset": key[0], "name": key[1], "reason": reason} for key, reason in self._refused.items()]
         adjusted = {key: _with_holm_by_metric(rows) for key, rows in tests.items()}
         variants = [one.entry() for one in self.scored]
-        return {"variants": variants, **adjusted, "not_compared": refused, "warnings": list(self.warnings)}
-
-
-def _settings_apart(ours: Scored, theirs: Scored) -> int:
-    settings = theirs.arm.runs[0].settings
-    return sum(settings.get(key) != value for key, value in ours.arm.runs[0].settings.items() if key != "seed")
+        return {"variants": variants, **adjusted, **attention, "not_compared": refused, "warnings": list(self.warnings)}
 
 
 def _with_holm_by_metric(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -68,6 +68,16 @@ def _scores(rows: list[dict[str, Any]], metric: str) -> Table:
     return Table("scores", f"Test {metric}", header, cells, note)
 
 
+def _attention(rows: list[dict[str, Any]]) -> Table:
+    header, cells = _about(rows, "name")
+    for row, own in zip(rows, cells, strict=True):
+        own += [row["domain"], *("right" if row[key] else "wrong" for key in ("alone_right", "merged_right"))]
+        own += [row["cases"], row["attention"]]
+    header += ["Domain", "Backbone alone", "Backbone, merged", "Cases", "Attention across domains"]
+    note = "A case is right if its target is within the metric's cut-off. Cases are pooled over seeds."
+    return Table("attention", "Attention across domains, by right and wrong cases", header, cells, note)
+
+
 def comparison_tables(found: dict[str, Any]) -> list[Table]:
     metric = ", ".join(dict.fromkeys(row["metric"] for row in found["variants"]))
     tables = [_scores(found["variants"], metric)]
@@ -78,6 +88,8 @@ def comparison_tables(found: dict[str, Any]) -> list[Table]:
         lead = "Merged minus alone, on one domain's cases. A difference below zero is negative transfer. "
         columns = ["name", "domain", "group", "alone", "merged"]
         tables.append(_differences("transfer", f"Transfer between domains, in {metric}", rows, *columns, lead=lead))
+    if rows := found["attention"]:
+        tables.append(_attention(rows))
     if refused := [list(row.values()) for row in found["not_compared"]]:
         tables.append(Table("not_compared", "Not compared", ["Data set", "Variant", "Why"], refused))
     return tables

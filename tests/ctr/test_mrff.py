@@ -8,11 +8,11 @@ from recbole_ext import RecxError
 from recbole_ext.ctr.batches import ClickBatches, ClickSummaries
 from recbole_ext.ctr.client_layers import ClientWeights, no_dropout
 from recbole_ext.ctr.group_averaging import SHARES
+from recbole_ext.ctr.local_training import fresh_adam_step
 from recbole_ext.ctr.mrff import MRFF, balance_loss
-from recbole_ext.ctr.strategy import fresh_adam_step
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.view import model_arguments
-from recbole_ext.ops.dropout import keyed_mask
+from recbole_ext.ops.dropout import keyed_dropout
 from tests.ctr.support import BACKBONES, federation, one_upload
 from tests.support import CPU, in_memory, settings_for
 
@@ -147,6 +147,10 @@ def test_a_prediction_never_reads_its_own_label_or_one_from_the_same_moment():
     assert torch.equal(seen(1, 0, 1, 0, 0), seen(1, 0, 1, 1, 1)) and not torch.equal(
         seen(1, 0, 1, 0, 0), seen(1, 0, 0, 0, 0)
     )
+
+
+def keyed_mask(keys, site, rows, columns, p):
+    return keyed_dropout(torch.ones(len(keys), rows, columns), torch.from_numpy(keys), site, p)
 
 
 def test_keyed_masks_are_independent_and_ignore_their_size():

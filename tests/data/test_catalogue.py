@@ -270,3 +270,31 @@ def test_every_entry_is_complete_and_listed():
         assert all(url.startswith("https://") or "uni-mannheim.de/" in url for url in entry.urls)
         assert set(entry.md5) <= set(entry.file_names)
     assert listed["ml-100k"] == "built in"
+
+
+def test_a_download_of_a_table_with_its_items_and_users(server, monkeypatch):
+    """The columns are those of the files that MRFF's authors published."""
+    events = "".join(f"{n % 3},{n % 5},{1685336204570 + n},{n % 2}\n" for n in range(30))
+    server.files = {
+        "df.csv": f"user_id,video_id,timestamp,is_click\n{events}".encode(),
+        "video_features.csv": b"video_id,item_type,upload_type\n0,0,29\n1,1,29\n2,0,3\n3,1,3\n4,0,3\n",
+        "user_features.csv": b"user_id,onehot_feat1\n2,1\n0,1\n1,2\n",
+    }
+    change_entry(monkeypatch, "kuaisar-r", counts={"users": 3})
+    result = recx_json("train", "--model", "MRFF", "--dataset", "kuaisar-r", "--set", "rounds=1")
+    assert result["features"] == {"item": ["item_type", "upload_type"], "user": ["onehot_feat1"]}
+    for name, content in server.files.items():
+        Path(name).write_bytes(content)
+    by_hand = catalogue.entries()["kuaisar-r"].by_hand(Path("mine")).splitlines()[-1]
+    assert set(recx_json(*shlex.split(by_hand)[1:])["side_files"]) == {"item", "user"}
+
+
+def test_half_of_movielens_is_its_first_users(server, monkeypatch):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr(
+            "ml-1m/ratings.dat", "".join(f"{user}::7::5::978300760\n" for user in (999, 2999, 3000, 10_000))
+        )
+    server.files["ml-1m.zip"] = content.getvalue()
+    change_entry(monkeypatch, "ml-1m-half", counts={})
+    assert recx_json("data", "show", "ml-1m-half")["counts"]["users"] == 2

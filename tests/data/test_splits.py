@@ -143,7 +143,7 @@ def test_show_reports_ties_and_a_seeded_shuffle_removes_their_order():
     write_file("toy", "\n".join([HEADER, *(f"u\t{item}\t{item // 100}" for item in range(300))]))
     show = ["data", "show", "toy", "--user", "u"]
     plain = recx_json(*show)
-    assert plain["tied_timestamps"] == {"share": round(297 / 299, 4), "ascending_item_id": 1}
+    assert plain["tied_timestamps"] == {"share": round(297 / 299, 4), "ascending_item_id": 1, "same_order": None}
     assert plain["sequence"] == [str(item) for item in range(300)] and plain["lengths"]["max"] == 300
     shuffle = [*show, "--set", "tie_order=shuffle"]
     shuffled = recx_json(*shuffle)
@@ -152,3 +152,11 @@ def test_show_reports_ties_and_a_seeded_shuffle_removes_their_order():
     assert recx_json(*shuffle, "--set", "seed=1") == shuffled != recx_json(*shuffle, "--set", "tie_seed=1")
     assert "99.3% of consecutive events" in recx(*show).stdout
     assert "no user 'v'" in recx("data", "show", "toy", "--user", "v", status=2).stderr
+
+
+@pytest.mark.parametrize(("order", "warned"), [("file", True), ("shuffle", False)])
+def test_data_show_warns_of_an_order_of_ties_that_users_share(order, warned):
+    write_file("tied", HEADER + "\n" + "".join(f"u{user}\ti{item}\t7\n" for user in range(40) for item in (3, 1, 4, 2)))
+    shown = recx_json("data", "show", "tied", "--set", f"tie_order={order}")
+    assert shown["tied_timestamps"]["same_order"] == pytest.approx(1 if warned else 0.5, abs=0.05)
+    assert any("tie_order=shuffle" in note for note in shown["notes"]) == warned

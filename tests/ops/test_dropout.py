@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from recbole_ext.ops.dropout import dropout
-from tests.support import threads
+from recbole_ext.ops.dropout import dropout, keyed_dropout, reference_keyed_dropout
+from tests.support import assert_same_values_and_gradients, threads
 
 
 @pytest.mark.parametrize("p", [0.1, 0.5, 0.9])
@@ -26,3 +26,13 @@ def test_the_mask_follows_the_seed_and_not_the_threads():
         with threads(count):
             masks.append(dropout(torch.ones(1000), 0.5))
     assert torch.equal(*masks)
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 7), (3, 65, 48)])
+def test_keyed_masks_are_the_same_on_every_device(shape):
+    keys = torch.tensor([5, 2**61 + 12345, 2**40 - 1])
+    assert_same_values_and_gradients(
+        lambda x: keyed_dropout(x, keys, 3, 0.3),
+        lambda x: reference_keyed_dropout(x, keys, 3, 0.3),
+        [torch.randn(shape)],
+    )

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from recbole_ext.ops.pareto import min_norm_weights, penalty_weight, preference_constraints
+from recbole_ext.ops.pareto import min_norm_weights, penalty_weight, penalty_weight_on_device, preference_constraints
 
 COSINES = st.floats(-0.99, 0.99)
 
@@ -48,3 +49,13 @@ def test_two_gradients_give_mgdas_closed_form():
         (b - a) @ b / ((a - b) @ (a - b))
     )
     assert min_norm_weights(np.ones((2, 2))).sum() == 1
+
+
+@given(
+    cosine=COSINES, ratio=st.floats(0.001, 3), count=st.integers(1, 12), index=st.integers(0, 12), mgda=st.booleans()
+)
+def test_the_weight_on_the_device_is_the_solvers(cosine, ratio, count, index, mgda):
+    losses, chosen = (1.0, ratio), min(index, count)
+    expected = penalty_weight(cosine, np.empty((0, 2)) if mgda else preference_constraints(losses, count, chosen))
+    found = penalty_weight_on_device(torch.tensor(cosine), None if mgda else torch.tensor(losses), count, chosen)
+    assert found.nan_to_num(0).clamp(0, 1).item() == pytest.approx(np.clip(expected or 0, 0, 1), abs=1e-4)

@@ -11,10 +11,9 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from recbole_ext.errors import RecxError
 from recbole_ext.ops import scan
 from recbole_ext.ops.layout import Layout
-from tests.support import ROOT, assert_same_values_and_gradients
+from tests.support import ROOT, assert_same_values_and_gradients, assignments, recx, recx_json
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 INTERFACE = "mamba_ssm.ops.selective_scan_interface"
@@ -27,7 +26,7 @@ def assert_equals_the_reference(name, device, lengths, channels, states, step=1.
     tokens = sum(lengths)
     inputs = [torch.randn(channels, tokens).T, torch.rand(tokens, channels) * step, -8 * torch.rand(channels, states)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scan, "scan_name", lambda device: name)
+        patch.setattr(scan, "scan_name", lambda *_: name)
         assert_same_values_and_gradients(
             lambda *x: scan.selective_scan(*(part.to(device) for part in x), Layout(lengths, device)).cpu(),
             lambda *x: scan.reference_scan(*x, Layout(lengths)),
@@ -109,22 +108,30 @@ def test_mamba_ssm_equals_the_reference(states):
     assert_equals_the_reference("mamba-ssm", "cuda", [200, 1, 3, 150, 50], 40, states)
 
 
-def test_a_broken_mamba_ssm_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, INTERFACE, None)
-    with pytest.raises(RecxError, match="mamba-ssm is installed but does not load"):
-        assert_equals_the_reference("mamba-ssm", "cpu", [2], 1, 1)
-
-
 @pytest.mark.parametrize(
-    ("installed", "name"),
+    ("loads", "triton", "name"),
     [
-        ({"mamba_ssm", "selective_scan_cuda"}, "mamba-ssm"),
-        ({"mamba_ssm", "triton"}, "triton"),
-        ({"triton"}, "triton"),
-        (set(), "reference"),
+        ({"selective_scan_cuda", INTERFACE}, False, "mamba-ssm"),
+        ({INTERFACE}, True, "triton"),
+        ({"selective_scan_cuda"}, True, "triton"),
+        (set(), False, "reference"),
     ],
 )
-def test_each_device_names_its_scan(installed, name, monkeypatch):
-    monkeypatch.setattr(scan, "find_spec", installed.__contains__)
-    monkeypatch.setattr(scan, "_cuda_scan_name", scan._cuda_scan_name.__wrapped__)
-    assert [scan.scan_name(torch.device(kind)) for kind in ("cuda", "cpu", "mps")] == [name, "fused-cpu", "reference"]
+def test_mamba_ssm_is_used_only_if_its_extension_loads(loads, triton, name, monkeypatch):
+    for module in ("selective_scan_cuda", INTERFACE):
+        monkeypatch.setitem(sys.modules, module, SimpleNamespace() if module in loads else None)
+    monkeypatch.setattr(scan, "find_spec", lambda _: triton)
+    monkeypatch.setattr(scan, "_mamba_ssm_problem", scan._mamba_ssm_problem.__wrapped__)
+    choose, cuda = scan.scan_name.__wrapped__, torch.device("cuda")
+    assert [choose(torch.device(kind)) for kind in ("cuda", "cpu", "mps")] == [name, "fused-cpu", "reference"]
+    assert choose(cuda, "reference") == "reference" and choose(cuda, "triton") == ("triton" if triton else name)
+    assert (scan.scan_problem(cuda, "mamba-ssm") is None) == (name == "mamba-ssm")
+
+
+@pytest.mark.parametrize("model", ["Mamba4Rec", "LinRec"])
+def test_a_setting_chooses_the_scan(model, cycle, monkeypatch):
+    train = "train", "--model", model, "--dataset", cycle, *assignments(epochs=1, hidden_size=16)
+    refused = recx(*train, "--set", "scan_kernel=triton", status=2)
+    assert "scan_kernel triton cannot be used: it needs --device cuda" in refused.stderr
+    monkeypatch.delattr(scan, "_FusedScan")
+    assert recx_json(*train, "--set", "scan_kernel=reference")["scan"] == "reference"

@@ -2,21 +2,33 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recbole_ext.ops.scores import count_at_least, table_product
+from recbole_ext.ops.scores import ItemTable, best_items, count_at_least, reference_best_items
 from tests.support import threads
 
 
-@given(rows=st.integers(1, 20), items=st.integers(1, 300), width=st.integers(1, 70), count=st.integers(1, 3))
+@given(rows=st.integers(1, 120), items=st.integers(1, 300), width=st.integers(1, 70), count=st.integers(1, 3))
 def test_scores_and_counts_equal_pytorch(rows, items, width, count):
     torch.manual_seed(0)
-    states, table = torch.randn(rows, width), torch.randn(items, width)
+    states, table = torch.randn(rows, width), ItemTable(torch.randn(items, width))
     with threads(count):
-        scores = table_product(table)(states)
-        torch.testing.assert_close(scores, states @ table.T, atol=1e-4, rtol=1e-4)
+        scores = table(states)
+        torch.testing.assert_close(scores, states @ table.vectors.T, atol=1e-4, rtol=1e-4)
+        cells, counted = (torch.randint(rows, (37,)), torch.randint(items, (37,))), torch.rand(items) < 0.8
+        assert torch.equal(table.at(states, *cells), scores[cells])
+        expected = ((scores >= scores[:, :1]) & counted).sum(1)
+        assert torch.equal(table.count_at_least(states, scores[:, :1], counted), expected)
         scores = scores.round()
         assert torch.equal(count_at_least(scores[:, 1:], scores[:, :1]), (scores[:, 1:] >= scores[:, :1]).sum(1))
 
 
 def test_equal_items_tie_exactly():
-    scores = table_product(torch.randn(1, 64).repeat(1000, 1))(torch.randn(7, 64))
+    scores = ItemTable(torch.randn(1, 64).repeat(1000, 1))(torch.randn(7, 64))
     assert (scores == scores[:, :1]).all()
+
+
+@given(rows=st.integers(1, 5), items=st.integers(1, 400), k=st.integers(1, 130), count=st.integers(1, 3))
+def test_the_best_items_are_pytorchs(rows, items, k, count):
+    torch.manual_seed(items)
+    scores = torch.randn(rows, items + 3).masked_fill(torch.rand(rows, items + 3) < 0.3, -torch.inf)[:, :items]
+    with threads(count):
+        assert all(map(torch.equal, best_items(scores, k), reference_best_items(scores, k)))

@@ -48,3 +48,18 @@ def test_a_bad_item_vector_gives_a_bad_loss(bad):
 def test_a_target_outside_the_table_is_refused():
     with pytest.raises(IndexError):
         softmax.softmax_loss(torch.ones(1, 4), torch.ones(5, 4), torch.tensor([5]), torch.zeros(5))
+
+
+@pytest.mark.parametrize("items", [40, 3000])
+def test_classes_of_a_fixed_number_are_those_of_the_plain_sample(items):
+    torch.manual_seed(0)
+    probabilities, targets = (
+        softmax.inclusion_probabilities(torch.randint(50, (items,)), 30),
+        torch.randint(items, (20,)),
+    )
+    torch.manual_seed(1)
+    classes, _, bias = softmax.sample_classes(probabilities, targets)
+    torch.manual_seed(1)
+    fixed, places, fixed_bias = softmax.sample_fixed_classes(probabilities, targets, 30)
+    assert len(fixed) == 1 + min(items, 93) and torch.equal(fixed[places], targets)
+    assert torch.equal(fixed[fixed_bias.isfinite()], classes) and torch.equal(fixed_bias[fixed_bias.isfinite()], bias)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from recbole_ext import ALP
-from recbole_ext.ops.transport import best_prototypes, best_tokens, fused_plan, pot_plan
+from recbole_ext.ops.transport import best_prototypes, best_tokens, fused_plan, plain_plan, pot_plan
 from recbole_ext.sensing import task
 from recbole_ext.sensing.loading import load_samples
 from recbole_ext.sensing.network import LightConvolution, Network
@@ -185,3 +185,13 @@ def test_identical_banks_come_back_and_an_empty_cluster_keeps_its_centre():
     bank = draw(6, 4)
     start = torch.cat([bank, torch.full((1, 4), 99.0)])
     torch.testing.assert_close(k_means(bank.repeat(3, 1), start), start)
+
+
+def test_the_plain_plan_is_pots():
+    torch.manual_seed(0)
+    prototypes, tokens = (torch.nn.functional.normalize(torch.randn(rows, 8)) for rows in (5, 30))
+    torch.testing.assert_close(plain_plan(prototypes, tokens, 0.05, 3), pot_plan(prototypes, tokens, 0.05, 3))
+
+
+def test_rescaled_tokens_have_the_length_of_a_layer_norms():
+    torch.testing.assert_close(ALP(16, 4, rescale=True)(torch.randn(3, 5, 16)).norm(dim=-1), torch.full((3, 5), 4.0))

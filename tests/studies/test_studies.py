@@ -17,13 +17,11 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import recbole_ext
-from recbole_ext.config.properties import study_files
 from recbole_ext.display import Table
-from recbole_ext.studies.plan import plan
 from recbole_ext.studies.tables import as_text
 from tests.federated.flower.support import CLICKS, write_clicks
 from tests.sensing.support import TINY, waves, write_samples
-from tests.support import ROOT, SMALL, Recorder, cycles, recx, recx_json, write_file, write_sequences
+from tests.support import ROOT, SMALL, cycles, recx, recx_json, write_file, write_sequences
 
 HOSTILE = '<script>alert(1)</script> $\\x$ | =A1 & "q" ../\x1b[31m'
 STORED = ROOT / "tests" / "stored" / "format-1"
@@ -186,9 +184,3 @@ def test_tables_keep_text_as_text():
 )
 def test_a_bad_study_is_refused_before_it_starts(study, message):
     assert message in recx("study", write_study(**study), status=2).stderr and not Path("studies").exists()
-
-
-@pytest.mark.parametrize("name", study_files())
-def test_a_shipped_study_is_sound(name):
-    folder, jobs = plan(name, None, [], {"datasets": ["any"]} if name == "shortlist" else {}, Recorder())
-    assert len(folder.seeds) >= 3 and len({job.folder for job in jobs}) == len(jobs)

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 import torch
-from numba import njit, prange
 from numpy import ndarray
 from torch import Tensor
 
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset
 from recbole_ext.next_item.batches import Batch, groups
 from recbole_ext.next_item.models.interface import Model, Scorer
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.ops.simd import workers
+from recbole_ext.ops.kernel import Floats, Ints, Longs, kernel, workers
+from recbole_ext.ops.layout import on_host
 from recbole_ext.progress import Progress
 
 MOST_ENTRIES = 2**25  # Of the matrix, in 8 bytes each. Past that, each row keeps its largest entries.
@@ -24,7 +24,7 @@ _TIE_BREAK = 1e-5  # Among items with no other evidence, the more frequent one c
 
 def training_events(data: Dataset) -> ndarray:
     """A mask. It has the events of every type, also where only some types are targets."""
-    return ((data.parts if data.periods is None else data.periods) == Part.TRAIN) & (data.items > 0)
+    return data.in_training() & (data.items > 0)
 
 
 def row_blocks(costs: ndarray) -> Iterator[slice]:
@@ -41,17 +41,29 @@ def _pruned(block: Any, keep: int) -> Any:
     return block.copy()
 
 
-@njit(parallel=True, cache=True)
+@kernel
 def _add_rows(
-    matrix: tuple[ndarray, ...], items: ndarray, at: ndarray, lengths: ndarray, weights: ndarray, out: ndarray
+    worker: int,
+    workers: int,
+    starts: Longs,
+    columns: Ints,
+    values: Floats,
+    known: int,
+    items: Longs,
+    at: Longs,
+    lengths: Longs,
+    weights: Floats,
+    most: int,
+    out: Floats,
+    rows: int,
+    n_items: int,
 ) -> None:
-    """`weights` (L + 1, L) has, for each length of history, the weights of its items from the latest back."""
-    starts, columns, values = matrix
-    for row in prange(len(at)):
-        scores = out[row]
+    """`weights` (most + 1, most) has, for each length of history, the weights of its items from the latest back."""
+    for row in range(worker, rows, workers):
+        scores = out + row * n_items
         for back in range(lengths[row]):
-            item, weight = items[at[row] - back], weights[lengths[row], back]
-            if weight > 1e-7 and item + 1 < len(starts):  # A new item has no row.
+            item, weight = items[at[row] - back], weights[lengths[row] * most + back]
+            if weight > 1e-7 and item < known:  # A new item has no row.
                 for entry in range(starts[item], starts[item + 1]):
                     scores[columns[entry]] += weight * values[entry]
 
@@ -110,14 +122,13 @@ class CountingModel(Model):
 
         def scores(batch: Batch) -> Tensor:
             nonlocal weights
-            layout, at = batch.layout, batch.at.cpu().numpy()
+            layout, at = batch.layout, on_host(batch.at)
             lengths = at - layout.offsets[np.searchsorted(layout.offsets, at, side="right") - 1] + 1
             if (most := lengths.max()) >= len(weights):
                 rows = [np.pad(self.history_weights(n), (0, most - n)) for n in range(1, most + 1)]
                 weights = np.array([np.zeros(most), *rows], np.float32)
-            out = np.tile(bias, (len(at), 1))
-            workers()
-            _add_rows(tuple(matrix), batch.items.cpu().numpy(), at, lengths, weights, out)
+            out, histories = np.tile(bias, (len(at), 1)), (np.ascontiguousarray(on_host(batch.items)), at, lengths)
+            _add_rows(workers(), *matrix, len(matrix[0]) - 1, *histories, weights, weights.shape[1], out, *out.shape)
             return layout.tensor(out)
 
         return scores

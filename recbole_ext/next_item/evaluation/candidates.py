@@ -3,71 +3,69 @@
 from functools import cached_property
 
 import numpy as np
-from numba import njit, prange
 
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.next_item.evaluation.protocols import Protocol
+from recbole_ext.ops.kernel import Doubles, Ints, Longs, kernel, workers
 from recbole_ext.ops.layout import ranges
-from recbole_ext.ops.simd import workers
 
 
-@njit(cache=True)
-def _draw_row(
-    weights: tuple[np.ndarray, np.ndarray], target: int, distinct: bool, taken: np.ndarray, mark: int, drawn: np.ndarray
-) -> None:
-    """Fill `drawn` with items whose entry in `taken` is not `mark`."""
-    (cumulative, guide), count = weights, len(drawn)
-    filled = tries = 0
-    while filled < count and (tries < 20 * count or not distinct):
-        share = np.random.random()
-        item = guide[int(share * len(guide))]
-        while cumulative[item] <= share * cumulative[-1]:
-            item += 1
-        tries += 1
-        if taken[item] != mark:
-            taken[item], drawn[filled] = mark, item
-            filled += 1
-        elif not distinct and item != target:
-            filled += 1
-    # Little weight is left. A race of exponential clocks picks from it with the same distribution, and ends.
-    clocks = np.full(len(cumulative) if filled < count else 0, np.inf)
-    for item in range(1, len(clocks)):
-        if taken[item] != mark and cumulative[item] > cumulative[item - 1]:
-            clocks[item] = np.random.exponential() / (cumulative[item] - cumulative[item - 1])
-    for slot in range(filled, count):
-        item = clocks.argmin()
-        if clocks[item] == np.inf:
-            break
-        drawn[slot], clocks[item] = item, np.inf
-
-
-@njit(parallel=True, cache=True)
+@kernel
 def _draw(
-    weights: tuple[np.ndarray, np.ndarray],
-    targets: np.ndarray,
-    seen: np.ndarray,
-    seen_offsets: np.ndarray,
-    seeds: np.ndarray,
+    worker: int,
+    workers: int,
+    cumulative: Doubles,
+    guide: Ints,
+    items: int,
+    slices: int,
+    targets: Longs,
+    seen: Longs,
+    seen_offsets: Longs,
+    seeds: Longs,
+    distinct: int,
+    marks: Longs,
+    all_clocks: Doubles,
+    out: Longs,
+    rows: int,
     count: int,
-    distinct: bool,
-    threads: int,
-) -> np.ndarray:
-    """(B, count) items drawn in proportion to their weights, never the target. 0 is an empty slot.
+) -> None:
+    """Fill out (rows, count) with items drawn in proportion to their weights, never the target. 0 is an empty slot.
 
-    Distinct draws avoid seen items and each other. Otherwise a repeated draw leaves its slot empty.
+    Distinct draws avoid seen items and each other. Otherwise a repeated draw leaves its slot empty. `marks` (W, items)
+    holds the row, from 1, that last took each item. `all_clocks` (W, items) is scratch space.
     """
-    drawn, cumulative = np.zeros((len(targets), count), np.int64), weights[0]
-    for thread in prange(threads):
-        taken = np.zeros(len(cumulative), np.int32)  # Holds the row, from 1, that last took each item.
-        for row in range(np.intp(thread), len(targets), threads):
-            np.random.seed(seeds[row])  # Each thread has a generator of its own.
-            target = targets[row]
-            if cumulative[target] - cumulative[target - 1] < cumulative[-1]:
-                taken[target] = row + 1
-                for place in range(seen_offsets[row], seen_offsets[row + 1] if distinct else 0):
-                    taken[seen[place]] = row + 1
-                _draw_row(weights, target, distinct, taken, row + 1, drawn[row])
-    return drawn
+    taken, clocks, whole = marks + worker * items, all_clocks + worker * items, cumulative[items - 1]
+    for row in range(worker, rows, workers):
+        np.random.seed(np.uint32(seeds[row]))  # Each thread has a generator of its own.
+        target, mark, drawn = targets[row], row + 1, out + row * count
+        if cumulative[target] - cumulative[target - 1 if target else items - 1] >= whole:
+            continue
+        taken[target] = mark
+        for place in range(seen_offsets[row], seen_offsets[row + 1] if distinct else 0):
+            taken[seen[place]] = mark
+        filled = tries = 0
+        while filled < count and (tries < 20 * count or not distinct):
+            share = np.random.random()
+            item = int(guide[int(share * slices)])
+            while cumulative[item] <= share * whole:
+                item += 1
+            tries += 1
+            if taken[item] != mark:
+                taken[item], drawn[filled] = mark, item
+                filled += 1
+            elif not distinct and item != target:
+                filled += 1
+        # Little weight is left. A race of exponential clocks picks from it with the same distribution, and ends.
+        for item in range(1, items if filled < count else 0):
+            weight = cumulative[item] - cumulative[item - 1]
+            clocks[item] = np.random.exponential() / weight if taken[item] != mark and weight > 0 else np.inf
+        for slot in range(filled, count):
+            first = 1
+            for item in range(2, items):
+                first = item if clocks[item] < clocks[first] else first
+            if clocks[first] == np.inf:
+                break
+            drawn[slot], clocks[first] = first, np.inf
 
 
 def _guided(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -137,6 +135,10 @@ class Candidates:
         rows, items = self.seen(cases)
         offsets = np.searchsorted(rows, np.arange(len(cases) + 1))
         origins = cases if self._data.origins is None else self._data.origins[cases]
-        seeds = (origins + np.random.SeedSequence(self._seed).generate_state(1)[0]).astype(np.uint32)
+        seeds = (origins + np.random.SeedSequence(self._seed).generate_state(1)[0]).astype(np.int64)
         targets, distinct = self._data.items[cases].astype(np.int64), protocol.sampler == "distinct"
-        return _draw(self._cumulative[kind], targets, items, offsets, seeds, protocol.negatives, distinct, workers())
+        (cumulative, guide), drawn = self._cumulative[kind], np.zeros((len(cases), protocol.negatives), np.int64)
+        weights, shape = (cumulative, guide, len(cumulative), len(guide)), (workers(), len(cumulative))
+        scratch = np.zeros(shape, np.int64), np.empty(shape)
+        _draw(shape[0], *weights, targets, items, offsets, seeds, distinct, *scratch, drawn, *drawn.shape)
+        return drawn

@@ -1,9 +1,11 @@
 """A model's scores on one part of the data, each with its protocol; and how much of its attention crosses domains."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 
 from recbole_ext import distributed, machine
@@ -83,23 +85,29 @@ def evaluate(
 @torch.no_grad()
 def cross_domain_attention(
     model: Model, data: Dataset, settings: NextItemSettings, device: torch.device
-) -> float | None:
-    """The mean over all positions of the test cases' histories, by the true domains. None where it does not apply."""
+) -> tuple[float | None, np.ndarray | None]:
+    """By the true domains: the mean over all positions of the test cases' histories, and over each case's own.
+
+    Each is None where it does not apply.
+    """
     windows = prefixes(data, data.targets(Part.TEST), settings["MAX_ITEM_LIST_LENGTH"])
     if data.domains is None or not len(windows):
-        return None
+        return None, None
     data, lengths = data.with_columns(shown_domains=None), windows.end - windows.start
     model.eval()
 
-    def my_total() -> float | None:
-        total = 0.0
-        for tile in distributed.share_of_rank(tiles(lengths, data.n_items, settings)):
-            if (share := model.cross_domain_attention(make_batch(data, windows[tile], device))) is None:
-                return None
-            total += share.item() * lengths[tile].sum()
-        return total
+    def my_tiles() -> Iterator[tuple[slice, np.ndarray]]:
+        """A model that has no share for each case gives one for the whole tile."""
+        for tile in distributed.share_of_rank(tiles(lengths, data.n_items, settings, device)):
+            shares = model.cross_domain_by_case(batch := make_batch(data, windows[tile], device))
+            if (shares := model.cross_domain_attention(batch) if shares is None else shares) is None:
+                return
+            yield tile, shares.cpu().numpy()
 
-    totals = distributed.gather(my_total())
-    if None in totals:
-        return None
-    return round(float(sum(filter(None, totals)) / lengths.sum()), settings["metric_decimal_place"])
+    if not (found := list(chain(*distributed.gather(list(my_tiles()))))):
+        return None, None
+    by_case = np.empty(len(windows))
+    for tile, shares in found:
+        by_case[tile] = shares
+    mean = round(float(np.average(by_case, weights=lengths)), settings["metric_decimal_place"])
+    return mean, by_case if found[0][1].ndim else None

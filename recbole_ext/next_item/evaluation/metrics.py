@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from recbole.evaluator import Evaluator
-from recbole.evaluator.collector import DataStruct
 
 from recbole_ext import compat
 from recbole_ext.data.dataset import Dataset, Part
@@ -21,6 +19,9 @@ def list_length(settings: NextItemSettings) -> int:
 
 def compute_metrics(ranking: Ranking, data: Dataset, settings: NextItemSettings) -> dict[str, float]:
     """A metric that is undefined for lack of candidates is left out."""
+    from recbole.evaluator import Evaluator  # It imports scikit-learn, which takes a second. Serving does without it.
+    from recbole.evaluator.collector import DataStruct
+
     compat.allow_metrics()
     ranks, ones = np.minimum(ranking.ranks, ranking.candidates)[:, None], np.ones((len(ranking.ranks), 1), np.int32)
     names = settings["metrics"]

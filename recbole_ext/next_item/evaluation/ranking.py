@@ -10,18 +10,21 @@ from torch import Tensor
 
 from recbole_ext import distributed
 from recbole_ext.data.dataset import SECONDS, Dataset
-from recbole_ext.errors import RecxError
 from recbole_ext.next_item.batches import Batch, groups, make_batch, prefixes
 from recbole_ext.next_item.evaluation.candidates import Candidates
 from recbole_ext.next_item.evaluation.protocols import Protocol
-from recbole_ext.next_item.models.interface import Scorer
+from recbole_ext.next_item.evaluation.scores import HeldScores, ProductScores
+from recbole_ext.next_item.models.interface import ProductScorer, Scorer
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.ops.scores import best_items, count_at_least, leave_out
+from recbole_ext.ops.layout import to_device
 
 MISSED = 10**9  # The rank of a target that no list may hold, whatever its length.
 _TILE_SCORES = 2**22  # Scores held at once, unless that is fewer than _TILE_ROWS rows.
 _TILE_ROWS = 64
-_TILE_TOKENS = 2**12
+_CELL_COST = 64
+_TILE_TOKENS, _MOST_TOKENS = 2**12, 2**15
+_MOST_GPU_SCORES, _MOST_GPU_TOKENS = 2**28, 2**18
+Scores = HeldScores | ProductScores
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,18 @@ class Ranking:
         return Ranking(self.ranks[cases], self.candidates[cases], self.top[cases])
 
 
-def tiles(lengths: np.ndarray, n_items: int, settings: NextItemSettings) -> Iterator[slice]:
-    """Runs of histories that are small enough to encode and score at once."""
-    rows = min(settings["eval_batch_size"], max(_TILE_ROWS, _TILE_SCORES // n_items))
-    return groups(np.maximum(lengths, _TILE_TOKENS / rows), _TILE_TOKENS)
+def tiles(
+    lengths: np.ndarray, n_items: int, settings: NextItemSettings, device: torch.device, holds_scores: bool = True
+) -> Iterator[slice]:
+    """Runs of histories that are small enough to encode and score at once: for the CPU's cache, or a GPU's memory."""
+    scores, tokens = _TILE_SCORES, _TILE_TOKENS
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+        scores, tokens = min(_MOST_GPU_SCORES, memory // 128), min(_MOST_GPU_TOKENS, memory // 2**17)
+    rows = max(_TILE_ROWS, scores // n_items)
+    if not holds_scores:  # Each tile reads the whole item table, so a large table needs many rows.
+        rows, tokens = settings["eval_batch_size"], max(tokens, min(_MOST_TOKENS, n_items // 16))
+    return groups(np.maximum(lengths, tokens / min(rows, settings["eval_batch_size"])), tokens)
 
 
 def batch_for_ranking(data: Dataset, cases: np.ndarray, settings: NextItemSettings, device: torch.device) -> Batch:
@@ -50,42 +61,29 @@ def batch_for_ranking(data: Dataset, cases: np.ndarray, settings: NextItemSettin
     return batch
 
 
-def checked_scores(scores: Tensor) -> Tensor:
-    """(M, items) in float32, with -inf for padding."""
-    scores = scores.detach().float()
-    scores[:, 0] = -torch.inf
-    if scores.amax(1).isnan().any():
-        raise RecxError("The model's scores hold NaN, so they cannot be ranked. Try a lower learning_rate.")
-    return scores
-
-
 def _rank_tile(
-    scores: Tensor, targets: Tensor, cases: np.ndarray, protocol: Protocol, candidates: Candidates, k: int
+    scores: Scores, targets: Tensor, cases: np.ndarray, protocol: Protocol, candidates: Candidates, k: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The three fields of a `Ranking`, for scores (B, items) and targets (B)."""
-    own = scores.gather(1, targets[:, None])
+    """The three fields of a `Ranking`, for targets (B)."""
+    own, items = scores.at(targets[:, None]), None
     if protocol.sampler:
-        negatives = torch.as_tensor(candidates.negatives(cases, protocol), device=scores.device)
+        items = torch.cat([targets[:, None], to_device(candidates.negatives(cases, protocol), targets.device)], 1)
+        values = scores.at(items)
         if protocol.masks:
-            negatives = negatives.masked_fill(scores.gather(1, negatives) == -torch.inf, 0)
-        items = torch.cat([targets[:, None], negatives], 1)
-        ranks, sizes = ((scores.gather(1, items) >= own) & (items > 0)).sum(1), (items > 0).sum(1)
-        if k:
-            scores = torch.full_like(scores, -torch.inf).scatter_(1, items, scores.gather(1, items))
+            items[:, 1:].masked_fill_(values[:, 1:] == -torch.inf, 0)
+        ranks, sizes = ((values >= own) & (items > 0)).sum(1), (items > 0).sum(1)
     else:
-        ranks = count_at_least(scores, own)
-        sizes = torch.as_tensor(candidates.sizes(cases, protocol.masks), device=scores.device)
-    return ranks.masked_fill(own[:, 0] == -torch.inf, MISSED), sizes, best_items(scores, k)[1]
+        ranks, sizes = scores.count_at_least(own), torch.from_numpy(candidates.sizes(cases, protocol.masks))
+    return ranks.masked_fill(own[:, 0] == -torch.inf, MISSED), sizes, scores.best(k, items)
 
 
 def _rank_under_all(
-    scores: Tensor, targets: Tensor, cases: np.ndarray, protocols: Sequence[Protocol], candidates: Candidates, k: int
+    scores: Scores, targets: Tensor, cases: np.ndarray, protocols: Sequence[Protocol], candidates: Candidates, k: int
 ) -> list[tuple[Tensor, Tensor, Tensor]]:
     """Seen items are masked in place, so the protocols that keep them go first."""
     ranked = {one: _rank_tile(scores, targets, cases, one, candidates, k) for one in protocols if not one.masks}
     if masking := [one for one in protocols if one.masks]:
-        rows, items = (torch.as_tensor(x, device=scores.device) for x in candidates.seen(cases))
-        leave_out(scores, seen=(rows, items))
+        scores.leave_out(*(to_device(x, targets.device) for x in candidates.seen(cases)))
         ranked |= {one: _rank_tile(scores, targets, cases, one, candidates, k) for one in masking}
     return [ranked[one] for one in protocols]
 
@@ -103,7 +101,13 @@ def rank_cases(
 
     Under torchrun the processes take the tiles in turn, and each ends with the whole result.
     """
-    return rank_alternatives(lambda batch: [scorer(batch)], 1, data, cases, protocols, settings, device, k)
+    by_products = scorer if isinstance(scorer, ProductScorer) and scorer.has_kernels and not k else None
+    # A score that is computed alone costs as much as many in a product. Seen items are computed alone too.
+    alone = sum(protocol.negatives for protocol in protocols if protocol.sampler) + 2 * (
+        cases - data.first_of(cases)
+    ).sum() / max(1, len(cases))
+    by_products = by_products if alone * _CELL_COST < data.n_items else None
+    return rank_alternatives(lambda batch: [scorer(batch)], 1, data, cases, protocols, settings, device, k, by_products)
 
 
 @torch.no_grad()
@@ -116,8 +120,12 @@ def rank_alternatives(
     settings: NextItemSettings,
     device: torch.device,
     k: int,
+    by_products: ProductScorer | None = None,
 ) -> list[Ranking]:
-    """The same for a scorer that gives `count` sets of scores: all the protocols of the first, then of the next."""
+    """The same for a scorer that gives `count` sets of scores: all the protocols of the first, then of the next.
+
+    `by_products` takes the place of a scorer of one set. With it, no tile of scores is held.
+    """
     windows = prefixes(data, cases, settings["MAX_ITEM_LIST_LENGTH"])
     shapes = (len(cases),), (len(cases),), (len(cases), k)
     rankings = [Ranking(*(np.empty(shape, np.int64) for shape in shapes)) for _ in range(count * len(protocols))]
@@ -126,17 +134,23 @@ def rank_alternatives(
         of_cases = data.domains[cases]
         pools = {int(domain): np.flatnonzero(of_cases == domain) for domain in np.unique(of_cases)}
 
+    def scores_of(batch: Batch, pool: Tensor | None) -> Iterable[Scores]:
+        if by_products:
+            states, offsets = by_products.factors(batch)
+            if states.isfinite().all():  # Otherwise the held scores show whether there is a NaN.
+                return [ProductScores(by_products.table, states, offsets, pool)]
+        return (HeldScores(scores, pool) for scores in scorer(batch))
+
     def my_tiles() -> Iterator[tuple[np.ndarray, list[Ranking]]]:
         for domain, members in pools.items():
             candidates = Candidates(data, settings["eval_seed"], domain)
-            outside = None if candidates.pool[1:].all() else torch.as_tensor(~candidates.pool, device=device)
-            spans = tiles((windows.end - windows.start)[members], data.n_items, settings)
+            pool = None if candidates.pool[1:].all() else to_device(candidates.pool, device)
+            spans = tiles((windows.end - windows.start)[members], data.n_items, settings, device, not by_products)
             for span in distributed.share_of_rank(spans):
                 tile = members[span]
                 batch, ranked = batch_for_ranking(data, cases[tile], settings, device), []
                 targets = batch.layout.tensor(data.items[cases[tile]]).long()
-                for scores in map(checked_scores, scorer(batch)):
-                    leave_out(scores, outside)
+                for scores in scores_of(batch, pool):
                     ranked += _rank_under_all(scores, targets, cases[tile], protocols, candidates, k)
                 yield tile, [Ranking(*(x.cpu().numpy() for x in fields)) for fields in ranked]
 

@@ -19,6 +19,7 @@ from recbole_ext.errors import InputError
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.base import uniform_negatives
 from recbole_ext.next_item.models.interface import Loss, Model, Scorer
+from recbole_ext.ops.layout import on_host
 
 _PAIRS_AT_ONCE = 4096  # For a model that has only `predict`.
 
@@ -53,7 +54,7 @@ class PrefixAdapter(Model):
         lists[inner.ITEM_SEQ] = batch.items
         fields = {name: layout.pad(x.to(layout.device), inner.max_seq_length) for name, x in lists.items()}
         fields |= self._dataset.fields_of(batch.target_columns) | {inner.ITEM_SEQ_LEN: layout.tensor(layout.lengths)}
-        if batch.users is not None and batch.users.all():
+        if batch.users is not None and on_host(batch.users).all():
             fields[inner.USER_ID] = batch.users
         if batch.targets is not None:
             fields[inner.POS_ITEM_ID] = batch.targets

@@ -1,7 +1,7 @@
 """What recx's recommenders share: the item table, the loss, and RecBole's three methods."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,17 +13,17 @@ from torch.nn import functional as F
 from recbole_ext.data.dataset import SECONDS
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.inputs import SideColumns, text_of, train_counts
-from recbole_ext.next_item.models.interface import Loss, Model, Scorer
+from recbole_ext.next_item.models.interface import Loss, Model, ProductScorer, Scorer
 from recbole_ext.next_item.models.layers.mamba import Mamba
 from recbole_ext.next_item.models.layers.seen import SeenOffset
 from recbole_ext.next_item.models.layers.text import TextInItems
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layers import unit_vectors
-from recbole_ext.ops.layout import Layout
+from recbole_ext.ops.layout import Layout, is_accelerator
 from recbole_ext.ops.negatives import candidate_loss
 from recbole_ext.ops.precision import widened
-from recbole_ext.ops.scores import table_product
-from recbole_ext.ops.softmax import Offsets, inclusion_probabilities, sample_classes, softmax_loss
+from recbole_ext.ops.scores import ItemTable
+from recbole_ext.ops.softmax import Offsets, inclusion_probabilities, sample_classes, sample_fixed_classes, softmax_loss
 
 _MOST_FOR_FULL_SOFTMAX = 100_000
 _AUTO_SAMPLES = 4096
@@ -136,7 +136,11 @@ class PackedRecommender(SequentialRecommender, Model):
         """`classes` are the items of the logits' columns, or the first of all items."""
         if self.seen_offset is None or batch is None:
             return None
-        chosen = np.arange(classes, self.n_items) if isinstance(classes, int) else classes.cpu().numpy()
+        if isinstance(classes, Tensor) and is_accelerator(classes.device):  # From `sample_fixed_classes`.
+            columns = torch.arange(len(classes) - 1, device=classes.device)
+            on_device = classes.new_full((self.n_items,), len(columns)).index_copy_(0, classes[:-1], columns)
+            return Offsets(batch.seen(np.arange(self.n_items, dtype=np.int32)), self.seen_offset(), on_device)
+        chosen = np.arange(classes, self.n_items) if isinstance(classes, int) else classes.numpy()
         column_of = np.full(self.n_items, -1, np.int32)
         column_of[chosen] = np.arange(len(chosen))
         column_of[0] = -1
@@ -161,7 +165,12 @@ class PackedRecommender(SequentialRecommender, Model):
             first = 0 if self.padding_is_class else 1
             offsets = self.seen_offsets(batch, first)
             return softmax_loss(states, self.scored_items()[first:], targets - first, bias[first:], offsets)
-        classes, places, correction = sample_classes(self.sample_probabilities, targets - 1)
+        if is_accelerator(targets.device):
+            classes, places, correction = sample_fixed_classes(
+                self.sample_probabilities, targets - 1, self.softmax_samples or 0
+            )
+        else:
+            classes, places, correction = sample_classes(self.sample_probabilities, targets - 1)
         offsets = self.seen_offsets(batch, classes + 1)
         return softmax_loss(states, self.scored_items(classes + 1), places, bias[classes + 1] + correction, offsets)
 
@@ -172,13 +181,11 @@ class PackedRecommender(SequentialRecommender, Model):
     def batch_loss(self, batch: Batch) -> Loss:
         return Loss(self._loss_at(self.encode(batch), batch))
 
-    def _all_scores(self, batch: Batch, against_items: Callable[[Tensor], Tensor]) -> Tensor:
-        scores, offsets = against_items(self.scored_states(self.encode(batch))), self.seen_offsets(batch, 0)
-        return offsets.added_to(scores) if offsets else scores
+    def _factors(self, batch: Batch) -> tuple[Tensor, Offsets | None]:
+        return widened(self.scored_states(self.encode(batch))), self.seen_offsets(batch, 0)
 
     def scorer(self) -> Scorer:
-        against_items = table_product(self.scored_items().detach())
-        return torch.no_grad()(lambda batch: self._all_scores(batch, against_items))
+        return ProductScorer(self._factors, ItemTable(self.scored_items().detach()))
 
     # RecBole's interface, on its right-padded prefixes.
 
@@ -201,4 +208,6 @@ class PackedRecommender(SequentialRecommender, Model):
         return scores + offsets.at(items) if (offsets := self.seen_offsets(batch, 0)) else scores
 
     def full_sort_predict(self, interaction: Any) -> Tensor:
-        return self._all_scores(self.pack(interaction), lambda states: states @ self.scored_items().T)
+        states, offsets = self._factors(self.pack(interaction))
+        scores = states @ self.scored_items().T
+        return offsets.added_to(scores) if offsets else scores

@@ -16,7 +16,7 @@ from recbole_ext.next_item.models.inputs import has_times
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.attention import heads_first
 from recbole_ext.ops.layers import Dropout, pick
-from recbole_ext.ops.layout import Layout
+from recbole_ext.ops.layout import Layout, on_host
 
 _TIME_BUCKETS, _BUCKET_WIDTH = 129, 0.301  # The width is in natural logarithms of seconds.
 _EXTRA_SLOTS = 11  # The published runs divide by the window plus this.
@@ -37,10 +37,10 @@ def time_buckets(batch: Batch, from_target: bool) -> list[Tensor]:
     layout, asked = batch.layout, batch.seconds
     if from_target:
         asked = np.roll(batch.seconds, -1)
-        ends = np.searchsorted(batch.at.cpu().numpy(), layout.offsets[1:] - 1)
+        ends = np.searchsorted(on_host(batch.at), layout.offsets[1:] - 1)
         asked[layout.offsets[1:] - 1] = batch.target_columns[SECONDS][ends]
     found = []
-    for tokens, _ in layout.host_buckets:
+    for tokens, _ in layout.for_attention.host_buckets:
         gaps = np.abs(asked[tokens][:, :, None] - batch.seconds[tokens][:, None, :]).astype(np.float32)
         classes = np.minimum(np.log(np.maximum(gaps, 1)) / _BUCKET_WIDTH, _TIME_BUCKETS - 1)
         found.append(layout.tensor(classes.astype(np.int64)))
@@ -68,11 +68,13 @@ class HSTUBlock(nn.Module):
         buckets, outputs = (heads_first(part.unflatten(1, (self.heads, -1)), layout) for part in parts), []
         for index, (value, query, key) in enumerate(zip(*buckets, strict=True)):
             places = torch.arange(query.shape[2], device=x.device)
-            bias = self.by_distance[(places[:, None] - places).abs()]
+            together, most = layout.for_attention.buckets[index].together, len(self.by_distance) - 1
+            bias = self.by_distance[(places[:, None] - places).abs().clamp_(max=most)]
             if self.by_time is not None:
                 bias = bias + self.by_time.index_select(0, times[index].flatten()).view_as(times[index])[:, None]
-            outputs.append((F.silu(query @ key.mT + bias).tril() @ value).transpose(1, 2))
-        mixed = pick(layout.collect(outputs).flatten(1), at) / self.divisor
+            weights = F.silu(query @ key.mT + bias).tril()
+            outputs.append(((weights if together is None else weights * together) @ value).transpose(1, 2))
+        mixed = pick(layout.for_attention.collect(outputs).flatten(1), at) / self.divisor
         gated = pick(gate, at) * F.layer_norm(mixed, mixed.shape[1:], eps=self.eps)
         return pick(x, at) + self.output(self.dropout(gated))
 

@@ -12,8 +12,27 @@ from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.view import model_arguments
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.settings import NextItemSettings
+from recbole_ext.ops.scores import ItemTable
+from recbole_ext.ops.softmax import Offsets
 
 Scorer = Callable[[Batch], Tensor]
+
+
+@dataclass(frozen=True)
+class ProductScorer:
+    """A `Scorer` whose scores are states times an item table, plus offsets. Ranking can then do without the matrix."""
+
+    factors: Callable[[Batch], tuple[Tensor, Offsets | None]]
+    table: ItemTable
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.table.has_kernels and bool(self.table.vectors.sum().isfinite())
+
+    @torch.no_grad()
+    def __call__(self, batch: Batch) -> Tensor:
+        states, offsets = self.factors(batch)
+        return offsets.added_to(self.table(states)) if offsets else self.table(states)
 
 
 @dataclass
@@ -46,6 +65,10 @@ class Model(nn.Module):
         It is valid until the weights change.
         """
         raise NotImplementedError
+
+    def cross_domain_by_case(self, batch: Batch) -> Tensor | None:
+        """(B) `cross_domain_attention` for each history alone."""
+        return None
 
     def cross_domain_attention(self, batch: Batch) -> Tensor | None:
         """The share of attention that crosses domains when predicting, if the model has such a thing."""

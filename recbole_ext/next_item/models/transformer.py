@@ -14,7 +14,7 @@ from recbole_ext.next_item.models.inputs import Domains
 from recbole_ext.next_item.models.interface import Loss
 from recbole_ext.next_item.models.layers.attention import SelfAttention, TransformerLayer
 from recbole_ext.next_item.models.layers.cloze import Cloze
-from recbole_ext.next_item.models.layers.cross_domain import attention_share, cross_domain_pairs
+from recbole_ext.next_item.models.layers.cross_domain import attention_share, cross_domain_pairs, share_by_history
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layers import Dropout
 
@@ -99,3 +99,10 @@ class TransformerRecommender(PackedRecommender):
         batch = self.cloze.for_prediction(batch) if self.cloze else batch
         self.states(batch, maps)
         return self.cross_domain_share(batch, maps) if maps else None
+
+    def cross_domain_by_case(self, batch: Batch) -> Tensor | None:
+        maps: list[Tensor] = []
+        batch = self.cloze.for_prediction(batch) if self.cloze else batch
+        self.states(batch, maps)
+        assert batch.domains is not None
+        return share_by_history(maps, batch.domains, batch.layout) if maps and maps[0].ndim else None

@@ -8,37 +8,49 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit, prange
 from numpy import ndarray
 from torch import Tensor, nn
 
-from recbole_ext.ops.simd import workers
+from recbole_ext.ops.kernel import Doubles, Floats, Longs, kernel, share, workers
 
 _HORIZON = 170  # After this many steps, 0.9^n of the momentum is left: below float32's rounding.
 
 
-@njit(parallel=True, cache=True, error_model="numpy")
+@kernel
 def _catch_up(
-    arrays: tuple[ndarray, ndarray, ndarray], done: ndarray, rows: ndarray, now: int, rule: tuple[float, ...]
+    worker: int,
+    workers: int,
+    weight: Floats,
+    first: Floats,
+    second: Floats,
+    width: int,
+    done: Longs,
+    rows: Longs,
+    count: int,
+    now: int,
+    rule: Doubles,
+    scratch: Floats,
 ) -> None:
     """Take the distinct `rows` through the steps up to `now`, with no gradient. `done` has each row's last step."""
-    (weight, first, second), (rate, beta1, beta2, eps) = arrays, rule
-    powers1, roots2 = beta1 ** np.arange(_HORIZON + 1), np.sqrt(beta2) ** np.arange(_HORIZON + 1)
-    for index in prange(len(rows)):
+    rate, beta1, beta2, eps = rule[0], rule[1], rule[2], np.float32(rule[3])
+    size, moved = scratch + 2 * worker * width, scratch + (2 * worker + 1) * width
+    begin, end = share(count, worker, workers)
+    for index in range(begin, end):
         row = rows[index]
-        last, missed = done[row], now - done[row]
-        done[row] = now
-        if missed and (second[row].any() or first[row].any()):
-            w, m, v = weight[row], first[row], second[row]
-            size, moved = np.sqrt(v), np.zeros_like(v)
-            left1, left2 = beta1**last, beta2**last
-            for k in range(1, min(missed, _HORIZON) + 1 if m.any() else 0):
-                left1, left2 = left1 * beta1, left2 * beta2
-                push, spread = np.float32(rate * powers1[k] / (1 - left1)), np.float32(roots2[k] / np.sqrt(1 - left2))
-                for j in range(len(w)):
-                    moved[j] += push / (size[j] * spread + np.float32(eps))
+        last, missed, done[row] = done[row], now - done[row], now
+        w, m, v, moving, used = weight + row * width, first + row * width, second + row * width, False, False
+        for j in range(width if missed else 0):
+            size[j], moved[j] = np.sqrt(v[j]), 0
+            moving, used = moving | (m[j] != 0), used | (v[j] != 0)
+        if moving or used:
+            left1, left2, power1, root2 = beta1**last, beta2**last, 1.0, 1.0
+            for _ in range(min(missed, _HORIZON) if moving else 0):
+                left1, left2, power1, root2 = left1 * beta1, left2 * beta2, power1 * beta1, root2 * np.sqrt(beta2)
+                push, spread = np.float32(rate * power1 / (1 - left1)), np.float32(root2 / np.sqrt(1 - left2))
+                for j in range(width):
+                    moved[j] += push / (size[j] * spread + eps)
             decay1, decay2 = np.float32(beta1**missed if missed < _HORIZON else 0), np.float32(beta2**missed)
-            for j in range(len(w)):
+            for j in range(width):
                 w[j], m[j], v[j] = w[j] - m[j] * moved[j], m[j] * decay1, v[j] * decay2
 
 
@@ -68,9 +80,10 @@ class LazyAdam:
         self._refresh(np.arange(len(self._done)))
 
     def _refresh(self, rows: ndarray) -> None:
-        rule = tuple(map(float, (self._group["lr"], *self._group["betas"], self._group["eps"])))
-        workers()
-        _catch_up(tuple(x.numpy() for x in self._tensors), self._done, rows, int(self._state["step"]), rule)
+        rule = np.array([self._group["lr"], *self._group["betas"], self._group["eps"]], np.float64)
+        width, now = self._table.embedding_dim, int(self._state["step"])
+        steps, scratch = (self._done, rows.astype(np.int64), len(rows), now), torch.empty(workers(), 2, width)
+        _catch_up(len(scratch), *self._tensors, width, *steps, rule, scratch)
 
     def _step(self) -> None:
         """Every row with a gradient was read, so it is up to date."""

@@ -1,7 +1,6 @@
 """The one training loop."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -108,6 +107,24 @@ class Trainer:
             windows[new | (generator.random(len(new)) < self.settings["warm_start_replay"])] if new.any() else windows
         )
 
+    def train_step(self, windows: Windows, sums: dict[str, torch.Tensor]) -> None:
+        """Update the weights by one batch, and add its loss and logs to `sums`. The host never waits for a GPU here."""
+        # Batch normalisation, in some of RecBole's models, cannot train on one row.
+        mine, count = share_of(windows, least=1 if self.one_pass else 2)
+        self.optimizer.zero_grad()
+        batch = make_batch(self.data, mine, self.device, one_pass=self.one_pass)
+        loss = self.step.backward(batch, count / int(windows.n_targets.sum()))
+        if (clip := self.settings["clip_grad_norm"])["max_norm"]:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), clip["max_norm"], clip["norm_type"])
+        self.optimizer.step()
+        self.average.update()
+        widest = torch.float64 if self.device.type in ("cpu", "cuda") else torch.float32
+        for name, logged in {"loss": loss.total, **loss.logs}.items():
+            value = torch.as_tensor(logged).detach()
+            if name not in sums:
+                sums[name] = torch.zeros_like(value, dtype=widest)
+            sums[name].add_(value, alpha=count)
+
     def train_epoch(self, epoch: int) -> dict[str, Any]:
         """One pass over every training target, or in a warm start over some. Returns its entry in the history."""
         started = time.perf_counter()
@@ -119,28 +136,16 @@ class Trainer:
         windows = windows[generator.permutation(len(windows))] if self.settings["shuffle"] else windows
         if distributed.rank():  # The same batches, but other dropout masks and negatives.
             seed_all(self.settings["seed"], epoch, distributed.rank())
-        done, total, clip = 0, int(windows.n_targets.sum()), self.settings["clip_grad_norm"]
-        sums: dict[str, Any] = defaultdict(float)
-        widest = torch.float32 if self.device.type == "mps" else torch.float64
+        done, total, sums = 0, int(windows.n_targets.sum()), dict[str, torch.Tensor]()
         self.model.train()
         self.model.start_epoch(epoch)
         title = f"Epoch {epoch} of at most {self.settings['epochs']}"
         with self.progress.task(title, total) as advance, lazy_updates(self.model, self.optimizer, self.settings):
             for group in groups(windows.n_targets, self.settings["train_batch_size"]):
-                # Batch normalisation, in some of RecBole's models, cannot train on one row.
-                mine, count = share_of(windows[group], least=1 if self.one_pass else 2)
                 targets = int(windows.n_targets[group].sum())
                 done += targets
                 set_learning_rates(self.optimizer, self.settings, epoch - 1 + done / total)
-                self.optimizer.zero_grad()
-                batch = make_batch(self.data, mine, self.device, one_pass=self.one_pass)
-                loss = self.step.backward(batch, count / targets)
-                if clip["max_norm"]:
-                    torch.nn.utils.clip_grad_norm_(self.model.parameters(), clip["max_norm"], clip["norm_type"])
-                self.optimizer.step()
-                self.average.update()
-                for name, value in {"loss": loss.total, **loss.logs}.items():
-                    sums[name] += torch.as_tensor(value).detach().to(widest) * count
+                self.train_step(windows[group], sums)
                 advance(targets)
         self.step.share_buffers()
         # A NaN stays in the sum, so one look before anything is saved does what one at every step would.

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel
 
 from recbole_ext import distributed, registry
 from recbole_ext.next_item.models.base import PackedRecommender
@@ -86,19 +85,16 @@ class WeightAverage:
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         named = dict(model.named_parameters()) if decay else {}
-        self._decay, self._weights = decay, nn.ParameterList(named.values())
-        self._average = AveragedModel(self._weights, multi_avg_fn=self._step)
-        self._means = [mean.detach() for mean in self._average.parameters()]
+        self._decay, self._weights = decay, [weight.detach() for weight in named.values()]
+        self._means = [weight.clone() for weight in self._weights]
         self.state: dict[str, Tensor] = {f"of {name}": mean for name, mean in zip(named, self._means, strict=True)}
-        self.state |= {"steps": self._average.n_averaged} if named else {}
-
-    def _step(self, means: Any, weights: Any, _: object) -> None:
-        """With Adam's bias correction, so that the initial weights are no part of the average."""
-        torch._foreach_lerp_(means, weights, (1 - self._decay) / (1 - self._decay ** (int(self.state["steps"]) + 1)))
+        self.state |= {"steps": torch.tensor(0)} if named else {}  # On the host, so that reading it needs no wait.
 
     def update(self) -> None:
+        """With Adam's bias correction, so that the initial weights are no part of the average."""
         if self.state:
-            self._average.update_parameters(self._weights)
+            steps = int(self.state["steps"].add_(1))
+            torch._foreach_lerp_(self._means, self._weights, (1 - self._decay) / (1 - self._decay**steps))
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -1,18 +1,17 @@
 """The backward pass of a loss with a penalty, whose weight is chosen at each step from the two gradients."""
 
-import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from recbole_ext.next_item.models.autocdsr import AutoCDSRSettings
 from recbole_ext.next_item.models.batch_means import weighted_sums
 from recbole_ext.next_item.models.interface import Loss
-from recbole_ext.ops.pareto import penalty_weight, preference_constraints
+from recbole_ext.ops.pareto import penalty_weight_on_device
 
 Gradients = dict[str, Tensor]
+_ROUNDING = 1e-5
 
 
 def gradients(loss: Tensor, model: nn.Module, keep_graph: bool) -> Gradients:
@@ -29,29 +28,26 @@ def _aligned(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a.flatten(), b.flatten()
 
 
-def choose_weight(loss: Loss, main: Gradients, penalty: Gradients, settings: AutoCDSRSettings) -> dict[str, float]:
+def choose_weight(loss: Loss, main: Gradients, penalty: Gradients, settings: AutoCDSRSettings) -> dict[str, Tensor]:
     """`penalty_weight`, with what to log beside it."""
     assert loss.penalty is not None
     skipped = () if settings["pareto_item_table"] else ("item_embedding.weight",)
     shared = [name for name in penalty if name in main and name not in skipped]
     a, b = (torch.cat(side) for side in zip(*(_aligned(main[name], penalty[name]) for name in shared), strict=True))
-    numbers = torch.stack([a.norm(), b.norm(), a @ b, loss.total, loss.penalty])
-    main_size, penalty_size, product, *losses = numbers.tolist()
-    weight, cosine = None, 0.0
-    if 0 < main_size * penalty_size < math.inf:
-        cosine = min(1.0, max(-1.0, product / (main_size * penalty_size)))
-        constraints = np.empty((0, 2))
-        if settings["penalty_weight"] == "pareto":
-            count, chosen = settings["preference_count"], settings["preference_index"]
-            constraints = preference_constraints((losses[0], losses[1]), count, count if chosen is None else chosen)
-        weight = penalty_weight(cosine, constraints)
-    # A negative weight would reward cross-domain attention.
-    clipped = min(1.0, max(0.0, weight or 0.0))
+    main_size, penalty_size = a.norm(), b.norm()
+    usable = (main_size * penalty_size > 0) & (main_size * penalty_size).isfinite()
+    cosine = torch.where(usable, a @ b / (main_size * penalty_size), 0).clamp(-1, 1)
+    count, chosen = settings["preference_count"], settings["preference_index"]
+    losses = torch.stack([loss.total, loss.penalty]).detach() if settings["penalty_weight"] == "pareto" else None
+    weight = penalty_weight_on_device(cosine, losses, count, count if chosen is None else chosen)
+    weight = torch.where(usable, weight, torch.nan)
+    clipped = weight.nan_to_num(0).clamp(0, 1)  # A negative weight would reward cross-domain attention.
+    rescaled = torch.where(usable, clipped * main_size / penalty_size, 0) if settings["pareto_rescale"] else clipped
     return {
-        "penalty_weight": clipped * main_size / penalty_size if clipped and settings["pareto_rescale"] else clipped,
+        "penalty_weight": rescaled,
         "gradient_cosine": cosine,
-        "pareto_unsolved": float(weight is None),
-        "pareto_clipped": float(weight is not None and abs(weight - clipped) > 1e-9),
+        "pareto_unsolved": weight.isnan(),
+        "pareto_clipped": (weight - clipped).abs() > _ROUNDING,
     }
 
 
@@ -71,7 +67,7 @@ def pareto_backward(loss: Loss, model: nn.Module, settings: Any) -> Loss:
     weight = logs["penalty_weight"]
     for name, parameter in model.named_parameters():
         gradient = main.get(name)
-        if weight and name in penalty:
-            gradient = weight * penalty[name] if gradient is None else gradient.add(penalty[name], alpha=weight)
+        if name in penalty:
+            gradient = weight * penalty[name] if gradient is None else gradient + weight * penalty[name]
         parameter.grad = gradient if gradient is None or gradient.is_sparse else gradient.contiguous()
-    return Loss(total + weight * penalty_loss, loss.logs | {name: torch.tensor(value) for name, value in logs.items()})
+    return Loss(total + weight * penalty_loss, loss.logs | logs)

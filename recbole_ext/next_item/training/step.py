@@ -12,6 +12,7 @@ from recbole_ext.next_item.models.batch_means import loss_scale
 from recbole_ext.next_item.models.interface import Loss, Model
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.training.pareto import pareto_backward
+from recbole_ext.ops.precision import bf16_training
 
 
 def share_of(windows: Windows, least: int) -> tuple[Windows, int]:
@@ -39,7 +40,7 @@ class _Forward(nn.Module):
         self.model, self.bf16 = model, bf16
 
     def forward(self, batch: Batch) -> Tensor:
-        with torch.autocast(batch.layout.device.type, torch.bfloat16, enabled=self.bf16):
+        with bf16_training(batch.layout.device, self.bf16):
             self.loss = self.model.batch_loss(batch)
         return self.loss.total
 
@@ -63,7 +64,9 @@ class Step:
             total = self._wrapped(batch)
             if self._forward.loss.penalty is not None:
                 return pareto_backward(self._forward.loss, self.model, self.settings)
-            (total * (fraction * self.ranks)).backward()  # DistributedDataParallel divides by the number of ranks.
+            total.backward(
+                torch.full_like(total, fraction * self.ranks)
+            )  # DistributedDataParallel divides by the ranks.
             return self._forward.loss
 
     def share_buffers(self) -> None:

@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from recbole_ext.config.kinds import Count, Mark, Number, Share, Size, one_of
+from recbole_ext.config.kinds import Added, Count, Mark, Number, Share, Size, one_of
 from recbole_ext.federated.messages import Tensors
 from recbole_ext.federated.settings import protections
 from recbole_ext.sensing.alp import ALP
@@ -24,6 +24,7 @@ _ALP_OPTIONS = {
     "matching": "matching",
     "update": "bank_update",
     "glu": "use_glu",
+    "rescale": "alp_rescale",
     "inference_bank": "inference_bank",
 }
 
@@ -51,6 +52,7 @@ class FedAliSettings(SensingSettings):
 
     prototypes: Annotated[Size, Field(le=65_536)]
     alp_beta: Share
+    alp_rescale: Annotated[bool, Added(2, False)]
     prototype_decay: Share
     matching: Annotated[str, one_of("sinkhorn", "cosine"), Mark.EVALUATION]
     sinkhorn_epsilon: Annotated[Number, Field(ge=0.03)]  # Below that, exp(-cost / epsilon) leaves float32's range.

@@ -20,6 +20,7 @@ from recbole_ext.federated.privacy import clipped, expected_uploads, with_laplac
 from recbole_ext.federated.settings import protections
 from recbole_ext.federated.strategy import Aggregation, client_keys
 from recbole_ext.files import write_atomically
+from recbole_ext.ops.layout import to_device
 from recbole_ext.progress import Progress
 from recbole_ext.runs.checkpoint import load_weights, save_weights, snapshot
 from recbole_ext.runs.folder import Run
@@ -175,6 +176,9 @@ class FedAvg:
     def describe(self, reports: list[Report], part: Part, clients: list[str] | None = None) -> dict[str, Any]:
         return scoring.describe(reports, self.data, self.settings, part, clients or self.data.client_names)
 
+    def calibrated(self, valid: Callable[[], list[Report]], test: list[Report]) -> dict[str, Any]:
+        return {}
+
     def details(self, history: list[dict[str, Any]]) -> dict[str, Any]:
         details: dict[str, Any] = {"parameters": sum(weight.numel() for weight in self.model.parameters())}
         if protections(self.settings):
@@ -223,7 +227,7 @@ class FedAvg:
     def _batches(self, count: int, epochs: int) -> Iterable[Tensor]:
         """The batches have nearly equal sizes, because Adam would take a full step on a last batch of one sample."""
         for _ in range(epochs):
-            order = torch.randperm(count).to(self.device)
+            order = to_device(torch.randperm(count), self.device)
             yield from order.tensor_split(-(-count // self.settings["train_batch_size"]))
 
     def _fit_from_start(self, context: ClientContext) -> Tensor:

@@ -2,15 +2,30 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 
 import recbole_ext
 from recbole_ext.data.dataset import Part
+from recbole_ext.next_item.batches import make_batch, prefixes
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.loading import load_dataset
 from scripts.benchmarks.synthetic import signal_and_noise, write_log
-from tests.support import CPU, SMALL, FixedScores, recx, recx_json, settings_for, write_file
+from tests.support import (
+    CPU,
+    SMALL,
+    FixedScores,
+    cycles,
+    in_memory,
+    recx,
+    recx_json,
+    settings_for,
+    small_model,
+    write_file,
+    write_sequences,
+)
 
 # A domain per event: item `a` is in two of them, and no user has all three.
 ROWS = [
@@ -107,3 +122,51 @@ def test_controls_change_only_the_labels_that_models_see(options, changed):
     assert data.fingerprint() == plain.fingerprint()
     assert np.mean(data.shown_domains != plain.domains) == pytest.approx(changed, abs=0.07)
     assert len(set(zip(data.items, data.shown_domains, strict=True))) == data.n_items - 1  # An item keeps one label.
+
+
+@pytest.mark.parametrize("split", [{"LS": "valid_and_test"}, {"RS": [6, 2, 2]}])
+def test_an_unrelated_domain_keeps_every_history_and_every_case(split):
+    write_sequences("odd", cycles(users=9))
+    plain, mixed = (
+        load_dataset(settings_for("odd", eval_args={"split": split}, unrelated_domain=on)) for on in (False, True)
+    )
+
+    def histories(data):
+        domains = np.zeros(len(data.items)) if data.domains is None else data.domains
+        spans = (
+            [e for e in data.events_of(user) if domains[e] == d] for user in range(1, data.n_users) for d in (0, 1)
+        )
+        return sorted(
+            [(data.item_tokens[data.items[e]].split()[0], data.parts[e]) for e in span] for span in spans if span
+        )
+
+    assert histories(mixed) == histories(plain) and mixed.n_users - 1 == 5
+    assert not mixed.domain_items.all(0).any() and np.count_nonzero(np.diff(mixed.domains)) > 20
+    assert all((np.diff(mixed.parts[mixed.events_of(user)]) >= 0).all() for user in range(1, 6))
+
+
+@pytest.mark.parametrize("name", ["SASRec", "BERT4Rec"])
+def test_each_cases_attention_is_that_of_its_history_alone(name):
+    data = in_memory(cycles(users=8), domains=True)
+    model, windows = small_model(name, data), prefixes(data, data.targets(Part.TEST), 12)
+    alone = [model.cross_domain_attention(make_batch(data, windows[i : i + 1], CPU)) for i in range(8)]
+    torch.testing.assert_close(model.cross_domain_by_case(make_batch(data, windows, CPU)), torch.stack(alone))
+
+
+def test_a_study_shows_attention_by_right_and_wrong_cases(cycle):
+    Path("s.yaml").write_text(
+        "datasets: [cycle]\nseeds: [1]\nmetric: hit@3\nsettings: {epochs: 2, hidden_size: 16, unrelated_domain: true}\n"
+        "variants: {SASRec: , AutoCDSR: , alone: {like: SASRec, single_domain: own}}"
+    )
+    assert "by right and wrong cases" in recx("study", "s.yaml", "--output", "s").stdout + recx("compare", "s").stdout
+    tables = {path.parent.parent.name: pd.read_csv(path).set_index("event") for path in Path("s").rglob("ranks.csv")}
+    alone, merged, ours = (
+        next(t for name, t in tables.items() if name.lower().startswith(start)) for start in ("alone", "sas", "auto")
+    )
+    rows = [row for row in recx_json("compare", "s")["attention"] if row["name"] == "AutoCDSR"]
+    assert sum(row["cases"] for row in rows) == len(alone) == 30
+    for row in rows:
+        cases = ((alone["full"] <= 3) == row["alone_right"]) & (
+            (merged["full"][alone.index] <= 3) == row["merged_right"]
+        )
+        assert row["attention"] == pytest.approx(ours["cross_domain_attention"][alone.index[cases]].mean())

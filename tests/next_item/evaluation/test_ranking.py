@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,13 +9,14 @@ from hypothesis import strategies as st
 
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import RecxError
+from recbole_ext.next_item.evaluation import ranking
 from recbole_ext.next_item.evaluation.candidates import Candidates
 from recbole_ext.next_item.evaluation.evaluate import evaluate
-from recbole_ext.next_item.evaluation.protocols import Protocol
+from recbole_ext.next_item.evaluation.protocols import Protocol, table_protocols
 from recbole_ext.next_item.evaluation.ranking import MISSED, rank_cases
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.settings import METRICS
-from tests.support import CASES, CPU, FixedScores, Recorder, in_memory, load_case, settings_for, write_file
+from tests.support import CASES, CPU, FixedScores, Recorder, in_memory, load_case, settings_for, small_model, write_file
 
 UNI100 = Protocol("uni100", sampler="distinct")
 
@@ -125,3 +127,34 @@ def test_ranks_equal_a_plain_count_over_each_cases_candidates(sequences, protoco
             sum(scores[item] >= scores[target] for item in pool) if target in pool else MISSED
         )
         assert [scores[item] for item in ranking.top[row] if item] == sorted(scores[list(pool)], reverse=True)[:2]
+
+
+@pytest.mark.parametrize("seen_offset", [False, True])
+@pytest.mark.parametrize("domains", [False, True])
+def test_ranks_without_a_matrix_of_scores_equal_those_with_one(seen_offset, domains, monkeypatch):
+    """Histories repeat items, and several items have one vector."""
+    generator = np.random.default_rng(0)
+    data = in_memory([generator.integers(1, 150, length) for length in generator.integers(4, 60, 70)], 150, domains)
+    model = small_model("SASRec", data, seen_offset=seen_offset).requires_grad_(False)
+    model.item_embedding.weight[1:40] = model.item_embedding.weight[1].clone()
+    for weight in model.seen_offset.parameters() if seen_offset else ():
+        weight.normal_(std=0.1)
+    settings, found = settings_for(MAX_ITEM_LIST_LENGTH=12), []
+    for cost, unused in ((0, "HeldScores"), (10**6, "ProductScores")):
+        with monkeypatch.context() as patch:
+            patch.setattr(ranking, "_CELL_COST", cost)
+            patch.delattr(ranking, unused)
+            ranked = rank_cases(model.scorer(), data, data.targets(Part.TEST), table_protocols(settings), settings, CPU)
+        found.append([(one.ranks.tolist(), one.candidates.tolist()) for one in ranked])
+    assert found[0] == found[1]
+
+
+def test_tiles_grow_with_a_gpus_memory(monkeypatch):
+    def rows(gigabytes):
+        monkeypatch.setattr(
+            torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gigabytes << 30)
+        )
+        return next(ranking.tiles(np.full(9000, 200), 3700, settings_for(), torch.device("cuda"))).stop
+
+    assert next(ranking.tiles(np.full(9000, 200), 3700, settings_for(), CPU)).stop == 20
+    assert (rows(8), rows(80)) == (327, 1310)

@@ -8,6 +8,7 @@ import torch
 
 import recbole_ext
 from recbole_ext import InputError
+from recbole_ext.config.settings import resolve_as_of
 from recbole_ext.data.dataset import DOMAINS
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models import base
@@ -73,12 +74,15 @@ def test_plain_scores_do_not_depend_on_domains_unless_attention_is_blocked(backb
     assert blocked.cross_domain_attention(mixed) == 0 < model.cross_domain_attention(mixed)
 
 
+OF_THE_CODE = {"preference_count": 2, "preference_index": None}  # Its weight has a closed form.
+
+
 @pytest.mark.parametrize("name", ["AutoCDSR", "AutoCDSRPlus"])
 def test_the_pareto_step_gives_the_weighted_gradient_with_one_softmax(name, monkeypatch):
     calls, softmax = [], base.softmax_loss
     monkeypatch.setattr(base, "softmax_loss", lambda *inputs: calls.append(1) or softmax(*inputs))
     model, batch = small_model(name), batch_of("01101", "100")
-    logs = pareto_backward(model.batch_loss(batch), model, settings_for(model=name)).logs
+    logs = pareto_backward(model.batch_loss(batch), model, settings_for(model=name, **OF_THE_CODE)).logs
     weight, cosine = logs["penalty_weight"].item(), logs["gradient_cosine"].item()
     assert len(calls) == 1 and 0 < weight == pytest.approx((1 - 2 * cosine) / (2 - cosine), abs=1e-5)
     fixed = small_model(name, penalty_weight=weight)
@@ -103,8 +107,21 @@ def test_the_weight_is_clipped_and_failures_are_counted(penalty, options, expect
     table = {"item_embedding.weight": torch.tensor([100.0])}
     main = {"w": torch.tensor([1.0, 0.0]), "not reached by the penalty": torch.ones(3)} | table
     loss = Loss(torch.tensor(7.0), penalty=torch.tensor(0.05))
-    logs = choose_weight(loss, main, {"w": torch.tensor(penalty)} | table, settings_for(model="AutoCDSR", **options))
-    assert (logs["penalty_weight"], logs["pareto_unsolved"], logs["pareto_clipped"]) == pytest.approx(expected)
+    logs = choose_weight(
+        loss, main, {"w": torch.tensor(penalty)} | table, settings_for(model="AutoCDSR", **OF_THE_CODE | options)
+    )
+    found = [logs[name].item() for name in ("penalty_weight", "pareto_unsolved", "pareto_clipped")]
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["AutoCDSR", "AutoCDSRPlus"])
+def test_the_default_is_the_papers_preference_except_in_a_study_of_the_first_release(name):
+    layers = [{"model": name, "dataset": "any"}]
+    loss, gradients = Loss(torch.tensor(7.0), penalty=torch.tensor(0.35)), [{"w": row} for row in torch.eye(2)]
+    weights = [
+        choose_weight(loss, *gradients, resolve_as_of(version, layers))["penalty_weight"].item() for version in (1, 2)
+    ]
+    assert weights == pytest.approx([0.5, 0.037], abs=1e-3)
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)

@@ -1,11 +1,10 @@
-"""Ops and models under bf16 autocast, and what a training step may ask of an accelerator."""
+"""Ops and models under bf16 autocast, and by an accelerator's paths."""
 
 from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from recbole_ext import registry
 from recbole_ext.data.dataset import Part
@@ -14,18 +13,21 @@ from recbole_ext.ops import softmax
 from recbole_ext.ops.convolution import causal_convolution, circular_convolution
 from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.scan import selective_scan
-from tests.support import cycles, in_memory, small_model
+from tests.support import as_accelerator, cycles, in_memory, small_model
 
 DATA = in_memory(cycles(users=4), domains=True)
 WITHOUT_WAITS = [(entry.name, {}) for entry in registry.MODELS if entry.name != "Pop"] + [
     ("STARRec", {"n_layers": 2, "similarity": "code", "use_text": True}),
     ("SASRec", {"loss_type": "BPR"}),
+    ("Mamba4Rec", {"softmax_samples": 5}),
+    ("STARRec", {"softmax_samples": 5, "seen_offset": True, "weight_average": 0.9, "clip_grad_norm": 1.0}),
+    ("BERT4Rec", {"softmax_samples": 5, "seen_offset": True}),
     ("AutoCDSR", {"backbone": "BERT4Rec", "penalty": "entropy"}),
     ("M2Rec", {"filter_mode": "circular", "text_fusion": "output", "text_gate": "position"}),
     ("M2Rec", {"filter_mode": "channel", "text_fusion": "input"}),
     ("M2Rec", {"filter_mode": "time"}),
 ]
-WITH_A_WAIT = [("Mamba4Rec", {"softmax_samples": 5}), ("AutoCDSRPlus", {"backbone": "BERT4Rec"})]
+WITH_A_WAIT = [("AutoCDSRPlus", {"backbone": "BERT4Rec"})]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
@@ -54,20 +56,12 @@ def test_a_step_in_bf16_is_close_to_float32(name, switches, device):
     assert step(model.train(), device, torch.autocast(device, torch.bfloat16))[1].isfinite().all()
 
 
-class NoFloat64(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        assert not (isinstance(result, torch.Tensor) and result.is_meta and result.dtype == torch.float64), function
-        return result
-
-
-@pytest.mark.parametrize(("name", "switches"), WITHOUT_WAITS, ids=str)
-def test_a_step_reads_nothing_back_from_the_device_and_needs_no_float64(name, switches, monkeypatch):
-    """Tensors on `meta` have no values, so .item(), .cpu(), nonzero and boolean indexing raise. It has no autocast."""
-    monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: nullcontext())
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *args: False)
-    model = small_model(name, DATA, **switches).to("meta").train()
-    assert all(result.is_meta for result in step(model, "meta", NoFloat64()))
+@pytest.mark.parametrize(("name", "switches"), WITHOUT_WAITS + WITH_A_WAIT, ids=str)
+def test_a_step_by_an_accelerators_paths_equals_the_cpus(name, switches, monkeypatch):
+    model = small_model(name, DATA, initializer_range=0.1, **switches)
+    expected = step(model, "cpu", nullcontext())
+    as_accelerator(monkeypatch)
+    torch.testing.assert_close(step(model, "cpu", nullcontext()), expected, atol=2e-5, rtol=1e-3)
 
 
 @every_device

@@ -2,12 +2,15 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.ops.attention import Cosines, packed_attention
+from recbole_ext.ops.attention import Cosines, packed_attention, stacked_attention
 from recbole_ext.ops.layers import DropNorm, FeedForward, pick
-from recbole_ext.ops.layout import Layout
+from recbole_ext.ops.layout import Layout, is_accelerator
+from recbole_ext.ops.linear import Linear
 
 ByBucket = list[Tensor] | None
 
@@ -19,7 +22,7 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.heads, self.dropout, self.causal = heads, dropout, causal
         self.scale = 1 / math.sqrt(width // heads)
-        self.query, self.key, self.value, self.output = (nn.Linear(width, width) for _ in range(4))
+        self.query, self.key, self.value, self.output = (Linear(width, width) for _ in range(4))
 
     def split_heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(T, D) to queries, keys and values, each (T, H, d)."""
@@ -44,6 +47,17 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout, bias: ByBucket = None, maps: ByBucket = None) -> Tensor:
         """(T, D) to (T, D)."""
+        if is_accelerator(x.device) and type(self) is SelfAttention:  # One product in place of three.
+            weight, offset = (
+                torch.cat([getattr(f, name) for f in (self.query, self.key, self.value)]) for name in ("weight", "bias")
+            )
+            stacked, dropout = (
+                F.linear(x, weight, offset).unflatten(1, (3, self.heads, -1)),
+                self.dropout * self.training,
+            )
+            return self.output(
+                stacked_attention(stacked, layout, self.scale, self.causal, dropout, bias, maps).flatten(1)
+            )
         query, key, value = self.split_heads(x)
         return self.output(self.attend(query * self.scale, key, value, layout, bias, maps))
 

@@ -15,7 +15,7 @@ from recbole_ext.next_item.batches import NO_DOMAIN
 from recbole_ext.next_item.models.layers.attention import SelfAttention, TransformerLayer
 from recbole_ext.next_item.models.layers.cross_domain import attention_share
 from recbole_ext.ops.dropout import dropout
-from recbole_ext.ops.layout import Layout
+from recbole_ext.ops.layout import Layout, on_host
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,12 @@ def _attend(
     on_own = (query[:, :, :, None] * own[0][:, :, None]).sum(-1).mT.expand(-1, streams.shape[1], -1, -1, -1)
     if hide_own:
         on_own = torch.full_like(on_own, -torch.inf)
-    from_items, weights, dropped = [], [], []
-    for q, stream, extra, k, v, domain in zip(*map(layout.spread, (query, streams, on_own, *items)), strict=True):
+    from_items, weights, dropped, layout = [], [], [], layout.for_attention
+    buckets = zip(*map(layout.spread, (query, streams, on_own, *items)), strict=True)
+    for index, (q, stream, extra, k, v, domain) in enumerate(buckets):
         length = q.shape[1]
-        earlier = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_()
-        visible = (stream[..., None] == domain[:, None, None, :]) & earlier[:, None, :]  # (b, l, G, l)
+        earlier = (layout.hidden_keys(index, causal=True) == 0).view(-1, length, 1, length)
+        visible = (stream[..., None] == domain[:, None, None, :]) & earlier  # (b, l, G, l)
         logits = torch.einsum("blgihd,bmhd->blgihm", q, k) + torch.where(visible, 0.0, -torch.inf)[:, :, :, None, None]
         both = torch.cat([logits, extra], dim=-1).softmax(-1)
         kept = dropout(both, attention.dropout if attention.training else 0.0)
@@ -106,7 +107,7 @@ def per_sequence(
 
     A token of NO_DOMAIN, which is a mask, joins every stream, and its states are summed.
     """
-    size, labels = len(tokens), domains.cpu().numpy()[:, None]
+    size, labels = len(tokens), on_host(domains)[:, None]
     members, stream = np.nonzero((labels == np.arange(streams.count)) | (labels == NO_DOMAIN))
     groups = len(layout.lengths) * streams.count
     rows = np.repeat(np.arange(len(layout.lengths)), layout.lengths)
@@ -116,12 +117,11 @@ def per_sequence(
     source = packed.tensor(np.concatenate([np.tile(len(x) + np.arange(size), groups), members])[order])
     token_slots = packed.tensor(np.flatnonzero(order < groups * size))
 
-    bias, to_tokens = [], []
-    for bucket in packed.buckets:
-        slot = torch.arange(bucket.real.shape[1], device=x.device)
-        is_item = slot >= size
-        crossing = is_item[:, None] & ~is_item
-        hidden = (crossing & streams.blocked) | (is_item[:, None] & (slot > slot[:, None]) & items_look_back)
+    bias, to_tokens, rows_of = [], [], packed.for_attention
+    for bucket, positions in zip(rows_of.buckets, rows_of.spread(packed.positions), strict=True):
+        query, key = positions[:, None, :, None], positions[:, None, None, :]
+        crossing = (query >= size) & (key < size)  # From an item to a token.
+        hidden = (crossing & streams.blocked) | ((query >= size) & (key > query) & items_look_back)
         bias.append(torch.where(hidden, -torch.inf, 0.0))
         to_tokens.append(crossing & bucket.real[:, None, :, None])
 

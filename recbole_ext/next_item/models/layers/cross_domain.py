@@ -13,10 +13,11 @@ from recbole_ext.ops.layout import Layout
 
 def cross_domain_pairs(domains: Tensor, layout: Layout) -> list[Tensor]:
     """(T) to one (b, 1, l, l) per bucket: True where query and key are real, and of two known domains."""
-    pairs = []
+    pairs, layout = [], layout.for_attention
     for labels, bucket in zip(layout.spread(domains), layout.buckets, strict=True):
         known = bucket.real & (labels != NO_DOMAIN)
-        pairs.append(((labels[:, :, None] != labels[:, None, :]) & known[:, :, None] & known[:, None, :])[:, None])
+        differ = ((labels[:, :, None] != labels[:, None, :]) & known[:, :, None] & known[:, None, :])[:, None]
+        pairs.append(differ if bucket.together is None else differ & bucket.together)
     return pairs
 
 
@@ -33,8 +34,17 @@ def attention_share(maps: list[Tensor], pairs: list[Tensor], queries: Tensor | i
     return batch_mean(torch.stack(sums).sum() / (queries * (len(maps) // len(pairs))), queries)
 
 
+def share_by_history(maps: list[Tensor], domains: Tensor, layout: Layout) -> Tensor:
+    """(B) the share of attention that crosses domains, as a mean over layers, heads and each history's queries."""
+    pairs = cross_domain_pairs(domains, layout)
+    by_slot = [(torch.stack(maps[i :: len(pairs)]).mean((0, 2)) * mask[:, 0]).sum(-1) for i, mask in enumerate(pairs)]
+    by_token = torch.stack([layout.for_attention.collect(by_slot), (domains != NO_DOMAIN).to(by_slot[0])], 1)
+    sums = by_token.new_zeros(len(layout.lengths), 2).index_add_(0, layout.rows, by_token)
+    return sums[:, 0] / sums[:, 1]
+
+
 def attention_entropy(maps: list[Tensor], layout: Layout, most_keys: int) -> Tensor:
     """The mean entropy of real queries, divided by the most it can be."""
     surprises = [-weights * (weights + 1e-9).log() for weights in maps]
-    real = [bucket.real[:, None, :, None] for bucket in layout.buckets]
+    real = [bucket.real[:, None, :, None] for bucket in layout.for_attention.buckets]
     return attention_share(surprises, real, int(layout.lengths.sum())) / math.log(most_keys)

@@ -11,6 +11,7 @@ from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.convolution import short_convolution
 from recbole_ext.ops.layers import DropNorm, FeedForward, pick
 from recbole_ext.ops.layout import Layout
+from recbole_ext.ops.linear import Linear
 from recbole_ext.ops.precision import in_float32
 from recbole_ext.ops.scan import selective_scan
 
@@ -24,13 +25,14 @@ class Mamba(nn.Module):
         super().__init__()
         width, d_state, d_conv = config["hidden_size"], config["d_state"], config["d_conv"]
         inner, rank = config["expand"] * width, math.ceil(width / 16)
-        self.in_proj = nn.Linear(width, 2 * inner, bias=False)
+        self.scan_kernel = config["scan_kernel"] if "scan_kernel" in config else "auto"  # noqa: SIM401
+        self.in_proj = Linear(width, 2 * inner, bias=False)
         self.conv1d = nn.Conv1d(inner, inner, d_conv, groups=inner, padding=d_conv - 1)
-        self.x_proj = nn.Linear(inner, rank + 2 * d_state, bias=False)
-        self.dt_proj = nn.Linear(rank, inner)
+        self.x_proj = Linear(inner, rank + 2 * d_state, bias=False)
+        self.dt_proj = Linear(rank, inner)
         self.A_log = nn.Parameter(torch.arange(1.0, d_state + 1).log().repeat(inner, 1))
         self.D = nn.Parameter(torch.ones(inner))
-        self.out_proj = nn.Linear(inner, width, bias=False)
+        self.out_proj = Linear(inner, width, bias=False)
         with torch.no_grad():  # PyTorch's default for dt_proj.weight is already the package's ±rank^-1/2.
             step = torch.empty(inner).uniform_(math.log(1e-3), math.log(0.1)).exp()
             self.dt_proj.bias.copy_(step + torch.log(-torch.expm1(-step)))  # The inverse of softplus.
@@ -52,7 +54,7 @@ class Mamba(nn.Module):
         states = self.A_log.shape[1]
         low_rank, b, c = self.x_proj(u).split([self.dt_proj.in_features, states, states], dim=-1)
         delta = F.softplus(in_float32(F.linear)(low_rank, dt_weight, self.dt_proj.bias))
-        return torch.addcmul(selective_scan(u, delta, -self.A_log.exp(), b, c, layout), u, self.D)
+        return torch.addcmul(selective_scan(u, delta, -self.A_log.exp(), b, c, layout, self.scan_kernel), u, self.D)
 
 
 class MambaLayer(nn.Module):

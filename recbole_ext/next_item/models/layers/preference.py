@@ -13,6 +13,7 @@ from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.attention import Cosines, thresholded_cosines
 from recbole_ext.ops.layers import unit_vectors
 from recbole_ext.ops.layout import Layout
+from recbole_ext.ops.linear import Linear
 from recbole_ext.ops.precision import in_float32
 
 
@@ -36,7 +37,7 @@ class Similarity(nn.Module):
     def __init__(self, width: int, heads: int, form: str, threshold: float) -> None:
         super().__init__()
         self.threshold = threshold
-        self.gate = nn.Linear(width, width * (heads if form == "paper" else 1))
+        self.gate = Linear(width, width * (heads if form == "paper" else 1))
         self.feature_scale = nn.Parameter(torch.ones(width)) if form == "code" else None
 
     @in_float32  # Rounding would move cosines across the threshold.
@@ -59,7 +60,7 @@ class PreferenceAttention(SelfAttention):
     def __init__(self, config: PreferenceSettings) -> None:
         width, heads = config["hidden_size"], config["n_heads"]
         super().__init__(width, heads, config["attn_dropout_prob"], config["causal_attention"])
-        self.output_gate = nn.Linear(width, width) if config["output_gate"] else None
+        self.output_gate = Linear(width, width) if config["output_gate"] else None
         self.similarity = None
         if config["similarity"] != "none":
             self.similarity = Similarity(width, heads, config["similarity"], config["similarity_threshold"])

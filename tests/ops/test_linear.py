@@ -1,0 +1,100 @@
+"""The CPU's matrix product, in float32 and in bf16."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from recbole_ext.ops import softmax
+from recbole_ext.ops.feed_forward import feed_forward
+from recbole_ext.ops.linear import batched_linear, linear, reference_batched_linear
+from recbole_ext.ops.matmul_cpu import HAS_BF16
+from recbole_ext.ops.precision import bf16_training
+from recbole_ext.ops.seen import Pairs
+from tests.support import CPU, ROOT, assert_same_values_and_gradients, threads
+
+WIDTHS = st.sampled_from([16, 48, 80, 96, 208])
+needs_bf16 = pytest.mark.skipif(not HAS_BF16, reason="needs a processor with AVX-512 bf16")
+
+
+@given(st.sampled_from([256, 301]), WIDTHS, st.sampled_from([16, 21, 68, 112]), st.booleans(), st.integers(1, 3))
+def test_linear_equals_pytorchs(rows, inputs, outputs, biased, count):
+    torch.manual_seed(0)
+    tensors = [torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)][: 2 + biased]
+    with threads(count):
+        assert_same_values_and_gradients(linear, F.linear, tensors)
+
+
+@given(
+    st.integers(1, 5),
+    st.sampled_from([1, 7, 100]),
+    WIDTHS,
+    st.sampled_from(["own", "shared", "expanded"]),
+    st.integers(1, 3),
+)
+def test_batched_linear_equals_the_reference(clients, rows, width, kind, count):
+    torch.manual_seed(0)
+    copies = clients if kind == "own" else 1
+
+    def with_weights(form):
+        return lambda x, *weights: form(
+            x, *(w.expand(clients, *w.shape[1:]) if kind == "expanded" else w for w in weights)
+        )
+
+    tensors = [torch.randn(clients, rows, width), torch.randn(copies, 32, width), torch.randn(copies, 32)]
+    with threads(count):
+        assert_same_values_and_gradients(with_weights(batched_linear), with_weights(reference_batched_linear), tensors)
+
+
+@needs_bf16
+@pytest.mark.parametrize("inputs", [32, 224])
+def test_bf16_rounds_the_factors_and_nothing_else(inputs):
+    torch.manual_seed(0)
+    x, weight, upstream = torch.randn(288, inputs, requires_grad=True), torch.randn(128, inputs), torch.randn(288, 128)
+    with bf16_training(CPU, True):
+        y = linear(x, weight.requires_grad_())
+    a, b, c = (value.detach().bfloat16().float() for value in (x, weight, upstream))
+    found = [y, *torch.autograd.grad(y, [x, weight], upstream)]
+    torch.testing.assert_close(found, [a @ b.T, c @ b, c.T @ a], atol=1e-4, rtol=1e-4)
+
+
+def _loss(hidden, table, amounts):
+    rows = torch.arange(len(hidden), dtype=torch.int32)
+    pairs = Pairs(rows.numpy(), (rows * 7 % len(table)).numpy(), (rows % 3).numpy())
+    targets, bias = rows.long() * 3 % len(table), torch.linspace(-1, 1, len(table))
+    return softmax.softmax_loss(hidden, table, targets, bias, softmax.Offsets(pairs, amounts))
+
+
+@needs_bf16
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (_loss, [(200, 64), (250, 64), (3,)]),
+        (_loss, [(50, 17), (30, 17), (3,)]),
+        (feed_forward, [(301, 32), (128, 32), (128,), (48, 128), (301, 2)]),
+    ],
+)
+def test_kernels_in_bf16_are_close_to_float32(function, shapes):
+    torch.manual_seed(0)
+    inputs, results = [(torch.randn(shape) / 2).requires_grad_() for shape in shapes], []
+    for enabled in (False, True):
+        with threads(2), bf16_training(CPU, enabled):
+            value = function(*inputs)
+        results.append([value, *torch.autograd.grad(value.square().sum(), inputs)])
+    for exact, rounded in zip(*results, strict=True):
+        assert 0 < (rounded - exact).norm() < 0.01 * exact.norm()
+
+
+@needs_bf16
+def test_the_kernels_for_a_processor_with_only_avx2(tmp_path):
+    """This processor would never compile them, so Numba is told to."""
+    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
+    tests = f"{__file__}::test_linear_equals_pytorchs", ROOT / "tests/ops/test_scores.py"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | target, capture_output=True, text=True)
+    assert done.returncode == 0 and "4 passed" in done.stdout, done.stdout + done.stderr
