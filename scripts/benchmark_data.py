@@ -12,17 +12,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
-import duckdb
-
-
-def generate(path: str, rows: int, dates: bool) -> None:
-    moment = "1500000000000 + (hash(i, 3) % 100000000000)::BIGINT"
-    duckdb.sql(
-        f"""COPY (SELECT printf('U%013d', hash(i, 1) % {rows // 10}) AS user_id,
-            printf('B%09d', hash(i, 2) % {rows // 40}) AS item_id, 1 + i % 5 AS rating,
-            {f"epoch_ms({moment})" if dates else moment} AS timestamp FROM range({rows}) t(i)) TO '{path}'"""
-    )
+from benchmarks.logs import generate
 
 
 def measured(*arguments: str) -> tuple[dict, str]:
@@ -45,7 +37,7 @@ def main() -> None:
     print("| Rows | Convert | Peak memory | Load and split | Peak memory |\n|---|---|---|---|---|")
     for rows in options.rows:
         with tempfile.TemporaryDirectory() as folder:
-            generate(f"{folder}/log.csv", rows, options.dates)
+            generate(Path(folder, "log.csv"), rows, dates=options.dates)
             record, converting = measured("convert", "table", f"{folder}/log.csv", "--name", "log", "--output", folder)
             report, loading = measured("data", "show", "log", "--data-path", folder)
         assert record["kept"] == report["counts"]["interactions"] == rows

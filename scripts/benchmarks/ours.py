@@ -4,12 +4,15 @@ import json
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import recbole_ext
+from benchmarks.generated import generated
 from benchmarks.timing import SampledEpochs, seconds
 from recbole_ext.config.settings import resolve
 from recbole_ext.data.dataset import Dataset, Part
@@ -60,3 +63,29 @@ def sasrec_rate(dataset: str, device: str) -> float:
     epochs.train(2 * settings["train_batch_size"])
     started = time.perf_counter()
     return epochs.train(SAMPLED_TARGETS) / (time.perf_counter() - started)
+
+
+def both_precisions(dataset: str, device: str, epochs: int) -> dict[str, tuple[float, float]]:
+    """STARRec's fastest epoch and last validation score, by precision. The two take their epochs in turn."""
+    settings = resolve([{"model": "STARRec", "dataset": dataset}])
+    data, where = load_dataset(settings), torch.device(device)
+    trainers = {name: Trainer(settings | {"precision": name}, data, where) for name in ("float32", "bf16")}
+    turns = [{name: one.train_epoch(n + 1)["train_seconds"] for name, one in trainers.items()} for n in range(epochs)]
+    return {name: (min(turn[name] for turn in turns), one.validate()["ndcg@10"]) for name, one in trainers.items()}
+
+
+def large_ranking(items: int, cases: int, device: str) -> tuple[float, float]:
+    """Seconds to rank all items with seen ones kept and masked, by an untrained STARRec; and the products' FLOPs."""
+    settings, where = resolve([{"model": "STARRec", "dataset": "generated"}]), torch.device(device)
+    model = build_model(settings, data := generated(np.full(cases, 10), items), where)
+    protocols = [protocol for protocol in table_protocols(settings) if not protocol.sampler]
+    work = partial(evaluate, model, data, Part.TEST, protocols, settings, where)
+    return seconds(work, 2), 2.0 * cases * items * settings["hidden_size"]
+
+
+def all_lists(dataset: str, folder: Path, device: str) -> float:
+    """Ten unseen items for every user, as a DataFrame, from SASRec in RecTools' shape."""
+    settings = {"inner_size": sasrec_settings(dataset)["inner_size"], "epochs": 1, "device": device}
+    recbole_ext.train("SASRec", dataset, folder, settings)
+    run = recbole_ext.load(folder, device=device)
+    return seconds(lambda: run.recommend_users(as_frame=True), 3)

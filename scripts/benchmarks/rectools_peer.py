@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +15,8 @@ from recbole_ext.data.dataset import Part
 from recbole_ext.next_item.loading import load_dataset
 
 
-def rectools_rate(python: str, dataset: str, device: str) -> tuple[str, float]:
-    """RecTools' version, and its real targets a second."""
+def rectools_figures(python: str, dataset: str, device: str, with_lists: bool) -> dict[str, Any]:
+    """RecTools' version, and its real targets a second, and its seconds for all users' lists."""
     settings = sasrec_settings(dataset)
     data = load_dataset(settings)
     events = np.flatnonzero(data.parts == Part.TRAIN)
@@ -29,9 +30,16 @@ def rectools_rate(python: str, dataset: str, device: str) -> tuple[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         np.savez(f"{folder}/events.npz", users=data.sequence_of(events), items=data.items[events], n_items=data.n_items)
         script = Path(__file__).with_name("rectools_steps.py")
-        command = [python, str(script), f"{folder}/events.npz", json.dumps(shape), device, str(torch.get_num_threads())]
+        command = [
+            python,
+            str(script),
+            f"{folder}/events.npz",
+            json.dumps(shape),
+            device,
+            str(torch.get_num_threads()),
+            json.dumps(with_lists),
+        ]
         done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    version, rate = done.stdout.splitlines()[-1].split()
-    return version, float(rate)
+    return json.loads(done.stdout.splitlines()[-1])

@@ -1,4 +1,4 @@
-"""Times training steps of RecTools' SASRec. It runs in RecTools' environment, so it imports nothing of recx."""
+"""Times RecTools' SASRec. It runs in RecTools' environment, so it imports nothing of recx."""
 
 import json
 import sys
@@ -47,7 +47,7 @@ def make_trainer(device: str) -> Trainer:
 
 
 def main() -> None:
-    path, shape, device, threads = sys.argv[1:]
+    path, shape, device, threads, with_lists = sys.argv[1:]
     torch.set_num_threads(int(threads))
     torch.manual_seed(0)
     events = np.load(path)
@@ -61,11 +61,17 @@ def main() -> None:
         data_preparator_type=RealUsers,
         get_trainer_func=make_trainer,
         get_trainer_func_kwargs={"device": device},
-    ).fit(Dataset.construct(frame.reset_index(drop=True)))
+        recommend_torch_device=device,
+    ).fit(dataset := Dataset.construct(frame.reset_index(drop=True)))
     assert model.data_preparator.item_id_map.size == events["n_items"]
     [clock] = [callback for callback in model.fit_trainer.callbacks if isinstance(callback, Clock)]
     seconds, targets = np.sum(clock.steps[WARM_UP:], axis=0)
-    print(rectools.__version__, targets / seconds)
+    found, users = {"version": rectools.__version__, "rate": targets / seconds}, real["user_id"].unique()
+    for _ in range(2 if json.loads(with_lists) else 0):
+        started = time.perf_counter()
+        assert len(model.recommend(users, dataset, k=10, filter_viewed=True)) == 10 * len(users)
+        found["lists"] = min(found.get("lists", np.inf), time.perf_counter() - started)
+    print(json.dumps(found))
 
 
 if __name__ == "__main__":

@@ -70,8 +70,8 @@ def stock(dataset: str, rows: Collection[str], batches: int | None, anomaly: boo
             step = seconds(lambda: trainer._train_epoch(itertools.islice(train, 1), 0), *turns)
             return step * counts["train_targets"] / min(config["train_batch_size"], len(train.dataset))
 
-        if "epoch" in rows or "memory" in rows:
-            found["epoch, no detection"] = epoch(False)  # First, so that the cold batch is not in the main figure.
+        if {"epoch", "whole", "memory"} & set(rows):
+            found["epoch, no detection"] = epoch(False)  # First, so that the cold batch is not in both figures.
         if "epoch" in rows and anomaly:
             found["epoch"] = epoch(True)
         trainer.model.eval()

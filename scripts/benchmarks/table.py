@@ -20,8 +20,14 @@ def compared(work: str, mine: float, peer: str, theirs: float | None, target: in
     if theirs is None:
         return row(work, f"{figure(mine)} {unit}", f"{peer}: not run", "", goal)
     ratio = theirs / mine if unit == "s" else mine / theirs
-    cells = f"{figure(mine)} {unit}", f"{peer}: {figure(theirs)} {unit}", f"{figure(ratio)}x"
+    cells = f"{figure(mine)} {unit}", f"{peer}: {figure(theirs)} {unit}", f"{figure(ratio)}x as fast"
     return row(work, *cells, goal, ratio >= (target or 0))
+
+
+def share(work: str, mine: float, peer: str, theirs: float, most: float, also: bool = True) -> str:
+    """Of two times, where the target is at most some multiple of the peer's. `also` is any further condition."""
+    cells = f"{figure(mine)} s", f"{peer}: {figure(theirs)} s", f"{mine / theirs:.2f}x the time"
+    return row(work, *cells, f"at most {most:g}x", also and mine <= most * theirs)
 
 
 def has_markers() -> bool:
