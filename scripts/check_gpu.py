@@ -30,7 +30,7 @@ SHORT_USERS = {"user_inter_num_interval": "[0,30]"}  # About 5,000 events of ml-
 TWO_DOMAINS = {"unrelated_domain": True}
 FAMILIES: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("STARRec", "Mamba4Rec", "SASRec", "BERT4Rec", "GRU4Rec", "LinRec", "SIGMA")},
-    **{name: {} for name in ("HSTU", "eSASRec", "BSARec", "PCTM", "NARM", "MRFF", "FedNCF", "FedAli", "FedPAC")},
+    **{name: {} for name in ("HSTU", "eSASRec", "BSARec", "PCTM", "NARM", "MRFF", "FedNCF", "FedAli", "FedAvg")},
     "STARRec in bf16, with a preset": {"preset": "quick", "precision": "bf16", "lr_schedule_epochs": 2},
     "M2Rec": {"use_text": False},
     "AutoCDSR": TWO_DOMAINS,

@@ -1,10 +1,9 @@
 """Does MRFF's gate recover planted user groups, and do uploads give a user's group away?
 
-python scripts/planted_groups.py [--rounds 150]
+python scripts/planted_groups.py [--rounds 100] [--seeds 3]
 """
 
 import argparse
-import itertools
 import tempfile
 from pathlib import Path
 from typing import Any, cast
@@ -23,6 +22,12 @@ from recbole_ext.federated.rounds import Federation
 
 USERS, GROUPS = 200, 4
 SETTINGS = {"past_labels": False, "embedding_size": 16, "dropout_prob": 0.1, "eval_args": {"split": {"RS": [8, 1, 1]}}}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "The default": {},
+    "`gate_centring: false`": {"gate_centring": False},
+    "`routing: straight_through`": {"routing": "straight_through"},
+    "`routing: random`": {"routing": "random"},
+}
 
 
 def guessed_groups(federation: Federation, noise: float) -> float:
@@ -37,38 +42,36 @@ def guessed_groups(federation: Federation, noise: float) -> float:
     return torch.cat(right).float().mean().item()
 
 
+def trained(folder: str, rounds: int, **options: object) -> tuple[Federation, dict[str, Any]]:
+    """With the last round's entry in the history."""
+    settings = resolve([SETTINGS, {"model": "MRFF", "dataset": "groups", "data_path": folder}, options])
+    torch.manual_seed(settings["seed"])
+    federation = local_federation(settings, load_clicks(settings), torch.device("cpu"))
+    return federation, [federation.train_round(round_ + 1) for round_ in range(rounds)][-1]
+
+
+def measures(federation: Federation, last: dict[str, Any]) -> list[float]:
+    """The adjusted Rand index and the largest group in each of the two blocks, the switching, and the test AUC."""
+    truth, auc = np.arange(USERS) * GROUPS // USERS, federation.strategy.score(federation.reports(Part.TEST))["auc"]
+    indices = [adjusted_rand_score(truth, found) for found in federation.server[MEMBERSHIP].T]
+    return [*indices, *map(max, last["group_shares"]), last["group_switching"], auc]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=150)
-    rounds, truth = parser.parse_args().rounds, np.arange(USERS) * GROUPS // USERS
-    print("| Routing | server_adam | Rand index | Largest group | Switching | AUC | Guessed at noise 0, 0.1, 0.5 |")
-    print("|---|---|---|---|---|---|---|")
+    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    print("| MRFF | Adjusted Rand index | Largest group | Switching | Test AUC |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         write_log(Path(folder, "groups"), planted_groups(USERS, GROUPS), "label")
-        for routing, server_adam in itertools.product(("gate", "straight_through", "random"), (False, True)):
-            settings = resolve(
-                [
-                    SETTINGS,
-                    {
-                        "model": "MRFF",
-                        "dataset": "groups",
-                        "data_path": folder,
-                        "routing": routing,
-                        "server_adam": server_adam,
-                    },
-                ]
-            )
-            torch.manual_seed(settings["seed"])
-            federation = local_federation(settings, load_clicks(settings), torch.device("cpu"))
-            last = [federation.train_round(round_ + 1) for round_ in range(rounds)][-1]
-            cells = [
-                ", ".join(f"{adjusted_rand_score(truth, found):.2f}" for found in federation.server[MEMBERSHIP].T),
-                ", ".join(f"{max(shares):.0%}" for shares in last["group_shares"]),
-                f"{last['group_switching']:.0%}",
-                f"{federation.strategy.score(federation.reports(Part.TEST))['auc']:.3f}",
-                ", ".join(f"{guessed_groups(federation, noise):.0%}" for noise in (0, 0.1, 0.5) if not server_adam),
-            ]
-            print(f"| `{routing}` | {server_adam} | {' | '.join(cells)} |", flush=True)
+        for name, changes in VARIANTS.items():
+            runs = (trained(folder, options.rounds, seed=seed + 1, **changes) for seed in range(options.seeds))
+            means = np.mean([measures(*run) for run in runs], axis=0)
+            print("| {} | {:.2f}, {:.2f} | {:.0%}, {:.0%} | {:.0%} | {:.3f} |".format(name, *means), flush=True)
+        federation, _ = trained(folder, options.rounds, routing="random", server_adam=False)
+    guesses = ", ".join(f"{guessed_groups(federation, noise):.0%} at {noise}" for noise in (0, 0.1, 0.5))
+    print(f"\nUsers whose group follows from their upload, by laplace_noise: {guesses}")
 
 
 if __name__ == "__main__":

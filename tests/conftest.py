@@ -8,7 +8,10 @@ os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE", "NUMBA_NUM_
 import hypothesis
 import pytest
 
+from recbole_ext.ops import kernel
 from tests import support
+
+kernel._ANNOUNCEMENT.made = True  # Otherwise a test's messages would depend on what is in Numba's cache.
 
 hypothesis.settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")

@@ -1,5 +1,6 @@
 """The rows of interaction files as arrays, before filtering and splitting."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -79,24 +80,22 @@ def filtered_columns(file: AtomicFile, settings: LogSettings) -> list[str]:
 
 def _from_columns(file: AtomicFile, settings: LogSettings, readers: Mapping[str, Reader], order: str) -> Events:
     """The fast form of `read_events`. Filters and readers see each distinct cell once."""
-    with regular_file(file) as columns:
-        tokens, ids = {}, {}
-        for side in ("user", "item"):
-            ids[side], distinct = columns.coded(name := file.id_column(side))
-            tokens[side] = ["", *distinct.columns[name]]
-            if not all(map(str.strip, distinct.columns[name])) or not len(ids[side]):
-                raise IrregularError
-            ids[side] += 1
-        wholes, fractions = columns.exact_numbers(order)
-        wanted, found = np.ones(len(wholes), bool), {}
-        for name in filtered_columns(file, settings):
-            codes, distinct = columns.coded(name)
-            wanted &= passes_value_filters(file, distinct, settings)[codes]
-        for key, reader in readers.items():
-            codes, distinct = columns.coded(name := file.require(reader.column, reader.setting))
-            found[key] = reader.read(distinct, name)[codes]
-    keys = _order_and_times(wholes, fractions, order == settings["TIME_FIELD"].lower())
-    return Events(tokens["user"], tokens["item"], ids["user"], ids["item"], *keys, wanted, columns=found)
+    user, item, filtered = file.id_column("user"), file.id_column("item"), filtered_columns(file, settings)
+    of_readers = {key: file.require(reader.column, reader.setting) for key, reader in readers.items()}
+    with regular_file(file) as regular:
+        coded, wholes, fractions = regular.read([*dict.fromkeys([user, item, *filtered, *of_readers.values()])], order)
+    user_tokens, item_tokens = (coded[name][1].columns[name] for name in (user, item))
+    if not all(map(str.strip, itertools.chain(user_tokens, item_tokens))):
+        raise IrregularError
+    wanted = np.ones(len(wholes), bool)
+    for codes, cells in (coded[name] for name in filtered):
+        wanted &= passes_value_filters(file, cells, settings)[codes]
+    columns = {key: readers[key].read(coded[name][1], name)[coded[name][0]] for key, name in of_readers.items()}
+    ids, keys = (
+        (coded[user][0] + 1, coded[item][0] + 1),
+        _order_and_times(wholes, fractions, order == settings["TIME_FIELD"].lower()),
+    )
+    return Events(["", *user_tokens], ["", *item_tokens], *ids, *keys, wanted, columns=columns)
 
 
 def read_events(

@@ -13,7 +13,8 @@ from recbole_ext.data.atomic import AtomicFile, Rows
 from recbole_ext.errors import raise_if_interrupted
 
 LEAST_BYTES = 2**23  # Below this, importing DuckDB and pandas takes longer than it saves.
-_MOST_THREADS = 8
+_MOST_THREADS, _VECTORS_AT_ONCE, _FIRST_TABLE_SIZE = 8, 128, 2**16
+Coded = tuple[np.ndarray, Rows]  # Each row's index into a column's distinct cells, and those in order of appearance.
 
 
 class IrregularError(Exception):
@@ -21,43 +22,64 @@ class IrregularError(Exception):
 
 
 class RegularFile:
-    """Each call scans the file again, which is quick, and holds one column in memory and not all."""
+    """It is scanned twice and never held: for each row's numbers and hashes, and for the distinct cells."""
 
     def __init__(self, file: AtomicFile, database: Any) -> None:
-        self._file = file
+        self._file, self._database = file, database
         columns = {f"c{index}": "VARCHAR" for index in range(file.width)}
         options = {"delimiter": "\t", "quotechar": "", "escapechar": "", "header": True, "auto_detect": False}
-        self._table = database.read_csv(str(file.path.absolute()), columns=columns, hive_partitioning=False, **options)
+        table = database.read_csv(str(file.path.absolute()), columns=columns, hive_partitioning=False, **options)
+        table.select(", ".join(f"coalesce({name}, '') AS {name}" for name in columns)).create_view("file")
 
-    def _cells(self, name: str) -> Any:
-        return self._table.select(f"coalesce(c{self._file.index[name]}, '') AS cell")
+    def _arrays(self, expressions: list[str]) -> list[np.ndarray]:
+        """A part at a time, or DuckDB would hold a second copy of the whole result."""
+        result = self._database.execute(f"SELECT {', '.join(expressions)} FROM file")
+        buffers, kinds = [bytearray() for _ in expressions], []  # A bytearray grows in place.
+        while len(frame := result.fetch_df_chunk(_VECTORS_AT_ONCE)):
+            kinds = list(frame.dtypes)
+            for buffer, name in zip(buffers, frame, strict=True):
+                buffer.extend(np.ascontiguousarray(frame[name]).data)
+        if not kinds:
+            raise IrregularError
+        return [np.frombuffer(buffer, kind) for buffer, kind in zip(buffers, kinds, strict=True)]
 
-    def coded(self, name: str) -> tuple[np.ndarray, Rows]:
-        """Each row's index into the column's distinct cells, and those cells in order of first appearance."""
+    def _distinct(self, cells: list[str]) -> Iterator[dict[str, np.ndarray]]:
+        """For each column, its distinct `cell`s and their hashes."""
+        listed = ", ".join(cells)
+        self._database.execute(f"CREATE TABLE cells AS SELECT {listed} FROM file GROUP BY GROUPING SETS ({listed})")
+        for cell in cells:
+            query = f"SELECT {cell} AS cell, hash({cell}) AS key FROM cells WHERE {cell} IS NOT NULL"
+            yield self._database.execute(query).fetchnumpy()
+
+    def read(self, names: list[str], number: str) -> tuple[dict[str, Coded], np.ndarray, np.ndarray]:
+        """The columns `names`; and the column `number` as `columns.exact_numbers` gives it, if it has no signs."""
         import pandas as pd
 
-        codes, hashes = pd.factorize(self._cells(name).select("hash(cell) AS key").fetchnumpy()["key"])
-        distinct = self._cells(name).distinct().select("cell, hash(cell) AS key").fetchnumpy()
-        if len(distinct["key"]) != len(hashes):  # Two cells have one hash.
+        cells, time = [f"c{self._file.index[name]}" for name in names], f"c{self._file.index[number]}"
+        whole = f"if(regexp_full_match({time}, '[0-9]{{1,18}}'), {time}::BIGINT, -1) AS whole"
+        wholes, *hashes = self._arrays([whole, *(f"hash({cell})" for cell in cells)])
+        fractions, coded = np.zeros(len(wholes)), {}
+        if wholes.min() < 0:
+            whole = (
+                f"if(regexp_full_match({time}, '[0-9]{{1,18}}([.][0-9]*)?'), split_part({time}, '.', 1)::BIGINT, -1)"
+            )
+            fraction = f"coalesce(try_cast('0.' || split_part({time}, '.', 2) AS DOUBLE), 0)"
+            wholes, fractions = self._arrays([whole, fraction])
+        if wholes.min() < 0:
             raise IrregularError
-        cells = distinct["cell"][pd.Index(distinct["key"]).get_indexer(hashes)].tolist()
-        text = "\t".join(["", *cells, ""])
-        if any(odd in text for odd in ('"', "\r", "\t ", " \t")):
-            raise IrregularError
-        return codes.astype(np.int32), Rows(self._file.path, np.zeros(len(cells), np.int64), {name: cells})
-
-    def exact_numbers(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """As `columns.exact_numbers`, for plain decimals with no sign."""
-        cells = self._cells(name)
-        whole = "if(regexp_full_match(cell, '[0-9]{{1,18}}{}'), split_part(cell, '.', 1)::BIGINT, -1) AS whole"
-        wholes = cells.select(whole.format("")).fetchnumpy()["whole"]
-        if wholes.min(initial=0) >= 0:
-            return wholes, np.zeros(len(wholes))
-        fraction = "coalesce(try_cast('0.' || split_part(cell, '.', 2) AS DOUBLE), 0) AS fraction"
-        found = cells.select(f"{whole.format('([.][0-9]*)?')}, {fraction}").fetchnumpy()
-        if found["whole"].min() < 0:
-            raise IrregularError
-        return found["whole"], found["fraction"]
+        numbered = []
+        while hashes:
+            codes, keys = pd.factorize(hashes.pop(0), size_hint=_FIRST_TABLE_SIZE)
+            numbered.append((codes := codes.astype(np.int32), keys))
+        for name, (codes, keys), distinct in zip(names, numbered, self._distinct(cells), strict=True):
+            if len(distinct["key"]) != len(keys):  # Two cells have one hash.
+                raise IrregularError
+            texts = distinct["cell"][pd.Index(distinct["key"]).get_indexer(keys)].tolist()
+            joined = "\t".join(["", *texts, ""])
+            if any(odd in joined for odd in ('"', "\r", "\t ", " \t")):
+                raise IrregularError
+            coded[name] = codes, Rows(self._file.path, np.zeros(len(texts), np.int64), {name: texts})
+        return coded, wholes, fractions
 
 
 @contextmanager

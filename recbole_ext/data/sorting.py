@@ -24,6 +24,7 @@ def stable_order(keys: Sequence[np.ndarray]) -> np.ndarray:
             part = key[order[start : start + _CHUNK]] - least
             packed[start : start + _CHUNK] = part << place_bits | np.arange(start, start + len(part))
         packed.sort()
-        packed &= 2**place_bits - 1
-        order = order[packed]
+        for start in range(0, count, _CHUNK):  # In place, to save memory.
+            packed[start : start + _CHUNK] = order[packed[start : start + _CHUNK] & 2**place_bits - 1]
+        order[:] = packed
     return order

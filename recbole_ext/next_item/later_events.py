@@ -28,7 +28,14 @@ from recbole_ext.next_item.models.interface import Model, Scorer
 from recbole_ext.next_item.settings import LIST_METRICS, NextItemSettings
 from recbole_ext.progress import Progress
 
-_CHANGE_EVENTS = ("randomise_times", "time_scale", "permute_domains", "corrupt_domains", "holdout_items")
+_CHANGE_EVENTS = (
+    "randomise_times",
+    "time_scale",
+    "permute_domains",
+    "corrupt_domains",
+    "holdout_items",
+    "unrelated_domain",
+)
 _KINDS = ("model", "fallback", "unknown_target")
 _BY_MODEL, _FALLBACK, _UNKNOWN = range(len(_KINDS))
 

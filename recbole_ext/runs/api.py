@@ -11,7 +11,7 @@ from recbole_ext.config.kinds import Mark
 from recbole_ext.config.settings import Layer, Settings, amend
 from recbole_ext.data.folder import check_name
 from recbole_ext.errors import InputError, RecxError
-from recbole_ext.progress import SILENT, Progress
+from recbole_ext.progress import CURRENT, SILENT, Progress
 from recbole_ext.runs.board import Board
 from recbole_ext.runs.earlier import resolve_new_run
 from recbole_ext.runs.folder import Run
@@ -29,13 +29,14 @@ if TYPE_CHECKING:
 def _complete(run: Run, settings: Any, progress: Progress, reopen: Callable[[], None] = lambda: None) -> dict[str, Any]:
     from recbole_ext.runs.lifecycle import complete  # Imports PyTorch, which takes seconds.
 
-    if not settings["tensorboard"] or distributed.rank():
-        return complete(run, settings, progress, reopen)
-    board, result = Board(progress, run.board_folder, settings), {}
+    has_board = settings["tensorboard"] and not distributed.rank()
+    board, result, token = Board(progress, run.board_folder, settings) if has_board else None, {}, CURRENT.set(progress)
     try:
-        result = complete(run, settings, board, reopen)
+        result = complete(run, settings, board or progress, reopen)
     finally:
-        board.close(result)
+        CURRENT.reset(token)
+        if board:
+            board.close(result)
     return result
 
 
