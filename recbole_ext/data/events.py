@@ -16,7 +16,7 @@ from recbole_ext.data.settings import LogSettings
 from recbole_ext.errors import InputError, some
 from recbole_ext.progress import Progress
 
-_POSITION = "position"
+_POSITION, _CHUNK = "position", 2**20
 # Epoch times of 1973 to 5138 are told apart by size: (least value, units per second).
 _UNITS = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3), (0, 1))
 
@@ -54,7 +54,9 @@ class Events:
         return next(per_second for least, per_second in _UNITS if typical >= least)
 
     def seconds(self) -> np.ndarray | None:
-        return None if self.times is None else self.times / self.per_second()
+        if self.times is None or (self.times.dtype.kind == "f" and self.per_second() == 1):
+            return self.times
+        return self.times / self.per_second()
 
 
 def passes_value_filters(file: AtomicFile, rows: Rows, settings: LogSettings) -> np.ndarray:
@@ -85,14 +87,14 @@ def _from_columns(file: AtomicFile, settings: LogSettings, readers: Mapping[str,
     with regular_file(file) as regular:
         coded, wholes, fractions = regular.read([*dict.fromkeys([user, item, *filtered, *of_readers.values()])], order)
     user_tokens, item_tokens = (coded[name][1].columns[name] for name in (user, item))
-    if not all(map(str.strip, itertools.chain(user_tokens, item_tokens))):
+    if user == item or not all(map(str.strip, itertools.chain(user_tokens, item_tokens))):
         raise IrregularError
     wanted = np.ones(len(wholes), bool)
     for codes, cells in (coded[name] for name in filtered):
         wanted &= passes_value_filters(file, cells, settings)[codes]
     columns = {key: readers[key].read(coded[name][1], name)[coded[name][0]] for key, name in of_readers.items()}
     ids, keys = (
-        (coded[user][0] + 1, coded[item][0] + 1),
+        [coded.pop(name)[0] + 1 for name in (user, item)],
         _order_and_times(wholes, fractions, order == settings["TIME_FIELD"].lower()),
     )
     return Events(["", *user_tokens], ["", *item_tokens], *ids, *keys, wanted, columns=columns)
@@ -148,8 +150,17 @@ def read_events(
 def _order_and_times(
     wholes: np.ndarray, fractions: np.ndarray, are_times: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
+    """The fields `order` and `times` of `Events`. They take over the memory of the arguments."""
     if not fractions.any():
         return wholes, wholes if are_times else None
+    parts = [slice(start, start + _CHUNK) for start in range(0, len(wholes), _CHUNK)]
+    largest = max(-int(wholes.min()), int(wholes.max())) + 1
+    for scale in (10**digits for digits in (3, 6, 9) if largest * 10**digits < 2**63):
+        if all((np.round(fractions[part] * scale) / scale == fractions[part]).all() for part in parts):
+            for part in parts:  # The key is the time in milliseconds, microseconds or nanoseconds.
+                key = wholes[part] * scale + np.round(fractions[part] * scale).astype(np.int64)
+                fractions[part], wholes[part] = fractions[part] + wholes[part], key
+            return wholes, fractions if are_times else None
     ascending = np.lexsort((fractions, wholes))
     rises = (np.diff(wholes[ascending]) != 0) | (np.diff(fractions[ascending]) != 0)
     key = np.zeros_like(wholes)

@@ -22,7 +22,7 @@ class IrregularError(Exception):
 
 
 class RegularFile:
-    """It is scanned twice and never held: for each row's numbers and hashes, and for the distinct cells."""
+    """It is never held, but scanned: for each row's numbers and hashes, for the distinct cells, and for decimals."""
 
     def __init__(self, file: AtomicFile, database: Any) -> None:
         self._file, self._database = file, database
@@ -50,6 +50,7 @@ class RegularFile:
         for cell in cells:
             query = f"SELECT {cell} AS cell, hash({cell}) AS key FROM cells WHERE {cell} IS NOT NULL"
             yield self._database.execute(query).fetchnumpy()
+        self._database.execute("DROP TABLE cells")
 
     def read(self, names: list[str], number: str) -> tuple[dict[str, Coded], np.ndarray, np.ndarray]:
         """The columns `names`; and the column `number` as `columns.exact_numbers` gives it, if it has no signs."""
@@ -58,16 +59,9 @@ class RegularFile:
         cells, time = [f"c{self._file.index[name]}" for name in names], f"c{self._file.index[number]}"
         whole = f"if(regexp_full_match({time}, '[0-9]{{1,18}}'), {time}::BIGINT, -1) AS whole"
         wholes, *hashes = self._arrays([whole, *(f"hash({cell})" for cell in cells)])
-        fractions, coded = np.zeros(len(wholes)), {}
-        if wholes.min() < 0:
-            whole = (
-                f"if(regexp_full_match({time}, '[0-9]{{1,18}}([.][0-9]*)?'), split_part({time}, '.', 1)::BIGINT, -1)"
-            )
-            fraction = f"coalesce(try_cast('0.' || split_part({time}, '.', 2) AS DOUBLE), 0)"
-            wholes, fractions = self._arrays([whole, fraction])
-        if wholes.min() < 0:
-            raise IrregularError
-        numbered = []
+        has_fractions, numbered, coded = wholes.min() < 0, [], {}
+        if has_fractions:
+            del wholes  # They are read again at the end.
         while hashes:
             codes, keys = pd.factorize(hashes.pop(0), size_hint=_FIRST_TABLE_SIZE)
             numbered.append((codes := codes.astype(np.int32), keys))
@@ -79,7 +73,16 @@ class RegularFile:
             if any(odd in joined for odd in ('"', "\r", "\t ", " \t")):
                 raise IrregularError
             coded[name] = codes, Rows(self._file.path, np.zeros(len(texts), np.int64), {name: texts})
-        return coded, wholes, fractions
+        return coded, *(self._decimals(time) if has_fractions else (wholes, np.zeros(len(wholes))))
+
+    def _decimals(self, cell: str) -> tuple[np.ndarray, np.ndarray]:
+        whole = f"if(regexp_full_match({cell}, '[0-9]{{1,18}}([.][0-9]*)?'), split_part({cell}, '.', 1)::BIGINT, -1)"
+        wholes, fractions = self._arrays(
+            [whole, f"coalesce(try_cast('0.' || split_part({cell}, '.', 2) AS DOUBLE), 0)"]
+        )
+        if wholes.min() < 0:
+            raise IrregularError
+        return wholes, fractions
 
 
 @contextmanager

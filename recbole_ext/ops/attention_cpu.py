@@ -55,20 +55,8 @@ def _products(a: Rows, b: Rows, length: int, scratch: Floats, out: Floats) -> No
         for k in range(width):
             scratch[k * stride + j] = right[j * b_row + k]
     for i in range(0, length, ROWS):
-        rows = min(ROWS, length - i)
-        multiply(
-            left + i * a_row,
-            a_row,
-            1,
-            scratch,
-            stride,
-            out + i * stride,
-            stride,
-            rows,
-            _whole_vectors(i + rows),
-            width,
-            0,
-        )
+        rows, source = min(ROWS, length - i), left + i * a_row
+        multiply(source, a_row, 1, scratch, stride, out + i * stride, stride, rows, _whole_vectors(i + rows), width, 0)
 
 
 @part
@@ -78,19 +66,8 @@ def _mix(square: Floats, x: Rows, length: int, transposed: bool, target: Rows) -
     for i in range(0, length, ROWS):
         rows, result = min(ROWS, length - i), out + i * c_row
         if transposed:
-            multiply(
-                square + (i * stride + i),
-                1,
-                stride,
-                right + i * b_row,
-                b_row,
-                result,
-                c_row,
-                rows,
-                width,
-                length - i,
-                ADD,
-            )
+            corner = square + (i * stride + i)
+            multiply(corner, 1, stride, right + i * b_row, b_row, result, c_row, rows, width, length - i, ADD)
         else:
             multiply(square + i * stride, stride, 1, right, b_row, result, c_row, rows, width, i + rows, ADD)
 

@@ -26,7 +26,7 @@ def reference_feed_forward(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor,
 
 def feed_forward(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, gates: Tensor) -> Tensor:
     aligned = x.shape[1] % LANES == len(down) % LANES == len(up) // gates.shape[1] % _PANEL == 0
-    fused = aligned and len(x) >= _MIN_ROWS and fits_kernels(x)
+    fused = aligned and x.shape[1] == up.shape[1] and len(x) >= _MIN_ROWS and fits_kernels(x)
     return (_FusedFeedForward.apply if fused else reference_feed_forward)(x, up, up_bias, down, gates)
 
 

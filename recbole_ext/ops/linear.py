@@ -47,19 +47,8 @@ def _forward(
         for r in range(high if bias_step >= 0 else 0):
             for o in range(0, outputs, LANES):
                 store(out, r * outputs + o, load(bias, matrix * bias_step + o))
-        multiply(
-            x + first * inputs,
-            inputs,
-            1,
-            transposed,
-            outputs,
-            out,
-            outputs,
-            high,
-            outputs,
-            inputs,
-            mode | (ADD * (bias_step >= 0)),
-        )
+        source, adding = x + first * inputs, mode | (ADD * (bias_step >= 0))
+        multiply(source, inputs, 1, transposed, outputs, out, outputs, high, outputs, inputs, adding)
 
 
 @part
@@ -97,19 +86,8 @@ def _backward(
         for start in range(first, last, _TILE):
             high, upstream = min(_TILE, last - start), dy + start * outputs
             multiply(upstream, outputs, 1, own, inputs, dx + start * inputs, inputs, high, inputs, outputs, mode)
-            multiply(
-                upstream,
-                1,
-                outputs,
-                x + start * inputs,
-                inputs,
-                down,
-                inputs,
-                outputs,
-                inputs,
-                high,
-                mode | (ADD * (start > first)),
-            )
+            source, adding = x + start * inputs, mode | (ADD * (start > first))
+            multiply(upstream, 1, outputs, source, inputs, down, inputs, outputs, inputs, high, adding)
             _add_rows(upstream, high, outputs, start > first, dbias + piece * outputs)
 
 
@@ -145,8 +123,9 @@ class _FusedLinear(torch.autograd.Function):
 
 
 def _fits(x: Tensor, weight: Tensor) -> bool:
+    """The kernels check no bounds, so shapes that do not match go to PyTorch, which raises."""
     outputs, inputs = weight.shape[-2:]
-    return outputs % LANES == inputs % LANES == 0 and outputs * inputs <= _MOST_WEIGHTS and fits_kernels(x)
+    return inputs % LANES == 0 and inputs == x.shape[-1] and outputs * inputs <= _MOST_WEIGHTS and fits_kernels(x)
 
 
 def reference_batched_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -155,17 +134,12 @@ def reference_batched_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> 
 
 def batched_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x (C, L, in) to (C, L, out), by weight (C or 1, out, in) and bias (C or 1, out)."""
-    return (_FusedLinear.apply if _fits(x, weight) and x.numel() else reference_batched_linear)(x, weight, bias)
+    fused = _fits(x, weight) and x.numel() and weight.shape[1] % LANES == 0 and len(weight) in (1, len(x))
+    return (_FusedLinear.apply if fused else reference_batched_linear)(x, weight, bias)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if (
-        x.ndim != 2
-        or len(x) < _LEAST_ROWS
-        or len(weight) < LANES
-        or not _fits(x, weight[:LANES])
-        or weight.numel() > _MOST_WEIGHTS
-    ):
+    if x.ndim != 2 or len(x) < _LEAST_ROWS or len(weight) < LANES or not _fits(x, weight):
         return F.linear(x, weight, bias)
     if extra := -len(weight) % LANES:
         return linear(x, F.pad(weight, (0, 0, 0, extra)), bias if bias is None else F.pad(bias, (0, extra)))[:, :-extra]

@@ -25,19 +25,8 @@ def _product(
     for start in range(0, rows, _TILE):
         for panel in range(begin, end):
             vectors, out = panels + panel * width * _PANEL, scores + (start * count + panel) * _PANEL
-            multiply(
-                states + start * width,
-                width,
-                1,
-                vectors,
-                _PANEL,
-                out,
-                count * _PANEL,
-                min(_TILE, rows - start),
-                _PANEL,
-                width,
-                0,
-            )
+            high = min(_TILE, rows - start)
+            multiply(states + start * width, width, 1, vectors, _PANEL, out, count * _PANEL, high, _PANEL, width, 0)
 
 
 @multiplying_kernel
@@ -58,20 +47,8 @@ def _count_products(
     (begin, end), scores = share(count, worker, workers), scratch + worker * _TILE * _PANEL
     for panel in range(begin, end):
         for start in range(0, rows, _TILE):
-            high = min(_TILE, rows - start)
-            multiply(
-                states + start * width,
-                width,
-                1,
-                panels + panel * width * _PANEL,
-                _PANEL,
-                scores,
-                _PANEL,
-                high,
-                _PANEL,
-                width,
-                0,
-            )
+            high, vectors = min(_TILE, rows - start), panels + panel * width * _PANEL
+            multiply(states + start * width, width, 1, vectors, _PANEL, scores, _PANEL, high, _PANEL, width, 0)
             for r in range(high):
                 at, limit = (worker * rows + start + r) * LANES, load_splat(limits, start + r)
                 sums = load(lanes, at)
@@ -126,7 +103,7 @@ class ItemTable:
     @in_float32
     def __call__(self, states: Tensor) -> Tensor:
         """(M, V) `states @ vectors.T`."""
-        if not self.has_kernels:
+        if not self.has_kernels or states.shape[1] != self.vectors.shape[1]:  # PyTorch raises if the widths differ.
             return states @ self.vectors.T
         scores = torch.empty(len(states), len(self._panels) * _PANEL)
         _product(workers(), states.contiguous(), *states.shape, self._panels, len(self._panels), scores)

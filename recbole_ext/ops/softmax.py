@@ -68,6 +68,8 @@ def fused_tiles(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, of
     """The summed loss and its gradients for hidden, table and the offsets' amounts, by the CPU kernel."""
     if targets.min() < 0 or targets.max() >= len(table):  # The kernel checks no bounds.
         raise IndexError("a target lies outside the item table")
+    if hidden.shape != (len(targets), table.shape[1]):
+        raise ValueError(f"the states have shape {tuple(hidden.shape)}, not {(len(targets), table.shape[1])}")
     rows, items = padded(hidden, softmax_cpu.TILE), padded(table, softmax_cpu.BLOCK)
     count, (cells, amounts, column_of) = min(workers(), len(rows) // softmax_cpu.TILE), offsets
     assert column_of is None

@@ -145,7 +145,7 @@ def cross_entropy(
                 losses[rows[cell]] += amounts[kinds[cell]]
                 damounts[worker * n_kinds + kinds[cell]] -= 1
         for r in range(TILE):
-            shifts[r] = losses[start + r] * LOG2_E if r < real else np.float32(0)
+            shifts[r] = losses[start + r] * LOG2_E if r < real else np.float32(np.inf)
 
         for attempt in range(2):
             for r in range(TILE):
@@ -177,19 +177,8 @@ def cross_entropy(
             pair_rows(other, width, TILE, width, other)
         for block in range(blocks):
             depth, dvectors = TILE // per_word, dtable + block * BLOCK * width
-            multiply(
-                weights + block * BLOCK * depth,
-                depth,
-                1,
-                other,
-                width,
-                dvectors,
-                width,
-                BLOCK,
-                width,
-                depth,
-                mode | ADD,
-            )
+            kept = weights + block * BLOCK * depth
+            multiply(kept, depth, 1, other, width, dvectors, width, BLOCK, width, depth, mode | ADD)
             for place in range(bounds[block], bounds[block + 1]):
                 cell = order[place]
                 at = np.intp(columns[cell]) * TILE + rows[cell] - start

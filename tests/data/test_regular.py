@@ -1,5 +1,7 @@
 """The fast reader and the fast sort, against the plain ones."""
 
+from decimal import Decimal
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 
 from recbole_ext.data import regular
 from recbole_ext.data.atomic import AtomicFile
+from recbole_ext.data.events import _order_and_times
 from recbole_ext.data.sorting import stable_order
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.loading import load_dataset
@@ -55,3 +58,22 @@ def test_the_order_is_lexsorts(rows):
     keys = [np.array([row[index] for row in rows], kind) for index, kind in enumerate((np.int8, np.int64, np.float32))]
     for chosen in (keys, keys[::-1], keys[:1]):
         assert stable_order(chosen).tolist() == np.lexsort(chosen).tolist()
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from([0, 7, 1_700_000_000, 10**17]),
+            st.sampled_from(["0", "5", "001", "0010", "000001", "1" * 12]),
+        ),
+        min_size=1,
+    )
+)
+def test_decimal_times_sort_and_tie_exactly(times):
+    texts = [f"{whole}.{digits}" for whole, digits in times]
+    wholes, fractions = np.array([whole for whole, _ in times]), np.array([float(f"0.{digits}") for _, digits in times])
+    order, seconds = _order_and_times(wholes.copy(), fractions.copy(), True)
+    exact = np.unique([Decimal(text) for text in texts], return_inverse=True)[1]
+    assert np.array_equal(np.unique(order, return_inverse=True)[1], exact) and np.array_equal(
+        seconds, wholes + fractions
+    )

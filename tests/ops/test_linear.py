@@ -15,6 +15,7 @@ from recbole_ext.ops.feed_forward import feed_forward
 from recbole_ext.ops.linear import batched_linear, linear, reference_batched_linear
 from recbole_ext.ops.matmul_cpu import HAS_BF16
 from recbole_ext.ops.precision import bf16_training
+from recbole_ext.ops.scores import ItemTable
 from recbole_ext.ops.seen import Pairs
 from tests.support import CPU, ROOT, assert_same_values_and_gradients, threads
 
@@ -98,3 +99,16 @@ def test_the_kernels_for_a_processor_with_only_avx2(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | target, capture_output=True, text=True)
     assert done.returncode == 0 and "4 passed" in done.stdout, done.stdout + done.stderr
+
+
+def test_shapes_that_do_not_match_never_reach_a_kernel():
+    x, table = torch.ones(300, 32), torch.ones(64, 64)
+    for call in (
+        lambda: linear(x, table),
+        lambda: batched_linear(x[None], table[None], None),
+        lambda: feed_forward(x, table, table[0], table, x[:, :1]),
+        lambda: softmax.softmax_loss(x, table, torch.zeros(300, dtype=torch.long), table[0]),
+        lambda: ItemTable(table)(x),
+    ):
+        with pytest.raises((RuntimeError, ValueError), match=r"shape|size"):
+            call()

@@ -21,7 +21,7 @@ from recbole_ext.ops.layout import to_device
 MISSED = 10**9  # The rank of a target that no list may hold, whatever its length.
 _TILE_SCORES = 2**22  # Scores held at once, unless that is fewer than _TILE_ROWS rows.
 _TILE_ROWS = 64
-_CELL_COST = 64
+_CELL_COST = 64  # A score that is computed alone costs about as much as this many in a product.
 _TILE_TOKENS, _MOST_TOKENS = 2**12, 2**15
 _MOST_GPU_SCORES, _MOST_GPU_TOKENS = 2**28, 2**18
 Scores = HeldScores | ProductScores
@@ -101,12 +101,11 @@ def rank_cases(
 
     Under torchrun the processes take the tiles in turn, and each ends with the whole result.
     """
-    by_products = scorer if isinstance(scorer, ProductScorer) and scorer.has_kernels and not k else None
-    # A score that is computed alone costs as much as many in a product. Seen items are computed alone too.
-    alone = sum(protocol.negatives for protocol in protocols if protocol.sampler) + 2 * (
-        cases - data.first_of(cases)
-    ).sum() / max(1, len(cases))
-    by_products = by_products if alone * _CELL_COST < data.n_items else None
+    by_products = None
+    if isinstance(scorer, ProductScorer) and scorer.has_kernels and len(cases) and not k:
+        # The scores of negatives and of seen items are then computed one by one.
+        negatives, seen = sum(one.negatives for one in protocols if one.sampler), (cases - data.first_of(cases)).mean()
+        by_products = scorer if (negatives + 2 * seen) * _CELL_COST < data.n_items else None
     return rank_alternatives(lambda batch: [scorer(batch)], 1, data, cases, protocols, settings, device, k, by_products)
 
 
@@ -137,7 +136,8 @@ def rank_alternatives(
     def scores_of(batch: Batch, pool: Tensor | None) -> Iterable[Scores]:
         if by_products:
             states, offsets = by_products.factors(batch)
-            if states.isfinite().all():  # Otherwise the held scores show whether there is a NaN.
+            # Otherwise the held scores say what is wrong.
+            if states.isfinite().all() and states.shape[1] == by_products.table.vectors.shape[1]:
                 return [ProductScores(by_products.table, states, offsets, pool)]
         return (HeldScores(scores, pool) for scores in scorer(batch))
 
