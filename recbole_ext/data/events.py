@@ -93,11 +93,9 @@ def _from_columns(file: AtomicFile, settings: LogSettings, readers: Mapping[str,
     for codes, cells in (coded[name] for name in filtered):
         wanted &= passes_value_filters(file, cells, settings)[codes]
     columns = {key: readers[key].read(coded[name][1], name)[coded[name][0]] for key, name in of_readers.items()}
-    ids, keys = (
-        [coded.pop(name)[0] + 1 for name in (user, item)],
-        _order_and_times(wholes, fractions, order == settings["TIME_FIELD"].lower()),
-    )
-    return Events(["", *user_tokens], ["", *item_tokens], *ids, *keys, wanted, columns=columns)
+    users, items = (coded.pop(name)[0] + 1 for name in (user, item))
+    key, times = _order_and_times(wholes, fractions, order == settings["TIME_FIELD"].lower())
+    return Events(["", *user_tokens], ["", *item_tokens], users, items, key, times, wanted, columns=columns)
 
 
 def read_events(

@@ -73,7 +73,8 @@ class RegularFile:
             if any(odd in joined for odd in ('"', "\r", "\t ", " \t")):
                 raise IrregularError
             coded[name] = codes, Rows(self._file.path, np.zeros(len(texts), np.int64), {name: texts})
-        return coded, *(self._decimals(time) if has_fractions else (wholes, np.zeros(len(wholes))))
+        wholes, fractions = self._decimals(time) if has_fractions else (wholes, np.zeros(len(wholes)))
+        return coded, wholes, fractions
 
     def _decimals(self, cell: str) -> tuple[np.ndarray, np.ndarray]:
         whole = f"if(regexp_full_match({cell}, '[0-9]{{1,18}}([.][0-9]*)?'), split_part({cell}, '.', 1)::BIGINT, -1)"
