@@ -5,19 +5,25 @@ from typing import Annotated
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from recbole_ext import registry
 from recbole_ext.config.kinds import (
     Added,
     CountOrZero,
     Integer,
     Mark,
+    Needs,
     Positive,
     Probability,
     Seed,
     Share,
     Size,
     Text,
+    Unless,
     one_of,
 )
+
+COUNTING = tuple(entry.name for entry in registry.COUNTING_MODELS)
+BY_GRADIENT = Unless("model", *COUNTING)
 
 
 class RunSettings(TypedDict):
@@ -37,7 +43,7 @@ class RunSettings(TypedDict):
     ignore_unknown_keys: Annotated[bool, Mark.MACHINE, Mark.RESUME, Added(2, False)]
     learning_rate: Annotated[Positive, Mark.TRAINING, Mark.GRADIENT]
     eval_step: Annotated[CountOrZero, Mark.PROTOCOL]
-    stopping_step: Annotated[CountOrZero, Mark.RESUME]
+    stopping_step: Annotated[CountOrZero, Mark.RESUME, Needs("eval_step"), BY_GRADIENT]
     eval_seed: Annotated[Seed, Mark.EVALUATION]
     metric_decimal_place: Annotated[Integer, Field(ge=1, le=15), Mark.EVALUATION, Mark.PROTOCOL]
 

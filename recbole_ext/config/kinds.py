@@ -1,6 +1,7 @@
 """What a setting's annotation is made of: a type that pydantic checks, and marks that say what else is true of it."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Annotated, Any, get_type_hints
@@ -34,6 +35,30 @@ class Added:
 
     version: int
     old: Any
+
+
+class Needs:
+    """Marks a setting that is read only while another one is on or, given `values`, has one of them.
+
+    With several `keys`, one is enough. Those that a model does not have are left out.
+    """
+
+    wanted = True
+
+    def __init__(self, keys: str | tuple[str, ...], *values: Any) -> None:
+        self.keys, self.values = (keys,) if isinstance(keys, str) else keys, values
+
+    def obstacles(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings because of which the marked one is not read."""
+        found = {key: settings[key] for key in self.keys if key in settings}
+        matches = (value in self.values if self.values else bool(value) for value in found.values())
+        return {} if self.wanted in matches else found
+
+
+class Unless(Needs):
+    """Marks a setting that is not read while another one is on or, given `values`, has one of them."""
+
+    wanted = False
 
 
 @functools.cache

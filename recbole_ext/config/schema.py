@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from recbole_ext import registry, user_code
 from recbole_ext.config import properties
 from recbole_ext.config.general import UsualModelSettings
-from recbole_ext.config.kinds import Added, Mark, accepts, adapter, fields_of, like
+from recbole_ext.config.kinds import Added, Mark, Needs, accepts, adapter, fields_of, like
 from recbole_ext.errors import InputError, quoted, some, suggestion
 from recbole_ext.tasks import Task, task_of
 
@@ -30,6 +30,11 @@ class Schema:
     def marked(self, mark: Mark) -> list[str]:
         """The keys with this mark. A key within a group is dotted."""
         return [key for key, marks in _marks(self.kinds) if mark in marks]
+
+    def obstacles(self, key: str, settings: dict[str, Any]) -> dict[str, Any]:
+        """The settings because of which `key` is not read. There are none if it is."""
+        needs = (mark for _, marks in _marks({key: self.kinds.get(key)}) for mark in marks if isinstance(mark, Needs))
+        return next(filter(None, (need.obstacles(settings) for need in needs)), {})
 
     def old_behaviour(self, version: int) -> dict[str, Any]:
         """The values under which the settings that were added after `version` behave as that version did."""

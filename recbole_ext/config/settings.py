@@ -1,6 +1,7 @@
 """Settings in layers: overall, the model's, the data set's, then the user's."""
 
 import copy
+import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -48,7 +49,7 @@ def resolve(layers: Sequence[Layer], progress: Progress = SILENT, schema: Schema
         if model == "Pop":  # It stays a plain baseline, also under a preset that has no first version.
             chosen = {key: value for key, value in chosen.items() if key not in ("blend", "seen_offset")}
         _apply(settings, chosen, schema, SILENT)
-    lenient = named.get("ignore_unknown_keys") is True
+    before, lenient = copy.deepcopy(settings), named.get("ignore_unknown_keys") is True
     problems = [problem for layer in layers for problem in _apply(settings, layer, schema, progress, lenient)]
     if model and "engine" not in schema.kinds and str(named.get("engine")).lower() == "flower":
         problems.append(f"{model} is not federated, so it cannot use Flower. For several processes, use torchrun")
@@ -58,7 +59,9 @@ def resolve(layers: Sequence[Layer], progress: Progress = SILENT, schema: Schema
         # Importing a model takes seconds, and its own defaults are valid.
         if any(kind is Any and settings.get(key) != schema.defaults.get(key) for key, kind in schema.kinds.items()):
             schema = schema_of(model, named.get("backbone"))
+    changed = [key for key in settings if model and settings[key] != before.get(key)]
     settings = validate(settings, schema, problems)
+    _warn_of_unused(_unread(changed, settings, schema), progress)
     for key in schema.marked(Mark.PATH):  # A run must find them from any working folder.
         if settings[key] and Path(settings[key]).expanduser().exists():
             settings[key] = str(Path(settings[key]).expanduser().absolute())
@@ -109,6 +112,21 @@ def _changed(old: Layer, new: Settings, ignored: Collection[str], prefix: str = 
                 yield prefix + key
 
 
+def _unread(keys: Iterable[str], settings: Settings, schema: Schema) -> list[str]:
+    """Those of the keys that another setting turns off, each with the reason."""
+    reasons = {
+        key: " and ".join(f"{other} is {json.dumps(value)}".replace('"', "") for other, value in obstacles.items())
+        for key in keys
+        if (obstacles := schema.obstacles(key, settings))
+    }
+    return [f"{key} ({reason})" for key, reason in reasons.items()]
+
+
+def _warn_of_unused(keys: Sequence[str], progress: Progress) -> None:
+    if keys:
+        progress.warn(f"These settings have no effect here: {', '.join(keys)}.")
+
+
 def _apply(settings: Settings, layer: Layer, schema: Schema, progress: Progress, lenient: bool = False) -> list[str]:
     """Merge a layer's known keys into `settings`. Warn of those with no effect; return the wrong ones."""
     spelling = {key.lower(): key for key in [*schema.kinds, *settings]}
@@ -136,8 +154,7 @@ def _apply(settings: Settings, layer: Layer, schema: Schema, progress: Progress,
             problems.append(f"{given} is not a setting.{hint} --ignore-unknown-keys goes on without it")
     if unknown:
         progress.warn(f"These keys are not settings, and are ignored: {', '.join(unknown)}.")
-    if unused:
-        progress.warn(f"These settings have no effect here: {', '.join(unused)}.")
+    _warn_of_unused(unused, progress)
     _merge(settings, _normalised(known, schema.kinds))
     return problems
 

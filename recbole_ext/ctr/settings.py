@@ -6,11 +6,25 @@ from typing import Annotated
 from pydantic import Field
 
 from recbole_ext.config.general import UsualModelSettings
-from recbole_ext.config.kinds import Added, Count, CountOrZero, Mark, NonNegative, Number, Positive, Text, one_of
+from recbole_ext.config.kinds import (
+    Added,
+    Count,
+    CountOrZero,
+    Mark,
+    Needs,
+    NonNegative,
+    Number,
+    Positive,
+    Text,
+    Unless,
+    one_of,
+)
 from recbole_ext.data.settings import LogSettings, log_conflicts
 from recbole_ext.federated.settings import PrivacySettings, engine_conflicts, privacy_conflicts, protections
 
 _NOT_IN_NCF = {"backbone": "SASRec", "public_ffns": 1, "private_ffn": False, "n_groups": 0}  # With their defaults.
+_GATE = Needs("n_groups"), Unless("routing", "random")
+_FEDERATED = Needs("federation", "federated")
 
 
 class ClickSettings(LogSettings, PrivacySettings, UsualModelSettings):
@@ -30,17 +44,17 @@ class ClickSettings(LogSettings, PrivacySettings, UsualModelSettings):
     private_ffn: bool
     private_head: bool
     n_groups: Annotated[CountOrZero, Mark.SIZE, Mark.DEPTH]
-    routing: Annotated[str, one_of("gate", "straight_through", "random")]
-    balance_weight: NonNegative
-    balance_form: Annotated[str, one_of("paper", "code")]
+    routing: Annotated[str, one_of("gate", "straight_through", "random"), Needs("n_groups")]
+    balance_weight: Annotated[NonNegative, *_GATE]
+    balance_form: Annotated[str, one_of("paper", "code"), *_GATE]
     federation: Annotated[str, one_of("federated", "local", "central")]
-    private_learning_rate: Positive | None
-    server_adam: bool
-    gate_learning_rate: Positive | None
-    gate_centring: Annotated[bool, Added(2, False)]
-    central_learning_rate: Positive
+    private_learning_rate: Annotated[Positive | None, _FEDERATED]
+    server_adam: Annotated[bool, _FEDERATED]
+    gate_learning_rate: Annotated[Positive | None, *_GATE]
+    gate_centring: Annotated[bool, Added(2, False), *_GATE]
+    central_learning_rate: Annotated[Positive, Needs("federation", "central")]
     local_epochs: Annotated[Count, Added(2, 1)]
-    local_learning_rate: Annotated[Positive, Added(2, 0.1)]
+    local_learning_rate: Annotated[Positive, Added(2, 0.1), _FEDERATED, Needs("server_adam"), Unless("local_epochs", 1)]
     proximal_weight: Annotated[NonNegative, Added(2, 0.0)]
 
 

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from recbole_ext.config import intervals
 from recbole_ext.config.general import RunSettings
-from recbole_ext.config.kinds import Mark, Seed, Size, Text, Texts, one_of
+from recbole_ext.config.kinds import Mark, Needs, Seed, Size, Text, Texts, one_of
 
 _SECONDS = {"h": 3600, "d": 86_400, "w": 604_800}
 
@@ -104,7 +104,7 @@ class LogSettings(RunSettings):
     LIST_SUFFIX: Text
     benchmark_filename: Annotated[list[Text], Field(min_length=2, max_length=3)] | None
     tie_order: Annotated[str, one_of("file", "shuffle", "recbole")]
-    tie_seed: Seed
+    tie_seed: Annotated[Seed, Needs("tie_order", "shuffle")]
     control_seed: Seed
     normalize_all: bool | None
     load_col: dict[Text, Texts | None] | None

@@ -6,7 +6,19 @@ from typing import Annotated
 from pydantic import Field
 
 from recbole_ext.config.general import RunSettings
-from recbole_ext.config.kinds import Added, Count, Mark, NonNegative, Positive, Probability, Share, Size, Text, one_of
+from recbole_ext.config.kinds import (
+    Added,
+    Count,
+    Mark,
+    Needs,
+    NonNegative,
+    Positive,
+    Probability,
+    Share,
+    Size,
+    Text,
+    one_of,
+)
 
 _DEFAULT_DELTA = 1e-5
 
@@ -22,8 +34,8 @@ class FederatedSettings(RunSettings):
     clients_at_once: Size
     engine: Annotated[str, one_of("local", "flower"), Mark.PROTOCOL]
     flower_address: Annotated[Text | None, Mark.PROTOCOL]
-    flower_sites: Annotated[Count, Field(le=1000), Mark.PROTOCOL]
-    flower_timeout: Annotated[Positive, Mark.PROTOCOL, Mark.RESUME]
+    flower_sites: Annotated[Count, Field(le=1000), Mark.PROTOCOL, Needs("engine", "flower")]
+    flower_timeout: Annotated[Positive, Mark.PROTOCOL, Mark.RESUME, Needs("engine", "flower")]
     flower_certificates: Annotated[Text | None, Mark.PROTOCOL, Mark.RESUME, Mark.PATH]
     flower_insecure: Annotated[bool, Mark.PROTOCOL]
 

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from recbole_ext import distributed
-from recbole_ext.config.kinds import fields_of
-from recbole_ext.config.schema import schema_of
+from recbole_ext.config.general import COUNTING
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.display import csv_text
 from recbole_ext.errors import InputError
@@ -20,7 +19,7 @@ from recbole_ext.next_item.evaluation.metrics import by_item_count, switches_dom
 from recbole_ext.next_item.evaluation.protocols import Protocol, table_protocols
 from recbole_ext.next_item.models.checks import check_users_class
 from recbole_ext.next_item.models.interface import Model, build_model
-from recbole_ext.next_item.settings import COUNTING, CountingSettings, NextItemSettings
+from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.training.leakage import leakage_warnings
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.next_item.training.warm_start import WarmStart, warm_start
@@ -53,22 +52,6 @@ def _ranks_csv(data: Dataset, outcomes: list[Outcome], attention: np.ndarray | N
     return csv_text([list(columns), *zip(*columns.values(), strict=True)])
 
 
-def _unused_settings(settings: Any) -> list[str]:
-    """Those that differ from their defaults, and that nothing in this run reads."""
-    counted = settings.get("blend") or settings["model"]
-    keys = [key for key in settings for name, start in COUNTING.items() if name != counted and key.startswith(start)]
-    keys = [key for key in keys if key in fields_of(CountingSettings)]
-    keys += ["epochs", "stopping_step", "clip_grad_norm"] if settings["model"] in COUNTING else []
-    keys += [] if settings.get("blend", True) else ["blend_weight"]
-    keys += ["lr_schedule_epochs"] if settings.get("lr_schedule") == "constant" else []
-    keys += [] if "adam" in settings.get("learner", "adam") else ["adam_beta2"]
-    keys += [] if settings.get("learner", "adamw") == "adamw" else ["weight_decay_epochs"]
-    keys += ["softmax_samples"] if settings.get("uniform_negatives") else []
-    keys += [] if settings.get("warm_start_from", True) else ["warm_start_replay"]
-    defaults = schema_of(settings["model"]).defaults
-    return [key for key in keys if settings[key] != defaults[key]]
-
-
 def _trainer(settings: NextItemSettings, data: Dataset, device: torch.device, progress: Progress) -> Any:
     return (CountingTrainer if settings["model"] in COUNTING else Trainer)(settings, data, device, progress)
 
@@ -92,8 +75,6 @@ class NextItemJob:
                 raise InputError("There are no validation cases to choose the blend's weight on. Set blend_weight.")
             if settings["fit_validation"]:
                 raise InputError("fit_validation needs validation cases, and this split has none.")
-        if unused := _unused_settings(settings):
-            progress.warn(f"These settings have no effect here: {', '.join(unused)}.")
         if settings.get("precision") == "bf16" and device.type == "cpu" and not HAS_BF16:
             progress.warn("This processor has no AVX-512 bf16 instructions, so precision bf16 has no effect.")
         if samples := self._trainer.model.softmax_samples:

@@ -7,8 +7,21 @@ from pydantic import AfterValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
 from recbole_ext.config import kinds
-from recbole_ext.config.general import UsualModelSettings
-from recbole_ext.config.kinds import Added, Count, Mark, NonNegative, Positive, Probability, Share, Size, Text, one_of
+from recbole_ext.config.general import BY_GRADIENT, COUNTING, UsualModelSettings
+from recbole_ext.config.kinds import (
+    Added,
+    Count,
+    Mark,
+    Needs,
+    NonNegative,
+    Positive,
+    Probability,
+    Share,
+    Size,
+    Text,
+    Unless,
+    one_of,
+)
 from recbole_ext.data.settings import LogSettings, log_conflicts
 
 RANK_METRICS = ("Recall", "MRR", "NDCG", "Hit", "Precision", "MAP", "GAUC")
@@ -16,7 +29,8 @@ RANK_METRICS = ("Recall", "MRR", "NDCG", "Hit", "Precision", "MAP", "GAUC")
 LIST_METRICS = ("ItemCoverage", "AveragePopularity", "ShannonEntropy", "GiniIndex", "TailPercentage")
 METRICS = RANK_METRICS + LIST_METRICS
 MAX_K = 10_000
-COUNTING = {"RecentPop": "recent_", "ItemKNN": "knn_", "EASE": "ease_", "PCTM": "pctm_"}  # How their settings start.
+_KNN, _EASE, _PCTM = (Needs(("model", "blend"), name) for name in ("ItemKNN", "EASE", "PCTM"))
+_TEXT, _MAMBA = Needs("use_text"), Needs("use_mamba")
 
 
 def _valid_metric(value: str) -> str:
@@ -29,36 +43,36 @@ def _valid_metric(value: str) -> str:
 
 @with_config(ConfigDict(extra="forbid"))
 class _Clipping(TypedDict):
-    max_norm: Positive | None
+    max_norm: Annotated[Positive | None, BY_GRADIENT]
     norm_type: Annotated[float, AfterValidator(abs)]
 
 
 class TextSettings(TypedDict):
     """Where the items' text vectors come from."""
 
-    text_fields: kinds.Texts
-    text_encoder: Annotated[Text, Mark.PATH]
-    text_vectors: Annotated[Text | None, Mark.PATH]
-    text_components: Annotated[Count | None, Mark.TRAINING]
-    shuffle_text: Annotated[bool, Mark.CONTROL]
+    text_fields: Annotated[kinds.Texts, _TEXT, Unless("text_vectors")]
+    text_encoder: Annotated[Text, Mark.PATH, _TEXT, Unless("text_vectors")]
+    text_vectors: Annotated[Text | None, Mark.PATH, _TEXT]
+    text_components: Annotated[Count | None, Mark.TRAINING, _TEXT]
+    shuffle_text: Annotated[bool, Mark.CONTROL, _TEXT]
 
 
 class CountingSettings(TypedDict):
     """Of the counting models. Every model has them, because any can be blended with one."""
 
     recent_days: Annotated[Positive, Mark.TRAINING, Added(2, 7.0)]
-    knn_neighbours: Annotated[Count, Mark.TRAINING, Added(2, 200)]
-    knn_shrink: Annotated[NonNegative, Mark.TRAINING, Added(2, 10.0)]
-    knn_decay: Annotated[Share, Mark.TRAINING, Added(2, 0.7)]
-    ease_penalty: Annotated[Positive, Mark.TRAINING, Added(2, 200.0)]
-    ease_decay: Annotated[Share, Mark.TRAINING, Added(2, 0.7)]
-    ease_items: Annotated[Count, Added(2, 16_384)]
-    pctm_window: Annotated[Count, Field(le=1000), Mark.TRAINING, Added(2, 10)]
-    pctm_distance: Annotated[str, one_of("sqrt", "inverse", "geometric"), Mark.TRAINING, Added(2, "sqrt")]
-    pctm_prior: Annotated[Positive | None, Mark.TRAINING, Added(2, None)]
-    pctm_decay: Annotated[Share, Mark.TRAINING, Added(2, 0.6)]
-    pctm_head: Annotated[Count | None, Mark.TRAINING, Added(2, None)]
-    pctm_popularity: Annotated[kinds.Number, Mark.TRAINING, Added(2, 0.0)]
+    knn_neighbours: Annotated[Count, Mark.TRAINING, Added(2, 200), _KNN]
+    knn_shrink: Annotated[NonNegative, Mark.TRAINING, Added(2, 10.0), _KNN]
+    knn_decay: Annotated[Share, Mark.TRAINING, Added(2, 0.7), _KNN]
+    ease_penalty: Annotated[Positive, Mark.TRAINING, Added(2, 200.0), _EASE]
+    ease_decay: Annotated[Share, Mark.TRAINING, Added(2, 0.7), _EASE]
+    ease_items: Annotated[Count, Added(2, 16_384), _EASE]
+    pctm_window: Annotated[Count, Field(le=1000), Mark.TRAINING, Added(2, 10), _PCTM]
+    pctm_distance: Annotated[str, one_of("sqrt", "inverse", "geometric"), Mark.TRAINING, Added(2, "sqrt"), _PCTM]
+    pctm_prior: Annotated[Positive | None, Mark.TRAINING, Added(2, None), _PCTM]
+    pctm_decay: Annotated[Share, Mark.TRAINING, Added(2, 0.6), _PCTM]
+    pctm_head: Annotated[Count | None, Mark.TRAINING, Added(2, None), _PCTM]
+    pctm_popularity: Annotated[kinds.Number, Mark.TRAINING, Added(2, 0.0), _PCTM]
 
 
 class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSettings):
@@ -74,7 +88,7 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     EVENT_FIELD: Annotated[Text, Added(2, "event")]
     target_events: Annotated[kinds.Texts | None, Mark.CONTROL, Added(2, None)]
     # Training
-    epochs: Annotated[Count, Mark.RESUME]
+    epochs: Annotated[Count, Mark.RESUME, BY_GRADIENT]
     train_batch_size: Annotated[Size, Mark.TRAINING, Mark.GRADIENT]
     train_mode: Annotated[str, one_of("auto", "one_pass", "prefix"), Mark.GRADIENT]
     shuffle: Annotated[bool, Mark.GRADIENT]
@@ -83,16 +97,20 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     weight_average: Annotated[Probability, Mark.TRAINING, Mark.GRADIENT]
     clip_grad_norm: _Clipping
     precision: Annotated[str, one_of("float32", "bf16"), Mark.GRADIENT]
-    weight_decay_epochs: Annotated[Positive | None, Mark.TRAINING, Mark.GRADIENT, Added(2, None)]
-    adam_beta2: Annotated[Probability, Mark.TRAINING, Mark.GRADIENT, Added(2, 0.999)]
+    weight_decay_epochs: Annotated[
+        Positive | None, Mark.TRAINING, Mark.GRADIENT, Added(2, None), Needs("learner", "adamw")
+    ]
+    adam_beta2: Annotated[Probability, Mark.TRAINING, Mark.GRADIENT, Added(2, 0.999), Needs("learner", "adam", "adamw")]
     lr_schedule: Annotated[str, one_of("constant", "cosine"), Mark.TRAINING, Mark.GRADIENT, Added(2, "constant")]
     lr_warmup_epochs: Annotated[NonNegative, Mark.TRAINING, Mark.GRADIENT, Added(2, 0.0)]
-    lr_schedule_epochs: Annotated[Count | None, Mark.GRADIENT, Added(2, None)]
+    lr_schedule_epochs: Annotated[Count | None, Mark.GRADIENT, Added(2, None), Needs("lr_schedule", "cosine")]
     random_windows: Annotated[bool, Mark.TRAINING, Mark.GRADIENT, Added(2, False)]
     blend: Annotated[Annotated[str, one_of(*COUNTING)] | None, Mark.GRADIENT, Added(2, None)]
-    blend_weight: Annotated[Any, kinds.word_or(NonNegative, "a number", "auto"), Mark.GRADIENT, Added(2, "auto")]
+    blend_weight: Annotated[
+        Any, kinds.word_or(NonNegative, "a number", "auto"), Mark.GRADIENT, Added(2, "auto"), Needs("blend")
+    ]
     warm_start_from: Annotated[Text | None, Mark.PATH, Mark.CONTROL, Mark.PROTOCOL, Mark.GRADIENT, Added(2, None)]
-    warm_start_replay: Annotated[Share, Mark.TRAINING, Mark.GRADIENT, Added(2, 0.2)]
+    warm_start_replay: Annotated[Share, Mark.TRAINING, Mark.GRADIENT, Added(2, 0.2), Needs("warm_start_from")]
     refit: Annotated[bool, Mark.RESUME]
     fit_validation: Annotated[bool, Mark.RESUME, Mark.CONTROL, Added(2, False)]
     # Evaluation
@@ -113,17 +131,19 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     seen_offset: Annotated[bool, Added(2, False)]
     cosine_temperature: Annotated[Positive | None, Added(2, None)]
     uniform_negatives: Annotated[Count | None, Mark.SIZE, Added(2, None)]
-    softmax_samples: Annotated[Any, kinds.word_or(Count, "a count", "auto", "full")]
+    softmax_samples: Annotated[
+        Any, kinds.word_or(Count, "a count", "auto", "full"), Unless("uniform_negatives"), Needs("loss_type", "CE")
+    ]
     embedding_noise: Annotated[NonNegative, Mark.CONTROL, Mark.EVALUATION]
     use_events: Annotated[bool, Added(2, False)]
     use_text: bool
-    text_scale: Positive
-    text_learning_rate: Positive | None
-    id_dropout: Probability
+    text_scale: Annotated[Positive, _TEXT, Needs("text_in_items")]
+    text_learning_rate: Annotated[Positive | None, _TEXT]
+    id_dropout: Annotated[Probability, _TEXT, Needs("text_in_items")]
     # Of every model with a Mamba block
-    d_state: Size
-    d_conv: Size
-    expand: Size
+    d_state: Annotated[Size, _MAMBA]
+    d_conv: Annotated[Size, _MAMBA]
+    expand: Annotated[Size, _MAMBA]
     scan_kernel: Annotated[
         str,
         one_of("auto", "fused-cpu", "mamba-ssm", "triton", "reference"),
@@ -132,7 +152,7 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
         Mark.EVALUATION,
         Added(2, "auto"),
     ]
-    mamba_init: Annotated[str, one_of("recbole", "package")]
+    mamba_init: Annotated[str, one_of("recbole", "package"), _MAMBA]
 
 
 def check(settings: NextItemSettings) -> Iterator[str]:

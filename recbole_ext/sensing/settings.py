@@ -7,7 +7,20 @@ from pydantic import Field
 
 from recbole_ext.config import kinds
 from recbole_ext.config.general import UsualModelSettings
-from recbole_ext.config.kinds import Count, CountOrZero, Mark, Positive, Probability, Seed, Size, Text, Texts, one_of
+from recbole_ext.config.kinds import (
+    Count,
+    CountOrZero,
+    Mark,
+    Needs,
+    Positive,
+    Probability,
+    Seed,
+    Size,
+    Text,
+    Texts,
+    Unless,
+    one_of,
+)
 from recbole_ext.federated.settings import PrivacySettings, engine_conflicts, privacy_conflicts, protections
 
 HOLDOUTS = ("holdout_subjects", "holdout_positions", "holdout_devices")
@@ -36,13 +49,13 @@ class SensingSettings(PrivacySettings, UsualModelSettings):
     holdout_devices: Annotated[Texts | None, Mark.PROTOCOL]
     head_size: Size
     patch_size: Annotated[Count, Field(le=4096)] | None
-    image_patches: Size
+    image_patches: Annotated[Size, Unless("patch_size")]
     drop_path: Probability
     local_epochs: Count
     train_batch_size: Size
     pretrain_epochs: CountOrZero
-    pretrain_dataset: Text | None
-    pretrain_learning_rate: Positive
+    pretrain_dataset: Annotated[Text | None, Needs("pretrain_epochs")]
+    pretrain_learning_rate: Annotated[Positive, Needs("pretrain_epochs")]
 
 
 def _privacy_conflicts(settings: SensingSettings) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from recbole_ext import registry
+from recbole_ext.config import properties
 from recbole_ext.errors import quoted, some
 from recbole_ext.federated.guarantee import privacy_summary, privacy_warnings
 from recbole_ext.progress import Progress
@@ -12,7 +13,7 @@ from recbole_ext.sensing.loading import load_samples, shared_vocabulary, site_da
 from recbole_ext.sensing.samples import Samples
 from recbole_ext.sensing.settings import SensingSettings, check  # noqa: F401
 from recbole_ext.sensing.tables import tables  # noqa: F401
-from recbole_ext.tasks import RunData
+from recbole_ext.tasks import RunData, task_named
 
 name, step_key, unit, federated = "sensing", "rounds", "clients", True
 property_files: tuple[str, ...] = ("federated", "sensing")
@@ -20,10 +21,20 @@ site_settings: dict[str, Any] = {"n_clients": 1, "min_client_samples": 1, "pretr
 job_class, run_class = "federated.job:FederatedJob", "sensing.classifier:Classifier"
 Settings: type = SensingSettings
 Data: type[RunData] = Samples
+_OF_DIRICHLET = ("n_clients", "dirichlet_alpha", "min_client_samples")
 
 
 def load_data(settings: SensingSettings, progress: Progress) -> Samples:
-    return shared_vocabulary(settings) if settings["flower_address"] else load_samples(settings, progress)
+    if settings["flower_address"]:
+        return shared_vocabulary(settings)
+    data, defaults = load_samples(settings, progress), properties.task_defaults(task_named(name))
+    unread = [key for key, value in settings.items() if key in _OF_DIRICHLET and value != defaults[key]]
+    if unread and not data.partition.startswith("Dirichlet"):
+        progress.warn(
+            f"The clients are the data's own ({data.partition}), so {', '.join(unread)} has no effect. "
+            "To partition the samples at random, use --set partition=dirichlet."
+        )
+    return data
 
 
 def strategy(settings: SensingSettings, data: Samples, device: Any) -> Any:

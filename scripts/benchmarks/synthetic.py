@@ -31,14 +31,11 @@ def weekly_habits(users: int, visits: int = 24, items: int = 30, seed: int = 0) 
     return rows
 
 
-def signal_and_noise(
-    users: int, events: int = 30, items: int = 200, seed: int = 0, *, carries_over: bool = True
-) -> list[tuple[object, ...]]:
+def signal_and_noise(users: int, events: int = 30, items: int = 200, seed: int = 0) -> list[tuple[object, ...]]:
     """Rows with a domain. Each event is in `signal` or `noise` by the toss of a coin.
 
     Noise items are uniform. A signal item is one of three successors of the user's last signal item, so a model must
-    look past the noise to find it. Without `carries_over`, the signal starts afresh after each noise item, and nothing
-    at all is gained by attending across domains.
+    look past the noise to find it.
     """
     generator = np.random.default_rng(seed)
     successors = generator.integers(items, size=(items, 3))
@@ -48,7 +45,6 @@ def signal_and_noise(
         for time in range(events):
             if generator.random() < 0.5:
                 rows.append((user, f"n{generator.integers(items)}", time, "noise"))
-                item = item if carries_over else generator.integers(items)
             else:
                 item = successors[item, generator.integers(3)]
                 rows.append((user, f"s{item}", time, "signal"))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from recbole_ext import registry
 from recbole_ext.config import recbole_keys, yaml_io
+from recbole_ext.config.kinds import Needs, accepts
 from recbole_ext.config.properties import dataset_properties, model_defaults, overall
 from recbole_ext.config.schema import schema_of
 from recbole_ext.config.settings import resolve, restore, user_layers
@@ -176,3 +177,44 @@ def test_no_preset_blends_counts_into_pop(preset):
 
 def test_a_path_object_is_taken_as_its_text(tmp_path):
     assert settings_for(data_path=tmp_path)["data_path"] == str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model", "setting", "switch", "reason"),
+    [
+        ("STARRec", "n_experts=8", "feed_forward=none", "feed_forward is none"),
+        ("STARRec", "d_state=8", "use_mamba=false", "use_mamba is false"),
+        ("STARRec", "similarity_threshold=0.5", "use_attention=false", "use_attention is false"),
+        ("M2Rec", "filter_cutoff=0.3", "filter_mode=time", "filter_mode is time"),
+        ("M2Rec", "text_encoder=other", "use_text=false", "use_text is false"),
+        ("AutoCDSR", "preference_count=9", "penalty_weight=0.5", "penalty_weight is 0.5"),
+        ("SASRec", "stopping_step=3", "eval_step=0", "eval_step is 0"),
+        ("MRFF", "gate_centring=false", "routing=random", "routing is random"),
+        ("MRFF", "balance_weight=1", "n_groups=0", "n_groups is 0"),
+        ("FedAli", "sinkhorn_iterations=9", "matching=cosine", "matching is cosine"),
+    ],
+)
+def test_a_setting_that_another_turns_off_gets_a_warning(model, setting, switch, reason):
+    expected = f"These settings have no effect here: {setting.partition('=')[0]} ({reason})."
+    for assignments, warnings in [([setting], []), ([switch], []), ([setting, switch], [expected])]:
+        resolved(*assignments, model=model, progress=(progress := Recorder()))
+        assert progress.warnings == warnings
+
+
+def test_what_a_preset_sets_gets_no_warning_and_a_blend_reads_its_models_settings():
+    progress = Recorder()
+    resolved("preset=paper", model="FedSASRec", progress=progress)
+    resolved("blend=PCTM", "pctm_window=3", "recent_days=2", progress=progress)  # The fallback reads recent_days.
+    assert not progress.warnings
+    resolved("pctm_window=3", progress=progress)
+    assert progress.warnings == ["These settings have no effect here: pctm_window (model is SASRec and blend is null)."]
+
+
+def test_every_condition_names_a_setting_and_values_that_it_can_have():
+    schemas = [schema_of(entry.name) for entry in registry.ALL_MODELS if entry.origin == "recx"]
+    kinds = [pair for schema in schemas for pair in schema.kinds.items()]
+    marks = {mark for _, kind in kinds for mark in getattr(kind, "__metadata__", ()) if isinstance(mark, Needs)}
+    assert len(marks) > 20
+    for mark in marks:
+        for key in mark.keys:
+            assert any(name == key and all(accepts(kind, value) for value in mark.values) for name, kind in kinds), key

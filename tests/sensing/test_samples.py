@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 from recbole_ext.data.dataset import Part
+from recbole_ext.sensing import task
 from recbole_ext.sensing.cases import confusion, macro_f1
 from recbole_ext.sensing.loading import load_samples
 from recbole_ext.sensing.partitions import without_overlaps
 from tests.sensing.support import waves, write_samples
-from tests.support import recx, recx_json, settings_for
+from tests.support import Recorder, recx, recx_json, settings_for
 
 
 def loaded(name="waves", **options):
@@ -99,3 +100,9 @@ def test_bad_input_gets_one_message_and_leaves_no_run(change, flags, message, tm
     write_samples(waves() | change)
     assert message in recx("train", "--model", "FedAli", "--dataset", "waves", "--output", "r", *flags, status=2).stderr
     assert not (tmp_path / "r").exists()
+
+
+def test_a_dirichlet_setting_gets_a_warning_where_the_data_has_its_own_clients():
+    for options, expected in [({}, 0), ({"n_clients": 3}, 1), ({"n_clients": 2, "partition": "dirichlet"}, 0)]:
+        task.load_data(settings_for("waves", "FedAvg", **options), progress := Recorder())
+        assert ["n_clients has no effect" in warning for warning in progress.warnings] == [True] * expected

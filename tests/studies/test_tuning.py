@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from recbole_ext import registry
+from recbole_ext.config.schema import schema_of
 from recbole_ext.config.settings import resolve
 from recbole_ext.next_item import job
-from recbole_ext.next_item.settings import COUNTING
 from recbole_ext.studies import tuning
 from recbole_ext.studies.spaces import search_space
 from tests.sensing.support import TINY, waves, write_samples
@@ -57,8 +57,9 @@ def test_a_federated_search_starts_from_the_defaults_and_leaves_given_settings_a
 )
 def test_every_model_has_a_space(entry):
     layers = [{"model": entry.name, "dataset": "any"}]
-    space = search_space(resolve(layers, Recorder()), layers, None)
-    assert all(key.startswith(COUNTING[entry.name]) for key in space) if entry.counting else "learning_rate" in space
+    space = search_space(settings := resolve(layers, Recorder()), layers, None)
+    assert space and ("learning_rate" in space) != entry.counting
+    assert not [key for key in space if schema_of(entry.name).obstacles(key, settings)]
 
 
 @pytest.mark.parametrize(

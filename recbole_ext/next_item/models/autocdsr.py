@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 from torch import Tensor
 
-from recbole_ext.config.kinds import Added, Count, CountOrZero, NonNegative, one_of, word_or
+from recbole_ext.config.kinds import Added, Count, CountOrZero, Needs, NonNegative, one_of, word_or
 from recbole_ext.data.dataset import DOMAINS
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.inputs import Domains
@@ -25,10 +25,10 @@ class AutoCDSRSettings(TransformerSettings):
     penalty: Annotated[str, one_of("domains", "random_pairs", "entropy")]
     penalty_weight: Annotated[Any, word_or(NonNegative, "a number of at least 0", "pareto", "mgda")]
     penalty_warmup: CountOrZero
-    preference_count: Annotated[Count, Field(le=100), Added(2, 2)]
-    preference_index: Annotated[CountOrZero | None, Added(2, None)]
-    pareto_item_table: bool
-    pareto_rescale: bool
+    preference_count: Annotated[Count, Field(le=100), Added(2, 2), Needs("penalty_weight", "pareto")]
+    preference_index: Annotated[CountOrZero | None, Added(2, None), Needs("penalty_weight", "pareto")]
+    pareto_item_table: Annotated[bool, Needs("penalty_weight", "pareto", "mgda")]
+    pareto_rescale: Annotated[bool, Needs("penalty_weight", "pareto", "mgda")]
 
 
 class AutoCDSR(TransformerRecommender):

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from torch import Tensor, nn
 
-from recbole_ext.config.kinds import one_of
+from recbole_ext.config.kinds import Needs, Unless, one_of
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.inputs import has_times, text_of
@@ -25,9 +25,9 @@ _GAP_BUCKETS = 32  # Powers of two of seconds. One more stands for the first pos
 class M2RecSettings(FilterSettings):
     """properties/model/M2Rec.yaml describes each of these."""
 
-    text_in_items: bool
-    text_fusion: Annotated[str, one_of("output", "input", "none")]
-    text_gate: Annotated[str, one_of("scalar", "position", "fixed")]
+    text_in_items: Annotated[bool, Needs("use_text")]
+    text_fusion: Annotated[str, one_of("output", "input", "none"), Needs("use_text")]
+    text_gate: Annotated[str, one_of("scalar", "position", "fixed"), Needs("use_text"), Unless("text_fusion", "none")]
 
 
 class M2Rec(Mamba4Rec):

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from recbole_ext.config.kinds import NonNegative, Size, one_of
+from recbole_ext.config.kinds import Needs, NonNegative, Size, Unless, one_of
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.base import PackedRecommender
 from recbole_ext.next_item.models.interface import Loss
@@ -26,8 +26,8 @@ class STARRecSettings(PreferenceSettings):
     use_mamba: bool
     use_attention: bool
     feed_forward: Annotated[str, one_of("experts", "dense", "none")]
-    n_experts: Size
-    diversity_weight: NonNegative
+    n_experts: Annotated[Size, Unless("feed_forward", "none")]
+    diversity_weight: Annotated[NonNegative, Needs("feed_forward", "experts")]
 
 
 class STARLayer(nn.Module):

@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from recbole_ext.config.kinds import Added, Count, Mark, Number, Share, Size, one_of
+from recbole_ext.config.kinds import Added, Count, Mark, Needs, Number, Share, Size, one_of
 from recbole_ext.federated.messages import Tensors
 from recbole_ext.federated.settings import protections
 from recbole_ext.sensing.alp import ALP
@@ -56,8 +56,8 @@ class FedAliSettings(SensingSettings):
     prototype_decay: Share
     matching: Annotated[str, one_of("sinkhorn", "cosine"), Mark.EVALUATION]
     sinkhorn_epsilon: Annotated[Number, Field(ge=0.03)]  # Below that, exp(-cost / epsilon) leaves float32's range.
-    sinkhorn_iterations: Annotated[Count, Field(le=1000)]
-    fused_sinkhorn: bool
+    sinkhorn_iterations: Annotated[Count, Field(le=1000), Needs("matching", "sinkhorn")]
+    fused_sinkhorn: Annotated[bool, Needs("matching", "sinkhorn")]
     bank_update: Annotated[str, one_of("soft", "hard")]
     use_glu: bool
     inference_bank: Annotated[str, one_of("local", "global"), Mark.EVALUATION]

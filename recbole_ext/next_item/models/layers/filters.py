@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.kinds import ONE_OR_MORE, Number, Positive, one_of
+from recbole_ext.config.kinds import ONE_OR_MORE, Needs, Number, Positive, Unless, one_of
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.layers.mamba import Mamba
@@ -26,9 +26,9 @@ class FilterSettings(NextItemSettings):
     """The settings of the filter inside Mamba."""
 
     filter_mode: Annotated[str, one_of("causal", "circular", "channel", "time", "none")]
-    filter_cutoff: Annotated[Number, Field(ge=0, le=0.5)]
-    time_periods: Annotated[list[Positive], ONE_OR_MORE]
-    scan_norm: bool
+    filter_cutoff: Annotated[Number, Field(ge=0, le=0.5), Unless("filter_mode", "time", "none")]
+    time_periods: Annotated[list[Positive], ONE_OR_MORE, Needs("filter_mode", "time")]
+    scan_norm: Annotated[bool, Unless("filter_mode", "channel")]
 
 
 class FourierFilter(nn.Module):

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.config.kinds import Number, one_of
+from recbole_ext.config.kinds import Needs, Number, Unless, one_of
 from recbole_ext.next_item.models.layers.attention import ByBucket, SelfAttention
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.attention import Cosines, thresholded_cosines
@@ -20,11 +20,11 @@ from recbole_ext.ops.precision import in_float32
 class PreferenceSettings(NextItemSettings):
     """The settings of preference-aware attention."""
 
-    causal_attention: bool
-    output_gate: bool
-    similarity: Annotated[str, one_of("paper", "code", "none")]
-    similarity_threshold: Annotated[Number, Field(ge=-1, le=1)]
-    similarity_scale: bool
+    causal_attention: Annotated[bool, Needs("use_attention")]
+    output_gate: Annotated[bool, Needs("use_attention")]
+    similarity: Annotated[str, one_of("paper", "code", "none"), Needs("use_attention")]
+    similarity_threshold: Annotated[Number, Field(ge=-1, le=1), Needs("use_attention"), Unless("similarity", "none")]
+    similarity_scale: Annotated[bool, Needs("use_attention"), Unless("similarity", "none")]
 
 
 class Similarity(nn.Module):
