@@ -1,24 +1,25 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
 from . import options
-from .terminal import TerminalProgress, print_json, print_line
+from .terminal import print_json, print_line
 
 
 @click.command()
 @options.run_folder
 @click.option("--output", required=True, metavar="DIR", help="A new folder for the files.")
 @options.new_items
+@options.encoding
 @options.trusted_model
 @options.device
 @options.as_json
-def export(run: Path, output: str, new_items: str | None, model: str | None, device: str | None, as_json: bool) -> None:
+def export(run: Path, output: str, as_json: bool, **flags: Any) -> None:
     """Write the vectors of items and users as Parquet, for a vector database."""
     from recbole_ext.runs.api import load_listing
 
-    opened = load_listing(run, device=device or "auto", new_items=new_items, model=model, progress=TerminalProgress())
-    record = opened.export(output)
+    record = load_listing(run, **options.take_loading(flags)).export(output)
     if as_json:
         print_json(record)
         return

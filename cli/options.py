@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from .terminal import TerminalProgress
+
 
 def choice(*names: str) -> click.ParamType:
     return click.Choice(names, case_sensitive=False)
@@ -75,6 +77,12 @@ rules = together(  # `take_rules` reads their values.
     click.option("--item-file", type=_FILE, help="A fresh table of item columns, for --where."),
     encoding,
 )
+
+
+def take_loading(flags: dict[str, Any]) -> dict[str, Any]:
+    """Removes from `flags` what says how to open a run, and returns the keywords for `load`. The encoding stays."""
+    taken = {key: flags.pop(key) for key in ("new_items", "model", "device")}
+    return given(**taken, encoding=flags["encoding"], progress=TerminalProgress())
 
 
 def take_rules(opened: Any, flags: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import click
 
 from . import options
 from .output import chosen_format, row_format, write_rows
-from .terminal import TerminalProgress
 
 
 @click.command()
@@ -50,11 +49,8 @@ def recommend(
     all_users: bool,
     form: str,
     output: Path | None,
-    new_items: str | None,
-    model: str | None,
-    device: str | None,
     as_json: bool,
-    **listing: Any,  # k, keep_seen, unknown, only_new, domain and the rules.
+    **listing: Any,  # k, keep_seen, unknown, only_new, domain, the rules, and how to open the run.
 ) -> None:
     """List the next items for known users or for new histories."""
     if bool(users) + (history is not None) + bool(histories) + all_users != 1:
@@ -69,7 +65,7 @@ def recommend(
     from recbole_ext.runs import lists
     from recbole_ext.runs.api import load_listing
 
-    opened = load_listing(run, device=device or "auto", new_items=new_items, model=model, progress=TerminalProgress())
+    opened = load_listing(run, **options.take_loading(listing))
     rules = options.take_rules(opened, listing)
     if histories:
         found = opened.recommend_histories(histories, **listing, **rules)

@@ -19,16 +19,7 @@ from .terminal import TerminalProgress
 @options.new_items
 @options.trusted_model
 @options.device
-def serve(
-    run: Path,
-    host: str,
-    port: int,
-    threads: int,
-    new_items: str | None,
-    model: str | None,
-    device: str | None,
-    **rules: Any,
-) -> None:
+def serve(run: Path, host: str, port: int, threads: int, **flags: Any) -> None:
     """Answer HTTP requests for lists or predictions.
 
     The rules apply to every request. Their files are read again when they change.
@@ -39,6 +30,5 @@ def serve(
     from recbole_ext.serving import server
     from recbole_ext.serving.standing_rules import RuleFlags
 
-    progress = TerminalProgress()
-    opened = load(run, device=device or "auto", new_items=new_items, model=model, progress=progress)
-    server.serve(opened, RuleFlags(**rules), host, port, threads, progress)
+    opened = load(run, **options.take_loading(flags))
+    server.serve(opened, RuleFlags(**flags), host, port, threads, TerminalProgress())

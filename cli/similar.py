@@ -5,7 +5,6 @@ import click
 
 from . import options
 from .output import chosen_format, row_format, write_rows
-from .terminal import TerminalProgress
 
 
 @click.command()
@@ -29,9 +28,6 @@ def similar(
     k: int,
     form: str,
     output: Path | None,
-    new_items: str | None,
-    model: str | None,
-    device: str | None,
     as_json: bool,
     **flags: Any,
 ) -> None:
@@ -42,6 +38,6 @@ def similar(
     from recbole_ext.runs import lists
     from recbole_ext.runs.api import load_listing
 
-    opened = load_listing(run, device=device or "auto", new_items=new_items, model=model, progress=TerminalProgress())
+    opened = load_listing(run, **options.take_loading(flags))
     found = opened.similar(None if all_items else items + more_items, k, **options.take_rules(opened, flags))
     write_rows(lists.column_types(False, "source"), lists.rows(found, False), form, output)

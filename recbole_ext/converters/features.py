@@ -88,11 +88,12 @@ def table_features(file: File, side: str, request: Request, space: Workspace) ->
     return Features(types, rows())
 
 
-def table_as_item_file(path: Path, folder: Path, progress: Progress) -> Path:
+def table_as_item_file(path: Path, encoding: str, folder: Path, progress: Progress) -> Path:
     """Write a table about items as an atomic file in `folder`."""
-    request, target = Request(format="table", sources=(path,), name="items", output=folder), folder / "items.item"
+    request = Request(format="table", sources=(path,), name="items", output=folder)
+    target = folder / "items.item"
     with workspace(folder / "scratch", progress) as space:
-        features = table_features(File(path), "item", request, space)
+        features = table_features(File(path, encoding), "item", request, space)
         lines = [row_line(str(row[0] or "").strip(), row[1:]) for row in features.rows if row]
     target.write_text(header_line("item", features) + "".join(lines), encoding="utf-8")
     return target

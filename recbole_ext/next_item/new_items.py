@@ -24,7 +24,9 @@ from recbole_ext.progress import Progress
 
 
 @contextmanager
-def _item_file(path: Path, settings: NextItemSettings, progress: Progress) -> Iterator[tuple[AtomicFile, Any]]:
+def _item_file(
+    path: Path, encoding: str | None, settings: NextItemSettings, progress: Progress
+) -> Iterator[tuple[AtomicFile, Any]]:
     """An .item file or any table as an atomic file, with the settings that read it."""
     if ".item" in path.suffixes:
         yield AtomicFile(path, settings), settings
@@ -33,7 +35,7 @@ def _item_file(path: Path, settings: NextItemSettings, progress: Progress) -> It
 
     with tempfile.TemporaryDirectory() as folder:
         plain: Any = {"ITEM_ID_FIELD": "item_id", "TITLE_FIELD": "title", "encoding": "utf-8", "field_separator": None}
-        file = AtomicFile(table_as_item_file(path, Path(folder), progress), settings | plain)
+        file = AtomicFile(table_as_item_file(path, encoding or "utf-8", Path(folder), progress), settings | plain)
         # The conversion calls the first title-like column `title`, whatever the run calls its own.
         names = settings["text_fields"]
         titles = {name for name in names if name == settings["TITLE_FIELD"] or simplified(name) in TITLES}
@@ -61,12 +63,15 @@ def _is_blank(path: Path) -> bool:
     return path.is_file() and path.stat().st_size < 16 and not path.read_bytes().strip(codecs.BOM_UTF8 + b'"\r\n ')
 
 
-def with_new_items(data: Dataset, path: Path, settings: NextItemSettings, progress: Progress) -> Dataset:
+def with_new_items(
+    data: Dataset, path: Path, encoding: str | None, settings: NextItemSettings, progress: Progress
+) -> Dataset:
     """The file's items that the run does not know yet come after the others."""
     if data.text is None or not settings.get("text_in_items", True):
         raise InputError("New items need a run whose candidates have text. Train with --set use_text=true.")
     known, report = set(data.item_tokens), data.text_report
     titles, columns = None, {}
+    settings = settings | {"encoding": encoding or settings["encoding"]}
     if _is_blank(path):
         vectors = {}
     elif settings["text_vectors"] or path.suffix.lower() == ".npz":
@@ -74,7 +79,7 @@ def with_new_items(data: Dataset, path: Path, settings: NextItemSettings, progre
             raise InputError(f"This model reads {some(names)} of each item, which a file of vectors does not have.")
         vectors = {item: row for item, row in read_matrix(path, settings).items() if item not in known}
     else:
-        with _item_file(path, settings, progress) as (file, own):
+        with _item_file(path, encoding, settings, progress) as (file, own):
             texts = {item: text for item, text in item_texts(file, own).items() if item not in known}
             titles = item_column(file, own["TITLE_FIELD"], list(texts), own)
             columns = _longer_columns(data, file, list(texts), own["seq_separator"])

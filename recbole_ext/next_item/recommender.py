@@ -45,12 +45,14 @@ class Recommender(ListingRun):
     _settings: NextItemSettings
     _user_advice = " For a new user, give their history, or --unknown skip for popular items."
 
-    def __init__(self, run: Run, device: str, new_items: Path | None, progress: Progress) -> None:
+    def __init__(
+        self, run: Run, device: str, new_items: Path | None, progress: Progress, encoding: str | None = None
+    ) -> None:
         super().__init__(run, device, progress)
         if new_items:
             self._takes_new_items = True
             with machine.SERVING:
-                self._served = with_new_items(self._trained, new_items, self._settings, progress)
+                self._served = with_new_items(self._trained, new_items, encoding, self._settings, progress)
 
     def _model(self, weights: Path, data: Dataset, settings: NextItemSettings) -> Model:
         return load_model(weights, settings, data, self._device, data.n_items - self._trained.n_items, self._progress)

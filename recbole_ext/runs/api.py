@@ -134,18 +134,20 @@ def load(
     *,
     device: str = "auto",
     new_items: str | Path | None = None,
+    encoding: str | None = None,
     model: str | None = None,
     progress: Progress = SILENT,
 ) -> "Recommender | ClickPredictor | Classifier":
-    """Open a run folder. `model` allows the import of the user's own `package.module:Class`."""
+    """Open a run folder. `encoding` is that of `new_items`. `model` allows the import of the user's own class."""
     if model:
         trust.remember(model)
     opened = Run.open(Path(run))
     task = task_of(opened.settings()["model"])
     if new_items and task.federated:
         raise InputError("New items need a run with item text, and a federated run has none.")
-    items = () if task.federated else (Path(new_items) if new_items else None,)
-    return class_named(task.run_class)(opened, device, *items, progress)
+    if task.federated:
+        return class_named(task.run_class)(opened, device, progress)
+    return class_named(task.run_class)(opened, device, Path(new_items) if new_items else None, progress, encoding)
 
 
 def load_listing(run: Path, **options: Any) -> Any:

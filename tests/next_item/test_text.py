@@ -135,6 +135,10 @@ def test_a_new_items_name_column_counts_as_the_runs_own(shop):
     recbole_ext.train("SASRec", "shop", "run", TRAINING | {"text_fields": ["name"], "epochs": 1})
     Path("new.csv").write_text("item_id,name\nnew,red thing\n")
     assert len(recx_json("recommend", "run", "--user", "u0", "--new-items", "new.csv", "--only-new")) == 1
+    for name, text in {"old.csv": "item_id,name\n", "old.item": "item_id:token,name:token_seq\n"}.items():
+        Path(name).write_text(text + "café,red café\n", encoding="cp1252")
+        listed = recx_json("recommend", "run", "--user", "u0", "--new-items", name, "--only-new", "--encoding=cp1252")
+        assert [row["item"] for row in listed] == ["café"]
     for nothing_new in ("item_id,name\n", "item_id,name\ni0,known\n"):
         Path("new.csv").write_text(nothing_new)
         command = "recommend", "run", "--user", "u0"
