@@ -10,6 +10,7 @@ from click.core import ParameterSource
 from recbole_ext.conditions import parse_condition
 from recbole_ext.converters.request import EVENT_FORMATS, FORMATS, GROUPS, IMAGE_SIZE, OVERLAP, WINDOW, Request
 from recbole_ext.converters.roles import ROLES, flag
+from recbole_ext.display import counted
 
 from . import options
 from .convert_help import FormatCommand
@@ -131,7 +132,7 @@ def convert(output: str | None, header: str, channels: str, no_time: bool, as_js
             print_line(f"  {count:,} dropped: {reason}")
         if summary.get("without_a_row"):
             print_line(f"  {summary['without_a_row']:,} ids in the events have no row here")
-    counts = ", ".join(f"{count:,} {key}" for key, count in record["counts"].items() if key != "interactions")
+    counts = ", ".join(counted(count, key) for key, count in record["counts"].items() if key != "interactions")
     print_line(f"Wrote {request.output / request.name}: {counts}.")
     action = ["train", "--model", "STARRec", "--dataset"] if of_events else ["data", "show"]
     command = ["recx", *action, request.name]

@@ -2,6 +2,8 @@ from typing import Any
 
 import click
 
+from recbole_ext.display import counted
+
 from . import options
 from .terminal import TerminalProgress, print_json, print_line, print_table
 
@@ -90,7 +92,7 @@ def _print(report: dict[str, Any]) -> None:
 def _print_spectrum(spectrum: dict[str, Any]) -> None:
     rows = [(f"{row['period_events']} events", "items", row["items"]) for row in spectrum["by_position"]]
     for signal in ("items", "activity"):
-        rows += [(f"{row['period_days']} days", signal, row[signal]) for row in spectrum["by_clock"] or ()]
+        rows += [(counted(row["period_days"], "days"), signal, row[signal]) for row in spectrum["by_clock"] or ()]
     print_line()
     cells = [(*row, peak["power"], peak["contrast"], "a cycle" if peak["cycle"] else "") for *row, peak in rows if peak]
     print_table(["Period", "Signal", "Power", "Against nearby periods", ""], cells)

@@ -73,3 +73,5 @@ def _skip_the_last_collection() -> None:
 _OF_RUNS = train, evaluate, recommend, similar, export, predict, personalize, serve, study, compare, tune, report
 for command in (*_OF_RUNS, convert, data, embed, flower, models, doctor):
     main.add_command(command)
+for command in (*main.commands.values(), *data.commands.values()):
+    command.short_help = command.get_short_help_str(limit=200)  # The whole first sentence. Click would cut it short.

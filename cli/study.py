@@ -43,9 +43,8 @@ def study(name: str, output: Path | None, jobs: int, shard: slice, dry_run: bool
     chosen = Study(name, output, options.layers(**flags), only, shard)
     if dry_run:
         runs = chosen.dry_run(progress)
-        print_json(runs) if as_json else print_table(
-            ["Run", "Folder", "Finished"], [list(run.values()) for run in runs]
-        )
+        rows = [[run["run"], run["folder"], "yes" if run["finished"] else "no"] for run in runs]
+        print_json(runs) if as_json else print_table(["Run", "Folder", "Finished"], rows)
         return
     given = click.get_current_context().get_parameter_source("jobs") != click.ParameterSource.DEFAULT
     folder, summary = chosen.run(jobs if given else None, progress)

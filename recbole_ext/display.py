@@ -85,6 +85,12 @@ class Table:
         return [[shown(value) for value in row] for row in self.rows]
 
 
+def counted(count: float, plural: str) -> str:
+    """As in `2 users` and `1 class`."""
+    singular = plural.removesuffix("es" if plural.endswith("sses") else "s")
+    return f"{count:,} {singular if count == 1 else plural}"
+
+
 def shown(value: Any) -> str:
     if isinstance(value, PValue) and value < 0.0001:
         return "<0.0001"

@@ -20,7 +20,7 @@ variants:
   no similarity: {<<: *paper, similarity: none}
   no threshold: {<<: *paper, similarity_threshold: -1}
   no diversity loss: {<<: *paper, diversity_weight: 0}
-  no experts: {<<: *paper, feed_forward: none}
+  no experts: {n_heads: 4, feed_forward: none}
   one layer of the experts' size: {<<: *paper, feed_forward: dense}
   window 5: {<<: *paper, MAX_ITEM_LIST_LENGTH: 5}
   window 10: {<<: *paper, MAX_ITEM_LIST_LENGTH: 10}

@@ -77,7 +77,7 @@ class NextItemJob:
                 raise InputError("fit_validation needs validation cases, and this split has none.")
         if settings.get("precision") == "bf16" and device.type == "cpu" and not HAS_BF16:
             progress.warn("This processor has no AVX-512 bf16 instructions, so precision bf16 has no effect.")
-        if samples := self._trainer.model.softmax_samples:
+        if samples := min(self._trainer.model.softmax_samples or 0, data.n_items - 1):
             progress.note(f"Training uses a sampled softmax of about {samples:,} items. Ranking is not affected.")
         self._start: WarmStart | None = None
         if settings.get("warm_start_from"):

@@ -43,7 +43,7 @@ def summary(result: dict[str, Any], settings: NextItemSettings) -> Iterator[str]
         chosen = f"Epoch {result['best_step']} of {len(result['history'])} is best on validation"
         yield f"{'Validation' if result.get('train_mode') == 'counting' else chosen}: {score}"
     if blend := result.get("blend"):
-        yield f"The scores include {blend['weight']:g} times those of {blend['model']}"
+        yield f"These scores are of a blend, which adds {blend['model']}'s scores with the weight {blend['weight']:g}."
     if "cross_domain_attention" in result:
         yield f"Share of attention that crosses domains: {result['cross_domain_attention']:.4f}"
 

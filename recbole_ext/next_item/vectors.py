@@ -93,6 +93,7 @@ def export(
             path.replace(output / path.name)
     if missing:
         progress.warn(
-            f"Lists from these vectors will differ from the run's, whose scores also have {'; '.join(missing)}."
+            f"Lists from these vectors will differ from the run's, because they leave out {'; '.join(missing)}. "
+            "For the same lists, train with --set blend=null --set seen_offset=false."
         )
     return record

@@ -120,7 +120,7 @@ class _Announcement(event.Listener):
     def on_start(self, _: Any) -> None:
         if not self.made:
             self.made = True
-            progress.CURRENT.get().note("Compiling kernels for this processor. Later commands will reuse them.")
+            progress.CURRENT.get().note("Compiling the kernels that this command needs. Each is compiled only once.")
 
     def on_end(self, _: Any) -> None:
         pass

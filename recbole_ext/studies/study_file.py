@@ -46,7 +46,7 @@ def named(value: Any, key: str, source: Path) -> dict[str, dict[str, Any]]:
         else:
             pairs += entry.items() if isinstance(entry, dict) else [(entry, None)]
     if not pairs:
-        raise InputError(f"{source} names no {key}. Give them in the file, or with --{key[:-1]}.")
+        raise InputError(f"{source.name} names no {key}. Give them in the file, or with --{key[:-1]}.")
     seen = set()
     for name, settings in pairs:
         if not isinstance(name, str | int | float) or not str(name).strip() or not isinstance(settings or {}, dict):

@@ -97,3 +97,7 @@ def test_models_and_doctor():
     ]
     assert recx_json("doctor")["checks"].items() >= {"scan": True, "softmax_loss": True}.items()
     assert "recbole" in recx("doctor").stdout
+
+
+def test_the_help_has_each_commands_whole_summary():
+    assert "..." not in recx("--help").stdout.partition("Commands:")[2]

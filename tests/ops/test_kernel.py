@@ -25,7 +25,7 @@ def function(module, monkeypatch, tmp_path):
 
 
 def test_a_kernel_is_compiled_once_and_says_so(function, monkeypatch):
-    for notes in (["Compiling kernels for this processor. Later commands will reuse them."], []):
+    for notes in (["Compiling the kernels that this command needs. Each is compiled only once."], []):
         monkeypatch.setattr(kernel._ANNOUNCEMENT, "made", False)
         token, x = progress.CURRENT.set(recorder := Recorder()), torch.ones(7)
         scale = kernel.Kernel(function)

@@ -45,7 +45,8 @@ def write_stand_in(name, entry):
 
 @pytest.mark.parametrize("name", study_files())
 def test_a_shipped_study_can_be_run(name, monkeypatch):
-    folder, jobs = plan(name, None, [], {"datasets": ["ml-1m"]} if name == "shortlist" else {}, Recorder())
+    folder, jobs = plan(name, None, [], {"datasets": ["ml-1m"]} if name == "shortlist" else {}, told := Recorder())
+    assert not told.warnings
     assert len(folder.seeds) >= 3 and len({job.folder for job in jobs}) == len(jobs)
     datasets, entries = {job.settings["dataset"] for job in jobs}, catalogue.entries()
     assert datasets <= {*entries, *built_in()}

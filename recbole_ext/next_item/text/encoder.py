@@ -43,7 +43,7 @@ class TextEncoder:
             from sentence_transformers import SentenceTransformer
         except ImportError as error:
             raise InputError(
-                f'Item text needs the `text` extra: run pip install ".[text]" in the recx checkout. {_OTHER_WAYS}'
+                f"Item text needs sentence-transformers. Add it with: pip install 'recbole-ext[text]'\n{_OTHER_WAYS}"
             ) from error
         from recbole_ext.runs.environment import choose_device  # Imports PyTorch.
 
