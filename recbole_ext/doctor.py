@@ -9,7 +9,7 @@ from recbole_ext import machine
 from recbole_ext.config.settings import data_folder
 from recbole_ext.ops.kernel import threading_layer
 from recbole_ext.ops.layout import Layout
-from recbole_ext.ops.matmul_cpu import HAS_BF16
+from recbole_ext.ops.matmul_cpu import bf16_instructions
 from recbole_ext.ops.scan import reference_scan, scan_name, scan_problem, selective_scan
 from recbole_ext.ops.softmax import reference_softmax_loss, softmax_loss
 
@@ -49,7 +49,7 @@ def diagnose() -> dict[str, Any]:
         "gpus": gpus,
         "scan": scan_name(torch.device("cuda" if gpus else "cpu")),
         **({"mamba_ssm": problem} if gpus and (problem := scan_problem(torch.device("cuda"), "mamba-ssm")) else {}),
-        "cpu_bf16": HAS_BF16,
+        "cpu_bf16": bf16_instructions() or "none",
         "data_path": str(data_folder(None)),
         "checks": checks,
     }

@@ -23,7 +23,7 @@ from benchmarks.table import compared, row, share
 from benchmarks.timing import alone, figure
 
 from recbole_ext.doctor import diagnose
-from recbole_ext.ops.matmul_cpu import HAS_BF16
+from recbole_ext.ops.matmul_cpu import bf16_instructions
 
 TARGETS = {
     "amazon-beauty": {"epoch": 50, "rectools": 30, "limit": 60, "ranking": 6, "memory": 1},
@@ -116,7 +116,7 @@ def rectools_rows(dataset: str, rows: set[str], folder: Path, options: argparse.
 
 def precision_row(dataset: str, device: str) -> str:
     work = f"STARRec epoch in bf16, {dataset}"
-    if device == "cpu" and not HAS_BF16:
+    if device == "cpu" and not bf16_instructions():
         return row(work, "not run: this processor has no bf16 instructions", "", "")
     (exact, exact_score), (mine, score) = alone(ours.both_precisions, dataset, device, PRECISION_EPOCHS).values()
     close = abs(score / exact_score - 1) <= 0.01

@@ -23,7 +23,7 @@ from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.training.leakage import leakage_warnings
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.next_item.training.warm_start import WarmStart, warm_start
-from recbole_ext.ops.matmul_cpu import HAS_BF16
+from recbole_ext.ops.matmul_cpu import bf16_instructions
 from recbole_ext.ops.scan import scan_name, scan_problem
 from recbole_ext.progress import Progress
 from recbole_ext.runs import memory
@@ -75,8 +75,8 @@ class NextItemJob:
                 raise InputError("There are no validation cases to choose the blend's weight on. Set blend_weight.")
             if settings["fit_validation"]:
                 raise InputError("fit_validation needs validation cases, and this split has none.")
-        if settings.get("precision") == "bf16" and device.type == "cpu" and not HAS_BF16:
-            progress.warn("This processor has no AVX-512 bf16 instructions, so precision bf16 has no effect.")
+        if settings.get("precision") == "bf16" and device.type == "cpu" and not bf16_instructions():
+            progress.warn("This processor has no bf16 instructions (AVX-512 or AMX), so precision bf16 has no effect.")
         if samples := min(self._trainer.model.softmax_samples or 0, data.n_items - 1):
             progress.note(f"Training uses a sampled softmax of about {samples:,} items. Ranking is not affected.")
         self._start: WarmStart | None = None

@@ -2,7 +2,7 @@
 
 Its innermost loops are written in LLVM's terms, as functions of their own, so that their sums stay in registers.
 Where the processor has bf16 dot products, a 32-bit word can hold the two bf16 numbers of neighbouring depths. The same
-loops then run over words, at half the depth. Sums are always in float32.
+loops then run over words, at half the depth. Sums are always in float32. Where it has AMX, whole tiles of words go to `amx`.
 """
 
 from typing import Any
@@ -14,17 +14,27 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
+from recbole_ext.ops import amx
 from recbole_ext.ops.kernel import Floats, Routine, kernel_with, part
 from recbole_ext.ops.simd import FLOATS, LANES, emit_fma, emit_prefetch, emit_splat, load, store, vector
 
 _FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
 HAS_BF16 = "+avx512bf16" in _FEATURES
+_HAS_AMX = HAS_BF16 and {"+amx-tile", "+amx-bf16"} <= set(_FEATURES)
 ROWS = 6  # Rows per block. Six rows of one vector are 12 AVX2 registers, and of four vectors 24 AVX-512 registers.
 _MOST_VECTORS = 4 if "+avx512f" in _FEATURES else 1
 ADD, BF16, WORDS = 1, 2, 4  # The bits of `mode`.
 _PACKED_ROWS, _PACKED_COLUMNS, _PACKED_DEPTH = 96, 96, 96  # The most that is rounded to bf16 at a time.
+_PACKED_WORDS = max(_PACKED_ROWS, _PACKED_COLUMNS) * _PACKED_DEPTH // 2
 
 _WORDS, _HALVES = ir.VectorType(ir.IntType(32), LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
+
+
+def bf16_instructions() -> str | None:
+    """Those that the kernels use in bf16. If there are none, BF16 and WORDS must stay out of `mode`."""
+    if _HAS_AMX:
+        return "AMX" if amx.permitted() else None
+    return "AVX-512" if HAS_BF16 else None
 
 
 def _emit_dot(builder: Any, a: Any, b: Any, sums: Any) -> Any:
@@ -134,20 +144,42 @@ def _scratch(_: Any) -> Any:
     """Room on the stack for the words of one packed matrix."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        room = cgutils.alloca_once(builder, FLOATS, max(_PACKED_ROWS, _PACKED_COLUMNS) * _PACKED_DEPTH // 2 // LANES)
+        room = cgutils.alloca_once(builder, FLOATS, _PACKED_WORDS // LANES)
         return builder.bitcast(room, FLOATS.element.as_pointer())
 
     return types.CPointer(types.float32)(), emit
 
 
 @part
+def _tiles(a: Any, b: Any, c: Any, rows: int, columns: int, depth: int, add: int) -> int:
+    """Multiplies as many rows of words as AMX can take, and returns their number."""
+    (left, a_row, a_step), high = a, rows - rows % LANES
+    if depth % LANES or not (a_step == 1 or (a_row == 1 and high * depth <= _PACKED_WORDS)):
+        return 0
+    if a_step != 1:
+        turned = _scratch()
+        amx.transpose(left, a_step, depth, high, turned)
+        left, a_row = turned, depth
+    amx.product((left, a_row), b, c, high, columns, depth, add)
+    return high
+
+
+@part
+def _no_tiles(a: Any, b: Any, c: Any, rows: int, columns: int, depth: int, add: int) -> int:
+    return 0
+
+
+_by_tiles = _tiles if _HAS_AMX else _no_tiles  # Another processor cannot even compile AMX's instructions.
+
+
+@part
 def _blocks(a: Any, b: Any, c: Any, rows: int, columns: int, depth: int, add: int, bf16: int) -> None:
     (left, a_row, a_step), (right, b_row), (out, c_row) = a, b, c
-    j = 0
+    j, done = 0, _by_tiles(a, b, c, rows, columns, depth, add) if bf16 else 0
     while j < columns:
         left_over = (columns - j) // LANES
         vectors = min(_MOST_VECTORS, left_over if left_over > 6 or left_over < 5 else 3)  # Narrow blocks are slower.
-        i = 0
+        i = done
         while i < rows:
             places = (
                 left + i * a_row,

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from recbole_ext.ops.matmul_cpu import BF16
+from recbole_ext.ops.matmul_cpu import BF16, bf16_instructions
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -31,7 +31,7 @@ def bf16_training(device: torch.device, enabled: bool) -> Iterator[None]:
 
 def product_mode() -> int:
     """The `mode` of a CPU kernel's large products."""
-    return BF16 if _IN_BF16.get() else 0
+    return BF16 if _IN_BF16.get() and bf16_instructions() else 0
 
 
 def widened(x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from recbole_ext.ops import softmax_cpu
 from recbole_ext.ops.kernel import fits_kernels, workers
 from recbole_ext.ops.layout import joined
-from recbole_ext.ops.matmul_cpu import HAS_BF16, WORDS
+from recbole_ext.ops.matmul_cpu import WORDS
 from recbole_ext.ops.precision import in_float32, product_mode, widened
 from recbole_ext.ops.seen import NO_PAIRS, Pairs
 from recbole_ext.ops.simd import padded
@@ -77,7 +77,7 @@ def fused_tiles(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, of
     losses, dhidden, dtable = torch.empty(len(targets)), torch.empty(rows.shape), torch.zeros(count, *items.shape)
     damounts = torch.zeros(count, len(amounts), dtype=torch.float64)
     starts = np.searchsorted(cells.rows, np.arange(0, len(rows) + 1, softmax_cpu.TILE, dtype=np.int32))
-    mode, words = WORDS if product_mode() and HAS_BF16 else 0, items
+    mode, words = WORDS if product_mode() else 0, items
     if mode:
         softmax_cpu.pack(workers(), items, *items.shape, words := torch.empty(items.shape))
     softmax_cpu.cross_entropy(

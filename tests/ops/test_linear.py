@@ -10,17 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from recbole_ext.ops import softmax
+from recbole_ext.ops import amx, matmul_cpu, softmax
 from recbole_ext.ops.feed_forward import feed_forward
 from recbole_ext.ops.linear import batched_linear, linear, reference_batched_linear
-from recbole_ext.ops.matmul_cpu import HAS_BF16
+from recbole_ext.ops.matmul_cpu import bf16_instructions
 from recbole_ext.ops.precision import bf16_training
 from recbole_ext.ops.scores import ItemTable
 from recbole_ext.ops.seen import Pairs
 from tests.support import CPU, ROOT, assert_same_values_and_gradients, threads
 
 WIDTHS = st.sampled_from([16, 48, 80, 96, 208])
-needs_bf16 = pytest.mark.skipif(not HAS_BF16, reason="needs a processor with AVX-512 bf16")
+needs_bf16 = pytest.mark.skipif(not bf16_instructions(), reason="needs a processor with bf16 instructions")
 
 
 @given(st.sampled_from([256, 301]), WIDTHS, st.sampled_from([16, 21, 68, 112]), st.booleans(), st.integers(1, 3))
@@ -53,15 +53,39 @@ def test_batched_linear_equals_the_reference(clients, rows, width, kind, count):
 
 
 @needs_bf16
-@pytest.mark.parametrize("inputs", [32, 224])
-def test_bf16_rounds_the_factors_and_nothing_else(inputs):
+@given(st.sampled_from([288, 294, 304, 320, 346]), st.sampled_from([32, 64, 224]), st.sampled_from([32, 128, 160]))
+def test_bf16_rounds_the_factors_and_nothing_else(rows, inputs, outputs):
     torch.manual_seed(0)
-    x, weight, upstream = torch.randn(288, inputs, requires_grad=True), torch.randn(128, inputs), torch.randn(288, 128)
+    x, weight = torch.randn(rows, inputs, requires_grad=True), torch.randn(outputs, inputs)
+    upstream = torch.randn(rows, outputs)
     with bf16_training(CPU, True):
         y = linear(x, weight.requires_grad_())
     a, b, c = (value.detach().bfloat16().float() for value in (x, weight, upstream))
     found = [y, *torch.autograd.grad(y, [x, weight], upstream)]
     torch.testing.assert_close(found, [a @ b.T, c @ b, c.T @ a], atol=1e-4, rtol=1e-4)
+
+
+@needs_bf16
+@given(st.sampled_from([256, 301]), WIDTHS, st.sampled_from([16, 21, 68, 112]), st.integers(1, 3))
+def test_bf16_takes_any_shape(rows, inputs, outputs, count):
+    """The factors are already rounded, so it does not matter which products are in bf16."""
+    torch.manual_seed(0)
+    shapes = (rows, inputs), (outputs, inputs), (outputs,), (rows, outputs)
+    *tensors, upstream = (torch.randn(shape).bfloat16().float().requires_grad_() for shape in shapes)
+    with threads(count), bf16_training(CPU, True):
+        found, wanted = (
+            [y := form(*tensors), *torch.autograd.grad(y, tensors, upstream)] for form in (linear, F.linear)
+        )
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_without_permission_for_amx_bf16_is_float32(monkeypatch):
+    monkeypatch.setattr(matmul_cpu, "_HAS_AMX", True)
+    monkeypatch.setattr(amx, "permitted", lambda: False)
+    x, weight = torch.randn(288, 32), torch.randn(32, 32)
+    with bf16_training(CPU, True):
+        y = linear(x, weight)
+    assert torch.equal(y, linear(x, weight))
 
 
 def _loss(hidden, table, amounts):
@@ -76,6 +100,8 @@ def _loss(hidden, table, amounts):
     ("function", "shapes"),
     [
         (_loss, [(200, 64), (250, 64), (3,)]),
+        (_loss, [(97, 96), (100, 96), (3,)]),
+        (_loss, [(97, 48), (100, 48), (3,)]),
         (_loss, [(50, 17), (30, 17), (3,)]),
         (feed_forward, [(301, 32), (128, 32), (128,), (48, 128), (301, 2)]),
     ],
