@@ -19,8 +19,8 @@ from recbole_ext.ops.simd import LANES, fma, load, padded, splat, store
 
 
 @in_float32
-def circular_convolution(signal: Tensor, kernel: Tensor, layout: Layout, length: int | None = None) -> Tensor:
-    """Convolve sequences that are padded with zeros to `length` (L by default). Later tokens wrap around."""
+def reference_circular_convolution(signal: Tensor, kernel: Tensor, layout: Layout, length: int | None = None) -> Tensor:
+    """By FFTs of sequences that are padded with zeros to `length`, which is L by default."""
     length = length or len(kernel)
     spectrum = torch.fft.rfft(layout.pad(signal, length), dim=1) * torch.fft.rfft(kernel, length, dim=0)
     return layout.unpad(torch.fft.irfft(spectrum, length, dim=1))
@@ -29,16 +29,25 @@ def circular_convolution(signal: Tensor, kernel: Tensor, layout: Layout, length:
 def reference_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
     """Causal convolution, by FFTs that are long enough to avoid wrap-around."""
     longest = int(layout.lengths.max())
-    return circular_convolution(signal, kernel[:longest], layout, 2 * longest)
+    return reference_circular_convolution(signal, kernel[:longest], layout, 2 * longest)
 
 
 @in_float32
-def causal_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
+def _long_convolution(signal: Tensor, kernel: Tensor, layout: Layout, circular: bool) -> Tensor:
     if layout.lengths.max() > len(kernel):
         raise ValueError("a sequence is longer than the kernel")
     if signal.device.type == "cpu" and signal.dtype == torch.float32:
-        return _DirectSum.apply(signal, kernel, layout)
-    return reference_convolution(signal, kernel, layout)
+        return _DirectSum.apply(signal, kernel, layout, circular)
+    return (reference_circular_convolution if circular else reference_convolution)(signal, kernel, layout)
+
+
+def causal_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
+    return _long_convolution(signal, kernel, layout, False)
+
+
+def circular_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
+    """The token j places ahead wraps around, and is weighed by the kernel's row L - j."""
+    return _long_convolution(signal, kernel, layout, True)
 
 
 def shifted_sum(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
@@ -60,8 +69,9 @@ def gathered_sum(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
 
 def short_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
     """Causal convolution, for a kernel of a few taps."""
-    plain = gathered_sum if is_accelerator(signal.device) else shifted_sum
-    return (_DirectSum.apply if fits_kernels(signal) else plain)(signal, kernel, layout)
+    if fits_kernels(signal):
+        return _DirectSum.apply(signal, kernel, layout, False)
+    return (gathered_sum if is_accelerator(signal.device) else shifted_sum)(signal, kernel, layout)
 
 
 @cpu_kernel
@@ -74,6 +84,7 @@ def _forward(
     channels: int,
     offsets: Longs,
     sequences: int,
+    circular: int,
     out: Floats,
 ) -> None:
     begin, end = share(sequences, worker, workers)
@@ -81,8 +92,9 @@ def _forward(
         for t in range(offsets[sequence], offsets[sequence + 1]):
             for e in range(0, channels, LANES):
                 total = splat(0)
-                for s in range(max(offsets[sequence], t + 1 - taps), t + 1):
-                    total = fma(load(kernel, (t - s) * channels + e), load(signal, s * channels + e), total)
+                for s in range(max(offsets[sequence], t + 1 - taps), offsets[sequence + 1] if circular else t + 1):
+                    tap = (t - s + taps * (s > t)) * channels + e
+                    total = fma(load(kernel, tap), load(signal, s * channels + e), total)
                 store(out, t * channels + e, total)
 
 
@@ -96,6 +108,7 @@ def _backward(
     channels: int,
     offsets: Longs,
     sequences: int,
+    circular: int,
     dout: Floats,
     dsignal: Floats,
     dkernels: Floats,
@@ -106,8 +119,8 @@ def _backward(
         for e in range(0, channels, LANES):
             for s in range(offsets[sequence], offsets[sequence + 1]):
                 value, total = load(signal, s * channels + e), splat(0)
-                for t in range(s, min(offsets[sequence + 1], s + taps)):
-                    upstream, tap = load(dout, t * channels + e), (t - s) * channels + e
+                for t in range(offsets[sequence] if circular else s, min(offsets[sequence + 1], s + taps)):
+                    upstream, tap = load(dout, t * channels + e), (t - s + taps * (s > t)) * channels + e
                     total = fma(load(kernel, tap), upstream, total)
                     store(dkernel, tap, fma(value, upstream, load(dkernel, tap)))
                 store(dsignal, s * channels + e, total)
@@ -117,9 +130,9 @@ class _DirectSum(torch.autograd.Function):
     """Histories are short, so summing directly is faster than padding them all for an FFT."""
 
     @staticmethod
-    def forward(ctx: Any, signal: Tensor, kernel: Tensor, layout: Layout) -> Tensor:
+    def forward(ctx: Any, signal: Tensor, kernel: Tensor, layout: Layout, circular: bool) -> Tensor:
         ctx.save_for_backward(rows := padded(signal), taps := padded(kernel))
-        ctx.sizes, out = (*taps.shape, layout.offsets, len(layout.lengths)), torch.empty(rows.shape)
+        ctx.sizes, out = (*taps.shape, layout.offsets, len(layout.lengths), circular), torch.empty(rows.shape)
         _forward(workers(), rows, taps, *ctx.sizes, out)
         return out[:, : signal.shape[1]]
 
@@ -129,4 +142,4 @@ class _DirectSum(torch.autograd.Function):
         rows, taps = ctx.saved_tensors
         dsignal, dkernels = torch.empty(rows.shape), torch.zeros(workers(), *taps.shape)
         _backward(len(dkernels), rows, taps, *ctx.sizes, padded(dout), dsignal, dkernels)
-        return dsignal[:, : dout.shape[1]], dkernels.sum(0)[:, : dout.shape[1]], None
+        return dsignal[:, : dout.shape[1]], dkernels.sum(0)[:, : dout.shape[1]], None, None

@@ -8,7 +8,7 @@ Arrays: u, delta, y (T, E), with E a multiple of 16; a (N, E); b, c (T, N); offs
 """
 
 from recbole_ext.ops.kernel import Floats, Longs, kernel
-from recbole_ext.ops.simd import LANES, LOG2_E, exp2, fma, load, load_splat, splat, store, total
+from recbole_ext.ops.simd import LANES, LOG2_E, exp2, flush_denormals, fma, load, load_splat, splat, store, total
 
 
 @kernel
@@ -71,6 +71,7 @@ def backward(
     """Fill du, ddelta, db and dc, and add to da (W, N, E). `scratch` is (W, 4 x longest + 2, N, 16)."""
     row, own_da = states * LANES, da + worker * states * channels
     carried = scratch + worker * (4 * longest + 2) * row
+    flushed = flush_denormals(True)  # A gradient that enters only at the last token decays into them.
     for sequence in range(shares[worker], shares[worker + 1]):
         first, length = offsets[sequence], offsets[sequence + 1] - offsets[sequence]
         history, decays = carried + row, carried + (length + 2) * row
@@ -113,3 +114,4 @@ def backward(
         for at in range(length * states):
             db[first * states + at] = total(load(db_lanes, at * LANES))
             dc[first * states + at] = total(load(dc_lanes, at * LANES))
+    flush_denormals(flushed)

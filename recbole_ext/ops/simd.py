@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
@@ -34,6 +34,7 @@ _EXP2_FLOOR = -72.0
 _TAIL_SCALE, _TAIL_SERIES = 0.2316419, [0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429]
 # Adding this rounds to an integer and leaves that integer in the low bits.
 _ROUNDER = 1.5 * 2**23
+_FLUSH_TO_ZERO = 1 << 15  # In the register MXCSR.
 
 
 class _Vector(types.Type):
@@ -150,6 +151,27 @@ def first_lanes(_: Any, value: Any, count: Any, others: Any) -> Any:
         return builder.select(builder.icmp_signed("<", LANE_NUMBERS, counts), args[0], args[2])
 
     return vector(vector, types.intp, vector), emit
+
+
+def _control(builder: Any, name: str, word: Any) -> None:
+    function = ir.FunctionType(ir.VoidType(), [word.type])
+    builder.call(cgutils.get_or_insert_function(builder.module, function, f"llvm.x86.sse.{name}"), [word])
+
+
+@intrinsic
+def flush_denormals(_: Any, flush: Any) -> Any:
+    """Sets whether this thread rounds denormal results to zero, and returns whether it did. On x86 they are slow."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if not binding.get_process_triple().startswith("x86"):
+            return args[0]
+        _control(builder, "stmxcsr", word := cgutils.alloca_once(builder, _INT))
+        before, bit = builder.load(word), _INT(_FLUSH_TO_ZERO)
+        builder.store(builder.select(args[0], builder.or_(before, bit), builder.and_(before, builder.not_(bit))), word)
+        _control(builder, "ldmxcsr", word)
+        return cgutils.is_true(builder, builder.and_(before, bit))
+
+    return types.boolean(types.boolean), emit
 
 
 def _reduced(builder: Any, lanes: Any, join: Callable[[Any, Any], Any]) -> Any:

@@ -51,3 +51,11 @@ def test_nan_is_passed_on():
     x = inputs(3, 16, 2)
     x[2][0, 0] = torch.nan
     assert selective_scan(*x, Layout([3]))[:, 0].isnan().all()
+
+
+def test_a_gradient_that_decays_is_right_and_leaves_the_processors_rounding_alone():
+    layout = Layout([60])
+    assert_same_values_and_gradients(
+        lambda *x: selective_scan(*x, layout)[-1], lambda *x: reference_scan(*x, layout)[-1], inputs(60, 16, 5)
+    )
+    assert (torch.tensor(1e-30) * 1e-10).item() > 0
