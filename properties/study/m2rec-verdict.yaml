@@ -1,7 +1,6 @@
-title: M2Rec's claim on half of MovieLens 1M, and what the order of tied events is worth
+title: M2Rec's claim on half of MovieLens 1M, with tied events in RecBole's order
 datasets:
-  RecBole's order: {dataset: ml-1m-half, tie_order: recbole}
-  shuffled ties: {dataset: ml-1m-half, tie_order: shuffle}
+  ml-1m-half: {tie_order: recbole}
 seeds: [1, 2, 3]
 protocol: full
 metric: [ndcg@10, hit@10]

@@ -19,5 +19,6 @@ variants:
   STARRec: {n_heads: 4, n_experts: 8}
   SASRec:
   Mamba4Rec:
-  LinRec:
+  LinRec: {hidden_size: 64, n_heads: 2, hidden_dropout_prob: 0.5}  # SASRec's sizes.
   no Mamba: {like: STARRec, use_mamba: false}
+  SIGMA:  # It trains on prefixes, and takes longer than all the others together.
