@@ -2,7 +2,8 @@
 
 Its innermost loops are written in LLVM's terms, as functions of their own, so that their sums stay in registers.
 Where the processor has bf16 dot products, a 32-bit word can hold the two bf16 numbers of neighbouring depths. The same
-loops then run over words, at half the depth. Sums are always in float32. Where it has AMX, whole tiles of words go to `amx`.
+loops then run over words, at half the depth. Sums are always in float32. Where it has AMX, whole tiles of words go
+to `amx`.
 """
 
 from typing import Any
