@@ -95,7 +95,7 @@ def test_nothing_stands_in_silently_for_missing_text(shop, cycle, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert "Cannot load the text encoder nobody/nothing" in message("shop", "--set", "text_encoder=nobody/nothing")
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
-    assert 'pip install ".[text]"' in message("shop", "--set", "text_encoder=encoder")
+    assert "pip install 'recbole-ext[text]'" in message("shop", "--set", "text_encoder=encoder")
     assert not Path("run").exists()
 
 

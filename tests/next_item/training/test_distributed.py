@@ -12,9 +12,10 @@ import torch
 from safetensors.torch import load_file
 
 import recbole_ext
+from recbole_ext.ops.matmul_cpu import bf16_instructions
 from tests.next_item.training import ranks_script
 from tests.next_item.training.ranks_script import EQUAL, PLAIN, WARM
-from tests.support import HEADER, ROOT, cycles, without_timing, write_file
+from tests.support import HEADER, ROOT, cycles, recx, without_timing, write_file
 
 
 def write_data():
@@ -140,6 +141,7 @@ def test_one_rank_can_score_a_run_alone(launch):
     assert first["served"]["test"] == first["sasrec"]["test"]
 
 
+@pytest.mark.skipif(not bf16_instructions(), reason="needs a processor with bf16 instructions")
 @pytest.mark.parametrize("model", ["STARRec", "AutoCDSR"])
 def test_bf16_stays_near_float32_and_keeps_float32_weights(model):
     write_data()
@@ -147,3 +149,14 @@ def test_bf16_stays_near_float32_and_keeps_float32_weights(model):
     full, half = (recbole_ext.train(model, "two", name, settings | {"precision": name}) for name in ("float32", "bf16"))
     assert 0 < abs(full["history"][0]["loss"] - half["history"][0]["loss"]) < 0.1
     assert {weight.dtype for weight in load_file("bf16/best.safetensors").values()} == {torch.float32}
+
+
+def test_without_bf16_instructions_training_is_in_float32_and_says_so(monkeypatch):
+    for module in ("next_item.job", "ops.precision"):
+        monkeypatch.setattr(f"recbole_ext.{module}.bf16_instructions", lambda: None)
+    write_data()
+    for name in ("float32", "bf16"):
+        options = ("--output", name, "--device", "cpu", "--set", "epochs=1", "--set", f"precision={name}")
+        said = recx("train", "--model", "STARRec", "--dataset", "two", *options).stderr
+        assert ("precision bf16 has no effect" in said) == (name == "bf16")
+    torch.testing.assert_close(*(load_file(f"{name}/best.safetensors") for name in ("float32", "bf16")), rtol=0, atol=0)
