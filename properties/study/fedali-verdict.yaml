@@ -1,15 +1,15 @@
 title: FedAli's claim on dsads, with 2 and 20 local epochs
 # Six clients train: two subjects at three positions. So few are affordable with 20 local epochs.
+# All variants train equally long, because 96 validation samples are too noisy for early stopping.
 datasets:
   2 local epochs: &common
     dataset: dsads
     holdout_subjects: ["3", "4", "5", "6", "7", "8"]
     holdout_positions: [left_arm, left_leg]
     local_epochs: 2
-    rounds: 1000
+    rounds: 400
     eval_step: 20
-    stopping_step: 4
-  20 local epochs: {<<: *common, local_epochs: 20, rounds: 200, eval_step: 4, stopping_step: 4}
+  20 local epochs: {<<: *common, local_epochs: 20, rounds: 128, eval_step: 4}
 seeds: [1, 2, 3]
 metric: [generalization, personalization, global, unseen_generalization]
 settings: {model: FedAli}
