@@ -28,7 +28,8 @@ def write_stand_in(name, entry):
         images = np.random.default_rng(0).integers(255, size=(150, 8, 8, 3), dtype=np.uint8)
         sensing.write_samples({"x": images, "y": labels, "classes": np.array(["a", "b", "c"])}, name)
     elif entry.format not in ("amazon", "movielens", "kuairand", "kuaisar", "table"):
-        arrays = sensing.waves(subjects=8, each=10) | {"positions": np.array(["torso", "left_leg"])}
+        positions = np.array(["torso", "left_arm", "left_leg"])
+        arrays = sensing.waves(subjects=8, positions=3, each=10) | {"positions": positions}
         sensing.write_samples(arrays, name)
     else:
         has_domains = "domain" in entry.columns or entry.format == "kuaisar" or name == "amazon-food-home"
