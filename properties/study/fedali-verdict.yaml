@@ -7,7 +7,7 @@ datasets:
     holdout_subjects: ["3", "4", "5", "6", "7", "8"]
     holdout_positions: [left_arm, left_leg]
     local_epochs: 2
-    rounds: 360
+    rounds: 720
     eval_step: 20
   20 local epochs: {<<: *common, local_epochs: 20, rounds: 128, eval_step: 4}
 seeds: [1, 2, 3]
