@@ -9,7 +9,7 @@ datasets:
     local_epochs: 2
     rounds: 720
     eval_step: 20
-  20 local epochs: {<<: *common, local_epochs: 20, rounds: 128, eval_step: 4}
+  20 local epochs: {<<: *common, local_epochs: 20, rounds: 320, eval_step: 4}
 seeds: [1, 2, 3]
 metric: [generalization, personalization, global, unseen_generalization]
 settings: {model: FedAli}
