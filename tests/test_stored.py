@@ -2,51 +2,143 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+import yaml
 
 import recbole_ext
-from tests.support import ROOT, assignments, recx, recx_json
+from tests.support import ROOT, Recorder, assignments, recx, recx_json
 
-FORMAT_1 = ROOT / "tests" / "stored" / "format-1"
-SCORES = json.loads((FORMAT_1 / "scores.json").read_text())
+FIRST, SECOND = (ROOT / "tests" / "stored" / name for name in ("format-1", "format-1-55f45b3"))
+SCORES = json.loads((FIRST / "scores.json").read_text())
+ANSWERS = json.loads((SECOND / "answers.json").read_text())
+TUNED = ["--model", "GRU4Rec", "--dataset", "log", *assignments(epochs=2, embedding_size=4, hidden_size=4)]
+
+
+def copy(folder):
+    return Path(shutil.copytree(folder, folder.name))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def result_in(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+@pytest.fixture
+def own_class(module):
+    module((SECOND / "mine.py").read_text())
+    return "mine:Last"
 
 
 @pytest.mark.parametrize("model", SCORES)
-def test_a_stored_run_scores_recommends_and_resumes(model):
-    shutil.copytree(FORMAT_1 / model, "run")
-    stored, run = json.loads((FORMAT_1 / model / "result.json").read_text()), recbole_ext.load("run")
+def test_a_run_of_the_first_release_scores_recommends_and_resumes(model):
+    before, stored = contents(folder := copy(FIRST / model)), result_in(folder)
+    run = recbole_ext.load(folder, progress=(progress := Recorder()))
     assert run.evaluate()["test"] == pytest.approx(stored["test"], abs=1e-5)
     [(_, listed)] = run.recommend_users(["0"], k=3)
     assert {entry.item: entry.score for entry in listed} == pytest.approx(SCORES[model], abs=1e-3)
-    longer = recbole_ext.resume("run", {"rounds" if model == "MRFF" else "epochs": 2})["history"]
+    assert contents(folder) == before and not progress.warnings
+    longer = recbole_ext.resume(folder, {"rounds" if model == "MRFF" else "epochs": 2})["history"]
     assert len(longer) == 2 and longer[0] == stored["history"][0]
 
 
-def test_a_stored_data_set_loads():
-    counts = recx_json("data", "show", "log", "--data-path", FORMAT_1)["counts"]
-    assert counts.items() >= json.loads((FORMAT_1 / "STARRec" / "result.json").read_text())["counts"].items()
+@pytest.mark.parametrize("name", ["blend", "warm", "interrupted", "PCTM", "Pop", "own", "MRFF"])
+def test_a_run_of_the_second_release_gives_its_scores_and_lists(name, own_class):
+    before, progress = contents(folder := copy(SECOND / name)), Recorder()
+    run = recbole_ext.load(folder, model=own_class, progress=progress)
+    assert run.evaluate()["test"] == pytest.approx(ANSWERS[name]["test"], abs=1e-5)
+    for user, listed in run.recommend_users(["u0", "u7"], k=3):
+        assert {entry.item: entry.score for entry in listed} == pytest.approx(ANSWERS[name]["lists"][user], abs=1e-3)
+    assert contents(folder) == before and len(progress.warnings) == (name == "interrupted")
 
 
-def test_a_stored_study_is_compared_reported_and_extended():
-    shutil.copytree(FORMAT_1 / "study", "study")
+@pytest.mark.parametrize(("name", "client"), [("FedAli", None), ("personalized", "c")])
+def test_a_sensing_run_gives_its_scores_and_reads_a_recording_by_its_plan(name, client):
+    run = recbole_ext.load(copy(SECOND / name))
+    assert run.evaluate()["test"] == pytest.approx(ANSWERS[name]["test"])
+    found = [prediction for _, prediction in run.predict_file(SECOND / "wearer.csv", client)][::6]
+    assert found == [(label, pytest.approx(probability, abs=1e-3)) for label, probability in ANSWERS[name]["labels"]]
+
+
+def test_a_sensing_run_is_personalized():
+    recbole_ext.load(copy(SECOND / "FedAli")).personalize(SECOND / "wearer.csv", "c", "new", epochs=2)
+    assert recbole_ext.load("new").clients == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("name", ["blend", "warm", "Pop", "own", "MRFF", "FedAli"])
+def test_a_run_of_the_second_release_trains_longer(name, own_class):
+    history = result_in(folder := copy(SECOND / name))["history"]
+    steps = {"rounds" if name in ("MRFF", "FedAli") else "epochs": len(history) + 1}
+    longer = recbole_ext.resume(folder, steps | ({"model": own_class} if name == "own" else {}))
+    assert [entry["loss"] for entry in longer["history"][:-1]] == [entry["loss"] for entry in history]
+    assert recbole_ext.load(folder).evaluate()["test"] == longer["test"]
+
+
+def test_an_interrupted_run_ends_as_it_would_have():
+    history = recbole_ext.resume(copy(SECOND / "interrupted"))["history"]
+    assert [entry["loss"] for entry in history] == pytest.approx(ANSWERS["interrupted"]["losses"], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("run", "dataset"), [(FIRST / "STARRec", "log"), (SECOND / "blend", "later"), (SECOND / "warm", "later")]
+)
+def test_a_new_run_starts_from_a_stored_one(run, dataset):
+    before, command = contents(folder := copy(run)), ["train", "--dataset", dataset, "--data-path", run.parent]
+    result = recx_json(*command, "--from", folder, "--set", "epochs=2")
+    assert contents(folder) == before and result["protocol"]["split"] == "leave-one-out"
+    if run.name == "blend":  # That is how the stored run `warm` was made.
+        assert result["test"] == pytest.approx(ANSWERS["warm"]["test"], abs=1e-5)
+
+
+def test_stored_data_sets_load():
+    for root, dataset, run in ((FIRST, "log", "STARRec"), (SECOND, "log", "blend"), (SECOND, "wrist", "FedAli")):
+        counts = recx_json("data", "show", dataset, "--data-path", root)["counts"]
+        assert counts.items() >= result_in(root / run)["counts"].items()
+
+
+@pytest.mark.parametrize("root", [FIRST, SECOND])
+def test_a_stored_study_is_compared_reported_and_extended(root):
+    copy(root / "study")
     [stored], [found] = (
         comparison["comparisons"]
-        for comparison in (json.loads((FORMAT_1 / "comparison.json").read_text()), recx_json("compare", "study"))
+        for comparison in (json.loads((root / "comparison.json").read_text()), recx_json("compare", "study"))
     )
     for key in ("difference", "interval", "p_value"):
         assert found[key] == pytest.approx(stored[key])
     assert "GRU4Rec" in recx("report", "study", "--format", "markdown").stdout
-    command = ["study", FORMAT_1 / "study.yaml", "--output", "study", "--data-path", FORMAT_1]
+    command = ["study", root / "study.yaml", "--output", "study", "--data-path", root]
     assert recx_json(*command)["trained"] == 0
-    assert recx_json(*command, "--seed", 3, "--variant", "GRU4Rec")["trained"] == 1
+    extended = recx_json(*command, "--seed", 3, "--variant", "GRU4Rec")
+    assert extended["trained"] == 1 and extended["variants"][1]["seeds"] == [1, 2, 3]
 
 
-def test_a_stored_search_goes_on():
+def test_a_study_keeps_the_preset_that_it_began_with():
+    command = ["study", FIRST / "preset-study.yaml", "--output", copy(FIRST / "preset-study"), "--data-path", FIRST]
+    assert recx_json(*command)["trained"] == 0
+    assert recx_json(*command, "--seed", 2, "--seed", 3, "--shard", "1/2")["trained"] == 1
+    old, new = (
+        yaml.safe_load(Path(f"preset-study/runs/shop/sasrec/seed-{n}/settings.yaml").read_text()) for n in (1, 2)
+    )
+    assert {key for key in old if old[key] != new[key]} == {"seed", "data_path"}
+    assert new["blend"] is None
+
+
+def test_a_search_of_the_first_release_goes_on():
     """It has three finished trials, and one that was interrupted and does not count."""
-    shutil.copytree(FORMAT_1 / "tuning", "tuning")
-    given = ["--model", "GRU4Rec", "--dataset", "log", *assignments(epochs=2, embedding_size=4, hidden_size=4)]
-    trials = recx_json("tune", *given, "--data-path", FORMAT_1, "--output", "tuning", "--trials", 4)["trials"]
-    assert [trial["valid"] for trial in trials[:3]] == [0.752223, 0.602191, 0.757701]
-    assert len(trials) == 4
-    assert recx_json("train", "--config", FORMAT_1 / "tuning" / "best.yaml", "--dry-run")["learning_rate"] == 0.00031
+    trials = recx_json("tune", *TUNED, "--data-path", FIRST, "--output", copy(FIRST / "tuning"), "--trials", 4)[
+        "trials"
+    ]
+    assert [trial["valid"] for trial in trials[:3]] == [0.752223, 0.602191, 0.757701] and len(trials) == 4
+    assert recx_json("train", "--config", FIRST / "tuning" / "best.yaml", "--dry-run")["learning_rate"] == 0.00031
+
+
+def test_a_search_of_the_second_release_goes_on():
+    command = ["tune", *TUNED, "--preset", "quick", "--data-path", SECOND, "--output", copy(SECOND / "tuning")]
+    trials = recx_json(*command, "--trials", 4)["trials"]
+    assert [trial["valid"] for trial in trials[:3]] == ANSWERS["tuning"] and len(trials) == 4
+    best = recx_json("train", "--config", SECOND / "tuning" / "best.yaml", "--dry-run")
+    assert best.items() >= trials[1]["settings"].items()

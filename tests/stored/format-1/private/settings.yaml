@@ -1,0 +1,87 @@
+model: MRFF
+dataset: shop
+seed: 2020
+device: auto
+use_gpu: true
+reproducibility: true
+show_progress: true
+tensorboard: false
+checkpoint_dir: runs
+data_path: /tmp/data
+offline: false
+encoding: utf-8
+field_separator: null
+seq_separator: ' '
+USER_ID_FIELD: user_id
+ITEM_ID_FIELD: item_id
+TIME_FIELD: timestamp
+TITLE_FIELD: title
+DOMAIN_FIELD: domain
+LIST_SUFFIX: _list
+benchmark_filename: null
+tie_order: file
+tie_seed: 2020
+normalize_all: false
+rm_dup_inter: null
+val_interval: null
+load_col:
+  inter:
+  - '*'
+filter_inter_by_user_or_item: true
+user_inter_num_interval: null
+item_inter_num_interval: null
+control_seed: 2020
+MAX_ITEM_LIST_LENGTH: 4
+learning_rate: 0.01
+eval_step: 1
+stopping_step: 20
+eval_args:
+  split:
+    LS: valid_and_test
+  group_by: user
+  order: TO
+  mode:
+    valid: full
+    test: full
+eval_seed: 2020
+valid_metric: LogLoss
+metric_decimal_place: 6
+preset: null
+rounds: 2
+client_fraction: 1.0
+client_dropout: 0.0
+clients_at_once: 64
+engine: local
+flower_address: null
+flower_sites: 2
+flower_timeout: 900.0
+flower_certificates: null
+flower_insecure: false
+LABEL_FIELD: label
+threshold: null
+item_features: null
+user_features: null
+embed_item_id: false
+max_feature_values: 2000
+backbone: SASRec
+embedding_size: 4
+n_layers: 2
+ffn_size: null
+dropout_prob: 0.5
+past_labels: true
+public_ffns: 0
+private_ffn: true
+private_head: false
+n_groups: 4
+routing: gate
+balance_weight: 0.1
+balance_form: paper
+federation: federated
+private_learning_rate: 0.0003
+server_adam: true
+gate_learning_rate: 0.5
+central_learning_rate: 0.003
+laplace_noise: 0.0
+clip_update: 0.1
+noise_multiplier: 1.0
+privacy_delta: 1.0e-05
