@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from recbole_ext import threads
+
 # Held by every call of an opened run. Numba's `workqueue` layer aborts the process if two threads enter it, and
 # building a model uses PyTorch's global random generator.
 SERVING = threading.RLock()
@@ -59,8 +61,10 @@ def memory_gb() -> float:
 
 
 @functools.cache
-def reuse_freed_memory() -> None:
-    """By default glibc gives a step's tensors back to the system, and the next step faults them in again."""
+def prepare_for_training() -> None:
+    """For training and evaluation. It changes the whole process."""
+    threads.share_cores()
+    # By default glibc gives a step's tensors back to the system, and the next step faults them in again.
     if platform.libc_ver()[0] == "glibc":
         library, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3  # From malloc.h.
         library.mallopt(mmap_threshold, 32 * 2**20)  # The most that it allows.

@@ -49,6 +49,7 @@ NOTES = {
     "gradients.",
     "epoch": "recx's epoch is the second of a real run. RecBole's is **scaled up** from its fastest timed batch, on "
     f"the first {STOCK_EVENTS:,} events and the whole catalogue. We turn off the anomaly detection that it ships with.",
+    "busy": "The busy process is an endless loop in a session of its own, as a program in another terminal is.",
     "limit": "The limit is the epoch's matrix products, forward and backward, at the best rate of large float32 "
     "`torch.mm` calls. It counts no padding, recomputation, scan or element-wise work.",
     "ranking": "recx ranks every test case under all protocols. RecBole's full ranking is **scaled up** from the users "
@@ -62,12 +63,16 @@ NOTES = {
     "federated": f"One client at a time is **scaled up** from {SAMPLED_CLIENTS} random clients.",
 }
 _NEED_STOCK = {"epoch", "whole", "ranking", "pop100", "memory"}
-_NEED_A_RUN, _FIRST_DATASET_ONLY = _NEED_STOCK | {"limit"}, {"limit", "whole", "ranking", "bf16", "lists"}
+_NEED_A_RUN, _FIRST_DATASET_ONLY = (
+    _NEED_STOCK | {"limit", "busy"},
+    {"limit", "busy", "whole", "ranking", "bf16", "lists"},
+)
 
 
 def starrec_rows(dataset: str, rows: set[str], folder: Path, options: argparse.Namespace) -> Iterator[str]:
     device, targets = options.device, TARGETS.get(dataset, {})
-    result = ours.whole_run(dataset, folder, {"epochs": 2, "device": device, "precision": options.precision})
+    settings = {"epochs": 2, "device": device, "precision": options.precision}
+    result = ours.whole_run(dataset, folder, settings)
     epoch, work = result["history"][1]["train_seconds"], f"STARRec epoch, {dataset}"
     if "limit" in rows:
         flops, rate = alone(limit.epoch_flops, dataset), alone(limit.matmul_rate, device)
@@ -75,6 +80,10 @@ def starrec_rows(dataset: str, rows: set[str], folder: Path, options: argparse.N
         percent, least = 100 * flops / rate / epoch, targets.get("limit", 0)
         goal = f"{least}%" if least else ""
         yield row(f"{work}, share of the limit", f"{figure(epoch)} s", peer, f"{percent:.0f}%", goal, percent >= least)
+    if "busy" in rows:
+        with commands.busy_process():
+            beside = ours.whole_run(dataset, folder / "busy", settings)["history"][1]["train_seconds"]
+        yield share(f"{work}, beside a busy process", beside, "on an idle machine", epoch, 3)
     if not rows & _NEED_STOCK:
         return
     theirs = alone(stock, dataset, rows, options.stock_batches, not options.no_anomaly, device)

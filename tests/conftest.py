@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 # Set before PyTorch and Numba load. Small tests gain nothing from threads; the kernels' tests ask for them.
-os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE", "NUMBA_NUM_THREADS": "3"}
+os.environ |= {"OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "3"}
 
 import hypothesis
 import pytest

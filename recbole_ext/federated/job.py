@@ -54,7 +54,7 @@ class FederatedJob:
         self, run: Run, settings: PrivacySettings, data: RunData, device: torch.device, progress: Progress
     ) -> None:
         check_engine(settings)
-        machine.reuse_freed_memory()
+        machine.prepare_for_training()
         memory.check_weights(lambda chosen, where: build_strategy(chosen, data, where).model, 2, settings, device)
         self._run, self._settings, self._progress = run, settings, progress
         self._strategy = strategy = build_strategy(settings, data, device)

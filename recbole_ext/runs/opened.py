@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from recbole_ext import machine
+from recbole_ext import machine, threads
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.settings import Layer, amend, data_folder
 from recbole_ext.data.dataset import Part
@@ -25,6 +25,7 @@ class OpenedRun:
         self._run, self._progress = run, progress
         self._settings = amend(run.settings(), [{"device": device}], Mark.EVALUATION, progress)
         self._device, self.task = choose_device(self._settings), task_of(self._settings["model"])
+        threads.share_cores()
         self._trained = run.data(self.task.Data)
         if warning := run.unchecked():
             progress.warn(warning)

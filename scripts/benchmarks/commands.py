@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.timing import seconds
@@ -17,6 +19,16 @@ def command_seconds(*command: object, **environment: str) -> float:
             sys.exit(done.stderr)
 
     return seconds(run)
+
+
+@contextmanager
+def busy_process() -> Iterator[None]:
+    """It calls `setsid`, so that Linux gives it as large a share of the cores as all our threads together."""
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def first_and_second_train(folder: Path) -> tuple[float, float]:

@@ -61,7 +61,7 @@ def evaluate(
 ) -> list[Outcome]:
     """One outcome per protocol. A part with no cases has no metrics."""
     cases = data.targets(part)
-    machine.reuse_freed_memory()
+    machine.prepare_for_training()
     model.eval()
     with torch.no_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(settings["eval_seed"])  # For models that draw numbers when they predict.

@@ -41,7 +41,7 @@ class Trainer:
         targets = data.targets(Part.TRAIN)
         if not len(targets):
             raise InputError(f"{settings['dataset']} has nothing to train on: no user has two training events.")
-        machine.reuse_freed_memory()
+        machine.prepare_for_training()
         seed_all(settings["seed"], 0)
         self.model = build_model(settings, data, device)
         self.optimizer = build_optimizer(self.model, settings | {"weight_decay": limited_decay(settings, len(targets))})
