@@ -1,23 +1,42 @@
+"""`recx convert`. Its help lists the formats, or one format's options."""
+
 import math
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from recbole_ext.conditions import parse_condition
-from recbole_ext.converters.request import EVENT_FORMATS, FORMATS, GROUPS, IMAGE_SIZE, OVERLAP, WINDOW, Request
-from recbole_ext.converters.roles import ROLES, flag
+from recbole_ext.convert.request import EVENT_FORMATS, FORMATS, GROUPS, IMAGE_SIZE, OVERLAP, WINDOW, Request
 from recbole_ext.display import counted
+from recbole_ext.errors import some
+from recbole_ext.io.filters import parse_condition
+from recbole_ext.io.names import ROLES, flag
 
 from . import options
-from .convert_help import FormatCommand
-from .convert_plan import print_plan
-from .convert_sensors import print_reading
 from .terminal import TerminalProgress, print_json, print_line
 
+SUMMARIES = {
+    "table": "Your own events, with a user, an item and a time in each row.",
+    "sequences": "A user, then that user's items, on each line.",
+    "amazon": "Amazon reviews or ratings of 2014, 2018 or 2023, with their metadata.",
+    "movielens": "A MovieLens release.",
+    "kuairand": "KuaiRand's logs of short videos.",
+    "kuaisar": "KuaiSAR's logs of search and recommendation.",
+    "google-local": "Google Local reviews, with their metadata.",
+    "sensors": "Your own sensor readings, with one time step in each row.",
+    "hhar": "The Heterogeneity Human Activity Recognition recordings.",
+    "realworld": "The RealWorld activity recordings.",
+    "combined": "Several public sets of activity recordings as one.",
+    "hapt": "The UCI recordings of activities and postural transitions.",
+    "dsads": "The Daily and Sports Activities recordings.",
+    "images": "Your own images, in one folder for each class.",
+    "cifar10": "The CIFAR-10 images.",
+    "cifar100": "The CIFAR-100 images.",
+}
+_CHOSEN = "recx.convert.format"
 _FILE = click.Path(path_type=Path)
 _KEPT = options.choice("keep", "first", "last")
 _SHARE = click.FloatRange(0, 1, max_open=True)
@@ -35,6 +54,76 @@ _ACCEPTED_BY = {
     ("size",): ("images",),
     ("skip_bad_rows",): (*EVENT_FORMATS, "sensors", "hhar", "realworld", "combined", "images"),
 }
+
+
+class FormatCommand(click.Command):
+    """A command whose help depends on its argument `format`."""
+
+    def __init__(self, *args: Any, accepted_by: Mapping[tuple[str, ...], Sequence[str]], **kwargs: Any) -> None:
+        """`accepted_by` has the options that only some formats take."""
+        super().__init__(*args, **kwargs)
+        self._formats = {key: formats for keys, formats in accepted_by.items() for key in keys}
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # Click shows the help before it processes any argument.
+        name = str(self.make_parser(ctx).parse_args(list(args))[0].get("format")).lower()
+        ctx.meta[_CHOSEN] = name if name in FORMATS else None
+        return super().parse_args(ctx, args)
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [ctx.meta.get(_CHOSEN) or "FORMAT", "[OPTIONS]", "SOURCE..."]
+
+    def format_help_text(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        if chosen := ctx.meta.get(_CHOSEN):
+            formatter.write_paragraph()
+            with formatter.indentation():
+                formatter.write_text(f"{SUMMARIES[chosen]} A SOURCE is a file, a folder, or a zip or tar archive.")
+            return
+        super().format_help_text(ctx, formatter)
+        with formatter.section("Formats (`recx convert FORMAT --help` shows a format's options)"):
+            formatter.write_dl([(name, SUMMARIES[name]) for name in FORMATS])
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        chosen = ctx.meta.get(_CHOSEN)
+        options = [option for option in self.get_params(ctx) if isinstance(option, click.Option)]
+        shown = [o for o in options if o.name not in self._formats or chosen in self._formats[o.name]]
+        with formatter.section("Options" if chosen else "Options of every format"):
+            formatter.write_dl([record for option in shown if (record := option.get_help_record(ctx))])
+
+
+def _origins(columns: dict[str, str]) -> str:
+    return ", ".join(f"{role} from {column}" for role, column in columns.items())
+
+
+def print_plan(plan: dict[str, Any]) -> None:
+    if others := plan.get("other_names"):
+        print_line("Named otherwise: " + some((f"in {file}, {_origins(names)}" for file, names in others.items()), 3))
+    if plan.get("kept"):
+        print_line(f"Also kept: {_origins(plan['kept'])}")
+    if plan.get("unused"):
+        print_line(f"Unused columns: {some(plan['unused'], 20)} (see --keep)")
+    if times := plan.get("times"):
+        print_line(f"Times: read as {times['read_as']}, from {times['first']} to {times['last']} UTC")
+    if plan.get("order_by"):
+        print_line(f"Equal times: ordered by {', '.join(plan['order_by'])}")
+    if share := plan.get("tied_share"):
+        print_line(f"Equal times: {share:.0%} of consecutive events, which keep their rows' order (see --order-by)")
+    if sessions := plan.get("sessions"):
+        print_line(f"Sessions: {sessions['rows']:,} rows have no user, and get the id {sessions['prefix']}SESSION")
+    if types := plan.get("event_types"):
+        print_line(f"Event types: {some((f'{name} ({count:,})' for name, count in types.items()), 10)} (see --where)")
+    for side, column in plan.get("joined_on", {}).items():
+        print_line(f"{side.title()} file: joined on {column}")
+
+
+def print_reading(plan: dict[str, Any]) -> None:
+    if renamed := [f"{name} from {column}" for name, column in plan["channels"].items() if name != column]:
+        print_line(f"  {some(renamed, 20)}")
+    if plan["times"]:
+        pace = f", with {plan['source_rate']:g} rows a second" if plan["source_rate"] else ""
+        print_line(f"Times: read as {plan['times']}{pace} (see --time-format)")
+    if plan["unused"]:
+        print_line(f"Unused columns: {some(plan['unused'], 20)} (see --channels, --subject, --position and --device)")
 
 
 def _check_options(context: click.Context) -> None:
@@ -106,7 +195,7 @@ def convert(output: str | None, header: str, channels: str, no_time: bool, as_js
     Your own data is a `table` of events, a table of `sensors`, or `images` in one folder for each class.
     """
     from recbole_ext.config.settings import data_folder
-    from recbole_ext.converters.convert import convert as run
+    from recbole_ext.convert.run import convert as run
 
     _check_options(click.get_current_context())
     columns = options.given(**{role: given.pop(role) for role in (*ROLES, *GROUPS)}) | ({"time": ""} if no_time else {})

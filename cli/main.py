@@ -8,28 +8,19 @@ from typing import Any
 
 import click
 
-from recbole_ext import distributed, user_code
+from recbole_ext import distributed
 from recbole_ext.display import printable
 from recbole_ext.errors import InputError, RecxError
+from recbole_ext.user_models import importing
 
-from .compare import compare
 from .convert import convert
-from .data import data
-from .doctor import doctor
-from .embed import embed
-from .evaluate import evaluate
-from .export import export
-from .flower import flower
-from .models import models
-from .personalize import personalize
-from .predict import predict
-from .recommend import recommend
-from .report import report
-from .serve import serve
-from .similar import similar
-from .study import study
-from .train import train
-from .tune import tune
+from .data import data, embed
+from .info import doctor, models
+from .lists import export, recommend, similar
+from .predict import personalize, predict
+from .servers import flower, serve
+from .studies import compare, report, study, tune
+from .train import evaluate, train
 
 _INTERRUPTED = 130
 
@@ -51,7 +42,7 @@ class _Group(click.Group):
                 raise
             message = str(error)
             if not isinstance(error, RecxError | OSError):
-                message = f"{user_code.describe(error)}\nSet RECX_DEBUG=1 to see where this came from."
+                message = f"{importing.describe(error)}\nSet RECX_DEBUG=1 to see where this came from."
             distributed.report_once(lambda: click.echo(f"Error: {printable(message)}", err=True))
             sys.exit(2 if isinstance(error, InputError) else 1)
 

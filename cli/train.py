@@ -1,3 +1,5 @@
+"""`recx train` and `evaluate`."""
+
 import shlex
 from pathlib import Path
 from typing import Any
@@ -31,12 +33,13 @@ from .terminal import TerminalProgress, print_json, print_line, print_tables
 @distributed.process_group()
 def train(output: str | None, resume: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Train a model, and score it under every standard protocol."""
-    from recbole_ext.config import trust, yaml_io
+    from recbole_ext.config import yaml_io
     from recbole_ext.config.kinds import Mark
     from recbole_ext.config.settings import amend
+    from recbole_ext.next_item.warm_start.settings import resolve_new_run
     from recbole_ext.runs.api import create_run, rank_zero_progress, resume_run, train_new_run
-    from recbole_ext.runs.earlier import resolve_new_run
     from recbole_ext.runs.folder import Run
+    from recbole_ext.user_models import trust
 
     if resume and output:
         raise click.UsageError("A resumed run stays in its folder, so --output does not go with --resume.")
@@ -71,3 +74,38 @@ def train(output: str | None, resume: Path | None, dry_run: bool, as_json: bool,
     task = task_of(settings["model"])
     print_line("".join(f"{line}\n" for line in task.summary(result, settings)))
     print_tables(task.tables(result, "test"))
+
+
+@click.command()
+@options.run_folder
+@click.option("--mode", metavar="full|uni100|pop100", help="What each target is ranked against.")
+@click.option("--mask-seen/--keep-seen", default=None, help="Whether a user's earlier items are ranked.")
+@click.option("--valid", is_flag=True, help="Score the validation cases instead.")
+@click.option("--on", metavar="DATASET", help="Score on new data: a log's later events, or new recordings.")
+@options.data_path
+@options.rules
+@options.assignments
+@options.trusted_model
+@options.device
+@options.as_json
+def evaluate(
+    run: Path,
+    mode: str | None,
+    valid: bool,
+    on: str | None,
+    model: str | None,
+    device: str | None,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Score a run's best weights on its test cases, or on new data. What is not given is as in the run."""
+    if flags["data_path"] and on is None:
+        raise click.UsageError("--data-path says where the data set of --on is. A run has its own test cases.")
+    from recbole_ext.runs.api import load
+
+    opened = load(run, device=device or "auto", model=model, progress=TerminalProgress())
+    if opened.task.federated and any(flags[key] for key in ("only", "exclude", "where", "item_file")):
+        raise click.UsageError("Rules go with a next-item run, whose scores are those of lists.")
+    rules = options.take_rules(opened, flags)
+    report = opened.evaluate(*options.layers(**flags, eval_args=mode and {"mode": mode}), valid=valid, on=on, **rules)
+    print_json(report) if as_json else print_tables(opened.task.tables(report, "valid" if valid else "test"))

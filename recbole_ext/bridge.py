@@ -7,9 +7,9 @@ from recbole.trainer import Trainer
 from torch import Tensor
 
 from recbole_ext import compat, registry
-from recbole_ext.config import recbole_keys
+from recbole_ext.config import properties
 from recbole_ext.config.properties import model_defaults
-from recbole_ext.next_item.training.pareto import choose_weight, gradients
+from recbole_ext.next_item.training.step import choose_weight, gradients
 from recbole_ext.runs.checkpoint import load_weights, save_weights, snapshot
 
 # How RecBole is told to score clicks. Its trainer knows no clients, so it trains one model on all the data.
@@ -67,7 +67,7 @@ def register() -> None:
     `Recx` in front: RecxSASRec.
     """
     for entry in registry.MODELS + registry.FEDERATED_MODELS:
-        taken = (recbole_keys.recbole_folder() / "properties" / "model" / f"{entry.name}.yaml").exists()
+        taken = (properties.recbole_folder() / "properties" / "model" / f"{entry.name}.yaml").exists()
         defaults = model_defaults(entry.name) | (_LABELLED if entry in registry.FEDERATED_MODELS else {})
         trainer = ParetoTrainer if "penalty_weight" in defaults else SafeTrainer
         compat.add_model(f"Recx{entry.name}" if taken else entry.name, entry.load(), trainer, defaults)

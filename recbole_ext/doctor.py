@@ -7,9 +7,9 @@ import torch
 
 from recbole_ext import machine
 from recbole_ext.config.settings import data_folder
-from recbole_ext.ops.kernel import threading_layer
+from recbole_ext.ops.cpu.kernel import threading_layer
+from recbole_ext.ops.cpu.matmul import bf16_instructions
 from recbole_ext.ops.layout import Layout
-from recbole_ext.ops.matmul_cpu import bf16_instructions
 from recbole_ext.ops.scan import reference_scan, scan_name, scan_problem, selective_scan
 from recbole_ext.ops.softmax import reference_softmax_loss, softmax_loss
 

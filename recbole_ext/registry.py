@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from recbole_ext import compat, user_code
+from recbole_ext import compat
 from recbole_ext.errors import InputError, quoted, suggestion
+from recbole_ext.user_models import importing
 
 
 @dataclass(frozen=True)
@@ -32,18 +33,21 @@ class Entry:
 
         if str(Path.cwd()) not in sys.path:  # Last, so that it shadows nothing.
             sys.path.append(str(Path.cwd()))
-        user_code.packages.add(module.partition(".")[0])
+        importing.packages.add(module.partition(".")[0])
         try:
             found = getattr(importlib.import_module(module), name)
         except Exception as error:  # The user's module can fail in any way.
-            raise InputError(f"Cannot import {self.target}: {user_code.describe(error)}") from error
+            raise InputError(f"Cannot import {self.target}: {importing.describe(error)}") from error
         if not (isinstance(found, type) and issubclass(found, SequentialRecommender)):
             raise InputError(f"{self.target} is not a subclass of RecBole's SequentialRecommender.")
         return found
 
 
 def _ours(name: str, summary: str) -> Entry:
-    return Entry(name, f"recbole_ext.next_item.models.{name.lower()}:{name}", summary, "recx")
+    module = {"AutoCDSRPlus": "autocdsr", "SIGMA": "mamba4rec"}.get(name, name.lower())
+    module = "transformer" if name in ("SASRec", "BERT4Rec", "LinRec") else module
+    module = "baselines.popularity" if name == "Pop" else f"models.{module}"
+    return Entry(name, f"recbole_ext.next_item.{module}:{name}", summary, "recx")
 
 
 MODELS = (
@@ -63,7 +67,7 @@ MODELS = (
     _ours("Pop", "Items by their counts in training"),
 )
 COUNTING_MODELS = tuple(
-    Entry(name, f"recbole_ext.next_item.counting.models:{name}", summary, "recx", counting=True)
+    Entry(name, f"recbole_ext.next_item.baselines.item_to_item:{name}", summary, "recx", counting=True)
     for name, summary in {
         "RecentPop": "Items by their counts in the last days of training",
         "ItemKNN": "Items that share users with the history's items",
@@ -79,7 +83,7 @@ FEDERATED_MODELS = tuple(
             (f"Fed{name}", "mrff:MRFF", f"Federated clicks by one shared {name}")
             for name in ("SASRec", "HSTU", "LLaMA")
         ),
-        ("FedNCF", "ncf:FedNCF", "Federated clicks by neural collaborative filtering, which ignores the history"),
+        ("FedNCF", "mrff:FedNCF", "Federated clicks by neural collaborative filtering, which ignores the history"),
     )
 )
 SENSING_MODELS = tuple(
@@ -90,8 +94,8 @@ SENSING_MODELS = tuple(
         ("FedProx", "baselines", "FedAvg with a proximal term"),
         ("FedPer", "baselines", "FedAvg with a private head"),
         ("MOON", "baselines", "FedAvg with a contrast between the server's features and the client's last ones"),
-        ("FedProto", "class_prototypes", "Private weights, and shared mean features of the classes"),
-        ("FedPAC", "class_prototypes", "A shared encoder, shared mean features, and a mix of heads for each client"),
+        ("FedProto", "baselines", "Private weights, and shared mean features of the classes"),
+        ("FedPAC", "baselines", "A shared encoder, shared mean features, and a mix of heads for each client"),
         ("LocalOnly", "baselines", "FedAvg's control: each client learns alone"),
         ("Centralised", "baselines", "FedAvg's control: one model on all the samples"),
     )

@@ -23,7 +23,7 @@ from benchmarks.table import compared, row, share
 from benchmarks.timing import alone, figure
 
 from recbole_ext.doctor import diagnose
-from recbole_ext.ops.matmul_cpu import bf16_instructions
+from recbole_ext.ops.cpu.matmul import bf16_instructions
 
 TARGETS = {
     "amazon-beauty": {"epoch": 50, "rectools": 30, "limit": 60, "ranking": 6, "memory": 1},

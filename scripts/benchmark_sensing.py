@@ -11,7 +11,7 @@ import torch
 
 from recbole_ext.config.settings import resolve, user_layers
 from recbole_ext.federated.job import local_federation
-from recbole_ext.sensing.loading import load_samples
+from recbole_ext.sensing.data.loading import load_samples
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from recbole_ext.config.settings import resolve
 from recbole_ext.ctr.features import load_clicks
-from recbole_ext.ctr.group_averaging import MEMBERSHIP
+from recbole_ext.ctr.training import MEMBERSHIP
 from recbole_ext.data.dataset import Part
 from recbole_ext.federated.job import local_federation
 from recbole_ext.federated.rounds import Federation

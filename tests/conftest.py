@@ -8,7 +8,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "3"}
 import hypothesis
 import pytest
 
-from recbole_ext.ops import kernel
+from recbole_ext.ops.cpu import kernel
 from tests import support
 
 kernel._ANNOUNCEMENT.made = True  # Otherwise a test's messages would depend on what is in Numba's cache.

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from recbole_ext.ctr.strategy import ClickStrategy
 from recbole_ext.next_item.batches import groups
-from recbole_ext.next_item.models.layers import mamba
+from recbole_ext.next_item.models import mamba
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.sensing.strategies.fedali import FedAli
 from tests.ctr import support as ctr

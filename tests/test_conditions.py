@@ -3,9 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recbole_ext.conditions import Condition, parse_condition
-from recbole_ext.converters.where import sql_test
 from recbole_ext.errors import InputError
+from recbole_ext.io.filters import Condition, parse_condition, sql_test
 
 DATABASE = duckdb.connect()
 NUMBERS = st.sampled_from(["0", "1", "1.0", "-1.50", "007", "1e3", "1e999", ".5", "+2."])

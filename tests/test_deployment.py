@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import recbole_ext
-from recbole_ext.config import trust
+from recbole_ext.user_models import trust
 from tests.support import SMALL
 
 THREADS = """

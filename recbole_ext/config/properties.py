@@ -1,18 +1,58 @@
-"""The shipped property files, and the defaults of models that have none there."""
+"""The property files of recx and of RecBole, and what to tell someone who sets a key that recx does not use."""
 
 import copy
 import functools
+import importlib.util
 from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from recbole_ext import registry
-from recbole_ext.config import recbole_keys, yaml_io
+from recbole_ext.config import yaml_io
 from recbole_ext.tasks import Task, task_of
 
+# Models spell the same idea in two ways. Either spelling reaches the one that the model has.
+SYNONYMS = {"n_layers": "num_layers", "dropout_prob": "hidden_dropout_prob"}
+SYNONYMS |= {other: name for name, other in SYNONYMS.items()}
+
+# RecBole 1.x ignores these filters, so going on would train on other data than the user meant.
+OBSOLETE = {
+    "min_user_inter_num": 'user_inter_num_interval: "[5,inf)"',
+    "max_user_inter_num": 'user_inter_num_interval: "[0,100]"',
+    "min_item_inter_num": 'item_inter_num_interval: "[5,inf)"',
+    "max_item_inter_num": 'item_inter_num_interval: "[0,100]"',
+    "lowest_val": 'val_interval: {rating: "[3,inf)"}',
+    "highest_val": 'val_interval: {rating: "(-inf,3]"}',
+    "equal_val": 'val_interval: {rating: "[5,5]"}',
+    "not_equal_val": 'val_interval: {rating: "(-inf,3);(3,inf)"}',
+    "eval_setting": "eval_args: {split: {LS: valid_and_test}, mode: full}",
+}
+
+_NEGATIVES = "loss_type CE needs no negatives, and BPR draws one uniformly"
+_SEVERAL_PROCESSES = "start several processes with torchrun"
+REASONS = {
+    "epochs": "federated runs count rounds",
+    "gpu_id": "choose a GPU with CUDA_VISIBLE_DEVICES",
+    "repeatable": "mask_seen decides whether seen items are ranked",
+    "valid_metric_bigger": "the direction follows from valid_metric",
+    "threshold": "ranking uses no labels; val_interval drops rows by value",
+    "train_neg_sample_args": _NEGATIVES,
+    "neg_sampling": _NEGATIVES,
+    "training_neg_sample_num": _NEGATIVES,
+    **dict.fromkeys(("nproc", "world_size", "local_rank", "ip", "port", "offset", "single_spec"), _SEVERAL_PROCESSES),
+    **dict.fromkeys(("valid_neg_sample_args", "test_neg_sample_args"), "eval_args.mode chooses the negatives"),
+    **dict.fromkeys(("eta", "model_type", "model_input_type", "eval_type"), "only RecBole's own loaders read it"),
+}
 _FOLDER = Path(str(resources.files("recbole_ext.properties")))
 _parsed = functools.cache(yaml_io.read_mapping)
+
+
+def recbole_folder() -> Path:
+    """RecBole's installed package, found without importing it."""
+    spec = importlib.util.find_spec("recbole")
+    assert spec and spec.origin
+    return Path(spec.origin).parent
 
 
 def _read(name: str, folder: Path = _FOLDER) -> dict[str, Any]:
@@ -49,11 +89,11 @@ def study_files() -> dict[str, Path]:
 @functools.cache
 def all_keys() -> frozenset[str]:
     """Every key that some model of recx or of RecBole has, in lower case."""
-    theirs = recbole_keys.recbole_folder() / "properties"
+    theirs = recbole_folder() / "properties"
     paths = [*_FOLDER.glob("*.yaml"), *_FOLDER.glob("model/*.yaml"), *theirs.glob("model/*.yaml")]
     paths += [theirs / "overall.yaml", theirs / "dataset" / "sample.yaml"]
     keys = [key for path in paths if path.stem != "search" for key in _parsed(path)]
-    return frozenset(map(str.lower, [*keys, *recbole_keys.REASONS]))
+    return frozenset(map(str.lower, [*keys, *REASONS]))
 
 
 def task_defaults(task: Task) -> dict[str, Any]:
@@ -62,7 +102,7 @@ def task_defaults(task: Task) -> dict[str, Any]:
 
 
 def _of_recbole(name: str) -> dict[str, Any]:
-    own = _read(name, recbole_keys.recbole_folder() / "properties" / "model")
+    own = _read(name, recbole_folder() / "properties" / "model")
     return own | ({"numerical_features": []} if "selected_features" in own else {})
 
 
@@ -95,5 +135,5 @@ def model_defaults(name: str, backbone: object = None) -> dict[str, Any]:
 
 def of_recbole_itself() -> dict[str, Any]:
     """What RecBole's `Config` holds for any sequential model before the user sets anything."""
-    folder = recbole_keys.recbole_folder() / "properties"
+    folder = recbole_folder() / "properties"
     return _read("overall", folder) | _read("dataset/sample", folder) | _read("quick_start_config/sequential", folder)

@@ -5,16 +5,80 @@ Property files say which settings exist. The task's `Settings`, and those of the
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
+from typing_extensions import TypedDict
 
-from recbole_ext import registry, user_code
+from recbole_ext import registry
 from recbole_ext.config import properties
-from recbole_ext.config.general import UsualModelSettings
-from recbole_ext.config.kinds import Added, Mark, Needs, accepts, adapter, fields_of, like
+from recbole_ext.config.kinds import (
+    Added,
+    CountOrZero,
+    Integer,
+    Mark,
+    Needs,
+    Positive,
+    Probability,
+    Seed,
+    Share,
+    Size,
+    Text,
+    Unless,
+    accepts,
+    adapter,
+    fields_of,
+    like,
+    one_of,
+)
 from recbole_ext.errors import InputError, quoted, some, suggestion
 from recbole_ext.tasks import Task, task_of
+from recbole_ext.user_models import importing
+
+COUNTING = tuple(entry.name for entry in registry.COUNTING_MODELS)
+BY_GRADIENT = Unless("model", *COUNTING)
+
+
+class RunSettings(TypedDict):
+    """Every run has these, whatever its task."""
+
+    model: Text
+    dataset: Text
+    seed: Seed
+    device: Annotated[str, one_of("auto", "cpu", "cuda", "mps"), Mark.MACHINE, Mark.RESUME, Mark.EVALUATION]
+    use_gpu: Annotated[bool, Mark.MACHINE]
+    reproducibility: bool
+    show_progress: Annotated[bool, Mark.MACHINE, Mark.RESUME]
+    tensorboard: Annotated[bool, Mark.MACHINE, Mark.RESUME]
+    checkpoint_dir: Annotated[Text, Mark.MACHINE]
+    data_path: Annotated[Text | None, Mark.MACHINE]
+    offline: Annotated[bool, Mark.MACHINE, Mark.RESUME]
+    ignore_unknown_keys: Annotated[bool, Mark.MACHINE, Mark.RESUME, Added(2, False)]
+    learning_rate: Annotated[Positive, Mark.TRAINING, Mark.GRADIENT]
+    eval_step: Annotated[CountOrZero, Mark.PROTOCOL]
+    stopping_step: Annotated[CountOrZero, Mark.RESUME, Needs("eval_step"), BY_GRADIENT]
+    eval_seed: Annotated[Seed, Mark.EVALUATION]
+    metric_decimal_place: Annotated[Integer, Field(ge=1, le=15), Mark.EVALUATION, Mark.PROTOCOL]
+
+
+class UsualModelSettings(TypedDict):
+    """These mean the same in every model. A model has only those that its property file or its `defaults` name."""
+
+    hidden_size: Size
+    embedding_size: Size
+    inner_size: Size
+    n_layers: Annotated[Size, Mark.DEPTH]
+    num_layers: Annotated[Size, Mark.DEPTH]
+    n_heads: Size
+    dropout_prob: Probability
+    hidden_dropout_prob: Probability
+    attn_dropout_prob: Probability
+    hidden_act: Annotated[str, one_of("gelu", "relu", "swish", "tanh", "sigmoid")]
+    layer_norm_eps: Positive
+    initializer_range: Positive
+    loss_type: Annotated[str, one_of("CE", "BPR")]
+    mask_ratio: Annotated[Share, Field(gt=0)]
+    ft_ratio: Share
 
 
 @dataclass(frozen=True)
@@ -78,7 +142,7 @@ def schema_of(model: str, backbone: object = None, *, quick: bool = False) -> Sc
     if entry.origin != "recx":  # Its own settings may have any name, and their defaults say what they are.
         inherited = properties.overall() | properties.class_defaults(built_in)
         taken = {key.lower() for key in kinds}
-        quoted_in_code = user_code.quoted_names(entry.load()) if entry.origin == "user" else ()
+        quoted_in_code = importing.quoted_names(entry.load()) if entry.origin == "user" else ()
         kinds |= {key: usual.get(key, Any) for key in sorted(quoted_in_code) if key.lower() not in taken}
         for key, default in schema.defaults.items():
             if key not in inherited and not (key in usual and accepts(usual[key], default)):

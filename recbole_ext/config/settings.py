@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from recbole_ext import registry
-from recbole_ext.config import kinds, recbole_keys, trust, yaml_io
+from recbole_ext.config import kinds, properties, yaml_io
 from recbole_ext.config.kinds import Mark, fields_of
 from recbole_ext.config.properties import all_keys, dataset_properties, overall, preset
 from recbole_ext.config.schema import Schema, refuse, schema_of, validate
 from recbole_ext.errors import InputError, suggestion
 from recbole_ext.progress import SILENT, Progress
+from recbole_ext.user_models import trust
 
 Settings = dict[str, Any]  # Of any model. Code for one task reads them through that task's TypedDict.
 Layer = Mapping[str, Any]
@@ -134,19 +135,19 @@ def _apply(settings: Settings, layer: Layer, schema: Schema, progress: Progress,
     present = {str(given).lower() for given in layer}
     for given, value in layer.items():
         name, value = str(given).lower(), str(value) if isinstance(value, Path) else value
-        synonym = recbole_keys.SYNONYMS.get(name, "")  # A file for several models may have both.
+        synonym = properties.SYNONYMS.get(name, "")  # A file for several models may have both.
         if given in schema.kinds:
             known[given] = value
         elif key := spelling.get(name) or (synonym not in present and spelling.get(synonym)):
             known[key] = value
-        elif name in recbole_keys.OBSOLETE:
-            problems.append(f"{given} is obsolete in RecBole. Write, for example, {recbole_keys.OBSOLETE[name]}")
+        elif name in properties.OBSOLETE:
+            problems.append(f"{given} is obsolete in RecBole. Write, for example, {properties.OBSOLETE[name]}")
         elif name in _PRIVACY_KEYS and value:
             problems.append(f"{given} cannot be honoured: this model does not clip its updates or add noise")
         elif schema.takes_any_key:
             known[str(given)] = value
         elif name in all_keys():
-            unused.append(f"{given} ({recbole_keys.REASONS[name]})" if name in recbole_keys.REASONS else given)
+            unused.append(f"{given} ({properties.REASONS[name]})" if name in properties.REASONS else given)
         elif lenient:
             unknown.append(str(given))
         else:

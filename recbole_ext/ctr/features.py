@@ -8,11 +8,10 @@ import numpy as np
 
 from recbole_ext.config.settings import data_folder
 from recbole_ext.ctr.settings import ClickSettings
-from recbole_ext.data.atomic import AtomicFile, Rows
-from recbole_ext.data.columns import Reader, floats, in_shared_vocabulary
+from recbole_ext.data.atomic import AtomicFile, Reader, Rows, floats, in_shared_vocabulary
+from recbole_ext.data.catalogue import locate
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.loading import item_column, load_log, open_file
-from recbole_ext.data.locate import locate
 from recbole_ext.errors import InputError, quoted
 from recbole_ext.progress import SILENT, Progress
 

@@ -3,6 +3,7 @@
 The module holds one set of initial weights. Its computation reads `ClientWeights`, so many clients run at once.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,9 +15,8 @@ from recbole.utils import InputType
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.ctr.backbones import MIXERS, ClientFeedForward
 from recbole_ext.ctr.batches import SUMMARIES, ClickBatch, ClickSummaries
-from recbole_ext.ctr.client_layers import ClientWeights, Drop, KeyedDropout, no_dropout
+from recbole_ext.ctr.layers import MIXERS, ClientFeedForward, ClientWeights, Drop, KeyedDropout, no_dropout
 from recbole_ext.ctr.settings import ClickSettings
 from recbole_ext.data.view import DatasetView
 from recbole_ext.errors import RecxError
@@ -241,3 +241,26 @@ class MRFF(SequentialRecommender, nn.Module):
         users = interaction[self.USER_ID]
         items = torch.arange(self.n_items, device=users.device).expand(len(users), -1)
         return self._logits_of(interaction, items).sigmoid()
+
+
+class FedNCF(MRFF):
+    """The head reads the product of the user's and the item's vectors, beside an MLP of the two."""
+
+    def add_encoder(self, config: ClickSettings, width: int, user_width: int) -> int:
+        sizes = [width + user_width, *[config["ffn_size"] or width] * config["n_layers"]]
+        self.factors = nn.Linear(user_width, width, bias=False)
+        self.mlp = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(sizes))
+        return width + sizes[-1]
+
+    def encode(
+        self, w: ClientWeights, batch: ClickBatch, drop: Drop = no_dropout, fixed: Tensor | None = None
+    ) -> Encoded:
+        """Every position's state is the user's vector, at the items' width."""
+        user = self.user_vectors(w, batch.users)
+        return Encoded(w.linear("factors", user).expand(-1, batch.items.shape[1], -1), user, batch.items[:, :0], None)
+
+    def head_input(self, w: ClientWeights, states: Tensor, items: Tensor, user: Tensor, drop: Drop) -> Tensor:
+        hidden = torch.cat([items, user], -1)
+        for layer in range(len(self.mlp)):
+            hidden = drop(w.linear(f"mlp.{layer}", hidden).relu())
+        return torch.cat([states * items, hidden], -1)

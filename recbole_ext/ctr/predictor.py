@@ -1,6 +1,7 @@
-"""A federated click run, answering with each user's private model."""
+"""A federated click run, which answers with each user's private model, and can be scored on later events."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -9,19 +10,43 @@ import torch
 from torch import Tensor
 
 from recbole_ext import machine
-from recbole_ext.ctr.client_layers import ClientWeights
-from recbole_ext.ctr.later_events import report_on
+from recbole_ext.ctr.features import load_clicks
+from recbole_ext.ctr.layers import ClientWeights
 from recbole_ext.ctr.strategy import ClickStrategy
-from recbole_ext.data.dataset import Part
+from recbole_ext.data import append_events
+from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.errors import InputError
 from recbole_ext.federated.guarantee import privacy_warnings
 from recbole_ext.federated.job import best_federation
-from recbole_ext.federated.local import LocalEngine
-from recbole_ext.federated.rounds import Federation
+from recbole_ext.federated.rounds import Federation, LocalEngine
+from recbole_ext.io.ids import look_up
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
-from recbole_ext.runs.ids import look_up
-from recbole_ext.runs.listing import ListingRun, Query
+from recbole_ext.serving.lists import ListingRun, Query
+
+
+def report_on(run: Run, known: Dataset, settings: Any, device: torch.device, progress: Progress) -> dict[str, Any]:
+    """A new user has no private model and a new item no features, so `predict` refuses both. They are left out."""
+    reading = append_events.settings_for_later_log(settings, known, progress)
+    log = load_clicks(reading | {"item_features": [], "user_features": [], "DOMAIN_FIELD": None}, progress)
+    past = replace(known, parts=np.where(known.parts > Part.TRAIN, Part.CONTEXT, known.parts).astype(np.int8))
+    whole = append_events.continued(past, log, settings, progress)
+    data = append_events.only_events(whole, (whole.event_users() < known.n_users) & (whole.items < known.n_items))
+    counts = append_events.later_counts(known, whole) | {"test_cases": len(data.targets(Part.TEST))}
+    counts["left_out"] = counts["later_events"] - counts["test_cases"]
+    progress.note(append_events.COUNTS_IN_WORDS.format(**counts))
+    if not counts["test_cases"]:
+        raise InputError(f"No later event of {settings['dataset']} has both a user and an item that the run knows.")
+    if counts["left_out"]:
+        progress.warn(f"{counts['left_out']:,} events of new users or items have no prediction, and are not scored.")
+    assert data.seconds is not None
+    tied = np.append(False, np.diff(data.seconds) == 0)
+    tied[data.offsets[:-1]] = False
+    data = replace(append_events.in_terms_of(known, data), split=f"{data.split}, known users and items").with_columns(
+        tied=tied
+    )
+    federation = best_federation(run, settings, data, device)
+    return federation.strategy.describe(federation.reports(Part.TEST), Part.TEST) | {"counts": counts}
 
 
 class ClickPredictor(ListingRun):

@@ -5,7 +5,6 @@ from typing import Annotated
 
 from pydantic import Field
 
-from recbole_ext.config.general import UsualModelSettings
 from recbole_ext.config.kinds import (
     Added,
     Count,
@@ -19,6 +18,7 @@ from recbole_ext.config.kinds import (
     Unless,
     one_of,
 )
+from recbole_ext.config.schema import UsualModelSettings
 from recbole_ext.data.settings import LogSettings, log_conflicts
 from recbole_ext.federated.settings import PrivacySettings, engine_conflicts, privacy_conflicts, protections
 

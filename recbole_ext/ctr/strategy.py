@@ -1,35 +1,95 @@
-"""The strategy of MRFF and its baselines. Client c is the user with index c + 1."""
+"""The strategy of MRFF and its baselines, and its scores. Client c is the user with index c + 1."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy.stats
 import torch
+from recbole.evaluator import Evaluator
+from recbole.evaluator.collector import DataStruct
 
 from recbole_ext import registry
-from recbole_ext.ctr.batches import ClickBatches
-from recbole_ext.ctr.calibration import log_losses, platt_scaling, recalibrated
-from recbole_ext.ctr.client_layers import ClientWeights, KeyedDropout
-from recbole_ext.ctr.group_averaging import MEMBERSHIP, MOMENTS, SERVER_ONLY, SHARES, GroupAveraging, update_limit
-from recbole_ext.ctr.local_training import LocalTraining
+from recbole_ext.ctr.batches import PRIOR_EVENTS, ClickBatches
+from recbole_ext.ctr.layers import ClientWeights, KeyedDropout
 from recbole_ext.ctr.mrff import MRFF
-from recbole_ext.ctr.scores import click_metrics, click_rates, intervals
 from recbole_ext.ctr.settings import ClickSettings
+from recbole_ext.ctr.task import log_losses, platt_scaling, recalibrated
+from recbole_ext.ctr.training import (
+    MEMBERSHIP,
+    MOMENTS,
+    SERVER_ONLY,
+    SHARES,
+    GroupAveraging,
+    LocalTraining,
+    update_limit,
+)
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.view import model_arguments
 from recbole_ext.display import csv_text
 from recbole_ext.errors import InputError, RecxError
 from recbole_ext.federated.guarantee import guarantee
-from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, join
 from recbole_ext.federated.privacy import clipped, expected_uploads, with_laplace_noise
-from recbole_ext.federated.strategy import client_keys
+from recbole_ext.federated.strategy import Broadcast, Report, Tensors, Upload, client_keys, join
 from recbole_ext.files import write_atomically
 from recbole_ext.ops.layout import ranges, to_device
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
 
+_RESAMPLES = 500
 _CASES_AT_ONCE = 256
 _NOT_COVERED = ["the vocabularies of features, and any filter or split that reads all users' events"]
+
+
+def _pooled(probabilities: np.ndarray, labels: np.ndarray, places: int = 15) -> dict[str, float]:
+    """AUC is left out where all labels are the same."""
+    inputs = DataStruct()
+    inputs.set("rec.score", torch.as_tensor(probabilities, dtype=torch.float64)[:, None])
+    inputs.set("data.label", torch.as_tensor(labels, dtype=torch.float64)[:, None])
+    names = ["AUC", "LogLoss"] if labels.min() < labels.max() else ["LogLoss"]
+    values = Evaluator({"metrics": names, "metric_decimal_place": places}).evaluate(inputs)
+    return {name: float(value) for name, value in values.items()}
+
+
+def _by_user(users: np.ndarray) -> list[np.ndarray]:
+    order = np.argsort(users, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(users[order])) + 1)
+
+
+def click_metrics(probabilities: np.ndarray, labels: np.ndarray, users: np.ndarray, places: int) -> dict[str, float]:
+    """`auc` pools all cases. `user_auc` is the mean over the users who have cases of both kinds, if any do."""
+    if not len(labels):
+        return {}
+    metrics, within = _pooled(probabilities, labels, places), []
+    for cases in _by_user(users):
+        if 0 < (clicks := int(labels[cases].sum())) < len(cases):
+            ranks = scipy.stats.rankdata(probabilities[cases])[labels[cases] == 1]
+            within.append((ranks.mean() - (clicks + 1) / 2) / (len(cases) - clicks))
+    return metrics | ({"user_auc": round(float(np.mean(within)), places)} if within else {})
+
+
+def click_rates(data: Dataset) -> np.ndarray:
+    """(users) each user's click rate in training, smoothed towards everyone's."""
+    assert data.clicks is not None
+    training = data.parts == Part.TRAIN
+    users, clicks = data.event_users()[training], data.clicks[training]
+    totals = np.bincount(users, clicks, data.n_users) + PRIOR_EVENTS * clicks.mean()
+    return totals / (np.bincount(users, minlength=data.n_users) + PRIOR_EVENTS)
+
+
+def intervals(
+    model: np.ndarray, peer: np.ndarray, labels: np.ndarray, users: np.ndarray, seed: int
+) -> dict[str, list[float]]:
+    """95% intervals from resampling users, for the model's scores and for their paired differences from the peer's."""
+    generator, groups = np.random.default_rng(seed), _by_user(users)
+    samples: dict[str, list[float]] = {}
+    for _ in range(_RESAMPLES if len(labels) else 0):
+        cases = np.concatenate([groups[user] for user in generator.integers(len(groups), size=len(groups))])
+        ours, theirs = _pooled(model[cases], labels[cases]), _pooled(peer[cases], labels[cases])
+        for name, value in ours.items():
+            samples.setdefault(name, []).append(value)
+            samples.setdefault(f"{name}_minus_click_rate", []).append(value - theirs[name])
+    return {name: np.quantile(samples[name], [0.025, 0.975]).round(4).tolist() for name in sorted(samples)}
 
 
 def joined_cases(reports: list[Report]) -> dict[str, np.ndarray]:

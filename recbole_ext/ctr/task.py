@@ -1,11 +1,10 @@
-"""The click prediction task, as `tasks.FederatedTask` describes it."""
+"""The click prediction task."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from recbole_ext.ctr.calibration import log_losses, recalibrated
 from recbole_ext.ctr.features import load_clicks, shared_vocabulary, site_data  # noqa: F401
 from recbole_ext.ctr.settings import ClickSettings, check  # noqa: F401
 from recbole_ext.data.dataset import Dataset
@@ -18,6 +17,7 @@ from recbole_ext.runs.finished import Cases, Finished, ids_digest, read_table
 from recbole_ext.runs.folder import reading
 from recbole_ext.tasks import RunData
 
+_LEAST = 1e-15  # A probability is kept this far from 0 and 1, as in RecBole's LogLoss.
 name, step_key, unit, federated = "ctr", "rounds", "users", True
 property_files: tuple[str, ...] = ("federated", "ctr")
 site_settings: dict[str, Any] = {}
@@ -25,6 +25,26 @@ job_class, run_class = "federated.job:FederatedJob", "ctr.predictor:ClickPredict
 _RECALIBRATED = "recalibrated_logloss"
 Settings: type = ClickSettings
 Data: type[RunData] = Dataset
+
+
+def log_losses(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return -np.log(np.where(labels == 1, probabilities, 1 - probabilities).clip(min=_LEAST))
+
+
+def _log_odds(probabilities: np.ndarray) -> np.ndarray:
+    return np.log(probabilities.clip(min=_LEAST)) - np.log((1 - probabilities).clip(min=_LEAST))
+
+
+def platt_scaling(probabilities: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """The slope and the intercept. The default L2 penalty keeps the slope finite where the labels are separable."""
+    from sklearn.linear_model import LogisticRegression  # It takes a second.
+
+    fitted = LogisticRegression().fit(_log_odds(probabilities)[:, None], labels)
+    return float(fitted.coef_[0, 0]), float(fitted.intercept_[0])
+
+
+def recalibrated(probabilities: np.ndarray, slope: float, intercept: float) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -slope * _log_odds(probabilities) - intercept))
 
 
 def load_data(settings: ClickSettings, progress: Progress) -> Dataset:

@@ -1,4 +1,7 @@
-"""Public data sets that recx can fetch from their publishers. The entries are in `properties/dataset/`."""
+"""From a data set's name to its folder: on disk, built in, or fetched from its publisher.
+
+The entries of the public data sets are in `properties/dataset/`.
+"""
 
 import os
 import shlex
@@ -6,19 +9,23 @@ import shutil
 import urllib.parse
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 
 import filelock
 
-from recbole_ext.conditions import parse_condition
 from recbole_ext.config import yaml_io
-from recbole_ext.config.properties import dataset_properties
-from recbole_ext.converters.request import Request
-from recbole_ext.converters.roles import flag
-from recbole_ext.data.folder import own_files
-from recbole_ext.errors import DiskFullError, InputError, RecxError, some
+from recbole_ext.config.properties import dataset_properties, recbole_folder
+from recbole_ext.config.schema import RunSettings, task_schema
+from recbole_ext.config.settings import Layer, data_folder, resolve
+from recbole_ext.convert.request import Request
+from recbole_ext.errors import DiskFullError, InputError, RecxError, some, suggestion
 from recbole_ext.files import cache_folder, is_writable, writable_cache
+from recbole_ext.io.dataset_files import check_format, check_name, own_files
+from recbole_ext.io.filters import parse_condition
+from recbole_ext.io.names import flag
 from recbole_ext.progress import Progress
+from recbole_ext.tasks import task_named
 
 _CERTIFICATE_ADVICE = (
     "Either the publisher has let it lapse, or a proxy's certificate is not in this system's store. "
@@ -132,7 +139,7 @@ def fetch(entry: Entry, root: Path, offline: bool, progress: Progress) -> Path:
     """Download, convert and check a data set. Returns its folder."""
     if offline or os.environ.get("RECX_OFFLINE", "").lower() not in ("", "0", "false", "no"):
         raise InputError(f"{entry.name} is not in {root}, and downloads are off. {entry.by_hand(root)}")
-    from recbole_ext.converters.convert import convert  # Imports DuckDB, which training does not need.
+    from recbole_ext.convert.run import convert  # Imports DuckDB, which training does not need.
 
     home = root if is_writable(root) else writable_cache() / "datasets"
     raw = writable_cache() / "downloads" / entry.name
@@ -150,3 +157,55 @@ def fetch(entry: Entry, root: Path, offline: bool, progress: Progress) -> Path:
             raise RecxError(f"{error}\n{_after_failure(entry, paths, home, error)}") from error
         shutil.rmtree(raw)
     return home / entry.name
+
+
+def built_in() -> dict[str, Path]:
+    sklearn = find_spec("sklearn")  # Importing it takes a second.
+    assert sklearn and sklearn.origin
+    digits = Path(sklearn.origin).parent / "datasets" / "data"
+    return {"ml-100k": recbole_folder() / "dataset_example" / "ml-100k", "digits": digits}
+
+
+def samples_file(folder: Path) -> Path:
+    return folder / f"{folder.name}.npz"
+
+
+def has_samples(folder: Path) -> bool:
+    """Does the data set hold windows or images?"""
+    return samples_file(folder).exists() or folder == built_in()["digits"]
+
+
+def has_events(folder: Path) -> bool:
+    return any(folder.glob("*.inter*"))
+
+
+def _on_disk(root: Path) -> dict[str, Path]:
+    folders = (path for path in sorted(root.glob("[!.]*")) if os.access(path, os.X_OK) and path.is_dir())
+    return {folder.name: folder for folder in folders if has_events(folder) or has_samples(folder)}
+
+
+def available(root: Path) -> dict[str, Path]:
+    """The data sets that need no download. Those in `root` win."""
+    return built_in() | _on_disk(download_home()) | _on_disk(root)
+
+
+def locate(settings: RunSettings, progress: Progress) -> Path:
+    name, root = settings["dataset"], data_folder(settings["data_path"])
+    check_name(name)
+    if folder := available(root).get(name):
+        check_format(folder)
+        return folder
+    public = entries()
+    if name in public:
+        return fetch(public[name], root, settings["offline"], progress)
+    if (root / name).is_dir():
+        raise InputError(
+            f"{root / name} has no {name}.inter and no {name}.npz. `recx convert` makes one from a raw file."
+        )
+    hint = suggestion(name, [*available(root), *public])
+    raise InputError(f"There is no data set {name} in {root}.{hint} See `recx data list` and --data-path.")
+
+
+def holds_events(layers: Sequence[Layer], progress: Progress) -> bool:
+    """Whether the data set that the user names is an interaction log, and not a set of windows or images."""
+    return has_events(locate(resolve(layers, schema=task_schema(task_named("next_item"))), progress))

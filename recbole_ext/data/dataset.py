@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -9,16 +10,38 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from recbole_ext.data.sorting import stable_order
-
 if TYPE_CHECKING:
-    from recbole_ext.data.item_table import ItemTable
+    from recbole_ext.data.features import ItemTable
     from recbole_ext.ops.seen import Repeats
 
+_CHUNK = 2**20
 Columns = dict[str, np.ndarray]
 TABLES = ("columns", "item_columns", "user_columns")  # Their arrays have a row for each event, item and user.
 MANY_REPEATS = 0.05  # From this share of repeats on, lists should keep seen items.
 SECONDS, DOMAINS = ":seconds", ":domains"  # The keys of recx's own columns start with a colon.
+
+
+def stable_order(keys: Sequence[np.ndarray]) -> np.ndarray:
+    """The last key decides first. NumPy sorts numbers many times faster than it sorts indices by them.
+
+    So where a whole key and a row's place fit into 64 bits together, they are sorted as one number.
+    """
+    count = len(keys[0])
+    order: np.ndarray = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
+    place_bits = count.bit_length()
+    for key in keys if count else ():
+        if key.dtype.kind != "i" or (int(key.max()) - int(key.min())).bit_length() + place_bits > 63:
+            order = order[np.argsort(key[order], kind="stable")]
+            continue
+        packed, least = np.empty(count, np.int64), np.int64(key.min())
+        for start in range(0, count, _CHUNK):
+            part = key[order[start : start + _CHUNK]] - least
+            packed[start : start + _CHUNK] = part << place_bits | np.arange(start, start + len(part))
+        packed.sort()
+        for start in range(0, count, _CHUNK):  # In place, to save memory.
+            packed[start : start + _CHUNK] = order[packed[start : start + _CHUNK] & 2**place_bits - 1]
+        order[:] = packed
+    return order
 
 
 class Part(IntEnum):

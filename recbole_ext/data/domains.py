@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from recbole_ext.data.columns import renumber
+from recbole_ext.data.atomic import renumber
 from recbole_ext.data.dataset import DOMAINS, Dataset, Part, rows_of
 from recbole_ext.errors import InputError, quoted, some, suggestion
 

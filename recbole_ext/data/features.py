@@ -1,20 +1,25 @@
-"""The columns that a model asks for by name. Tokens become codes from 1, with 0 for a blank, and numbers float32."""
+"""The columns of the atomic files beside ids and times: as arrays for a model, and as text for rules.
+
+For a model, tokens become codes from 1, with 0 for a blank, and numbers become float32.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypedDict
 
 import numpy as np
 
-from recbole_ext.data.atomic import AtomicFile, Rows
-from recbole_ext.data.columns import Reader, Vocabulary, floats
+from recbole_ext.data.atomic import AtomicFile, Reader, Rows, Vocabulary, floats
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.settings import LogSettings
 from recbole_ext.errors import InputError, some, suggestion
 from recbole_ext.progress import SILENT, Progress
 
 _MOST_OPTIONAL_CELLS = 2**22
+Cell = str | list[str]
+_LONGEST = 200  # Characters in the mean cell of a column that a run keeps. Longer ones are prose.
 
 
 def as_float32(values: np.ndarray, name: str, progress: Progress) -> np.ndarray:
@@ -135,3 +140,25 @@ class NamedColumns:
         tokens = {name: vocabulary.tokens for name, vocabulary in self._vocabularies.items() if name in self._homes}
         columns, items, users = tables.values()
         return replace(data, columns=columns, item_columns=items, user_columns=users, column_tokens=tokens)
+
+
+class ItemTable(TypedDict):
+    """Each column has one cell for each id."""
+
+    ids: list[str]
+    columns: dict[str, list[Cell]]
+
+
+def item_table(file: AtomicFile | None, tokens: list[str], settings: LogSettings) -> ItemTable | None:
+    """The short columns of an .item file, for the items of a data set. Titles are stored elsewhere."""
+    others = (settings["ITEM_ID_FIELD"].lower(), settings["TITLE_FIELD"].lower())
+    names = [name for name, kind in file.types.items() if kind != "float_seq" and name not in others] if file else []
+    if not file or not names or others[0] not in file.types:
+        return None
+    rows = file.table(others[0], names)
+    table = ItemTable(ids=[token for token in tokens if token in rows], columns={})
+    for name, cells in zip(names, zip(*(rows[token] for token in table["ids"]), strict=True), strict=False):
+        if sum(map(len, cells)) <= _LONGEST * len(cells):
+            is_list = file.types[name] == "token_seq"
+            table["columns"][name] = [cell.split(settings["seq_separator"]) if is_list else cell for cell in cells]
+    return table

@@ -6,21 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from recbole_ext.data.atomic import AtomicFile
-from recbole_ext.data.columns import Reader, Vocabulary, renumber
-from recbole_ext.data.dataset import DOMAINS, Dataset, Part
+from recbole_ext.data.atomic import AtomicFile, Reader, Vocabulary, renumber
+from recbole_ext.data.catalogue import has_events, locate
+from recbole_ext.data.dataset import DOMAINS, Dataset, Part, stable_order
 from recbole_ext.data.domains import with_domains
-from recbole_ext.data.events import Events, read_events
-from recbole_ext.data.features import NamedColumns
-from recbole_ext.data.filters import FILTER_KEYS, apply_filters
-from recbole_ext.data.folder import PARTS, find_file
-from recbole_ext.data.item_table import item_table
-from recbole_ext.data.locate import has_events, locate
-from recbole_ext.data.presplit import history_column, read_histories
+from recbole_ext.data.events import FILTER_KEYS, Events, apply_filters, read_events
+from recbole_ext.data.features import NamedColumns, item_table
 from recbole_ext.data.settings import LogSettings
-from recbole_ext.data.sorting import stable_order
-from recbole_ext.data.splits import split
+from recbole_ext.data.splits import history_column, read_histories, split
 from recbole_ext.errors import InputError
+from recbole_ext.io.dataset_files import PARTS, find_file
 from recbole_ext.progress import SILENT, Progress
 
 

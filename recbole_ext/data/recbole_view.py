@@ -15,8 +15,8 @@ from torch import Tensor
 
 from recbole_ext.config.properties import of_recbole_itself
 from recbole_ext.config.settings import data_folder
+from recbole_ext.data.catalogue import available
 from recbole_ext.data.dataset import SECONDS, Dataset, Part
-from recbole_ext.data.locate import available
 from recbole_ext.data.view import Config
 from recbole_ext.errors import InputError
 

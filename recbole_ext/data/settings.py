@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
-from recbole_ext.config import intervals
-from recbole_ext.config.general import RunSettings
 from recbole_ext.config.kinds import Mark, Needs, Seed, Size, Text, Texts, one_of
+from recbole_ext.config.schema import RunSettings
+from recbole_ext.io import filters
 
 _SECONDS = {"h": 3600, "d": 86_400, "w": 604_800}
 
@@ -61,7 +61,7 @@ def _time_cuts(values: list[Any]) -> list[Any]:
 
 def _interval(value: Any) -> Any:
     if value is not None:
-        intervals.parse(value)
+        filters.parse(value)
     return value
 
 

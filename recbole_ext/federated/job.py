@@ -9,12 +9,11 @@ from recbole_ext import machine
 from recbole_ext.data.dataset import Part
 from recbole_ext.federated.flower.launch import check_engine, fit_on_flower
 from recbole_ext.federated.guarantee import privacy_warnings
-from recbole_ext.federated.local import LocalEngine
-from recbole_ext.federated.rounds import Federation, schedule_of
+from recbole_ext.federated.rounds import Federation, LocalEngine, schedule_of
 from recbole_ext.federated.settings import FederatedSettings, PrivacySettings, privacy_cautions
 from recbole_ext.federated.strategy import Strategy
 from recbole_ext.progress import SILENT, Progress
-from recbole_ext.runs import memory
+from recbole_ext.runs import environment
 from recbole_ext.runs.checkpoint import State, read_state
 from recbole_ext.runs.environment import choose_device, seed_all
 from recbole_ext.runs.folder import Run, reading
@@ -55,13 +54,15 @@ class FederatedJob:
     ) -> None:
         check_engine(settings)
         machine.prepare_for_training()
-        memory.check_weights(lambda chosen, where: build_strategy(chosen, data, where).model, 2, settings, device)
+        environment.check_weights(lambda chosen, where: build_strategy(chosen, data, where).model, 2, settings, device)
         self._run, self._settings, self._progress = run, settings, progress
         self._strategy = strategy = build_strategy(settings, data, device)
         self.schedule = schedule_of(settings, data)
         private = sum(value.nbytes for value in strategy.initial_private().values()) * strategy.n_clients
         copies = 1 if device.type == "cuda" else 2  # A checkpoint has another copy, on the CPU.
-        memory.require(copies * private, f"the private weights of {strategy.n_clients:,} clients", settings, device)
+        environment.require(
+            copies * private, f"the private weights of {strategy.n_clients:,} clients", settings, device
+        )
 
     def fit(self) -> State:
         run, settings, strategy = self._run, self._settings, self._strategy

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.federated.messages import Tensors
 from recbole_ext.federated.settings import PrivacySettings
+from recbole_ext.federated.strategy import Tensors
 
 
 def secret_generator() -> np.random.Generator:

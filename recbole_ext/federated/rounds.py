@@ -1,6 +1,7 @@
-"""The one round loop."""
+"""The one round loop, and the engine that simulates every client in this process."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,69 @@ import numpy as np
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import RecxError
 from recbole_ext.federated.guarantee import ROUNDS_ALLOWED
-from recbole_ext.federated.messages import Report, Tensors, finite_rows, size_in_bytes
 from recbole_ext.federated.privacy import poisson_sample
 from recbole_ext.federated.settings import FederatedSettings
-from recbole_ext.federated.strategy import Engine, Strategy
+from recbole_ext.federated.strategy import (
+    Broadcast,
+    Engine,
+    Report,
+    Strategy,
+    Tensors,
+    Upload,
+    finite_rows,
+    size_in_bytes,
+)
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.checkpoint import State, read_state, save_weights, section, write_state
 from recbole_ext.runs.folder import reading
 from recbole_ext.runs.schedule import Schedule
 from recbole_ext.tasks import RunData
+
+_DROPOUT_STREAM = 1
+
+
+class LocalEngine:
+    """Runs clients in batches. Apart from their private state, its memory depends only on `clients_at_once`."""
+
+    def __init__(self, strategy: Strategy, settings: FederatedSettings, hosted: range | None = None) -> None:
+        """The engine runs the `hosted` clients, or by default all the strategy's clients."""
+        self._strategy, self._settings = strategy, settings
+        self._hosted = range(strategy.n_clients) if hosted is None else hosted
+        count, initial = len(self._hosted), strategy.initial_private()
+        self._private = {name: value.repeat(count, *[1] * value.ndim) for name, value in initial.items()}
+
+    def _batches(self, clients: np.ndarray) -> Iterator[tuple[np.ndarray, Tensors]]:
+        for start in range(0, len(clients), size := self._settings["clients_at_once"]):
+            some = clients[start : start + size]
+            yield some, self.private_of(some)
+
+    def private_of(self, clients: np.ndarray) -> Tensors:
+        return {name: value[clients - self._hosted.start] for name, value in self._private.items()}
+
+    def train(self, broadcast: Broadcast, clients: np.ndarray) -> Iterator[Upload]:
+        generator = np.random.default_rng([self._settings["seed"], broadcast.round, _DROPOUT_STREAM])
+        draws = generator.random(self._strategy.n_clients)
+        for some, private in self._batches(clients[draws[clients] >= self._settings["client_dropout"]]):
+            upload, trained = self._strategy.train(broadcast, some, private)
+            finite = finite_rows(trained, like=upload.loss)  # A client whose step failed keeps its old state.
+            for name, value in trained.items():
+                self._private[name][upload.clients[finite] - self._hosted.start] = value[finite]
+            yield upload
+
+    def report(self, broadcast: Broadcast, part: Part) -> list[Report]:
+        trainable = self._strategy.trainable[np.isin(self._strategy.trainable, self._hosted)]
+        everyone = np.concatenate([trainable, np.setdiff1d(np.array(self._hosted, np.int64), trainable)])
+        return [self._strategy.report(broadcast, some, private, part) for some, private in self._batches(everyone)]
+
+    def keep(self, round_: int) -> None:
+        """There is nothing to keep, because a snapshot holds all private state."""
+
+    def snapshot(self) -> Tensors:
+        return {name: value.to("cpu", copy=True) for name, value in self._private.items()}
+
+    def restore(self, snapshot: Tensors) -> None:
+        for name, value in self._private.items():
+            value.copy_(snapshot[name])
 
 
 def schedule_of(settings: FederatedSettings, data: RunData) -> Schedule:

@@ -5,7 +5,6 @@ from typing import Annotated
 
 from pydantic import Field
 
-from recbole_ext.config.general import RunSettings
 from recbole_ext.config.kinds import (
     Added,
     Count,
@@ -19,6 +18,7 @@ from recbole_ext.config.kinds import (
     Text,
     one_of,
 )
+from recbole_ext.config.schema import RunSettings
 
 _DEFAULT_DELTA = 1e-5
 

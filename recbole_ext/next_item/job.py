@@ -7,26 +7,31 @@ import numpy as np
 import torch
 
 from recbole_ext import distributed
-from recbole_ext.config.general import COUNTING
+from recbole_ext.config.schema import COUNTING
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.display import csv_text
 from recbole_ext.errors import InputError
 from recbole_ext.files import write_atomically
-from recbole_ext.next_item.counting.blend import Blend
-from recbole_ext.next_item.counting.trainer import CountingTrainer
-from recbole_ext.next_item.evaluation.evaluate import Outcome, cross_domain_attention, evaluate
-from recbole_ext.next_item.evaluation.metrics import by_item_count, switches_domain
+from recbole_ext.next_item.baselines.blend import Blend
+from recbole_ext.next_item.baselines.counting import CountingTrainer
+from recbole_ext.next_item.evaluation.evaluate import (
+    Outcome,
+    by_item_count,
+    cross_domain_attention,
+    evaluate,
+    switches_domain,
+)
 from recbole_ext.next_item.evaluation.protocols import Protocol, table_protocols
 from recbole_ext.next_item.models.checks import check_users_class
 from recbole_ext.next_item.models.interface import Model, build_model
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.next_item.training.leakage import leakage_warnings
 from recbole_ext.next_item.training.loop import Trainer
-from recbole_ext.next_item.training.warm_start import WarmStart, warm_start
-from recbole_ext.ops.matmul_cpu import bf16_instructions
+from recbole_ext.next_item.warm_start.settings import leakage_warnings
+from recbole_ext.next_item.warm_start.weights import WarmStart, warm_start
+from recbole_ext.ops.cpu.matmul import bf16_instructions
 from recbole_ext.ops.scan import scan_name, scan_problem
 from recbole_ext.progress import Progress
-from recbole_ext.runs import memory
+from recbole_ext.runs import environment
 from recbole_ext.runs.checkpoint import State, Weights, save_weights
 from recbole_ext.runs.folder import Run
 
@@ -65,7 +70,7 @@ class NextItemJob:
         if problem := scan_problem(device, settings.get("scan_kernel", "auto")):
             raise InputError(f"scan_kernel {settings['scan_kernel']} cannot be used: {problem}. Try scan_kernel auto.")
         copies = _COPIES[settings.get("learner", "sgd")]
-        memory.check_weights(lambda chosen, where: build_model(chosen, data, where), copies, settings, device)
+        environment.check_weights(lambda chosen, where: build_model(chosen, data, where), copies, settings, device)
         check_users_class(settings, data, device, progress)
         self._run, self._settings, self._data, self._device, self._progress = run, settings, data, device, progress
         self._trainer = _trainer(settings, data, device, progress)

@@ -11,19 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from recbole_ext.data import later
+from recbole_ext.data import append_events
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.domains import find_domain, usual_domains
 from recbole_ext.data.loading import load_log
 from recbole_ext.data.popularity import recent_popularity
 from recbole_ext.errors import InputError
-from recbole_ext.next_item.evaluation.cases import with_chosen_cases
-from recbole_ext.next_item.evaluation.evaluate import Outcome, evaluate
-from recbole_ext.next_item.evaluation.metrics import compute_metrics, list_length
-from recbole_ext.next_item.evaluation.protocols import Protocol
+from recbole_ext.next_item.evaluation.evaluate import Outcome, compute_metrics, evaluate, list_length
+from recbole_ext.next_item.evaluation.protocols import Protocol, with_chosen_cases
 from recbole_ext.next_item.evaluation.ranking import MISSED, Ranking
-from recbole_ext.next_item.event_types import event_codes
-from recbole_ext.next_item.loading import wanted_columns
+from recbole_ext.next_item.loading import event_codes, wanted_columns
 from recbole_ext.next_item.models.interface import Model, Scorer
 from recbole_ext.next_item.settings import LIST_METRICS, NextItemSettings
 from recbole_ext.progress import Progress
@@ -47,17 +44,17 @@ def _read(known: Dataset, settings: Any, progress: Progress) -> Dataset:
     names, by_load_col = wanted_columns(settings)
     names += [settings["EVENT_FIELD"]] if settings["target_events"] or settings.get("use_events") else []
     names = [name for name in names if name in known.columns]  # The run has its own item and user columns.
-    reading = later.settings_for_later_log(settings, known, progress)
+    reading = append_events.settings_for_later_log(settings, known, progress)
     log = load_log(reading, progress, names=names, by_load_col=by_load_col)
     if settings["single_domain"]:
-        log = later.only_events(log, np.asarray(log.domains) == find_domain(log, settings["single_domain"]))
+        log = append_events.only_events(log, np.asarray(log.domains) == find_domain(log, settings["single_domain"]))
     columns = {key: values for key, values in log.columns.items() if key not in log.named("columns")}
     for name in known.named("columns"):
         if name not in log.columns or (name in log.column_tokens) != (name in known.column_tokens):
             if name in names:
                 raise InputError(f"The events of {settings['dataset']} have no column {name} of the run's type.")
         elif name in known.column_tokens:
-            codes = later.places_in(known.column_tokens[name], log.column_tokens[name])[log.columns[name]]
+            codes = append_events.places_in(known.column_tokens[name], log.column_tokens[name])[log.columns[name]]
             if name in names and (codes < 0).any():
                 progress.warn(f"{(codes < 0).sum():,} events have a new value of {name}, which is read as a blank.")
             columns[name] = codes.clip(0)
@@ -65,7 +62,7 @@ def _read(known: Dataset, settings: Any, progress: Progress) -> Dataset:
             columns[name] = log.columns[name]
     domains = np.full(len(log.items), len(known.domain_tokens))
     if log.domains is not None:
-        domains = later.places_in(known.domain_tokens, log.domain_tokens, len(known.domain_tokens))[log.domains]
+        domains = append_events.places_in(known.domain_tokens, log.domain_tokens, len(known.domain_tokens))[log.domains]
     return replace(log, columns=columns).with_columns(domains=domains)
 
 
@@ -101,7 +98,7 @@ class _Cases:
         self.protocol, self.events = Protocol.of(settings, "test"), whole.targets(Part.TEST)
         items = np.where(whole.items < known.n_items, whole.items, 0)
         owners = np.where(whole.owners < known.n_users, whole.owners, 0)
-        self._data = later.in_terms_of(known, replace(whole, items=items, owners=owners))
+        self._data = append_events.in_terms_of(known, replace(whole, items=items, owners=owners))
         listed = items[self.events] > 0
         if whole.domains is not None and settings["candidates"] == "domain":
             listed[listed] = known.domain_items[whole.domains[self.events[listed]], items[self.events[listed]]]
@@ -120,7 +117,7 @@ class _Cases:
         parts = np.where(self._data.parts == Part.TEST, Part.CONTEXT, self._data.parts).astype(np.int8)
         parts[self.events[chosen]] = Part.TEST
         data = replace(self._data, parts=parts)
-        data = later.only_events(data, data.items > 0) if skip_unknown else data
+        data = append_events.only_events(data, data.items > 0) if skip_unknown else data
         if data.domains is not None:  # Later events must not add to a domain's candidates.
             vars(data)["domain_items"] = self._known.domain_items
         [outcome] = evaluate(model, data, Part.TEST, [self.protocol], self._settings, self._device, self._progress)
@@ -147,8 +144,8 @@ def report_on(
 ) -> dict[str, Any]:
     """`model` was built for the data `known`, from the file `weights`. `settings` name the new log."""
     known = known.all_for_training()
-    whole = later.continued(known, _read(known, settings, progress), settings, progress)
-    whole, counts = _with_usual_domains(known, whole, progress), later.later_counts(known, whole)
+    whole = append_events.continued(known, _read(known, settings, progress), settings, progress)
+    whole, counts = _with_usual_domains(known, whole, progress), append_events.later_counts(known, whole)
     if types := settings["target_events"]:
         wanted = np.isin(whole.columns[settings["EVENT_FIELD"]], event_codes(known, settings["EVENT_FIELD"], types))
         whole = replace(whole, parts=np.where(wanted, whole.parts, Part.CONTEXT).astype(np.int8))
@@ -158,7 +155,7 @@ def report_on(
         "test_cases": len(cases.events),
         "first_events": int((whole.parts[whole.offsets[:-1]] == Part.TEST).sum()),
     }
-    progress.note(later.COUNTS_IN_WORDS.format(**counts))
+    progress.note(append_events.COUNTS_IN_WORDS.format(**counts))
     if counts["first_events"]:
         progress.note(f"{counts['first_events']:,} of them are a user's first event, which is never a case.")
     if not len(cases.events):

@@ -10,16 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.converters.names import simplified
-from recbole_ext.data.atomic import AtomicFile
-from recbole_ext.data.columns import Vocabulary
+from recbole_ext.data.atomic import AtomicFile, Vocabulary
 from recbole_ext.data.dataset import Columns, Dataset
 from recbole_ext.data.features import side_column
 from recbole_ext.data.loading import item_column
 from recbole_ext.errors import InputError, some
+from recbole_ext.io.names import simplified
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.next_item.text.encoder import TextEncoder
-from recbole_ext.next_item.text.vectors import item_texts, prepared, read_matrix
+from recbole_ext.next_item.text import TextEncoder, item_texts, prepared, read_matrix
 from recbole_ext.progress import Progress
 
 
@@ -31,7 +29,10 @@ def _item_file(
     if ".item" in path.suffixes:
         yield AtomicFile(path, settings), settings
         return
-    from recbole_ext.converters.features import TITLES, table_as_item_file  # Imports DuckDB.
+    from recbole_ext.convert.events.atomic_files import (
+        TITLES,  # Imports DuckDB.
+        table_as_item_file,
+    )
 
     with tempfile.TemporaryDirectory() as folder:
         plain: Any = {"ITEM_ID_FIELD": "item_id", "TITLE_FIELD": "title", "encoding": "utf-8", "field_separator": None}

@@ -7,7 +7,6 @@ from pydantic import AfterValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
 from recbole_ext.config import kinds
-from recbole_ext.config.general import BY_GRADIENT, COUNTING, UsualModelSettings
 from recbole_ext.config.kinds import (
     Added,
     Count,
@@ -22,6 +21,7 @@ from recbole_ext.config.kinds import (
     Unless,
     one_of,
 )
+from recbole_ext.config.schema import BY_GRADIENT, COUNTING, UsualModelSettings
 from recbole_ext.data.settings import LogSettings, log_conflicts
 
 RANK_METRICS = ("Recall", "MRR", "NDCG", "Hit", "Precision", "MAP", "GAUC")

@@ -1,8 +1,9 @@
-"""The next-item task, as `tasks.Task` describes it."""
+"""The next-item task."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,15 @@ import numpy as np
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.display import Table, protocol_name
 from recbole_ext.errors import InputError, quoted
-from recbole_ext.next_item.evaluation.cases import cold_notes
-from recbole_ext.next_item.evaluation.protocols import Protocol, repeats_advice, table_protocols
+from recbole_ext.next_item.evaluation.protocols import Protocol, cold_notes, repeats_advice, table_protocols
 from recbole_ext.next_item.loading import load_dataset as load_data  # noqa: F401
-from recbole_ext.next_item.settings import NextItemSettings, check  # noqa: F401
-from recbole_ext.next_item.training.leakage import leakage_warnings
+from recbole_ext.next_item.settings import (
+    NextItemSettings,
+    check,  # noqa: F401
+)
+from recbole_ext.next_item.warm_start.settings import leakage_warnings
 from recbole_ext.runs.finished import Cases, Finished, ids_digest, read_table
-from recbole_ext.runs.folder import reading
+from recbole_ext.runs.folder import Run, reading
 from recbole_ext.tasks import RunData
 
 name, step_key, unit, federated = "next_item", "epochs", "users", False
@@ -25,6 +28,14 @@ job_class, run_class = "next_item.job:NextItemJob", "next_item.recommender:Recom
 Settings: type = NextItemSettings
 Data: type[RunData] = Dataset
 _IN_EACH_ROW = ("split", "mode", "mask_seen", "sampler", "eval_seed", "cases_with_fewer_negatives")
+
+
+def weight_files(run: Run, settings: NextItemSettings) -> dict[Part, Path]:
+    """By the last part that each was trained on. The last of them is served. An unfinished run may lack some."""
+    files = {Part.TRAIN: run.best_file}
+    files |= {Part.VALID: run.with_valid_file} if settings["fit_validation"] else {}
+    files |= {Part.TEST: run.refit_file} if settings["refit"] else {}
+    return {part: path for part, path in files.items() if path.exists() or run.result_file.exists()}
 
 
 def warnings(result: dict[str, Any]) -> list[str]:

@@ -11,8 +11,8 @@ from torch import Tensor
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.errors import InputError
 from recbole_ext.files import is_writable, staging_folder, write_json
+from recbole_ext.next_item.baselines.blend import Blend
 from recbole_ext.next_item.batches import Batch
-from recbole_ext.next_item.counting.blend import Blend
 from recbole_ext.next_item.models.base import PackedRecommender
 from recbole_ext.next_item.models.interface import Model
 from recbole_ext.next_item.settings import NextItemSettings
@@ -61,7 +61,7 @@ def export(
     model: Model, data: Dataset, batches: Iterator[Batch], settings: NextItemSettings, output: Path, progress: Progress
 ) -> dict[str, Any]:
     """`batches` hold the users' histories."""
-    from recbole_ext.converters.parquet import write_parquet  # Imports DuckDB.
+    from recbole_ext.io.frames import write_parquet  # Imports DuckDB.
 
     if (network := _network(model)) is None:
         raise InputError(

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from recbole_ext.ops import attention_cpu
+from recbole_ext.ops.cpu import attention
+from recbole_ext.ops.cpu.kernel import fits_kernels, workers
+from recbole_ext.ops.cpu.simd import LANES
 from recbole_ext.ops.dropout import dropout as drop
 from recbole_ext.ops.dropout import new_seed, threshold_of
-from recbole_ext.ops.kernel import fits_kernels, workers
 from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.precision import in_float32, widened
-from recbole_ext.ops.simd import LANES
 
 
 class Cosines(NamedTuple):
@@ -42,7 +42,7 @@ def thresholded_cosines(left: Tensor, right: Tensor, threshold: float, layout: L
         return cosines
     # F.threshold keeps values above its limit, and the paper keeps the threshold itself too.
     limit = torch.nextafter(torch.tensor(threshold, dtype=left.dtype), left.new_tensor(-2, device="cpu"))
-    return [F.threshold(cosine, limit.item(), float(attention_cpu.BELOW_THRESHOLD)) for cosine in cosines]
+    return [F.threshold(cosine, limit.item(), float(attention.BELOW_THRESHOLD)) for cosine in cosines]
 
 
 def packed_attention(
@@ -87,9 +87,7 @@ class _FusedAttention(torch.autograd.Function):
         for members in layout.bucket_members if dropout else ():
             draws[members] = new_seed(), 0, layout.lengths[members].max()
             draws[members, 1] = np.arange(len(members))
-        attention_cpu.forward(
-            count, *ctx.to_save, *ctx.others, torch.empty(ctx.scratch), draws, threshold_of(dropout), out
-        )
+        attention.forward(count, *ctx.to_save, *ctx.others, torch.empty(ctx.scratch), draws, threshold_of(dropout), out)
         return out
 
     @staticmethod
@@ -98,7 +96,7 @@ class _FusedAttention(torch.autograd.Function):
         *tokens, scales = inputs = ctx.saved_tensors
         gradients, dscales = [torch.zeros(x.shape) for x in tokens], torch.zeros(ctx.scratch[0], len(scales))
         outputs = dout.contiguous(), *gradients, dscales
-        attention_cpu.backward(len(dscales), *inputs, *ctx.others, torch.empty(ctx.scratch), ctx.boost, *outputs)
+        attention.backward(len(dscales), *inputs, *ctx.others, torch.empty(ctx.scratch), ctx.boost, *outputs)
         return None, None, None, dscales.sum(0), *gradients
 
 

@@ -10,8 +10,8 @@ from numba.extending import intrinsic
 from torch import Tensor
 from torch.nn import functional as F
 
-from recbole_ext.ops.kernel import Floats, Kernel, Longs, fits_kernels, kernel, part, share, workers
-from recbole_ext.ops.simd import FLOATS, LANE_NUMBERS, LANES, emit_splat, load, splat, store, vector
+from recbole_ext.ops.cpu.kernel import Floats, Kernel, Longs, fits_kernels, kernel, part, share, workers
+from recbole_ext.ops.cpu.simd import FLOATS, LANE_NUMBERS, LANES, emit_splat, load, splat, store, vector
 
 _LOW = 2**32 - 1
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from recbole_ext.ops.kernel import Floats, fits_kernels, part, share, workers
-from recbole_ext.ops.matmul_cpu import ADD, multiply, multiplying_kernel
+from recbole_ext.ops.cpu.kernel import Floats, fits_kernels, part, share, workers
+from recbole_ext.ops.cpu.matmul import ADD, multiply, multiplying_kernel
+from recbole_ext.ops.cpu.simd import LANES, fma, load, load_splat, normal, splat, store, total
 from recbole_ext.ops.precision import product_mode
-from recbole_ext.ops.simd import LANES, fma, load, load_splat, normal, splat, store, total
 
 _TILE, _PANEL = 96, 64
 _MIN_ROWS = 256  # Below this, repacking the weights costs more than the kernel saves.

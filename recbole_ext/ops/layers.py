@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from recbole_ext.ops.cpu.kernel import fits_kernels
 from recbole_ext.ops.dropout import dropout
 from recbole_ext.ops.feed_forward import feed_forward
-from recbole_ext.ops.kernel import fits_kernels
 from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.linear import Linear
 from recbole_ext.ops.precision import in_float32, widened

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.ops.kernel import Floats, fits_kernels, part, share, workers
-from recbole_ext.ops.matmul_cpu import ADD, multiply, multiplying_kernel
+from recbole_ext.ops.cpu.kernel import Floats, fits_kernels, part, share, workers
+from recbole_ext.ops.cpu.matmul import ADD, multiply, multiplying_kernel
+from recbole_ext.ops.cpu.simd import LANES, load, splat, store
 from recbole_ext.ops.precision import product_mode
-from recbole_ext.ops.simd import LANES, load, splat, store
 
 _TILE = 96
 _LEAST_ROWS, _MOST_WEIGHTS = 256, 2**17  # Outside these, transposing the weights or keeping them in cache costs more.

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from recbole_ext.ops.matmul_cpu import BF16, bf16_instructions
+from recbole_ext.ops.cpu.matmul import BF16, bf16_instructions
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

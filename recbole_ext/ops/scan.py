@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.ops import scan_cpu
-from recbole_ext.ops.kernel import workers
+from recbole_ext.ops.cpu import scan
+from recbole_ext.ops.cpu.kernel import workers
+from recbole_ext.ops.cpu.simd import LANES, padded
 from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.precision import in_float32
-from recbole_ext.ops.simd import LANES, padded
 
 SCANS = "fused-cpu", "mamba-ssm", "triton", "reference"
 _MAX_STATES = 256  # The most states per call on a GPU. It is mamba-ssm's limit, and keeps Triton's states in registers.
@@ -67,7 +67,7 @@ def selective_scan(
         return torch.stack([selective_scan(u, delta, a, b, c, layout, form) for a, b, c in groups]).sum(0)
     if name == "mamba-ssm":
         return _package_scan(u, delta, a, b, c, layout)
-    from recbole_ext.ops.scan_triton import triton_scan
+    from recbole_ext.ops.cuda.scan import triton_scan
 
     return triton_scan(u, delta, a, b, c, layout)
 
@@ -107,7 +107,7 @@ class _FusedScan(torch.autograd.Function):
         ctx.save_for_backward(padded(u), padded(delta), rates, b.contiguous(), c.contiguous())
         ctx.places = layout.offsets, np.searchsorted(layout.offsets, np.linspace(0, len(u), count + 1)), *rates.shape
         ctx.longest, y = int(layout.lengths.max()), torch.empty(len(u), rates.shape[1])
-        scan_cpu.forward(count, *ctx.to_save, *ctx.places, torch.empty(count, len(rates), LANES), y)
+        scan.forward(count, *ctx.to_save, *ctx.places, torch.empty(count, len(rates), LANES), y)
         return y[:, : u.shape[1]]
 
     @staticmethod
@@ -117,5 +117,5 @@ class _FusedScan(torch.autograd.Function):
         count, channels = len(ctx.places[1]) - 1, dy.shape[1]
         du, ddelta, db, dc = (torch.empty(like.shape) for like in (u, u, b, b))
         da, scratch = torch.zeros(count, *rates.shape), torch.empty(count, 4 * ctx.longest + 2, len(rates), LANES)
-        scan_cpu.backward(count, *inputs, *ctx.places, ctx.longest, scratch, padded(dy), du, ddelta, da, db, dc)
+        scan.backward(count, *inputs, *ctx.places, ctx.longest, scratch, padded(dy), du, ddelta, da, db, dc)
         return du[:, :channels], ddelta[:, :channels], da.sum(0).T[:channels], db, dc, None

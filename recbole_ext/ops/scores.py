@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from recbole_ext.ops.kernel import Floats, Longs, fits_kernels, kernel, share, workers
-from recbole_ext.ops.matmul_cpu import multiply, multiplying_kernel
+from recbole_ext.ops.cpu.kernel import Floats, Longs, fits_kernels, kernel, share, workers
+from recbole_ext.ops.cpu.matmul import multiply, multiplying_kernel
+from recbole_ext.ops.cpu.simd import LANES, at_least, fma, highest, load, load_splat, maximum, padded, splat, store
 from recbole_ext.ops.precision import in_float32
-from recbole_ext.ops.simd import LANES, at_least, fma, highest, load, load_splat, maximum, padded, splat, store
 
 _PANEL = 64  # Items per panel: at width 64, a panel and a tile of its scores fit the first-level cache.
 _TILE = 48  # Rows of scores that are counted at a time.

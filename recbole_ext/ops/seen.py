@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.ops.kernel import Bytes, Ints, Longs, kernel
+from recbole_ext.ops.cpu.kernel import Bytes, Ints, Longs, kernel
 from recbole_ext.ops.layout import to_device
 
 AGES, COUNTS = 12, 6  # Classes of the events since an item's last occurrence, and of its occurrences: powers of two.

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from recbole_ext.ops import softmax_cpu
-from recbole_ext.ops.kernel import fits_kernels, workers
+from recbole_ext.ops.cpu import softmax
+from recbole_ext.ops.cpu.kernel import Floats, Longs, dot, fits_kernels, kernel, part, workers
+from recbole_ext.ops.cpu.matmul import WORDS
+from recbole_ext.ops.cpu.simd import padded
 from recbole_ext.ops.layout import joined
-from recbole_ext.ops.matmul_cpu import WORDS
 from recbole_ext.ops.precision import in_float32, product_mode, widened
 from recbole_ext.ops.seen import NO_PAIRS, Pairs
-from recbole_ext.ops.simd import padded
 
 _TILE_ELEMENTS = 2**26  # Logits held at once on an accelerator: 256 MB.
 
@@ -70,22 +70,22 @@ def fused_tiles(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, of
         raise IndexError("a target lies outside the item table")
     if hidden.shape != (len(targets), table.shape[1]):
         raise ValueError(f"the states have shape {tuple(hidden.shape)}, not {(len(targets), table.shape[1])}")
-    rows, items = padded(hidden, softmax_cpu.TILE), padded(table, softmax_cpu.BLOCK)
-    count, (cells, amounts, column_of) = min(workers(), len(rows) // softmax_cpu.TILE), offsets
+    rows, items = padded(hidden, softmax.TILE), padded(table, softmax.BLOCK)
+    count, (cells, amounts, column_of) = min(workers(), len(rows) // softmax.TILE), offsets
     assert column_of is None
     bias = F.pad(bias.float(), (0, len(items) - len(bias)), value=-torch.inf).contiguous()
     losses, dhidden, dtable = torch.empty(len(targets)), torch.empty(rows.shape), torch.zeros(count, *items.shape)
     damounts = torch.zeros(count, len(amounts), dtype=torch.float64)
-    starts = np.searchsorted(cells.rows, np.arange(0, len(rows) + 1, softmax_cpu.TILE, dtype=np.int32))
+    starts = np.searchsorted(cells.rows, np.arange(0, len(rows) + 1, softmax.TILE, dtype=np.int32))
     mode, words = WORDS if product_mode() else 0, items
     if mode:
-        softmax_cpu.pack(workers(), items, *items.shape, words := torch.empty(items.shape))
-    softmax_cpu.cross_entropy(
+        softmax.pack(workers(), items, *items.shape, words := torch.empty(items.shape))
+    softmax.cross_entropy(
         count,
         *(rows, items, bias, targets.contiguous(), len(targets), *items.shape),
         *(starts, *cells, amounts.contiguous(), len(amounts)),
-        *(np.empty_like(cells.rows), np.empty((count, len(items) // softmax_cpu.BLOCK + 2), np.int64)),
-        torch.empty(count, softmax_cpu.scratch_floats(*items.shape)),
+        *(np.empty_like(cells.rows), np.empty((count, len(items) // softmax.BLOCK + 2), np.int64)),
+        torch.empty(count, softmax.scratch_floats(*items.shape)),
         *(losses, dhidden, dtable, damounts, words, mode),
     )
     for worker in range(1, count):
@@ -167,3 +167,75 @@ def sample_classes(probabilities: Tensor, targets: Tensor) -> tuple[Tensor, Tens
     probabilities = probabilities.index_fill(0, targets, 1.0)
     classes = (torch.rand_like(probabilities) < probabilities).nonzero().squeeze(1)
     return classes, torch.searchsorted(classes, targets), -probabilities[classes].log()
+
+
+def reference_candidate_loss(hidden: Tensor, table: Tensor, candidates: Tensor, skip_hits: bool) -> Tensor:
+    logits = widened(torch.einsum("md,mnd->mn", hidden, table[candidates]))
+    hits = F.pad(candidates[:, 1:] == candidates[:, :1], (1, 0)) & skip_hits
+    return -logits.masked_fill(hits, -torch.inf).log_softmax(1)[:, 0].mean()
+
+
+def candidate_loss(hidden: Tensor, table: Tensor, candidates: Tensor, skip_hits: bool) -> Tensor:
+    """hidden (M, D), table (V, D), candidates (M, 1 + N). `skip_hits` leaves out a negative that is the target."""
+    form = _FusedLoss.apply if fits_kernels(hidden) else reference_candidate_loss
+    return form(hidden, table, candidates, skip_hits)
+
+
+@part
+def _add_scaled(x: Floats, weight: float, width: int, out: Floats) -> None:
+    for d in range(width):
+        out[d] += weight * x[d]
+
+
+@kernel
+def _losses(
+    worker: int,
+    workers: int,
+    hidden: Floats,
+    table: Floats,
+    candidates: Longs,
+    rows: int,
+    count: int,
+    items: int,
+    width: int,
+    skip_hits: int,
+    scratch: Floats,
+    losses: Floats,
+    dhidden: Floats,
+    dtables: Floats,
+) -> None:
+    """scratch (W, count) and dtables (W, items, width) have a slice for each worker."""
+    logits, dtable = scratch + worker * count, dtables + worker * items * width
+    for row in range(worker, rows, workers):
+        state, chosen, peak = hidden + row * width, candidates + row * count, np.float32(-np.inf)
+        for n in range(count):
+            skipped = skip_hits and n and chosen[n] == chosen[0]
+            logits[n] = np.float32(-np.inf) if skipped else dot(state, table + chosen[n] * width, width)
+            peak = max(peak, logits[n])
+        own, total = logits[0], np.float32(0)
+        for n in range(count):
+            logits[n] = np.exp(logits[n] - peak)
+            total += logits[n]
+        losses[row], logits[0] = peak + np.log(total) - own, logits[0] - total
+        for n in range(count):
+            _add_scaled(table + chosen[n] * width, logits[n] / total, width, dhidden + row * width)
+            _add_scaled(state, logits[n] / total, width, dtable + chosen[n] * width)
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, table: Tensor, candidates: Tensor, skip_hits: bool) -> Tensor:
+        out = torch.empty(len(hidden)), torch.zeros(hidden.shape), torch.zeros(workers(), *table.shape)
+        inputs, scratch = (
+            (x.contiguous() for x in (hidden, table, candidates)),
+            torch.empty(workers(), candidates.shape[1]),
+        )
+        _losses(len(scratch), *inputs, *candidates.shape, *table.shape, skip_hits, scratch, *out)
+        ctx.save_for_backward(out[1], out[2].sum(0))
+        return out[0].mean()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        scale = upstream / len(ctx.saved_tensors[0])
+        return *(gradient * scale for gradient in ctx.saved_tensors), None, None

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.ops.kernel import Floats, Ints, dot, fits_kernels, kernel
+from recbole_ext.ops.cpu.kernel import Floats, Ints, dot, fits_kernels, kernel
 
 
 def pot_plan(prototypes: Tensor, tokens: Tensor, epsilon: float, iterations: int) -> Tensor:

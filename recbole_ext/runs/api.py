@@ -1,29 +1,29 @@
 """Starting, resuming and opening runs. Under torchrun all ranks make the same calls, and rank 0 writes and reports."""
 
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recbole_ext import distributed
-from recbole_ext.config import trust
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.settings import Layer, Settings, amend
-from recbole_ext.data.folder import check_name
 from recbole_ext.errors import InputError, RecxError
+from recbole_ext.io.dataset_files import check_name
+from recbole_ext.next_item.warm_start.settings import resolve_new_run
 from recbole_ext.progress import CURRENT, SILENT, Progress
 from recbole_ext.runs.board import Board
-from recbole_ext.runs.earlier import resolve_new_run
 from recbole_ext.runs.folder import Run
-from recbole_ext.runs.given_data import data_settings
 from recbole_ext.tasks import class_named, task_of
+from recbole_ext.user_models import trust
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from recbole_ext.ctr.predictor import ClickPredictor
     from recbole_ext.next_item.recommender import Recommender
-    from recbole_ext.sensing.classifier import Classifier
+    from recbole_ext.sensing.inference.classifier import Classifier
 
 
 def _complete(run: Run, settings: Any, progress: Progress, reopen: Callable[[], None] = lambda: None) -> dict[str, Any]:
@@ -155,3 +155,21 @@ def load_listing(run: Path, **options: Any) -> Any:
     if (opened := load(run, **options)).task.name == "sensing":
         opened.recommend([])  # It refuses, and says what to use.
     return opened
+
+
+@contextmanager
+def data_settings(dataset: Any, items: Any, columns: Mapping[str, str] | None, progress: Progress) -> Iterator[Layer]:
+    """The settings that name the data. A run stores its data, so a DataFrame's files need not last."""
+    if not hasattr(dataset, "ndim") and not hasattr(dataset, "columns"):
+        if items is not None or columns:
+            raise InputError("items and columns go with a DataFrame of events, not with the name of a data set.")
+        yield {"dataset": dataset}
+        return
+    from recbole_ext.io.frames import (
+        DATASET,  # Imports DuckDB.
+        convert_frame,
+    )
+
+    with tempfile.TemporaryDirectory() as own:
+        distributed.on_rank_zero(lambda: convert_frame(dataset, items, columns or {}, Path(own), progress))
+        yield {"dataset": DATASET, "data_path": own}

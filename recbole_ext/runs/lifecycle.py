@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from recbole_ext import distributed, machine
-from recbole_ext.config.general import RunSettings
+from recbole_ext.config.schema import RunSettings
 from recbole_ext.files import write_json
 from recbole_ext.progress import Progress
-from recbole_ext.runs import memory
+from recbole_ext.runs import environment
 from recbole_ext.runs.checkpoint import State, save_weights
 from recbole_ext.runs.environment import choose_device, repeatable
 from recbole_ext.runs.folder import FORMAT, Run, reading
 from recbole_ext.runs.provenance import Provenance, data_digests, input_digests
-from recbole_ext.runs.source import source_digests
 from recbole_ext.tasks import Job, RunData, class_named, task_of
+from recbole_ext.user_models.source import source_digests
 
 
 def _provenance(run: Run, settings: RunSettings) -> Provenance:
@@ -67,7 +67,7 @@ def complete(
     data = distributed.on_rank_zero(
         lambda: run.data(task.Data) if run.manifest_file.exists() else task.load_data(settings, progress)
     )
-    with distributed.synchronised_errors(), memory.advice_on_failure(settings):
+    with distributed.synchronised_errors(), environment.advice_on_failure(settings):
         job: Job = class_named(task.job_class)(run, settings, data, device, progress)
     distributed.on_rank_zero(reopen)
     threads = max(1, distributed.on_rank_zero(lambda: _store(run, settings, data, made)) // distributed.local_size())
@@ -75,7 +75,10 @@ def complete(
         progress.note(note)
     if not job.schedule.validates:
         progress.warn("Nothing is validated, so training runs to its end and keeps the last weights.")
-    with memory.advice_on_failure(settings), repeatable(threads, settings["reproducibility"] and device.type == "cpu"):
+    with (
+        environment.advice_on_failure(settings),
+        repeatable(threads, settings["reproducibility"] and device.type == "cpu"),
+    ):
         state = job.fit()
         # A crash may have come after the last checkpoint was written, and before the best one was.
         distributed.on_rank_zero(lambda: save_weights(run.best_file, state.best_weights))

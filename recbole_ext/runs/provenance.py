@@ -10,11 +10,11 @@ from typing import Any
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.schema import schema_of
 from recbole_ext.config.settings import data_folder
-from recbole_ext.data.locate import available
+from recbole_ext.data.catalogue import available
 from recbole_ext.errors import some
 from recbole_ext.files import file_digest
-from recbole_ext.runs.source import edited_files
 from recbole_ext.tasks import RunData
+from recbole_ext.user_models.source import edited_files
 
 Digests = dict[str, str]
 _ONLY_SHOWN = ("titles", "item_table", "merged_fingerprint", "text_report", "reading")  # No score depends on these.

@@ -11,8 +11,7 @@ from recbole_ext.errors import InputError
 from recbole_ext.files import recorded_digests
 from recbole_ext.progress import Progress
 from recbole_ext.runs.finished import Finished
-from recbole_ext.runs.folder import Run
-from recbole_ext.runs.integrity import DERIVED, ORIGINALS, DamagedFile, reading, verify
+from recbole_ext.runs.folder import DERIVED, ORIGINALS, DamagedFile, Run, reading, verify
 from recbole_ext.tasks import task_of
 
 

@@ -6,7 +6,6 @@ from typing import Annotated
 from pydantic import Field
 
 from recbole_ext.config import kinds
-from recbole_ext.config.general import UsualModelSettings
 from recbole_ext.config.kinds import (
     Count,
     CountOrZero,
@@ -21,6 +20,7 @@ from recbole_ext.config.kinds import (
     Unless,
     one_of,
 )
+from recbole_ext.config.schema import UsualModelSettings
 from recbole_ext.federated.settings import PrivacySettings, engine_conflicts, privacy_conflicts, protections
 
 HOLDOUTS = ("holdout_subjects", "holdout_positions", "holdout_devices")

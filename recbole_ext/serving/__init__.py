@@ -1,1 +1,1 @@
-"""`recx serve`: an opened run behind HTTP."""
+"""From a run's scores to lists: rules, request files and the fallback."""

@@ -1,24 +1,185 @@
-"""From a study's file to the settings of all its runs. Everything is checked before anything is trained."""
+"""From a study's file to the settings of all its searches and runs. Everything is checked before any training."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from recbole_ext import registry
-from recbole_ext.config import kinds
+from recbole_ext.config import kinds, yaml_io
 from recbole_ext.config.properties import overall
-from recbole_ext.config.settings import Layer, Settings, resolve_as_of
+from recbole_ext.config.schema import schema_of
+from recbole_ext.config.settings import Layer, Settings, resolve, resolve_as_of
+from recbole_ext.data.catalogue import available
+from recbole_ext.data.dataset import MANY_REPEATS
+from recbole_ext.data.loading import load_log
 from recbole_ext.errors import InputError, quoted, some, suggestion
-from recbole_ext.progress import Progress
-from recbole_ext.studies import study_file
+from recbole_ext.io.dataset_files import check_name
+from recbole_ext.progress import SILENT, Progress
+from recbole_ext.runs.provenance import input_digests
+from recbole_ext.studies import spec
 from recbole_ext.studies.folder import StudyFolder
-from recbole_ext.studies.layering import Layering, Once
-from recbole_ext.studies.searches import Search
-from recbole_ext.studies.study_file import MOST_RUNS
-from recbole_ext.studies.variants import Variant, read_variant
+from recbole_ext.studies.spec import MOST_RUNS, Own, Variant, read_variant
+from recbole_ext.studies.tuning import search_folder
+from recbole_ext.studies.tuning.spaces import NothingToSearch, search_space, searchable, untried_point
 from recbole_ext.tasks import task_of
+
+
+@dataclass(frozen=True)
+class Search:
+    """The arguments of one `recx tune`."""
+
+    title: str
+    folder: Path
+    layers: Sequence[Layer]
+    trials: int
+    space: Layer | None
+
+    def winner(self) -> Layer | None:
+        """The best trial's settings, once the search is finished. Refuses a search that is no longer the study's."""
+        if not search_folder.is_one(self.folder):
+            return None
+        settings = resolve(self.layers)
+        space, found = search_space(settings, self.layers, self.space), search_folder.summary(self.folder)
+        made = search_folder.check(self.folder, settings, space)
+        if (done := len(found["trials"])) > self.trials:
+            raise InputError(
+                f"{self.folder} has had {done} trials, so `tune: {self.trials}` would not give equal budgets."
+            )
+        if (inputs := input_digests(settings)) and inputs != made.inputs:
+            search_folder.check(self.folder, settings, space, search_folder.data_now(settings))
+        finished = done == self.trials or untried_point(space, (row["settings"] for row in found["trials"]), 0) is None
+        return found["best"]["settings"] if finished and found["best"] else None
+
+    def run(self, progress: Progress) -> None:
+        """If another shard of the study is at work on this search, wait for it."""
+        from recbole_ext.studies.tuning.search import tune  # Imports PyTorch.
+
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(self.folder.with_name(f".{self.folder.name}.lock")):
+            tune(self.layers, self.folder, self.trials, self.space, progress)
+
+
+def planned_search(
+    study: StudyFolder, dataset: str, variant: Variant, layers: list[Layer], given: Sequence[Layer], progress: Progress
+) -> Search | None:
+    """None if the variant has nothing to tune. What the command line has `given` is not searched."""
+    layers = [schema_of(variant.model, quick=True).old_behaviour(study.settings_version), *layers]
+    settings = resolve(layers)
+    fixed = {str(key).lower() for layer in (*given, variant.sweep["values"] if variant.sweep else {}) for key in layer}
+    space = variant.space and {key: value for key, value in variant.space.items() if str(key).lower() not in fixed}
+    try:
+        search_space(settings, layers, space)
+    except NothingToSearch:
+        progress.note(f"{variant.name} has nothing to tune, and runs with its settings as they are.")
+        return None
+    search_folder.check_tunable(settings)
+    return Search(
+        f"Tuning {variant.name} on {dataset}", study.search_folder(dataset, variant.name), layers, study.trials, space
+    )
+
+
+class Once(Progress):
+    """Shows each warning once, although every seed and data set gives it again."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self.prefix = progress, ""
+        self._said: set[str] = set()
+
+    def _say(self, text: str, how: Callable[[str], None]) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            how(text)
+
+    def note(self, text: str) -> None:
+        self._say(text, self._progress.note)
+
+    def warn(self, text: str) -> None:
+        self._say(self.prefix + text, self._progress.warn)
+
+
+@dataclass(frozen=True)
+class Layering:
+    """Turns a data set and a variant into settings."""
+
+    folder: StudyFolder
+    shared: Layer
+    given: Sequence[Layer]  # From the command line.
+    progress: Once
+    may_download: bool
+
+    def _file_layers(self, file: Path, model: str, study: list[Layer], dataset: str) -> tuple[Layer, Layer]:
+        """What goes below and above the study's settings. A file from `recx tune` must not change the protocol."""
+        content, own = yaml_io.read_mapping(file), searchable(model)
+        if (tuned_on := content.get("dataset", dataset)) != dataset:
+            self.progress.warn(f"{file} is for the data set {tuned_on}, and is used on {dataset}.")
+        if str(content.get("model", model)).lower() != model.lower():
+            self.progress.warn(f"{file} is for the model {content['model']}, and is used for {model}.")
+        merged = {key: value for layer in study for key, value in layer.items()}
+        if replaced := [key for key, value in content.items() if key not in own and merged.get(key, value) != value]:
+            self.progress.warn(f"The study's settings take the place of these in {file}: {some(replaced, 20)}.")
+        return content, {key: value for key, value in content.items() if key in own}
+
+    def _with_own(
+        self, layers: list[Layer], parts: list[Own], model: str, study: list[Layer], name: str
+    ) -> list[Layer]:
+        for part in parts:
+            below, above = self._file_layers(part.file, model, study, name) if part.file else ({}, {})
+            layers = [below, *layers, above, part.settings]
+        return layers
+
+    def _masks(self, label: str, layers: list[Layer]) -> bool:
+        """For `mask_seen: auto`: whether the log has few repeats."""
+        if label not in self.folder.masked:
+            settings = resolve_as_of(self.folder.settings_version, [*layers, {"mask_seen": True}])
+            if not self.may_download and settings["dataset"] not in available(Path(settings["data_path"])):
+                return True
+            share = load_log(settings, SILENT).repeat_share()
+            self.folder.masked[label] = share < MANY_REPEATS
+            choice = "masked" if share < MANY_REPEATS else "kept"
+            self.progress.note(
+                f"{share:.1%} of the events of {label} are repeats, so seen items are {choice}. See --set mask_seen."
+            )
+        return self.folder.masked[label]
+
+    def _completed(self, label: str, layers: list[Layer], named: Layer) -> list[Layer]:
+        layers = [*layers, *self.given, named]
+        if {key: value for layer in layers for key, value in layer.items()}.get("mask_seen") == "auto":
+            has_setting = not task_of(named["model"]).federated  # Otherwise `resolve` warns that it has no effect.
+            return [*layers, {"mask_seen": has_setting and self._masks(label, layers)}]
+        return layers
+
+    def _warn_of_ignored(self, own: Layer, variant: Variant, names: list[str]) -> None:
+        """The study itself gives each run its seed, its data set and its model."""
+        general, *by_dataset = (part.settings for part in variant.parts(names))
+        for key, where, layers in (
+            ("seed", "`seeds` or --seed", [self.shared, own, general, *by_dataset, *self.given]),
+            ("dataset", "`datasets` or --dataset", [self.shared, general, *by_dataset, *self.given]),
+            ("model", "a variant's own `model`", [own, *by_dataset]),
+        ):
+            if any(key in layer for layer in layers):
+                self.progress.warn(f"The setting {key} does not choose the runs' {key}. Use {where}.")
+
+    def layers(self, label: str, own: Layer, variant: Variant) -> tuple[list[Layer], Search | None]:
+        """All layers but the seed, and the search that they still wait for."""
+        name, study, chain = str(own.get("dataset", label)), [self.shared, own], [variant]
+        check_name(name)
+        self._warn_of_ignored(own, variant, [name, label])
+        while chain[0].base:
+            chain.insert(0, chain[0].base)
+        root, search, winner = chain[0], None, None
+        layers = self._with_own(study, root.parts([name, label]), root.model, study, name)
+        if self.folder.trials:
+            whole = self._completed(label, layers, {"model": root.model, "dataset": name})
+            search = planned_search(self.folder, label, root, whole, self.given, self.progress)
+            winner = search and search.winner()
+        layers = [*layers, winner or {}]
+        for one in chain[1:]:
+            layers = self._with_own(layers, one.parts([name, label]), one.model, study, name)
+        return self._completed(label, layers, {"model": variant.model, "dataset": name}), None if winner else search
 
 
 @dataclass(frozen=True)
@@ -73,7 +234,7 @@ def _chosen(variants: dict[str, Variant], names: Sequence[str], source: Path) ->
 
 def _variants(study: Layer, only: Sequence[str], datasets: Sequence[str], source: Path) -> dict[str, Variant]:
     variants, faults = dict[str, Variant](), _Faults(source)
-    for name, given in study_file.named(study.get("variants") or list(only), "variants", source).items():
+    for name, given in spec.named(study.get("variants") or list(only), "variants", source).items():
         with faults.of(name):
             for one in read_variant(name, given, study.get("settings") or {}, variants, datasets, source.parent):
                 if one.name.lower() in map(str.lower, variants):
@@ -89,13 +250,13 @@ def _variants(study: Layer, only: Sequence[str], datasets: Sequence[str], source
 
 def _design(study: Layer, variants: dict[str, Variant], source: Path) -> dict[str, Any]:
     """What the folder records of the file, for its reports."""
-    proposed = list(map(str, study_file.listed(study.get("proposed"))))
+    proposed = list(map(str, spec.listed(study.get("proposed"))))
     if unknown := [name for name in proposed if name not in variants]:
         raise InputError(
             f"{source}: `proposed` names {quoted(unknown[0])}, which is no variant.{suggestion(unknown[0], variants)}"
         )
     return {
-        "metric": ",".join(map(str, study_file.listed(study.get("metric")))) or None,
+        "metric": ",".join(map(str, spec.listed(study.get("metric")))) or None,
         "protocol": str(study["protocol"]) if study.get("protocol") else None,
         "trials": study.get("tune", 0),
         "proposed": proposed,
@@ -117,14 +278,14 @@ def plan(
     """`layers` go above the file's settings. `only` may replace its `datasets` and `seeds`, and choose `variants`."""
     if any(str(key).lower() == "model" for layer in layers for key in layer):
         raise InputError("A model in --config or --set would replace every variant's. Put it in the study's file.")
-    source = study_file.find(name)
-    study = study_file.read(source)
-    in_file = study_file.named(study.get("datasets") or list(only.get("datasets", ())), "datasets", source)
+    source = spec.find(name)
+    study = spec.read(source)
+    in_file = spec.named(study.get("datasets") or list(only.get("datasets", ())), "datasets", source)
     datasets = {one: in_file.get(one, {}) for one in only.get("datasets") or in_file}
     known = [*in_file, *datasets, *(str(own["dataset"]) for own in in_file.values() if "dataset" in own)]
     everyone = _variants(study, only.get("variants", ()), list(dict.fromkeys(known)), source)
     variants = _chosen(everyone, only.get("variants", ()), source)
-    seeds = list(only.get("seeds") or study_file.listed(study.get("seeds")) or [overall()["seed"]])
+    seeds = list(only.get("seeds") or spec.listed(study.get("seeds")) or [overall()["seed"]])
     if not all(type(seed) is int for seed in seeds) or len(set(seeds)) < len(seeds):
         raise InputError(f"The seeds should be a list of different whole numbers, not {quoted(seeds)}.")
     if (count := len(datasets) * len(variants) * len(seeds)) > MOST_RUNS:

@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from recbole_ext.config import trust
 from recbole_ext.errors import RecxError
 from recbole_ext.progress import Progress, Relay
 from recbole_ext.runs.api import create_run, resume_run, train_new_run
 from recbole_ext.runs.folder import Run
-from recbole_ext.studies.plan import Job
-from recbole_ext.studies.searches import Search
+from recbole_ext.studies.plan import Job, Search
+from recbole_ext.user_models import trust
 
 # torch._dynamo comes with the first optimiser.
 _PRELOADED = ["recbole_ext.next_item.job", "torch._dynamo", __name__, "recbole_ext.studies.preload"]

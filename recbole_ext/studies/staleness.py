@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from recbole_ext.config import trust
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.schema import schema_of
 from recbole_ext.errors import InputError, some
@@ -14,6 +13,7 @@ from recbole_ext.runs.provenance import Digests, data_digests, differing, input_
 from recbole_ext.studies.folder import StudyFolder
 from recbole_ext.studies.plan import Job
 from recbole_ext.tasks import task_of
+from recbole_ext.user_models import trust
 
 _WAY_OUT = "Rename the variant, delete that folder, or use another --output."
 

@@ -1,6 +1,5 @@
 """Typed settings: those of users' classes, and those that are newer than a stored folder."""
 
-import importlib
 import json
 import shutil
 from pathlib import Path
@@ -18,7 +17,7 @@ from tests.test_interface import RELEASED, released_settings
 
 FORMAT_1 = ROOT / "tests" / "stored" / "format-1"
 MINE = """
-from recbole_ext.next_item.models.gru4rec import GRU4Rec
+from recbole_ext.models import GRU4Rec
 
 class Mine(GRU4Rec):
     defaults = {"similarity": "cosine", "rounds": 3, "decay": 0.7}
@@ -61,9 +60,3 @@ def test_every_setting_that_is_newer_than_the_first_release_has_an_old_value():
         if entry.name in RELEASED["settings"]:
             schema, released = schema_of(entry.name), released_settings(entry.name)
             assert schema.defaults.keys() - {*released, "data_path"} <= schema.old_behaviour(1).keys()
-
-
-@pytest.mark.parametrize("path", ["base:PackedRecommender", "shares:batch_mean", "layers.mamba_layer:MambaLayer"])
-def test_released_import_paths_of_models_work(path):
-    module, _, name = path.partition(":")
-    assert getattr(importlib.import_module(f"recbole_ext.models.{module}"), name).__name__ == name

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recbole_ext import registry
-from recbole_ext.config import recbole_keys, yaml_io
+from recbole_ext.config import properties, yaml_io
 from recbole_ext.config.kinds import Needs, accepts
 from recbole_ext.config.properties import dataset_properties, model_defaults, overall
 from recbole_ext.config.schema import schema_of
@@ -111,7 +111,7 @@ def test_bad_values_are_named(assignment, message):
 
 
 def test_every_recbole_default_is_honoured_or_reported():
-    folder = recbole_keys.recbole_folder() / "properties"
+    folder = properties.recbole_folder() / "properties"
     names = ["overall", "model/SASRec", "dataset/sample", "quick_start_config/sequential"]
     theirs = {key: value for name in names for key, value in yaml_io.read_mapping(folder / f"{name}.yaml").items()}
     progress = Recorder()

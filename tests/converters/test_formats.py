@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import recbole_ext
-from recbole_ext.converters import reviews
+from recbole_ext.convert.public import reviews
 from tests.converters.support import convert, loaded, refusal, saved, written
 from tests.support import real_data, recx_json
 

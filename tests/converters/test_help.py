@@ -1,4 +1,4 @@
-from recbole_ext.converters.request import FORMATS
+from recbole_ext.convert.request import FORMATS
 from tests.support import recx
 
 

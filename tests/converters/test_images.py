@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from recbole_ext.converters.sensing.new_recording import Overrides
-from recbole_ext.converters.sensing.unlabelled import read_unlabelled
+from recbole_ext.convert.sensors.new_recording import Overrides, read_unlabelled
 from recbole_ext.progress import SILENT
 from tests.converters.sensing_files import zipped
 from tests.converters.support import arrays, convert, refusal, saved

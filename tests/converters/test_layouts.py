@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from recbole_ext.converters import json_lines
+from recbole_ext.io import json_lines
 from tests.converters.support import arrays, convert, loaded, refusal, saved, written
 from tests.converters.workbook_files import Padded, workbook
 from tests.support import recx, sequences_of

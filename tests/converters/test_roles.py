@@ -6,7 +6,7 @@ from tests.converters.support import saved, written
 # A new process, because the flags and the SQL are derived from the table when their modules are imported.
 WITH_NEW_ROLES = """
 import sys
-from recbole_ext.converters.roles import ROLES, Role
+from recbole_ext.io.names import ROLES, Role
 ROLES["play_time"] = Role("float", ["playtime"])
 ROLES["group"] = Role("token", ["group"])
 ROLES["text"] = Role("token", ["text"])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from recbole_ext.converters.sensing.rates import sampling_interval
+from recbole_ext.convert.sensors.table import sampling_interval
 from tests.converters.support import arrays, convert, refusal, saved
 from tests.support import recx
 

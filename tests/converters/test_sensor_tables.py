@@ -7,11 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recbole_ext.converters.sensing.new_recording import Overrides
-from recbole_ext.converters.sensing.streams import SECOND, Framing, Stream, cut, resample
-from recbole_ext.converters.sensing.unlabelled import read_unlabelled
-from recbole_ext.converters.workspace import Summary
+from recbole_ext.convert.sensors.new_recording import Overrides, read_unlabelled
+from recbole_ext.convert.sensors.windows import SECOND, Framing, Stream, cut, resample
 from recbole_ext.errors import InputError
+from recbole_ext.io.workspace import Summary
 from recbole_ext.progress import SILENT
 from tests.converters.sensing_files import EPOCH, signal
 from tests.converters.support import arrays, convert, refusal, saved

@@ -14,10 +14,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from recbole_ext.converters import convert as conversion
-from recbole_ext.converters import table_base
-from recbole_ext.data import lines
+from recbole_ext.convert import run as conversion
 from recbole_ext.data.dataset import Part
+from recbole_ext.io import lines, table_base
 from recbole_ext.next_item.loading import load_dataset
 from tests.converters.support import convert, loaded, refusal, saved, written
 from tests.support import recx, sequences_of, settings_for, target_tokens

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recbole_ext.converters.times import parse_dates
+from recbole_ext.io.times import parse_dates
 from tests.converters.support import convert, refusal, saved, written
 
 MOMENT = "1706715000"  # 2024-01-31 15:30 UTC

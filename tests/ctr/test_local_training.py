@@ -7,10 +7,9 @@ from sklearn.metrics import log_loss
 
 import recbole_ext
 from recbole_ext import InputError
-from recbole_ext.ctr.calibration import platt_scaling, recalibrated
-from recbole_ext.ctr.client_layers import ClientWeights, no_dropout
-from recbole_ext.ctr.group_averaging import MEMBERSHIP
-from recbole_ext.ctr.local_training import fresh_adam_step
+from recbole_ext.ctr.layers import ClientWeights, no_dropout
+from recbole_ext.ctr.task import platt_scaling, recalibrated
+from recbole_ext.ctr.training import MEMBERSHIP, fresh_adam_step
 from scripts.benchmarks.synthetic import planted_groups, write_log
 from tests.ctr.support import TINY, federation, one_upload
 from tests.support import Recorder, settings_for, without_timing

@@ -6,10 +6,9 @@ import torch
 
 from recbole_ext import RecxError
 from recbole_ext.ctr.batches import ClickBatches, ClickSummaries
-from recbole_ext.ctr.client_layers import ClientWeights, no_dropout
-from recbole_ext.ctr.group_averaging import SHARES
-from recbole_ext.ctr.local_training import fresh_adam_step
+from recbole_ext.ctr.layers import ClientWeights, no_dropout
 from recbole_ext.ctr.mrff import MRFF, balance_loss
+from recbole_ext.ctr.training import SHARES, fresh_adam_step
 from recbole_ext.data.dataset import Part
 from recbole_ext.data.view import model_arguments
 from recbole_ext.ops.dropout import keyed_dropout

@@ -11,8 +11,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import recbole_ext
 from recbole_ext import InputError, RecxError
-from recbole_ext.ctr.group_averaging import MEMBERSHIP, SERVER_ONLY, SHARES
-from recbole_ext.ctr.scores import click_metrics
+from recbole_ext.ctr.strategy import click_metrics
+from recbole_ext.ctr.training import MEMBERSHIP, SERVER_ONLY, SHARES
 from recbole_ext.federated.privacy import with_gaussian_noise
 from scripts.benchmarks.synthetic import planted_groups, write_log
 from tests.ctr.support import BACKBONES, TINY, federation, one_upload
@@ -116,7 +116,7 @@ def test_epsilon_is_near_the_gaussian_mechanisms_own_bound():
 
 def test_a_run_cut_at_any_write_resumes_to_the_same_result(monkeypatch):
     options, calls = TINY | {"rounds": 3, "client_fraction": 0.7, "client_dropout": 0.1}, []
-    monkeypatch.setattr("recbole_ext.ctr.scores._RESAMPLES", 3)
+    monkeypatch.setattr("recbole_ext.ctr.strategy._RESAMPLES", 3)
     whole = recbole_ext.train("MRFF", "clicks", "whole", options)
     for number in range(4, 10):
 

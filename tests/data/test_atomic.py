@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recbole_ext.data import lines
 from recbole_ext.data.atomic import split_fields
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import InputError
+from recbole_ext.io import lines
 from recbole_ext.next_item.loading import load_dataset
 from tests.support import HEADER, Recorder, load_case, sequences_of, settings_for, target_tokens, write_file
 

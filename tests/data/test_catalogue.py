@@ -19,10 +19,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from recbole_ext.converters import archives
-from recbole_ext.converters.request import FORMATS
+from recbole_ext.convert.request import FORMATS
 from recbole_ext.data import catalogue, download
 from recbole_ext.errors import RecxError
+from recbole_ext.io import folders
 from recbole_ext.progress import SILENT
 from tests.converters.sensing_files import hhar_files
 from tests.converters.workbook_files import workbook
@@ -190,7 +190,7 @@ def test_a_full_disk_keeps_the_download_and_unread_files_need_no_room(server, mo
     serve_kuairand(server, monkeypatch, "kuairand-1k", ("K/data/video_features_statistic_1k.csv", bytes(5000)))
     change_entry(monkeypatch, "kuairand-1k", md5={})
     disk = SimpleNamespace(free=10)
-    monkeypatch.setattr(archives, "shutil", SimpleNamespace(**vars(shutil) | {"disk_usage": lambda _: disk}))
+    monkeypatch.setattr(folders, "shutil", SimpleNamespace(**vars(shutil) | {"disk_usage": lambda _: disk}))
     assert "The download is kept" in recx("data", "show", "kuairand-1k", status=1).stderr
     disk.free = 1000
     assert list(recx_json("data", "show", "kuairand-1k")["domains"]) == ["4"] and len(server.requests) == 1

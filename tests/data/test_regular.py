@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from recbole_ext.data import regular
+from recbole_ext.data import columnar
 from recbole_ext.data.atomic import AtomicFile
+from recbole_ext.data.dataset import stable_order
 from recbole_ext.data.events import _order_and_times
-from recbole_ext.data.sorting import stable_order
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.loading import load_dataset
 from tests.support import Recorder, settings_for, write_file
@@ -25,7 +25,7 @@ ODD_CELLS = st.sampled_from(["", " 1", "1 ", '"1"', "-3", "1e3", "x\ty", "1\r", 
 def outcome(least_bytes, **options):
     progress = Recorder()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(regular, "LEAST_BYTES", least_bytes)
+        patch.setattr(columnar, "LEAST_BYTES", least_bytes)
         try:
             arrays, texts = load_dataset(settings_for("log", **options), progress).stored()
         except InputError as error:

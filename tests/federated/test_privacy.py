@@ -14,7 +14,7 @@ from opacus.accountants import RDPAccountant
 
 import recbole_ext
 from recbole_ext import registry
-from recbole_ext.ctr.group_averaging import MEMBERSHIP, SHARES, GroupAveraging
+from recbole_ext.ctr.training import MEMBERSHIP, SHARES, GroupAveraging
 from recbole_ext.federated import privacy
 from recbole_ext.federated.guarantee import ROUNDS_ALLOWED, privacy_warnings
 from recbole_ext.files import write_json
@@ -35,7 +35,7 @@ HONOURING = ["FedAvg", "FedProx", "MOON", "FedPer", "FedAli"]
 @pytest.fixture(autouse=True)
 def data_sets(monkeypatch):
     write_clicks(), sensing.write_samples(sensing.waves())
-    monkeypatch.setattr("recbole_ext.ctr.scores._RESAMPLES", 3)
+    monkeypatch.setattr("recbole_ext.ctr.strategy._RESAMPLES", 3)
 
 
 def train(model, output="run", **options):
@@ -150,7 +150,7 @@ def test_a_users_update_and_groups_together_stay_within_the_clip(monkeypatch):
         sums.extend(value.flatten() for value in values.values())
         return values
 
-    monkeypatch.setattr("recbole_ext.ctr.group_averaging.with_gaussian_noise", record)
+    monkeypatch.setattr("recbole_ext.ctr.training.with_gaussian_noise", record)
     upload = ctr.one_upload(fed, [0])
     server = aggregated(fed, replace(upload, updates={name: 100 * value for name, value in upload.updates.items()}))
     assert torch.cat(sums).norm().item() == pytest.approx(0.05, rel=1e-4) and (server[MEMBERSHIP] == -1).all()

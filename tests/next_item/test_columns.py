@@ -15,8 +15,8 @@ from tests.support import CPU, HEADER, ROOT, Recorder, recx, recx_json, settings
 
 MODEL = """
 from torch import nn
-from recbole_ext.next_item.models.sasrec import SASRec
-from recbole_ext.next_item.models.bert4rec import BERT4Rec
+from recbole_ext.models import SASRec
+from recbole_ext.models import BERT4Rec
 
 class Reads:
     defaults = {"reads": [], "hidden_size": 8}

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import recbole_ext
-from recbole_ext.config.general import COUNTING
+from recbole_ext.config.schema import COUNTING
 from recbole_ext.data.dataset import Part
+from recbole_ext.next_item.baselines import counting
 from recbole_ext.next_item.batches import Batch
-from recbole_ext.next_item.counting import base
 from recbole_ext.next_item.models.interface import build_model
 from tests.support import CPU, SMALL, Recorder, assignments, in_memory, recx, recx_json, settings_for, write_sequences
 
@@ -23,7 +23,7 @@ HISTORY = [3, 7, 3, 9]
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(base, "_ENTRIES_AT_ONCE", 50)
+    monkeypatch.setattr(counting, "_ENTRIES_AT_ONCE", 50)
 
 
 def scores(name, progress=None, **settings):
@@ -74,7 +74,7 @@ def test_recent_pop_counts_the_end_of_the_training_events():
 
 def test_memory_is_bounded_with_a_warning(monkeypatch):
     assert (np.abs(scores("EASE", progress := Recorder(), ease_items=5)) > 1e-4).sum() <= 5
-    monkeypatch.setattr(base, "MOST_ENTRIES", 3 * (V + 1))
+    monkeypatch.setattr(counting, "MOST_ENTRIES", 3 * (V + 1))
     assert (scores("PCTM", progress, pctm_decay=0) > 1e-3).sum() == 3
     assert ["ease_items" in progress.warnings[0], "keeps 3 entries" in progress.warnings[1]] == [True, True]
 

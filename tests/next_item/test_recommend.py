@@ -89,7 +89,7 @@ def test_all_users_stream(latest, monkeypatch):
     expected = [(user, [entry.item for entry in entries]) for user, entries in run.recommend_users()]
     read, seen_by = [], Dataset.items_seen_by
     monkeypatch.setattr(Dataset, "items_seen_by", lambda data, user: read.append(user) or seen_by(data, user))
-    monkeypatch.setattr("recbole_ext.runs.listing._QUERIES_AT_ONCE", 3)
+    monkeypatch.setattr("recbole_ext.serving.lists._QUERIES_AT_ONCE", 3)
     lists = run.recommend_users()
     first = next(lists)
     assert read == [1, 2, 3]

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from recbole_ext import progress
-from recbole_ext.ops import kernel
+from recbole_ext.ops.cpu import kernel
 from tests.support import Recorder
 
 SOURCE = """
-from recbole_ext.ops.kernel import Floats
+from recbole_ext.ops.cpu.kernel import Floats
 
 def scale(worker: int, workers: int, x: Floats, size: int, factor: Floats) -> None:
     for i in range(worker, size, workers):

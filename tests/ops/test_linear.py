@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from recbole_ext.ops import amx, matmul_cpu, softmax
+from recbole_ext.ops import softmax
+from recbole_ext.ops.cpu import amx, matmul
+from recbole_ext.ops.cpu.matmul import bf16_instructions
 from recbole_ext.ops.feed_forward import feed_forward
 from recbole_ext.ops.linear import batched_linear, linear, reference_batched_linear
-from recbole_ext.ops.matmul_cpu import bf16_instructions
 from recbole_ext.ops.precision import bf16_training
 from recbole_ext.ops.scores import ItemTable
 from recbole_ext.ops.seen import Pairs
@@ -80,7 +81,7 @@ def test_bf16_takes_any_shape(rows, inputs, outputs, count):
 
 
 def test_without_permission_for_amx_bf16_is_float32(monkeypatch):
-    monkeypatch.setattr(matmul_cpu, "_HAS_AMX", True)
+    monkeypatch.setattr(matmul, "_HAS_AMX", True)
     monkeypatch.setattr(amx, "permitted", lambda: False)
     x, weight = torch.randn(288, 32), torch.randn(32, 32)
     with bf16_training(CPU, True):

@@ -48,7 +48,7 @@ def assert_equals_the_reference(name, device, lengths, channels, states, step=1.
 @example(lengths=[3], shape=(3, 260), step=1.0, scratch=1)
 def test_triton_equals_the_reference(lengths, shape, step, scratch):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("recbole_ext.ops.scan_triton._SCRATCH_ELEMENTS", scratch)
+        patch.setattr("recbole_ext.ops.cuda.scan._SCRATCH_ELEMENTS", scratch)
         assert_equals_the_reference("triton", "cpu" if INTERPRETED else "cuda", lengths, *shape, step)
 
 
@@ -70,7 +70,7 @@ def test_triton_kernels_compile(capability, shape, monkeypatch, tmp_path):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from recbole_ext.ops import scan_triton
+    from recbole_ext.ops.cuda import scan as scan_triton
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     sizes = scan_triton.kernel_sizes(*shape)

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recbole_ext.ops import negatives, softmax
+from recbole_ext.ops import softmax
 from recbole_ext.ops.seen import AGES, COUNTS, Pairs, Repeats
 from tests.support import assert_same_values_and_gradients, threads
 
@@ -49,7 +49,7 @@ def test_the_loss_over_own_negatives_equals_the_reference(rows, width, skip_hits
     candidates = torch.randint(9, (rows, 6))
     with threads(2):
         assert_same_values_and_gradients(
-            lambda hidden, table: negatives.candidate_loss(hidden, table, candidates, skip_hits),
-            lambda hidden, table: negatives.reference_candidate_loss(hidden, table, candidates, skip_hits),
+            lambda hidden, table: softmax.candidate_loss(hidden, table, candidates, skip_hits),
+            lambda hidden, table: softmax.reference_candidate_loss(hidden, table, candidates, skip_hits),
             [torch.randn(rows, width), torch.randn(9, width)],
         )

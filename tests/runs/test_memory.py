@@ -10,7 +10,7 @@ from recbole_ext import machine, registry
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.models.interface import build_model
 from recbole_ext.next_item.training.loop import Trainer
-from recbole_ext.runs import memory
+from recbole_ext.runs import environment
 from scripts.benchmarks.synthetic import planted_groups, write_log
 from tests.sensing.support import waves, write_samples
 from tests.support import CPU, SMALL, cycles, in_memory, settings_for
@@ -58,10 +58,10 @@ def test_depth_is_extrapolated_exactly(monkeypatch):
 
     need = 4 * sum(weight.nbytes for weight in build(settings, CPU).parameters())
     monkeypatch.setattr(machine, "memory_limit", lambda: need)
-    memory.check_weights(build, 4, settings, CPU)
+    environment.check_weights(build, 4, settings, CPU)
     monkeypatch.setattr(machine, "memory_limit", lambda: need - 1)
     with pytest.raises(InputError, match="n_layers"):
-        memory.check_weights(build, 4, settings, CPU)
+        environment.check_weights(build, 4, settings, CPU)
 
 
 @pytest.mark.parametrize("entry", registry.MODELS[:-1] + registry.RECBOLE_MODELS, ids=lambda entry: entry.name)
@@ -70,8 +70,8 @@ def test_every_models_weights_can_be_counted(entry, monkeypatch):
     settings, data = settings_for(model=entry.name, train_batch_size=9999), in_memory(cycles(), domains=True)
     columns = data.item_columns | {"class": np.ones(data.n_items, int)}
     data = replace(data, item_columns=columns, column_tokens={"class": ["", "a"]})
-    with pytest.raises(memory.TooLarge):
-        memory.check_weights(lambda chosen, device: build_model(chosen, data, device), 1, settings, CPU)
+    with pytest.raises(environment.TooLarge):
+        environment.check_weights(lambda chosen, device: build_model(chosen, data, device), 1, settings, CPU)
 
 
 @pytest.mark.parametrize("epoch", [1, 2])

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from recbole_ext.federated.job import local_federation
-from recbole_ext.sensing.loading import load_samples
+from recbole_ext.sensing.data.loading import load_samples
 from tests.support import CPU, settings_for
 
 TINY = {"hidden_size": 16, "inner_size": 16, "head_size": 16, "prototypes": 8, "rounds": 2, "eval_step": 1}

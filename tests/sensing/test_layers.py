@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from recbole_ext import ALP
 from recbole_ext.ops.transport import best_prototypes, best_tokens, fused_plan, plain_plan, pot_plan
 from recbole_ext.sensing import task
-from recbole_ext.sensing.loading import load_samples
-from recbole_ext.sensing.network import LightConvolution, Network
-from recbole_ext.sensing.pretraining import MaskedAutoencoder
+from recbole_ext.sensing.data.loading import load_samples
+from recbole_ext.sensing.models.network import LightConvolution, Network
+from recbole_ext.sensing.models.pretraining import MaskedAutoencoder
 from recbole_ext.sensing.strategies.fedali import k_means
 from tests.sensing.support import TINY
 from tests.support import assert_same_values_and_gradients, settings_for

@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 
 import recbole_ext
-from recbole_ext.converters.sensing.new_recording import Overrides
-from recbole_ext.converters.sensing.unlabelled import read_unlabelled
+from recbole_ext.convert.sensors.new_recording import Overrides, read_unlabelled
 from recbole_ext.errors import InputError
 from recbole_ext.runs.provenance import data_digests
-from recbole_ext.sensing.loading import load_samples
-from recbole_ext.sensing.scales import mean_squares, scale_warning
+from recbole_ext.sensing.data.loading import load_samples
+from recbole_ext.sensing.inference.new_samples import mean_squares, scale_warning
 from tests import interface
 from tests.converters.support import arrays, convert, saved
 from tests.sensing.support import TINY

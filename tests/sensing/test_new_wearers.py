@@ -15,7 +15,7 @@ import recbole_ext
 from recbole_ext import registry
 from recbole_ext.data.dataset import Part
 from recbole_ext.files import file_digest, recorded_digests
-from recbole_ext.sensing.overlaps import repeats
+from recbole_ext.sensing.inference.run_models import repeats
 from tests.converters.support import convert, saved
 from tests.sensing.support import TINY, waves, write_samples
 from tests.support import ROOT, Recorder, recx, recx_json

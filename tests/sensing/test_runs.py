@@ -10,8 +10,8 @@ from PIL import Image
 import recbole_ext
 from recbole_ext import registry
 from recbole_ext.data.dataset import Part
-from recbole_ext.sensing.cases import macro_f1
-from recbole_ext.sensing.loading import load_samples
+from recbole_ext.sensing.data.loading import load_samples
+from recbole_ext.sensing.task import macro_f1
 from tests.sensing.support import TINY, waves, write_samples
 from tests.support import ROOT, Recorder, assignments, recx, recx_json, settings_for, without_timing
 

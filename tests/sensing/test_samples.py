@@ -8,9 +8,8 @@ from sklearn.metrics import f1_score
 
 from recbole_ext.data.dataset import Part
 from recbole_ext.sensing import task
-from recbole_ext.sensing.cases import confusion, macro_f1
-from recbole_ext.sensing.loading import load_samples
-from recbole_ext.sensing.partitions import without_overlaps
+from recbole_ext.sensing.data.loading import load_samples, without_overlaps
+from recbole_ext.sensing.task import confusion, macro_f1
 from tests.sensing.support import waves, write_samples
 from tests.support import Recorder, recx, recx_json, settings_for
 

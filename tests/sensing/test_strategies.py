@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 
 from recbole_ext.data.dataset import Part
-from recbole_ext.federated.messages import BY_CLIENT, size_in_bytes
-from recbole_ext.sensing.strategies.baselines import contrast
-from recbole_ext.sensing.strategies.class_prototypes import COUNTS, MEANS, head_shares
+from recbole_ext.federated.strategy import BY_CLIENT, size_in_bytes
+from recbole_ext.sensing.strategies.baselines import COUNTS, MEANS, contrast, head_shares
 from tests.sensing.support import federation, waves, write_samples
 
 

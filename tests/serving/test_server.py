@@ -5,10 +5,10 @@ from pathlib import Path
 import httpx
 
 import recbole_ext
-from recbole_ext.serving import server, standing_rules
-from recbole_ext.serving.messages import MAX_BODY
-from recbole_ext.serving.server import build_app
-from recbole_ext.serving.standing_rules import RuleFlags
+from recbole_ext.serving.http import routes, server
+from recbole_ext.serving.http.messages import MAX_BODY
+from recbole_ext.serving.http.routes import RuleFlags
+from recbole_ext.serving.http.server import build_app
 from tests.next_item.shop import train_shop
 from tests.support import ROOT, SMALL, Recorder, recx, write_sequences
 
@@ -111,7 +111,7 @@ def test_requests_are_scored_together_and_fail_alone(cycle, monkeypatch):
 
 
 def test_standing_rules_follow_their_files(monkeypatch):
-    monkeypatch.setattr(standing_rules, "_CHECK_EVERY", 0)
+    monkeypatch.setattr(routes, "_CHECK_EVERY", 0)
     (stock := Path("stock.csv")).write_text("item,left\na,0\nb,2\nc,1\n")
     app = app_of(train_shop(), progress := Recorder(), item_file=stock, where=("left>0",))
     assert (items(post(app, user=8)), items(post(app, user=8, where="left>1", only=["a", "b", "c"]))) == ("bc", "b")

@@ -10,11 +10,10 @@ import pytest
 
 from recbole_ext.display import PValue, Table
 from recbole_ext.runs.finished import Cases
-from recbole_ext.studies.advice import advice
-from recbole_ext.studies.arms import Arm, Scored
 from recbole_ext.studies.folder import StudyFolder
-from recbole_ext.studies.paper import ablation_tables, paper_table
-from recbole_ext.studies.tables import as_html, as_text
+from recbole_ext.studies.report.formats import as_html, as_text
+from recbole_ext.studies.report.paper import ablation_tables, advice, paper_table
+from recbole_ext.studies.stats.arms import Arm, Scored
 
 USERS = np.random.default_rng(0).normal(0, 0.1, 400)
 

@@ -6,9 +6,9 @@ import pytest
 from recbole_ext import registry
 from recbole_ext.config.properties import study_files
 from recbole_ext.data import catalogue
-from recbole_ext.data.locate import built_in
+from recbole_ext.data.catalogue import built_in
 from recbole_ext.federated.job import local_federation
-from recbole_ext.next_item.text.encoder import TextEncoder
+from recbole_ext.next_item.text import TextEncoder
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.progress import SILENT
 from recbole_ext.runs.api import create_run, train_new_run

@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import recbole_ext
 from recbole_ext.display import Table
-from recbole_ext.studies.tables import as_text
+from recbole_ext.studies.report.formats import as_text
 from tests.federated.flower.support import CLICKS, write_clicks
 from tests.sensing.support import TINY, waves, write_samples
 from tests.support import ROOT, SMALL, cycles, recx, recx_json, write_file, write_sequences

@@ -46,7 +46,7 @@ variants:
 
 
 def test_a_class_keeps_settings_that_are_named_like_a_studys_keys(module):
-    module("from recbole_ext.models.sasrec import SASRec\nclass A(SASRec):\n    defaults = {'like': 'x', 'sweep': 1}")
+    module("from recbole_ext.models import SASRec\nclass A(SASRec):\n    defaults = {'like': 'x', 'sweep': 1}")
     [settings] = planned("datasets: [d]\nvariants: {a: {model: 'mine:A', like: y, sweep: 2}}")[1].values()
     assert (settings["like"], settings["sweep"]) == ("y", 2)
 

@@ -9,8 +9,8 @@ from recbole_ext import registry
 from recbole_ext.config.schema import schema_of
 from recbole_ext.config.settings import resolve
 from recbole_ext.next_item import job
-from recbole_ext.studies import tuning
-from recbole_ext.studies.spaces import search_space
+from recbole_ext.studies.tuning import search as tuning
+from recbole_ext.studies.tuning.spaces import search_space
 from tests.sensing.support import TINY, waves, write_samples
 from tests.support import ROOT, SMALL, Recorder, assignments, cycles, recx, recx_json, write_sequences
 

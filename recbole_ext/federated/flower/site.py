@@ -9,15 +9,14 @@ import torch
 
 from recbole_ext.config.settings import restore
 from recbole_ext.data.dataset import Part
-from recbole_ext.data.folder import check_name
 from recbole_ext.errors import InputError
 from recbole_ext.federated.flower.exchange import Arrays, Packet, as_arrays
 from recbole_ext.federated.flower.site_folder import SiteFolder, States, shard_clients
 from recbole_ext.federated.job import open_strategy
-from recbole_ext.federated.local import LocalEngine
-from recbole_ext.federated.messages import Broadcast, Tensors, Upload, join
-from recbole_ext.federated.rounds import Federation
+from recbole_ext.federated.rounds import Federation, LocalEngine
+from recbole_ext.federated.strategy import Broadcast, Tensors, Upload, join
 from recbole_ext.files import write_json
+from recbole_ext.io.dataset_files import check_name
 from recbole_ext.runs.checkpoint import save_weights
 from recbole_ext.runs.environment import choose_device
 from recbole_ext.runs.folder import FORMAT, Run, reading

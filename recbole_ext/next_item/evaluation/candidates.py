@@ -6,7 +6,7 @@ import numpy as np
 
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.next_item.evaluation.protocols import Protocol
-from recbole_ext.ops.kernel import Doubles, Ints, Longs, kernel, workers
+from recbole_ext.ops.cpu.kernel import Doubles, Ints, Longs, kernel, workers
 from recbole_ext.ops.layout import ranges
 
 

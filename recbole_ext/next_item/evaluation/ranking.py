@@ -1,4 +1,7 @@
-"""Ranks of targets. Each history is encoded once, and every protocol reads the same scores."""
+"""Ranks of targets. Each history is encoded once, and every protocol reads the same scores.
+
+A tile's scores (B, items) come in two forms with the same answers. A left-out item has the score -inf.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,13 +13,15 @@ from torch import Tensor
 
 from recbole_ext import distributed
 from recbole_ext.data.dataset import SECONDS, Dataset
+from recbole_ext.errors import RecxError
 from recbole_ext.next_item.batches import Batch, groups, make_batch, prefixes
 from recbole_ext.next_item.evaluation.candidates import Candidates
 from recbole_ext.next_item.evaluation.protocols import Protocol
-from recbole_ext.next_item.evaluation.scores import HeldScores, ProductScores
 from recbole_ext.next_item.models.interface import ProductScorer, Scorer
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layout import to_device
+from recbole_ext.ops.scores import ItemTable, best_items, count_at_least, leave_out
+from recbole_ext.ops.softmax import Offsets
 
 MISSED = 10**9  # The rank of a target that no list may hold, whatever its length.
 _TILE_SCORES = 2**22  # Scores held at once, unless that is fewer than _TILE_ROWS rows.
@@ -24,6 +29,85 @@ _TILE_ROWS = 64
 _CELL_COST = 64  # A score that is computed alone costs about as much as this many in a product.
 _TILE_TOKENS, _MOST_TOKENS = 2**12, 2**15
 _MOST_GPU_SCORES, _MOST_GPU_TOKENS = 2**28, 2**18
+
+
+def checked_scores(scores: Tensor) -> Tensor:
+    """(M, items) in float32, with -inf for padding."""
+    scores = scores.detach().float()
+    scores[:, 0] = -torch.inf
+    if scores.amax(1).isnan().any():
+        raise RecxError("The model's scores hold NaN, so they cannot be ranked. Try a lower learning_rate.")
+    return scores
+
+
+class HeldScores:
+    """Every score is in memory. `pool` (items) is a mask of the items that may be ranked, or None for all."""
+
+    def __init__(self, scores: Tensor, pool: Tensor | None) -> None:
+        self._scores = checked_scores(scores)
+        leave_out(self._scores, None if pool is None else ~pool)
+
+    def leave_out(self, rows: Tensor, items: Tensor) -> None:
+        leave_out(self._scores, seen=(rows, items))
+
+    def at(self, items: Tensor) -> Tensor:
+        """(B, n) to (B, n)."""
+        return self._scores.gather(1, items)
+
+    def count_at_least(self, limits: Tensor) -> Tensor:
+        """(B, 1) finite limits to (B)."""
+        return count_at_least(self._scores, limits)
+
+    def best(self, k: int, among: Tensor | None) -> Tensor:
+        """(B, k) the best of all items, or of those `among` (B, n)."""
+        if among is None or not k:
+            return best_items(self._scores, k)[1]
+        return best_items(torch.full_like(self._scores, -torch.inf).scatter_(1, among, self.at(among)), k)[1]
+
+
+class ProductScores:
+    """Scores are products of states (B, D) with a table, except in a few cells. They are computed when asked for."""
+
+    def __init__(self, table: ItemTable, states: Tensor, offsets: Offsets | None, pool: Tensor | None) -> None:
+        self._table, self._states, self._items = table, states, len(table.vectors)
+        self._pool = torch.arange(self._items) > 0 if pool is None else pool
+        self._counted: Tensor | None = None
+        # The exceptions, sorted by row x items + item. The last is of no row, and ends every search.
+        self._keys, self._values = torch.tensor([len(states) * self._items]), torch.zeros(1)
+        if offsets:
+            rows, items, kinds = offsets.cells(states.device)
+            self._change(rows, items, table.at(states, rows, items) + offsets.amounts[kinds].float())
+
+    def _change(self, rows: Tensor, items: Tensor, values: Tensor) -> None:
+        keys, order = torch.cat([rows * self._items + items, self._keys]).sort(stable=True)
+        newest = torch.cat([torch.ones(1, dtype=torch.bool), keys[1:] != keys[:-1]])
+        self._keys, self._values = keys[newest], torch.cat([values, self._values])[order[newest]]
+
+    def leave_out(self, rows: Tensor, items: Tensor) -> None:
+        self._change(rows, items, torch.full(rows.shape, -torch.inf))
+
+    def at(self, items: Tensor) -> Tensor:
+        rows = torch.arange(len(items))[:, None].expand_as(items)
+        scores = self._table.at(self._states, rows.flatten(), items.flatten()).view_as(items)
+        if len(self._keys) > 1:
+            places = torch.searchsorted(self._keys, keys := rows * self._items + items)
+            scores = torch.where(self._keys[places] == keys, self._values[places], scores)
+        return scores.masked_fill_(~self._pool[items], -torch.inf)
+
+    def count_at_least(self, limits: Tensor) -> Tensor:
+        """A later call must have the same limits, or -inf for some. The count for such a row has no meaning."""
+        if self._counted is None:
+            self._counted = self._table.count_at_least(self._states, limits, self._pool)
+        rows, items = self._keys[:-1] // self._items, self._keys[:-1] % self._items
+        products, least = self._table.at(self._states, rows, items), limits[rows, 0]
+        change = (self._values[:-1] >= least).long() - (products >= least).long()
+        return self._counted.index_add(0, rows, change * self._pool[items])
+
+    def best(self, k: int, among: Tensor | None) -> Tensor:
+        assert not k, "lists need HeldScores"
+        return torch.empty(len(self._states), 0, dtype=torch.long)
+
+
 Scores = HeldScores | ProductScores
 
 

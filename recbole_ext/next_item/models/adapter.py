@@ -12,7 +12,7 @@ from recbole.data.transform import construct_transform
 from recbole.utils import FeatureSource
 from torch import Tensor
 
-from recbole_ext import compat, user_code
+from recbole_ext import compat
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.recbole_view import RecBoleConfig, RecBoleDataset
 from recbole_ext.errors import InputError
@@ -20,6 +20,7 @@ from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.base import uniform_negatives
 from recbole_ext.next_item.models.interface import Loss, Model, Scorer
 from recbole_ext.ops.layout import on_host
+from recbole_ext.user_models import importing
 
 _PAIRS_AT_ONCE = 4096  # For a model that has only `predict`.
 
@@ -45,7 +46,7 @@ class PrefixAdapter(Model):
         except (TypeError, ValueError, AttributeError, KeyError, NotImplementedError) as error:
             unset = ", ".join(key for key in config.read if key not in config and key not in before)
             advice = f" It read these settings, which have no value: {unset}." if unset else ""
-            raise InputError(f"{settings['model']} could not be built: {user_code.describe(error)}.{advice}") from error
+            raise InputError(f"{settings['model']} could not be built: {importing.describe(error)}.{advice}") from error
         compat.fix_model(self.inner)
 
     def _interaction(self, batch: Batch) -> Interaction:

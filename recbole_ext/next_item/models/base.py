@@ -12,18 +12,22 @@ from torch.nn import functional as F
 
 from recbole_ext.data.dataset import SECONDS
 from recbole_ext.next_item.batches import Batch
-from recbole_ext.next_item.models.inputs import SideColumns, text_of, train_counts
+from recbole_ext.next_item.models.inputs import SeenOffset, SideColumns, TextInItems, text_of, train_counts
 from recbole_ext.next_item.models.interface import Loss, Model, ProductScorer, Scorer
-from recbole_ext.next_item.models.layers.mamba import Mamba
-from recbole_ext.next_item.models.layers.seen import SeenOffset
-from recbole_ext.next_item.models.layers.text import TextInItems
+from recbole_ext.next_item.models.mamba import Mamba
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layers import unit_vectors
 from recbole_ext.ops.layout import Layout, is_accelerator
-from recbole_ext.ops.negatives import candidate_loss
 from recbole_ext.ops.precision import widened
 from recbole_ext.ops.scores import ItemTable
-from recbole_ext.ops.softmax import Offsets, inclusion_probabilities, sample_classes, sample_fixed_classes, softmax_loss
+from recbole_ext.ops.softmax import (
+    Offsets,
+    candidate_loss,
+    inclusion_probabilities,
+    sample_classes,
+    sample_fixed_classes,
+    softmax_loss,
+)
 
 _MOST_FOR_FULL_SOFTMAX = 100_000
 _AUTO_SAMPLES = 4096

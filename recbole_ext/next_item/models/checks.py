@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext import registry, user_code
+from recbole_ext import registry
 from recbole_ext.config.properties import all_keys
 from recbole_ext.config.schema import schema_of
 from recbole_ext.data.dataset import SECONDS, Dataset, Part
@@ -19,7 +19,8 @@ from recbole_ext.next_item.batches import Batch, make_batch, one_pass_windows, p
 from recbole_ext.next_item.models.base import PackedRecommender
 from recbole_ext.next_item.models.interface import Loss, Model, build_model
 from recbole_ext.progress import Progress
-from recbole_ext.runs import memory
+from recbole_ext.runs import environment
+from recbole_ext.user_models import importing
 
 _HISTORIES = 8
 _HOOKS = {"calculate_loss": "batch_loss", "predict": "scorer", "full_sort_predict": "scorer"}
@@ -143,9 +144,9 @@ def check_users_class(settings: Any, data: Dataset, device: torch.device, progre
     if issubclass(entry.load(), PackedRecommender):
         _check_overrides(entry.load(), entry.name)
     try:
-        with memory.advice_on_failure(settings), warnings.catch_warnings(action="ignore"):
+        with environment.advice_on_failure(settings), warnings.catch_warnings(action="ignore"):
             _try(settings, data, device, progress)
     except RecxError:
         raise
     except Exception as error:  # The user's code can fail in any way.
-        raise InputError(f"{entry.name} failed in a trial step: {user_code.describe(error)}") from error
+        raise InputError(f"{entry.name} failed in a trial step: {importing.describe(error)}") from error

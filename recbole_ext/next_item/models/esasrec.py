@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recbole_ext.next_item.batches import Batch
+from recbole_ext.next_item.models.attention import SelfAttention
 from recbole_ext.next_item.models.base import PackedRecommender
-from recbole_ext.next_item.models.layers.attention import SelfAttention
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layers import Dropout, pick
 from recbole_ext.ops.layout import Layout

@@ -7,16 +7,115 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from recbole_ext.config.kinds import Needs, NonNegative, Size, Unless, one_of
+from recbole_ext.config.kinds import Needs, NonNegative, Number, Size, Unless, one_of
 from recbole_ext.next_item.batches import Batch
+from recbole_ext.next_item.models.attention import ByBucket, SelfAttention
 from recbole_ext.next_item.models.base import PackedRecommender
-from recbole_ext.next_item.models.interface import Loss
-from recbole_ext.next_item.models.layers.experts import Experts, diversity_loss
-from recbole_ext.next_item.models.layers.mamba import Mamba
-from recbole_ext.next_item.models.layers.preference import PreferenceAttention, PreferenceSettings
-from recbole_ext.ops.layers import DropNorm, FeedForward, pick
+from recbole_ext.next_item.models.interface import Loss, batch_mean
+from recbole_ext.next_item.models.mamba import Mamba
+from recbole_ext.next_item.settings import NextItemSettings
+from recbole_ext.ops.attention import Cosines, thresholded_cosines
+from recbole_ext.ops.feed_forward import feed_forward
+from recbole_ext.ops.layers import DropNorm, FeedForward, pick, unit_vectors
+from recbole_ext.ops.layout import Layout
+from recbole_ext.ops.linear import Linear
+from recbole_ext.ops.precision import in_float32
+
+
+class PreferenceSettings(NextItemSettings):
+    """The settings of preference-aware attention."""
+
+    causal_attention: Annotated[bool, Needs("use_attention")]
+    output_gate: Annotated[bool, Needs("use_attention")]
+    similarity: Annotated[str, one_of("paper", "code", "none"), Needs("use_attention")]
+    similarity_threshold: Annotated[Number, Field(ge=-1, le=1), Needs("use_attention"), Unless("similarity", "none")]
+    similarity_scale: Annotated[bool, Needs("use_attention"), Unless("similarity", "none")]
+
+
+class Similarity(nn.Module):
+    """cos(x_i, m_j) with m = x · sigmoid(W x + b), and a constant where that is below the threshold.
+
+    The paper has a gate per head. The authors' code has one gate, a learned scale per feature, and m on
+    both sides. It also normalises along the sequence, which reads the future; we take a true cosine.
+    """
+
+    def __init__(self, width: int, heads: int, form: str, threshold: float) -> None:
+        super().__init__()
+        self.threshold = threshold
+        self.gate = Linear(width, width * (heads if form == "paper" else 1))
+        self.feature_scale = nn.Parameter(torch.ones(width)) if form == "code" else None
+
+    @in_float32  # Rounding would move cosines across the threshold.
+    def sides(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """(T, D) to the unit vectors that are compared, (T, H or 1, D) each."""
+        left = x[:, None]
+        right = left * self.gate(x).sigmoid().unflatten(1, (-1, x.shape[1]))
+        if self.feature_scale is not None:
+            left = right = right * self.feature_scale
+        return unit_vectors(left, 1e-8), unit_vectors(right, 1e-8)
+
+    def forward(self, x: Tensor, layout: Layout) -> list[Tensor]:
+        """(T, D) to one (b, H or 1, l, l) per bucket."""
+        return thresholded_cosines(*self.sides(x), self.threshold, layout)
+
+
+class PreferenceAttention(SelfAttention):
+    """Self-attention whose logits mix the dot product with the item similarity."""
+
+    def __init__(self, config: PreferenceSettings) -> None:
+        width, heads = config["hidden_size"], config["n_heads"]
+        super().__init__(width, heads, config["attn_dropout_prob"], config["causal_attention"])
+        self.output_gate = Linear(width, width) if config["output_gate"] else None
+        self.similarity = None
+        if config["similarity"] != "none":
+            self.similarity = Similarity(width, heads, config["similarity"], config["similarity_threshold"])
+            self.mix_logits = nn.Parameter(torch.zeros(2, heads if config["similarity"] == "paper" else 1))
+            self.log_scale = nn.Parameter(torch.zeros(heads)) if config["similarity_scale"] else None
+
+    def forward(self, x: Tensor, layout: Layout, bias: ByBucket = None, maps: ByBucket = None) -> Tensor:
+        """(T, D) to (T, D). The similarity takes the place of `bias`."""
+        query, key, value = self.split_heads(x)
+        if self.similarity is None:
+            out = self.attend(query * self.scale, key, value, layout, bias, maps)
+        else:
+            of_product, of_similarity = self.mix_logits.softmax(0) * self.scale  # (H or 1) each.
+            if self.log_scale is not None:
+                of_similarity = of_similarity * self.log_scale.exp()
+            cosines = Cosines(*self.similarity.sides(x), self.similarity.threshold, of_similarity.expand(self.heads))
+            out = self.attend(query * of_product[:, None], key, value, layout, None, maps, cosines)
+        if self.output_gate is not None:
+            out = out * F.silu(self.output_gate(out))
+        return self.output(out)
+
+
+class Experts(nn.Module):
+    """The X experts lie side by side in `up` and `down`, so they cost two matrix products in all."""
+
+    def __init__(self, width: int, inner: int, count: int) -> None:
+        super().__init__()
+        self.router = nn.Linear(width, count)
+        self.up = nn.Linear(width, count * inner)
+        self.down = nn.Linear(count * inner, width, bias=False)
+        self.down_bias = nn.Parameter(torch.zeros(count, width))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """(M, D) to the mixture (M, D) and the gates (M, X)."""
+        gates = self.router(x).softmax(-1)
+        mixed = feed_forward(x, self.up.weight, self.up.bias, self.down.weight, gates)
+        return mixed + gates @ self.down_bias, gates
+
+
+def diversity_loss(gates: Tensor) -> Tensor:
+    """‖GᵀG/M - I/X‖² for gates G (M, X). Zero only when routing is both balanced and hard."""
+    rows, count = gates.shape
+    with torch.autocast(gates.device.type, enabled=False):  # The difference below is too small for bf16.
+        gates = gates.to(torch.promote_types(gates.dtype, torch.float32))
+        overlap = batch_mean(gates.T @ gates / rows, rows)
+    return (overlap - torch.eye(count, device=gates.device) / count).square().sum()
 
 
 class STARRecSettings(PreferenceSettings):

@@ -7,9 +7,9 @@ from pydantic import Field
 from torch import Tensor
 
 from recbole_ext.config.kinds import Added, Count, Mark, Needs, Number, Share, Size, one_of
-from recbole_ext.federated.messages import Tensors
 from recbole_ext.federated.settings import protections
-from recbole_ext.sensing.alp import ALP
+from recbole_ext.federated.strategy import Tensors
+from recbole_ext.sensing.models.alp import ALP
 from recbole_ext.sensing.settings import SensingSettings
 from recbole_ext.sensing.strategies.fedavg import SAMPLES, ClientContext, FedAvg
 

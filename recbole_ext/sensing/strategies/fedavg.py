@@ -15,22 +15,20 @@ from torch.nn import functional as F
 from recbole_ext.data.dataset import Part
 from recbole_ext.display import csv_text
 from recbole_ext.federated.guarantee import guarantee
-from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, join, select
-from recbole_ext.federated.privacy import clipped, expected_uploads, with_laplace_noise
-from recbole_ext.federated.settings import protections
-from recbole_ext.federated.strategy import Aggregation, client_keys
+from recbole_ext.federated.privacy import clipped, expected_uploads, with_gaussian_noise, with_laplace_noise
+from recbole_ext.federated.settings import PrivacySettings, protections
+from recbole_ext.federated.strategy import Aggregation, Broadcast, Report, Tensors, Upload, client_keys, join, select
 from recbole_ext.files import write_atomically
 from recbole_ext.ops.layout import to_device
 from recbole_ext.progress import Progress
 from recbole_ext.runs.checkpoint import load_weights, save_weights, snapshot
 from recbole_ext.runs.folder import Run
-from recbole_ext.sensing import scoring
-from recbole_ext.sensing.alp import ALP
-from recbole_ext.sensing.network import Network
-from recbole_ext.sensing.pretraining import pretrain
-from recbole_ext.sensing.samples import Samples
+from recbole_ext.sensing.data.samples import Samples
+from recbole_ext.sensing.models.alp import ALP
+from recbole_ext.sensing.models.network import Network
+from recbole_ext.sensing.models.pretraining import pretrain
 from recbole_ext.sensing.settings import SensingSettings
-from recbole_ext.sensing.strategies.noisy_averaging import NoisyAveraging
+from recbole_ext.sensing.strategies import scoring
 
 SAMPLES, CLIENTS = "samples", "clients"  # Among the metadata: (C) how many each client trained on, and its index.
 TRAINED = "has trained"  # In the private state. Until it has, a client answers with the server's weights.
@@ -303,3 +301,32 @@ class FedAvg:
 
 def _stacked(rows: Sequence[Tensors]) -> Tensors:
     return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+
+
+class NoisyAveraging:
+    """One round's unweighted sum of clipped changes, with Gaussian noise, over the expected number of uploads.
+
+    Nothing else in an upload reaches the server's state, and a round with no uploads gets its noise too.
+    """
+
+    def __init__(
+        self,
+        server: Tensors,
+        changes: Callable[[Tensors, Upload], Tensors],
+        moved: Callable[[Tensors, Tensors], Tensors],
+        expected: float,
+        settings: PrivacySettings,
+    ) -> None:
+        """`changes` turns an upload into each client's change of the server's state, and `moved` applies a change."""
+        self._server, self._changes, self._moved = server, changes, moved
+        self._expected, self._settings = expected, settings
+        self._sums = {name: torch.zeros_like(value) for name, value in server.items()}
+
+    def add(self, upload: Upload) -> None:
+        # A site can override its settings, so the guarantee does not rely on the clients' own clipping.
+        for name, change in clipped(self._changes(self._server, upload), self._settings["clip_update"]).items():
+            self._sums[name] += change.sum(0)
+
+    def finish(self) -> tuple[Tensors, dict[str, Any]]:
+        sums = with_gaussian_noise(self._sums, self._settings)
+        return self._moved(self._server, {name: total / self._expected for name, total in sums.items()}), {}

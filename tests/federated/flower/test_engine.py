@@ -16,7 +16,7 @@ from recbole_ext.federated.flower import apps, exchange, processes, server
 from recbole_ext.federated.flower.exchange import Packet
 from recbole_ext.federated.flower.launch import shard_folder
 from recbole_ext.federated.flower.site_folder import SiteFolder
-from recbole_ext.sensing.loading import load_samples
+from recbole_ext.sensing.data.loading import load_samples
 from tests.federated.flower.support import CLICKS, UNSEEDED, assert_same_weights, write_click_sites, write_sensing_sites
 from tests.sensing.support import TINY
 from tests.support import Recorder, recx, recx_json, settings_for, write_file

@@ -13,7 +13,7 @@ import pytest
 
 import recbole_ext
 from recbole_ext.federated.flower.processes import _proxy_variables_for, free_port
-from recbole_ext.sensing.loading import load_samples
+from recbole_ext.sensing.data.loading import load_samples
 from tests.federated.flower.support import CLICKS, UNSEEDED, assert_same_weights, write_sensing_sites
 from tests.sensing.support import TINY
 from tests.support import ROOT, Recorder, assignments, recx_json, settings_for

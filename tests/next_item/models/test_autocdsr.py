@@ -13,7 +13,7 @@ from recbole_ext.data.dataset import DOMAINS
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models import base
 from recbole_ext.next_item.models.interface import Loss
-from recbole_ext.next_item.training.pareto import choose_weight, pareto_backward
+from recbole_ext.next_item.training.step import choose_weight, pareto_backward
 from recbole_ext.ops.layout import Layout
 from scripts.benchmarks.synthetic import signal_and_noise, write_log
 from tests.support import SMALL, settings_for, small_model, without_timing

@@ -3,7 +3,7 @@ from torch.nn import functional as F
 
 import recbole_ext
 from recbole_ext.next_item.batches import Batch, make_batch, one_pass_windows
-from recbole_ext.next_item.models.sigma import partly_reversed
+from recbole_ext.next_item.models.mamba4rec import partly_reversed
 from recbole_ext.ops.layout import Layout
 from tests.support import CASES, CPU, in_memory, small_model
 

@@ -12,7 +12,7 @@ import recbole_ext
 from recbole_ext import InputError
 from recbole_ext.data.dataset import SECONDS
 from recbole_ext.next_item.batches import Batch
-from recbole_ext.next_item.models.layers.filters import FourierFilter, TimeFilter, channel_low_pass
+from recbole_ext.next_item.models.m2rec import FourierFilter, TimeFilter, channel_low_pass
 from scripts.benchmarks.synthetic import weekly_habits, write_log
 from tests.support import HEADER, SMALL, assert_same_values_and_gradients, recx, recx_json, small_model, write_file
 

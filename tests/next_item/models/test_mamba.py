@@ -2,7 +2,7 @@ import torch
 from torch.nn import functional as F
 
 from recbole_ext.next_item.batches import Batch
-from recbole_ext.next_item.models.layers.mamba import Mamba
+from recbole_ext.next_item.models.mamba import Mamba
 from recbole_ext.next_item.training.optimizers import build_optimizer
 from tests.support import assert_same_values_and_gradients, settings_for, small_model
 

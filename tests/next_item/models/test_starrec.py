@@ -5,8 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from recbole_ext.next_item.batches import Batch
-from recbole_ext.next_item.models.layers.experts import Experts, diversity_loss
-from recbole_ext.next_item.models.layers.preference import Similarity
+from recbole_ext.next_item.models.starrec import Experts, Similarity, diversity_loss
 from recbole_ext.ops.attention import reference_attention
 from recbole_ext.ops.layout import Layout
 from tests.support import small_model

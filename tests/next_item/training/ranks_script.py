@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from recbole_ext.cli.main import main
 
 import recbole_ext
-from recbole_ext.next_item.models.sasrec import SASRec
+from recbole_ext.next_item.models.transformer import SASRec
 from recbole_ext.ops.dropout import dropout
 from tests.support import SMALL, assignments
 

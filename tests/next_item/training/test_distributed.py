@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import recbole_ext
-from recbole_ext.ops.matmul_cpu import bf16_instructions
+from recbole_ext.ops.cpu.matmul import bf16_instructions
 from tests.next_item.training import ranks_script
 from tests.next_item.training.ranks_script import EQUAL, PLAIN, WARM
 from tests.support import HEADER, ROOT, cycles, recx, without_timing, write_file

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from recbole_ext.next_item.training import optimizers
-from recbole_ext.next_item.training.lazy_adam import LazyAdam
 from recbole_ext.next_item.training.loop import Trainer
+from recbole_ext.next_item.training.optimizers import LazyAdam
 from tests.support import CPU, SMALL, cycles, in_memory, settings_for
 
 

@@ -1,0 +1,199 @@
+"""`recx recommend`, `similar` and `export`. Rows go to standard output, or whole or not at all to a file."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from recbole_ext.errors import InputError
+
+from . import options
+from .terminal import print_json, print_line, print_rows
+
+_BY_SUFFIX = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".jsonl": "jsonl", ".json": "json"}
+_NOT_WRITTEN = (".gz", ".bz2", ".xz", ".zst", ".zip", ".xlsx", ".xls", ".tsv")
+row_format = click.option(
+    "--format", "form", type=click.Choice(["table", "csv", "jsonl", "parquet"], case_sensitive=False), default="table"
+)
+
+
+def check_writable(output: Path) -> None:
+    """Call this before the work whose result goes there."""
+    from recbole_ext.files import is_writable, recorded_digests
+
+    target = output.resolve()
+    if output.exists() and not output.is_file():
+        raise InputError(f"{output} is not a plain file, and would be replaced by one. Leave out --output to print.")
+    if not target.parent.is_dir():
+        raise InputError(f"Cannot write {output}: there is no folder {target.parent}.")
+    if not is_writable(target.parent):
+        raise InputError(f"Cannot write {output}: the folder {target.parent} is read-only.")
+    if target.name in recorded_digests(target.parent):
+        raise InputError(f"{output} is one of a run's own files. Give --output another name.")
+
+
+def chosen_format(form: str, as_json: bool, output: Path | None) -> str:
+    """From the flags, or from the file's suffix."""
+    form = "json" if as_json else form
+    if output is None:
+        if form == "parquet":
+            raise click.UsageError("Parquet is not text, so it needs --output FILE.")
+        return form
+    check_writable(output)
+    if output.suffix.lower() in _NOT_WRITTEN:
+        raise click.UsageError(
+            f"recx writes no {output.suffix} files. End --output with one of {', '.join(_BY_SUFFIX)}."
+        )
+    if (by_suffix := _BY_SUFFIX.get(output.suffix.lower(), form)) == "table":
+        raise click.UsageError(f"Give --format, or end --output with one of {', '.join(_BY_SUFFIX)}.")
+    if form not in ("table", by_suffix):
+        raise click.UsageError(f"The format is {form}, but {output.name} is the name of a {by_suffix} file.")
+    return by_suffix
+
+
+def write_rows(types: Mapping[str, str], rows: Iterator[tuple[Any, ...]], form: str, output: Path | None) -> None:
+    if output is None:
+        print_rows(list(types), rows, form)
+        return
+    target = output.resolve()  # A link stays a link.
+    if form == "parquet":
+        from recbole_ext.io.frames import write_parquet
+
+        write_parquet(target, types, rows)
+    else:
+        from recbole_ext.files import replacing
+
+        with replacing(target) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+            print_rows(list(types), rows, form, file)
+    click.echo(f"Wrote {click.format_filename(output)}.", err=True)
+
+
+@click.command()
+@options.run_folder
+@click.argument("more_users", nargs=-1, metavar="")
+@click.option("--user", "users", multiple=True, metavar="ID...", help="One or more known users.")
+@click.option("--history", metavar='"ID ID ..."', help="Item ids, oldest first. Quote an id that has spaces.")
+@click.option("--times", metavar='"T T ..."', help="The history's epoch seconds, for a model that reads times.")
+@click.option("--events", metavar='"TYPE TYPE ..."', help="The history's event types, for a model that reads them.")
+@click.option(
+    "--histories",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Many new histories: a table of events, JSON lines, or one history a line.",
+)
+@click.option("--all-users", is_flag=True)
+@options.list_length
+@click.option("--keep-seen", is_flag=True, help="Let the history's own items be recommended.")
+@click.option(
+    "--unknown",
+    type=options.choice("error", "skip"),
+    default="error",
+    show_default=True,
+    help="skip: drop unknown items, and give recent popularity to an unknown user or an empty history.",
+)
+@options.rules
+@click.option("--domain", metavar="NAME", help="List only this domain's items.")
+@options.new_items
+@click.option("--only-new", is_flag=True, help="List only items from --new-items.")
+@row_format
+@options.rows_output
+@options.trusted_model
+@options.device
+@options.as_json
+def recommend(
+    run: Path,
+    more_users: tuple[str, ...],
+    users: tuple[str, ...],
+    history: str | None,
+    times: str | None,
+    events: str | None,
+    histories: Path | None,
+    all_users: bool,
+    form: str,
+    output: Path | None,
+    as_json: bool,
+    **listing: Any,  # k, keep_seen, unknown, only_new, domain, the rules, and how to open the run.
+) -> None:
+    """List the next items for known users or for new histories."""
+    if bool(users) + (history is not None) + bool(histories) + all_users != 1:
+        raise click.UsageError("Give one of --user, --history, --histories and --all-users.")
+    if more_users and not users:
+        raise click.UsageError(f'Unexpected argument {more_users[0]!r}. Quote a history: --history "a b c".')
+    if (times or events) and history is None:
+        raise click.UsageError("--times and --events go with --history.")
+    form = chosen_format(form, as_json, output)
+    seconds = [click.FLOAT(time) for time in times.split()] if times else None
+    from recbole_ext.data.atomic import split_fields
+    from recbole_ext.runs.api import load_listing
+    from recbole_ext.serving import lists
+
+    opened = load_listing(run, **options.take_loading(listing))
+    rules = options.take_rules(opened, listing)
+    if histories:
+        found = opened.recommend_histories(histories, **listing, **rules)
+    elif history is None:
+        found = opened.recommend_users(None if all_users else users + more_users, **listing, **rules)
+    else:
+        items = [item for item in split_fields(history.strip(), " ") if item]
+        types = [kind for kind in split_fields(events.strip(), " ") if kind] if events else None
+        found = [(None, opened.recommend(items, times=seconds, events=types, **listing, **rules))]
+    marked = listing["unknown"] == "skip"
+    write_rows(lists.column_types(marked), lists.rows(found, marked), form, output)
+
+
+@click.command()
+@options.run_folder
+@click.argument("more_items", nargs=-1, metavar="")
+@click.option("--item", "items", multiple=True, metavar="ID...", help="One or more items.")
+@click.option("--all-items", is_flag=True)
+@options.list_length
+@options.rules
+@options.new_items
+@row_format
+@options.rows_output
+@options.trusted_model
+@options.device
+@options.as_json
+def similar(
+    run: Path,
+    more_items: tuple[str, ...],
+    items: tuple[str, ...],
+    all_items: bool,
+    k: int,
+    form: str,
+    output: Path | None,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """List the items that are most like the given ones."""
+    if bool(items) == all_items or (more_items and not items):
+        raise click.UsageError("Give one of --item and --all-items.")
+    form = chosen_format(form, as_json, output)
+    from recbole_ext.runs.api import load_listing
+    from recbole_ext.serving import lists
+
+    opened = load_listing(run, **options.take_loading(flags))
+    found = opened.similar(None if all_items else items + more_items, k, **options.take_rules(opened, flags))
+    write_rows(lists.column_types(False, "source"), lists.rows(found, False), form, output)
+
+
+@click.command()
+@options.run_folder
+@click.option("--output", required=True, metavar="DIR", help="A new folder for the files.")
+@options.new_items
+@options.encoding
+@options.trusted_model
+@options.device
+@options.as_json
+def export(run: Path, output: str, as_json: bool, **flags: Any) -> None:
+    """Write the vectors of items and users as Parquet, for a vector database."""
+    from recbole_ext.runs.api import load_listing
+
+    record = load_listing(run, **options.take_loading(flags)).export(output)
+    if as_json:
+        print_json(record)
+        return
+    print_line(
+        f"Wrote {output}: {record['items']:,} items and {record['users']:,} users, as vectors of "
+        f"{record['dimensions']} numbers. Search by {record['metric']}."
+    )

@@ -1,0 +1,1 @@
+"""Raw downloads and exports to data sets."""

@@ -1,0 +1,195 @@
+"""Reads the cells of `raw` as ids, times and numbers into the table `events`. Every dropped row is counted."""
+
+import re
+from collections.abc import Iterator
+
+from recbole_ext.convert.events.cells import CELLS, MISSING, LoadedFile, check_agreement, load_cells, open_events
+from recbole_ext.convert.events.warnings import warn_of_doubts
+from recbole_ext.convert.request import Features, Plan, Request
+from recbole_ext.errors import InputError, quoted
+from recbole_ext.io import names
+from recbole_ext.io.filters import sql_number
+from recbole_ext.io.names import flag, optional_roles, reserved_fields
+from recbole_ext.io.table_base import drop_bad_rows, malformed
+from recbole_ext.io.times import Times, read_times
+from recbole_ext.io.workspace import Workspace, literal
+
+_AMOUNT = r"-?(0|[1-9]\d{0,14})(,\d\d?|(\.\d+)?([eE][-+]?\d\d?)?)"  # A leading zero or more digits make a code.
+_BOOLEANS = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
+_EMPTY, _ANONYMOUS = "empty row", "anonymous"
+_NESTED = {f"the {role} id is an object or a list": role for role in ("user", "item")}
+_IDS = '"user"', "item"
+_FLOATS, _TOKENS = optional_roles("float"), optional_roles("token")
+_MAX_EVENT_TYPES = 100  # Only the most common are recorded.
+
+
+def _kept_type(column: str, cell: str, space: Workspace) -> str:
+    """Numbers are floats, unless the column is named like an id. `COLUMN:token` and `COLUMN:float` decide instead."""
+    present = f"FROM events WHERE lower({cell}) NOT IN {MISSING}"
+    if column.endswith(":float"):
+        if odd := space.rows(f"SELECT {cell} {present} AND isfinite({sql_number(cell)}) IS NOT true LIMIT 1"):
+            raise InputError(f"--keep {quoted(column)}: {quoted(odd[0][0])} is not a number.")
+        return "float"
+    if column.endswith(":token") or re.search(r"(id|code|no|category)$", names.simplified(column)):
+        return "token"
+    return "float" if space.row(f"SELECT bool_and(regexp_full_match({cell}, '{_AMOUNT}')) {present}")[0] else "token"
+
+
+def type_kept_columns(request: Request, space: Workspace) -> None:
+    """Choose the field, such as `price:float`, of each kept column. They are written in this order."""
+    fields: dict[str, str] = {}
+    for number, column in enumerate(request.keep):
+        name = names.field_name(column)
+        while name in (*reserved_fields(), *(field.partition(":")[0] for field in fields)):
+            name = f"kept_{name}"
+        fields[f"{name}:{_kept_type(column, f'keep{number}_cell', space)}"] = column
+    space.summary.plan["kept"] = fields
+
+
+def order_ties(request: Request, timed: bool, space: Workspace) -> None:
+    """Renumber the rows by time and then by `--order-by`, because training keeps the file's order among equal times."""
+    keys = []
+    for number, column in enumerate(request.order_by):
+        cell = f"order{number}_cell"
+        moment = f"coalesce(TRY_CAST({cell} AS TIMESTAMP), TRY_CAST('1970-01-01 ' || {cell} AS TIMESTAMP))"
+        value = f"coalesce({sql_number(cell)}, epoch({moment}))"
+        count, example = space.row(f"SELECT count(*), min(coalesce({cell}, '')) FROM events WHERE {value} IS NULL")
+        if count:
+            space.progress.warn(
+                f"--order-by {quoted(column)}: {quoted(example)} is not a number or a time. "
+                f"Such cells ({count:,}) come after the others, in alphabetical order."
+            )
+        keys += [value, cell]  # The text separates whole numbers that are too long for a float.
+    first = "ns" if timed else "list_position(['train', 'valid', 'test'], part)"
+    space.rows(
+        f"""CREATE OR REPLACE TABLE events AS
+            SELECT * EXCLUDE (place) REPLACE (place AS row, {"ns" if timed else "place"} AS ns)
+            FROM (SELECT *, row_number() OVER (ORDER BY {first}, {", ".join(keys)}, row) - 1 AS place FROM events)"""
+    )
+
+
+def event_titles(space: Workspace) -> Features:
+    """Each item's first title that is not blank, among the events that are kept."""
+
+    def rows() -> Iterator[tuple[object, ...]]:
+        first = "SELECT min(row) FROM events WHERE title_cell NOTNULL GROUP BY item"
+        yield from space.stream(f"SELECT item, title_cell FROM events WHERE row IN ({first}) ORDER BY row")
+
+    return Features({"title": "token"}, rows())
+
+
+def _number(cell: str) -> str:
+    """SQL for a number. A comma is a decimal comma only where it cannot be a thousands separator."""
+    comma = rf"if(regexp_full_match({cell}, '-?\d+,\d\d?'), replace({cell}, ',', '.')::DOUBLE, NULL)"
+    words = " ".join(f"WHEN '{word}' THEN {value}" for word, value in _BOOLEANS.items())
+    return f"coalesce(TRY_CAST({cell} AS DOUBLE), {comma}, CASE lower({cell}) {words} END)"
+
+
+def _is_nested(cell: str) -> str:
+    """SQL that finds JSON objects and lists, and Parquet's structs. An id such as `[deleted]` is none of these."""
+    return f"if(ascii({cell}) IN (91, 123), json_valid({cell}) OR starts_with({cell}, '{{'''), false)"
+
+
+def _by_source(loaded: list[LoadedFile], attribute: str) -> str:
+    """SQL for an attribute of each row's EventFile."""
+    values = [getattr(part.layout.source, attribute) for part in loaded]
+    constants = (literal(v) if isinstance(v, str) else "NULL" if v is None else v for v in values)
+    cases = (f"WHEN row < {part.end} THEN {constant}" for part, constant in zip(loaded, constants, strict=True))
+    return f"CASE {' '.join(cases)} END"
+
+
+def _interpret(loaded: list[LoadedFile], times: Times, timed: bool, space: Workspace) -> None:
+    breaks = " OR ".join(f"contains({column}, chr({code}))" for column in _IDS for code in (0, 9, 10, 13))
+    values = {role: f"if(isfinite({role}_value), {role}_value, NULL)" for role in _FLOATS}
+    tests = {
+        _EMPTY: f"coalesce({', '.join(CELLS.values())}) IS NULL",
+        _ANONYMOUS: f'"user" IS NULL AND {_by_source(loaded, "anonymous_rows")}',
+        "no user id": '"user" IS NULL',
+        "no item id": "item IS NULL",
+        "tab or line break in an id": breaks,
+        **{problem: _is_nested(CELLS[role]) for problem, role in _NESTED.items()},
+        "no time": f"{timed} AND time IS NULL",
+        "unreadable time": f"{timed} AND ns IS NULL",
+    }
+    for role in _FLOATS:
+        tests[f"{role} is not a number"] = f"{values[role]} IS NULL AND lower({role}_cell) NOT IN {MISSING}"
+    numbers = [f"{_number(f'{role}_cell')} AS {role}_value" for role in _FLOATS]
+    values |= {role: rf"regexp_replace(nfc_normalize({role}_cell), '[\s\x00]+', ' ', 'g')" for role in _TOKENS}
+    values["label"] = f"if({_by_source(loaded, 'label_is_count')}, sign({values['label']}), {values['label']})"
+    values["domain"] = f"coalesce({values['domain']}, {_by_source(loaded, 'domain')})"
+    extras = [f"{extra}_cell" for extra in loaded[0].layout.extras if extra.startswith(("title", "order", "keep"))]
+    optional = ", ".join([*(f'{sql} AS "{role}"' for role, sql in values.items()), *extras])
+    space.rows(
+        f"""CREATE TABLE events AS
+            SELECT row, "user", item, ns, {optional}, {_by_source(loaded, "part")} AS part,
+                CASE {" ".join(f"WHEN {test} THEN '{reason}'" for reason, test in tests.items())} END AS problem
+            FROM (SELECT *, {times.nanoseconds} AS ns, {", ".join(numbers)} FROM {times.relation})
+            WHERE excluded IS NULL"""
+    )
+
+
+def _refuse_first_bad_row(loaded: list[LoadedFile], space: Workspace) -> None:
+    bad = f"problem NOT IN ('{_EMPTY}', '{_ANONYMOUS}')"
+    if found := space.rows(f"SELECT row, problem FROM events WHERE {bad} ORDER BY row LIMIT 1"):
+        row, problem = found[0]
+        cell_to_show = {"unreadable time": "time"} | _NESTED | {f"{role} is not a number": role for role in _FLOATS}
+        if role := cell_to_show.get(problem):
+            (value,) = space.row(f"SELECT {CELLS[role]} FROM raw WHERE rowid = ?", row)
+            problem += f": {quoted(value)} (see {'--time-format' if role == 'time' else flag(role)})"
+        elif problem == "no user id":
+            problem += " (--session names such a user by the session)"
+        part = next(part for part in loaded if row < part.end)
+        raise malformed(part.layout.table.location(row - part.first), problem)
+
+
+def read_events(plan: Plan, request: Request, space: Workspace) -> None:
+    """Fill `events` (row, user, item, ns, the optional roles, part) with the good rows."""
+    layouts = [open_events(source, request, space) for source in plan.events]
+    if request.format == "table":  # A public format knows how its files differ.
+        check_agreement(layouts, space.progress)
+    loaded = load_cells(layouts, request, space)
+    timed = "time" in space.summary.columns
+    with space.progress.task("Checking rows", None):
+        times = read_times(space, request.time_format or plan.time_format) if timed else Times("row")
+        _interpret(loaded, times, timed, space)
+        if not request.skip_bad_rows:
+            _refuse_first_bad_row(loaded, space)
+        drop_bad_rows("events", space)
+        space.summary.plan |= {
+            "times": {"read_as": times.description} if timed else None,
+            "where": [str(condition) for condition in request.where],
+            "order_by": list(request.order_by),
+        }
+        type_kept_columns(request, space)
+        if request.order_by:
+            order_ties(request, timed, space)
+        warn_of_doubts(request, space)
+
+
+def filter_events(request: Request, space: Workspace) -> None:
+    """Apply the filters of `data/events.py` in SQL, so that the events need not fit in memory."""
+
+    def drop(reason: str, condition: str) -> int:
+        count = space.row(f"DELETE FROM events WHERE {condition}")[0]
+        space.summary.dropped[reason] += count
+        return count
+
+    with space.progress.task("Filtering", None):
+        if request.min_rating is not None:
+            if "rating" not in space.summary.columns:
+                raise InputError("--min-rating needs a rating column. Name it with --rating.")
+            drop("rating too low or missing", f"NOT coalesce(rating >= {literal(request.min_rating)}::DOUBLE, false)")
+        if request.duplicates != "keep":
+            direction = "ASC" if request.duplicates == "first" else "DESC"
+            number = f'row_number() OVER (PARTITION BY "user", item ORDER BY ns {direction}, row {direction})'
+            drop("duplicate", f"row IN (SELECT row FROM events QUALIFY {number} > 1)")
+        rare = (f"{c} IN (SELECT {c} FROM events GROUP BY 1 HAVING count(*) < {request.k_core:d})" for c in _IDS)
+        condition = " OR ".join(rare)
+        while request.k_core > 1 and drop(f"outside the {request.k_core}-core", condition):
+            pass
+
+
+def count_event_types(space: Workspace) -> None:
+    if "event" in space.summary.columns:
+        counts = "SELECT event, count(*) FROM events WHERE event NOTNULL GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT ?"
+        space.summary.plan["event_types"] = dict(space.rows(counts, _MAX_EVENT_TYPES))

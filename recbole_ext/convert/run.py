@@ -1,0 +1,128 @@
+"""Runs a conversion: reads the sources, writes to a staging folder, and moves the complete result into place."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recbole_ext.convert import images
+from recbole_ext.convert.events import own_tables
+from recbole_ext.convert.events.atomic_files import write_events, write_features
+from recbole_ext.convert.events.rows import count_event_types, filter_events, read_events
+from recbole_ext.convert.public import activities, cifar, reviews, video_logs
+from recbole_ext.convert.request import Request
+from recbole_ext.convert.sensors import own_recordings
+from recbole_ext.convert.sensors.windows import window_arrays
+from recbole_ext.errors import InputError
+from recbole_ext.files import staging_folder, write_json
+from recbole_ext.io.dataset_files import FORMAT, RECORD, check_name, own_files
+from recbole_ext.io.folders import expand
+from recbole_ext.io.workspace import Workspace, workspace
+from recbole_ext.progress import SILENT, Progress
+
+_EVENTS = {
+    "table": own_tables.table,
+    "sequences": own_tables.sequences,
+    "amazon": reviews.amazon,
+    "movielens": video_logs.movielens,
+    "kuairand": video_logs.kuairand,
+    "kuaisar": video_logs.kuaisar,
+    "google-local": reviews.google_local,
+}
+_WINDOWS = {
+    "sensors": own_recordings.read,
+    "hhar": activities.read_hhar,
+    "realworld": activities.read_realworld,
+    "combined": activities.read_combined,
+    "hapt": activities.read_hapt,
+    "dsads": activities.read_dsads,
+}
+_IMAGES = {"images": images.read, "cifar10": cifar.read, "cifar100": cifar.read}
+
+
+def _check_counts(counts: dict[str, int], request: Request) -> None:
+    if wrong := [f"{counts[k]:,} {k}, not {v:,}" for k, v in request.expected_counts.items() if counts[k] != v]:
+        raise InputError(f"The download of {request.name} differs from the published set: it has {'; '.join(wrong)}.")
+
+
+def _convert_samples(folder: Path, request: Request, space: Workspace) -> dict[str, Any]:
+    details: dict[str, Any] = {}
+    if request.format in _IMAGES:
+        arrays = _IMAGES[request.format](request, space)
+    else:
+        recordings = _WINDOWS[request.format](request, space)
+        arrays, details = window_arrays(recordings, space), recordings.details
+    counts = {"samples": len(arrays["y"])}
+    counts |= {key: len(arrays[key]) for key in ("classes", "subjects", "positions", "devices") if key in arrays}
+    _check_counts(counts, request)
+    with space.progress.task("Writing", None):
+        np.savez(folder / f"{request.name}.npz", **arrays)  # type: ignore[arg-type]
+    details |= {"counts": counts, "shape": list(arrays["x"].shape[1:]), "dtype": arrays["x"].dtype.name}
+    return details | {key: arrays[key].tolist() for key in ("channels", "rate") if key in arrays}
+
+
+def _convert_events(folder: Path, request: Request, space: Workspace) -> dict[str, Any]:
+    paths = expand(request.sources, space, video_logs.FILES_READ.get(request.format, bool))
+    plan = _EVENTS[request.format](paths, request, space)
+    read_events(plan, request, space)
+    filter_events(request, space)
+    count_event_types(space)
+    # One count at a time: DuckDB can spill a GROUP BY to disk, and needs less memory that way.
+    distinct = 'SELECT count(*) FROM (SELECT "{}" FROM events GROUP BY 1)'
+    users, items = (space.row(distinct.format(column))[0] for column in ("user", "item"))
+    kept, unclicked = space.row("SELECT count(*), count(*) FILTER (label = 0) FROM events")
+    if not kept:
+        raise space.summary.nothing_left("No interactions are left")
+    space.summary.kept = kept
+    counts = {"users": users, "items": items, "interactions": kept}
+    _check_counts(counts, request)
+    if unclicked:
+        space.progress.warn(
+            f"{unclicked:,} rows have label 0, and next-item models treat every row as an interaction. "
+            "To train on the others only, add --set 'val_interval.label=[1,inf)'."
+        )
+    with space.progress.task("Writing", None):
+        for part in dict.fromkeys(source.part for source in plan.events):
+            write_events(folder / ".".join(filter(None, [request.name, part, "inter"])), part, space)
+    sides = {
+        side: write_features(folder / f"{request.name}.{side}", side, features(), space)
+        for side, features in plan.features.items()
+    }
+    return {"counts": counts, "side_files": sides, "plan": space.summary.plan}
+
+
+def _refuse_to_overwrite(folder: Path, request: Request) -> None:
+    if own_files(folder) and not request.force:
+        raise InputError(f"{folder} already holds a data set. Replace it with --force, or choose another --name.")
+
+
+def _publish(finished: Path, folder: Path, progress: Progress) -> None:
+    """Keep unrelated files. Events are removed first and added last, so a mix of two data sets cannot be loaded."""
+    if not folder.exists():
+        finished.rename(folder)
+        return
+    for old in own_files(folder):
+        old.unlink()
+        if not (finished / old.name.removesuffix(".gz")).exists():
+            progress.warn(f"Removed {old}, which belonged to the data set that was replaced.")
+    for new in sorted(finished.iterdir(), key=lambda path: (path.suffix in (".inter", ".npz"), ".train." in path.name)):
+        new.replace(folder / new.name)
+
+
+def convert(request: Request, progress: Progress = SILENT) -> dict[str, Any]:
+    """Write the data set, and return the record that is stored beside it."""
+    check_name(request.name)
+    folder = request.output / request.name
+    _refuse_to_overwrite(folder, request)
+    with staging_folder(folder) as staging:
+        finished = staging / "finished"
+        finished.mkdir()
+        with workspace(staging / "scratch", progress) as space:
+            details = (_convert_events if request.format in _EVENTS else _convert_samples)(finished, request, space)
+        record = {"format": FORMAT, "name": request.name, "source_format": request.format}
+        record |= {"sources": space.summary.sources, "columns": space.summary.columns}
+        record |= space.summary.row_counts() | details
+        write_json(finished / RECORD, record)
+        _refuse_to_overwrite(folder, request)
+        _publish(finished, folder, progress)
+    return record

@@ -1,1 +1,0 @@
-"""Raw downloads and exports to atomic files."""

@@ -1,1 +1,0 @@
-"""Sensor streams and images, converted to `.npz`."""

@@ -1,0 +1,149 @@
+"""A run's events, continued by the events of another log that are later than all of them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from recbole_ext.data.atomic import Vocabulary
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.progress import Progress
+
+_OF_ONE_LOG = {":tied", ":periods", ":origins", ":skipped"}  # These columns do not hold for the joined events.
+_COUNT_FILTERS = ("user_inter_num_interval", "item_inter_num_interval")
+
+
+def places_in(known: Sequence[str], tokens: Sequence[str], missing: int = -1) -> np.ndarray:
+    """The index of each of the `tokens` in another vocabulary."""
+    index = {token: place for place, token in enumerate(known)}
+    return np.array([index.get(token, missing) for token in tokens], np.int64)
+
+
+def only_events(data: Dataset, keep: np.ndarray) -> Dataset:
+    """As `Dataset.select`, but a sequence may lose all its events, and is then left out."""
+    data = data.select(keep)
+    return replace(data, owners=data.owners[np.diff(data.offsets) > 0], offsets=np.unique(data.offsets))
+
+
+def _moment(seconds: float) -> str:
+    """Numbers that are too small or too large to be epoch times are shown as they are."""
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC" if 1e8 < seconds < 1e11 else f"{seconds:g}"
+
+
+def settings_for_later_log(settings: Any, known: Dataset, progress: Progress) -> Any:
+    """A run's settings, without its split and without the filters that would choose events by count or by time."""
+    if known.seconds is None:
+        raise InputError("This run's events have no timestamps, so --on cannot tell which events are later.")
+    given = settings["val_interval"] or {}
+    values = {name: allowed for name, allowed in given.items() if name.lower() != settings["TIME_FIELD"].lower()}
+    unused = [key for key in _COUNT_FILTERS if settings[key]] + [f"val_interval.{x}" for x in given if x not in values]
+    if unused:
+        progress.note(f"These filters of the run do not apply to the later events: {', '.join(unused)}.")
+    changes = dict.fromkeys([*_COUNT_FILTERS, "rm_dup_inter", "benchmark_filename"]) | {"val_interval": values}
+    return settings | changes | {"eval_args": settings["eval_args"] | {"split": {"LS": "test_only"}}}
+
+
+def _later_events(known: Dataset, log: Dataset, name: str, progress: Progress) -> np.ndarray:
+    """A mask of the log's events."""
+    if log.seconds is None:
+        raise InputError(f"{name} has no timestamps, so --on cannot tell which of its events are later than the run's.")
+    assert known.seconds is not None
+    start, end, units = known.seconds.min(), known.seconds.max(), {known.per_second or 1, log.per_second or 1}
+    # In a finer unit, the run's own last event can seem to be later than itself.
+    later = log.seconds > end + (0.9999 / min(units) if len(units) > 1 else 0)
+    if not later.any():
+        raise InputError(
+            f"{name} has no event later than the run's last one. The run ends at {_moment(end)}, with its held-out "
+            f"events, and {name} at {_moment(log.seconds.max())}."
+        )
+    if (first := log.seconds[later].min()) - end > end - start:
+        progress.warn(
+            f"The run ends at {_moment(end)}, and the later events start only at {_moment(first)}. "
+            "Check that both logs count time alike."
+        )
+    return later
+
+
+def _check_overlap(known: Dataset, users: np.ndarray, seconds: np.ndarray, name: str, progress: Progress) -> None:
+    """`users` and `seconds` are the log's earlier events of known users. They should end where the run's do."""
+    assert known.seconds is not None
+    ends = np.full((2, known.n_users), -np.inf)
+    np.maximum.at(ends[0], known.event_users(), known.seconds)
+    np.maximum.at(ends[1], users, seconds)
+    both = np.unique(users)
+    if (differing := int((np.abs(ends[0, both] - ends[1, both]) >= 1).sum())) > len(both) / 2:
+        progress.warn(
+            f"For {differing:,} of {len(both):,} users, the earlier events in {name} do not end when the run's do. "
+            "If its time zone or its user ids differ from the run's, these scores are wrong."
+        )
+
+
+def continued(known: Dataset, log: Dataset, settings: Any, progress: Progress) -> Dataset:
+    """The known events, and the log's later ones as the test part. New users and items are numbered after the others.
+
+    A known user's earlier events come from `known` alone, and a new user's from the log, so none is there twice.
+    The result has the event columns that both have, whose codes must already agree, and no item or user columns.
+    """
+    name = settings["dataset"]
+    later = _later_events(known, log, name, progress)
+    assert known.seconds is not None and log.seconds is not None
+    user_ids, item_ids = Vocabulary(known.user_tokens), Vocabulary(known.item_tokens)
+    users, items = user_ids.encode(log.user_tokens)[log.event_users()], item_ids.encode(log.item_tokens)[log.items]
+    if (items[later] >= known.n_items).all():
+        theirs, ours = (some(map(quoted, data.item_tokens[1:4])) for data in (log, known))
+        raise InputError(
+            f"The run knows no item of the later events. {name} has ids such as {theirs}; the run, {ours}."
+        )
+    taken = later | (users >= known.n_users)
+    _check_overlap(known, users[~taken], log.seconds[~taken], name, progress)
+    owners = np.concatenate([known.event_users(), users[taken]])
+    order = np.argsort(owners, kind="stable")
+
+    def joined(own: np.ndarray, more: np.ndarray) -> np.ndarray:
+        return np.concatenate([own, more[taken].astype(own.dtype)])[order]
+
+    owners, lengths = np.unique(owners, return_counts=True)
+    shared = [key for key in known.columns if key in log.columns and key not in _OF_ONE_LOG]
+    data = Dataset(
+        user_ids.tokens,
+        item_ids.tokens,
+        titles=[],
+        owners=owners,
+        offsets=np.append(0, np.cumsum(lengths)),
+        items=joined(known.items, items),
+        parts=joined(known.parts, np.where(later, Part.TEST, Part.CONTEXT)),
+        split=f"{name} after {_moment(known.seconds.max())}",
+        columns={key: joined(known.columns[key], log.columns[key]) for key in shared},
+    )
+    if settings["rm_dup_inter"]:  # Only earlier events decide, also under `last`.
+        repeats = data.repeated & (data.parts == Part.TEST)
+        progress.note(f"rm_dup_inter dropped {repeats.sum():,} of {later.sum():,} later events.")
+        data = data.select(~repeats)
+    return data
+
+
+def in_terms_of(known: Dataset, data: Dataset) -> Dataset:
+    """The events of `data`, with everything that is known of the users and items."""
+    events = {name: getattr(data, name) for name in ("owners", "offsets", "items", "parts", "split", "columns")}
+    return replace(known, **events)
+
+
+def later_counts(known: Dataset, data: Dataset) -> dict[str, int]:
+    """Of the test part of what `continued` gives."""
+    later = data.parts == Part.TEST
+    users, items = np.unique(data.event_users()[later]), np.unique(data.items[later])
+    return {
+        "later_events": int(later.sum()),
+        "users": len(users),
+        "new_users": int((users >= known.n_users).sum()),
+        "items": len(items),
+        "new_items": int((items >= known.n_items).sum()),
+    }
+
+
+COUNTS_IN_WORDS = (
+    "{later_events:,} later events, of {users:,} users ({new_users:,} new) and {items:,} items ({new_items:,} new)."
+)

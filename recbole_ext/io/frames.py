@@ -1,0 +1,89 @@
+"""Between Python and Parquet files: a DataFrame as a file for the one reader, and rows as a file for the user."""
+
+import itertools
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pandas as pd
+
+from recbole_ext.convert.advice import without_flags
+from recbole_ext.convert.request import Request
+from recbole_ext.convert.run import convert
+from recbole_ext.errors import InputError, quoted
+from recbole_ext.files import replacing
+from recbole_ext.io.names import ROLES
+from recbole_ext.io.workspace import literal, temporary_workspace
+from recbole_ext.progress import SILENT, Progress
+
+DATASET = "dataframe"
+_NAMING = r"Name the column as in columns={'\1': 'NAME'}. There, '' leaves out a role such as time."
+_PAGE = 50_000
+
+
+def _readable(column: pd.Series) -> pd.Series:
+    """DuckDB does not know periods, intervals or sparse columns."""
+    if isinstance(column.dtype, pd.SparseDtype):
+        return column.sparse.to_dense()
+    kind = column.dtype.categories.dtype if isinstance(column.dtype, pd.CategoricalDtype) else column.dtype
+    return column.astype("string") if isinstance(kind, pd.PeriodDtype | pd.IntervalDtype) else column
+
+
+@contextmanager
+def as_file(table: Any) -> Iterator[Path]:
+    """A path as it is, or a DataFrame as a temporary Parquet file. An index that has a name becomes a column."""
+    if isinstance(table, str | Path):
+        yield Path(table)
+        return
+    if not isinstance(table, pd.DataFrame):
+        raise InputError(f"Give a DataFrame or the path of a table, not {type(table).__name__}.")
+    named = [name for name in table.index.names if name is not None and name not in table.columns]
+    frame = (table.reset_index(named) if named else table).rename(columns=str)
+    if (twice := frame.columns.duplicated()).any():  # DuckDB would rename one, and the first would be used.
+        raise InputError(f"The DataFrame has two columns named {quoted(frame.columns[twice][0])}. Rename or drop one.")
+    frame = pd.DataFrame({name: _readable(column) for name, column in frame.reset_index(drop=True).items()})
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
+        try:
+            database.register("frame", frame)
+            database.execute(f"COPY frame TO {literal(path := Path(folder, 'DataFrame.parquet'))} (FORMAT parquet)")
+        except duckdb.Error as error:
+            raise InputError(f"Cannot read the DataFrame: {str(error).splitlines()[0]}") from error
+        try:
+            yield path
+        except InputError as error:
+            raise InputError(str(error).replace(str(path), "The DataFrame")) from error
+
+
+def convert_frame(events: Any, items: Any, columns: Mapping[str, str], folder: Path, progress: Progress) -> None:
+    """Writes the data set DATASET into `folder`. `columns` names the column of a role that has no usual name."""
+    if unknown := [role for role in columns if role not in ROLES]:
+        raise InputError(f"{quoted(unknown[0])} is not the role of a column. The roles are {', '.join(ROLES)}.")
+    names = {role: "" if name is None else str(name) for role, name in columns.items()}
+    with as_file(events) as source, as_file(source if items is None else items) as about:
+        own: dict[str, Any] = {"columns": names, "item_file": None if items is None else about}
+        with without_flags(progress, _NAMING) as reworded:
+            record = convert(Request(format="table", sources=(source,), name=DATASET, output=folder, **own), reworded)
+    progress.note("Columns: " + ", ".join(f"{role} from {column}" for role, column in record["columns"].items()))
+    for reason, count in record["dropped"].items():
+        progress.warn(f"{count:,} rows of the DataFrame were dropped: {reason}.")
+
+
+def write_parquet(path: Path, types: Mapping[str, str], rows: Iterable[Sequence[Any]]) -> None:
+    """`types` has each column's type in DuckDB. The file is replaced only once all rows are there."""
+    rows = iter(rows)
+    with temporary_workspace(SILENT) as space:
+        space.rows(f"""CREATE TABLE written ({", ".join(f'"{name}" {kind}' for name, kind in types.items())})""")
+        while page := list(itertools.islice(rows, _PAGE)):
+            try:
+                space.database.register("page", pd.DataFrame(page, columns=list(types)))
+                space.rows("INSERT INTO written FROM page")
+            except (duckdb.InvalidInputException, UnicodeEncodeError) as error:  # As for half of a surrogate pair.
+                raise InputError(f"Cannot write {path}, because Parquet holds only valid Unicode: {error}") from error
+        with replacing(path) as partial:
+            try:
+                space.rows(f"COPY written TO {literal(partial)} (FORMAT parquet)")
+            except duckdb.IOException as error:
+                raise OSError(str(error).splitlines()[0]) from error

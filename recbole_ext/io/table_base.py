@@ -1,0 +1,73 @@
+"""What the readers of tables share.
+
+DuckDB never guesses a type here: its guesses merge the ids `1e3` and `1000`, and swap day and month.
+Text files are first copied to plain UTF-8, so compression and unusual line endings are handled in one place.
+"""
+
+import glob
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from recbole_ext.errors import InputError
+from recbole_ext.io.lines import MAX_LINE, read_blocks, top_lines
+from recbole_ext.io.workspace import Workspace, literal
+
+LINE_BYTES = 4 * MAX_LINE
+MAX_COLUMNS = 10_000
+HeaderScore = Callable[[list[str]], int]  # How many of the wanted columns a row names.
+
+
+@dataclass(frozen=True)
+class File:
+    """A table's path, and what is known about its layout before it is opened."""
+
+    path: Path
+    encoding: str = "utf-8"
+    header: Sequence[str] = ()  # The columns of a file that has no header.
+    separator: str | None = None
+    sequences: bool = False  # Each line is a user, and then that user's items.
+
+    def blocks(self, space: Workspace) -> Iterator[tuple[int, list[str]]]:
+        return read_blocks(self.path, self.encoding, "--encoding ", space.progress)
+
+    def top(self) -> list[str]:
+        return top_lines(self.path, self.encoding, "--encoding ")
+
+
+class Table(Protocol):
+    """An opened source file, from which chosen columns can be loaded into DuckDB as text."""
+
+    path: Path
+    columns: list[str]
+
+    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
+        """Append these columns' well-formed rows to the table `into`. Returns how many were malformed."""
+
+    def location(self, row: int) -> str:
+        """The file and line of the row with this index (counted from 0), for use in a message."""
+
+
+def malformed(where: str, problem: str) -> InputError:
+    return InputError(f"{where}: {problem}. Fix it, or drop such rows with --skip-bad-rows.")
+
+
+def drop_bad_rows(table: str, space: Workspace) -> None:
+    """Count and delete the rows that have a `problem`, and drop the text tables from which `table` was made."""
+    bad = f"FROM {table} WHERE problem NOTNULL"
+    space.summary.dropped.update(dict(space.rows(f"SELECT problem, count(*) {bad} GROUP BY 1 ORDER BY 1")))
+    space.rows(f"DELETE {bad}; DROP TABLE raw; DROP TABLE IF EXISTS clocks")
+
+
+def sql_path(path: Path) -> str:
+    return literal(glob.escape(str(path.absolute())))
+
+
+def reader_options() -> str:
+    """DuckDB's parallel reader can silently lose or invent rows at the boundary between two buffers."""
+    return f"parallel=false, max_line_size={LINE_BYTES}, buffer_size={LINE_BYTES}, hive_partitioning=false"
+
+
+def select_cells(indices: Sequence[int | None], cell: Callable[[int], str]) -> str:
+    return ", ".join("NULL" if index is None else cell(index) for index in indices)

@@ -1,0 +1,90 @@
+"""Opens any table. DuckDB reads Parquet directly, and the other formats have readers of their own."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import duckdb
+
+from recbole_ext.errors import InputError
+from recbole_ext.io import names
+from recbole_ext.io.delimited import Delimited, Sequences
+from recbole_ext.io.excel import Workbook
+from recbole_ext.io.folders import Partitioned
+from recbole_ext.io.json_lines import JsonLines
+from recbole_ext.io.table_base import File, HeaderScore, Table, select_cells, sql_path
+from recbole_ext.io.workspace import Workspace, temporary_workspace
+from recbole_ext.progress import Progress
+
+_ROLES = ("user", "item")
+
+
+class Parquet:
+    """A table whose typed values are cast to text, so that they get the same checks as CSV cells."""
+
+    def __init__(self, path: Path, space: Workspace) -> None:
+        self.path, self._space = path, space
+        self._source = f"read_parquet({sql_path(path)}, hive_partitioning=false)"
+        described = self._run(f"DESCRIBE FROM {self._source}")
+        self.columns, self._types = [row[0] for row in described], [row[1] for row in described]
+
+    def _run(self, sql: str) -> list[tuple]:
+        try:
+            return self._space.rows(sql)
+        except duckdb.Error as error:
+            raise InputError(f"Cannot read {self.path} as Parquet: {str(error).splitlines()[0]}") from error
+
+    def _cell(self, index: int) -> str:
+        cell, kind = f"#{index + 1}", self._types[index]
+        if kind in ("DOUBLE", "FLOAT"):  # pandas stores whole ids as floats as soon as one is missing.
+            return rf"regexp_replace({cell}::VARCHAR, '\.0$', '')"
+        return f"to_json({cell})::VARCHAR" if kind.endswith("]") else f"{cell}::VARCHAR"
+
+    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
+        with self._space.progress.task(f"Reading {self.path.name}", None):
+            self._run(f"INSERT INTO {into} SELECT {select_cells(indices, self._cell)} FROM {self._source}")
+        return 0
+
+    def location(self, row: int) -> str:
+        return f"{self.path}, row {row + 1}"
+
+
+def _open(file: File, header_score: HeaderScore, space: Workspace, complete: Callable[[list[str]], object]) -> Table:
+    if file.sequences:
+        return Sequences(file, file.top(), space)
+    suffix = file.path.suffix.lower()
+    if suffix in (".parquet", ".pq"):
+        return Parquet(file.path, space)
+    if suffix in (".xlsx", ".xlsm"):
+        return Workbook(file, header_score, space)
+    if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
+        raise InputError(f"{file.path} is a spreadsheet in a format that is not read. Save it as CSV or .xlsx first.")
+    top = file.top()
+    first = next(line.strip() for line in top if line.strip())
+    if first.startswith("{") or {".json", ".jsonl", ".ndjson"} & {part.lower() for part in file.path.suffixes[-2:]}:
+        return JsonLines(file, top, header_score, space, complete)
+    return Delimited(file, top, header_score, space)
+
+
+def open_table(
+    file: File, header_score: HeaderScore, space: Workspace, complete: Callable[[list[str]], object] = lambda _: False
+) -> Table:
+    """`header_score` finds the header, the sheets of a workbook, and the list of events in a JSON row.
+
+    If it also counts optional columns, `complete` tells whether a JSON row's own keys are enough without a list.
+    """
+    table = _open(file, header_score, space, complete)
+    return Partitioned(table, header_score, space) if space.partitions.get(file.path) else table
+
+
+def read_pairs(path: Path, given: dict[str, str], encoding: str, progress: Progress) -> list[tuple[str, str]]:
+    """Read (user, item) pairs. `given` names the columns that have no usual name. Empty rows are skipped."""
+    with temporary_workspace(progress) as space:
+        table = open_table(File(path, encoding), partial(names.roles_found, _ROLES, given), space)
+        space.rows("CREATE TABLE pairs (user_id VARCHAR, item_id VARCHAR)")
+        table.load("pairs", [names.pick(path, table.columns, r, given.get(r), required=True) for r in _ROLES], False)
+        pairs = [((user or "").strip(), (item or "").strip()) for user, item in space.stream("FROM pairs")]
+        for row, pair in enumerate(pairs):
+            if any(pair) and not all(pair):
+                raise InputError(f"{table.location(row)}: the user or the item is empty.")
+    return [pair for pair in pairs if all(pair)]

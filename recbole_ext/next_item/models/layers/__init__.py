@@ -1,1 +1,0 @@
-"""Blocks that models share. All work on packed tokens."""

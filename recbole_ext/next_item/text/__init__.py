@@ -1,1 +1,0 @@
-"""Item text as vectors."""

@@ -1,0 +1,139 @@
+"""The weights that a run takes over from an earlier one. The run stores them, and then needs that run no more.
+
+Each of a run's models starts from its counterpart: the validated one from the validated one, and the refitted one
+from the refitted one. So the weights that are scored have not seen the earlier run's held-out events.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from torch import nn
+
+from recbole_ext.config import properties
+from recbole_ext.data.append_events import places_in
+from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.errors import InputError
+from recbole_ext.next_item.baselines.blend import PREFIX
+from recbole_ext.next_item.baselines.counting import training_events
+from recbole_ext.next_item.task import weight_files
+from recbole_ext.next_item.training.loop import Trainer
+from recbole_ext.next_item.warm_start.matching import Matching, Mismatch
+from recbole_ext.next_item.warm_start.settings import KEY, differences, open_earlier
+from recbole_ext.progress import Progress
+from recbole_ext.runs.checkpoint import Weights, save_weights, section
+from recbole_ext.runs.folder import Run, reading
+
+_SEEN = ":seen"  # Beside the weights: (events) whether they were trained on the event, in any earlier run.
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """Initial weights, by the last part of its events that the earlier run trained them on."""
+
+    tensors: dict[Part, Weights]
+    origin: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "WarmStart":
+        with reading(path), safetensors.safe_open(path, "pt") as file:
+            stored, origin = safetensors.torch.load_file(path), json.loads(file.metadata()["origin"])
+        return cls({part: own for part in Part if (own := section(stored, f"{part.name}/"))}, origin)
+
+    def write(self, path: Path) -> None:
+        stored = {f"{part.name}/{name}": x for part, own in self.tensors.items() for name, x in own.items()}
+        save_weights(path, stored, origin=json.dumps(self.origin))
+
+    def _for(self, up_to: Part) -> Weights:
+        return self.tensors[max(part for part in self.tensors if part <= up_to)]
+
+    def seen(self, up_to: Part) -> np.ndarray:
+        return self._for(up_to)[_SEEN].numpy()
+
+    def prepare(self, trainer: Trainer, up_to: Part) -> None:
+        """For a trainer that will train on the parts up to this one."""
+        trainer.model.load_state_dict({name: x for name, x in self._for(up_to).items() if name != _SEEN}, strict=False)
+        trainer.new_events = ~self.seen(up_to)
+
+    def record(self, data: Dataset, fit_validation: bool) -> dict[str, Any]:
+        """What result.json has as `warm_start`."""
+        first, tested = self.seen(Part.TRAIN), self.seen(Part.VALID if fit_validation else Part.TRAIN)
+        return self.origin | {
+            "new_training_events": int((training_events(data) & ~first).sum()),
+            "leaked_valid_cases": int(first[data.targets(Part.VALID)].sum()),
+            "leaked_test_cases": int(tested[data.targets(Part.TEST)].sum()),
+        }
+
+
+def _check_text(data: Dataset, earlier: Dataset, folder: str, progress: Progress) -> None:
+    """The learned projection suits only the text vectors that it was trained on."""
+    if data.text is None or earlier.text is None or data.text.shape[1] != earlier.text.shape[1]:
+        return
+    cosines = (data.text * earlier.text[places_in(earlier.item_tokens, data.item_tokens, missing=0)]).sum(1)
+    if cosines.any() and np.median(cosines[cosines != 0]) < 0.9:
+        progress.warn(
+            f"Most items have another text vector than in {folder}, so what it learned about text does not carry "
+            "over. See text_encoder, text_fields and text_vectors."
+        )
+
+
+def _from_earlier_run(model: nn.Module, settings: Any, data: Dataset, progress: Progress) -> WarmStart:
+    (run, then), folder = open_earlier(settings), settings[KEY]
+    earlier = run.data(Dataset)
+    if not run.result_file.exists():
+        progress.warn(f"{folder} is not finished. Training starts from its best weights so far.")
+    if edited := run.provenance().source_change(settings["model"]):
+        progress.warn(f"{edited} since {folder} was trained. Its weights now run in the changed code.")
+    new_items = len({*data.item_tokens} - {*earlier.item_tokens})
+    if new_items == data.n_items - 1:
+        progress.warn(f"{folder} knows no item of {settings['dataset']}, so every item starts with new weights.")
+    _check_text(data, earlier, folder, progress)
+    real_times = not any(one[key] for one in (settings, then) for key in ("randomise_times", "time_scale"))
+    places = same_events(data, earlier, real_times and data.seconds is not None and earlier.seconds is not None)
+    inherited = WarmStart.read(run.initial_file) if then[KEY] else None
+    matching, tensors = Matching(model, settings, data, earlier), {}
+    for part, path in weight_files(run, then).items():
+        with reading(path):
+            weights = {name: x for name, x in safetensors.torch.load_file(path).items() if not name.startswith(PREFIX)}
+        try:
+            tensors[part] = matching.carried_over(weights)
+        except Mismatch as name:
+            keys = [*properties.model_defaults(settings["model"], settings.get("backbone")), "MAX_ITEM_LIST_LENGTH"]
+            changes = differences(settings, then, keys)
+            cause = f" They were trained with {changes}. Undo that change, or leave" if changes else " Leave"
+            raise InputError(f"The weights of {folder} do not fit this model, in {name}.{cause} out --from.") from None
+        seen = training_events(earlier.all_for_training(part)) | (inherited.seen(part) if inherited else False)
+        tensors[part][_SEEN] = torch.from_numpy(seen[places] & (places >= 0))
+    new_users = len({*data.user_tokens} - {*earlier.user_tokens})
+    return WarmStart(
+        tensors, {"run": folder, "dataset": then["dataset"], "new_users": new_users, "new_items": new_items}
+    )
+
+
+def warm_start(run: Run, model: nn.Module, settings: Any, data: Dataset, progress: Progress) -> WarmStart:
+    """The run's own copy, if it has begun to train. `model` has its fresh initial weights."""
+    if run.initial_file.exists() or run.last_file.exists():
+        return WarmStart.read(run.initial_file)
+    return _from_earlier_run(model, settings, data, progress)
+
+
+def same_events(data: Dataset, earlier: Dataset, by_time: bool) -> np.ndarray:
+    """(events) the index of each event in the `earlier` data, or -1.
+
+    Events are the same if user, item and second are. Those that tie on all three are paired in their order.
+    """
+    import pandas as pd
+
+    def keys(of: Dataset) -> Any:
+        users = places_in(earlier.user_tokens, of.user_tokens)[of.event_users()]
+        items = places_in(earlier.item_tokens, of.item_tokens)[of.items]
+        seconds = np.floor(of.seconds + 1e-6) if by_time and of.seconds is not None else 0
+        table = pd.DataFrame({"user": users, "item": items, "second": seconds})
+        return table.assign(occurrence=table.groupby(list(table), sort=False).cumcount())
+
+    return keys(data).merge(keys(earlier).reset_index(), how="left")["index"].fillna(-1).to_numpy(np.int64)

@@ -1,0 +1,1 @@
+"""Numba kernels, and the small compiler that they are written with."""

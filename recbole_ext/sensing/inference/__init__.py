@@ -1,0 +1,1 @@
+"""A finished sensing run at work on new samples."""

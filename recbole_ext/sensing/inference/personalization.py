@@ -1,0 +1,205 @@
+"""Adds a client to a copy of a finished run: it trains as in one more round, and uploads nothing."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from recbole_ext.data.dataset import Part
+from recbole_ext.errors import InputError, RecxError, quoted, some
+from recbole_ext.federated.job import build_strategy
+from recbole_ext.federated.settings import protections
+from recbole_ext.federated.strategy import Broadcast
+from recbole_ext.files import replacing, staging_folder, track, write_json
+from recbole_ext.progress import SILENT, Progress
+from recbole_ext.runs.checkpoint import Weights
+from recbole_ext.runs.finished import Finished
+from recbole_ext.runs.folder import CHECKPOINT, DERIVED, ORIGINALS, Run, reading, verify
+from recbole_ext.sensing.data import loading
+from recbole_ext.sensing.data.samples import Arrays, Samples
+from recbole_ext.sensing.inference.run_models import AddedClient, RunModels, one_client, repeats, write_added
+from recbole_ext.sensing.models.network import Network
+from recbole_ext.sensing.strategies import scoring
+from recbole_ext.sensing.strategies.fedavg import FedAvg
+from recbole_ext.sensing.task import macro_f1
+
+_EPOCHS = 50
+_FINE_TUNING = 10  # A trained model is tuned at a rate this many times lower than the run's, or it forgets too much.
+_SPLIT: Any = {"test_share": 0.3, "valid_share": 0.0}
+_FEW_CASES = 30  # With fewer, one sample moves a score by several points.
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `recx personalize`. None stands for the default."""
+
+    source: Path
+    client: str
+    output: Path
+    epochs: int | None
+    learning_rate: float | None
+
+
+def check_request(request: Request, run: Run, clients: list[str]) -> None:
+    """Refuses what can be refused before the recording is read."""
+    name, output, epochs, rate = request.client, request.output, request.epochs, request.learning_rate
+    finished = Finished(run.folder)
+    if finished.has_cases and not run.digests_file.exists():  # The copy gets digests, which would vouch for damage.
+        finished.cases(finished.task.default_metric(finished))
+    if not isinstance(name, str) or not name or name != name.strip() or not name.isprintable():
+        raise InputError(f"--client is {quoted(name)}: should be printable text with no spaces at its ends.")
+    if name in clients:
+        raise InputError(f"{run.folder} already has a client {quoted(name)}. Give --client another name.")
+    if epochs is not None and (not isinstance(epochs, int) or epochs < 1):
+        raise InputError(f"--epochs is {epochs}: should be a whole number of at least 1.")
+    if rate is not None and not 0 < rate < math.inf:
+        raise InputError(f"--learning-rate is {rate}: should be a positive number.")
+    if output.resolve().is_relative_to(run.folder.resolve()):
+        raise InputError(f"{run.folder} is never changed. Give --output a new folder outside it.")
+    if output.exists() and (not output.is_dir() or any(output.iterdir()) or output.samefile(".")):
+        raise InputError(f"{output} is already in use. Give --output a new folder.")
+
+
+def _split(request: Request, arrays: Arrays, trained: Samples, progress: Progress) -> Samples:
+    """Within each sensor and class, the last samples are held out. None of them overlaps a training sample."""
+    x, y = arrays["x"], arrays["y"]
+    if "subject" in arrays and len(wearers := loading.named(arrays, "subject")[1]) > 1:
+        raise InputError(
+            f"{request.source} has {len(wearers):,} wearers ({some(map(quoted, wearers))}), and a client is one. "
+            "Give one wearer's samples. In a table, --where selects them."
+        )
+    keys = [key for key in loading.KEYS if key in arrays]
+    sensors = loading.natural_clients(arrays, keys)[0] if keys else np.zeros_like(y)
+    parts = loading.ordered_parts(sensors, y, _SPLIT)
+    if x.ndim == 3 and "recording" in arrays and "start" in arrays:
+        parts = loading.without_overlaps(parts, arrays["recording"], arrays["start"], x.shape[1])
+    else:
+        held = np.flatnonzero(parts == Part.TEST)
+        parts[held[repeats(x[held], x, np.flatnonzero(parts == Part.TRAIN))]] = Part.CONTEXT
+    if unused := (parts == Part.CONTEXT).sum():
+        progress.note(f"{unused:,} samples are not used, so that no held-out sample overlaps a training sample.")
+    return one_client(trained, request.client, x, y, parts)
+
+
+def _class_sizes(data: Samples, part: Part) -> np.ndarray:
+    return np.bincount(data.y[data.parts == part], minlength=len(data.classes))
+
+
+def _require_enough(data: Samples, source: Path) -> None:
+    """A model that is trained on one class gives that label to everything, and would score 100."""
+    if ((_class_sizes(data, Part.TRAIN) >= 2) & (_class_sizes(data, Part.TEST) >= 1)).sum() < 2:
+        sizes = zip(data.classes, np.bincount(data.y, minlength=len(data.classes)).tolist(), strict=True)
+        seconds = f" A sample is a window of {data.shape[0] / data.rate:.3g} s." if data.rate else ""
+        raise InputError(
+            f"{source} is too short, or has too few classes. At least two classes need three samples each that do not "
+            f"overlap, and it has {some((f'{size:,} of {quoted(name)}' for name, size in sizes if size), 20)}.{seconds}"
+        )
+
+
+def _trained_weights(data: Samples, models: RunModels, epochs: int, rate: float) -> Weights:
+    """What the server does not hold starts from the run's initial weights, as it did for every other client."""
+    run, device, rows = models.run, models.device, data.training_rows()
+    strategy = cast(FedAvg, build_strategy(models.settings, models.data, device))
+    if models.settings["pretrain_epochs"]:
+        with reading(run.pretrained_file):
+            run.pretrained_file.stat()  # `prepare` would write it again.
+        strategy.prepare(run, SILENT)
+    server = {name: value.to(device) for name, value in models.server.items()}
+    x, y = scoring.inputs(strategy.model, data, rows), torch.from_numpy(data.y[rows]).to(device)
+    weights = strategy.fit_new_client(Broadcast(run.result()["best_step"] + 1, server), x, y, epochs, rate)
+    if not all(value.isfinite().all() for value in weights.values()):
+        raise RecxError("Training gave NaN or infinite weights. Try a lower --learning-rate.")
+    return weights
+
+
+def held_out_scores(client: AddedClient, models: RunModels) -> dict[str, Any]:
+    """`before`, `after`, and the `baseline` that gave the first. A coordinator may hold no model for that."""
+    rows = client.data.rows(Part.TEST, 0)
+
+    def score(network: Network) -> float:
+        return float(macro_f1(models.confusion(network, client.data, rows)))
+
+    others: list[Any] = [None] if models.has_global else models.trained_clients
+    before = {"before": float(np.mean([score(models.network(name)) for name in others]))} if others else {}
+    scores = scoring.rounded(before | {"after": score(models.network_with(client.weights))}, models.settings)
+    baseline = "the global model" if models.has_global else "the mean over the models of the run's clients"
+    return {"baseline": baseline if others else None, "before": None} | scores
+
+
+def _cautions(record: dict[str, Any], data: Samples, models: RunModels) -> Iterator[str]:
+    cases, before, after = record["counts"]["test_cases"], record["before"], record["after"]
+    if missing := record["missing_classes"]:
+        yield (
+            f"The recording lacks the classes {some(map(quoted, missing), 20)}. The new model may never give these "
+            "labels, and its score does not show that. Record every class."
+        )
+    if unscored := np.flatnonzero((_class_sizes(data, Part.TRAIN) > 0) & (_class_sizes(data, Part.TEST) == 0)).tolist():
+        yield f"The classes {some(quoted(data.classes[i]) for i in unscored)} have too few samples to hold any out."
+    if cases < _FEW_CASES:
+        yield f"Only {cases} samples are held out, so the scores are rough. A longer recording gives better ones."
+    if repeated := models.trained_on(data.x, added=False).sum():
+        yield f"{repeated:,} of the samples repeat or overlap samples that the run trained on, so scores are too high."
+    if record["helped"] is False:
+        advice = " To use the global model, leave out --client in `recx predict`." if models.has_global else ""
+        yield f"Personalizing did not help: the held-out score is {after:.2f}, and was {before:.2f} before.{advice}"
+    if used := protections(models.settings):
+        yield (
+            f"No privacy guarantee covers the new client: its model is trained without {' or '.join(used)}, and the "
+            "new folder holds its samples. Nothing is uploaded, so the server's weights are as private as before."
+        )
+
+
+def _write_run(source: Run, target: Run, clients: list[AddedClient]) -> None:
+    names = [*ORIGINALS, CHECKPOINT, *DERIVED]
+    for name in names:
+        if (path := source.folder / name).exists() and path not in (source.added_file, source.result_file):
+            verify(path)
+            with replacing(target.folder / name) as partial:
+                shutil.copyfile(path, partial)
+    write_added(target, clients)
+    records = {client.record["client"]: client.record for client in clients}
+    write_json(target.result_file, source.result() | {"added_clients": records})
+    track(target.folder, names)
+
+
+def add_client(request: Request, arrays: Arrays, models: RunModels, progress: Progress) -> dict[str, Any]:
+    """Returns the client's record. The new folder appears whole or not at all."""
+    data, output = _split(request, arrays, models.data, progress), request.output.resolve()
+    _require_enough(data, request.source)
+    usual_rate = models.settings["learning_rate"] / (_FINE_TUNING if models.has_global else 1)
+    epochs, rate = request.epochs or _EPOCHS, request.learning_rate or float(f"{usual_rate:.6g}")
+    with ExitStack() as stack:
+        try:
+            staging = stack.enter_context(staging_folder(output))
+        except OSError as error:
+            raise InputError(f"Cannot make the run folder {request.output}: {error.strerror}.") from error
+        with progress.task("Personalizing", None):
+            client = AddedClient(_trained_weights(data, models, epochs, rate), data, {})
+        scores, counts, sizes = held_out_scores(client, models), data.counts(), _class_sizes(data, Part.TRAIN)
+        record = {
+            "client": request.client,
+            "source": request.source.resolve().name,
+            "protocol": {
+                "split": "in order, within each class",
+                "mode": "macro-F1",
+                "test_share": _SPLIT["test_share"],
+            },
+            "counts": {key: counts[key] for key in ("samples", "train_targets", "test_cases", "unused")},
+            "missing_classes": [name for name, size in zip(data.classes, sizes, strict=True) if not size],
+            "epochs": epochs,
+            "learning_rate": rate,
+            **scores,
+            "helped": None if scores["before"] is None else scores["after"] > scores["before"],
+        }
+        record["warnings"] = warnings = list(_cautions(record, data, models))
+        _write_run(models.run, Run(staging), [*models.added.values(), replace(client, record=record)])
+        staging.replace(output)
+    for warning in warnings:
+        progress.warn(warning)
+    return record

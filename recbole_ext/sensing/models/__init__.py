@@ -1,0 +1,1 @@
+"""The networks that label windows and images."""

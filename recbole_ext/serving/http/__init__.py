@@ -1,0 +1,1 @@
+"""`recx serve`: an opened run behind HTTP."""

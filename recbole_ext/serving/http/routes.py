@@ -1,0 +1,170 @@
+"""What each kind of run answers. Each route is tried once as it is added, so that no request waits for a compiler."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from fastapi import FastAPI
+from fastapi.responses import JSONResponse
+
+from recbole_ext.ctr.predictor import ClickPredictor
+from recbole_ext.display import printable
+from recbole_ext.errors import InputError, RecxError
+from recbole_ext.progress import Progress
+from recbole_ext.sensing.inference.classifier import Classifier
+from recbole_ext.serving.http.messages import (
+    ClickAnswer,
+    ClickRequest,
+    ListAnswer,
+    ListRequest,
+    SampleAnswer,
+    SampleRequest,
+)
+from recbole_ext.serving.lists import Listing, ListingRun, Query, Recommendations
+
+_Waiting = list[tuple[Query, "asyncio.Future[Recommendations]"]]
+_CHECK_EVERY = 1.0  # Seconds.
+
+
+class Batcher:
+    """No request waits for others to arrive.
+
+    Scoring runs on the event loop. In a thread, each of its many small operations would wait for the GIL.
+    """
+
+    def __init__(self, opened: ListingRun) -> None:
+        self._opened = opened
+        self._waiting: _Waiting = []
+
+    async def answer(self, query: Query) -> Recommendations:
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._flush)
+        self._waiting.append((query, future := loop.create_future()))
+        return await future
+
+    def _flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        self._settle([(query, future) for query, future in waiting if not future.cancelled()])
+
+    def _settle(self, waiting: _Waiting) -> None:
+        """After a failure the requests are tried one by one, so that none fails for another's fault."""
+        try:
+            answers = self._opened.answer([query for query, _ in waiting])
+        except Exception as error:
+            if len(waiting) == 1:
+                waiting[0][1].set_exception(error)
+            else:
+                for one in waiting:
+                    self._settle([one])
+        else:
+            for (_, future), answer in zip(waiting, answers, strict=True):
+                future.set_result(answer)
+
+
+@dataclass(frozen=True)
+class RuleFlags:
+    """As `recx serve` takes them."""
+
+    only: Path | None = None
+    exclude: Path | None = None
+    where: tuple[str, ...] = ()
+    item_file: Path | None = None
+    encoding: str | None = None
+
+
+class StandingRules:
+    """If a changed file cannot be read, the earlier rules stay in force."""
+
+    def __init__(self, opened: ListingRun, flags: RuleFlags, progress: Progress) -> None:
+        self._opened, self._flags, self._progress = opened, flags, progress
+        opened.encoding = flags.encoding or opened.encoding
+        self._checked, self._versions = time.monotonic(), self._file_versions()
+        self._read()
+
+    def _file_versions(self) -> list[tuple[int, ...] | None]:
+        flags, versions = self._flags, list[tuple[int, ...] | None]()
+        for path in filter(None, (flags.only, flags.exclude, flags.item_file)):
+            try:
+                versions.append(((status := path.stat()).st_ino, status.st_size, status.st_mtime_ns))
+            except OSError:
+                versions.append(None)
+        return versions
+
+    def _read(self) -> None:
+        if self._flags.item_file:
+            self._opened.set_item_table(self._flags.item_file)
+        self._allowed = self._opened.allowed(self._flags.only, self._flags.exclude, self._flags.where)
+
+    def allowed(self) -> np.ndarray | None:
+        """(V) a mask of the items that may be listed now, or None for all."""
+        if time.monotonic() - self._checked >= _CHECK_EVERY:
+            self._checked, before, self._versions = time.monotonic(), self._versions, self._file_versions()
+            if self._versions != before:
+                earlier = self._opened.rules
+                try:
+                    self._read()
+                    self._progress.note("A file of the rules has changed, and was read again.")
+                except (RecxError, OSError) as error:
+                    self._opened.rules = earlier
+                    self._progress.warn(f"{error} The earlier rules stay in force.")
+        return self._allowed
+
+
+def add_lists(app: FastAPI, opened: ListingRun, standing: StandingRules) -> None:
+    batcher, listing = Batcher(opened), Listing(10)
+    opened.answer([opened.user_query(user, listing) for user in ["", *opened.users[:16]]])
+    with suppress(InputError):  # Some models serve known users only.
+        opened.answer([opened.history_query(listing, True, opened.items[:2])])
+
+    @app.post("/recommend", response_model=ListAnswer)
+    async def recommend(request: ListRequest) -> JSONResponse:
+        """The next items. Unknown items are skipped. An unknown user or an empty history gets recent popularity."""
+        always = standing.allowed()
+        own = opened.rules.allowed(request.only, request.exclude, request.where)
+        given = [mask for mask in (always, own.items) if mask is not None]
+        allowed = np.all(given, axis=0) if given else None
+        listing = opened.listing(request.k, request.keep_seen, allowed, domain=request.domain)
+        if request.user is None:
+            query = opened.history_query(listing, True, request.history, request.times, request.events)
+        else:
+            query = opened.user_query(request.user, listing)
+        found = await batcher.answer(query)
+        items = [{"item": item, "title": title, "score": round(score, 6)} for item, title, score in found]
+        unknown = list(dict.fromkeys([*found.unknown, *own.unknown]))
+        doubts = {"warnings": list(map(printable, own.doubts))} if own.doubts else {}
+        return JSONResponse({"items": items, "unknown": unknown, "fallback": found.fallback, **doubts})
+
+
+def add_clicks(app: FastAPI, opened: ClickPredictor) -> None:
+    known_users, known_items = set(opened.users), set(opened.items)
+
+    @app.post("/predict", response_model=ClickAnswer)
+    def predict(request: ClickRequest) -> Any:
+        """The probability that each user clicks the item, if it is the next that they are shown."""
+        items = request.items
+        users = request.users * len(items) if len(request.users) == 1 else request.users
+        if len(users) != len(items):
+            raise InputError(f"There are {len(users)} users and {len(items)} items. Give pairs, or one user.")
+        known = [place for place, user in enumerate(users) if user in known_users and items[place] in known_items]
+        answers = opened.predict([users[place] for place in known], [items[place] for place in known])
+        found = dict(zip(known, answers, strict=True))
+        unknown = [x for x in users if x not in known_users] + [x for x in items if x not in known_items]
+        return {"probabilities": list(map(found.get, range(len(items)))), "unknown": list(dict.fromkeys(unknown))}
+
+
+def add_samples(app: FastAPI, opened: Classifier) -> None:
+    opened.warm_up()
+
+    @app.post("/predict", response_model=SampleAnswer)
+    def predict(request: SampleRequest) -> Any:
+        """Each sample's most probable class."""
+        try:
+            samples = np.array(request.samples, np.float64)
+        except (ValueError, TypeError, OverflowError):
+            raise InputError("The samples should be nested lists of numbers, all of one shape.") from None
+        return {"predictions": [one._asdict() for one in opened.predict(samples, request.client)]}

@@ -1,0 +1,290 @@
+"""What the runs that recommend items share: ids, rules, the fallback, and the way from scores to lists."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recbole_ext import machine
+from recbole_ext.data.dataset import Columns, Dataset
+from recbole_ext.data.domains import find_domain
+from recbole_ext.data.features import ItemTable
+from recbole_ext.data.popularity import recent_popularity
+from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.io.ids import IdIndex, Ids, id_texts, look_up
+from recbole_ext.ops.scores import best_items, leave_out
+from recbole_ext.progress import Progress
+from recbole_ext.runs.folder import Run, read_record
+from recbole_ext.runs.opened import OpenedRun
+from recbole_ext.serving.rules import Allowed, Rules, Where
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_COLUMNS = {"rank": "INTEGER", "item": "VARCHAR", "score": "DOUBLE", "title": "VARCHAR"}
+_QUERIES_AT_ONCE = 4096
+SCORES_AT_ONCE = 2**22
+
+
+class Recommendation(NamedTuple):
+    """One entry of a list. The title is empty where the item has none."""
+
+    item: str
+    title: str
+    score: float
+
+
+class Recommendations(list[Recommendation]):
+    """A list, best first. It also says which ids of the history were skipped, and whether it is a fallback."""
+
+    unknown: tuple[str, ...] = ()
+    fallback = False
+
+
+Named = Iterable[tuple[str | None, Recommendations]]
+
+
+def column_types(with_fallback: bool, name: str = "user") -> dict[str, str]:
+    """The columns of `rows`, with their types in a Parquet file."""
+    return {name: "VARCHAR"} | _COLUMNS | ({"fallback": "BOOLEAN"} if with_fallback else {})
+
+
+def rows(lists: Named, with_fallback: bool) -> Iterator[tuple[Any, ...]]:
+    for name, entries in lists:
+        mark = (entries.fallback,) if with_fallback else ()
+        for rank, (item, title, score) in enumerate(entries, 1):
+            yield name, rank, item, round(score, 6), title, *mark
+
+
+def frame(lists: Named, with_fallback: bool, name: str = "user") -> "pd.DataFrame":
+    """`attrs["unknown"]` has the ids that were skipped."""
+    import pandas as pd
+
+    lists = list(lists)
+    table = pd.DataFrame(rows(lists, with_fallback), columns=list(column_types(with_fallback, name)))
+    if table.empty:
+        table = table.astype({"rank": int, "score": float} | ({"fallback": bool} if with_fallback else {}))
+    table.attrs["unknown"] = list(dict.fromkeys(token for _, entries in lists for token in entries.unknown))
+    return table
+
+
+@dataclass(frozen=True)
+class Listing:
+    """How a list is cut from the scores."""
+
+    k: int
+    keep_seen: bool = False
+    left_out: Tensor | None = None  # (V) a mask.
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.k, Integral):
+            raise InputError(f"k is {quoted(self.k)}: should be a whole number.")
+        if self.k < 1:
+            raise InputError(f"k is {self.k}: should be at least 1.")
+
+
+@dataclass(frozen=True)
+class Query:
+    """A request for one list: that of a known user, of a new history or, with neither, the fallback."""
+
+    listing: Listing
+    user: int = 0
+    seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # For a new history, its items in order.
+    columns: Columns = field(default_factory=dict)  # Of a new history's events.
+    unknown: tuple[str, ...] = ()
+
+
+def skips(unknown: str) -> bool:
+    if unknown not in ("error", "skip"):
+        raise InputError(f"unknown is {quoted(unknown)}: should be 'error' or 'skip'.")
+    return unknown == "skip"
+
+
+class ListingRun(OpenedRun):
+    """An opened run that recommends items to users."""
+
+    _trained: Dataset
+    _user_advice = ""
+
+    def __init__(self, run: Run, device: str, progress: Progress) -> None:
+        super().__init__(run, device, progress)
+        self._require_clients()
+        self._served = self._trained  # The served data may gain new items.
+        self._takes_new_items = False
+        self.encoding = "utf-8"  # Of the files that rules and histories are read from.
+
+    @property
+    def users(self) -> list[str]:
+        """The ids of the known users."""
+        return self._served.user_tokens[1:]
+
+    @property
+    def items(self) -> list[str]:
+        """The ids of the items that can be listed."""
+        return self._served.item_tokens[1:]
+
+    @cached_property
+    def _user_index(self) -> IdIndex:
+        return IdIndex(self._served.user_tokens)
+
+    @cached_property
+    def _item_index(self) -> IdIndex:
+        return IdIndex(self._served.item_tokens)
+
+    def _stored_tables(self) -> Iterator[ItemTable]:
+        if self._run.has(self._run.items_file):
+            table = read_record(self._run.items_file)
+            yield ItemTable(ids=table["ids"], columns=table["columns"])
+        if any(self._served.titles):
+            yield ItemTable(ids=self._served.item_tokens, columns={"title": list(self._served.titles)})
+
+    @cached_property
+    def rules(self) -> Rules:
+        return Rules(self._item_index, self._stored_tables)
+
+    def set_item_table(self, table: Any) -> None:
+        """From now on, `where` reads this DataFrame's or file's columns in place of those that the run has stored."""
+        from recbole_ext.serving.request_files import read_item_table  # Imports DuckDB.
+
+        rules = Rules(self._item_index, self._stored_tables, read_item_table(table, self.encoding, self._progress))
+        if (missing := rules.without_fresh_row()) == len(self.items):
+            raise InputError(f"The item table has none of this run's items, whose ids are like {some(self.items, 3)}.")
+        if missing:
+            self._progress.warn(f"{missing:,} items have no row in the item table, and meet no condition on it.")
+        self.rules = rules
+
+    def _ids_in_rule(self, given: Ids) -> list[str] | None:
+        if isinstance(given, Path) or getattr(given, "ndim", 1) == 2:
+            from recbole_ext.serving.request_files import read_ids  # Imports DuckDB.
+
+            return read_ids(given, self.encoding, self._item_index, self._progress)
+        return None if given is None else id_texts(given, "item")
+
+    def allowed(self, only: Ids = None, exclude: Ids = None, where: Where = None) -> np.ndarray | None:
+        """(V) a mask of the items that the rules leave, or None for no rules. It reports what is doubtful."""
+        found: Allowed = self.rules.allowed(self._ids_in_rule(only), self._ids_in_rule(exclude), where)
+        if found.unknown:
+            names = some(map(quoted, found.unknown))
+            self._progress.warn(f"This run does not know {len(found.unknown):,} items that the rules name: {names}.")
+        for doubt in found.doubts:
+            self._progress.warn(doubt)
+        if found.items is not None and not found.items[1:].any():
+            self._progress.warn("The rules leave no item, so every list is empty.")
+        return found.items
+
+    def listing(
+        self, k: int, keep_seen: bool, allowed: np.ndarray | None, only_new: bool = False, domain: str | None = None
+    ) -> Listing:
+        data, masks = self._served, [] if allowed is None else [allowed]
+        if only_new and not self._takes_new_items:
+            raise InputError("Listing only new items needs a file of them. See --new-items.")
+        if domain is not None and data.n_items > self._trained.n_items:
+            raise InputError("New items have no domain, so --domain does not go with --new-items.")
+        if domain is not None:
+            index = find_domain(data, domain)
+            masks.append(data.domain_items[index])
+        if only_new:
+            masks.append(np.arange(data.n_items) >= self._trained.n_items)
+        return Listing(k, keep_seen, torch.as_tensor(~np.all(masks, axis=0), device=self._device) if masks else None)
+
+    def user_query(self, user: str, listing: Listing) -> Query:
+        """An unknown user gets the fallback."""
+        index = self._user_index.find(user)
+        return Query(listing, index, self._served.items_seen_by(index))
+
+    def history_query(self, listing: Listing, skip: bool, history: Ids, times: Any = None, events: Any = None) -> Query:
+        raise NotImplementedError
+
+    def _scores(self, queries: Sequence[Query]) -> Iterable[tuple[Sequence[int], Tensor]]:
+        """Some of the queries' places at a time, with their scores (B, V)."""
+        raise NotImplementedError
+
+    @cached_property
+    def _popularity(self) -> Tensor:
+        scores = recent_popularity(self._served, self._settings.get("recent_days", 7))
+        scores[0] = -np.inf
+        return torch.as_tensor(scores, device=self._device)
+
+    def cut(self, scores: Tensor, queries: Sequence[Query]) -> list[Recommendations]:
+        """Each query's list from its row of scores (B, V). Rules apply before the top k, so lists stay full."""
+        listings = [query.listing for query in queries]
+        if all(listing is listings[0] for listing in listings):
+            leave_out(scores, listings[0].left_out)
+        else:
+            for row, listing in zip(scores, listings, strict=True):
+                leave_out(row, listing.left_out)
+        seen = [query.seen[: 0 if query.listing.keep_seen else None] for query in queries]
+        cells = np.repeat(np.arange(len(seen)), [len(items) for items in seen]), np.concatenate(seen, dtype=np.int64)
+        rows, columns = (torch.as_tensor(x, device=scores.device) for x in cells)
+        leave_out(scores, seen=(rows, columns))
+        tokens, titles, found = self._served.item_tokens, self._served.titles, {}
+        for k in {listing.k for listing in listings}:  # Ties fall by k, and no list may depend on another request.
+            places = [place for place, listing in enumerate(listings) if listing.k == k]
+            with machine.SERVING:
+                values, best = best_items(scores if len(places) == len(scores) else scores[places], min(k, len(tokens)))
+            for place, items, row in zip(places, best.tolist(), values.tolist(), strict=True):
+                entries = zip(items, row, strict=True)
+                found[place] = Recommendations(Recommendation(tokens[i], titles[i], score) for i, score in entries if i)
+        return [found[place] for place in range(len(queries))]
+
+    def answer(self, queries: Sequence[Query]) -> list[Recommendations]:
+        """The lists of many queries, which are scored together."""
+        found: dict[int, Recommendations] = {}
+        known = [place for place, query in enumerate(queries) if len(query.seen)]
+        for places, scores in self._scores([queries[place] for place in known]):
+            own = [known[place] for place in places]
+            found.update(zip(own, self.cut(scores, [queries[place] for place in own]), strict=True))
+        rest = (place for place, query in enumerate(queries) if not len(query.seen))
+        while own := list(islice(rest, max(1, SCORES_AT_ONCE // self._served.n_items))):
+            popular = self.cut(self._popularity.repeat(len(own), 1), [queries[place] for place in own])
+            found.update(zip(own, popular, strict=True))
+        for place, query in enumerate(queries):
+            found[place].unknown, found[place].fallback = query.unknown, not len(query.seen)
+        return [found[place] for place in range(len(queries))]
+
+    def _answer_all(self, named: Iterable[tuple[Any, Query]]) -> Iterator[tuple[Any, Recommendations]]:
+        """A batch at a time. At the end it reports what was skipped."""
+        named, fallbacks, unknown = iter(named), 0, dict[str, None]()
+        while part := list(islice(named, _QUERIES_AT_ONCE)):
+            for (name, query), entries in zip(part, self.answer([query for _, query in part]), strict=True):
+                fallbacks += entries.fallback
+                unknown.update(dict.fromkeys(query.unknown))
+                yield name, entries
+        if unknown:
+            self._progress.warn(f"Skipped items that this run does not know: {some(map(quoted, unknown))}.")
+        if fallbacks:
+            self._progress.warn(
+                f"Lists of recent popularity, for an unknown user or a history with no known item: {fallbacks:,}."
+            )
+
+    def recommend_users(
+        self,
+        users: Sequence[str] | None = None,
+        k: int = 10,
+        *,
+        keep_seen: bool = False,
+        only_new: bool = False,
+        domain: str | None = None,
+        only: Ids = None,
+        exclude: Ids = None,
+        where: Where = None,
+        unknown: str = "error",
+        as_frame: bool = False,
+    ) -> Any:
+        """Yields each user's id and best k items after their whole history. None means all users."""
+
+        def queries() -> Iterator[tuple[str, Query]]:
+            chosen = self.users if users is None else id_texts(users, "user")
+            look_up(chosen, self._user_index, "user", self._user_advice, skips(unknown))
+            listing = self.listing(k, keep_seen, self.allowed(only, exclude, where), only_new, domain)
+            yield from ((user, self.user_query(user, listing)) for user in chosen)
+
+        found = self._answer_all(queries())
+        return frame(found, skips(unknown)) if as_frame else found

@@ -1,0 +1,1 @@
+"""Paired tests over users and seeds."""

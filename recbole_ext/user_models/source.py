@@ -1,0 +1,73 @@
+"""Digests of the source of a user's own model class. Files are only read, never imported."""
+
+import ast
+import hashlib
+import io
+import sys
+import tokenize
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from recbole_ext import registry
+from recbole_ext.user_models import trust
+
+_LIBRARIES = {"recbole_ext", "recbole", "site-packages", "dist-packages"}
+
+
+def _digest(path: Path) -> str:
+    """Comments, blank lines and line endings do not count."""
+    content = path.read_bytes()
+    lines = [line.decode(errors="replace") for line in content.splitlines()]
+    with suppress(SyntaxError, ValueError, IndexError, tokenize.TokenError):
+        for token in tokenize.tokenize(io.BytesIO(content).readline):
+            if token.type == tokenize.COMMENT:
+                lines[token.start[0] - 1] = lines[token.start[0] - 1][: token.start[1]]
+    return hashlib.sha256("\n".join(filter(None, map(str.rstrip, lines))).encode()).hexdigest()
+
+
+def _imports(path: Path, root: Path) -> Iterator[str]:
+    """Every name in the file's import statements that could be a module, wherever the statement stands."""
+    package = path.relative_to(root).parts[:-1]
+    with suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = package[: len(package) + 1 - node.level] if node.level else ()
+                yield from (".".join(filter(None, [*base, node.module, alias.name])) for alias in node.names)
+
+
+def _files(module: str, root: Path, own_package: str) -> Iterator[Path]:
+    """The user's own files under `root` that importing the module runs."""
+    parts = module.split(".")
+    if parts[0] != own_package and root.name in _LIBRARIES:  # An installed package's neighbours are not the user's.
+        return
+    for end in range(1, len(parts) + 1):
+        stem, loaded = root.joinpath(*parts[:end]), getattr(sys.modules.get(".".join(parts[:end])), "__file__", None)
+        for path in [Path(loaded).absolute()] if loaded else [stem / "__init__.py", Path(f"{stem}.py")]:
+            inside = path.is_relative_to(root) and not _LIBRARIES & set(path.relative_to(root).parts)
+            if inside and path.suffix == ".py" and path.is_file():
+                yield path
+
+
+def source_digests(model: str) -> dict[str, str]:
+    """By file: the class's module, and the modules beside it that it imports or inherits from."""
+    if (entry := registry.find(model)).origin != "user":
+        return {}
+    module = model.partition(":")[0]
+    waiting = [module, *(base.__module__ for base in entry.load().__mro__)]
+    root, found = trust.folder_of(model), {}
+    while root and waiting:
+        for path in _files(waiting.pop(), root, module.partition(".")[0]):
+            if (name := path.relative_to(root).as_posix()) not in found:
+                found[name] = _digest(path)
+                waiting += _imports(path, root)
+    return dict(sorted(found.items()))
+
+
+def edited_files(model: str, recorded: Mapping[str, str]) -> list[str]:
+    """The recorded files that now differ. There are none if this user has never named the class."""
+    if not recorded or not (root := trust.folder_of(model)):
+        return []
+    return [name for name, then in recorded.items() if not (root / name).is_file() or _digest(root / name) != then]
