@@ -39,21 +39,21 @@ def list_(data_path: str | None, as_json: bool) -> None:
 @options.as_json
 def show(user: str | None, spectrum: bool, as_json: bool, **flags: Any) -> None:
     """Counts, history lengths, tied times, domains and text, after the settings' filters and split."""
-    from recbole_ext.config.schema import task_schema
-    from recbole_ext.config.settings import resolve
-    from recbole_ext.data.catalogue import holds_events
+    from recbole_ext.config.settings import layered
+    from recbole_ext.data.catalogue import has_events, named_folder
     from recbole_ext.next_item.statistics import describe
+    from recbole_ext.next_item.task import NextItemTask
     from recbole_ext.sensing.data.loading import describe_samples
-    from recbole_ext.tasks import task_named
+    from recbole_ext.sensing.task import SensingTask
 
     progress, layers = TerminalProgress(), options.layers(**flags)
-    if holds_events(layers, progress):
-        settings = resolve(layers, progress, task_schema(task_named("next_item")))
+    if has_events(named_folder(layers, progress)):
+        settings = layered(layers, NextItemTask().schema(), progress)
         report, show = describe(settings, user, spectrum, progress), _print
     elif user is not None or spectrum:
         raise click.UsageError("--user and --spectrum go with interaction logs, not with windows or images.")
     else:
-        settings = resolve(layers, progress, task_schema(task_named("sensing")))
+        settings = layered(layers, SensingTask().schema(), progress)
         report, show = describe_samples(settings, progress), _print_samples
     print_json(report) if as_json else show(report)
 
@@ -111,18 +111,17 @@ def _print_spectrum(spectrum: dict[str, Any]) -> None:
 @options.as_json
 def embed(output: Path | None, as_json: bool, **flags: Any) -> None:
     """Encode a data set's item text into the cache. `train` does this itself when it needs to."""
-    from recbole_ext.config.schema import task_schema
-    from recbole_ext.config.settings import resolve
+    from recbole_ext.config.settings import layered
     from recbole_ext.data.catalogue import locate
     from recbole_ext.data.loading import open_file
     from recbole_ext.next_item.loading import load_dataset
+    from recbole_ext.next_item.task import NextItemTask
     from recbole_ext.next_item.text import raw_vectors, write_matrix
-    from recbole_ext.tasks import task_named
 
     if output and (output.exists() or output.suffix != ".npz"):
         raise click.UsageError("--output takes the name of a new .npz file.")
     progress = TerminalProgress()
-    settings = resolve(options.layers(**flags), progress, task_schema(task_named("next_item")))
+    settings = layered(options.layers(**flags), NextItemTask().schema(), progress)
     tokens = load_dataset(settings, progress).item_tokens[1:]
     vectors, report = raw_vectors(open_file(locate(settings, progress), "item", settings), tokens, settings, progress)
     if output:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from recbole_ext.errors import InputError
+from recbole_ext.errors import InputError, Unsupported
 
 from . import options
 from .terminal import print_json, print_line, print_rows
@@ -20,7 +20,8 @@ row_format = click.option(
 
 def check_writable(output: Path) -> None:
     """Call this before the work whose result goes there."""
-    from recbole_ext.files import is_writable, recorded_digests
+    from recbole_ext.files import is_writable
+    from recbole_ext.runs.folder import Run
 
     target = output.resolve()
     if output.exists() and not output.is_file():
@@ -29,8 +30,23 @@ def check_writable(output: Path) -> None:
         raise InputError(f"Cannot write {output}: there is no folder {target.parent}.")
     if not is_writable(target.parent):
         raise InputError(f"Cannot write {output}: the folder {target.parent} is read-only.")
-    if target.name in recorded_digests(target.parent):
+    run = Run(target.parent)
+    if run.manifest_file.exists() and target in (
+        *run.input_files(),
+        *run.derived_files(),
+        run.last_file,
+        run.digests_file,
+    ):
         raise InputError(f"{output} is one of a run's own files. Give --output another name.")
+
+
+def _open(run: Path, flags: dict[str, Any]) -> Any:
+    from recbole_ext.api import load
+    from recbole_ext.serving.lists import ListingRun
+
+    if not isinstance(opened := load(run, **options.take_loading(flags)), ListingRun):
+        raise Unsupported(f"{run} labels windows or images, and recommends nothing. Use `recx predict`.")
+    return opened
 
 
 def chosen_format(form: str, as_json: bool, output: Path | None) -> str:
@@ -124,10 +140,9 @@ def recommend(
     form = chosen_format(form, as_json, output)
     seconds = [click.FLOAT(time) for time in times.split()] if times else None
     from recbole_ext.data.atomic import split_fields
-    from recbole_ext.runs.api import load_listing
     from recbole_ext.serving import lists
 
-    opened = load_listing(run, **options.take_loading(listing))
+    opened = _open(run, listing)
     rules = options.take_rules(opened, listing)
     if histories:
         found = opened.recommend_histories(histories, **listing, **rules)
@@ -169,10 +184,9 @@ def similar(
     if bool(items) == all_items or (more_items and not items):
         raise click.UsageError("Give one of --item and --all-items.")
     form = chosen_format(form, as_json, output)
-    from recbole_ext.runs.api import load_listing
     from recbole_ext.serving import lists
 
-    opened = load_listing(run, **options.take_loading(flags))
+    opened = _open(run, flags)
     found = opened.similar(None if all_items else items + more_items, k, **options.take_rules(opened, flags))
     write_rows(lists.column_types(False, "source"), lists.rows(found, False), form, output)
 
@@ -187,9 +201,7 @@ def similar(
 @options.as_json
 def export(run: Path, output: str, as_json: bool, **flags: Any) -> None:
     """Write the vectors of items and users as Parquet, for a vector database."""
-    from recbole_ext.runs.api import load_listing
-
-    record = load_listing(run, **options.take_loading(flags)).export(output)
+    record = _open(run, flags).export(output)
     if as_json:
         print_json(record)
         return

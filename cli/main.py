@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import sys
+import threading
 from typing import Any
 
 import click
@@ -53,6 +54,8 @@ def main() -> None:
     """Train, score and serve sequential recommenders on your own logs."""
     # Imports make a million objects that live to the end. Full collections of them take a fifth of a short command.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    # TensorBoard's thread hands a full disk on to the main thread, which reports it.
+    threading.excepthook = lambda it: None if isinstance(it.exc_value, OSError) else threading.__excepthook__(it)
 
 
 @atexit.register

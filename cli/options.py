@@ -110,6 +110,6 @@ def given(**flags: Any) -> dict[str, Any]:
 
 def layers(files: tuple[str, ...] = (), assignments: tuple[str, ...] = (), **flags: Any) -> list[Any]:
     """The layers of settings from --config, --set and the other flags. A later layer overrides an earlier one."""
-    from recbole_ext.config.settings import user_layers
+    from recbole_ext.runs.folder import user_layers
 
     return [*user_layers(files, assignments), given(**flags)]

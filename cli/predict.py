@@ -46,10 +46,10 @@ def predict(
 
     FILE is a table of users and items; or a sensor table, an image, a folder of images, or an .npz or .npy file.
     """
+    from recbole_ext.api import load
     from recbole_ext.ctr.predictor import ClickPredictor
     from recbole_ext.io.tables import read_pairs
     from recbole_ext.next_item.recommender import Recommender
-    from recbole_ext.runs.api import load
 
     progress, form = TerminalProgress(), "json" if as_json else form
     encoding = layout.pop("encoding") or "utf-8"
@@ -95,7 +95,7 @@ def personalize(
 
     FILE is a sensor table, an .npz file with x, y and classes, or a folder with a folder of images for each class.
     """
-    from recbole_ext.runs.api import load
+    from recbole_ext.api import load
     from recbole_ext.runs.folder import Run
     from recbole_ext.sensing.inference.classifier import Classifier
     from recbole_ext.sensing.task import added_table

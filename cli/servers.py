@@ -32,7 +32,7 @@ def serve(run: Path, host: str, port: int, threads: int, **flags: Any) -> None:
     """
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise InputError("Serving needs FastAPI and uvicorn. Install them with: pip install 'recbole-ext[serve]'")
-    from recbole_ext.runs.api import load
+    from recbole_ext.api import load
     from recbole_ext.serving.http import server
     from recbole_ext.serving.http.routes import RuleFlags
 

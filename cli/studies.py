@@ -156,15 +156,14 @@ def report(
     as_json: bool,
 ) -> None:
     """Write one self-contained page for a run, a study or a search; or print its tables."""
-    from recbole_ext.files import DIGESTS, write_atomically
-    from recbole_ext.runs.folder import CHECKPOINT, DERIVED, ORIGINALS
+    from recbole_ext.files import write_atomically
     from recbole_ext.studies.report.formats import as_text
     from recbole_ext.studies.report.reports import RunsReport, SearchReport
     from recbole_ext.studies.tuning import search_folder as search
 
     usual = "markdown" if table and not output else "html"
     form, keys = form or _FORMATS.get(output.suffix.lower() if output else "", usual), [table] if table else []
-    own = (*ORIGINALS, CHECKPOINT, *DERIVED, DIGESTS, "study.json", search.RECORD, search.BEST, search.JOURNAL)
+    own = "study.json", search.RECORD, search.BEST, search.JOURNAL
     if output and output.exists() and output.name in own:
         raise click.UsageError(f"The report would replace {output}. Give --output another name.")
     if output:

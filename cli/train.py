@@ -35,18 +35,18 @@ def train(output: str | None, resume: Path | None, dry_run: bool, as_json: bool,
     """Train a model, and score it under every standard protocol."""
     from recbole_ext.config import yaml_io
     from recbole_ext.config.kinds import Mark
-    from recbole_ext.config.settings import amend
     from recbole_ext.next_item.warm_start.settings import resolve_new_run
-    from recbole_ext.runs.api import create_run, rank_zero_progress, resume_run, train_new_run
     from recbole_ext.runs.folder import Run
-    from recbole_ext.user_models import trust
+    from recbole_ext.runs.lifecycle import create_run, rank_zero_progress, resume_run, train_new_run
+    from recbole_ext.tasks import amend
+    from recbole_ext.user_models import importing
 
     if resume and output:
         raise click.UsageError("A resumed run stays in its folder, so --output does not go with --resume.")
     if resume and flags["warm_start_from"]:
         raise click.UsageError("--from starts a new run, so it does not go with --resume.")
     if resume and flags["model"]:
-        distributed.on_rank_zero(lambda: trust.remember(flags["model"]))
+        distributed.on_rank_zero(lambda: importing.trust(flags["model"]))
     terminal = TerminalProgress()
     progress = rank_zero_progress(terminal)
     layers = options.layers(**flags)
@@ -101,10 +101,10 @@ def evaluate(
     """Score a run's best weights on its test cases, or on new data. What is not given is as in the run."""
     if flags["data_path"] and on is None:
         raise click.UsageError("--data-path says where the data set of --on is. A run has its own test cases.")
-    from recbole_ext.runs.api import load
+    from recbole_ext.api import load
 
     opened = load(run, device=device or "auto", model=model, progress=TerminalProgress())
-    if opened.task.federated and any(flags[key] for key in ("only", "exclude", "where", "item_file")):
+    if opened.task.name != "next_item" and any(flags[key] for key in ("only", "exclude", "where", "item_file")):
         raise click.UsageError("Rules go with a next-item run, whose scores are those of lists.")
     rules = options.take_rules(opened, flags)
     report = opened.evaluate(*options.layers(**flags, eval_args=mode and {"mode": mode}), valid=valid, on=on, **rules)

@@ -4,6 +4,7 @@ seed: 2020                      # Initial weights, dropout and batch order.
 device: auto                    # auto, cpu, cuda or mps. auto never chooses mps.
 use_gpu: true                   # false makes `auto` choose the CPU.
 reproducibility: true           # Ask PyTorch for deterministic algorithms on the CPU.
+kernels: auto                   # reference: plain PyTorch and NumPy in place of every compiled kernel. It is slow.
 show_progress: true
 tensorboard: true               # Log to the folder log_tensorboard in the run.
 checkpoint_dir: runs            # Where a run goes when --output is not given.

@@ -1,6 +1,5 @@
 # What all of recx's own models share. A model's file is applied on top of this.
 preset: ~                       # quick, tuned, or best with item text: settings from the folder `preset`.
-preset_version: 2               # 1 gives the presets of the first release.
 loss_type: CE                   # CE: softmax over all items. BPR: one uniform negative.
 softmax_samples: auto           # About this many sampled items in the softmax; or full. auto: 4096 past 100,000 items.
 uniform_negatives: ~            # In place of that: this many uniform negatives for each target, with no correction.

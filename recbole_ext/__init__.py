@@ -8,9 +8,9 @@ import importlib
 from typing import Any
 
 _HOMES = {
-    "train": "runs.api",
-    "resume": "runs.api",
-    "load": "runs.api",
+    "train": "api",
+    "resume": "api",
+    "load": "api",
     "Recommender": "next_item.recommender",
     "ClickPredictor": "ctr.predictor",
     "Classifier": "sensing.inference.classifier",

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from recbole_ext import compat, registry
 from recbole_ext.config import properties
-from recbole_ext.config.properties import model_defaults
 from recbole_ext.next_item.training.step import choose_weight, gradients
 from recbole_ext.runs.checkpoint import load_weights, save_weights, snapshot
+from recbole_ext.tasks import task_of
 
 # How RecBole is told to score clicks. Its trainer knows no clients, so it trains one model on all the data.
 _LABELLED = {
@@ -66,8 +66,8 @@ def register() -> None:
     A name that RecBole has, such as SASRec, goes on meaning RecBole's own class. To get recx's, put
     `Recx` in front: RecxSASRec.
     """
-    for entry in registry.MODELS + registry.FEDERATED_MODELS:
+    for entry in registry.MODELS + registry.CLICK_MODELS:
         taken = (properties.recbole_folder() / "properties" / "model" / f"{entry.name}.yaml").exists()
-        defaults = model_defaults(entry.name) | (_LABELLED if entry in registry.FEDERATED_MODELS else {})
+        defaults = task_of(entry.name).model_defaults(entry) | (_LABELLED if entry in registry.CLICK_MODELS else {})
         trainer = ParetoTrainer if "penalty_weight" in defaults else SafeTrainer
         compat.add_model(f"Recx{entry.name}" if taken else entry.name, entry.load(), trainer, defaults)

@@ -1,4 +1,4 @@
-"""Writes that either happen whole or not at all, and the digests that some folders keep of them."""
+"""Writes that either happen whole or not at all, digests, and the cache folder."""
 
 import functools
 import hashlib
@@ -7,16 +7,15 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from recbole_ext.errors import InputError, RecxError
+from recbole_ext.errors import BadOutput, WriteFailed
 
-DIGESTS = "digests.json"
 _LARGE = 2**24  # Bytes. A larger file is hashed once in a process, unless it changes.
 
 
@@ -59,62 +58,29 @@ def file_digest(path: Path) -> str:
     return _digest(path.absolute(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def recorded_digests(folder: Path) -> dict[str, list[str]]:
-    """The digests that each tracked file may have: none until it is written, and two while it is being replaced."""
-    try:
-        return {name: list(digests) for name, digests in json.loads((folder / DIGESTS).read_bytes())["sha256"].items()}
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        advice = "Restore it from a copy, or delete it to use the folder's files unchecked."
-        raise InputError(f"{folder / DIGESTS} is damaged ({error}). {advice}") from error
-
-
-def track(folder: Path, names: Iterable[str]) -> None:
-    """From now on, `replacing` records the digests of these files in the folder."""
-    digests = {name: [file_digest(folder / name)] if (folder / name).exists() else [] for name in names}
-    write_json(folder / DIGESTS, {"sha256": digests})
-
-
 @contextmanager
-def _partial(path: Path) -> Iterator[Path]:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def writing(path: Path) -> Iterator[None]:
+    """Names the path in any failure to write it."""
     try:
-        yield partial
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
-
-
-def _record(folder: Path, digests: dict[str, list[str]]) -> None:
-    with _partial(folder / DIGESTS) as partial:
-        partial.write_text(json.dumps({"sha256": digests}, indent=2) + "\n", encoding="utf-8")
-        _sync(partial)
-        partial.replace(folder / DIGESTS)
+        yield
+    except OSError as error:
+        text = f"Could not write {path}: {error.strerror or error}. Earlier files are unchanged."
+        raise WriteFailed(text, path=path) from error
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then replaces `path`. After a crash or a full disk `path` still has its old content.
-
-    A tracked file's new digest is recorded beside the old one first, so no crash leaves the file without its digest.
-    """
+    """A file to write, which then replaces `path`. After a crash or a full disk `path` still has its old content."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with _partial(path) as partial:
+        with writing(path):
             yield partial
-            _sync(partial)
-            digests = {} if path.name == DIGESTS else recorded_digests(path.parent)
-            if new := [file_digest(partial)] if path.name in digests else []:
-                _record(path.parent, digests | {path.name: digests[path.name] + new})
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
             partial.replace(path)
-            if new:
-                _record(path.parent, digests | {path.name: new})
-    except OSError as error:
-        raise RecxError(f"Could not write {path}: {error.strerror or error}. Earlier files are unchanged.") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -129,10 +95,16 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
 @contextmanager
 def staging_folder(beside: Path) -> Iterator[Path]:
     """A hidden folder to fill and then rename to `beside`. Whatever is left of it is removed."""
-    beside.parent.mkdir(parents=True, exist_ok=True)
     folder = beside.with_name(f".{beside.name}.{secrets.token_hex(4)}.partial")
-    folder.mkdir()
+    make_folder(folder)
     try:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadOutput(f"Cannot make the folder {folder}: {error.strerror}.", path=folder) from error

@@ -1,15 +1,17 @@
-"""Model names and their classes. Nothing here imports a model until it is asked for."""
+"""Model names, with their classes and their tasks. Nothing here imports one until it is asked for."""
 
-import importlib
-import re
-import sys
+import pkgutil
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from recbole_ext import compat
-from recbole_ext.errors import InputError, quoted, suggestion
+from recbole_ext.errors import NotFound, Unsupported, quoted, suggestion
 from recbole_ext.user_models import importing
+
+NEXT_ITEM = "recbole_ext.next_item.task:NextItemTask"
+CLICKS = "recbole_ext.ctr.task:ClickTask"
+SENSING = "recbole_ext.sensing.task:SensingTask"
+TASKS = NEXT_ITEM, CLICKS, SENSING
 
 
 @dataclass(frozen=True)
@@ -19,86 +21,75 @@ class Entry:
     name: str
     target: str  # module:Class
     summary: str
-    origin: Literal["recx", "recbole", "user"]
-    task: str = "next_item"  # The package that trains it.
+    origin: Literal["recx", "recbole", "user"] = "recx"
+    task: str = NEXT_ITEM
     counting: bool = False  # Whether it is fitted in one step, with no gradients.
+    learns: bool = True  # Whether it has weights that training changes.
+    personal: bool = True  # Whether its scores depend on the history.
 
     def load(self) -> Any:
-        module, _, name = self.target.partition(":")
-        if self.origin != "recx":
+        if self.origin == "user":
+            return importing.import_class(self.target)
+        if self.origin == "recbole":
             compat.import_sequential_models()
-        if self.origin != "user":
-            return getattr(importlib.import_module(module), name)
-        from recbole.model.abstract_recommender import SequentialRecommender
-
-        if str(Path.cwd()) not in sys.path:  # Last, so that it shadows nothing.
-            sys.path.append(str(Path.cwd()))
-        importing.packages.add(module.partition(".")[0])
-        try:
-            found = getattr(importlib.import_module(module), name)
-        except Exception as error:  # The user's module can fail in any way.
-            raise InputError(f"Cannot import {self.target}: {importing.describe(error)}") from error
-        if not (isinstance(found, type) and issubclass(found, SequentialRecommender)):
-            raise InputError(f"{self.target} is not a subclass of RecBole's SequentialRecommender.")
-        return found
+        return pkgutil.resolve_name(self.target)
 
 
-def _ours(name: str, summary: str) -> Entry:
-    module = {"AutoCDSRPlus": "autocdsr", "SIGMA": "mamba4rec"}.get(name, name.lower())
-    module = "transformer" if name in ("SASRec", "BERT4Rec", "LinRec") else module
-    module = "baselines.popularity" if name == "Pop" else f"models.{module}"
-    return Entry(name, f"recbole_ext.next_item.{module}:{name}", summary, "recx")
+def _ours(package: str, *rows: tuple[str, str], **shared: Any) -> tuple[Entry, ...]:
+    """Each row has `module:Class` and a summary."""
+    return tuple(Entry(path.partition(":")[2], f"recbole_ext.{package}.{path}", text, **shared) for path, text in rows)
 
 
-MODELS = (
-    _ours("STARRec", "Preference-aware attention beside Mamba, then experts (arXiv 2505.03484)"),
-    _ours("M2Rec", "Mamba with a Fourier filter and item text (arXiv 2505.04445)"),
-    _ours("AutoCDSR", "Transformer with a Pareto-weighted penalty on cross-domain attention (arXiv 2505.21811)"),
-    _ours("AutoCDSRPlus", "AutoCDSR with a stream for each domain, joined by bottleneck tokens"),
-    _ours("Mamba4Rec", "Mamba with a feed-forward layer (arXiv 2403.03900)"),
-    _ours("SASRec", "Causal transformer, at RecBole's sizes"),
-    _ours("BERT4Rec", "Bidirectional transformer, trained on masked items"),
-    _ours("GRU4Rec", "Recurrent network"),
-    _ours("LinRec", "SASRec with linear attention (arXiv 2411.01537)"),
-    _ours("SIGMA", "Gated Mamba over a partly reversed history, with a GRU (arXiv 2408.11451)"),
-    _ours("HSTU", "Pointwise attention with a bias for positions and times (arXiv 2402.17152)"),
-    _ours("eSASRec", "SASRec with gated blocks and uniform negatives (arXiv 2508.06450)"),
-    _ours("BSARec", "Attention beside a frequency filter, on prefixes (arXiv 2312.10325)"),
-    _ours("Pop", "Items by their counts in training"),
+MODELS = _ours(
+    "next_item.models",
+    ("starrec:STARRec", "Preference-aware attention beside Mamba, then experts (arXiv 2505.03484)"),
+    ("m2rec:M2Rec", "Mamba with a Fourier filter and item text (arXiv 2505.04445)"),
+    ("autocdsr:AutoCDSR", "Transformer with a Pareto-weighted penalty on cross-domain attention (arXiv 2505.21811)"),
+    ("autocdsr:AutoCDSRPlus", "AutoCDSR with a stream for each domain, joined by bottleneck tokens"),
+    ("mamba4rec:Mamba4Rec", "Mamba with a feed-forward layer (arXiv 2403.03900)"),
+    ("transformer:SASRec", "Causal transformer, at RecBole's sizes"),
+    ("transformer:BERT4Rec", "Bidirectional transformer, trained on masked items"),
+    ("gru4rec:GRU4Rec", "Recurrent network"),
+    ("transformer:LinRec", "SASRec with linear attention (arXiv 2411.01537)"),
+    ("mamba4rec:SIGMA", "Gated Mamba over a partly reversed history, with a GRU (arXiv 2408.11451)"),
+    ("hstu:HSTU", "Pointwise attention with a bias for positions and times (arXiv 2402.17152)"),
+    ("esasrec:eSASRec", "SASRec with gated blocks and uniform negatives (arXiv 2508.06450)"),
+    ("bsarec:BSARec", "Attention beside a frequency filter, on prefixes (arXiv 2312.10325)"),
+) + _ours("next_item.baselines", ("popularity:Pop", "Items by their counts in training"), learns=False, personal=False)
+COUNTING_MODELS = _ours(
+    "next_item.baselines",
+    ("popularity:RecentPop", "Items by their counts in the last days of training"),
+    counting=True,
+    learns=False,
+    personal=False,
+) + _ours(
+    "next_item.baselines",
+    ("item_to_item:ItemKNN", "Items that share users with the history's items"),
+    ("item_to_item:EASE", "A linear item-to-item model, solved in closed form (arXiv 1905.03375)"),
+    ("item_to_item:PCTM", "Counts of transitions between nearby events (arXiv 2608.19833)"),
+    counting=True,
+    learns=False,
 )
-COUNTING_MODELS = tuple(
-    Entry(name, f"recbole_ext.next_item.baselines.item_to_item:{name}", summary, "recx", counting=True)
-    for name, summary in {
-        "RecentPop": "Items by their counts in the last days of training",
-        "ItemKNN": "Items that share users with the history's items",
-        "EASE": "A linear item-to-item model, solved in closed form (arXiv 1905.03375)",
-        "PCTM": "Counts of transitions between nearby events (arXiv 2608.19833)",
-    }.items()
-)
-FEDERATED_MODELS = tuple(
-    Entry(name, f"recbole_ext.ctr.{target}", summary, "recx", "ctr")
+CLICK_MODELS = tuple(
+    Entry(name, f"recbole_ext.ctr.mrff:{target}", summary, task=CLICKS)
     for name, target, summary in (
-        ("MRFF", "mrff:MRFF", "Federated clicks, with private and group feed-forward layers (arXiv 2412.16969)"),
-        *(
-            (f"Fed{name}", "mrff:MRFF", f"Federated clicks by one shared {name}")
-            for name in ("SASRec", "HSTU", "LLaMA")
-        ),
-        ("FedNCF", "mrff:FedNCF", "Federated clicks by neural collaborative filtering, which ignores the history"),
+        ("MRFF", "MRFF", "Federated clicks, with private and group feed-forward layers (arXiv 2412.16969)"),
+        *((f"Fed{name}", "MRFF", f"Federated clicks by one shared {name}") for name in ("SASRec", "HSTU", "LLaMA")),
+        ("FedNCF", "FedNCF", "Federated clicks by neural collaborative filtering, from past labels and no past items"),
     )
 )
-SENSING_MODELS = tuple(
-    Entry(name, f"recbole_ext.sensing.strategies.{module}:{name}", summary, "recx", "sensing")
-    for name, module, summary in (
-        ("FedAli", "fedali", "Federated activities or images, aligned with prototypes (arXiv 2411.10595)"),
-        ("FedAvg", "fedavg", "Federated activities or images, by averaged weights"),
-        ("FedProx", "baselines", "FedAvg with a proximal term"),
-        ("FedPer", "baselines", "FedAvg with a private head"),
-        ("MOON", "baselines", "FedAvg with a contrast between the server's features and the client's last ones"),
-        ("FedProto", "baselines", "Private weights, and shared mean features of the classes"),
-        ("FedPAC", "baselines", "A shared encoder, shared mean features, and a mix of heads for each client"),
-        ("LocalOnly", "baselines", "FedAvg's control: each client learns alone"),
-        ("Centralised", "baselines", "FedAvg's control: one model on all the samples"),
-    )
+SENSING_MODELS = _ours(
+    "sensing.strategies",
+    ("fedali:FedAli", "Federated activities or images, aligned with prototypes (arXiv 2411.10595)"),
+    ("fedavg:FedAvg", "Federated activities or images, by averaged weights"),
+    ("baselines:FedProx", "FedAvg with a proximal term"),
+    ("baselines:FedPer", "FedAvg with a private head"),
+    ("baselines:MOON", "FedAvg with a contrast between the server's features and the client's last ones"),
+    ("baselines:FedProto", "Private weights, and shared mean features of the classes"),
+    ("baselines:FedPAC", "A shared encoder, shared mean features, and a mix of heads for each client"),
+    ("baselines:LocalOnly", "FedAvg's control: each client learns alone"),
+    ("baselines:Centralised", "FedAvg's control: one model on all the samples"),
+    task=SENSING,
 )
 RECBOLE_MODELS = tuple(
     Entry(name, f"recbole.model.sequential_recommender.{name.lower()}:{name}", "RecBole's own, on prefixes", "recbole")
@@ -108,7 +99,7 @@ RECBOLE_MODELS = tuple(
         *("FDSA", "GRU4RecF", "SASRecF"),
     )
 )
-ALL_MODELS = MODELS + COUNTING_MODELS + FEDERATED_MODELS + SENSING_MODELS + RECBOLE_MODELS
+ALL_MODELS = MODELS + COUNTING_MODELS + CLICK_MODELS + SENSING_MODELS + RECBOLE_MODELS
 _SPELLINGS = {"local": "localonly", "central": "centralised", "centralized": "centralised"}
 _NOT_SUPPORTED = {
     **dict.fromkeys(("dien", "din"), "predicts clicks, and needs RecBole's own loader of labelled samples"),
@@ -119,13 +110,14 @@ _NOT_SUPPORTED = {
 
 def find(name: str) -> Entry:
     """The model of this name, in any letter case and with or without hyphens; or `package.module:Class`."""
-    if re.fullmatch(r"\w+(\.\w+)*:\w+", name):
+    if importing.is_users(name):
         return Entry(name, name, "", "user")
     plain = name.lower().replace("-", "")
     for entry in ALL_MODELS:
         if entry.name.lower() == _SPELLINGS.get(plain, plain):
             return entry
     if plain in _NOT_SUPPORTED:
-        raise InputError(f"RecBole's {name} {_NOT_SUPPORTED[plain]}.")
+        raise Unsupported(f"RecBole's {name} {_NOT_SUPPORTED[plain]}.", model=name)
+    advice = "See `recx models`, or give package.module:Class."
     hint = suggestion(name, (entry.name for entry in ALL_MODELS))
-    raise InputError(f"There is no model {quoted(name)}.{hint} See `recx models`, or give package.module:Class.")
+    raise NotFound(f"There is no model {quoted(name)}.{hint}", advice, model=name)

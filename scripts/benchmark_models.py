@@ -11,9 +11,10 @@ import argparse
 import numpy as np
 import torch
 
-from recbole_ext.config.settings import resolve, user_layers
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.training.loop import Trainer
+from recbole_ext.runs.folder import user_layers
+from recbole_ext.tasks import resolve
 
 TARGETS, TURNS = 16_000, 4
 

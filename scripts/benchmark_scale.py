@@ -17,12 +17,12 @@ from benchmarks.generated import generated
 from benchmarks.timing import SampledEpochs, alone, figure, seconds
 
 from recbole_ext import machine
-from recbole_ext.config.settings import resolve
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.federated.job import local_federation
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import rank_cases
 from recbole_ext.next_item.training.loop import Trainer
+from recbole_ext.tasks import resolve
 
 CPU = torch.device("cpu")
 LONGEST, SAMPLE = 15, 1.5  # Seconds: the most that is run whole, and the least that is scaled up from.

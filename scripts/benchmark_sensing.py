@@ -9,9 +9,10 @@ import argparse
 
 import torch
 
-from recbole_ext.config.settings import resolve, user_layers
 from recbole_ext.federated.job import local_federation
+from recbole_ext.runs.folder import user_layers
 from recbole_ext.sensing.data.loading import load_samples
+from recbole_ext.tasks import resolve
 
 
 def main() -> None:

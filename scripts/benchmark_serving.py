@@ -15,12 +15,12 @@ from benchmarks.generated import generated
 from benchmarks.timing import figure, seconds
 
 import recbole_ext
-from recbole_ext.config.settings import resolve
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.interface import Scorer, build_model
 from recbole_ext.next_item.recommender import Recommender
 from recbole_ext.runs.folder import Run
+from recbole_ext.tasks import resolve
 
 HISTORIES, TURNS, ITEMS = 500, 9, 12_101
 DEPTH = {"M2Rec": "num_layers", "SASRec": "n_layers"}

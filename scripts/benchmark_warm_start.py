@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 
 import recbole_ext
-from recbole_ext.config.settings import resolve, user_layers
 from recbole_ext.data.loading import load_log
 from recbole_ext.progress import Progress
+from recbole_ext.runs.folder import user_layers
+from recbole_ext.tasks import resolve
 
 WEEK, TARGET = 7 * 86_400, 1 / 3
 

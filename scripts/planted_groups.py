@@ -13,12 +13,12 @@ import torch
 from benchmarks.synthetic import planted_groups, write_log
 from sklearn.metrics import adjusted_rand_score
 
-from recbole_ext.config.settings import resolve
 from recbole_ext.ctr.features import load_clicks
 from recbole_ext.ctr.training import MEMBERSHIP
 from recbole_ext.data.dataset import Part
 from recbole_ext.federated.job import local_federation
 from recbole_ext.federated.rounds import Federation
+from recbole_ext.tasks import resolve
 
 USERS, GROUPS = 200, 4
 SETTINGS = {"past_labels": False, "embedding_size": 16, "dropout_prob": 0.1, "eval_args": {"split": {"RS": [8, 1, 1]}}}

@@ -12,12 +12,12 @@ import torch
 from click.testing import CliRunner
 from recbole_ext.cli.main import main
 
-from recbole_ext.config.settings import resolve
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.splits import leave_one_out
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.models.interface import Model, build_model
 from recbole_ext.progress import Progress
+from recbole_ext.tasks import resolve
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"

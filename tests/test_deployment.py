@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import recbole_ext
-from recbole_ext.user_models import trust
+from recbole_ext.user_models import importing
 from tests.support import SMALL
 
 THREADS = """
@@ -67,7 +67,7 @@ def test_kernels_compile_with_no_writable_install_or_home():
 def test_a_users_class_trains_with_a_read_only_cache(module, cycle, monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("RECX_HOME", "file/home")
-    monkeypatch.setattr(trust, "_unrecorded", set())
+    monkeypatch.setattr(importing, "_unrecorded", set())
     module("from recbole_ext.models import GRU4Rec\nclass Mine(GRU4Rec): pass")
     result = recbole_ext.train("mine:Mine", cycle, "run", {"epochs": 1})
     assert recbole_ext.load("run").evaluate()["test"] == result["test"]

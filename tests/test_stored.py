@@ -8,6 +8,9 @@ import pytest
 import yaml
 
 import recbole_ext
+from recbole_ext.config.settings import Pinned
+from recbole_ext.runs.migrate import migrate
+from recbole_ext.tasks import resolve, restore
 from tests.support import ROOT, Recorder, assignments, recx, recx_json
 
 FIRST, SECOND = (ROOT / "tests" / "stored" / name for name in ("format-1", "format-1-55f45b3"))
@@ -142,3 +145,46 @@ def test_a_search_of_the_second_release_goes_on():
     assert [trial["valid"] for trial in trials[:3]] == ANSWERS["tuning"] and len(trials) == 4
     best = recx_json("train", "--config", SECOND / "tuning" / "best.yaml", "--dry-run")
     assert best.items() >= trials[1]["settings"].items()
+
+
+def test_a_private_run_of_the_first_release_has_no_guarantee_even_after_more_rounds():
+    folder = copy(FIRST / "private")
+    assert result_in(folder)["privacy"]["epsilon"] > 0
+    for command in (["evaluate"], ["recommend", "--user", "u0", "--keep-seen"], ["train", "--resume"]):
+        assert "no privacy guarantee" in " ".join(recx(*command, folder).output.split())
+    resumed = recbole_ext.resume(folder, {"rounds": 3})
+    assert resumed["privacy"]["epsilon"] is None and len(resumed["history"]) == 3 and resumed["warnings"]
+
+
+def test_masked_repeats_that_the_first_release_did_not_count_as_misses_are_reported():
+    folder = copy(FIRST / "repeats")
+    assert "too high" in " ".join(recx("train", "--resume", folder).output.split())
+    assert recbole_ext.load(folder).evaluate()["test"]["recall@10"] < result_in(folder)["test"]["recall@10"]
+
+
+def released_defaults(root):
+    """Each model's settings as that release resolved them, without a preset and with each."""
+    record = json.loads((root / "defaults.json").read_text())
+    for entry in record.values():
+        shared = {key: x for key, x in record[entry["like"]]["own"].items() if key not in entry["without"]}
+        for preset in ({}, *entry.get("presets", {}).values()):
+            yield {key: x for key, x in (shared | entry["own"] | preset).items() if key != "preset_version"}
+
+
+@pytest.mark.parametrize("root", [FIRST, SECOND])
+def test_a_stored_study_trains_every_model_as_its_stored_runs_were_trained(root):
+    """This fails if a default changes, or a setting is added, and properties/format-1.yaml does not say so."""
+    path = root / "tuning" / "tuning.json"
+    pins = [Pinned(**layer) for layer in migrate(path, json.loads(path.read_text()))["defaults"]]
+    for released in released_defaults(root):
+        named = {key: released[key] for key in ("model", "dataset", "preset") if key in released}
+        new_run, stored_run = resolve([*pins, named]), migrate(Path("settings.yaml"), released)
+        assert {key: new_run[key] for key in released if key in new_run} == {
+            key: value for key, value in restore(stored_run).items() if key in released and key in new_run
+        }, named
+        assert new_run.keys() - {"data_path"} <= stored_run.keys(), named
+
+
+def test_that_report_comes_only_with_a_masked_protocol():
+    command = ["compare", FIRST / "STARRec", FIRST / "STARRec"]
+    assert "too high" not in recx(*command).stderr and "too high" in recx(*command, "--protocol", "full_masked").stderr

@@ -11,8 +11,6 @@ from typing_extensions import is_typeddict
 
 from recbole_ext.errors import suggestion
 
-SETTINGS_VERSION = 2  # Raise it in a release that adds a setting. Studies and searches store it.
-
 
 class Mark(Enum):
     """A property of a setting. Code that needs all settings with a property asks `Schema.marked` for them."""
@@ -26,15 +24,15 @@ class Mark(Enum):
     PROTOCOL = auto()  # `tune` may not search it, because it changes what a score means or is not the model's.
     SIZE = auto()  # Memory grows with it.
     DEPTH = auto()  # The number of weights grows linearly with it.
+    CHOICE = auto()  # It is one choice among several, so a later layer replaces it and does not merge with it.
     PATH = auto()  # If it names a file, it is stored as an absolute path.
 
 
 @dataclass(frozen=True)
-class Added:
-    """Marks a setting that is newer than the first release. Runs and studies from before `version` get `old`."""
+class Shorthand:
+    """Marks a group of settings that may be given as one value, which then goes to these keys."""
 
-    version: int
-    old: Any
+    keys: tuple[str, ...]
 
 
 class Needs:
@@ -61,9 +59,14 @@ class Unless(Needs):
     wanted = False
 
 
+def marks_of(kind: Any) -> tuple[Any, ...]:
+    return getattr(kind, "__metadata__", ())
+
+
 @functools.cache
 def fields_of(kind: Any) -> dict[str, Any]:
     """The annotations of a group of settings, which is a TypedDict. Any other type has none."""
+    kind = kind.__origin__ if marks_of(kind) else kind
     return get_type_hints(kind, include_extras=True) if is_typeddict(kind) else {}
 
 

@@ -3,17 +3,14 @@
 Property files say which settings exist. The task's `Settings`, and those of the model's classes, give their types.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 from typing_extensions import TypedDict
 
-from recbole_ext import registry
-from recbole_ext.config import properties
 from recbole_ext.config.kinds import (
-    Added,
     CountOrZero,
     Integer,
     Mark,
@@ -24,19 +21,14 @@ from recbole_ext.config.kinds import (
     Share,
     Size,
     Text,
-    Unless,
-    accepts,
     adapter,
     fields_of,
-    like,
+    marks_of,
     one_of,
 )
-from recbole_ext.errors import InputError, quoted, some, suggestion
-from recbole_ext.tasks import Task, task_of
-from recbole_ext.user_models import importing
+from recbole_ext.errors import BadSetting, quoted, some, suggestion
 
-COUNTING = tuple(entry.name for entry in registry.COUNTING_MODELS)
-BY_GRADIENT = Unless("model", *COUNTING)
+_FIRST_GPU = BeforeValidator(lambda name: "cuda" if str(name).lower() == "cuda:0" else name)
 
 
 class RunSettings(TypedDict):
@@ -45,18 +37,19 @@ class RunSettings(TypedDict):
     model: Text
     dataset: Text
     seed: Seed
-    device: Annotated[str, one_of("auto", "cpu", "cuda", "mps"), Mark.MACHINE, Mark.RESUME, Mark.EVALUATION]
+    device: Annotated[str, one_of("auto", "cpu", "cuda", "mps"), _FIRST_GPU, Mark.MACHINE, Mark.RESUME, Mark.EVALUATION]
     use_gpu: Annotated[bool, Mark.MACHINE]
     reproducibility: bool
+    kernels: Annotated[str, one_of("auto", "reference"), Mark.MACHINE, Mark.RESUME, Mark.EVALUATION]
     show_progress: Annotated[bool, Mark.MACHINE, Mark.RESUME]
     tensorboard: Annotated[bool, Mark.MACHINE, Mark.RESUME]
     checkpoint_dir: Annotated[Text, Mark.MACHINE]
     data_path: Annotated[Text | None, Mark.MACHINE]
     offline: Annotated[bool, Mark.MACHINE, Mark.RESUME]
-    ignore_unknown_keys: Annotated[bool, Mark.MACHINE, Mark.RESUME, Added(2, False)]
+    ignore_unknown_keys: Annotated[bool, Mark.MACHINE, Mark.RESUME]
     learning_rate: Annotated[Positive, Mark.TRAINING, Mark.GRADIENT]
     eval_step: Annotated[CountOrZero, Mark.PROTOCOL]
-    stopping_step: Annotated[CountOrZero, Mark.RESUME, Needs("eval_step"), BY_GRADIENT]
+    stopping_step: Annotated[CountOrZero, Mark.RESUME, Needs("eval_step")]
     eval_seed: Annotated[Seed, Mark.EVALUATION]
     metric_decimal_place: Annotated[Integer, Field(ge=1, le=15), Mark.EVALUATION, Mark.PROTOCOL]
 
@@ -85,10 +78,13 @@ class UsualModelSettings(TypedDict):
 class Schema:
     """The settings of one model, or of a task where a command needs no model."""
 
-    task: Task
+    model: str | None
     defaults: dict[str, Any]
     kinds: dict[str, Any]  # The annotation of every key that can be set.
     checks: tuple[Callable[[Any], Iterable[str]], ...]  # Each yields the conflicts between well-typed settings.
+    preset: Callable[[str], dict[str, Any]]  # The settings of a preset, by its name.
+    refusal: Callable[[str, Any], str | None]  # Why it would be unsafe to ignore a key that the model does not have.
+    in_full: Callable[[], "Schema"] | None = None  # If types are missing: the schema after the model is imported.
     takes_any_key: bool = False  # A class that was written for RecBole declares none, and gets all.
 
     def marked(self, mark: Mark) -> list[str]:
@@ -100,58 +96,11 @@ class Schema:
         needs = (mark for _, marks in _marks({key: self.kinds.get(key)}) for mark in marks if isinstance(mark, Needs))
         return next(filter(None, (need.obstacles(settings) for need in needs)), {})
 
-    def old_behaviour(self, version: int) -> dict[str, Any]:
-        """The values under which the settings that were added after `version` behave as that version did."""
-        return _old_values(self.kinds, version)
-
-
-def _old_values(kinds: dict[str, Any], version: int) -> dict[str, Any]:
-    values = {key: group for key, kind in kinds.items() if (group := _old_values(fields_of(kind), version))}
-    added = ((key, mark) for key, kind in kinds.items() for mark in getattr(kind, "__metadata__", ()))
-    return values | {key: mark.old for key, mark in added if isinstance(mark, Added) and mark.version > version}
-
 
 def _marks(kinds: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, tuple[Any, ...]]]:
     for key, kind in kinds.items():
-        yield prefix + key, getattr(kind, "__metadata__", ())
+        yield prefix + key, marks_of(kind)
         yield from _marks(fields_of(kind), f"{prefix}{key}.")
-
-
-def _declared(classes: Iterable[type]) -> dict[str, Any]:
-    return {key: kind for owner in classes for key, kind in fields_of(vars(owner).get("Settings")).items()}
-
-
-def task_schema(task: Task, defaults: dict[str, Any] | None = None, classes: Iterable[type] = ()) -> Schema:
-    """With the `defaults` and the `classes` of a model, or else with the settings that all the task's models share."""
-    own = properties.task_defaults(task) if defaults is None else defaults
-    defaults = {key: value for key, value in properties.overall().items() if key in fields_of(task.Settings)} | own
-    kinds = fields_of(task.Settings) | _declared(classes)
-    return Schema(task, defaults, {key: kinds.get(key, Any) for key in ["model", "dataset", *defaults]}, (task.check,))
-
-
-def schema_of(model: str, backbone: object = None, *, quick: bool = False) -> Schema:
-    """With `quick`, a built-in model is not imported, and the settings that it declares itself have no types."""
-    entry = registry.find(model)
-    imported = entry.origin == "user" or (entry.origin == "recx" and not quick)
-    classes = entry.load().__mro__[::-1] if imported else ()
-    built_in = [owner for owner in classes if owner.__module__.startswith("recbole_ext.")]
-    schema = task_schema(task_of(model), properties.model_defaults(model, backbone), built_in)
-    for key in schema.marked(Mark.GRADIENT) if entry.counting else ():
-        del schema.kinds[key], schema.defaults[key]
-    kinds, usual = schema.kinds, fields_of(UsualModelSettings)
-    if entry.origin != "recx":  # Its own settings may have any name, and their defaults say what they are.
-        inherited = properties.overall() | properties.class_defaults(built_in)
-        taken = {key.lower() for key in kinds}
-        quoted_in_code = importing.quoted_names(entry.load()) if entry.origin == "user" else ()
-        kinds |= {key: usual.get(key, Any) for key in sorted(quoted_in_code) if key.lower() not in taken}
-        for key, default in schema.defaults.items():
-            if key not in inherited and not (key in usual and accepts(usual[key], default)):
-                kinds[key] = like(default)
-        kinds |= _declared(owner for owner in classes if owner not in built_in)
-    checks = (owner.check_settings for owner in classes if "check_settings" in vars(owner))
-    return Schema(
-        schema.task, schema.defaults, kinds, (*schema.checks, *checks), entry.origin == "user" and not built_in
-    )
 
 
 def _problem(key: str, value: Any, kind: Any, error: Any) -> str:
@@ -168,21 +117,23 @@ def _problem(key: str, value: Any, kind: Any, error: Any) -> str:
     return f"{key} is {quoted(value)}: {reason[0].lower()}{reason[1:]}"
 
 
-def refuse(problems: list[str]) -> None:
+def refuse(problems: Sequence[str], **keys: list[str]) -> None:
+    """`keys` are the error's fields: which keys are `invalid`, `unknown` or `fixed`."""
     if problems:
         sentences = [problem if problem.endswith((".", "?")) else problem + "." for problem in problems]
-        raise InputError("\n  ".join(["Bad settings:", *sentences]) if len(problems) > 1 else sentences[0])
+        text = "\n  ".join(["Bad settings:", *sentences]) if len(problems) > 1 else sentences[0]
+        raise BadSetting(text, "", **{kind: names for kind, names in keys.items() if names})
 
 
-def validate(settings: dict[str, Any], schema: Schema, problems: list[str]) -> dict[str, Any]:
-    """The settings in their proper types. Raises if they, or the caller, found any problem."""
-    checked = {}
+def validate(settings: dict[str, Any], schema: Schema, unknown: dict[str, str]) -> dict[str, Any]:
+    """The settings in their proper types. `unknown` has the caller's complaints about keys that are no settings."""
+    checked, invalid = {}, {}
     for key, value in settings.items():
         kind = schema.kinds.get(key, Any)
         try:
             checked[key] = adapter(kind).validate_python(value)
         except ValidationError as error:
-            problems.append(_problem(key, value, kind, error.errors()[0]))
-    refuse(problems)
+            invalid[key] = _problem(key, value, kind, error.errors()[0])
+    refuse([*unknown.values(), *invalid.values()], unknown=list(unknown), invalid=list(invalid))
     refuse([conflict for check in schema.checks for conflict in check(checked)])
     return checked

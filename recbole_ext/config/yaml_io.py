@@ -1,12 +1,13 @@
 """YAML as users of RecBole write it: `1e-6` is a number and `2024-10-12` is text."""
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import BadFile, InputError, OverLimit, quoted
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -14,7 +15,7 @@ MAX_VALUES = 200_000  # After aliases are expanded.
 
 
 class _Loader(yaml.SafeLoader):
-    pass
+    """PyYAML's dialect is RecBole's. In YAML 1.2 `no` would be text, and ruamel's 1.1 reads `y` as true."""
 
 
 class _Dumper(yaml.SafeDumper):
@@ -28,34 +29,26 @@ for _side in (_Loader, _Dumper):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def _check_size(root: yaml.Node, source: str) -> None:
+def _check(root: yaml.Node, source: str, unique_keys: bool) -> None:
+    """Aliases can make a small file expand without bound, and of a repeated key YAML keeps the last in silence."""
     level, seen = [root], 0
     for _ in range(MAX_DEPTH):
         children: list[yaml.Node] = []
         for node in level:
             if isinstance(node, yaml.MappingNode):
                 children += [part for pair in node.value for part in pair]
+                keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+                if unique_keys and (twice := [key for key, count in keys.items() if count > 1]):
+                    line = [key.start_mark.line + 1 for key, _ in node.value if key.value == twice[0]][1]
+                    raise BadFile(f"{source}, line {line}, has {quoted(twice[0])} twice.", line=line)
             elif isinstance(node, yaml.SequenceNode):
                 children += node.value
             if seen + len(children) > MAX_VALUES:
-                raise InputError(f"{source} expands to more than {MAX_VALUES:,} values.")
+                raise OverLimit(f"{source} expands to more than {MAX_VALUES:,} values.", limit=MAX_VALUES)
         if not children:
             return
         level, seen = children, seen + len(children)
     raise RecursionError
-
-
-def _refuse_repeated_keys(node: yaml.Node, source: str) -> None:
-    """YAML keeps the last of them, and says nothing."""
-    if isinstance(node, yaml.MappingNode):
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                raise InputError(f"{source}, line {key.start_mark.line + 1}, has {quoted(key.value)} twice.")
-            seen.add(str(key.value))
-    if not isinstance(node, yaml.ScalarNode):
-        for child in node.value:
-            _refuse_repeated_keys(child[1] if isinstance(child, tuple) else child, source)
 
 
 def parse(text: str | bytes, source: str, unique_keys: bool = False) -> Any:
@@ -64,9 +57,7 @@ def parse(text: str | bytes, source: str, unique_keys: bool = False) -> Any:
         root = loader.get_single_node()
         if root is None:
             return None
-        _check_size(root, source)
-        if unique_keys:
-            _refuse_repeated_keys(root, source)
+        _check(root, source, unique_keys)
         return loader.construct_document(root)
     except RecursionError:
         raise InputError(f"{source} is nested more than {MAX_DEPTH} levels deep.") from None

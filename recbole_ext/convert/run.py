@@ -1,11 +1,13 @@
 """Runs a conversion: reads the sources, writes to a staging folder, and moves the complete result into place."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from recbole_ext.convert import images
+from recbole_ext.convert.advice import without_flags
 from recbole_ext.convert.events import own_tables
 from recbole_ext.convert.events.atomic_files import write_events, write_features
 from recbole_ext.convert.events.rows import count_event_types, filter_events, read_events
@@ -13,13 +15,17 @@ from recbole_ext.convert.public import activities, cifar, reviews, video_logs
 from recbole_ext.convert.request import Request
 from recbole_ext.convert.sensors import own_recordings
 from recbole_ext.convert.sensors.windows import window_arrays
-from recbole_ext.errors import InputError
+from recbole_ext.errors import InputError, quoted
 from recbole_ext.files import staging_folder, write_json
 from recbole_ext.io.dataset_files import FORMAT, RECORD, check_name, own_files
 from recbole_ext.io.folders import expand
+from recbole_ext.io.frames import as_file
+from recbole_ext.io.names import ROLES
 from recbole_ext.io.workspace import Workspace, workspace
 from recbole_ext.progress import SILENT, Progress
 
+DATASET = "dataframe"
+_NAMING = r"Name the column as in columns={'\1': 'NAME'}. There, '' leaves out a role such as time."
 _EVENTS = {
     "table": own_tables.table,
     "sequences": own_tables.sequences,
@@ -126,3 +132,17 @@ def convert(request: Request, progress: Progress = SILENT) -> dict[str, Any]:
         _refuse_to_overwrite(folder, request)
         _publish(finished, folder, progress)
     return record
+
+
+def convert_frame(events: Any, items: Any, columns: Mapping[str, str], folder: Path, progress: Progress) -> None:
+    """Writes the data set DATASET into `folder`. `columns` names the column of a role that has no usual name."""
+    if unknown := [role for role in columns if role not in ROLES]:
+        raise InputError(f"{quoted(unknown[0])} is not the role of a column. The roles are {', '.join(ROLES)}.")
+    names = {role: "" if name is None else str(name) for role, name in columns.items()}
+    with as_file(events) as source, as_file(source if items is None else items) as about:
+        own: dict[str, Any] = {"columns": names, "item_file": None if items is None else about}
+        with without_flags(progress, _NAMING) as reworded:
+            record = convert(Request(format="table", sources=(source,), name=DATASET, output=folder, **own), reworded)
+    progress.note("Columns: " + ", ".join(f"{role} from {column}" for role, column in record["columns"].items()))
+    for reason, count in record["dropped"].items():
+        progress.warn(f"{count:,} rows of the DataFrame were dropped: {reason}.")

@@ -16,7 +16,6 @@ from recbole_ext.ctr.strategy import ClickStrategy
 from recbole_ext.data import append_events
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.errors import InputError
-from recbole_ext.federated.guarantee import privacy_warnings
 from recbole_ext.federated.job import best_federation
 from recbole_ext.federated.rounds import Federation, LocalEngine
 from recbole_ext.io.ids import look_up
@@ -51,12 +50,6 @@ def report_on(run: Run, known: Dataset, settings: Any, device: torch.device, pro
 
 class ClickPredictor(ListingRun):
     """A click run that gives click probabilities, and lists of the items that a user is likeliest to click."""
-
-    def __init__(self, run: Run, device: str, progress: Progress) -> None:
-        super().__init__(run, device, progress)
-        if self._settings["noise_multiplier"] and run.result_file.exists():
-            for warning in privacy_warnings(run.result()):
-                progress.warn(warning)
 
     @cached_property
     def _federation(self) -> Federation:

@@ -6,7 +6,6 @@ from typing import Annotated
 from pydantic import Field
 
 from recbole_ext.config.kinds import (
-    Added,
     Count,
     CountOrZero,
     Mark,
@@ -31,7 +30,9 @@ class ClickSettings(LogSettings, PrivacySettings, UsualModelSettings):
     """properties/ctr.yaml describes each of these."""
 
     LABEL_FIELD: Annotated[Text, Mark.PROTOCOL]
-    threshold: Annotated[Annotated[dict[Text, Number], Field(min_length=1, max_length=1)] | None, Mark.PROTOCOL]
+    threshold: Annotated[
+        Annotated[dict[Text, Number], Field(min_length=1, max_length=1)] | None, Mark.PROTOCOL, Mark.CHOICE
+    ]
     item_features: list[Text] | None
     user_features: list[Text] | None
     embed_item_id: bool
@@ -51,11 +52,11 @@ class ClickSettings(LogSettings, PrivacySettings, UsualModelSettings):
     private_learning_rate: Annotated[Positive | None, _FEDERATED]
     server_adam: Annotated[bool, _FEDERATED]
     gate_learning_rate: Annotated[Positive | None, *_GATE]
-    gate_centring: Annotated[bool, Added(2, False), *_GATE]
+    gate_centring: Annotated[bool, *_GATE]
     central_learning_rate: Annotated[Positive, Needs("federation", "central")]
-    local_epochs: Annotated[Count, Added(2, 1)]
-    local_learning_rate: Annotated[Positive, Added(2, 0.1), _FEDERATED, Needs("server_adam"), Unless("local_epochs", 1)]
-    proximal_weight: Annotated[NonNegative, Added(2, 0.0)]
+    local_epochs: Count
+    local_learning_rate: Annotated[Positive, _FEDERATED, Needs("server_adam"), Unless("local_epochs", 1)]
+    proximal_weight: NonNegative
 
 
 def check(settings: ClickSettings) -> Iterator[str]:

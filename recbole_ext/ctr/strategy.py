@@ -14,7 +14,7 @@ from recbole_ext.ctr.batches import PRIOR_EVENTS, ClickBatches
 from recbole_ext.ctr.layers import ClientWeights, KeyedDropout
 from recbole_ext.ctr.mrff import MRFF
 from recbole_ext.ctr.settings import ClickSettings
-from recbole_ext.ctr.task import log_losses, platt_scaling, recalibrated
+from recbole_ext.ctr.task import PREDICTIONS, log_losses, platt_scaling, recalibrated
 from recbole_ext.ctr.training import (
     MEMBERSHIP,
     MOMENTS,
@@ -28,8 +28,7 @@ from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.data.view import model_arguments
 from recbole_ext.display import csv_text
 from recbole_ext.errors import InputError, RecxError
-from recbole_ext.federated.guarantee import guarantee
-from recbole_ext.federated.privacy import clipped, expected_uploads, with_laplace_noise
+from recbole_ext.federated.privacy import clipped, expected_uploads, guarantee, with_laplace_noise
 from recbole_ext.federated.strategy import Broadcast, Report, Tensors, Upload, client_keys, join
 from recbole_ext.files import write_atomically
 from recbole_ext.ops.layout import ranges, to_device
@@ -221,7 +220,7 @@ class ClickStrategy:
         users = [data.user_tokens[user] for user in cases["user"]]
         items = [data.item_tokens[item] for item in data.items[data.targets(Part.TEST)]]
         rows = zip(users, items, cases["label"].tolist(), cases["probability"].tolist(), strict=True)
-        write_atomically(run.predictions_file, csv_text([("user", "item", "label", "probability"), *rows]))
+        write_atomically(run.folder / PREDICTIONS, csv_text([("user", "item", "label", "probability"), *rows]))
 
 
 class CentralClicks(ClickStrategy):

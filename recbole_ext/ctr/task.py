@@ -5,26 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.ctr.features import load_clicks, shared_vocabulary, site_data  # noqa: F401
-from recbole_ext.ctr.settings import ClickSettings, check  # noqa: F401
-from recbole_ext.data.dataset import Dataset
+from recbole_ext.ctr.features import load_clicks, shared_vocabulary, site_data
+from recbole_ext.ctr.settings import ClickSettings, check
+from recbole_ext.data.catalogue import has_events
+from recbole_ext.data.dataset import STORED_APART, UNSCORED, Dataset
 from recbole_ext.display import Table
 from recbole_ext.errors import InputError, quoted
-from recbole_ext.federated.guarantee import privacy_summary
-from recbole_ext.federated.guarantee import privacy_warnings as warnings  # noqa: F401
+from recbole_ext.federated.task import FederatedTask
 from recbole_ext.progress import Progress
-from recbole_ext.runs.finished import Cases, Finished, ids_digest, read_table
-from recbole_ext.runs.folder import reading
-from recbole_ext.tasks import RunData
+from recbole_ext.runs.finished import Cases, Finished, ids_digest
+from recbole_ext.runs.folder import Run
 
 _LEAST = 1e-15  # A probability is kept this far from 0 and 1, as in RecBole's LogLoss.
-name, step_key, unit, federated = "ctr", "rounds", "users", True
-property_files: tuple[str, ...] = ("federated", "ctr")
-site_settings: dict[str, Any] = {}
-job_class, run_class = "federated.job:FederatedJob", "ctr.predictor:ClickPredictor"
+PREDICTIONS = "predictions.csv"
 _RECALIBRATED = "recalibrated_logloss"
-Settings: type = ClickSettings
-Data: type[RunData] = Dataset
 
 
 def log_losses(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -47,40 +41,6 @@ def recalibrated(probabilities: np.ndarray, slope: float, intercept: float) -> n
     return np.exp(-np.logaddexp(0, -slope * _log_odds(probabilities) - intercept))
 
 
-def load_data(settings: ClickSettings, progress: Progress) -> Dataset:
-    return shared_vocabulary(settings) if settings["flower_address"] else load_clicks(settings, progress)
-
-
-def strategy(settings: ClickSettings, data: Dataset, device: Any) -> Any:
-    from recbole_ext.ctr.strategy import CentralClicks, ClickStrategy
-
-    return (CentralClicks if settings["federation"] == "central" else ClickStrategy)(settings, data, device)
-
-
-def summary(result: dict[str, Any], settings: ClickSettings) -> Iterator[str]:
-    yield f"Round {result['best_step']} of {len(result['history'])} is kept."
-    if fit := result.get("test_recalibrated"):
-        yield f"After recalibration on the validation cases, the test LogLoss is {fit['logloss']:.4f}."
-    yield from privacy_summary(result)
-
-
-def tables(report: dict[str, Any], part: str) -> list[Table]:
-    """The model's scores beside those of each user's click rate. The server of real sites has only the first."""
-    names, spans, protocol = list(report[part]), report.get(f"{part}_intervals"), report["protocol"]
-
-    def span(metric: str) -> str | None:
-        return "{:.4f} to {:.4f}".format(*spans[metric]) if spans and metric in spans else None
-
-    rows = [[f"This model, {'with' if protocol['past_labels'] else 'without'} past labels", *report[part].values()]]
-    if spans is not None:
-        rows += [
-            ["  95% interval over users", *map(span, names)],
-            ["Each user's click rate in training", *report[f"{part}_click_rate"].values()],
-            ["  95% interval of model minus click rate", *(span(f"{metric}_minus_click_rate") for metric in names)],
-        ]
-    return [Table(part, "", [f"{part.title()} ({protocol['split']}, logged labels)", *names], rows)]
-
-
 def auc_by_case(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """One number for each case, with the AUC as their mean and DeLong's variance."""
     import scipy.stats  # It takes a second.
@@ -94,28 +54,64 @@ def auc_by_case(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return auc + (placements - auc) / np.where(clicked, clicked.mean(), 1 - clicked.mean())
 
 
-def default_metric(run: Finished) -> str:
-    return "auc" if "auc" in run.result["test"] else "logloss"
+class ClickTask(FederatedTask):
+    """Will a user click an item? Each user is a client."""
 
+    name, unit, property_files, cases_file = "ctr", "users", ("federated", "ctr"), PREDICTIONS
+    Settings, Data = ClickSettings, Dataset
+    stored_apart, unscored = STORED_APART, UNSCORED
+    check, reads, site_data = staticmethod(check), staticmethod(has_events), staticmethod(site_data)
 
-def comparable_by(settings: ClickSettings, metric: str | None) -> list[str]:
-    if metric and metric.lower() not in ("auc", "logloss", _RECALIBRATED):
-        raise InputError(f"{settings['model']} has no metric {quoted(metric)}, only auc, logloss and {_RECALIBRATED}.")
-    return []
+    def open(self, run: Run, device: str, progress: Progress) -> Any:
+        from recbole_ext.ctr.predictor import ClickPredictor
 
+        return ClickPredictor(run, device, progress)
 
-def cases(run: Finished, metric: str, protocol: str | None) -> Cases:
-    fit = run.result.get("test_recalibrated") if metric == _RECALIBRATED else None
-    if not fit:
-        run.require_metric(metric, without_cases="user_auc")
-    with reading(run.run.predictions_file):
-        table = read_table(run.run.predictions_file, ids := ["user", "item", "label"])
-        run.require_rows(len(table))
+    def summary(self, result: dict[str, Any], settings: ClickSettings) -> Iterator[str]:
+        yield from super().summary(result, settings)
+        if fit := result.get("test_recalibrated"):
+            yield f"After recalibration on the validation cases, the test LogLoss is {fit['logloss']:.4f}."
+
+    def load_data(self, settings: ClickSettings, progress: Progress) -> Dataset:
+        return shared_vocabulary(settings) if settings["flower_address"] else load_clicks(settings, progress)
+
+    def strategy(self, settings: ClickSettings, data: Dataset, device: Any) -> Any:
+        from recbole_ext.ctr.strategy import CentralClicks, ClickStrategy
+
+        return (CentralClicks if settings["federation"] == "central" else ClickStrategy)(settings, data, device)
+
+    def tables(self, report: dict[str, Any], part: str) -> list[Table]:
+        """The model's scores beside those of each user's click rate. The server of real sites has only the first."""
+        names, spans, protocol = list(report[part]), report.get(f"{part}_intervals"), report["protocol"]
+
+        def span(metric: str) -> str | None:
+            return "{:.4f} to {:.4f}".format(*spans[metric]) if spans and metric in spans else None
+
+        rows = [[f"This model, {'with' if protocol['past_labels'] else 'without'} past labels", *report[part].values()]]
+        if spans is not None:
+            rows += [
+                ["  95% interval over users", *map(span, names)],
+                ["Each user's click rate in training", *report[f"{part}_click_rate"].values()],
+                ["  95% interval of model minus click rate", *(span(f"{metric}_minus_click_rate") for metric in names)],
+            ]
+        return [Table(part, "", [f"{part.title()} ({protocol['split']}, logged labels)", *names], rows)]
+
+    def default_metric(self, run: Finished) -> str:
+        return "auc" if "auc" in run.result["test"] else "logloss"
+
+    def comparable_by(self, settings: ClickSettings, metric: str | None) -> list[str]:
+        if metric and metric.lower() not in ("auc", "logloss", _RECALIBRATED):
+            raise InputError(
+                f"{settings['model']} has no metric {quoted(metric)}, only auc, logloss and {_RECALIBRATED}."
+            )
+        return []
+
+    def cases_by(self, run: Finished, metric: str) -> Cases:
+        fit = run.result.get("test_recalibrated") if metric == _RECALIBRATED else None
+        if not fit:
+            run.require_metric(metric, without_cases="user_auc")
+        table = run.table(ids := ["user", "item", "label"])
         labels, probabilities = table["label"].to_numpy(np.int64), table["probability"].to_numpy(np.float64)
-        losses = log_losses(
-            recalibrated(probabilities, fit["slope"], fit["intercept"]) if fit else probabilities, labels
-        )
-        values = auc_by_case(probabilities, labels) if metric == "auc" else losses
-        if metric == "auc" or losses.max() < 10:  # Beyond that, a stored probability has too few digits for its loss.
-            run.require_score(metric, values.mean(), fit["logloss"] if fit else run.result["test"][metric], places=3)
+        probabilities = recalibrated(probabilities, fit["slope"], fit["intercept"]) if fit else probabilities
+        values = (auc_by_case if metric == "auc" else log_losses)(probabilities, labels)
         return Cases(values, table["user"].factorize()[0], run.result["protocol"], ids_digest(table[ids]))

@@ -6,26 +6,29 @@ The entries of the public data sets are in `properties/dataset/`.
 import os
 import shlex
 import shutil
+import tempfile
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import filelock
 
+from recbole_ext import distributed
 from recbole_ext.config import yaml_io
-from recbole_ext.config.properties import dataset_properties, recbole_folder
-from recbole_ext.config.schema import RunSettings, task_schema
-from recbole_ext.config.settings import Layer, data_folder, resolve
+from recbole_ext.config.properties import files_in, recbole_folder
+from recbole_ext.config.schema import RunSettings
+from recbole_ext.config.settings import Layer, data_folder, named_in, required
 from recbole_ext.convert.request import Request
-from recbole_ext.errors import DiskFullError, InputError, RecxError, some, suggestion
+from recbole_ext.errors import DiskFull, InputError, RecxError, some, suggestion
 from recbole_ext.files import cache_folder, is_writable, writable_cache
 from recbole_ext.io.dataset_files import check_format, check_name, own_files
 from recbole_ext.io.filters import parse_condition
 from recbole_ext.io.names import flag
 from recbole_ext.progress import Progress
-from recbole_ext.tasks import task_named
 
 _CERTIFICATE_ADVICE = (
     "Either the publisher has let it lapse, or a proxy's certificate is not in this system's store. "
@@ -94,7 +97,7 @@ class Entry:
 
 
 def entries() -> dict[str, Entry]:
-    files = {name: yaml_io.read_mapping(path) for name, path in dataset_properties().items()}
+    files = {name: yaml_io.read_mapping(path) for name, path in files_in("dataset").items()}
     return {name: Entry(name, **file[CATALOGUE_KEY]) for name, file in files.items() if CATALOGUE_KEY in file}
 
 
@@ -123,7 +126,7 @@ def _after_failure(entry: Entry, paths: Sequence[Path], home: Path, error: Input
     """Delete the files that may be damaged, or every later try would meet them again. Returns the advice."""
     from recbole_ext.data.download import md5_of
 
-    if isinstance(error, DiskFullError) or getattr(error.__cause__, "errno", None):  # The content is not at fault.
+    if isinstance(error, DiskFull) or getattr(error.__cause__, "errno", None):  # The content is not at fault.
         return f"The download is kept in {paths[0].parent}, so the next try will not fetch it again."
     doubtful = [path for path in paths if path.name not in entry.md5 or md5_of(path) != entry.md5[path.name]]
     for path in doubtful:
@@ -206,6 +209,22 @@ def locate(settings: RunSettings, progress: Progress) -> Path:
     raise InputError(f"There is no data set {name} in {root}.{hint} See `recx data list` and --data-path.")
 
 
-def holds_events(layers: Sequence[Layer], progress: Progress) -> bool:
-    """Whether the data set that the user names is an interaction log, and not a set of windows or images."""
-    return has_events(locate(resolve(layers, schema=task_schema(task_named("next_item"))), progress))
+def named_folder(layers: Sequence[Layer], progress: Progress) -> Path:
+    """The folder of the data set that the user names, for a command that has no model to say which task it is for."""
+    named: Any = {"data_path": None, "offline": False} | named_in(layers)
+    return locate(named | {"dataset": required(named, "dataset")}, progress)
+
+
+@contextmanager
+def data_settings(dataset: Any, items: Any, columns: Mapping[str, str] | None, progress: Progress) -> Iterator[Layer]:
+    """The settings that name the data. A run stores its data, so a DataFrame's files need not last."""
+    if not hasattr(dataset, "ndim") and not hasattr(dataset, "columns"):
+        if items is not None or columns:
+            raise InputError("items and columns go with a DataFrame of events, not with the name of a data set.")
+        yield {"dataset": dataset}
+        return
+    from recbole_ext.convert.run import DATASET, convert_frame  # Imports DuckDB.
+
+    with tempfile.TemporaryDirectory() as own:
+        distributed.on_rank_zero(lambda: convert_frame(dataset, items, columns or {}, Path(own), progress))
+        yield {"dataset": DATASET, "data_path": own}

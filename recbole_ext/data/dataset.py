@@ -18,6 +18,9 @@ _CHUNK = 2**20
 Columns = dict[str, np.ndarray]
 TABLES = ("columns", "item_columns", "user_columns")  # Their arrays have a row for each event, item and user.
 MANY_REPEATS = 0.05  # From this share of repeats on, lists should keep seen items.
+ITEM_TABLE = "items.json"
+STORED_APART = {"item_table": ITEM_TABLE}  # See `tasks.Task`.
+UNSCORED = ("titles", "item_table", "merged_fingerprint", "text_report")
 SECONDS, DOMAINS = ":seconds", ":domains"  # The keys of recx's own columns start with a colon.
 
 

@@ -13,7 +13,7 @@ from recbole.data.interaction import Interaction
 from recbole.utils import EvaluatorType, FeatureSource, FeatureType, InputType, ModelType
 from torch import Tensor
 
-from recbole_ext.config.properties import of_recbole_itself
+from recbole_ext.config.properties import of_recbole
 from recbole_ext.config.settings import data_folder
 from recbole_ext.data.catalogue import available
 from recbole_ext.data.dataset import SECONDS, Dataset, Part
@@ -29,7 +29,8 @@ class RecBoleConfig(Config):
     def __init__(self, settings: Mapping[str, Any]) -> None:
         kind = InputType.PAIRWISE if settings.get("loss_type") == "BPR" else InputType.POINTWISE
         derived = {"MODEL_TYPE": ModelType.SEQUENTIAL, "MODEL_INPUT_TYPE": kind, "eval_type": EvaluatorType.RANKING}
-        super().__init__({**of_recbole_itself(), "single_spec": True, "local_rank": 0, **settings, **derived})
+        theirs = of_recbole("overall") | of_recbole("dataset/sample") | of_recbole("quick_start_config/sequential")
+        super().__init__({**theirs, "single_spec": True, "local_rank": 0, **settings, **derived})
 
     def __missing__(self, key: str) -> None:
         return None

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
-from recbole_ext.config.kinds import Mark, Needs, Seed, Size, Text, Texts, one_of
+from recbole_ext.config.kinds import Mark, Needs, Seed, Shorthand, Size, Text, Texts, one_of
 from recbole_ext.config.schema import RunSettings
 from recbole_ext.io import filters
 
@@ -84,10 +84,10 @@ class _Modes(TypedDict):
 
 @_GROUP
 class _EvalArgs(TypedDict):
-    split: _Split
+    split: Annotated[_Split, Mark.CHOICE]
     group_by: Annotated[str, one_of("user", "none")]
     order: Annotated[str, one_of("TO")]
-    mode: _Modes
+    mode: Annotated[_Modes, Shorthand(("valid", "test"))]
 
 
 class LogSettings(RunSettings):

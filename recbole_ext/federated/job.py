@@ -2,22 +2,21 @@
 
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from recbole_ext import machine
 from recbole_ext.data.dataset import Part
 from recbole_ext.federated.flower.launch import check_engine, fit_on_flower
-from recbole_ext.federated.guarantee import privacy_warnings
 from recbole_ext.federated.rounds import Federation, LocalEngine, schedule_of
 from recbole_ext.federated.settings import FederatedSettings, PrivacySettings, privacy_cautions
 from recbole_ext.federated.strategy import Strategy
+from recbole_ext.federated.task import federated_task_of
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs import environment
-from recbole_ext.runs.checkpoint import State, read_state
+from recbole_ext.runs.checkpoint import State, read_state, read_weights
 from recbole_ext.runs.environment import choose_device, seed_all
-from recbole_ext.runs.folder import Run, reading
-from recbole_ext.tasks import RunData, federated_task_of
+from recbole_ext.runs.folder import Run, explaining
+from recbole_ext.tasks import RunData
 
 
 def build_strategy(settings: FederatedSettings, data: RunData, device: torch.device) -> Strategy:
@@ -41,13 +40,13 @@ def best_federation(run: Run, settings: FederatedSettings, data: RunData, device
     """The server and all clients as they stood after the best round."""
     with torch.random.fork_rng(devices=[]):
         federation = local_federation(settings, data, device)
-    with reading(run.best_file):
-        federation.restore(safetensors.torch.load_file(run.best_file))
+    with explaining(run.best_file):
+        federation.restore(read_weights(run.best_file))
     return federation
 
 
 class FederatedJob:
-    """The `tasks.Job` of the click and sensing tasks."""
+    """The `tasks.Job` of a federated task."""
 
     def __init__(
         self, run: Run, settings: PrivacySettings, data: RunData, device: torch.device, progress: Progress
@@ -60,7 +59,7 @@ class FederatedJob:
         self.schedule = schedule_of(settings, data)
         private = sum(value.nbytes for value in strategy.initial_private().values()) * strategy.n_clients
         copies = 1 if device.type == "cuda" else 2  # A checkpoint has another copy, on the CPU.
-        environment.require(
+        environment.require_memory(
             copies * private, f"the private weights of {strategy.n_clients:,} clients", settings, device
         )
 
@@ -80,10 +79,7 @@ class FederatedJob:
         return self._federation.fit(run.last_file, run.best_file)
 
     def scores(self, state: State) -> dict[str, Any]:
-        scores = self._scores_of_sites if self._settings["flower_address"] else self._local_scores(state)
-        for warning in privacy_warnings(scores):
-            self._progress.warn(warning)
-        return scores
+        return self._scores_of_sites if self._settings["flower_address"] else self._local_scores(state)
 
     def _local_scores(self, state: State) -> dict[str, Any]:
         strategy, federation = self._strategy, self._federation

@@ -1,6 +1,9 @@
-"""Clipping and noise. docs/privacy.md says what they do and do not protect."""
+"""Clipping, noise and the guarantee that they give. docs/privacy.md says what they do and do not protect."""
 
 import secrets
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +11,13 @@ from torch import Tensor
 
 from recbole_ext.federated.settings import PrivacySettings
 from recbole_ext.federated.strategy import Tensors
+
+ROUNDS_ALLOWED = "rounds_allowed"  # In the history entry of every round with Gaussian noise.
+_NOT_COVERED = (
+    "the scores, losses and counts in this result, and the choice of the kept round by them",
+    "the clients' private weights and data, which the run folder holds",
+    "the number of clients",
+)
 
 
 def secret_generator() -> np.random.Generator:
@@ -58,3 +68,33 @@ def with_gaussian_noise(sums: Tensors, settings: PrivacySettings) -> Tensors:
         return torch.from_numpy(generator.normal(0, deviation, like.shape)).to(like)
 
     return {name: value + noise(value) for name, value in sums.items()}
+
+
+def _epsilon(settings: PrivacySettings, rounds: int) -> float:
+    from opacus.accountants import RDPAccountant
+
+    accountant = RDPAccountant()
+    accountant.history = [(settings["noise_multiplier"], settings["client_fraction"], rounds)]
+    with warnings.catch_warnings(action="ignore"):  # It warns when its bound may be loose, which is still a bound.
+        return float(accountant.get_epsilon(settings["privacy_delta"]))
+
+
+def guarantee(
+    settings: PrivacySettings, history: Sequence[Mapping[str, Any]], unit: str, not_covered: Sequence[str]
+) -> dict[str, Any]:
+    """`privacy` in result.json. `unit` is what one client is, and `not_covered` what the task treats as public.
+
+    Early stopping reads scores that have no noise, so epsilon is for the most rounds that the run was ever allowed.
+    """
+    if not settings["noise_multiplier"]:
+        return {"mechanism": "laplace" if settings["laplace_noise"] else "none", "guarantee": "none", "epsilon": None}
+    rounds = max([settings["rounds"], *(entry.get(ROUNDS_ALLOWED, 0) for entry in history)])
+    return {
+        "mechanism": "gaussian",
+        "randomness": "secret",
+        "guarantee": f"per {unit}, for the server's weights in each of {rounds} allowed rounds, with a trusted server",
+        "epsilon": round(_epsilon(settings, rounds), 4),
+        "delta": settings["privacy_delta"],
+        "rounds": rounds,
+        "not_covered": [*_NOT_COVERED, *not_covered],
+    }

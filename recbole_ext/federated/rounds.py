@@ -9,8 +9,7 @@ import numpy as np
 
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import RecxError
-from recbole_ext.federated.guarantee import ROUNDS_ALLOWED
-from recbole_ext.federated.privacy import poisson_sample
+from recbole_ext.federated.privacy import ROUNDS_ALLOWED, poisson_sample
 from recbole_ext.federated.settings import FederatedSettings
 from recbole_ext.federated.strategy import (
     Broadcast,

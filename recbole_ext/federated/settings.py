@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import Field
 
+from recbole_ext import distributed
 from recbole_ext.config.kinds import (
-    Added,
     Count,
     Mark,
     Needs,
@@ -28,7 +28,7 @@ class FederatedSettings(RunSettings):
 
     preset: Annotated[Annotated[str, one_of("paper")] | None, Mark.PROTOCOL]
     rounds: Annotated[Count, Mark.RESUME]
-    rounds_per_checkpoint: Annotated[Count, Mark.MACHINE, Mark.RESUME, Added(2, 1)]
+    rounds_per_checkpoint: Annotated[Count, Mark.MACHINE, Mark.RESUME]
     client_fraction: Annotated[Share, Field(gt=0)]
     client_dropout: Probability
     clients_at_once: Size
@@ -41,12 +41,12 @@ class FederatedSettings(RunSettings):
 
 
 class PrivacySettings(FederatedSettings):
-    """Clipping and noise. In the first release only click models had these settings, with the same defaults."""
+    """Clipping and noise."""
 
-    laplace_noise: Annotated[NonNegative, Added(2, 0.0)]
-    clip_update: Annotated[Positive | None, Added(2, None)]
-    noise_multiplier: Annotated[NonNegative, Added(2, 0.0)]
-    privacy_delta: Annotated[Probability, Field(gt=0), Added(2, _DEFAULT_DELTA)]
+    laplace_noise: NonNegative
+    clip_update: Positive | None
+    noise_multiplier: NonNegative
+    privacy_delta: Annotated[Probability, Field(gt=0)]
 
 
 def protections(settings: PrivacySettings) -> list[str]:
@@ -68,6 +68,10 @@ def privacy_cautions(settings: PrivacySettings) -> Iterator[str]:
 
 
 def engine_conflicts(settings: FederatedSettings, *, centralised: bool) -> Iterator[str]:
+    if settings["device"] == "mps":
+        yield "federated models sum in float64, which mps does not have. Use --device cpu"
+    if distributed.size() > 1:
+        yield "torchrun trains only centralised models. Run without it; --engine flower spreads clients over processes"
     if settings["rounds_per_checkpoint"] > 1 and (settings["engine"] == "flower" or settings.get("noise_multiplier")):
         yield "with Flower or noise_multiplier no round may be repeated, so rounds_per_checkpoint must be 1"
     if not settings["flower_address"]:

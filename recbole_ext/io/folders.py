@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from recbole_ext.convert.sensors.windows import natural_key
-from recbole_ext.errors import DiskFullError, InputError, quoted, some
+from recbole_ext.errors import DiskFull, InputError, quoted, some
 from recbole_ext.io.table_base import HeaderScore, Table
 from recbole_ext.io.workspace import Workspace, literal
 
@@ -120,7 +120,7 @@ def _unpack(archive: Path, folder: Path, wanted: Callable[[str], object]) -> Pat
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
             if size > shutil.disk_usage(folder).free:
-                raise DiskFullError(f"{archive} holds {quoted(name)} of {size:,} bytes, more than the disk has free.")
+                raise DiskFull(f"{archive} holds {quoted(name)} of {size:,} bytes, more than the disk has free.")
             with opener() as source, target.open("wb") as file:
                 shutil.copyfileobj(source, file)
     except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, RuntimeError) as error:

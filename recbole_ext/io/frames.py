@@ -10,17 +10,11 @@ from typing import Any
 import duckdb
 import pandas as pd
 
-from recbole_ext.convert.advice import without_flags
-from recbole_ext.convert.request import Request
-from recbole_ext.convert.run import convert
 from recbole_ext.errors import InputError, quoted
 from recbole_ext.files import replacing
-from recbole_ext.io.names import ROLES
 from recbole_ext.io.workspace import literal, temporary_workspace
-from recbole_ext.progress import SILENT, Progress
+from recbole_ext.progress import SILENT
 
-DATASET = "dataframe"
-_NAMING = r"Name the column as in columns={'\1': 'NAME'}. There, '' leaves out a role such as time."
 _PAGE = 50_000
 
 
@@ -55,20 +49,6 @@ def as_file(table: Any) -> Iterator[Path]:
             yield path
         except InputError as error:
             raise InputError(str(error).replace(str(path), "The DataFrame")) from error
-
-
-def convert_frame(events: Any, items: Any, columns: Mapping[str, str], folder: Path, progress: Progress) -> None:
-    """Writes the data set DATASET into `folder`. `columns` names the column of a role that has no usual name."""
-    if unknown := [role for role in columns if role not in ROLES]:
-        raise InputError(f"{quoted(unknown[0])} is not the role of a column. The roles are {', '.join(ROLES)}.")
-    names = {role: "" if name is None else str(name) for role, name in columns.items()}
-    with as_file(events) as source, as_file(source if items is None else items) as about:
-        own: dict[str, Any] = {"columns": names, "item_file": None if items is None else about}
-        with without_flags(progress, _NAMING) as reworded:
-            record = convert(Request(format="table", sources=(source,), name=DATASET, output=folder, **own), reworded)
-    progress.note("Columns: " + ", ".join(f"{role} from {column}" for role, column in record["columns"].items()))
-    for reason, count in record["dropped"].items():
-        progress.warn(f"{count:,} rows of the DataFrame were dropped: {reason}.")
 
 
 def write_parquet(path: Path, types: Mapping[str, str], rows: Iterable[Sequence[Any]]) -> None:

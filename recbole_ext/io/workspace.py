@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import duckdb
+from typing import TYPE_CHECKING, Any
 
 from recbole_ext.errors import InputError, RecxError, raise_if_interrupted
 from recbole_ext.progress import Progress
+
+if TYPE_CHECKING:
+    import duckdb
 
 _MEMORY_LIMIT = "1GB"
 _MAX_THREADS = 4  # Each thread needs its own buffers within that limit.
@@ -46,7 +47,7 @@ class Workspace:
     """The state of one conversion: its temporary files, database, progress reporter and row counts."""
 
     folder: Path
-    database: duckdb.DuckDBPyConnection
+    database: "duckdb.DuckDBPyConnection"
     progress: Progress
     summary: Summary = field(default_factory=Summary)
     partitions: dict[Path, dict[str, str | None]] = field(default_factory=dict)  # The Hive columns of each file.
@@ -77,6 +78,8 @@ class Workspace:
 
 @contextmanager
 def workspace(folder: Path, progress: Progress) -> Iterator[Workspace]:
+    import duckdb  # Training and --help do without it.
+
     folder.mkdir()
     no_extensions = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     options: dict[str, Any] = {"memory_limit": _MEMORY_LIMIT, **no_extensions}

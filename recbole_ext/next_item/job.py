@@ -1,13 +1,11 @@
 """Trains a next-item model, and scores it under every standard protocol."""
 
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import torch
 
 from recbole_ext import distributed
-from recbole_ext.config.schema import COUNTING
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.display import csv_text
 from recbole_ext.errors import InputError
@@ -24,7 +22,8 @@ from recbole_ext.next_item.evaluation.evaluate import (
 from recbole_ext.next_item.evaluation.protocols import Protocol, table_protocols
 from recbole_ext.next_item.models.checks import check_users_class
 from recbole_ext.next_item.models.interface import Model, build_model
-from recbole_ext.next_item.settings import NextItemSettings
+from recbole_ext.next_item.settings import COUNTING, NextItemSettings
+from recbole_ext.next_item.task import INITIAL, RANKS, STAGES
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.next_item.warm_start.settings import leakage_warnings
 from recbole_ext.next_item.warm_start.weights import WarmStart, warm_start
@@ -48,10 +47,9 @@ def _ranks_csv(data: Dataset, outcomes: list[Outcome], attention: np.ndarray | N
     }
     if data.domains is not None:
         columns["domain"] = [data.domain_tokens[domain] for domain in data.domains[cases]]
-    columns |= {outcome.protocol.name: outcome.ranking.ranks.tolist() for outcome in outcomes}
-    if data.domains is not None:  # These come last, so that the columns of the first release keep their places.
         columns["switch"] = switches_domain(data, cases).tolist()
         columns["event"] = (cases if data.origins is None else data.origins[cases]).tolist()
+    columns |= {outcome.protocol.name: outcome.ranking.ranks.tolist() for outcome in outcomes}
     if attention is not None:
         columns["cross_domain_attention"] = attention.round(4).tolist()
     return csv_text([list(columns), *zip(*columns.values(), strict=True)])
@@ -107,7 +105,7 @@ class NextItemJob:
 
     def _begin_warm(self, start: WarmStart) -> None:
         """A checkpoint, if there is one, then replaces these weights."""
-        path, record = self._run.initial_file, start.record(self._data, self._settings["fit_validation"])
+        path, record = self._run.folder / INITIAL, start.record(self._data, self._settings["fit_validation"])
         distributed.on_rank_zero(lambda: None if path.exists() else start.write(path))
         start.prepare(self._trainer, Part.TRAIN)
         self._progress.note(
@@ -129,11 +127,11 @@ class NextItemJob:
         self._model = self._blended(self._trainer.model, self._data, state.best_weights)
         return state
 
-    def _fit_again(self, up_to: Part, epochs: int, last_file: Path, file: Path) -> Model:
+    def _fit_again(self, up_to: Part, epochs: int, stage: str) -> Model:
         """From new initial weights or those of the warm start, for as many epochs as were best on validation."""
         events = "all events" if up_to == Part.TEST else "the training and validation events"
         self._progress.note(f"Training again on {events}, for {epochs} epochs.")
-        data = self._data.all_for_training(up_to)
+        data, (file, last_file) = self._data.all_for_training(up_to), (self._run.folder / x for x in STAGES[stage])
         again = _trainer(self._settings | {"epochs": epochs}, data, self._device, self._progress)
         if self._start:
             self._start.prepare(again, up_to)
@@ -146,16 +144,18 @@ class NextItemJob:
         run, settings, data, device, tested = self._run, self._settings, self._data, self._device, self._model
         [valid] = evaluate(tested, data, Part.VALID, [Protocol.of(settings, "valid")], settings, device)
         if settings["fit_validation"]:
-            tested = self._fit_again(Part.VALID, state.best_epoch, run.with_valid_last_file, run.with_valid_file)
+            tested = self._fit_again(Part.VALID, state.best_epoch, "fit_validation")
         outcomes = evaluate(tested, data, Part.TEST, table_protocols(settings), settings, device, self._progress)
         model = tested.trained if isinstance(tested, Blend) else tested
         attention, by_case = cross_domain_attention(model, data, settings, device)
-        distributed.on_rank_zero(lambda: write_atomically(run.ranks_file, _ranks_csv(data, outcomes, by_case)))
+        distributed.on_rank_zero(lambda: write_atomically(run.folder / RANKS, _ranks_csv(data, outcomes, by_case)))
         if settings["refit"]:
-            self._fit_again(Part.TEST, state.best_epoch, run.refit_last_file, run.refit_file)
+            self._fit_again(Part.TEST, state.best_epoch, "refit")
         reports = [outcome.report(data, settings) for outcome in outcomes]
+        # Without a blend, these are the scores that chose the epoch, which a run that never validates does not have.
+        chosen = {} if self._blend_report else {"valid": state.history[state.best_epoch - 1]["valid"]}
         return {
-            **valid.report(data, settings) | reports[0],
+            **valid.report(data, settings) | chosen | reports[0],
             "valid_protocol": valid.protocol.describe(data, settings, Part.VALID),
             "protocols": reports,
             "valid_by_item_count": by_item_count(valid.ranking, data, Part.VALID, settings),

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext import machine
+from recbole_ext import machine, registry
 from recbole_ext.config.settings import Layer
+from recbole_ext.data.catalogue import data_settings
 from recbole_ext.data.dataset import DOMAINS, SECONDS, Columns, Dataset, Part, rows_of
 from recbole_ext.data.domains import usual_domains
 from recbole_ext.errors import InputError, quoted, some
@@ -31,10 +32,9 @@ from recbole_ext.next_item.loading import event_codes, wanted_columns
 from recbole_ext.next_item.models.interface import Model, Scorer
 from recbole_ext.next_item.new_items import with_new_items
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.next_item.task import weight_files
+from recbole_ext.next_item.task import weight_files, written_weights
 from recbole_ext.ops.layout import ranges
 from recbole_ext.progress import Progress
-from recbole_ext.runs.api import data_settings
 from recbole_ext.runs.folder import Run
 from recbole_ext.runs.opened import OpenedRun
 from recbole_ext.serving import lists
@@ -43,7 +43,6 @@ from recbole_ext.serving.rules import Where
 
 _MOST_SECONDS = 1e11  # The year 5138 or, in milliseconds, 1973.
 _USERS_AT_ONCE = 4096
-_SAME_FOR_ALL = ("Pop", "RecentPop")
 
 
 def _as_seconds(times: Any, length: int) -> np.ndarray:
@@ -157,14 +156,10 @@ class Recommender(ListingRun):
     def _model(self, weights: Path, data: Dataset, settings: NextItemSettings) -> Model:
         return load_model(weights, settings, data, self._device, data.n_items - self._trained.n_items, self._progress)
 
-    @property
-    def _tested_file(self) -> Path:
-        return self._run.with_valid_file if self._settings["fit_validation"] else self._run.best_file
-
     @cached_property
     def _serving_model(self) -> Model:
-        *_, weights = weight_files(self._run, self._settings).values()
-        if weights != (wanted := self._run.refit_file if self._settings["refit"] else self._tested_file):
+        *_, weights = written_weights(self._run, self._settings).values()
+        if weights != (wanted := [*weight_files(self._run, self._settings).values()][-1]):
             self._progress.warn(f"There is no {wanted} yet, so the model that has not seen the latest events answers.")
         return self._model(weights, self._served, self._settings | {"embedding_noise": 0.0})
 
@@ -179,7 +174,8 @@ class Recommender(ListingRun):
     def _report(self, settings: NextItemSettings, part: Part) -> dict[str, Any]:
         """Refitted weights have seen the held-out events, so they are never scored."""
         data, protocols = self._trained, [Protocol.of(settings, part.name.lower())]
-        model = self._model(self._tested_file if part == Part.TEST else self._run.best_file, data, settings)
+        *_, weights = (path for trained, path in weight_files(self._run, self._settings).items() if trained < part)
+        model = self._model(weights, data, settings)
         if changed := [key for key in EVERY_CASE if settings.get(key) != self._settings.get(key)]:
             if settings["single_domain"]:
                 raise InputError(f"{changed[0]} chooses among the cases of all domains, and this run has only one.")
@@ -188,7 +184,7 @@ class Recommender(ListingRun):
         return outcome.report(data, settings)
 
     def _report_on(self, settings: NextItemSettings) -> dict[str, Any]:
-        *_, weights = weight_files(self._run, settings).values()
+        *_, weights = written_weights(self._run, settings).values()
         own: Any = {"dataset": self._settings["dataset"], "data_path": self._settings["data_path"]}
         model = self._model(weights, self._served, settings | own)
         return report_on(model, weights, self._served, settings, self._device, self._progress)
@@ -300,7 +296,7 @@ class Recommender(ListingRun):
 
         The score is the cosine of two vectors or, in a model without vectors, the score after a history of one item.
         """
-        if (name := self._settings["model"]) in _SAME_FOR_ALL:
+        if not registry.find(name := self._settings["model"]).personal:
             raise InputError(f"{name} ranks items by popularity alone, so it does not know which are alike.")
         listing = self.listing(k, False, self.allowed(only, exclude, where))
         chosen = look_up(self.items if items is None else items, self._item_index, "item")

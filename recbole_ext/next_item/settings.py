@@ -6,10 +6,11 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
+from recbole_ext import registry
 from recbole_ext.config import kinds
 from recbole_ext.config.kinds import (
-    Added,
     Count,
+    CountOrZero,
     Mark,
     Needs,
     NonNegative,
@@ -21,7 +22,7 @@ from recbole_ext.config.kinds import (
     Unless,
     one_of,
 )
-from recbole_ext.config.schema import BY_GRADIENT, COUNTING, UsualModelSettings
+from recbole_ext.config.schema import UsualModelSettings
 from recbole_ext.data.settings import LogSettings, log_conflicts
 
 RANK_METRICS = ("Recall", "MRR", "NDCG", "Hit", "Precision", "MAP", "GAUC")
@@ -29,6 +30,8 @@ RANK_METRICS = ("Recall", "MRR", "NDCG", "Hit", "Precision", "MAP", "GAUC")
 LIST_METRICS = ("ItemCoverage", "AveragePopularity", "ShannonEntropy", "GiniIndex", "TailPercentage")
 METRICS = RANK_METRICS + LIST_METRICS
 MAX_K = 10_000
+COUNTING = tuple(entry.name for entry in registry.COUNTING_MODELS)
+_BY_GRADIENT = Unless("model", *COUNTING)
 _KNN, _EASE, _PCTM = (Needs(("model", "blend"), name) for name in ("ItemKNN", "EASE", "PCTM"))
 _TEXT, _MAMBA = Needs("use_text"), Needs("use_mamba")
 
@@ -43,7 +46,7 @@ def _valid_metric(value: str) -> str:
 
 @with_config(ConfigDict(extra="forbid"))
 class _Clipping(TypedDict):
-    max_norm: Annotated[Positive | None, BY_GRADIENT]
+    max_norm: Annotated[Positive | None, _BY_GRADIENT]
     norm_type: Annotated[float, AfterValidator(abs)]
 
 
@@ -60,19 +63,19 @@ class TextSettings(TypedDict):
 class CountingSettings(TypedDict):
     """Of the counting models. Every model has them, because any can be blended with one."""
 
-    recent_days: Annotated[Positive, Mark.TRAINING, Added(2, 7.0)]
-    knn_neighbours: Annotated[Count, Mark.TRAINING, Added(2, 200), _KNN]
-    knn_shrink: Annotated[NonNegative, Mark.TRAINING, Added(2, 10.0), _KNN]
-    knn_decay: Annotated[Share, Mark.TRAINING, Added(2, 0.7), _KNN]
-    ease_penalty: Annotated[Positive, Mark.TRAINING, Added(2, 200.0), _EASE]
-    ease_decay: Annotated[Share, Mark.TRAINING, Added(2, 0.7), _EASE]
-    ease_items: Annotated[Count, Added(2, 16_384), _EASE]
-    pctm_window: Annotated[Count, Field(le=1000), Mark.TRAINING, Added(2, 10), _PCTM]
-    pctm_distance: Annotated[str, one_of("sqrt", "inverse", "geometric"), Mark.TRAINING, Added(2, "sqrt"), _PCTM]
-    pctm_prior: Annotated[Positive | None, Mark.TRAINING, Added(2, None), _PCTM]
-    pctm_decay: Annotated[Share, Mark.TRAINING, Added(2, 0.6), _PCTM]
-    pctm_head: Annotated[Count | None, Mark.TRAINING, Added(2, None), _PCTM]
-    pctm_popularity: Annotated[kinds.Number, Mark.TRAINING, Added(2, 0.0), _PCTM]
+    recent_days: Annotated[Positive, Mark.TRAINING]
+    knn_neighbours: Annotated[Count, Mark.TRAINING, _KNN]
+    knn_shrink: Annotated[NonNegative, Mark.TRAINING, _KNN]
+    knn_decay: Annotated[Share, Mark.TRAINING, _KNN]
+    ease_penalty: Annotated[Positive, Mark.TRAINING, _EASE]
+    ease_decay: Annotated[Share, Mark.TRAINING, _EASE]
+    ease_items: Annotated[Count, _EASE]
+    pctm_window: Annotated[Count, Field(le=1000), Mark.TRAINING, _PCTM]
+    pctm_distance: Annotated[str, one_of("sqrt", "inverse", "geometric"), Mark.TRAINING, _PCTM]
+    pctm_prior: Annotated[Positive | None, Mark.TRAINING, _PCTM]
+    pctm_decay: Annotated[Share, Mark.TRAINING, _PCTM]
+    pctm_head: Annotated[Count | None, Mark.TRAINING, _PCTM]
+    pctm_popularity: Annotated[kinds.Number, Mark.TRAINING, _PCTM]
 
 
 class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSettings):
@@ -80,44 +83,41 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
 
     randomise_times: Annotated[bool, Mark.CONTROL]
     time_scale: Annotated[Positive | None, Mark.CONTROL]
-    unrelated_domain: Annotated[bool, Mark.CONTROL, Added(2, False)]
+    unrelated_domain: Annotated[bool, Mark.CONTROL]
     permute_domains: Annotated[bool, Mark.CONTROL]
     corrupt_domains: Annotated[Share, Mark.CONTROL]
     single_domain: Annotated[Text | None, Mark.CONTROL]
     holdout_items: Annotated[Probability, Mark.CONTROL]
-    EVENT_FIELD: Annotated[Text, Added(2, "event")]
-    target_events: Annotated[kinds.Texts | None, Mark.CONTROL, Added(2, None)]
+    EVENT_FIELD: Text
+    target_events: Annotated[kinds.Texts | None, Mark.CONTROL]
     # Training
-    epochs: Annotated[Count, Mark.RESUME, BY_GRADIENT]
+    epochs: Annotated[Count, Mark.RESUME, _BY_GRADIENT]
+    stopping_step: Annotated[CountOrZero, Mark.RESUME, Needs("eval_step"), _BY_GRADIENT]
     train_batch_size: Annotated[Size, Mark.TRAINING, Mark.GRADIENT]
     train_mode: Annotated[str, one_of("auto", "one_pass", "prefix"), Mark.GRADIENT]
     shuffle: Annotated[bool, Mark.GRADIENT]
     learner: Annotated[str, one_of("adam", "adamw", "sgd", "adagrad", "rmsprop"), Mark.TRAINING, Mark.GRADIENT]
     weight_decay: Annotated[NonNegative, Mark.TRAINING, Mark.GRADIENT]
     weight_average: Annotated[Probability, Mark.TRAINING, Mark.GRADIENT]
-    clip_grad_norm: _Clipping
+    clip_grad_norm: Annotated[_Clipping, kinds.Shorthand(("max_norm",))]
     precision: Annotated[str, one_of("float32", "bf16"), Mark.GRADIENT]
-    weight_decay_epochs: Annotated[
-        Positive | None, Mark.TRAINING, Mark.GRADIENT, Added(2, None), Needs("learner", "adamw")
-    ]
-    adam_beta2: Annotated[Probability, Mark.TRAINING, Mark.GRADIENT, Added(2, 0.999), Needs("learner", "adam", "adamw")]
-    lr_schedule: Annotated[str, one_of("constant", "cosine"), Mark.TRAINING, Mark.GRADIENT, Added(2, "constant")]
-    lr_warmup_epochs: Annotated[NonNegative, Mark.TRAINING, Mark.GRADIENT, Added(2, 0.0)]
-    lr_schedule_epochs: Annotated[Count | None, Mark.GRADIENT, Added(2, None), Needs("lr_schedule", "cosine")]
-    random_windows: Annotated[bool, Mark.TRAINING, Mark.GRADIENT, Added(2, False)]
-    blend: Annotated[Annotated[str, one_of(*COUNTING)] | None, Mark.GRADIENT, Added(2, None)]
-    blend_weight: Annotated[
-        Any, kinds.word_or(NonNegative, "a number", "auto"), Mark.GRADIENT, Added(2, "auto"), Needs("blend")
-    ]
-    warm_start_from: Annotated[Text | None, Mark.PATH, Mark.CONTROL, Mark.PROTOCOL, Mark.GRADIENT, Added(2, None)]
-    warm_start_replay: Annotated[Share, Mark.TRAINING, Mark.GRADIENT, Added(2, 0.2), Needs("warm_start_from")]
+    weight_decay_epochs: Annotated[Positive | None, Mark.TRAINING, Mark.GRADIENT, Needs("learner", "adamw")]
+    adam_beta2: Annotated[Probability, Mark.TRAINING, Mark.GRADIENT, Needs("learner", "adam", "adamw")]
+    lr_schedule: Annotated[str, one_of("constant", "cosine"), Mark.TRAINING, Mark.GRADIENT]
+    lr_warmup_epochs: Annotated[NonNegative, Mark.TRAINING, Mark.GRADIENT]
+    lr_schedule_epochs: Annotated[Count | None, Mark.GRADIENT, Needs("lr_schedule", "cosine")]
+    random_windows: Annotated[bool, Mark.TRAINING, Mark.GRADIENT]
+    blend: Annotated[Annotated[str, one_of(*COUNTING)] | None, Mark.GRADIENT]
+    blend_weight: Annotated[Any, kinds.word_or(NonNegative, "a number", "auto"), Mark.GRADIENT, Needs("blend")]
+    warm_start_from: Annotated[Text | None, Mark.PATH, Mark.CONTROL, Mark.PROTOCOL, Mark.GRADIENT]
+    warm_start_replay: Annotated[Share, Mark.TRAINING, Mark.GRADIENT, Needs("warm_start_from")]
     refit: Annotated[bool, Mark.RESUME]
-    fit_validation: Annotated[bool, Mark.RESUME, Mark.CONTROL, Added(2, False)]
+    fit_validation: Annotated[bool, Mark.RESUME, Mark.CONTROL]
     # Evaluation
     mask_seen: Annotated[bool, Mark.EVALUATION]
-    drop_cold_items: Annotated[bool, Mark.EVALUATION, Added(2, False)]
-    drop_cold_users: Annotated[bool, Mark.EVALUATION, Added(2, False)]
-    cases_per_user: Annotated[str, one_of("all", "first", "last"), Mark.EVALUATION, Added(2, "all")]
+    drop_cold_items: Annotated[bool, Mark.EVALUATION]
+    drop_cold_users: Annotated[bool, Mark.EVALUATION]
+    cases_per_user: Annotated[str, one_of("all", "first", "last"), Mark.EVALUATION]
     candidates: Annotated[str, one_of("domain", "all"), Mark.EVALUATION]
     sampler: Annotated[str, one_of("distinct", "recbole"), Mark.EVALUATION]
     metrics: Annotated[list[Annotated[str, one_of(*METRICS)]], kinds.ONE_OR_MORE, Mark.EVALUATION]
@@ -127,15 +127,14 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     eval_batch_size: Annotated[Count, Mark.EVALUATION]
     # Of every PackedRecommender
     preset: Annotated[Annotated[str, one_of("quick", "tuned", "best")] | None, Mark.PROTOCOL]
-    preset_version: Annotated[Count, Field(le=2), Mark.PROTOCOL, Added(2, 1)]
-    seen_offset: Annotated[bool, Added(2, False)]
-    cosine_temperature: Annotated[Positive | None, Added(2, None)]
-    uniform_negatives: Annotated[Count | None, Mark.SIZE, Added(2, None)]
+    seen_offset: bool
+    cosine_temperature: Positive | None
+    uniform_negatives: Annotated[Count | None, Mark.SIZE]
     softmax_samples: Annotated[
         Any, kinds.word_or(Count, "a count", "auto", "full"), Unless("uniform_negatives"), Needs("loss_type", "CE")
     ]
     embedding_noise: Annotated[NonNegative, Mark.CONTROL, Mark.EVALUATION]
-    use_events: Annotated[bool, Added(2, False)]
+    use_events: bool
     use_text: bool
     text_scale: Annotated[Positive, _TEXT, Needs("text_in_items")]
     text_learning_rate: Annotated[Positive | None, _TEXT]
@@ -150,7 +149,6 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
         Mark.MACHINE,
         Mark.RESUME,
         Mark.EVALUATION,
-        Added(2, "auto"),
     ]
     mamba_init: Annotated[str, one_of("recbole", "package"), _MAMBA]
 

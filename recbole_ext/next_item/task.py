@@ -1,87 +1,50 @@
 """The next-item task."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext import registry
+from recbole_ext.config import properties
+from recbole_ext.config.settings import Layer
+from recbole_ext.data.dataset import STORED_APART, UNSCORED, Dataset, Part
 from recbole_ext.display import Table, protocol_name
 from recbole_ext.errors import InputError, quoted
 from recbole_ext.next_item.evaluation.protocols import Protocol, cold_notes, repeats_advice, table_protocols
-from recbole_ext.next_item.loading import load_dataset as load_data  # noqa: F401
+from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.settings import (
     NextItemSettings,
-    check,  # noqa: F401
+    check,
 )
 from recbole_ext.next_item.warm_start.settings import leakage_warnings
-from recbole_ext.runs.finished import Cases, Finished, ids_digest, read_table
-from recbole_ext.runs.folder import Run, reading
-from recbole_ext.tasks import RunData
+from recbole_ext.progress import Progress
+from recbole_ext.runs.finished import Cases, Finished, ids_digest
+from recbole_ext.runs.folder import Run
+from recbole_ext.tasks import Job, Task
 
-name, step_key, unit, federated = "next_item", "epochs", "users", False
-property_files: tuple[str, ...] = ("packed",)
-job_class, run_class = "next_item.job:NextItemJob", "next_item.recommender:Recommender"
-Settings: type = NextItemSettings
-Data: type[RunData] = Dataset
+RANKS, INITIAL = "ranks.csv", "initial.safetensors"
+STAGES = {  # See `Task.stages`.
+    "fit_validation": ("with-valid.safetensors", "with-valid-last.safetensors"),
+    "refit": ("refit.safetensors", "refit-last.safetensors"),
+}
 _IN_EACH_ROW = ("split", "mode", "mask_seen", "sampler", "eval_seed", "cases_with_fewer_negatives")
 
 
 def weight_files(run: Run, settings: NextItemSettings) -> dict[Part, Path]:
-    """By the last part that each was trained on. The last of them is served. An unfinished run may lack some."""
+    """A run holds up to three models, by the last part that each was trained on. The last of them is served."""
     files = {Part.TRAIN: run.best_file}
-    files |= {Part.VALID: run.with_valid_file} if settings["fit_validation"] else {}
-    files |= {Part.TEST: run.refit_file} if settings["refit"] else {}
-    return {part: path for part, path in files.items() if path.exists() or run.result_file.exists()}
+    files |= {Part.VALID: run.folder / STAGES["fit_validation"][0]} if settings["fit_validation"] else {}
+    return files | ({Part.TEST: run.folder / STAGES["refit"][0]} if settings["refit"] else {})
 
 
-def warnings(result: dict[str, Any]) -> list[str]:
-    return list(leakage_warnings(result))
-
-
-def summary(result: dict[str, Any], settings: NextItemSettings) -> Iterator[str]:
-    if share := result.get("repeat_share"):
-        yield repeats_advice(share)
-    yield from cold_notes(result["counts"])
-    if text := result.get("text"):
-        yield f"Item text from {text['encoder']}, for {text['coverage']:.1%} of items"
-    if result["valid"]:
-        metric = settings["valid_metric"].lower()
-        score = f"{metric} {result['valid'][metric]:.4f} ({protocol_name(result['valid_protocol'])})"
-        chosen = f"Epoch {result['best_step']} of {len(result['history'])} is best on validation"
-        yield f"{'Validation' if result.get('train_mode') == 'counting' else chosen}: {score}"
-    if blend := result.get("blend"):
-        yield f"These scores are of a blend, which adds {blend['model']}'s scores with the weight {blend['weight']:g}."
-    if "cross_domain_attention" in result:
-        yield f"Share of attention that crosses domains: {result['cross_domain_attention']:.4f}"
-
-
-def tables(report: dict[str, Any], part: str) -> list[Table]:
-    """A row for each protocol, and then rows for new and repeated targets and for each domain."""
-    reports, protocol = report.get("protocols", [report]), report["protocol"]
-    if not (names := list(dict.fromkeys(metric for one in reports for metric in one[part]))):
-        return [Table(part, "There are no test cases.", [], [])]
-    rows = [[protocol_name(one["protocol"]), *map(one[part].get, names)] for one in reports]
-    unusual = [f"{key} {value}" for key, value in protocol.items() if key not in _IN_EACH_ROW]
-    found = [Table(part, "", [f"{part.title()} ({', '.join([protocol['split'], *unusual])})", *names], rows)]
-    if kinds := report.get(f"{part}_by_case"):
-        rows = [[kind.replace("_", " "), *map(row.get, ["cases", *names])] for kind, row in kinds.items()]
-        found.append(Table("by_case", "", ["By kind of case", "cases", *names], rows))
-    if (kinds := report.get(f"{part}_by_repeat")) and kinds["repeat"]["cases"]:
-        rows = [[kind, *map(row.get, ["cases", *names])] for kind, row in kinds.items()]
-        found.append(Table("by_repeat", "", [f"By target ({protocol_name(protocol)})", "cases", *names], rows))
-    if groups := report.get(f"{part}_by_domain"):
-        total = {"cases": sum(group["cases"] for group in groups.values())}
-        means = [(f"({kind} mean)", report[f"{part}_{kind}"] | total) for kind in ("macro", "micro")]
-        rows = [[title, *map(row.get, ["cases", *names])] for title, row in [*groups.items(), *means]]
-        found.append(Table("by_domain", "", [f"By domain ({protocol_name(protocol)})", "cases", *names], rows))
-    if groups := report.get(f"{part}_by_switch"):
-        rows = [[title, *map(row.get, ["cases", *names])] for title, row in groups.items()]
-        found.append(Table("by_switch", "", ["By the domain of the event before", "cases", *names], rows))
-    return found
+def written_weights(run: Run, settings: NextItemSettings) -> dict[Part, Path]:
+    """Those of the `weight_files` that an unfinished run has so far."""
+    return {
+        part: path for part, path in weight_files(run, settings).items() if path.exists() or run.result_file.exists()
+    }
 
 
 _FROM_RANKS = {
@@ -106,70 +69,151 @@ def ranking_metric(metric: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
-def default_metric(run: Finished) -> str:
-    own = str(run.settings.get("valid_metric")).lower()
-    return own if own.partition("@")[0] in _FROM_RANKS else "ndcg@10"
-
-
-def comparable_by(settings: NextItemSettings, metric: str | None) -> list[str]:
-    ranking_metric(metric or "ndcg@10")
-    return [protocol.name for protocol in table_protocols(settings)]
-
-
-def _by_case(ranks: np.ndarray, kind: str, k: int) -> np.ndarray:
-    return np.where(ranks <= k, _FROM_RANKS[kind](ranks, k), 0.0)
-
-
 def _protocol(report: dict[str, Any]) -> Protocol:
     described = report["protocol"]
     return Protocol(described["mode"], described["mask_seen"], described.get("sampler"))
 
 
-def _reports(run: Finished) -> dict[str, dict[str, Any]]:
-    """The result under each protocol, by its column in ranks.csv."""
-    with reading(run.run.result_file):
-        return {_protocol(report).name: report for report in run.result["protocols"]}
+def _groups(table: Any) -> dict[str, dict[str, np.ndarray]]:
+    band = np.searchsorted(list(_LENGTHS.values()), table["history_length"].to_numpy(np.int64), "right") - 1
+    groups = {"history_length": {title: band == i for i, title in enumerate(_LENGTHS) if (band == i).any()}}
+    if "domain" in table:
+        groups["domain"] = {one: (table["domain"] == one).to_numpy() for one in sorted(set(table["domain"]))}
+    if "switch" in table and (switch := (table["switch"] == "1").to_numpy()).any():
+        groups["switch"] = {name: mask for name, mask in (("same domain", ~switch), ("switch", switch)) if mask.any()}
+    return groups
 
 
-def _unmasked_repeats(run: Finished, report: dict[str, Any]) -> Iterator[str]:
-    """The first release did not mask a target that was a repeat. Only the run's data shows whether that mattered."""
-    if "test_by_repeat" not in report and _protocol(report).masks and run.run.events_file.exists():
-        data = run.run.data(Dataset)
-        if share := data.repeated[data.targets(Part.TEST)].mean():
-            yield (
-                f"{run.run.folder} is from an earlier release, which did not count a masked repeat as a miss. "
-                f"{share:.1%} of its test cases are repeats, so its score is too high. `recx evaluate` corrects it."
-            )
+def _recbole_defaults(model: str) -> dict[str, Any]:
+    own = properties.of_recbole(f"model/{model}")
+    return own | ({"numerical_features": []} if "selected_features" in own else {})
 
 
-def cases(run: Finished, metric: str, protocol: str | None) -> Cases:
-    (kind, k), reports = ranking_metric(metric), _reports(run)
-    if (name := (protocol or next(iter(reports))).lower()) not in reports:
-        raise InputError(f"{run.run.folder} has no protocol {quoted(protocol)}, only {', '.join(reports)}.")
-    with reading(run.run.ranks_file):
-        table = read_table(run.run.ranks_file, _IDS)
-        if missing := [column for column in reports if column not in table]:
-            raise ValueError(f"it has no column {missing[0]}, and result.json has that protocol")
-        run.require_rows(len(table))
-        ranks, described = table[name].to_numpy(np.int64), reports[name]["protocol"]
-        places = min(5, run.settings.get("metric_decimal_place", 5))
-        for score, stored in reports[name].get("test_micro", reports[name]["test"]).items():
-            if score.partition("@")[0] in _FROM_RANKS:
-                run.require_score(f"{name} {score}", _by_case(ranks, *ranking_metric(score)).mean(), stored, places)
-        band = np.searchsorted(list(_LENGTHS.values()), table["history_length"].to_numpy(np.int64), "right") - 1
-        groups = {"history_length": {title: band == i for i, title in enumerate(_LENGTHS) if (band == i).any()}}
-        if "domain" in table:
-            groups["domain"] = {one: (table["domain"] == one).to_numpy() for one in sorted(set(table["domain"]))}
-        if "switch" in table and (switch := (table["switch"] == "1").to_numpy()).any():
-            groups["switch"] = {
-                name: mask for name, mask in (("same domain", ~switch), ("switch", switch)) if mask.any()
-            }
+class NextItemTask(Task):
+    """Which item does a user take next?"""
+
+    name, step_key, unit, property_files = "next_item", "epochs", "users", ("packed",)
+    Settings, Data = NextItemSettings, Dataset
+    cases_file, input_files, stages, stored_apart, unscored = RANKS, (INITIAL,), STAGES, STORED_APART, UNSCORED
+    check, load_data = staticmethod(check), staticmethod(load_dataset)
+
+    def refusal(self, key: str, value: Any) -> str | None:
+        if key in ("noise_multiplier", "clip_update", "laplace_noise", "privacy_delta") and value:
+            return f"{key} cannot be honoured: this model does not clip its updates or add noise"
+        if key == "engine" and str(value).lower() == "flower":
+            return "this model is not federated, so it cannot use Flower. For several processes, use torchrun"
+        return None
+
+    def class_defaults(self, classes: Iterable[type]) -> dict[str, Any]:
+        ours, found = {entry.target: entry for entry in registry.MODELS}, dict[str, Any]()
+        for base in classes:
+            if base.__module__.startswith("recbole."):
+                found |= _recbole_defaults(base.__name__)
+            elif entry := ours.get(f"{base.__module__}:{base.__name__}"):
+                found |= self.model_defaults(entry)
+            else:
+                found |= vars(base).get("defaults", {})
+        return found
+
+    def model_defaults(self, entry: registry.Entry, given: Layer | None = None) -> dict[str, Any]:
+        """A model with a backbone has its defaults too. A user's class has its bases', and its own `defaults`."""
+        if entry.origin != "recx":
+            is_own = entry.origin == "user"
+            return self.class_defaults(entry.load().__mro__[::-1]) if is_own else _recbole_defaults(entry.name)
+        shared, own = {} if entry.counting else self.shared_defaults(), properties.read(f"model/{entry.name}")
+        if "backbone" in own:  # The settings for masking exist on either, so that a RecBole script can switch it.
+            bert, backbone = properties.read("model/BERT4Rec"), (given or {}).get("backbone") or own["backbone"]
+            shared |= {key: bert[key] for key in ("mask_ratio", "ft_ratio")}
+            shared |= bert if str(backbone).lower() == "bert4rec" else properties.read("model/SASRec")
+        return shared | own
+
+    def preset(self, name: str, entry: registry.Entry | None) -> dict[str, Any]:
+        """A model that learns nothing stays a plain baseline, and takes only the preset's protocol."""
+        preset = super().preset(name, entry)
+        return preset if not entry or entry.learns else {key: preset[key] for key in preset.keys() & {"mask_seen"}}
+
+    def job(self, run: Run, settings: Any, data: Any, device: Any, progress: Progress) -> Job:
+        from recbole_ext.next_item.job import NextItemJob
+
+        return NextItemJob(run, settings, data, device, progress)
+
+    def open(self, run: Run, device: str, progress: Progress) -> Any:
+        return self.open_with_items(run, device, progress, None, None)
+
+    def open_with_items(self, run: Run, device: str, progress: Progress, items: Path | None, encoding: Any) -> Any:
+        from recbole_ext.next_item.recommender import Recommender
+
+        return Recommender(run, device, items, progress, encoding)
+
+    def warnings(self, result: dict[str, Any]) -> list[str]:
+        return [*super().warnings(result), *leakage_warnings(result)]
+
+    def summary(self, result: dict[str, Any], settings: NextItemSettings) -> Iterator[str]:
+        if share := result.get("repeat_share"):
+            yield repeats_advice(share)
+        yield from cold_notes(result["counts"])
+        if text := result.get("text"):
+            yield f"Item text from {text['encoder']}, for {text['coverage']:.1%} of items"
+        if result["valid"]:
+            metric = settings["valid_metric"].lower()
+            score = f"{metric} {result['valid'][metric]:.4f} ({protocol_name(result['valid_protocol'])})"
+            chosen = f"Epoch {result['best_step']} of {len(result['history'])} is best on validation"
+            yield f"{'Validation' if result.get('train_mode') == 'counting' else chosen}: {score}"
+        if blend := result.get("blend"):
+            yield f"These scores are of a blend with {blend['model']}, whose weight is {blend['weight']:g}."
+        if "cross_domain_attention" in result:
+            yield f"Share of attention that crosses domains: {result['cross_domain_attention']:.4f}"
+
+    def tables(self, report: dict[str, Any], part: str) -> list[Table]:
+        """A row for each protocol, and then rows for new and repeated targets and for each domain."""
+        reports, protocol = report.get("protocols", [report]), report["protocol"]
+        if not (names := list(dict.fromkeys(metric for one in reports for metric in one[part]))):
+            return [Table(part, "There are no test cases.", [], [])]
+        rows = [[protocol_name(one["protocol"]), *map(one[part].get, names)] for one in reports]
+        unusual = [f"{key} {value}" for key, value in protocol.items() if key not in _IN_EACH_ROW]
+        found = [Table(part, "", [f"{part.title()} ({', '.join([protocol['split'], *unusual])})", *names], rows)]
+        if kinds := report.get(f"{part}_by_case"):
+            rows = [[kind.replace("_", " "), *map(row.get, ["cases", *names])] for kind, row in kinds.items()]
+            found.append(Table("by_case", "", ["By kind of case", "cases", *names], rows))
+        if (kinds := report.get(f"{part}_by_repeat")) and kinds["repeat"]["cases"]:
+            rows = [[kind, *map(row.get, ["cases", *names])] for kind, row in kinds.items()]
+            found.append(Table("by_repeat", "", [f"By target ({protocol_name(protocol)})", "cases", *names], rows))
+        if groups := report.get(f"{part}_by_domain"):
+            total = {"cases": sum(group["cases"] for group in groups.values())}
+            means = [(f"({kind} mean)", report[f"{part}_{kind}"] | total) for kind in ("macro", "micro")]
+            rows = [[title, *map(row.get, ["cases", *names])] for title, row in [*groups.items(), *means]]
+            found.append(Table("by_domain", "", [f"By domain ({protocol_name(protocol)})", "cases", *names], rows))
+        if groups := report.get(f"{part}_by_switch"):
+            rows = [[title, *map(row.get, ["cases", *names])] for title, row in groups.items()]
+            found.append(Table("by_switch", "", ["By the domain of the event before", "cases", *names], rows))
+        return found
+
+    def default_metric(self, run: Finished) -> str:
+        own = str(run.settings.get("valid_metric")).lower()
+        return own if own.partition("@")[0] in _FROM_RANKS else "ndcg@10"
+
+    def comparable_by(self, settings: NextItemSettings, metric: str | None) -> list[str]:
+        ranking_metric(metric or "ndcg@10")
+        return [protocol.name for protocol in table_protocols(settings)]
+
+    def cases(self, run: Finished, metric: str, protocol: str | None) -> Cases:
+        kind, k = ranking_metric(metric)
+        reports = {_protocol(report).name: report for report in run.result["protocols"]}  # By column of ranks.csv.
+        if (name := (protocol or next(iter(reports))).lower()) not in reports:
+            raise InputError(f"{run.run.folder} has no protocol {quoted(protocol)}, only {', '.join(reports)}.")
+        table, described = run.table(_IDS), reports[name]["protocol"]
+        ranks = table[name].to_numpy(np.int64)
         # Distinct negatives are unseen, so masking changes nothing there.
         keys = _OF_CANDIDATES[:-1] if described.get("sampler") == "distinct" else _OF_CANDIDATES
-        conditions = {f"candidates ({key})": described.get(key) for key in keys}
-        users = table["user"].factorize()[0]
-        cautions = tuple(_unmasked_repeats(run, reports[name]))
-        found = Cases(_by_case(ranks, kind, k), users, described, ids_digest(table[_IDS]), conditions, groups, cautions)
-        events = table["event"].to_numpy(np.int64) if "event" in table else None
-        attention = table["cross_domain_attention"].to_numpy(float) if "cross_domain_attention" in table else None
-        return replace(found, events=events, attention=attention, part_of=run.result.get("merged_fingerprint"))
+        return Cases(
+            values=np.where(ranks <= k, _FROM_RANKS[kind](ranks, k), 0.0),
+            units=table["user"].factorize()[0],
+            protocol=described,
+            ids=ids_digest(table[_IDS]),
+            conditions={f"candidates ({key})": described.get(key) for key in keys},
+            groups=_groups(table),
+            events=table["event"].to_numpy(np.int64) if "event" in table else None,
+            part_of=run.result.get("merged_fingerprint"),
+            attention=table["cross_domain_attention"].to_numpy(float) if "cross_domain_attention" in table else None,
+            warnings=reports[name].get("warnings", ()),
+        )

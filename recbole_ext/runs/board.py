@@ -1,63 +1,43 @@
 """A run's history as TensorBoard scalars, under RecBole's own tags and some more."""
 
-import io
-import os
-import time
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
+from recbole_ext import distributed
 from recbole_ext.config.settings import Settings
-from recbole_ext.errors import RecxError
+from recbole_ext.files import writing
 from recbole_ext.progress import Progress
+from recbole_ext.runs.folder import Run
 
 
 class Board(Progress):
-    """Passes every report on, and writes the steps to `folder`."""
+    """Passes every report on and, if the settings ask for that, writes the steps to the run's folder."""
 
-    def __init__(self, progress: Progress, folder: Path, settings: Settings) -> None:
+    def __init__(self, progress: Progress, run: Run, settings: Settings) -> None:
         self.note, self.warn, self.task = progress.note, progress.warn, progress.task  # type: ignore[method-assign]
-        self._progress, self._settings = progress, settings
-        self._file = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
-
-    def _append(self, summaries: Iterable[Any], step: int) -> None:
-        """`SummaryWriter` writes in a thread of its own, where a full disk is a traceback that nobody can catch."""
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
-        events = [] if self._file.exists() else [Event(wall_time=time.time(), file_version="brain.Event:2")]
-        events += [Event(wall_time=time.time(), step=step, summary=summary) for summary in summaries]
-        writer = RecordWriter(records := io.BytesIO())
-        for event in events:
-            writer.write(event.SerializeToString())
-        self._file.parent.mkdir(exist_ok=True)
-        with self._file.open("ab") as file:
-            file.write(records.getvalue())
+        self._progress, self._run, self._settings = progress, run, settings
+        self._metric = settings["valid_metric"].lower()
+        self._folder = run.folder / "log_tensorboard"
+        self._writer: Any = None
 
     def step(self, entry: dict[str, Any]) -> None:
-        from torch.utils.tensorboard.summary import scalar
+        if self._settings["tensorboard"] and not distributed.rank():
+            from torch.utils.tensorboard import SummaryWriter
 
-        scalars = {f"Train/{name}": value for name, value in entry.items() if name not in ("step", "loss")}
-        scalars |= {f"Valid/{name}": value for name, value in entry["valid"].items()}
-        scalars["Loss/Train"] = entry["loss"]
-        scalars["Vaild_score"] = entry["valid"].get(self._settings["valid_metric"].lower())  # RecBole's spelling.
-        summaries = [scalar(tag, value) for tag, value in scalars.items() if isinstance(value, int | float)]
-        try:
-            self._append(summaries, entry["step"] - 1)  # RecBole counts from 0.
-        except OSError as error:
-            raise RecxError(
-                f"Could not write {self._file}: {error.strerror}. The checkpoint is saved. "
-                "Go on with `recx train --resume`, after making room or with --set tensorboard=false."
-            ) from error
+            scalars = {f"Train/{name}": value for name, value in entry.items() if name not in ("step", "loss")}
+            scalars |= {f"Valid/{name}": value for name, value in entry["valid"].items()}
+            scalars |= {"Loss/Train": entry["loss"], "Vaild_score": entry["valid"].get(self._metric)}  # RecBole's.
+            with writing(self._folder):
+                self._writer = self._writer or SummaryWriter(self._folder)
+                for tag, value in scalars.items():
+                    if isinstance(value, int | float):
+                        self._writer.add_scalar(tag, value, entry["step"] - 1)  # RecBole counts from 0.
+                self._writer.flush()
         self._progress.step(entry)
 
-    def close(self, result: dict[str, Any]) -> None:
-        if self._file.exists() and (score := result.get("valid", {}).get(self._settings["valid_metric"].lower())):
-            from torch.utils.tensorboard.summary import hparams, scalar
-
-            plain = {key: x for key, x in self._settings.items() if isinstance(x, bool | int | float | str)}
-            tag = "hparam/best_valid_result"
-            try:
-                self._append([*hparams(plain, {tag: score}), scalar(tag, score)], 0)
-            except OSError as error:
-                self.warn(f"Could not write {self._file}: {error.strerror}. The result is saved.")
+    def close(self) -> None:
+        if not self._writer:
+            return
+        with writing(self._folder), self._writer:
+            if self._run.result_file.exists() and (score := self._run.result()["valid"].get(self._metric)):
+                plain = {key: x for key, x in self._settings.items() if isinstance(x, bool | int | float | str)}
+                self._writer.add_hparams(plain, {"hparam/best_valid_result": score}, run_name=".")

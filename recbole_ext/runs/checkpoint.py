@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from recbole_ext.files import replacing
-from recbole_ext.runs.folder import FORMAT, reading
+from recbole_ext.runs.folder import explaining, reading
 
 Weights = dict[str, Tensor]
 
@@ -36,20 +36,20 @@ def save_weights(path: Path, weights: Weights, **metadata: str) -> None:
         partial.touch()
         mode = partial.stat().st_mode  # safetensors makes its files private, whatever the umask.
         try:
-            safetensors.torch.save_file(weights, partial, {"format": str(FORMAT), **metadata})
+            safetensors.torch.save_file(weights, partial, metadata or None)
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error
         partial.chmod(mode)
 
 
-def load_weights(path: Path, model: nn.Module, new_items: int = 0, apart: str = "\0") -> Weights:
-    """If the model has `new_items` more items than the file, their rows are zero. Returns the section `apart`."""
+def read_weights(path: Path) -> Weights:
     with reading(path):
-        weights = safetensors.torch.load_file(path)
-        for name in weights.keys() & {"item_embedding.weight", "cloze.item_bias"} if new_items else ():
-            weights[name] = nn.functional.pad(weights[name], (0, 0, 0, new_items))
-        model.load_state_dict({name: value for name, value in weights.items() if not name.startswith(apart)})
-    return section(weights, apart)
+        return safetensors.torch.load_file(path)
+
+
+def load_weights(path: Path, model: nn.Module) -> None:
+    with explaining(path):
+        model.load_state_dict(read_weights(path))
 
 
 def section(tensors: Weights, prefix: str) -> Weights:

@@ -11,9 +11,9 @@ from torch import nn
 
 from recbole_ext import distributed, machine
 from recbole_ext.config.kinds import Mark
-from recbole_ext.config.schema import RunSettings, schema_of
-from recbole_ext.errors import InputError
-from recbole_ext.tasks import task_of
+from recbole_ext.config.schema import RunSettings
+from recbole_ext.errors import InputError, OutOfMemory
+from recbole_ext.tasks import schema_of
 
 _CPU_FAILURES = ("DefaultCPUAllocator", "size calculation overflowed")  # PyTorch has no error class for these.
 
@@ -21,8 +21,6 @@ _CPU_FAILURES = ("DefaultCPUAllocator", "size calculation overflowed")  # PyTorc
 def choose_device(settings: RunSettings) -> torch.device:
     if settings["device"] == "cuda" and not torch.cuda.is_available():
         raise InputError("PyTorch finds no CUDA device. Use --device cpu, or see `recx doctor`.")
-    if settings["device"] == "mps" and "model" in settings and task_of(settings["model"]).federated:
-        raise InputError("Federated models sum in float64, which mps does not have. Use --device cpu.")
     if settings["device"] == "mps" and not torch.backends.mps.is_available():
         raise InputError("PyTorch finds no mps device. Use --device cpu.")
     automatic = "cuda" if settings["use_gpu"] and torch.cuda.is_available() else "cpu"
@@ -33,6 +31,15 @@ def choose_device(settings: RunSettings) -> torch.device:
         raise InputError(f"Each of {ranks} ranks needs its own GPU, and PyTorch finds {gpus}. Lower --nproc-per-node.")
     torch.cuda.set_device(distributed.local_rank())
     return torch.device("cuda", distributed.local_rank())
+
+
+def device_facts(device: torch.device) -> dict[str, Any]:
+    """What a result says of where it was made."""
+    facts = {"device": device.type, "threads": torch.get_num_threads()}
+    if device.type == "cuda":
+        facts["gpu"] = torch.cuda.get_device_name(device)
+        facts["peak_gpu_memory_mb"] = round(torch.cuda.max_memory_allocated(device) / 2**20, 1)
+    return facts
 
 
 def seed_all(*keys: int) -> np.random.Generator:
@@ -61,10 +68,6 @@ def repeatable(threads: int, deterministic: bool) -> Iterator[None]:
         options.fill_uninitialized_memory = filled
 
 
-class TooLarge(InputError):
-    """The settings do not fit in memory."""
-
-
 def _growth(settings: Mapping[str, Any]) -> dict[str, float]:
     """Each size that can be lowered, as a multiple of its default. The largest comes first."""
     schema = schema_of(settings["model"])
@@ -79,11 +82,11 @@ def _advice(settings: Mapping[str, Any]) -> str:
     return f"Lower {' or '.join(f'{key} ({settings[key]:,})' for key in chosen)}."
 
 
-def require(size: float, what: str, settings: Mapping[str, Any], device: torch.device) -> None:
+def require_memory(size: float, what: str, settings: Mapping[str, Any], device: torch.device) -> None:
     on_gpu = device.type == "cuda"
     limit = torch.cuda.get_device_properties(device).total_memory if on_gpu else machine.memory_limit()
     if size > limit:
-        raise TooLarge(
+        raise OutOfMemory(
             f"These settings need at least {size / 2**30:,.1f} GB of memory for {what}, and "
             f"{'the GPU has' if on_gpu else 'this process may use'} {limit / 2**30:,.1f} GB. {_advice(settings)}"
         )
@@ -108,7 +111,7 @@ def check_weights(
             total = base + sum((settings[key] - 2) * (size(shallow | {key: 3}) - base) for key in shallow)
         except Exception:  # A constructor may need real values. If it has a fault, the real build reports that.
             return
-        require(total * copies, "the weights and their copies in training", settings, device)
+        require_memory(total * copies, "the weights and their copies in training", settings, device)
 
 
 @contextmanager
@@ -117,5 +120,7 @@ def advice_on_failure(settings: Mapping[str, Any]) -> Iterator[None]:
         yield
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in _CPU_FAILURES):
-            raise TooLarge(f"These settings need more memory than this process can get. {_advice(settings)}") from error
+            raise OutOfMemory(
+                f"These settings need more memory than this process can get. {_advice(settings)}"
+            ) from error
         raise

@@ -10,7 +10,6 @@ import numpy as np
 
 from recbole_ext.errors import InputError, quoted
 from recbole_ext.runs.folder import Run, reading
-from recbole_ext.tasks import task_of
 
 
 @dataclass(frozen=True)
@@ -23,10 +22,10 @@ class Cases:
     ids: str  # A digest of the cases' ids, in the order of `values`.
     conditions: dict[str, Any] = field(default_factory=dict)  # Two runs can be paired only if these are the same.
     groups: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # Masks, by kind and name.
-    cautions: tuple[str, ...] = ()
     events: np.ndarray | None = None  # In cross-domain data: each case's index among the events of all domains.
     part_of: str | None = None  # For a single domain: the fingerprint of the merged data.
     attention: np.ndarray | None = None  # The share of each case's attention that crosses domains.
+    warnings: Sequence[str] = ()  # About this protocol alone.
 
     def select(self, rows: np.ndarray) -> "Cases":
         """Groups that have none of these rows are left out."""
@@ -46,44 +45,32 @@ class Finished:
         if not self.run.result_file.exists():
             raise InputError(f"{folder} is not finished: it has no result.json. Go on with `recx train --resume`.")
         self.result, self.settings = self.run.result(), self.run.stored_settings()
-        self.provenance = self.run.provenance()
-        self.task = task_of(str(self.settings.get("model")))
+        self.provenance, self.task = self.run.provenance(), self.run.task
 
     @property
     def has_cases(self) -> bool:
-        """In a Flower deployment, the cases stay at the sites."""
-        return bool(self.result.get("test")) and "protocol" in self.result and "sites" not in self.result
+        return self.task.has_cases(self.result)
 
     def cases(self, metric: str, protocol: str | None = None) -> Cases:
         if not self.has_cases:
             raise InputError(f"{self.run.folder} holds no test cases to compare.")
-        if protocol and "protocols" not in self.result:
-            raise InputError(f"--protocol is for next-item runs, and {self.run.folder} is not one.")
-        cases = self.task.cases(self, metric, protocol)
-        with reading(self.run.result_file):
-            conditions = {"data or split": self.result["data_fingerprint"]} | cases.conditions
+        with reading(self.run.folder / self.task.cases_file):
+            cases = self.task.cases(self, metric, protocol)
+        conditions = {"data or split": self.run.manifest["data_fingerprint"]} | cases.conditions
         return replace(cases, conditions=conditions | {"the ids of their test cases": cases.ids})
 
-    def require_rows(self, rows: int) -> None:
-        """Call this and `require_score` while reading the file of cases, which is then named as damaged."""
-        if rows != (expected := self.result["counts"]["test_cases"]):
-            raise ValueError(f"it has {rows:,} cases, and {self.run.result_file.name} has {expected:,}")
+    def table(self, ids: Sequence[str], row_per_case: bool = True) -> Any:
+        """The file of cases as a DataFrame of text. It is sorted by the columns `ids`, which pair two runs."""
+        import pandas as pd
 
-    def require_score(self, name: str, found: float, stored: float, places: int) -> None:
-        """Where there are digests, they have already shown that the two files belong together."""
-        if not self.run.digests_file.exists() and not abs(found - stored) <= 1.01 * 10**-places:
-            raise ValueError(f"it gives {name} {found:.{places}f}, and {self.run.result_file.name} has {stored}")
+        table = pd.read_csv(self.run.folder / self.task.cases_file, dtype=str, keep_default_na=False)
+        if row_per_case and len(table) != (expected := self.result["counts"]["test_cases"]):
+            raise ValueError(f"it has {len(table):,} cases, and {self.run.result_file.name} has {expected:,}")
+        return table.sort_values(list(ids), kind="stable")
 
     def require_metric(self, metric: str, without_cases: str) -> None:
         if metric not in (known := [name for name in self.result["test"] if name != without_cases]):
             raise InputError(f"{self.run.folder} has no {quoted(metric)} to compare, only {', '.join(known)}.")
-
-
-def read_table(path: Path, ids: Sequence[str]) -> Any:
-    """A run's CSV file as a DataFrame of text. It is sorted by the columns `ids`, so that runs are paired by them."""
-    import pandas as pd
-
-    return pd.read_csv(path, dtype=str, keep_default_na=False).sort_values(list(ids), kind="stable")
 
 
 def ids_digest(ids: Any) -> str:

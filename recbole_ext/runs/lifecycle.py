@@ -1,88 +1,136 @@
-"""The one life cycle, which takes a run of any task from wherever it stands to its result."""
+"""The one life cycle, which takes a run of any task from wherever it stands to its result.
 
-from collections.abc import Callable
-from dataclasses import replace
+Under torchrun all ranks make the same calls, and rank 0 writes and reports.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
-import torch
-
 from recbole_ext import distributed, machine
-from recbole_ext.config.schema import RunSettings
-from recbole_ext.files import write_json
-from recbole_ext.progress import Progress
-from recbole_ext.runs import environment
-from recbole_ext.runs.checkpoint import State, save_weights
-from recbole_ext.runs.environment import choose_device, repeatable
-from recbole_ext.runs.folder import FORMAT, Run, reading
-from recbole_ext.runs.provenance import Provenance, data_digests, input_digests
-from recbole_ext.tasks import Job, RunData, class_named, task_of
+from recbole_ext.config.settings import Settings
+from recbole_ext.errors import InputError, RecxError
+from recbole_ext.io.dataset_files import check_name
+from recbole_ext.progress import CURRENT, SILENT, Progress
+from recbole_ext.runs.board import Board
+from recbole_ext.runs.folder import Run, locked
+from recbole_ext.runs.provenance import Digests, input_digests, provenance_of
+from recbole_ext.runs.resuming import outdated_files
+from recbole_ext.tasks import RunData, task_of
+from recbole_ext.user_models import importing
 from recbole_ext.user_models.source import source_digests
 
 
-def _provenance(run: Run, settings: RunSettings) -> Provenance:
-    """Taken before the data is loaded, so that a file that changes in the meantime counts as changed."""
-    made = run.provenance() if run.manifest_file.exists() else Provenance(input_digests(settings))
-    # Until the first checkpoint nothing depends on the source, so a class that failed may be corrected.
-    return made if run.last_file.exists() else replace(made, source=source_digests(settings["model"]))
+def rank_zero_progress(progress: Progress) -> Progress:
+    return SILENT if distributed.rank() else progress
 
 
-def _store(run: Run, settings: RunSettings, data: RunData, made: Provenance) -> int:
+def create_run(settings: Settings, output: str | Path | None) -> Run:
+    check_name(settings["dataset"])
+    distributed.on_rank_zero(lambda: importing.trust(settings["model"]))
+    return distributed.on_rank_zero(lambda: Run.create(settings, Path(output) if output else None))
+
+
+@contextmanager
+def _writing(run: Run) -> Iterator[None]:
+    with ExitStack() as lock:
+        distributed.on_rank_zero(lambda: lock.enter_context(locked(run.folder)))
+        yield
+
+
+def _store(run: Run, settings: Settings, data: RunData, inputs: Digests, outdated: Sequence[Path], threads: int) -> int:
     """Returns the run's threads. They are a whole machine's, so another number of ranks divides the same total."""
+    for path in outdated:
+        path.unlink(missing_ok=True)
     if not run.manifest_file.exists():
-        made = replace(made, inputs=made.inputs or input_digests(settings), data=data_digests(data))  # A download.
-        run.save_data(data, torch.get_num_threads() * distributed.local_size(), made)
-    elif made != run.provenance():
-        run.save_provenance(made)
-    with reading(run.manifest_file):
-        return int(run.manifest()["threads"])
+        run.save_data(settings, data, threads * distributed.local_size(), provenance_of(settings, data, inputs))
+    elif run.last_file.exists():
+        run.save_records(settings)
+    else:  # Until the first checkpoint nothing depends on the source, so a class that failed may be corrected.
+        provenance = replace(run.provenance(), source=source_digests(settings["model"]))
+        run.save_records(settings, provenance=asdict(provenance))
+    return int(run.manifest["threads"])
 
 
-def _result(settings: RunSettings, data: RunData, state: State, device: torch.device, scores: Any) -> dict[str, Any]:
-    shared = {
-        "valid": scores["valid"] if "blend" in scores else state.history[state.best_epoch - 1]["valid"],
-        "counts": scores.get("counts") or data.counts(),  # Real sites count their own data.
-        "data_fingerprint": data.fingerprint(),
-        "best_step": state.best_epoch,
-        "device": device.type,
-        "threads": torch.get_num_threads(),
-        "history": state.history,
-        "peak_memory_mb": max(machine.peak_memory_mb(), scores.get("peak_memory_mb", 0)),
-    }
-    if device.type == "cuda":
-        shared |= {"gpu": torch.cuda.get_device_name(device)}
-        shared |= {"peak_gpu_memory_mb": round(torch.cuda.max_memory_allocated(device) / 2**20, 1)}
-    return {"format": FORMAT, **{key: settings.get(key) for key in ("model", "dataset", "seed")}, **scores, **shared}
+def _complete(run: Run, settings: Any, progress: Progress, outdated: Sequence[Path], score: bool) -> dict[str, Any]:
+    """A new run and a resumed one are the same here. No file changes until nothing has refused."""
+    import torch  # It takes seconds, so the run's folder is made first.
 
+    from recbole_ext.runs.checkpoint import save_weights
+    from recbole_ext.runs.environment import advice_on_failure, choose_device, device_facts, repeatable
 
-def complete(
-    run: Run, settings: RunSettings, progress: Progress, reopen: Callable[[], None] = lambda: None
-) -> dict[str, Any]:
-    """A new run and a resumed one are the same here. No file changes, by `reopen` either, until nothing has refused."""
     task = task_of(settings["model"])
     with distributed.synchronised_errors():
         device = choose_device(settings)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    made = distributed.on_rank_zero(lambda: _provenance(run, settings))
+    inputs = distributed.on_rank_zero(lambda: {} if run.manifest_file.exists() else input_digests(settings))
     data = distributed.on_rank_zero(
         lambda: run.data(task.Data) if run.manifest_file.exists() else task.load_data(settings, progress)
     )
-    with distributed.synchronised_errors(), environment.advice_on_failure(settings):
-        job: Job = class_named(task.job_class)(run, settings, data, device, progress)
-    distributed.on_rank_zero(reopen)
-    threads = max(1, distributed.on_rank_zero(lambda: _store(run, settings, data, made)) // distributed.local_size())
+    with distributed.synchronised_errors(), advice_on_failure(settings):
+        job = task.job(run, settings, data, device, progress)
+    threads = distributed.on_rank_zero(lambda: _store(run, settings, data, inputs, outdated, torch.get_num_threads()))
     for note in data.notes():
         progress.note(note)
     if not job.schedule.validates:
         progress.warn("Nothing is validated, so training runs to its end and keeps the last weights.")
-    with (
-        environment.advice_on_failure(settings),
-        repeatable(threads, settings["reproducibility"] and device.type == "cpu"),
-    ):
+    deterministic = settings["reproducibility"] and device.type == "cpu"
+    with advice_on_failure(settings), repeatable(max(1, threads // distributed.local_size()), deterministic):
         state = job.fit()
+        result: dict[str, Any] = {key: settings[key] for key in ("model", "dataset", "seed")}
+        result |= {
+            "counts": data.counts(),
+            "valid": state.history[state.best_epoch - 1]["valid"],
+            "best_step": state.best_epoch,
+        }
+        if not score:
+            return result
         # A crash may have come after the last checkpoint was written, and before the best one was.
         distributed.on_rank_zero(lambda: save_weights(run.best_file, state.best_weights))
         state.best_weights = {}  # They may hold every client's state.
-        result = _result(settings, data, state, device, job.scores(state))
-    distributed.on_rank_zero(lambda: write_json(run.result_file, result))
-    return distributed.on_rank_zero(lambda: result)  # Times and memory differ between ranks.
+        result |= job.scores(state) | device_facts(device)
+    result |= {"data_fingerprint": data.fingerprint(), "history": state.history}
+    result["peak_memory_mb"] = max(machine.peak_memory_mb(), result.get("peak_memory_mb", 0))
+    return distributed.on_rank_zero(lambda: run.save_result(result))  # Times and memory differ between ranks.
+
+
+@contextmanager
+def _reporting(run: Run, settings: Settings, progress: Progress) -> Iterator[Board]:
+    board, token = Board(progress, run, settings), CURRENT.set(progress)
+    try:
+        yield board
+    finally:
+        CURRENT.reset(token)
+        board.close()
+
+
+def train_new_run(run: Run, progress: Progress, score: bool = True) -> dict[str, Any]:
+    """Without `score` the run stays unfinished, and the result has only what training and validation give.
+
+    A run that is refused before its first checkpoint, or fails before it stores its data, leaves no folder.
+    """
+    with _writing(run):
+        try:
+            with _reporting(run, settings := distributed.on_rank_zero(run.settings), progress) as board:
+                return _complete(run, settings, board, (), score)
+        except RecxError as error:
+            kept = [run.last_file, *run.derived_files()] if isinstance(error, InputError) else [run.manifest_file]
+            if not distributed.rank() and not any(map(Path.exists, kept)):
+                run.discard()
+            raise
+
+
+def resume_run(run: Run, settings: Any, progress: Progress) -> dict[str, Any]:
+    """`settings` are the run's own, with changes only to keys that a resumed run may change."""
+    if (outdated := distributed.on_rank_zero(lambda: outdated_files(run, settings, progress))) is None:
+        progress.note(f"{run.folder} is already finished.")
+        warnings = run.task.warnings(result := run.result())
+    else:
+        with _writing(run), _reporting(run, settings, progress) as board:
+            warnings = (result := _complete(run, settings, board, outdated, True))["warnings"]
+    for warning in warnings:
+        progress.warn(warning)
+    return result

@@ -5,13 +5,13 @@ from typing import Any
 
 from recbole_ext import machine, threads
 from recbole_ext.config.kinds import Mark
-from recbole_ext.config.settings import Layer, amend, data_folder
+from recbole_ext.config.settings import Layer, data_folder
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import InputError
 from recbole_ext.progress import Progress
 from recbole_ext.runs.environment import choose_device
 from recbole_ext.runs.folder import Run
-from recbole_ext.tasks import task_of
+from recbole_ext.tasks import amend
 
 
 class OpenedRun:
@@ -24,20 +24,17 @@ class OpenedRun:
             progress.warn(f"{run.folder} is not finished: it has no result.json. These are its best weights so far.")
         self._run, self._progress = run, progress
         self._settings = amend(run.settings(), [{"device": device}], Mark.EVALUATION, progress)
-        self._device, self.task = choose_device(self._settings), task_of(self._settings["model"])
+        self._device, self.task = choose_device(self._settings), run.task
         threads.share_cores()
         self._trained = run.data(self.task.Data)
-        if warning := run.unchecked():
+        self._warned = [run.unchecked(), *run.manifest.get("fixed_results", {}).get("warnings", ())]
+        for warning in filter(None, self._warned):
             progress.warn(warning)
         if edited := run.provenance().source_change(self._settings["model"]):
             progress.warn(f"{edited} since {run.folder} was trained. Its weights now run in the changed code.")
 
     def about(self) -> dict[str, str]:
         return {key: self._settings[key] for key in ("model", "dataset")}
-
-    def _require_clients(self) -> None:
-        if self.task.federated and self._settings["flower_address"]:
-            raise InputError(f"The clients of {self._run.folder} are at its sites. Use the run folder at each site.")
 
     def _report(self, settings: Any, part: Part) -> dict[str, Any]:
         raise NotImplementedError
@@ -52,7 +49,7 @@ class OpenedRun:
         With `on`, the test cases come from that data set instead.
         """
         if on is None:
-            self._require_clients()
+            self.task.require_cases(self._run, self._settings)
         elif not isinstance(on, str):
             raise InputError(f"on should be the name of a data set, not {type(on).__name__}.")
         if on is not None and valid:
@@ -67,26 +64,19 @@ class OpenedRun:
             raise InputError(f"{self._run.folder} has no {part.name.lower()} cases.")
         with machine.SERVING:
             report = self._report(chosen, part)
-        if chosen == self._settings and not valid and self._run.result_file.exists():
-            self._check_scores(report)
-        if chosen.get("warm_start_from") and self._run.result_file.exists():
-            for warning in self.task.warnings(self._run.result()):
-                self._progress.warn(warning)
+        if self._run.result_file.exists():
+            stored = self._run.result()
+            if chosen == self._settings and not valid:
+                self._check_scores(report, stored)
+            for warning in self.task.warnings(stored):
+                if warning not in self._warned:
+                    self._progress.warn(warning)
         return report
 
-    def _check_scores(self, report: dict[str, Any]) -> None:
-        """This notices what no digest covers: a run of the first release, or a change in a library."""
-        stored, scores = self._run.result(), report["test"]
-        if "allowed_items" in report["protocol"]:
-            return
-        if "repeats" in report["protocol"] and "repeats" not in stored["protocol"]:
-            self._progress.warn(
-                f"{self._run.result_file} is from an earlier release, which did not count a masked repeat as a miss. "
-                "Its masked scores are too high, and these are the right ones."
-            )
-            return
-        for name, then in stored.get("test", {}).items():
-            if not math.isclose(now := scores.get(name, then), then, rel_tol=1e-3, abs_tol=1e-4):
+    def _check_scores(self, report: dict[str, Any], stored: dict[str, Any]) -> None:
+        """This notices what no digest covers, such as a change in a library."""
+        for name, then in stored["test"].items() if report["protocol"] == stored.get("protocol") else ():
+            if not math.isclose(now := report["test"].get(name, then), then, rel_tol=1e-3, abs_tol=1e-4):
                 self._progress.warn(
                     f"{name} is {now} now, and {then} in {self._run.result_file}. Unless another device explains that, "
                     f"the model's code, {self._run.settings_file.name} or {self._run.best_file.name} has changed."

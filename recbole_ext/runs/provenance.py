@@ -8,29 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from recbole_ext.config.kinds import Mark
-from recbole_ext.config.schema import schema_of
 from recbole_ext.config.settings import data_folder
 from recbole_ext.data.catalogue import available
 from recbole_ext.errors import some
 from recbole_ext.files import file_digest
-from recbole_ext.tasks import RunData
-from recbole_ext.user_models.source import edited_files
+from recbole_ext.tasks import RunData, schema_of, task_of
+from recbole_ext.user_models.source import edited_files, source_digests
 
 Digests = dict[str, str]
-_ONLY_SHOWN = ("titles", "item_table", "merged_fingerprint", "text_report", "reading")  # No score depends on these.
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """SHA-256 digests, by name. A record of the first release has none."""
+    """SHA-256 digests, by name."""
 
     inputs: Digests = field(default_factory=dict)  # If these files are unchanged, the data need not be loaded.
     data: Digests = field(default_factory=dict)  # The files may change in ways that leave the data as it was.
     source: Digests = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, record: Mapping[str, Any]) -> "Provenance":
-        return cls(**{key: dict(record.get("provenance", {}).get(key, {})) for key in cls.__dataclass_fields__})
 
     def source_change(self, model: str) -> str | None:
         """The start of a sentence, if the class is no longer as it was."""
@@ -60,13 +54,20 @@ def input_digests(settings: Mapping[str, Any]) -> Digests:
     return {key: file_digest(path) for key, path in files.items() if path.is_file()}
 
 
-def data_digests(data: RunData) -> Digests:
-    """Of every part of the data, with the times, text vectors, features and columns that its fingerprint leaves out."""
-    arrays, texts = data.stored()
+def data_digests(arrays: Mapping[str, Any], texts: Mapping[str, Any]) -> Digests:
     found = {}
     for name, array in arrays.items():
         digest = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode())
         digest.update(array.reshape(-1).view("u1").data)
         found[name] = digest.hexdigest()
-    encoded = {name: json.dumps(value, sort_keys=True) for name, value in texts.items() if name not in _ONLY_SHOWN}
-    return found | {name: hashlib.sha256(text.encode()).hexdigest() for name, text in encoded.items()}
+    return found | {key: hashlib.sha256(json.dumps(x, sort_keys=True).encode()).hexdigest() for key, x in texts.items()}
+
+
+def provenance_of(settings: Mapping[str, Any], data: RunData, inputs: Digests) -> Provenance:
+    """`inputs` are from before the data was loaded, so that a file that changed in the meantime counts as changed.
+
+    Every part of the data has a digest: also the times, text vectors and columns that its fingerprint leaves out.
+    """
+    (arrays, texts), unscored = data.stored(), task_of(settings["model"]).unscored
+    parts = data_digests(arrays, {name: value for name, value in texts.items() if name not in unscored})
+    return Provenance(inputs or input_digests(settings), parts, source_digests(settings["model"]))  # After a download.

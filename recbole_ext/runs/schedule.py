@@ -19,9 +19,8 @@ class Schedule:
     """
 
     def __init__(self, settings: Mapping[str, Any], has_valid_cases: bool = True) -> None:
-        self._steps, self._patience = settings[task_of(settings["model"]).step_key], settings["stopping_step"]
-        self._interval = settings["eval_step"]
-        self._steps = 1 if registry.find(settings["model"]).counting else self._steps
+        self._steps = 1 if registry.find(settings["model"]).counting else settings[task_of(settings["model"]).step_key]
+        self._interval, self._patience = settings["eval_step"], settings["stopping_step"]
         self.validates = has_valid_cases and self._interval > 0
         self.metric = settings["valid_metric"].lower()
         self.smaller_is_better = self.metric.partition("@")[0] in smaller_metrics

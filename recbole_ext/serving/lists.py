@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from recbole_ext import machine
-from recbole_ext.data.dataset import Columns, Dataset
+from recbole_ext.data.dataset import ITEM_TABLE, Columns, Dataset
 from recbole_ext.data.domains import find_domain
 from recbole_ext.data.features import ItemTable
 from recbole_ext.data.popularity import recent_popularity
@@ -115,7 +115,7 @@ class ListingRun(OpenedRun):
 
     def __init__(self, run: Run, device: str, progress: Progress) -> None:
         super().__init__(run, device, progress)
-        self._require_clients()
+        self.task.require_cases(self._run, self._settings)
         self._served = self._trained  # The served data may gain new items.
         self._takes_new_items = False
         self.encoding = "utf-8"  # Of the files that rules and histories are read from.
@@ -139,8 +139,8 @@ class ListingRun(OpenedRun):
         return IdIndex(self._served.item_tokens)
 
     def _stored_tables(self) -> Iterator[ItemTable]:
-        if self._run.has(self._run.items_file):
-            table = read_record(self._run.items_file)
+        if self._run.has(path := self._run.folder / ITEM_TABLE):
+            table = read_record(path)
             yield ItemTable(ids=table["ids"], columns=table["columns"])
         if any(self._served.titles):
             yield ItemTable(ids=self._served.item_tokens, columns={"title": list(self._served.titles)})

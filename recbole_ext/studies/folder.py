@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from recbole_ext.errors import InputError
-from recbole_ext.files import write_json
+from recbole_ext.files import make_folder, write_json
 from recbole_ext.runs.folder import read_record, reading
+from recbole_ext.runs.migrate import FORMAT
 
-FORMAT = 1
 RECORD = "study.json"
 
 
@@ -39,7 +39,7 @@ class StudyFolder:
     seeds: list[int]
     metric: str | None = None  # Several have commas between them.
     protocol: str | None = None
-    settings_version: int = 1
+    defaults: list[dict[str, Any]] = field(default_factory=list)  # The fields of its `Pinned` layers.
     trials: int = 0  # Each variant's tuning budget.
     proposed: list[str] = field(default_factory=list)  # The variants that are not baselines.
     bases: dict[str, str] = field(default_factory=dict)  # From a variant to the one that it is `like`.
@@ -55,7 +55,7 @@ class StudyFolder:
     @classmethod
     def open(cls, path: Path) -> "StudyFolder":
         with reading(path / RECORD):
-            record = read_record(path / RECORD, FORMAT)
+            record = read_record(path / RECORD)
             del record["format"]
             return cls(path, **record)
 
@@ -67,10 +67,9 @@ class StudyFolder:
             raise InputError(f"{self.path} is not empty, and is not a study. Give --output a new folder.")
 
     def save(self) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot make the folder {self.path}: {error.strerror}.") from error
+        if self.is_one(self.path) and self.open(self.path) == self:  # A finished study may be read-only.
+            return
+        make_folder(self.path)
         write_json(self.path / RECORD, {"format": FORMAT} | {k: v for k, v in asdict(self).items() if k != "path"})
 
     def run_folder(self, dataset: str, variant: str, seed: int) -> Path:

@@ -9,23 +9,22 @@ from typing import Any
 import filelock
 
 from recbole_ext import registry
-from recbole_ext.config import kinds, yaml_io
-from recbole_ext.config.properties import overall
-from recbole_ext.config.schema import schema_of
-from recbole_ext.config.settings import Layer, Settings, resolve, resolve_as_of
+from recbole_ext.config.properties import read
+from recbole_ext.config.settings import Layer, Pinned, Settings, named_in
 from recbole_ext.data.catalogue import available
 from recbole_ext.data.dataset import MANY_REPEATS
 from recbole_ext.data.loading import load_log
 from recbole_ext.errors import InputError, quoted, some, suggestion
 from recbole_ext.io.dataset_files import check_name
 from recbole_ext.progress import SILENT, Progress
+from recbole_ext.runs.folder import read_settings
 from recbole_ext.runs.provenance import input_digests
 from recbole_ext.studies import spec
 from recbole_ext.studies.folder import StudyFolder
 from recbole_ext.studies.spec import MOST_RUNS, Own, Variant, read_variant
 from recbole_ext.studies.tuning import search_folder
 from recbole_ext.studies.tuning.spaces import NothingToSearch, search_space, searchable, untried_point
-from recbole_ext.tasks import task_of
+from recbole_ext.tasks import resolve, schema_of, task_of
 
 
 @dataclass(frozen=True)
@@ -67,9 +66,8 @@ def planned_search(
     study: StudyFolder, dataset: str, variant: Variant, layers: list[Layer], given: Sequence[Layer], progress: Progress
 ) -> Search | None:
     """None if the variant has nothing to tune. What the command line has `given` is not searched."""
-    layers = [schema_of(variant.model, quick=True).old_behaviour(study.settings_version), *layers]
     settings = resolve(layers)
-    fixed = {str(key).lower() for layer in (*given, variant.sweep["values"] if variant.sweep else {}) for key in layer}
+    fixed = named_in([*given, variant.sweep["values"] if variant.sweep else {}])
     space = variant.space and {key: value for key, value in variant.space.items() if str(key).lower() not in fixed}
     try:
         search_space(settings, layers, space)
@@ -113,7 +111,7 @@ class Layering:
 
     def _file_layers(self, file: Path, model: str, study: list[Layer], dataset: str) -> tuple[Layer, Layer]:
         """What goes below and above the study's settings. A file from `recx tune` must not change the protocol."""
-        content, own = yaml_io.read_mapping(file), searchable(model)
+        content, own = read_settings(file), searchable(model)
         if (tuned_on := content.get("dataset", dataset)) != dataset:
             self.progress.warn(f"{file} is for the data set {tuned_on}, and is used on {dataset}.")
         if str(content.get("model", model)).lower() != model.lower():
@@ -134,7 +132,7 @@ class Layering:
     def _masks(self, label: str, layers: list[Layer]) -> bool:
         """For `mask_seen: auto`: whether the log has few repeats."""
         if label not in self.folder.masked:
-            settings = resolve_as_of(self.folder.settings_version, [*layers, {"mask_seen": True}])
+            settings = resolve([*layers, {"mask_seen": True}])
             if not self.may_download and settings["dataset"] not in available(Path(settings["data_path"])):
                 return True
             share = load_log(settings, SILENT).repeat_share()
@@ -146,9 +144,9 @@ class Layering:
         return self.folder.masked[label]
 
     def _completed(self, label: str, layers: list[Layer], named: Layer) -> list[Layer]:
-        layers = [*layers, *self.given, named]
-        if {key: value for layer in layers for key, value in layer.items()}.get("mask_seen") == "auto":
-            has_setting = not task_of(named["model"]).federated  # Otherwise `resolve` warns that it has no effect.
+        layers = [*(Pinned(**layer) for layer in self.folder.defaults), *layers, *self.given, named]
+        if named_in(layers).get("mask_seen") == "auto":
+            has_setting = "mask_seen" in schema_of(named["model"], quick=True).kinds  # Otherwise `resolve` warns.
             return [*layers, {"mask_seen": has_setting and self._masks(label, layers)}]
         return layers
 
@@ -232,14 +230,14 @@ def _chosen(variants: dict[str, Variant], names: Sequence[str], source: Path) ->
     return list(chosen.values())
 
 
-def _variants(study: Layer, only: Sequence[str], datasets: Sequence[str], source: Path) -> dict[str, Variant]:
+def _variants(study: spec.StudyFile, only: Sequence[str], datasets: Sequence[str], source: Path) -> dict[str, Variant]:
     variants, faults = dict[str, Variant](), _Faults(source)
-    for name, given in spec.named(study.get("variants") or list(only), "variants", source).items():
+    for name, given in spec.named(study.variants or list(only), "variants", source).items():
         with faults.of(name):
-            for one in read_variant(name, given, study.get("settings") or {}, variants, datasets, source.parent):
+            for one in read_variant(name, given, study.settings, variants, datasets, source.parent):
                 if one.name.lower() in map(str.lower, variants):
                     raise InputError(f"{quoted(one.name)} occurs twice.")
-                if one.space is not None and not study.get("tune"):
+                if one.space is not None and not study.tune:
                     raise InputError("`space` has no effect unless the study has `tune`, such as `tune: 20`.")
                 variants[one.name] = one
         if len(variants) > MOST_RUNS:
@@ -248,22 +246,22 @@ def _variants(study: Layer, only: Sequence[str], datasets: Sequence[str], source
     return variants
 
 
-def _design(study: Layer, variants: dict[str, Variant], source: Path) -> dict[str, Any]:
+def _design(study: spec.StudyFile, variants: dict[str, Variant], source: Path) -> dict[str, Any]:
     """What the folder records of the file, for its reports."""
-    proposed = list(map(str, spec.listed(study.get("proposed"))))
+    proposed = study.proposed
     if unknown := [name for name in proposed if name not in variants]:
         raise InputError(
             f"{source}: `proposed` names {quoted(unknown[0])}, which is no variant.{suggestion(unknown[0], variants)}"
         )
     return {
-        "metric": ",".join(map(str, spec.listed(study.get("metric")))) or None,
-        "protocol": str(study["protocol"]) if study.get("protocol") else None,
-        "trials": study.get("tune", 0),
+        "metric": ",".join(study.metric) or None,
+        "protocol": study.protocol,
+        "trials": study.tune,
         "proposed": proposed,
         "bases": {name: one.base.name for name, one in variants.items() if one.base},
         "sweeps": {name: one.sweep for name, one in variants.items() if one.sweep},
         "once": [name for name, one in variants.items() if registry.find(one.model).counting],
-        "advice": study.get("advice", False),
+        "advice": study.advice,
     }
 
 
@@ -276,33 +274,32 @@ def plan(
     may_download: bool = False,
 ) -> tuple[StudyFolder, list[Job]]:
     """`layers` go above the file's settings. `only` may replace its `datasets` and `seeds`, and choose `variants`."""
-    if any(str(key).lower() == "model" for layer in layers for key in layer):
+    if "model" in named_in(layers):
         raise InputError("A model in --config or --set would replace every variant's. Put it in the study's file.")
     source = spec.find(name)
     study = spec.read(source)
-    in_file = spec.named(study.get("datasets") or list(only.get("datasets", ())), "datasets", source)
+    in_file = spec.named(study.datasets or list(only.get("datasets", ())), "datasets", source)
     datasets = {one: in_file.get(one, {}) for one in only.get("datasets") or in_file}
     known = [*in_file, *datasets, *(str(own["dataset"]) for own in in_file.values() if "dataset" in own)]
     everyone = _variants(study, only.get("variants", ()), list(dict.fromkeys(known)), source)
     variants = _chosen(everyone, only.get("variants", ()), source)
-    seeds = list(only.get("seeds") or spec.listed(study.get("seeds")) or [overall()["seed"]])
-    if not all(type(seed) is int for seed in seeds) or len(set(seeds)) < len(seeds):
+    seeds = list(only.get("seeds") or study.seeds or [read("overall")["seed"]])
+    if len(set(seeds)) < len(seeds):
         raise InputError(f"The seeds should be a list of different whole numbers, not {quoted(seeds)}.")
     if (count := len(datasets) * len(variants) * len(seeds)) > MOST_RUNS:
         raise InputError(f"{source} has {count:,} runs, more than the limit of {MOST_RUNS:,}.")
-    title, path = str(study.get("title") or source.stem), output or Path("studies", source.stem)
+    title, path = study.title or source.stem, output or Path("studies", source.stem)
     folder = StudyFolder(
         path, title, list(datasets), [one.name for one in variants], seeds, **_design(study, everyone, source)
     )
-    folder = replace(folder, settings_version=kinds.SETTINGS_VERSION)
     if StudyFolder.is_one(path):
         stored = StudyFolder.open(path)  # The other runs in the folder are still the study's.
         whole: dict[str, Any] = {
             key: list(dict.fromkeys(getattr(stored, key) + getattr(folder, key))) for key in only if only[key]
         }
         masked = {one: choice for one, choice in stored.masked.items() if stored.has_begun(one)}
-        folder = replace(folder, settings_version=stored.settings_version, masked=masked, **whole)
-    layering = Layering(folder, study.get("settings") or {}, layers, Once(progress), may_download)
+        folder = replace(folder, defaults=stored.defaults, masked=masked, **whole)
+    layering = Layering(folder, study.settings, layers, Once(progress), may_download)
     resolved, faults = {}, _Faults(source)
     for dataset, own in datasets.items():
         for variant in variants:
@@ -310,7 +307,7 @@ def plan(
                 layering.progress.prefix = f"{variant.name}: "
                 chosen, search = layering.layers(dataset, own, variant)
                 for seed in {min(seeds), max(seeds)}:
-                    settings = resolve_as_of(folder.settings_version, [*chosen, {"seed": seed}], layering.progress)
+                    settings = resolve([*chosen, {"seed": seed}], layering.progress)
                 try:
                     _check_scores(folder, settings)
                 except InputError as error:

@@ -17,7 +17,7 @@ from recbole_ext.studies.folder import StudyFolder
 from recbole_ext.studies.plan import Job, plan
 from recbole_ext.studies.runner import run_jobs
 from recbole_ext.studies.staleness import is_finished, refuse_another_budget, refuse_stale_runs
-from recbole_ext.tasks import class_named, task_of
+from recbole_ext.tasks import task_of
 
 
 def _is_here(job: Job) -> bool:
@@ -45,7 +45,7 @@ def _build(job: Job, progress: Progress) -> str:
     data = task.load_data(settings, SILENT)
     if job.awaits and not data.counts()["valid_cases"]:
         raise InputError("Tuning needs validation cases, and this split has none.")
-    class_named(task.job_class)(Run(job.folder), settings, data, choose_device(settings | {"device": "cpu"}), SILENT)
+    task.job(Run(job.folder), settings, data, choose_device(settings | {"device": "cpu"}), SILENT)
     return getattr(data, "merged_fingerprint", None) or data.fingerprint()
 
 
@@ -54,7 +54,7 @@ def _other_candidates(ours: Job, theirs: Job) -> str | None:
     return next((key for key in keys if ours.settings.get(key) != theirs.settings.get(key)), None)
 
 
-def rehearse(jobs: Sequence[Job], progress: Progress) -> None:
+def _check_variants(jobs: Sequence[Job], progress: Progress) -> None:
     """For one seed of each variant on each data set. Nothing is downloaded."""
     variants: dict[Path, Job] = {}
     for job in jobs:
@@ -103,7 +103,7 @@ class Study:
         """The searches and the runs. It changes nothing."""
         _, planned, waiting = self._checked(progress, may_download=False)
         jobs = planned[self.shard]
-        rehearse(waiting, progress)
+        _check_variants(waiting, progress)
         searches = {
             job.awaits.folder: f"{job.awaits.title}, {job.awaits.trials} trials" for job in waiting if job.awaits
         }
@@ -117,7 +117,7 @@ class Study:
         """Returns the folder, and a summary. `at_once` is how many runs may train at a time."""
         folder, planned, waiting = self._checked(progress, may_download=True)
         jobs = planned[self.shard]
-        at_once = at_once or min(spec.read(spec.find(self.name)).get("jobs", 1), os.cpu_count() or 1)
+        at_once = at_once or min(spec.read(spec.find(self.name)).jobs, os.cpu_count() or 1)
         folder.save()
         progress.note(
             f"Study folder: {folder.path}. {len(jobs) - len(waiting)} of {len(jobs)} runs are already finished."

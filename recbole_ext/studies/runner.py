@@ -11,10 +11,10 @@ from typing import Any
 
 from recbole_ext.errors import RecxError
 from recbole_ext.progress import Progress, Relay
-from recbole_ext.runs.api import create_run, resume_run, train_new_run
 from recbole_ext.runs.folder import Run
+from recbole_ext.runs.lifecycle import create_run, resume_run, train_new_run
 from recbole_ext.studies.plan import Job, Search
-from recbole_ext.user_models import trust
+from recbole_ext.user_models import importing
 
 # torch._dynamo comes with the first optimiser.
 _PRELOADED = ["recbole_ext.next_item.job", "torch._dynamo", __name__, "recbole_ext.studies.preload"]
@@ -41,7 +41,7 @@ def _work(job: Job | Search, jobs: int, environment: dict[str, str], pipe: Conne
         if isinstance(job, Search):
             job.run(Relay(pipe.send))
         elif Run(job.folder).settings_file.exists():
-            trust.remember(job.settings["model"])
+            importing.trust(job.settings["model"])
             resume_run(Run.open(job.folder), job.settings, Relay(pipe.send))
         else:
             train_new_run(create_run(job.settings, job.folder), Relay(pipe.send))

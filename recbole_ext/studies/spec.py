@@ -5,59 +5,77 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AliasChoices, BaseModel, Field, StrictBool, StrictInt, ValidationError
 
 from recbole_ext import registry
 from recbole_ext.config import yaml_io
-from recbole_ext.config.kinds import accepts
-from recbole_ext.config.properties import model_defaults, study_files
-from recbole_ext.config.schema import schema_of
-from recbole_ext.config.settings import Layer
-from recbole_ext.errors import InputError, quoted, some, suggestion
+from recbole_ext.config.kinds import ONE_OR_MORE, accepts
+from recbole_ext.config.properties import files_in
+from recbole_ext.config.settings import Layer, named_in
+from recbole_ext.errors import BadFile, InputError, NotFound, quoted, some, suggestion
+from recbole_ext.runs.folder import read_settings
 from recbole_ext.studies.folder import Sweep
+from recbole_ext.tasks import schema_of
 
 MOST_RUNS = 10_000
-_KEYS = (
-    "title",
-    "datasets",
-    "variants",
-    "seeds",
-    "settings",
-    "metric",
-    "protocol",
-    "tune",
-    "proposed",
-    "jobs",
-    "advice",
-)
-_SYNONYMS = {"dataset": "datasets", "models": "variants", "seed": "seeds", "metrics": "metric", "trials": "tune"}
-_VARIANT_KEYS: dict[str, Any] = {"like": str, "config": str, "datasets": dict, "sweep": dict, "space": dict | str}
-_EXAMPLES = {
-    "like": "the name of an earlier variant",
-    "config": "the path of a YAML file",
-    "datasets": "names of data sets with settings under them",
-    "sweep": "settings with a list of values for each",
-    "space": "a search space, or the path of a file with one",
-}
+_Names = Annotated[list[Annotated[str, Field(coerce_numbers_to_str=True)]], ONE_OR_MORE]
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+class StudyFile(BaseModel, extra="forbid", coerce_numbers_to_str=True):
+    """The keys of the file. `named` reads `datasets` and `variants`."""
+
+    title: str | None = None
+    datasets: Any = Field(None, validation_alias=AliasChoices("datasets", "dataset"))
+    variants: Any = Field(None, validation_alias=AliasChoices("variants", "models"))
+    seeds: Annotated[list[StrictInt], ONE_OR_MORE] = Field([], validation_alias=AliasChoices("seeds", "seed"))
+    settings: dict[Any, Any] = {}
+    metric: _Names = Field([], validation_alias=AliasChoices("metric", "metrics"))
+    protocol: str | None = None
+    tune: StrictInt = Field(0, ge=0, le=MOST_RUNS, validation_alias=AliasChoices("tune", "trials"))
+    proposed: _Names = []
+    jobs: StrictInt = Field(1, ge=1, le=MOST_RUNS)
+    advice: StrictBool = False
+
+
+class _Special(BaseModel):
+    """The keys of a variant that are no settings."""
+
+    like: str | None = None
+    config: str | None = None
+    datasets: dict[Any, dict[Any, Any] | None] = {}
+    sweep: dict[Any, Any] = {}
+    space: dict[Any, Any] | str | None = None
+
+
+def _checked(model: type[_Model], given: Layer, where: str = "") -> _Model:
+    """Keys count in any letter case, and one without a value counts as absent."""
+    try:
+        return model.model_validate({str(key).lower(): value for key, value in given.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        text, key = problem["msg"].removeprefix("Value error, ").removeprefix("Input "), str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            hint = suggestion(key, model.model_fields) or " Settings go under `settings`."
+            text = f"is not a key of a study, or is a second spelling of one.{hint}".removesuffix(".")
+        raise BadFile(f"{where}`{key}` {text}{'' if text.endswith('?') else '.'}", key=key) from None
 
 
 def find(name: str) -> Path:
     if Path(name).is_file():
         return Path(name)
-    if name.lower() not in (shipped := study_files()):
+    if name.lower() not in (shipped := files_in("study")):
         raise InputError(f"There is no file or shipped study {quoted(name)}. Those are {some(shipped, 30)}.")
     return shipped[name.lower()]
-
-
-def listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def named(value: Any, key: str, source: Path) -> dict[str, dict[str, Any]]:
     """Names with their settings, from a mapping, or a list of names, of one-key mappings or of settings with `name`."""
     pairs: list[tuple[Any, Any]] = []
     own_key = "model" if key == "variants" else "dataset"
-    for entry in listed(value):
+    for entry in value if isinstance(value, list) else [value]:
         if isinstance(value, list) and isinstance(entry, dict) and (name := entry.get("name") or entry.get(own_key)):
             pairs.append((name, {setting: given for setting, given in entry.items() if setting != "name"}))
         else:
@@ -77,30 +95,15 @@ def named(value: Any, key: str, source: Path) -> dict[str, dict[str, Any]]:
     return {str(name): settings or {} for name, settings in pairs}
 
 
-def read(source: Path) -> dict[str, Any]:
-    study: dict[str, Any] = {}
-    for given, value in yaml_io.read_mapping(source, unique_keys=True).items():
-        if (key := _SYNONYMS.get(str(given).lower(), str(given).lower())) in study:
-            raise InputError(f"{source} has `{key}` twice, under two spellings. Keep one.")
-        study[key] = value
-    if unknown := sorted(study.keys() - _KEYS):
-        hint = suggestion(unknown[0], _KEYS) or " Settings go under `settings`."
-        raise InputError(f"{source}: {quoted(unknown[0])} is not a key of a study.{hint}")
-    if not isinstance(study.get("settings") or {}, dict):
-        raise InputError(f"{source}: `settings` should have `key: value` lines.")
-    for key, least in {"tune": 0, "jobs": 1}.items():
-        if type(study.get(key, least)) is not int or not least <= study.get(key, least) <= MOST_RUNS:
-            raise InputError(f"{source}: `{key}` should be a whole number from {least} to {MOST_RUNS:,}.")
-    if not isinstance(study.get("advice", False), bool):
-        raise InputError(f"{source}: `advice` should be true or false.")
-    return study
+def read(source: Path) -> StudyFile:
+    return _checked(StudyFile, yaml_io.read_mapping(source, unique_keys=True), f"{source}: ")
 
 
 @dataclass(frozen=True)
 class Own:
     """Settings that are written in the study, above those of a file."""
 
-    settings: Layer
+    settings: dict[str, Any]
     file: Path | None = None
 
 
@@ -122,43 +125,22 @@ class Variant:
         return [self.own, *(self.by_dataset[name] for name in dict.fromkeys(names) if name in self.by_dataset), *swept]
 
 
-def _value(settings: Layer, key: str) -> Any:
-    return next((value for name, value in settings.items() if str(name).lower() == key), None)
-
-
 def _model(name: str, given: Layer, shared: Layer, base: Variant | None, folder: Path) -> str:
-    file = _value(given, "config")
-    in_file = yaml_io.read_mapping(folder / file) if isinstance(file, str) and not _value(given, "model") else {}
-    chosen = _value(given, "model") or _value(in_file, "model") or (base and base.model) or _value(shared, "model")
-    model = registry.find(str(chosen or name)).name
-    if (
-        not _value(given, "model")
-        and (in_file or base)
-        and name.lower() != model.lower()
-        and name.lower() in (entry.name.lower() for entry in registry.ALL_MODELS)
-    ):
+    own, file = given.get("model"), given.get("config")
+    in_file = named_in([read_settings(folder / file)]) if isinstance(file, str) and not own else {}
+    model = registry.find(str(own or in_file.get("model") or (base and base.model) or shared.get("model") or name)).name
+    others = (entry.name.lower() for entry in registry.ALL_MODELS if entry.name != model)
+    if not own and (in_file or base) and name.lower() in others:
         raise InputError(f"It would train {model} under the name of another model. Say which with `model:`.")
     return model
 
 
-def _apart(given: Layer, model: str, keys: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _apart(given: Layer, model: str, keys: Collection[str], folder: Path) -> tuple[Own, _Special]:
     """The settings, and the keys that mean something to the study. A user's class may have a setting of such a name."""
-    special = {str(key).lower(): key for key in given if str(key).lower() in keys and key not in model_defaults(model)}
-    for name, key in special.items():
-        if not isinstance(given[key], _VARIANT_KEYS[name]):
-            raise InputError(f"`{name}` should be {_EXAMPLES[name]}.")
-    settings = {key: value for key, value in given.items() if key not in special.values()}
-    return settings, {name: given[key] for name, key in special.items()}
-
-
-def _by_dataset(given: Layer, model: str, datasets: Collection[str], folder: Path) -> Iterator[tuple[str, Own]]:
-    for name, own in given.items():
-        if str(name) not in datasets:
-            raise InputError(f"{quoted(name)} is not among the data sets {some(datasets, 20)}.")
-        if not isinstance(own or {}, dict):
-            raise InputError(f"`datasets` should be {_EXAMPLES['datasets']}.")
-        settings, special = _apart(own or {}, model, ["config"])
-        yield str(name), Own(settings, folder / special["config"] if special else None)
+    found = {key: x for key, x in given.items() if str(key).lower() in keys}
+    found = {key: x for key, x in found.items() if key not in schema_of(model, quick=True).defaults}
+    settings, special = {key: value for key, value in given.items() if key not in found}, _checked(_Special, found)
+    return Own(settings, folder / special.config if special.config else None), special
 
 
 def _swept(settings: dict[str, Any], model: str) -> dict[str, Any]:
@@ -192,21 +174,21 @@ def read_variant(
     name: str, given: Layer, shared: Layer, earlier: dict[str, Variant], datasets: Collection[str], folder: Path
 ) -> list[Variant]:
     """`shared` are the study's settings, and `folder` is where its paths start."""
-    like = _value(given, "like")
-    base = earlier.get(like) if isinstance(like, str) else None
+    like = str((named := named_in([given])).get("like", ""))
     if point := next((one for one in earlier.values() if one.sweep and one.sweep["name"] == like), None):
         raise InputError(f"{quoted(like)} is a sweep. Name one of its variants, such as {quoted(point.name)}.")
-    if isinstance(like, str) and not base and not _value(given, "model"):
-        raise InputError(f"There is no earlier variant {quoted(like)} to be like.{suggestion(like, earlier)}")
-    model = _model(name, given, shared, base, folder)
-    settings, special = _apart(given, model, _VARIANT_KEYS)
-    if "like" in special and not base:
-        raise InputError(f"There is no earlier variant {quoted(like)} to be like.{suggestion(like, earlier)}")
-    base, space = base if "like" in special else None, special.get("space")
-    if base and space is not None:
-        raise InputError(f"It takes the tuned settings of {quoted(base.name)}, so it cannot have a `space`.")
-    lists = special.get("sweep", {}) | _swept(settings, model)
-    by_dataset = dict(_by_dataset(special.get("datasets", {}), model, datasets, folder))
-    own = Own(settings, folder / special["config"] if "config" in special else None)
-    space = yaml_io.read_mapping(folder / space) if isinstance(space, str) else space
-    return list(_expanded(Variant(name, model, own, by_dataset, base, space), lists))
+    missing = NotFound(f"There is no earlier variant {quoted(like)} to be like.{suggestion(like, earlier)}", name=like)
+    if like and like not in earlier and not named.get("model"):
+        raise missing
+    model = _model(name, named, named_in([shared]), earlier.get(like), folder)
+    own, special = _apart(given, model, _Special.model_fields, folder)
+    if special.like and like not in earlier:
+        raise missing
+    if special.like and special.space is not None:
+        raise InputError(f"It takes the tuned settings of {quoted(like)}, so it cannot have a `space`.")
+    if unknown := [one for one in special.datasets if str(one) not in datasets]:
+        raise InputError(f"{quoted(unknown[0])} is not among the data sets {some(datasets, 20)}.")
+    by_dataset = {str(one): _apart(x or {}, model, ["config"], folder)[0] for one, x in special.datasets.items()}
+    space = yaml_io.read_mapping(folder / special.space) if isinstance(special.space, str) else special.space
+    variant = Variant(name, model, own, by_dataset, earlier[like] if special.like else None, space)
+    return list(_expanded(variant, special.sweep | _swept(own.settings, model)))

@@ -5,15 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from recbole_ext.config.kinds import Mark
-from recbole_ext.config.schema import schema_of
 from recbole_ext.errors import InputError, some
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.folder import Run
-from recbole_ext.runs.provenance import Digests, data_digests, differing, input_digests
+from recbole_ext.runs.provenance import Digests, input_digests, provenance_of
 from recbole_ext.studies.folder import StudyFolder
 from recbole_ext.studies.plan import Job
-from recbole_ext.tasks import task_of
-from recbole_ext.user_models import trust
+from recbole_ext.tasks import schema_of, task_of
+from recbole_ext.user_models import importing
 
 _WAY_OUT = "Rename the variant, delete that folder, or use another --output."
 
@@ -21,7 +20,8 @@ _WAY_OUT = "Rename the variant, delete that folder, or use another --output."
 def _changed_settings(job: Job) -> set[str]:
     """Refuses any change that a resumed run could not make."""
     stored, schema = Run.open(job.folder).settings(), schema_of(job.settings["model"])
-    changed = {key for key, value in job.settings.items() if stored.get(key) != value} - {*schema.marked(Mark.MACHINE)}
+    free = {*schema.marked(Mark.MACHINE), "preset"}  # What a preset sets is compared, and not its name.
+    changed = {key for key, value in job.settings.items() if stored.get(key) != value} - free
     if key := min(changed - {*schema.marked(Mark.RESUME)}, default=None):
         raise InputError(
             f"{job.folder} has {key} {stored.get(key)}, and the study now says {job.settings[key]}. {_WAY_OUT}"
@@ -35,7 +35,7 @@ def is_finished(job: Job) -> bool:
         return False
     if job.awaits:
         raise InputError(f"{job.folder} was trained without the whole search that the study now has. {_WAY_OUT}")
-    trust.remember(job.settings["model"])
+    importing.trust(job.settings["model"])
     changed, unit = _changed_settings(job), task_of(job.settings["model"]).step_key
     if run.result_file.exists() and unit in changed and job.settings[unit] < (done := len(run.result()["history"])):
         raise InputError(
@@ -46,17 +46,14 @@ def is_finished(job: Job) -> bool:
 
 def _data_change(job: Job, run: Run) -> list[str]:
     """Loads the data as the run would today, and returns the parts that differ from its own."""
-    task = task_of(job.settings["model"])
-    then = run.provenance().data or data_digests(run.data(task.Data))
-    parts = differing(then, data_digests(task.load_data(job.settings, SILENT)))
-    # In a run of the first release nothing says that the files changed, and text vectors can differ by rounding.
-    return parts if run.provenance().inputs else [name for name in parts if not name.startswith("text")]
+    now = provenance_of(job.settings, run.task.load_data(job.settings, SILENT), {}).data
+    return [name for name, digest in run.provenance().data.items() if now.get(name) != digest]
 
 
 def _check_variant(jobs: Sequence[Job], inputs: Digests) -> None:
     """The jobs differ in their seeds alone, so one load serves all that were made from the same files."""
     model, checked = jobs[0].settings["model"], [inputs]
-    trust.remember(model)
+    importing.trust(model)
     for job in jobs:
         _changed_settings(job)
         made = (run := Run(job.folder)).provenance()

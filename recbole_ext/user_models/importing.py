@@ -1,55 +1,100 @@
-"""What recx needs to know about the code of a user's own model."""
+"""Importing a user's own class, and which classes a run may import.
 
+A run's settings can name any `package.module:Class`, and importing that runs code. So a run gets only a class
+that this user has named themselves, and from the folder where it was found then.
+"""
+
+import hashlib
+import importlib
+import pkgutil
+import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
-from importlib.machinery import SourceFileLoader
-from types import CodeType, ModuleType
+from pathlib import Path
+from typing import Any
 
-packages: set[str] = set()  # The top-level packages of the classes that the user has named.
+from recbole_ext import compat
+from recbole_ext.errors import BadModel
+from recbole_ext.files import cache_folder, is_writable, write_atomically
+
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+_packages: set[str] = set()  # The top-level packages of the classes that have been imported.
+_unrecorded: set[str] = set()  # Named in this process, where the cache folder is read-only.
 
 
-def _is_users(name: str, file: str | None) -> bool:
-    top = name.partition(".")[0]
-    if top in ("recbole", "recbole_ext") or not file:
-        return False
-    return top in packages or not (file.startswith(("<", *_LIBRARIES)) or "-packages" in file or top == "__main__")
+def is_users(model: str) -> bool:
+    return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", model))
 
 
-def modules_of(model_class: type) -> list[ModuleType]:
-    """The user's modules that define the class and its bases, and the user's modules that those import from."""
-    found: dict[str, ModuleType] = {}
-    waiting: list[object] = [base.__module__ for base in model_class.__mro__]
-    while waiting:
-        name = waiting.pop()
-        module = sys.modules.get(name) if isinstance(name, str) and name not in found else None
-        if module and _is_users(module.__name__, getattr(module, "__file__", None)):
-            found[str(name)], values = module, vars(module).values()
-            waiting += [x.__name__ if isinstance(x, ModuleType) else getattr(x, "__module__", None) for x in values]
-    return [found[name] for name in sorted(found)]
-
-
-def _texts(constant: object) -> Iterator[str]:
-    if isinstance(constant, str):
-        yield constant
-    elif isinstance(constant, CodeType | tuple | frozenset):
-        for part in constant.co_consts if isinstance(constant, CodeType) else constant:
-            yield from _texts(part)
-
-
-def quoted_names(model_class: type) -> set[str]:
-    """The names that stand in quotes in the user's compiled code. Any of them may be a setting that it reads."""
-    loaders = [module.__loader__ for module in modules_of(model_class)]
-    codes = [loader.get_code(loader.name) for loader in loaders if isinstance(loader, SourceFileLoader)]
-    return {text for code in codes for text in _texts(code) if text.isidentifier()}
+def _package_of(model: str) -> str:
+    return model.partition(":")[0].partition(".")[0]
 
 
 def describe(error: BaseException) -> str:
     """The error, with the last line of the user's own code that it passed through."""
     place = ""
-    for frame, line in traceback.walk_tb(error.__traceback__) if packages else ():
-        if _is_users(frame.f_globals.get("__name__", ""), frame.f_code.co_filename):
-            place = f" ({frame.f_code.co_filename}, line {line})"
+    for frame, line in traceback.walk_tb(error.__traceback__) if _packages else ():
+        package, file = _package_of(frame.f_globals.get("__name__", "")), frame.f_code.co_filename
+        installed = file.startswith(("<", *_LIBRARIES)) or "-packages" in file or package == "__main__"
+        if package not in ("recbole", "recbole_ext") and (package in _packages or not installed):
+            place = f" ({file}, line {line})"
     return f"{type(error).__name__}: {error}{place}"
+
+
+def import_class(model: str) -> Any:
+    compat.import_sequential_models()
+    from recbole.model.abstract_recommender import SequentialRecommender
+
+    if str(Path.cwd()) not in sys.path:  # Last, so that it shadows nothing.
+        sys.path.append(str(Path.cwd()))
+    _packages.add(_package_of(model))
+    try:
+        found = pkgutil.resolve_name(model)
+    except Exception as error:  # The user's module can fail in any way.
+        raise BadModel(f"Cannot import {model}: {describe(error)}", model=model) from error
+    if not (isinstance(found, type) and issubclass(found, SequentialRecommender)):
+        raise BadModel(f"{model} is not a subclass of RecBole's SequentialRecommender.", model=model)
+    return found
+
+
+def _record(model: str) -> Path:
+    return cache_folder() / "trusted-models" / hashlib.sha256(model.encode()).hexdigest()
+
+
+def folder_of(model: str) -> Path | None:
+    """The folder that holds a user's module or package, if they have named its class. Nothing is imported."""
+    if package := sys.modules.get(_package_of(model)):
+        location = next(iter(getattr(package, "__path__", ())), None) or getattr(package, "__file__", None) or "."
+        return Path(location).absolute().parent
+    return Path(_record(model).read_text(encoding="utf-8")) if _record(model).exists() else None
+
+
+def trust(model: str) -> None:
+    """The user has named this model."""
+    if not is_users(model):
+        return
+    import_class(model)
+    if is_writable(_record(model).parent):
+        _record(model).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(_record(model), str(folder_of(model)))
+    else:
+        _unrecorded.add(model)
+
+
+def require_trust(model: str) -> None:
+    """A run names this model."""
+    if not is_users(model) or model in _unrecorded:
+        return
+    flag, package = f"--model {model}", _package_of(model)
+    if not _record(model).exists():
+        raise BadModel(f"This run needs the code in {model}. If you trust it, allow that with {flag}.", model=model)
+    if package not in sys.modules:
+        importlib.invalidate_caches()
+        if not any((folder := folder_of(model) or Path()).glob(f"{package}*")):
+            raise BadModel(f"{model} is no longer in {folder}. Allow it from where it is now with {flag}.", model=model)
+        sys.path.insert(0, str(folder))
+        try:
+            import_class(model)
+        finally:
+            sys.path.remove(str(folder))

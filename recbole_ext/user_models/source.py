@@ -1,29 +1,15 @@
 """Digests of the source of a user's own model class. Files are only read, never imported."""
 
 import ast
-import hashlib
-import io
 import sys
-import tokenize
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from recbole_ext import registry
-from recbole_ext.user_models import trust
+from recbole_ext.files import file_digest
+from recbole_ext.user_models import importing
 
 _LIBRARIES = {"recbole_ext", "recbole", "site-packages", "dist-packages"}
-
-
-def _digest(path: Path) -> str:
-    """Comments, blank lines and line endings do not count."""
-    content = path.read_bytes()
-    lines = [line.decode(errors="replace") for line in content.splitlines()]
-    with suppress(SyntaxError, ValueError, IndexError, tokenize.TokenError):
-        for token in tokenize.tokenize(io.BytesIO(content).readline):
-            if token.type == tokenize.COMMENT:
-                lines[token.start[0] - 1] = lines[token.start[0] - 1][: token.start[1]]
-    return hashlib.sha256("\n".join(filter(None, map(str.rstrip, lines))).encode()).hexdigest()
 
 
 def _imports(path: Path, root: Path) -> Iterator[str]:
@@ -53,21 +39,21 @@ def _files(module: str, root: Path, own_package: str) -> Iterator[Path]:
 
 def source_digests(model: str) -> dict[str, str]:
     """By file: the class's module, and the modules beside it that it imports or inherits from."""
-    if (entry := registry.find(model)).origin != "user":
+    if not importing.is_users(model):
         return {}
     module = model.partition(":")[0]
-    waiting = [module, *(base.__module__ for base in entry.load().__mro__)]
-    root, found = trust.folder_of(model), {}
+    waiting = [module, *(base.__module__ for base in importing.import_class(model).__mro__)]
+    root, found = importing.folder_of(model), {}
     while root and waiting:
         for path in _files(waiting.pop(), root, module.partition(".")[0]):
             if (name := path.relative_to(root).as_posix()) not in found:
-                found[name] = _digest(path)
+                found[name] = file_digest(path)
                 waiting += _imports(path, root)
     return dict(sorted(found.items()))
 
 
 def edited_files(model: str, recorded: Mapping[str, str]) -> list[str]:
     """The recorded files that now differ. There are none if this user has never named the class."""
-    if not recorded or not (root := trust.folder_of(model)):
+    if not recorded or not (root := importing.folder_of(model)):
         return []
-    return [name for name, then in recorded.items() if not (root / name).is_file() or _digest(root / name) != then]
+    return [name for name, then in recorded.items() if not (root / name).is_file() or file_digest(root / name) != then]

@@ -2,9 +2,9 @@
 
 import torch
 
-from recbole_ext.config.settings import resolve
 from recbole_ext.ctr.features import load_clicks
 from recbole_ext.federated.job import local_federation
+from recbole_ext.tasks import resolve
 
 SAMPLED_CLIENTS = 300
 

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from benchmarks.timing import seconds
-from recbole_ext.config.settings import resolve
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.training.loop import Trainer
+from recbole_ext.tasks import resolve
 
 
 def epoch_flops(dataset: str) -> float:

@@ -7,8 +7,8 @@ import duckdb
 import pandas as pd
 
 from benchmarks.timing import seconds
-from recbole_ext.config.settings import resolve
 from recbole_ext.data.loading import load_log
+from recbole_ext.tasks import resolve
 
 _TYPES = {"user_id": "token", "item_id": "token", "rating": "float", "timestamp": "float"}
 

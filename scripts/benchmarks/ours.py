@@ -14,7 +14,6 @@ import torch
 import recbole_ext
 from benchmarks.generated import generated
 from benchmarks.timing import SampledEpochs, seconds
-from recbole_ext.config.settings import resolve
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import table_protocols
@@ -23,6 +22,7 @@ from recbole_ext.next_item.models.interface import build_model
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.runs.checkpoint import load_weights
 from recbole_ext.runs.folder import Run
+from recbole_ext.tasks import resolve
 
 SAMPLED_TARGETS = 100_000
 

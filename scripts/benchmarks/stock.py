@@ -15,9 +15,9 @@ import torch
 
 from benchmarks.timing import seconds
 from recbole_ext import compat, machine
-from recbole_ext.config.settings import resolve
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.next_item.loading import load_dataset
+from recbole_ext.tasks import resolve
 
 STOCK_EVENTS = 12_000  # Stock RecBole pads every row to the window, so its batches cost the same on a sample.
 SLOW_BATCH = 15  # Seconds. By default such a batch is timed only once.

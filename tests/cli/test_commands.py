@@ -21,7 +21,7 @@ def test_quick_commands_do_not_import_torch(arguments):
 
 def test_train_prints_the_result_file(cycle):
     result = recx_json(*TRAIN, "--seed", 7)
-    assert (result["format"], result["model"], result["dataset"], result["seed"]) == (1, "STARRec", cycle, 7)
+    assert (result["format"], result["model"], result["dataset"], result["seed"]) == (2, "STARRec", cycle, 7)
     assert result["protocol"] == {"split": "leave-one-out", "mode": "full", "mask_seen": False}
     assert {"step", "loss", "train_seconds", "valid"} <= set(result["history"][1]) and result["peak_memory_mb"] > 0
     assert result["history"][0]["loss"] != recx_json(*TRAIN)["history"][0]["loss"]

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from recbole_ext import registry
 from recbole_ext.config import properties, yaml_io
 from recbole_ext.config.kinds import Needs, accepts
-from recbole_ext.config.properties import dataset_properties, model_defaults, overall
-from recbole_ext.config.schema import schema_of
-from recbole_ext.config.settings import resolve, restore, user_layers
+from recbole_ext.config.properties import files_in
 from recbole_ext.errors import InputError
+from recbole_ext.runs.folder import user_layers
+from recbole_ext.tasks import resolve, restore, schema_of
 from tests.support import CASES, Recorder, load_case, settings_for
 
 SURPRISES = CASES / "config-surprises"
@@ -27,7 +27,7 @@ def test_layers_from_weakest_to_strongest():
     Path("b.yaml").write_text("epochs: 6\nseed: 2")
     settings = resolved("seed=3", files=["a.yaml", "b.yaml"], dataset="ml-1m")
     assert settings["stopping_step"] == 10
-    assert settings["learning_rate"] == model_defaults("SASRec")["learning_rate"]
+    assert settings["learning_rate"] == schema_of("SASRec").defaults["learning_rate"]
     assert (settings["hidden_dropout_prob"], settings["MAX_ITEM_LIST_LENGTH"]) == (0.2, 200)
     assert (settings["attn_dropout_prob"], settings["epochs"], settings["seed"]) == (0.3, 6, 3)
 
@@ -128,11 +128,11 @@ def test_model_and_data_set_may_come_from_a_file():
 
 
 @pytest.mark.parametrize(
-    "entry", registry.MODELS + registry.FEDERATED_MODELS + registry.SENSING_MODELS, ids=lambda entry: entry.name
+    "entry", registry.MODELS + registry.CLICK_MODELS + registry.SENSING_MODELS, ids=lambda entry: entry.name
 )
 def test_shipped_files_are_valid_and_survive_storage(entry):
     assert Any not in schema_of(entry.name).kinds.values()
-    for dataset in ["1e3", *dataset_properties()]:
+    for dataset in ["1e3", *files_in("dataset")]:
         settings = settings_for(dataset, entry.name)
         assert restore(yaml_io.parse(yaml_io.dump(settings), "stored")) == settings
 
@@ -159,7 +159,7 @@ def test_bad_files(content, message):
 
 
 @given(
-    key=st.sampled_from([*overall(), "eval_args.mode", "eval_args.split", "n_heads"]),
+    key=st.sampled_from([*properties.read("overall"), "eval_args.mode", "eval_args.split", "n_heads"]),
     value=st.text("ab01-.,:[]{}()~ '!&*", max_size=8),
 )
 def test_any_assignment_is_accepted_or_refused_cleanly(key, value):

@@ -6,10 +6,11 @@ from tests.converters.support import saved, written
 # A new process, because the flags and the SQL are derived from the table when their modules are imported.
 WITH_NEW_ROLES = """
 import sys
-from recbole_ext.io.names import ROLES, Role
+from recbole_ext.io.names import ROLES, USUAL, Role
 ROLES["play_time"] = Role("float", ["playtime"])
 ROLES["group"] = Role("token", ["group"])
 ROLES["text"] = Role("token", ["text"])
+USUAL |= {name: role.usual_names for name, role in ROLES.items()}
 import recbole_ext.cli.convert
 assert not {"duckdb", "numpy", "torch"} & sys.modules.keys(), "--help would be slow"
 from recbole_ext.cli.main import main

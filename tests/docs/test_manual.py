@@ -9,7 +9,7 @@ import click
 import pytest
 from recbole_ext.cli.main import main
 
-from recbole_ext.config.properties import all_keys, study_files
+from recbole_ext.config.properties import all_keys, files_in
 from tests.docs.pages import blocks, commands
 from tests.support import HEADER, ROOT, cycles, recx, write_file
 
@@ -49,7 +49,7 @@ def test_commands_flags_and_settings_exist(page):
         keys = {re.split(r"[.=]", value)[0].lower() for flag, value in itertools.pairwise(rest) if flag == "--set"}
         assert keys <= all_keys() or ("--model" in rest and ":" in rest[rest.index("--model") + 1]), words
         if words[0] == "study" and rest and re.fullmatch(r"[a-z0-9-]+", rest[0]):
-            assert rest[0] in study_files(), words
+            assert rest[0] in files_in("study"), words
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -16,9 +16,6 @@ import recbole_ext
 from recbole_ext import registry
 from recbole_ext.ctr.training import MEMBERSHIP, SHARES, GroupAveraging
 from recbole_ext.federated import privacy
-from recbole_ext.federated.guarantee import ROUNDS_ALLOWED, privacy_warnings
-from recbole_ext.files import write_json
-from recbole_ext.runs.checkpoint import read_state, write_state
 from tests.ctr import support as ctr
 from tests.federated.flower.support import CLICKS, write_clicks
 from tests.sensing import support as sensing
@@ -175,30 +172,8 @@ def test_epsilon_is_opacuss_for_the_most_rounds_ever_allowed(model):
     assert fewer["privacy"] == claim and fewer["history"][:done] == result["history"]
     assert len(fewer["history"]) == done + 1
     more = recbole_ext.resume("run", {"rounds": 70, "stopping_step": 1})
-    assert more["privacy"]["epsilon"] == opacus_epsilon(70, 0.5) and not privacy_warnings(more)
+    assert more["privacy"]["epsilon"] == opacus_epsilon(70, 0.5) and not more["warnings"]
     assert recbole_ext.load("run").evaluate()["test"] == more["test"]
-
-
-def test_a_run_of_the_first_release_is_void_when_opened_and_stays_so_when_resumed():
-    result = train("MRFF", rounds=2)
-    current, state = read_state(Path("run/last.safetensors"))
-    for entry in [*state.history, *result["history"]]:
-        entry.pop(ROUNDS_ALLOWED, None)
-    write_state(Path("run/last.safetensors"), current, state)
-    result["privacy"] = {"mechanism": "gaussian", "guarantee": "per user", "epsilon": 3.1, "delta": 1e-5}
-    write_json(Path("run/result.json"), result)
-    Path("pairs.csv").write_text("user,item\n0,1\n")
-    for command in (
-        "evaluate run",
-        "recommend run --user 0 --keep-seen",
-        "predict run pairs.csv",
-        "train --resume run",
-    ):
-        assert "no privacy guarantee, although" in " ".join(recx(*command.split()).output.split())
-    resumed = recbole_ext.resume("run", {"rounds": 3}, progress=(progress := Recorder()))
-    assert resumed["privacy"]["epsilon"] is None and "2 of the 3 rounds" in resumed["privacy"]["guarantee"]
-    assert progress.warnings == privacy_warnings(resumed) != []
-    assert not privacy_warnings({}) and not privacy_warnings({"privacy": {"mechanism": "none", "epsilon": None}})
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import recbole_ext
-from recbole_ext.config.schema import COUNTING
 from recbole_ext.data.dataset import Part
 from recbole_ext.next_item.baselines import counting
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.interface import build_model
+from recbole_ext.next_item.settings import COUNTING
 from tests.support import CPU, SMALL, Recorder, assignments, in_memory, recx, recx_json, settings_for, write_sequences
 
 V = 12

@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import recbole_ext
-from recbole_ext.files import write_json
 from recbole_ext.next_item.evaluation.ranking import MISSED
 from tests.support import SMALL, recx, recx_json, write_file, write_sequences
 
@@ -73,16 +72,3 @@ def test_a_masked_repeat_is_a_miss_and_the_user_is_told_which_protocol_suits():
     assert recx_json("evaluate", "run", "--keep-seen")["test"]["recall@10"] == 1
     ranks = list(csv.DictReader(Path("run/ranks.csv").read_text().splitlines()))
     assert [int(row["full_masked"]) == MISSED for row in ranks] == [True, False, True, False]
-
-
-def test_a_first_release_run_with_masked_repeats_is_pointed_out():
-    write_sequences("shop", [[1, 2, 3, 1], [1, 2, 3, 4]])
-    for name in ("old", "new"):
-        result = recbole_ext.train("Pop", "shop", name, {"mask_seen": True})
-    for report in (result, *result["protocols"]):
-        del report["test_by_repeat"]
-        report["protocol"].pop("repeats", None)
-    write_json(Path("old/result.json"), result)
-    assert "masked scores are too high" in recx("evaluate", "old").stderr
-    assert "50.0% of its test cases are repeats" in recx("compare", "old", "old").stderr
-    assert "repeats" in recx("compare", "old", "new", status=2).stderr

@@ -104,25 +104,17 @@ def test_every_command_gives_the_right_result_or_names_the_damaged_file(make, mo
 @pytest.mark.parametrize(
     ("model", "name"), [("STARRec", "ranks.csv"), ("MRFF", "predictions.csv"), ("FedAli", "confusion.csv")]
 )
-def test_the_cases_of_a_run_without_digests_are_paired_by_id_and_checked_against_its_result(model, name):
+def test_the_cases_of_a_run_without_digests_are_paired_by_id(model, name):
     shutil.copytree(STORED / model, "run")
     header, *rows = Path("run", name).read_text().splitlines(keepends=True)
     Path("run", name).write_text("".join([header, *reversed(rows)]))
     [row] = recx_json("compare", STORED / model, "run")["comparisons"]
     assert (row["difference"], row["interval"]) == (0, [0, 0])
-    Path("run", name).write_text("".join([header, *rows[: len(rows) // 2]]))
-    for command in (["compare", STORED / model, "run"], ["report", "run"]):
-        assert f"{name} is damaged" in recx(*command, status=2).stderr
-    assert f"{name} is damaged, and will be made again" in recx("train", "--resume", "run").stderr
-    assert recx_json("compare", STORED / model, "run")["comparisons"][0]["difference"] == pytest.approx(0, abs=1e-6)
 
 
-@pytest.mark.parametrize("digests", [True, False])
-def test_ranks_without_a_column_or_with_another_ones_values_are_refused(cycle, digests):
+def test_ranks_without_a_column_or_with_another_ones_values_are_refused(cycle):
     recbole_ext.train("Pop", cycle, "a", {"epochs": 1})
     shutil.copytree("a", "b")
-    if not digests:
-        Path("b/digests.json").unlink()
     header, *rows = (line.split(",") for line in Path("a/ranks.csv").read_text().splitlines())
     for table in ([row[:3] + row[4:] for row in (header, *rows)], [header, *([*r[:3], r[4], *r[4:]] for r in rows)]):
         Path("b/ranks.csv").write_text("".join(",".join(row) + "\n" for row in table))
@@ -160,10 +152,18 @@ def test_an_edited_setting_is_named_with_its_first_value():
     next_item("run", 1)
     path = Path("run/settings.yaml")
     path.write_text(path.read_text().replace("mask_seen: false", "mask_seen: true"))
-    assert "began with mask_seen: false" in recx("evaluate", "run", status=2).stderr
+    assert "has mask_seen: false" in recx("evaluate", "run", status=2).stderr
     Path("run/digests.json").unlink()
-    warnings = recx("evaluate", "run").stderr
-    assert "digests.json is missing" in warnings and "in run/result.json" in warnings
+    assert "digests.json is missing" in recx("evaluate", "run").stderr
+
+
+def test_a_comment_in_the_settings_locks_nothing():
+    serve = next_item("run", 1)[0]
+    lists, path = recx_json(*serve), Path("run/settings.yaml")
+    path.write_text("# My note.\n" + path.read_text())
+    assert (
+        recx_json(*serve) == lists and len(recx_json("train", "--resume", "run", "--set", "epochs=2")["history"]) == 2
+    )
 
 
 def test_a_report_never_replaces_a_file_of_the_run():

@@ -70,7 +70,7 @@ def test_every_models_weights_can_be_counted(entry, monkeypatch):
     settings, data = settings_for(model=entry.name, train_batch_size=9999), in_memory(cycles(), domains=True)
     columns = data.item_columns | {"class": np.ones(data.n_items, int)}
     data = replace(data, item_columns=columns, column_tokens={"class": ["", "a"]})
-    with pytest.raises(environment.TooLarge):
+    with pytest.raises(environment.OutOfMemory):
         environment.check_weights(lambda chosen, device: build_model(chosen, data, device), 1, settings, CPU)
 
 

@@ -16,7 +16,7 @@ import torch
 import recbole_ext
 from recbole_ext import InputError, RecxError
 from recbole_ext.next_item.models.starrec import STARRec
-from recbole_ext.runs.folder import Run
+from recbole_ext.runs.folder import locked
 from tests.support import SMALL, assignments, cycles, recx_json, threads, without_timing, write_sequences
 
 SETTINGS = SMALL | {"epochs": 4}
@@ -119,7 +119,7 @@ def test_a_refused_resume_changes_nothing(cycle):
 
 
 def test_a_full_disk_is_one_message_and_keeps_the_checkpoint(cycle, monkeypatch):
-    fail_at_write(monkeypatch, 18, OSError(errno.ENOSPC, "No space left on device"))
+    fail_at_write(monkeypatch, 10, OSError(errno.ENOSPC, "No space left on device"))
     with pytest.raises(RecxError, match=r"last\.safetensors: No space left"):
         train("cut")
     assert Path("cut/last.safetensors").exists() and not list(Path("cut").glob("*.partial"))
@@ -128,7 +128,7 @@ def test_a_full_disk_is_one_message_and_keeps_the_checkpoint(cycle, monkeypatch)
 
 def test_a_nan_loss_is_one_message_and_keeps_the_checkpoint(cycle, monkeypatch):
     train("cut", epochs=2), train("whole", epochs=2)
-    monkeypatch.setattr(STARRec, "prediction_loss", lambda self, states, targets: states.sum() * torch.nan)
+    monkeypatch.setattr(STARRec, "prediction_loss", lambda self, states, *_: states.sum() * torch.nan)
     with pytest.raises(RecxError, match=r"NaN or infinite in epoch 3.*epoch 2 is kept"):
         recbole_ext.resume("cut", {"epochs": 3})
     assert same_weights("last.safetensors") and same_weights("best.safetensors")
@@ -162,7 +162,7 @@ def test_no_run_overwrites_anything(cycle):
         train("run")
     with pytest.raises(InputError, match="not empty"):
         train("dataset_atomic")
-    with Run.open(Path("run")).writing(), pytest.raises(InputError, match="Another process"):
+    with locked(Path("run")), pytest.raises(InputError, match="Another process"):
         recbole_ext.resume("run", {"epochs": 5})
 
 
@@ -184,8 +184,8 @@ def test_a_damaged_file_is_named(cycle, name):
 
 def test_a_newer_format_is_refused(cycle):
     train("run", epochs=1)
-    Path("run/run.json").write_text('{"format": 2}')
-    with pytest.raises(InputError, match="format 2"):
+    Path("run/run.json").write_text('{"format": 3}')
+    with pytest.raises(InputError, match="format 3"):
         recbole_ext.load("run")
 
 

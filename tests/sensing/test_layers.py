@@ -11,11 +11,11 @@ from torch.nn import functional as F
 
 from recbole_ext import ALP
 from recbole_ext.ops.transport import best_prototypes, best_tokens, fused_plan, plain_plan, pot_plan
-from recbole_ext.sensing import task
 from recbole_ext.sensing.data.loading import load_samples
 from recbole_ext.sensing.models.network import LightConvolution, Network
 from recbole_ext.sensing.models.pretraining import MaskedAutoencoder
 from recbole_ext.sensing.strategies.fedali import k_means
+from recbole_ext.sensing.task import SensingTask
 from tests.sensing.support import TINY
 from tests.support import assert_same_values_and_gradients, settings_for
 
@@ -141,7 +141,7 @@ def test_the_banded_convolution_is_a_depthwise_one(tokens, length):
 
 def network_of(settings, shape, classes):
     data = replace(load_samples(settings), x=np.zeros((1, *shape)), classes=list(range(classes)))
-    return task.strategy(settings, data, torch.device("cpu")).model
+    return SensingTask().strategy(settings, data, torch.device("cpu")).model
 
 
 @pytest.mark.parametrize("shape", [(32, 6), (30, 4), (9, 8, 3)])

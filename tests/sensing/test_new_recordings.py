@@ -11,10 +11,9 @@ import pytest
 import recbole_ext
 from recbole_ext.convert.sensors.new_recording import Overrides, read_unlabelled
 from recbole_ext.errors import InputError
-from recbole_ext.runs.provenance import data_digests
+from recbole_ext.runs.provenance import provenance_of
 from recbole_ext.sensing.data.loading import load_samples
 from recbole_ext.sensing.inference.new_samples import mean_squares, scale_warning
-from tests import interface
 from tests.converters.support import arrays, convert, saved
 from tests.sensing.support import TINY
 from tests.support import Recorder, recx, recx_json, settings_for
@@ -42,7 +41,9 @@ def test_the_plan_travels_into_the_run_and_changes_no_digest():
     recbole_ext.train("FedAvg", "toy", "run", TINY | {"rounds": 1})
     data, x = load_samples(settings_for("toy", "FedAvg")), arrays()["x"]
     older = replace(data, reading=None)
-    assert (data.fingerprint(), data_digests(data)) == (older.fingerprint(), data_digests(older))
+    assert data.fingerprint() == older.fingerprint()
+    settings = settings_for("toy", "FedAvg")
+    assert provenance_of(settings, data, {}) == provenance_of(settings, older, {})
     Path("dataset_atomic/toy/conversion.json").unlink()
 
     result = recx("predict", "run", recording("new.csv", 80, without=["label"]), "--json")
@@ -58,7 +59,7 @@ def test_the_plan_travels_into_the_run_and_changes_no_digest():
     assert (
         {"--skip-bad-rows", "--rate"}
         <= set(re.findall(r"--[a-z-]+", advice))
-        <= {*interface.commands()["recx predict"]}
+        <= set(re.findall(r"--[a-z-]+", recx("predict", "--help").stdout))
     )
     assert len(recx_json("predict", "run", "bare.csv", "--rate", 50)) == 10
     assert len(recx_json("predict", "run", "new.csv", "--where", "member_no=2")) == 2

@@ -14,7 +14,8 @@ from sklearn.metrics import f1_score
 import recbole_ext
 from recbole_ext import registry
 from recbole_ext.data.dataset import Part
-from recbole_ext.files import file_digest, recorded_digests
+from recbole_ext.files import file_digest
+from recbole_ext.runs.folder import Run
 from recbole_ext.sensing.inference.run_models import repeats
 from tests.converters.support import convert, saved
 from tests.sensing.support import TINY, waves, write_samples
@@ -97,7 +98,7 @@ def test_the_new_folder_is_a_whole_run_that_refuses_more_rounds():
     shutil.rmtree("run")
     personalize(npz(wearer(2), "bo.npz"), "--epochs", 2, run="mine", client="bo", output="both")
     files = digests("both")
-    recorded = {name: found[0] for name, found in recorded_digests(Path("both")).items() if found}
+    recorded = {name: digest for group in Run(Path("both")).digests().values() for name, digest in group.items()}
     assert recorded == {name: digest for name, digest in files.items() if name != "digests.json"}
     assert recx_json("predict", "both", "new.npz", "--client", "ann") == recx_json(
         "predict", "mine", "new.npz", "--client", "ann"
@@ -111,7 +112,7 @@ def test_the_new_folder_is_a_whole_run_that_refuses_more_rounds():
     assert digests("both") == files
 
     Path("both/added-clients.safetensors").write_bytes(Path("mine/added-clients.safetensors").read_bytes())
-    assert "recx personalize" in recx("predict", "both", "new.npz", status=2).stderr
+    assert "added-clients.safetensors is damaged" in recx("predict", "both", "new.npz", status=2).stderr
     Path("both/added-clients.safetensors").unlink()
     assert "is missing" in recx("evaluate", "both", status=2).stderr
     Path("mine/pretrained.safetensors").unlink()
@@ -225,7 +226,7 @@ def test_a_run_of_the_first_release_gets_a_client_and_other_tasks_do_not():
     arrays = wearer() | {"x": wearer()["x"][:, :length]}
     record = personalize(npz(arrays), "--epochs", 2)
     report = recbole_ext.load("mine", progress=(progress := Recorder())).evaluate()
-    assert report["test"] == json.loads(Path("run/result.json").read_text())["test"] and not progress.warnings
+    assert report["test"] == json.loads(Path("run/result.json").read_text())["test"] and len(progress.warnings) == 1
     assert report["added_clients"]["ann"] == record and digests("run") == digests(stored / "FedAli")
     shutil.rmtree("mine")
     assert "windows or images" in personalize("new.npz", run=stored / "STARRec", status=2)

@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 from recbole_ext.data.dataset import Part
-from recbole_ext.sensing import task
 from recbole_ext.sensing.data.loading import load_samples, without_overlaps
-from recbole_ext.sensing.task import confusion, macro_f1
+from recbole_ext.sensing.task import SensingTask, confusion, macro_f1
 from tests.sensing.support import waves, write_samples
 from tests.support import Recorder, recx, recx_json, settings_for
 
@@ -103,5 +102,5 @@ def test_bad_input_gets_one_message_and_leaves_no_run(change, flags, message, tm
 
 def test_a_dirichlet_setting_gets_a_warning_where_the_data_has_its_own_clients():
     for options, expected in [({}, 0), ({"n_clients": 3}, 1), ({"n_clients": 2, "partition": "dirichlet"}, 0)]:
-        task.load_data(settings_for("waves", "FedAvg", **options), progress := Recorder())
+        SensingTask().load_data(settings_for("waves", "FedAvg", **options), progress := Recorder())
         assert ["n_clients has no effect" in warning for warning in progress.warnings] == [True] * expected

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 from recbole_ext import registry
-from recbole_ext.config.properties import study_files
+from recbole_ext.config.properties import files_in
 from recbole_ext.data import catalogue
 from recbole_ext.data.catalogue import built_in
 from recbole_ext.federated.job import local_federation
+from recbole_ext.federated.task import FederatedTask
 from recbole_ext.next_item.text import TextEncoder
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.progress import SILENT
-from recbole_ext.runs.api import create_run, train_new_run
+from recbole_ext.runs.lifecycle import create_run, train_new_run
 from recbole_ext.studies.plan import plan
 from recbole_ext.tasks import task_of
 from tests.sensing import support as sensing
@@ -44,7 +45,7 @@ def write_stand_in(name, entry):
         write_file(name, "item_id:token\ttitle:token\n" + "".join(f"i{item}\tt{item}\n" for item in range(21)), "item")
 
 
-@pytest.mark.parametrize("name", study_files())
+@pytest.mark.parametrize("name", files_in("study"))
 def test_a_shipped_study_can_be_run(name, monkeypatch):
     folder, jobs = plan(name, None, [], {"datasets": ["ml-1m"]} if name == "shortlist" else {}, told := Recorder())
     assert not told.warnings
@@ -67,7 +68,7 @@ def test_a_shipped_study_can_be_run(name, monkeypatch):
         settings = job.settings | {key: value for key, value in SMALL.items() if job.settings.get(key)}
         task = task_of(settings["model"])
         data = task.load_data(settings, SILENT)
-        if task.federated:
+        if isinstance(task, FederatedTask):
             entry = local_federation(settings, data, CPU).train_round(1)
         elif registry.find(settings["model"]).counting:
             entry = {"loss": train_new_run(create_run(settings, job.folder), SILENT)["test"]["ndcg@10"]}

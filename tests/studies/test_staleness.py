@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import recbole_ext
-from recbole_ext.next_item import task
+from recbole_ext.next_item.task import NextItemTask
 from recbole_ext.studies.plan import plan
 from tests.support import SMALL, Recorder, assignments, cycles, recx, recx_json, write_sequences
 
@@ -59,8 +59,8 @@ def change_times():
 
 def test_a_study_refuses_other_data_and_loads_it_only_if_its_files_changed(cycle, monkeypatch):
     trained_study("Pop", [1, 2])
-    loads, load = [], task.load_data
-    monkeypatch.setattr(task, "load_data", lambda *arguments: loads.append(1) or load(*arguments))
+    loads, load = [], NextItemTask.load_data
+    monkeypatch.setattr(NextItemTask, "load_data", lambda _, *arguments: loads.append(1) or load(*arguments))
     assert not study("--dry-run") and not loads
     path = Path("dataset_atomic/cycle/cycle.inter")
     path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
@@ -86,7 +86,6 @@ def test_an_edited_class_is_reported_and_never_pooled_resumed_or_searched_furthe
     [run] = trained_study(own_model, [1])
     search = ["tune", "--model", own_model, "--dataset", cycle, "--set", "epochs=1", "--trials", 1]
     recx(*search)
-    Path("own_signs.py").write_text("# A comment.\n\nSIGN = 1  # Another.\n")
     assert not recx("evaluate", run).stderr and not study("--dry-run")
 
     Path("own_signs.py").write_text("SIGN = -1\n")

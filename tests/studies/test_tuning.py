@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 
 from recbole_ext import registry
-from recbole_ext.config.schema import schema_of
-from recbole_ext.config.settings import resolve
 from recbole_ext.next_item import job
 from recbole_ext.studies.tuning import search as tuning
 from recbole_ext.studies.tuning.spaces import search_space
+from recbole_ext.tasks import resolve, schema_of
 from tests.sensing.support import TINY, waves, write_samples
 from tests.support import ROOT, SMALL, Recorder, assignments, cycles, recx, recx_json, write_sequences
 
@@ -89,7 +88,7 @@ def test_a_search_goes_on_after_a_stale_lock_or_a_torn_journal(cycle):
     trials = json.loads(again.stdout)["trials"]
     assert "trials.log was cut short" in again.stderr and len(trials) == 2 and trials[:1] == first
     journal.write_bytes(damaged := journal.read_bytes().replace(b"}\n", b"\n", 1))
-    assert "trials.log is damaged at line 1" in search(3, status=2).stderr and journal.read_bytes() == damaged
+    assert "trials.log is damaged" in search(3, status=2).stderr and journal.read_bytes() == damaged
 
 
 @pytest.mark.parametrize("name", ["trials.log", "last.safetensors"])

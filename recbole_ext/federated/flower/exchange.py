@@ -32,12 +32,12 @@ class Packet:
         """All arrays travel as one, because Flower makes two requests for each."""
         joined = safetensors.numpy.save({name: np.asarray(value, order="C") for name, value in self.arrays.items()})
         arrays = ArrayRecord({"safetensors": Array(np.frombuffer(joined, np.uint8))})
-        return RecordDict({"facts": ConfigRecord({"json": json.dumps(self.metadata)}), "arrays": arrays})
+        return RecordDict({"metadata": ConfigRecord({"json": json.dumps(self.metadata)}), "arrays": arrays})
 
     @classmethod
     def of(cls, content: RecordDict) -> "Packet":
         joined = content.array_records["arrays"]["safetensors"].numpy().tobytes()
-        return cls(json.loads(str(content.config_records["facts"]["json"])), safetensors.numpy.load(joined))
+        return cls(json.loads(str(content.config_records["metadata"]["json"])), safetensors.numpy.load(joined))
 
 
 def as_arrays(tensors: dict[str, Any], prefix: str = "") -> Arrays:

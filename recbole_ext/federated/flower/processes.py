@@ -25,14 +25,13 @@ import filelock
 import psutil
 
 from recbole_ext import registry
-from recbole_ext.config.properties import model_defaults
-from recbole_ext.config.schema import task_schema
-from recbole_ext.config.settings import Layer, resolve
-from recbole_ext.data.catalogue import holds_events
+from recbole_ext.config.settings import Layer, layered
+from recbole_ext.data.catalogue import named_folder
 from recbole_ext.errors import InputError, RecxError, quoted
 from recbole_ext.federated.flower.site_folder import SITE_VARIABLE, SiteFolder
+from recbole_ext.federated.task import FederatedTask
 from recbole_ext.progress import Progress
-from recbole_ext.tasks import task_named
+from recbole_ext.tasks import all_tasks, task_of
 
 LOOPBACK = "127.0.0.1"
 QUIET = {
@@ -223,10 +222,10 @@ def site_settings(layers: list[Layer], progress: Progress) -> dict[str, Any]:
     given = {str(key).lower() for layer in layers for key in layer} | {"data_path"}
     if of_server := sorted(given & {"noise_multiplier", "privacy_delta"}):
         raise InputError(f"The server adds the Gaussian noise, so give {of_server[0]} to `recx train`, not to a node.")
-    task = task_named("ctr" if holds_events(layers, progress) else "sensing")
-    models = [entry for entry in registry.ALL_MODELS if entry.task == task.name]
-    defaults = {key: value for entry in models for key, value in model_defaults(entry.name).items()}
-    settings = resolve(layers, progress, task_schema(task, defaults, [entry.load() for entry in models]))
+    folder = named_folder(layers, progress)
+    task = next(task for task in all_tasks() if isinstance(task, FederatedTask) and task.reads(folder))
+    models = [entry for entry in registry.ALL_MODELS if isinstance(task_of(entry.name), type(task))]
+    settings = layered(layers, task.schema(models), progress)
     return {key: value for key, value in settings.items() if key.lower() in given}
 
 

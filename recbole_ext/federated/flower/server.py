@@ -21,6 +21,7 @@ from recbole_ext.federated.job import open_strategy
 from recbole_ext.federated.rounds import Federation, LocalEngine
 from recbole_ext.federated.settings import FederatedSettings
 from recbole_ext.federated.strategy import BY_CLIENT, Broadcast, Report, Strategy, Tensors, Upload, join
+from recbole_ext.federated.task import SITES
 from recbole_ext.files import write_json
 from recbole_ext.progress import Progress
 from recbole_ext.runs.checkpoint import save_weights
@@ -69,7 +70,7 @@ class FlowerEngine:
             metadata[name] = {"ask": "train", "clients": (own - site.shift).tolist()}
         for name, reply in self._ask(broadcast, metadata, self.patient):
             if reply.arrays:
-                updates, extra = (as_tensors(reply.section(part), self._device) for part in ("updates/", "facts/"))
+                updates, extra = (as_tensors(reply.section(part), self._device) for part in ("updates/", "metadata/"))
                 who, loss = (torch.tensor(reply.arrays[key], device=self._device) for key in ("clients", "loss"))
                 yield Upload(who + self._sites[name].shift, updates, loss, extra)
         self._at = broadcast.round
@@ -116,11 +117,11 @@ class SimulatedSites(FlowerEngine):
 
 def _meet(grid: Grid, run: Run, settings: FederatedSettings, strategy: Strategy, progress: Progress) -> Exchange:
     """Wait for the sites. Those that join first are fixed for the whole run, in the order of their names."""
-    if not run.sites_file.exists():
+    if not (path := run.folder / SITES).exists():
         name = f"{run.folder.absolute().name.lstrip('.')}-{secrets.token_hex(3)}"
-        write_json(run.sites_file, {"format": FORMAT, "run": name, "sites": {}})
-    with reading(run.sites_file):
-        record = read_record(run.sites_file, FORMAT)
+        write_json(path, {"format": FORMAT, "run": name, "sites": {}})
+    with reading(path):
+        record = read_record(path)
         metadata = {"ask": "hello", "run": record["run"], "started": bool(record["sites"])}
     arrays, texts = strategy.data.stored()
     arrays = {f"vocabulary/{name}": value for name, value in arrays.items()}
@@ -131,7 +132,7 @@ def _meet(grid: Grid, run: Run, settings: FederatedSettings, strategy: Strategy,
         progress.note(f"Waiting for {settings['flower_sites']} sites.")
         exchange.gather(settings["flower_sites"])
         record["sites"], metadata["started"] = dict(sorted(exchange.met.items())), True
-        write_json(run.sites_file, record, indent=None)
+        write_json(path, record, indent=None)
     exchange.met = record["sites"]
     return exchange
 

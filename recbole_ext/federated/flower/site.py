@@ -7,7 +7,6 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from recbole_ext.config.settings import restore
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import InputError
 from recbole_ext.federated.flower.exchange import Arrays, Packet, as_arrays
@@ -15,12 +14,13 @@ from recbole_ext.federated.flower.site_folder import SiteFolder, States, shard_c
 from recbole_ext.federated.job import open_strategy
 from recbole_ext.federated.rounds import Federation, LocalEngine
 from recbole_ext.federated.strategy import Broadcast, Tensors, Upload, join
-from recbole_ext.files import write_json
+from recbole_ext.federated.task import federated_task_of
 from recbole_ext.io.dataset_files import check_name
 from recbole_ext.runs.checkpoint import save_weights
 from recbole_ext.runs.environment import choose_device
-from recbole_ext.runs.folder import FORMAT, Run, reading
-from recbole_ext.tasks import federated_task_of
+from recbole_ext.runs.folder import Run, reading
+from recbole_ext.runs.provenance import Provenance
+from recbole_ext.tasks import restore
 
 # What a site takes in place of the server's settings, unless it gives its own.
 _AT_A_SITE = {"engine": "local", "flower_address": None, "flower_certificates": None, "flower_insecure": False}
@@ -36,13 +36,12 @@ def _join_run(run: Run, folder: SiteFolder, hello: Packet) -> None:
     theirs = hello.metadata["settings"]
     task = federated_task_of(theirs["model"])
     own = {key: value for key, value in folder.settings.items() if key in theirs}
-    settings = restore(theirs | _AT_A_SITE | task.site_settings | {"seed": secrets.randbits(32)} | own)
+    settings = restore(theirs | _AT_A_SITE | {**task.site_settings, "seed": secrets.randbits(32)} | own)
     data = task.site_data(settings, task.Data.from_stored(hello.section("vocabulary/"), hello.metadata["vocabulary"]))
     run.folder.mkdir(exist_ok=True)
-    run.save_settings(settings)
     first = as_tensors(hello.section("private/"), torch.device("cpu"))
     save_weights(States(run.folder).path(0), first)
-    run.save_data(data, torch.get_num_threads())
+    run.save_data(settings, data, torch.get_num_threads(), Provenance())
 
 
 class _Site:
@@ -76,7 +75,7 @@ class _Site:
         self.states.keep_only(request.metadata["at"], request.metadata["keep"])
         uploads: list[Upload] = list(self.engine.train(broadcast, np.array(request.metadata["clients"], np.int64)))
         save_weights(self.states.path(broadcast.round), self.engine.snapshot())
-        parts: dict[str, Any] = {"updates/": [u.updates for u in uploads], "facts/": [u.metadata for u in uploads]}
+        parts: dict[str, Any] = {"updates/": [u.updates for u in uploads], "metadata/": [u.metadata for u in uploads]}
         parts[""] = [{"clients": upload.clients, "loss": upload.loss} for upload in uploads]
         return Packet({}, {k: v for prefix, part in parts.items() for k, v in as_arrays(join(part), prefix).items()})
 
@@ -91,9 +90,10 @@ class _Site:
         """Make the site's folder an ordinary run, which can predict for its own clients."""
         federation = Federation(self.strategy, self.engine, self.settings)
         federation.server = federation.server | broadcast.tensors
+        self.run.save_records(self.settings)  # It may have been finished before.
         save_weights(self.run.best_file, federation.snapshot())
-        result = {"format": FORMAT, "model": self.settings["model"], "dataset": self.settings["dataset"]}
-        write_json(self.run.result_file, result | {"best_step": round_, "test": scores, "history": []})
+        result = {"model": self.settings["model"], "dataset": self.settings["dataset"]}
+        self.run.save_result(result | {"best_step": round_, "test": scores, "history": []})
 
 
 def respond(folder: SiteFolder, request: Packet) -> Packet:

@@ -18,7 +18,7 @@ class SiteFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         with reading(path / _RECORD):
-            record = read_record(path / _RECORD, FORMAT)
+            record = read_record(path / _RECORD)
             self.name, self.identity, self.settings = record["name"], record["identity"], record["settings"]
             self.shard: dict[str, Any] | None = record["shard"]  # For a simulated site: a share of a run's clients.
 

@@ -16,8 +16,8 @@ from recbole_ext.next_item.evaluation.ranking import batch_for_ranking, rank_alt
 from recbole_ext.next_item.models.interface import Model, Scorer, build_model
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.progress import Progress
-from recbole_ext.runs.checkpoint import Weights, load_weights, snapshot
-from recbole_ext.runs.folder import reading
+from recbole_ext.runs.checkpoint import Weights, read_weights, section, snapshot
+from recbole_ext.runs.folder import explaining
 
 PREFIX = "blend/"  # In a file of weights, the names of the counting model's tensors start like this.
 _STEPS = (0.125, 0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0)  # Weights that are tried, relative to equal spreads.
@@ -76,13 +76,17 @@ def _spread(scores: Tensor) -> float:
 def load_model(
     path: Path, settings: NextItemSettings, data: Dataset, device: torch.device, new_items: int, progress: Progress
 ) -> Model:
-    """The model in a file of weights, with its blend if it has one."""
+    """The model in a file of weights, with its blend if it has one. Its `new_items` last items get rows of zeros."""
     with torch.random.fork_rng(devices=[]):
         model = build_model(settings, data, device)
-    extra = load_weights(path, model, new_items, apart=PREFIX)
-    if extra:
+    weights = read_weights(path)
+    with explaining(path):
+        for name in weights.keys() & {"item_embedding.weight", "cloze.item_bias"} if new_items else ():
+            weights[name] = torch.nn.functional.pad(weights[name], (0, 0, 0, new_items))
+        model.load_state_dict({name: value for name, value in weights.items() if not name.startswith(PREFIX)})
+    if extra := section(weights, PREFIX):
         model = blend = Blend(model, settings, data, device)
-        with reading(path):
+        with explaining(path):
             blend.weight = extra.pop("weight").item()
             blend.counts.load_state_dict(extra)
     elif settings.get("blend"):

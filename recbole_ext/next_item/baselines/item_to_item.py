@@ -1,4 +1,4 @@
-"""RecentPop, ItemKNN, EASE and PCTM. docs/baselines.md gives their formulas."""
+"""ItemKNN, EASE and PCTM. docs/baselines.md gives their formulas."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,13 +14,12 @@ from recbole_ext.errors import InputError
 from recbole_ext.next_item.baselines.counting import CountingModel, row_blocks, training_events
 from recbole_ext.progress import Progress
 
-_DAY = 86_400
 _HEAD_SHARE = 0.8
 _EASE_ENTRIES = 1000  # In each row. The others are near zero.
 _BY_DISTANCE = {"sqrt": lambda d: d**-0.5, "inverse": lambda d: 1 / d, "geometric": lambda d: 0.7 ** (d - 1)}
 
 
-def _who_used_what(data: Dataset) -> Any:
+def user_item_matrix(data: Dataset) -> Any:
     """(users, items) 1 where the user has a training event with the item."""
     events = np.flatnonzero(training_events(data))
     cells = data.owners[data.sequence_of(events)], data.items[events]
@@ -35,18 +34,6 @@ def _co_occurrences(used: Any) -> Iterator[tuple[slice, Any]]:
         yield rows, by_item[rows] @ used
 
 
-class RecentPop(CountingModel):
-    """The logarithm of each item's count in the last days of the training events."""
-
-    def count(self, data: Dataset, progress: Progress) -> tuple[ndarray, Iterable[Any]]:
-        recent = data.parts == Part.TRAIN
-        if data.seconds is None:
-            progress.warn("This data has no timestamps, so RecentPop counts all training events, as Pop does.")
-        else:
-            recent &= data.seconds > data.seconds[recent].max() - self.settings["recent_days"] * _DAY
-        return np.log1p(np.bincount(data.items[recent], minlength=data.n_items)), ()
-
-
 class ItemKNN(CountingModel):
     """The shrunk cosine between two items' sets of users. An item is not its own neighbour."""
 
@@ -57,7 +44,7 @@ class ItemKNN(CountingModel):
         return self.settings["knn_decay"] ** np.arange(length)
 
     def count(self, data: Dataset, progress: Progress) -> tuple[ndarray, Iterable[Any]]:
-        used = _who_used_what(data)
+        used = user_item_matrix(data)
         norms = np.sqrt(used.sum(0))
 
         def similarities(rows: slice, block: Any) -> Any:
@@ -93,7 +80,7 @@ class EASE(CountingModel):
         return torch.cholesky_inverse(gram).T.numpy()  # It is symmetric, and LAPACK stores it by columns.
 
     def count(self, data: Dataset, progress: Progress) -> tuple[ndarray, Iterable[Any]]:
-        used, most = _who_used_what(data), self.settings["ease_items"]
+        used, most = user_item_matrix(data), self.settings["ease_items"]
         users = used.sum(0)
         if (known := np.count_nonzero(users)) > most:
             progress.warn(f"EASE models the {most:,} most frequent of {known:,} items. See ease_items.")

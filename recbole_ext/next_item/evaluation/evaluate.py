@@ -175,8 +175,7 @@ def cross_domain_attention(
     def my_tiles() -> Iterator[tuple[slice, np.ndarray]]:
         """A model that has no share for each case gives one for the whole tile."""
         for tile in distributed.share_of_rank(tiles(lengths, data.n_items, settings, device)):
-            shares = model.cross_domain_by_case(batch := make_batch(data, windows[tile], device))
-            if (shares := model.cross_domain_attention(batch) if shares is None else shares) is None:
+            if (shares := model.cross_domain_attention(make_batch(data, windows[tile], device))) is None:
                 return
             yield tile, shares.cpu().numpy()
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from recbole_ext.config.kinds import Mark
-from recbole_ext.config.schema import schema_of
 from recbole_ext.data.dataset import MANY_REPEATS, Dataset, Part
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.settings import NextItemSettings
+from recbole_ext.tasks import schema_of
 
 EVERY_CASE = {"drop_cold_items": False, "drop_cold_users": False, "cases_per_user": "all"}
 

@@ -19,7 +19,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from recbole_ext.config.kinds import Added, Count, CountOrZero, Mark, Needs, NonNegative, Size, one_of, word_or
+from recbole_ext.config.kinds import Count, CountOrZero, Mark, Needs, NonNegative, Size, one_of, word_or
 from recbole_ext.data.dataset import DOMAINS
 from recbole_ext.next_item.batches import NO_DOMAIN, Batch
 from recbole_ext.next_item.models import attention
@@ -39,8 +39,8 @@ class AutoCDSRSettings(TransformerSettings):
     penalty: Annotated[str, one_of("domains", "random_pairs", "entropy")]
     penalty_weight: Annotated[Any, word_or(NonNegative, "a number of at least 0", "pareto", "mgda")]
     penalty_warmup: CountOrZero
-    preference_count: Annotated[Count, Field(le=100), Added(2, 2), Needs("penalty_weight", "pareto")]
-    preference_index: Annotated[CountOrZero | None, Added(2, None), Needs("penalty_weight", "pareto")]
+    preference_count: Annotated[Count, Field(le=100), Needs("penalty_weight", "pareto")]
+    preference_index: Annotated[CountOrZero | None, Needs("penalty_weight", "pareto")]
     pareto_item_table: Annotated[bool, Needs("penalty_weight", "pareto", "mgda")]
     pareto_rescale: Annotated[bool, Needs("penalty_weight", "pareto", "mgda")]
 

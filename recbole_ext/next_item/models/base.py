@@ -10,6 +10,7 @@ from recbole.model.abstract_recommender import SequentialRecommender
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from recbole_ext.config import properties
 from recbole_ext.data.dataset import SECONDS
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.inputs import SeenOffset, SideColumns, TextInItems, text_of, train_counts
@@ -42,9 +43,10 @@ class PackedRecommender(SequentialRecommender, Model):
     """A subclass builds its layers, calls `initialise`, and implements `encode`."""
 
     Settings: ClassVar[type] = NextItemSettings  # A subclass may declare the types of its own settings here.
-    _property_file = "packed"
+    defaults: ClassVar[dict[str, Any]] = properties.read("packed")  # A subclass may add its own here.
     causal = True
     needs_times = False
+    text_in_items = True  # Whether, under use_text, the item vectors include the text.
     padding_is_class = False  # In the full softmax.
     skips_drawn_targets = True  # Whether one of the `uniform_negatives` that is the target is left out.
     n_items: int
@@ -80,15 +82,12 @@ class PackedRecommender(SequentialRecommender, Model):
         probabilities = inclusion_probabilities(train_counts(dataset)[1:], samples) if self.softmax_samples else None
         self.register_buffer("sample_probabilities", probabilities, persistent=False)
         self.item_text = None
-        if self.wants_text_in_items(config):
+        if config["use_text"] and self.text_in_items:
             options = config["text_learning_rate"], config["text_scale"], config["id_dropout"]
             self.item_text = TextInItems(text_of(config, dataset), width, *options)
             # An item with no training events is its text alone, as a new one is. As a class it could only
             # learn that it is never the answer.
             self.class_bias[train_counts(dataset) == 0] = -torch.inf
-
-    def wants_text_in_items(self, config: Any) -> bool:
-        return config["use_text"]
 
     def initialise(self, std: float | None, mamba_init: str = "recbole") -> None:
         """Draw linear and embedding weights from N(0, std²), or by Xavier's rule for None, and zero the linear biases.
@@ -178,12 +177,8 @@ class PackedRecommender(SequentialRecommender, Model):
         offsets = self.seen_offsets(batch, classes + 1)
         return softmax_loss(states, self.scored_items(classes + 1), places, bias[classes + 1] + correction, offsets)
 
-    def _loss_at(self, states: Tensor, batch: Batch) -> Tensor:
-        """A subclass's own `prediction_loss` needs the third argument only for `seen_offset`."""
-        return self.prediction_loss(states, batch.targets, *([batch] if self.seen_offset else []))
-
     def batch_loss(self, batch: Batch) -> Loss:
-        return Loss(self._loss_at(self.encode(batch), batch))
+        return Loss(self.prediction_loss(self.encode(batch), batch.targets, batch))
 
     def _factors(self, batch: Batch) -> tuple[Tensor, Offsets | None]:
         return widened(self.scored_states(self.encode(batch))), self.seen_offsets(batch, 0)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from recbole_ext import registry
 from recbole_ext.config.properties import all_keys
-from recbole_ext.config.schema import schema_of
 from recbole_ext.data.dataset import SECONDS, Dataset, Part
 from recbole_ext.errors import InputError, RecxError, suggestion
 from recbole_ext.next_item.batches import Batch, make_batch, one_pass_windows, prefixes
@@ -20,6 +19,7 @@ from recbole_ext.next_item.models.base import PackedRecommender
 from recbole_ext.next_item.models.interface import Loss, Model, build_model
 from recbole_ext.progress import Progress
 from recbole_ext.runs import environment
+from recbole_ext.tasks import schema_of
 from recbole_ext.user_models import importing
 
 _HISTORIES = 8

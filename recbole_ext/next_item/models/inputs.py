@@ -12,18 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from recbole_ext.config.kinds import fields_of
-from recbole_ext.config.properties import overall
-from recbole_ext.config.schema import task_schema
-from recbole_ext.config.settings import resolve
+from recbole_ext.config.properties import read
+from recbole_ext.config.settings import layered
 from recbole_ext.data.loading import open_file
 from recbole_ext.data.view import DatasetView
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.settings import NextItemSettings, TextSettings
+from recbole_ext.next_item.task import NextItemTask
 from recbole_ext.next_item.text import text_matrix
 from recbole_ext.ops.seen import AGES, COUNTS
 from recbole_ext.progress import SILENT
-from recbole_ext.tasks import task_named
 
 _GAIN = 10  # The offset must reach several units within a few epochs, at a learning rate that suits embeddings.
 
@@ -47,7 +46,7 @@ def text_of(config: Any, dataset: Any) -> Tensor:
         assert dataset.data.text is not None
         return torch.from_numpy(dataset.data.text)
     given = {key: config[key] for key in (*fields_of(TextSettings), "dataset", "ITEM_ID_FIELD") if key in config}
-    settings = resolve([given], schema=task_schema(task_named("next_item")))
+    settings = layered([given], NextItemTask().schema(), SILENT)
     tokens = [str(token) for token in dataset.field2id_token[dataset.iid_field]]
     file = open_file(Path(config["data_path"]), "item", settings)
     return torch.from_numpy(text_matrix(file, tokens, settings, SILENT)[0])
@@ -70,7 +69,7 @@ class Domains:
     """How many domains there are and, under RecBole's own loaders, where a batch's labels come from."""
 
     def __init__(self, config: NextItemSettings, dataset: Any) -> None:
-        self._field = config["DOMAIN_FIELD"] or overall()["DOMAIN_FIELD"]
+        self._field = config["DOMAIN_FIELD"] or read("overall")["DOMAIN_FIELD"]
         self._list_field = self._field + config["LIST_SUFFIX"]
         self._by_item = None
         if isinstance(dataset, DatasetView):

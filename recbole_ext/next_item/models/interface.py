@@ -70,12 +70,8 @@ class Model(nn.Module):
         """
         raise NotImplementedError
 
-    def cross_domain_by_case(self, batch: Batch) -> Tensor | None:
-        """(B) `cross_domain_attention` for each history alone."""
-        return None
-
     def cross_domain_attention(self, batch: Batch) -> Tensor | None:
-        """The share of attention that crosses domains when predicting, if the model has such a thing."""
+        """The share of attention that crosses domains, if the model has one: (B) for each history, or () for all."""
         return None
 
 

@@ -160,6 +160,7 @@ class M2Rec(Mamba4Rec):
             yield "with text_fusion none and text_in_items false, nothing reads the text. Set use_text false"
 
     def __init__(self, config: M2RecSettings, dataset: Any) -> None:
+        self.text_in_items = config["text_in_items"]
         super().__init__(config, dataset)
         width, mode, std = config["hidden_size"], config["filter_mode"], config["initializer_range"]
         self.causal = mode != "circular"
@@ -172,9 +173,6 @@ class M2Rec(Mamba4Rec):
             self.text_branch = TextProjection(text_of(config, dataset), width, config["text_learning_rate"])
             self.gate = TextGate(width, config["text_gate"])
         self.initialise(std, config["mamba_init"])
-
-    def wants_text_in_items(self, config: M2RecSettings) -> bool:
-        return config["use_text"] and config["text_in_items"]
 
     def mixer(self, config: M2RecSettings) -> nn.Module:
         return FilteredMamba(config)

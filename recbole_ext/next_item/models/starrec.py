@@ -203,7 +203,7 @@ class STARRec(PackedRecommender):
 
     def batch_loss(self, batch: Batch) -> Loss:
         states, layer_gates = self.states_and_gates(batch)
-        loss = self._loss_at(states, batch)
+        loss = self.prediction_loss(states, batch.targets, batch)
         if not layer_gates:
             return Loss(loss)
         diversity = torch.stack([diversity_loss(gates) for gates in layer_gates]).mean()

@@ -163,7 +163,7 @@ class TransformerRecommender(PackedRecommender):
     def recommendation_loss(self, batch: Batch, maps: list[Tensor] | None = None) -> Tensor:
         """A masked model has drawn its own targets, so the trainer does not know how many each rank has."""
         states = self.states(batch, maps) if self.cloze or maps is not None else self.encode(batch)
-        loss = self._loss_at(states, batch)
+        loss = self.prediction_loss(states, batch.targets, batch)
         return batch_mean(loss, len(batch.at)) if self.cloze else loss
 
     def batch_loss(self, batch: Batch) -> Loss:
@@ -180,14 +180,10 @@ class TransformerRecommender(PackedRecommender):
         maps: list[Tensor] = []
         batch = self.cloze.for_prediction(batch) if self.cloze else batch
         self.states(batch, maps)
-        return self.cross_domain_share(batch, maps) if maps else None
-
-    def cross_domain_by_case(self, batch: Batch) -> Tensor | None:
-        maps: list[Tensor] = []
-        batch = self.cloze.for_prediction(batch) if self.cloze else batch
-        self.states(batch, maps)
         assert batch.domains is not None
-        return share_by_history(maps, batch.domains, batch.layout) if maps and maps[0].ndim else None
+        if maps and maps[0].ndim:
+            return share_by_history(maps, batch.domains, batch.layout)
+        return self.cross_domain_share(batch, maps) if maps else None
 
 
 class SASRec(TransformerRecommender):

@@ -7,13 +7,12 @@ from typing import Any
 from recbole_ext import distributed, registry
 from recbole_ext.config import properties
 from recbole_ext.config.kinds import Mark
-from recbole_ext.config.schema import schema_of
-from recbole_ext.config.settings import Layer, Settings, resolve
+from recbole_ext.config.settings import Layer, Settings, named_in
 from recbole_ext.errors import InputError, quoted
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
-from recbole_ext.tasks import task_of
-from recbole_ext.user_models import trust
+from recbole_ext.tasks import resolve, schema_of
+from recbole_ext.user_models import importing
 
 KEY = "warm_start_from"
 
@@ -22,9 +21,9 @@ def _open(folder: str, model: str | None) -> tuple[Run, Any]:
     """A run that a run of `model` can start from, and its settings. None stands for the run's own model."""
     run = Run.open(Path(folder).expanduser())
     own = str(run.stored_settings().get("model"))
-    if task_of(own).federated:
+    if registry.find(own).task != registry.NEXT_ITEM:
         raise InputError(f"{folder} is a federated run, and --from is for next-item runs. Train a new run without it.")
-    if registry.find(own).counting or own == "Pop":
+    if not registry.find(own).learns:
         raise InputError(f"{own} only counts events, so {folder} has no weights to start from. Leave out --from.")
     if model and registry.find(model).name != own:
         raise InputError(f"{folder} has the weights of {own}, which {model} cannot start from. Leave out --model.")
@@ -54,20 +53,20 @@ def differences(settings: Any, earlier: Settings, keys: Sequence[str]) -> str:
 def _inherited(named: Settings) -> Settings:
     """The earlier run's settings, with a short schedule. Those of the machine and the data set's name are not kept."""
     if model := named.get("model") and str(named["model"]):
-        trust.remember(model)
+        importing.trust(model)
     earlier = _open(str(named[KEY]), model)[1]
     schema = schema_of(earlier["model"])
     own = {*schema.marked(Mark.MACHINE), "dataset", KEY} - {"ignore_unknown_keys"}
     settings = {key: value for key, value in earlier.items() if key not in own}
     if named.get("preset") and "preset" in schema.marked(Mark.PROTOCOL):  # It would lie under these settings.
-        preset = properties.preset(str(named["preset"]), schema.task, named.get("preset_version"))
+        preset = schema.preset(str(named["preset"]))
         settings |= {key: value for key, value in preset.items() if key in settings}
-    return settings | {key: value for key, value in properties.warm_start().items() if key in settings}
+    return settings | {key: value for key, value in properties.read("warm_start").items() if key in settings}
 
 
 def resolve_new_run(layers: Sequence[Layer], progress: Progress) -> Any:
     """As `resolve`, but the settings of a run that the layers start from replace the defaults."""
-    named = {str(key).lower(): value for layer in layers for key, value in layer.items()}
+    named = named_in(layers)
     if named.get(KEY) in (None, "None"):
         return resolve(layers, progress)
     inherited = distributed.on_rank_zero(lambda: _inherited(named))

@@ -15,18 +15,18 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from recbole_ext.config import properties
+from recbole_ext import registry
 from recbole_ext.data.append_events import places_in
 from recbole_ext.data.dataset import Dataset, Part
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.baselines.blend import PREFIX
 from recbole_ext.next_item.baselines.counting import training_events
-from recbole_ext.next_item.task import weight_files
+from recbole_ext.next_item.task import INITIAL, written_weights
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.next_item.warm_start.matching import Matching, Mismatch
 from recbole_ext.next_item.warm_start.settings import KEY, differences, open_earlier
 from recbole_ext.progress import Progress
-from recbole_ext.runs.checkpoint import Weights, save_weights, section
+from recbole_ext.runs.checkpoint import Weights, read_weights, save_weights, section
 from recbole_ext.runs.folder import Run, reading
 
 _SEEN = ":seen"  # Beside the weights: (events) whether they were trained on the event, in any earlier run.
@@ -95,15 +95,14 @@ def _from_earlier_run(model: nn.Module, settings: Any, data: Dataset, progress: 
     _check_text(data, earlier, folder, progress)
     real_times = not any(one[key] for one in (settings, then) for key in ("randomise_times", "time_scale"))
     places = same_events(data, earlier, real_times and data.seconds is not None and earlier.seconds is not None)
-    inherited = WarmStart.read(run.initial_file) if then[KEY] else None
+    inherited = WarmStart.read(run.folder / INITIAL) if then[KEY] else None
     matching, tensors = Matching(model, settings, data, earlier), {}
-    for part, path in weight_files(run, then).items():
-        with reading(path):
-            weights = {name: x for name, x in safetensors.torch.load_file(path).items() if not name.startswith(PREFIX)}
+    for part, path in written_weights(run, then).items():
+        weights = {name: x for name, x in read_weights(path).items() if not name.startswith(PREFIX)}
         try:
             tensors[part] = matching.carried_over(weights)
         except Mismatch as name:
-            keys = [*properties.model_defaults(settings["model"], settings.get("backbone")), "MAX_ITEM_LIST_LENGTH"]
+            keys = [*run.task.model_defaults(registry.find(settings["model"]), settings), "MAX_ITEM_LIST_LENGTH"]
             changes = differences(settings, then, keys)
             cause = f" They were trained with {changes}. Undo that change, or leave" if changes else " Leave"
             raise InputError(f"The weights of {folder} do not fit this model, in {name}.{cause} out --from.") from None
@@ -117,8 +116,8 @@ def _from_earlier_run(model: nn.Module, settings: Any, data: Dataset, progress: 
 
 def warm_start(run: Run, model: nn.Module, settings: Any, data: Dataset, progress: Progress) -> WarmStart:
     """The run's own copy, if it has begun to train. `model` has its fresh initial weights."""
-    if run.initial_file.exists() or run.last_file.exists():
-        return WarmStart.read(run.initial_file)
+    if (run.folder / INITIAL).exists() or run.last_file.exists():
+        return WarmStart.read(run.folder / INITIAL)
     return _from_earlier_run(model, settings, data, progress)
 
 

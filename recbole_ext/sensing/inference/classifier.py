@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -78,7 +78,7 @@ class Classifier(OpenedRun):
         if client in self._added or (client is None and models.has_global):
             return models.network(client)
         if not self._added:
-            self._require_clients()
+            self.task.require_cases(self._run, self._settings)
         if client not in self.clients:
             what = f"has no client {quoted(client)}" if client is not None else "has no global model"
             choices = some([*self._added, *self._trained.client_names], 10)
@@ -171,8 +171,3 @@ class Classifier(OpenedRun):
         self._check_scale(arrays["x"])
         with machine.SERVING:
             return add_client(request, arrays, self._models(self._settings | _AS_PREDICTED), self._progress)
-
-    def recommend(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise InputError(f"{self._run.folder} labels windows or images, and recommends nothing. Use `recx predict`.")
-
-    recommend_users = recommend

@@ -3,7 +3,6 @@
 import math
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -11,23 +10,24 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from recbole_ext.config import yaml_io
 from recbole_ext.data.dataset import Part
 from recbole_ext.errors import InputError, RecxError, quoted, some
 from recbole_ext.federated.job import build_strategy
 from recbole_ext.federated.settings import protections
 from recbole_ext.federated.strategy import Broadcast
-from recbole_ext.files import replacing, staging_folder, track, write_json
+from recbole_ext.files import replacing, staging_folder, write_atomically, write_json
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.checkpoint import Weights
 from recbole_ext.runs.finished import Finished
-from recbole_ext.runs.folder import CHECKPOINT, DERIVED, ORIGINALS, Run, reading, verify
+from recbole_ext.runs.folder import Run, reading
 from recbole_ext.sensing.data import loading
 from recbole_ext.sensing.data.samples import Arrays, Samples
 from recbole_ext.sensing.inference.run_models import AddedClient, RunModels, one_client, repeats, write_added
 from recbole_ext.sensing.models.network import Network
 from recbole_ext.sensing.strategies import scoring
 from recbole_ext.sensing.strategies.fedavg import FedAvg
-from recbole_ext.sensing.task import macro_f1
+from recbole_ext.sensing.task import PRETRAINED, macro_f1
 
 _EPOCHS = 50
 _FINE_TUNING = 10  # A trained model is tuned at a rate this many times lower than the run's, or it forgets too much.
@@ -49,9 +49,7 @@ class Request:
 def check_request(request: Request, run: Run, clients: list[str]) -> None:
     """Refuses what can be refused before the recording is read."""
     name, output, epochs, rate = request.client, request.output, request.epochs, request.learning_rate
-    finished = Finished(run.folder)
-    if finished.has_cases and not run.digests_file.exists():  # The copy gets digests, which would vouch for damage.
-        finished.cases(finished.task.default_metric(finished))
+    Finished(run.folder)  # It refuses a run that is not finished.
     if not isinstance(name, str) or not name or name != name.strip() or not name.isprintable():
         raise InputError(f"--client is {quoted(name)}: should be printable text with no spaces at its ends.")
     if name in clients:
@@ -107,8 +105,8 @@ def _trained_weights(data: Samples, models: RunModels, epochs: int, rate: float)
     run, device, rows = models.run, models.device, data.training_rows()
     strategy = cast(FedAvg, build_strategy(models.settings, models.data, device))
     if models.settings["pretrain_epochs"]:
-        with reading(run.pretrained_file):
-            run.pretrained_file.stat()  # `prepare` would write it again.
+        with reading(path := run.folder / PRETRAINED):
+            path.stat()  # `prepare` would write it again.
         strategy.prepare(run, SILENT)
     server = {name: value.to(device) for name, value in models.server.items()}
     x, y = scoring.inputs(strategy.model, data, rows), torch.from_numpy(data.y[rows]).to(device)
@@ -156,16 +154,19 @@ def _cautions(record: dict[str, Any], data: Samples, models: RunModels) -> Itera
 
 
 def _write_run(source: Run, target: Run, clients: list[AddedClient]) -> None:
-    names = [*ORIGINALS, CHECKPOINT, *DERIVED]
-    for name in names:
-        if (path := source.folder / name).exists() and path not in (source.added_file, source.result_file):
-            verify(path)
-            with replacing(target.folder / name) as partial:
-                shutil.copyfile(path, partial)
+    """The new run cannot be resumed, so all its files count as inputs."""
+    paths = [*source.input_files(), source.last_file, *source.derived_files()]
+    for path in filter(Path.exists, paths):
+        if path != source.settings_file:
+            with reading(path):
+                path.stat()
+        with replacing(target.folder / path.name) as partial:
+            shutil.copyfile(path, partial)
+    write_atomically(target.settings_file, yaml_io.dump(source.stored_settings()))
     write_added(target, clients)
     records = {client.record["client"]: client.record for client in clients}
     write_json(target.result_file, source.result() | {"added_clients": records})
-    track(target.folder, names)
+    target.list_digests(target.folder / path.name for path in paths)
 
 
 def add_client(request: Request, arrays: Arrays, models: RunModels, progress: Progress) -> dict[str, Any]:
@@ -174,11 +175,7 @@ def add_client(request: Request, arrays: Arrays, models: RunModels, progress: Pr
     _require_enough(data, request.source)
     usual_rate = models.settings["learning_rate"] / (_FINE_TUNING if models.has_global else 1)
     epochs, rate = request.epochs or _EPOCHS, request.learning_rate or float(f"{usual_rate:.6g}")
-    with ExitStack() as stack:
-        try:
-            staging = stack.enter_context(staging_folder(output))
-        except OSError as error:
-            raise InputError(f"Cannot make the run folder {request.output}: {error.strerror}.") from error
+    with staging_folder(output) as staging:
         with progress.task("Personalizing", None):
             client = AddedClient(_trained_weights(data, models, epochs, rate), data, {})
         scores, counts, sizes = held_out_scores(client, models), data.counts(), _class_sizes(data, Part.TRAIN)

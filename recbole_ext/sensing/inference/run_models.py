@@ -15,13 +15,12 @@ import safetensors.torch
 import torch
 
 from recbole_ext.federated.strategy import select
-from recbole_ext.files import recorded_digests
-from recbole_ext.runs.checkpoint import Weights, save_weights, section
+from recbole_ext.runs.checkpoint import Weights, read_weights, save_weights, section
 from recbole_ext.runs.folder import Run, explaining, reading
-from recbole_ext.sensing import task
 from recbole_ext.sensing.data.samples import Samples
 from recbole_ext.sensing.models.network import Network
 from recbole_ext.sensing.strategies import scoring
+from recbole_ext.sensing.task import ADDED, SensingTask
 
 _STRETCH_VALUES, _LEAST_STEPS = 48, 4  # A stretch is long enough not to occur twice by chance.
 _VALUES_AT_ONCE = 2**21
@@ -79,8 +78,8 @@ def one_client(trained: Samples, name: str, x: np.ndarray, y: np.ndarray, parts:
 
 def read_added(run: Run, trained: Samples) -> dict[str, AddedClient]:
     """By name, in the order in which they were added."""
-    path, added = run.added_file, dict[str, AddedClient]()
-    if not path.exists() and not recorded_digests(run.folder).get(path.name):
+    path, added = run.folder / ADDED, dict[str, AddedClient]()
+    if not run.has(path):
         return added
     with reading(path), safetensors.safe_open(path, "pt") as file:
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
@@ -95,7 +94,7 @@ def write_added(run: Run, clients: list[AddedClient]) -> None:
     for index, client in enumerate(clients):
         tensors |= {f"{index}/weights/{name}": value for name, value in client.weights.items()}
         tensors |= {f"{index}/{name}": torch.tensor(getattr(client.data, name)).contiguous() for name in _ARRAYS}
-    save_weights(run.added_file, tensors, clients=json.dumps([client.record for client in clients]))
+    save_weights(run.folder / ADDED, tensors, clients=json.dumps([client.record for client in clients]))
 
 
 class RunModels:
@@ -106,9 +105,8 @@ class RunModels:
     ) -> None:
         self.run, self.settings, self.data, self.added, self.device = run, settings, data, added, device
         with torch.random.fork_rng(devices=[]):
-            self._strategy = task.strategy(settings, data, device)
-        with reading(run.best_file):
-            stored = safetensors.torch.load_file(run.best_file)
+            self._strategy = SensingTask().strategy(settings, data, device)
+        stored = read_weights(run.best_file)
         self.server, self._private = section(stored, "server/"), section(stored, "clients/")
         self.has_global: bool = self._strategy.has_global
         self.trained_clients = [name for name, held in zip(data.client_names, data.unseen, strict=True) if not held]

@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from recbole_ext.config.kinds import Added, Count, Mark, Needs, Number, Share, Size, one_of
+from recbole_ext.config.kinds import Count, Mark, Needs, Number, Share, Size, one_of
 from recbole_ext.federated.settings import protections
 from recbole_ext.federated.strategy import Tensors
 from recbole_ext.sensing.models.alp import ALP
@@ -52,7 +52,7 @@ class FedAliSettings(SensingSettings):
 
     prototypes: Annotated[Size, Field(le=65_536)]
     alp_beta: Share
-    alp_rescale: Annotated[bool, Added(2, False)]
+    alp_rescale: bool
     prototype_decay: Share
     matching: Annotated[str, one_of("sinkhorn", "cosine"), Mark.EVALUATION]
     sinkhorn_epsilon: Annotated[Number, Field(ge=0.03)]  # Below that, exp(-cost / epsilon) leaves float32's range.

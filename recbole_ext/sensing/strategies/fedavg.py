@@ -14,8 +14,7 @@ from torch.nn import functional as F
 
 from recbole_ext.data.dataset import Part
 from recbole_ext.display import csv_text
-from recbole_ext.federated.guarantee import guarantee
-from recbole_ext.federated.privacy import clipped, expected_uploads, with_gaussian_noise, with_laplace_noise
+from recbole_ext.federated.privacy import clipped, expected_uploads, guarantee, with_gaussian_noise, with_laplace_noise
 from recbole_ext.federated.settings import PrivacySettings, protections
 from recbole_ext.federated.strategy import Aggregation, Broadcast, Report, Tensors, Upload, client_keys, join, select
 from recbole_ext.files import write_atomically
@@ -29,6 +28,7 @@ from recbole_ext.sensing.models.network import Network
 from recbole_ext.sensing.models.pretraining import pretrain
 from recbole_ext.sensing.settings import SensingSettings
 from recbole_ext.sensing.strategies import scoring
+from recbole_ext.sensing.task import CONFUSION, PRETRAINED
 
 SAMPLES, CLIENTS = "samples", "clients"  # Among the metadata: (C) how many each client trained on, and its index.
 TRAINED = "has trained"  # In the private state. Until it has, a client answers with the server's weights.
@@ -139,10 +139,10 @@ class FedAvg:
 
     def prepare(self, run: Run, progress: Progress) -> None:
         if self.settings["pretrain_epochs"]:
-            if not run.pretrained_file.exists():
+            if not (path := run.folder / PRETRAINED).exists():
                 pretrain(self.model, self.data, self.settings, progress)
-                save_weights(run.pretrained_file, snapshot(self.model))
-            load_weights(run.pretrained_file, self.model)
+                save_weights(path, snapshot(self.model))
+            load_weights(path, self.model)
             self._initial = {name: value.clone() for name, value in self.weights.items()}
 
     def _shared(self, weights: Tensors) -> Tensors:
@@ -186,7 +186,7 @@ class FedAvg:
 
     def save_cases(self, reports: list[Report], run: Run) -> None:
         rows = scoring.confusion_rows(reports, self.data.client_names, self.data.classes)
-        write_atomically(run.confusion_file, csv_text(rows))
+        write_atomically(run.folder / CONFUSION, csv_text(rows))
 
     # On clients.
 

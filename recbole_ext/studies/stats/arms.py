@@ -8,7 +8,6 @@ import numpy as np
 
 from recbole_ext import registry
 from recbole_ext.config.kinds import Mark
-from recbole_ext.config.schema import task_schema
 from recbole_ext.errors import InputError, quoted, some
 from recbole_ext.runs.finished import Cases, Finished
 from recbole_ext.runs.provenance import differing
@@ -32,8 +31,10 @@ def _provenance_difference(ours: Finished, theirs: Finished) -> str | None:
 
 def why_not_pooled(runs: Sequence[Finished]) -> str | None:
     """Why these runs are not seeds of one experiment."""
-    first, schema = runs[0], task_schema(runs[0].task)
-    free = {"seed", *schema.marked(Mark.MACHINE), *schema.marked(Mark.RESUME)} - {*schema.marked(Mark.CONTROL)}
+    first, schema = runs[0], runs[0].task.schema()
+    free = {"seed", "preset", *schema.marked(Mark.MACHINE), *schema.marked(Mark.RESUME)} - {
+        *schema.marked(Mark.CONTROL)
+    }
     for index, run in enumerate(runs[1:], 1):
         keys = [
             key for key, value in run.settings.items() if key not in free and first.settings.get(key, value) != value
@@ -47,10 +48,10 @@ def why_not_pooled(runs: Sequence[Finished]) -> str | None:
     return None
 
 
-def cautions(runs: Sequence[Finished], baseline: Finished) -> Iterator[str]:
+def cautions(runs: Sequence[Finished], cases: Sequence[Cases], baseline: Finished) -> Iterator[str]:
     """What a reader of these runs' scores, beside the baseline's, has to know."""
-    for run in runs:
-        yield from (f"{run.run.folder}: {text}" for text in run.task.warnings(run.result))
+    for run, own in zip(runs, cases, strict=True):
+        yield from (f"{run.run.folder}: {text}" for text in (*run.task.warnings(run.result), *own.warnings))
         if warning := run.run.unchecked():
             yield warning
         if edited := run.provenance.source_change(str(run.settings.get("model"))):

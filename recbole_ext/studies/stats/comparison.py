@@ -97,8 +97,7 @@ class Comparison:
                     self._refused.setdefault((arm.dataset, arm.name), str(error))
 
     def _add(self, ours: Scored, first: Arm) -> None:
-        found = [*cautions(ours.arm.runs, first.runs[0]), *(text for cases in ours.cases for text in cases.cautions)]
-        self.warnings |= dict.fromkeys(found)
+        self.warnings |= dict.fromkeys(cautions(ours.arm.runs, ours.cases, first.runs[0]))
         self.scored.append(ours)
         if ours.arm is not first:
             baseline = next(one for one in self.scored if one.arm is first and one.metric == ours.metric)

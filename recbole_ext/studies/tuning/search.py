@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +10,25 @@ from optuna.trial import TrialState
 
 from recbole_ext.config import yaml_io
 from recbole_ext.config.kinds import Mark
-from recbole_ext.config.schema import schema_of
-from recbole_ext.config.settings import Layer, Settings, resolve
-from recbole_ext.errors import InputError, RecxError
-from recbole_ext.files import write_atomically
+from recbole_ext.config.settings import Layer, Pinned, Settings
+from recbole_ext.errors import BadOutput, InputError, OutOfMemory, RecxError, WriteFailed
+from recbole_ext.files import is_writable, make_folder, write_atomically
 from recbole_ext.progress import Progress
-from recbole_ext.runs.api import create_run, train_new_run
 from recbole_ext.runs.checkpoint import State
-from recbole_ext.runs.environment import TooLarge
-from recbole_ext.runs.folder import locked
+from recbole_ext.runs.folder import is_empty, locked
+from recbole_ext.runs.lifecycle import create_run, train_new_run
 from recbole_ext.runs.provenance import input_digests
 from recbole_ext.runs.schedule import Schedule
 from recbole_ext.studies.tuning import search_folder
 from recbole_ext.studies.tuning.search_folder import BEST, JOURNAL, RECORD, STUDY_NAME, counted, open_journal
 from recbole_ext.studies.tuning.spaces import Space, as_given, search_space, starting_point, untried_point
+from recbole_ext.tasks import resolve, schema_of
 
-_LOCK = ".lock"
 _UNPRUNED_TRIALS, _UNPRUNED_VALIDATIONS = 3, 3
 
 
-class _Trained(Exception):
-    """Ends a trial after its last validation, before any test case is scored."""
-
-
 class _Watcher(Progress):
-    """Follows a trial's history, and ends the trial when it is trained or pruned."""
+    """Follows a trial's history, and ends the trial if it is pruned."""
 
     def __init__(self, trial: optuna.Trial, settings: Settings, progress: Progress) -> None:
         self._trial, self.task = trial, progress.task  # type: ignore[method-assign]
@@ -52,9 +45,7 @@ class _Watcher(Progress):
         self._schedule.conclude(self._state, dict)
         if entry["valid"]:
             self._trial.report(self.best, sum(bool(past["valid"]) for past in self._state.history))
-        if self._schedule.is_done(self._state):
-            raise _Trained
-        if entry["valid"] and self._trial.should_prune():
+        if entry["valid"] and not self._schedule.is_done(self._state) and self._trial.should_prune():
             raise optuna.TrialPruned
 
 
@@ -68,17 +59,16 @@ def _try(study: optuna.Study, trial: optuna.Trial, layers: Sequence[Layer], scra
         return f"refused. {error}"
     watcher = _Watcher(trial, settings, progress)
     try:
-        with suppress(_Trained):
-            train_new_run(create_run(settings, scratch), watcher)
+        train_new_run(create_run(settings, scratch), watcher, score=False)
         study.tell(trial, watcher.best)
         return f"valid {settings['valid_metric'].lower()} {watcher.best:.4f}"
     except optuna.TrialPruned:
         study.tell(trial, state=TrialState.PRUNED)
         return f"pruned at {watcher.best:.4f}"
     except RecxError as error:
-        if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, FileNotFoundError):
+        if isinstance(error, WriteFailed | BadOutput):
             raise  # A full disk says nothing about these settings, so the next command tries them again.
-        if isinstance(error, InputError) and not isinstance(error, TooLarge) and not _completed(study):
+        if isinstance(error, InputError) and not isinstance(error, OutOfMemory) and not _completed(study):
             raise  # Most likely every trial would fail in the same way.
         study.tell(trial, state=TrialState.FAIL)
         return f"failed. {error}"
@@ -115,9 +105,8 @@ def _withdraw(study: optuna.Study, number: int, reason: str) -> None:
     study.tell(number, state=TrialState.FAIL)
 
 
-def _ask(study: optuna.Study, space: Space, seed: int) -> optuna.Trial | None:
+def _ask(study: optuna.Study, space: Space, tried: list[dict[str, Any]], seed: int) -> optuna.Trial | None:
     """A trial with settings that no other has had, or None if there are none left."""
-    tried = [as_given(trial) for trial in counted(study)]
     if (spare := untried_point(space, tried, seed)) is None:
         return None
     study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=5)
@@ -145,23 +134,28 @@ def tune(
     settings = resolve(layers, progress)
     search_folder.check_tunable(settings)
     folder = output or Path("tuning", f"{settings['model'].rpartition(':')[2]}-{settings['dataset']}")
-    if not (folder / RECORD).exists() and any(not p.name.startswith((_LOCK, f".{RECORD}")) for p in folder.glob("*")):
+    if not (folder / RECORD).exists() and not is_empty(folder):
         raise InputError(f"{folder} is not empty, and holds no search. Give --output a new folder.")
     if (folder / RECORD).exists():
-        version = search_folder.record(folder).get("settings_version", 1)
-        settings = resolve(layers := [schema_of(settings["model"]).old_behaviour(version), *layers])
+        settings = resolve(
+            layers := [*(Pinned(**layer) for layer in search_folder.record(folder)["defaults"]), *layers]
+        )
     space = search_space(settings, layers, own_space)
     data, is_new = search_folder.data_now(settings, progress), not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
+    if search_folder.is_one(folder) and (folder / BEST).exists() and not is_writable(folder):
+        search_folder.check(folder, settings, space, data)
+        if len((found := search_folder.summary(folder))["trials"]) >= trials:
+            return found
+    make_folder(folder)
     with locked(folder):
         if not search_folder.is_one(folder):
             search_folder.create(folder, settings, space, data)
         search_folder.check(folder, settings, space, data)
         study = _open(folder, settings, space, progress)
-        while (done := len(counted(study))) < trials:
+        while (done := len(tried := list(map(as_given, counted(study, folder))))) < trials:
             if input_digests(settings) != data[1].inputs:
                 raise RecxError(f"The files of {settings['dataset']} changed during the search. Run the command again.")
-            if not (trial := _ask(study, space, (settings["seed"] + done) % 2**32)):
+            if not (trial := _ask(study, space, tried, (settings["seed"] + done) % 2**32)):
                 progress.note(f"Every setting in the space has been tried, so the search ends after {done} trials.")
                 break
             try:

@@ -11,10 +11,9 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from recbole_ext import registry
 from recbole_ext.config import properties
 from recbole_ext.config.kinds import Mark
-from recbole_ext.config.properties import model_defaults, search_spaces
-from recbole_ext.config.schema import schema_of
-from recbole_ext.config.settings import Layer, Settings, resolve
+from recbole_ext.config.settings import Layer, Settings, named_in
 from recbole_ext.errors import InputError, quoted, suggestion
+from recbole_ext.tasks import resolve, schema_of, task_of
 
 Space = dict[str, BaseDistribution]
 _MOST_VALUES, _RANDOM_DRAWS = 5000, 100
@@ -71,8 +70,8 @@ def _distribution(key: str, given: Any, current: Any, widen: bool) -> tuple[Base
 
 def searchable(model: str) -> set[str]:
     """The settings of a model and of its training, but none that changes what a score means."""
-    schema = schema_of(model, quick=True)
-    return {*schema.marked(Mark.TRAINING), *model_defaults(model)} - {*schema.marked(Mark.PROTOCOL)}
+    schema, own = schema_of(model, quick=True), task_of(model).model_defaults(registry.find(model))
+    return {*schema.marked(Mark.TRAINING), *own} - {*schema.marked(Mark.PROTOCOL)}
 
 
 def _declared(entry: registry.Entry) -> Layer:
@@ -89,14 +88,14 @@ def search_space(settings: Settings, layers: Sequence[Layer], own: Layer | None)
     if own is not None:
         wanted = own
     else:
-        given = {str(key).lower() for layer in layers for key in layer}
-        given |= {properties.SYNONYMS.get(key, "") for key in given}
-        shipped = search_spaces()
-        wanted = shipped[entry.task] | shipped.get(entry.name, {})
+        given = {*named_in(layers)}
+        given |= {properties.read("recbole_keys")["synonyms"].get(key, "") for key in given}
+        shipped = properties.read("search")
+        wanted = shipped[task_of(entry.name).name] | shipped.get(entry.name, {})
         wanted = {key: value for key, value in wanted.items() if key in settings} | dict(_declared(entry))
         wanted = {key: value for key, value in wanted.items() if value is not None and str(key).lower() not in given}
-    if entry.name == "Pop":
-        raise NothingToSearch("Pop has nothing to tune.")
+    if not entry.learns and not entry.counting:
+        raise NothingToSearch(f"{entry.name} has nothing to tune.")
     allowed, space = searchable(entry.name), {}
     for name, values in wanted.items():
         if not (key := spelling.get(str(name).lower())):
@@ -110,7 +109,7 @@ def search_space(settings: Settings, layers: Sequence[Layer], own: Layer | None)
                 resolve([*layers, {key: value}])
             except InputError as error:
                 problems.append(error)
-        faults = [error for error in problems if str(error).startswith(f"{key} is ") or len(problems) == len(extremes)]
+        faults = [one for one in problems if key in one.fields.get("invalid", ()) or len(problems) == len(extremes)]
         if faults:
             raise faults[0]
     if not space:

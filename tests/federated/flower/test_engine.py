@@ -117,7 +117,7 @@ def test_no_private_weight_or_row_leaves_a_click_site(grid):
         assert packet.metadata.keys() <= {"name", "identity", "clients", "trainable", "targets"}
         assert not private & packet.section("updates/").keys()
         rest = {name for name in packet.arrays if not name.startswith("updates/")}
-        assert rest in (set(), {"clients", "loss", "facts/groups"}, {"probability", "label"})
+        assert rest in (set(), {"clients", "loss", "metadata/groups"}, {"probability", "label"})
         assert (np.diff(packet.arrays.get("probability", [0])) >= 0).all()
     assert not any("987654" in json.dumps(packet.metadata) for packet in grid.sent)
     assert not safetensors.numpy.load_file("run/events.safetensors")["items"].size

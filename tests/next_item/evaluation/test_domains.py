@@ -150,7 +150,7 @@ def test_each_cases_attention_is_that_of_its_history_alone(name):
     data = in_memory(cycles(users=8), domains=True)
     model, windows = small_model(name, data), prefixes(data, data.targets(Part.TEST), 12)
     alone = [model.cross_domain_attention(make_batch(data, windows[i : i + 1], CPU)) for i in range(8)]
-    torch.testing.assert_close(model.cross_domain_by_case(make_batch(data, windows, CPU)), torch.stack(alone))
+    torch.testing.assert_close(model.cross_domain_attention(make_batch(data, windows, CPU)), torch.cat(alone))
 
 
 def test_a_study_shows_attention_by_right_and_wrong_cases(cycle):

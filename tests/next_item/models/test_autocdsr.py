@@ -8,7 +8,6 @@ import torch
 
 import recbole_ext
 from recbole_ext import InputError
-from recbole_ext.config.settings import resolve_as_of
 from recbole_ext.data.dataset import DOMAINS
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models import base
@@ -115,13 +114,10 @@ def test_the_weight_is_clipped_and_failures_are_counted(penalty, options, expect
 
 
 @pytest.mark.parametrize("name", ["AutoCDSR", "AutoCDSRPlus"])
-def test_the_default_is_the_papers_preference_except_in_a_study_of_the_first_release(name):
-    layers = [{"model": name, "dataset": "any"}]
+def test_the_default_is_the_papers_preference(name):
     loss, gradients = Loss(torch.tensor(7.0), penalty=torch.tensor(0.35)), [{"w": row} for row in torch.eye(2)]
-    weights = [
-        choose_weight(loss, *gradients, resolve_as_of(version, layers))["penalty_weight"].item() for version in (1, 2)
-    ]
-    assert weights == pytest.approx([0.5, 0.037], abs=1e-3)
+    weight = choose_weight(loss, *gradients, settings_for(model=name))["penalty_weight"].item()
+    assert weight == pytest.approx(0.037, abs=1e-3)
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)

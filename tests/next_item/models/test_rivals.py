@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import recbole_ext
-from recbole_ext.config.properties import study_files
+from recbole_ext.config.properties import files_in
 from recbole_ext.data.dataset import SECONDS, Part
 from recbole_ext.next_item.batches import Batch, make_batch, one_pass_windows, prefixes
 from recbole_ext.next_item.models import bsarec, hstu
@@ -152,7 +152,7 @@ def test_weight_decay_is_limited_on_large_data(targets, decay):
 
 
 def test_the_studies_of_the_papers_use_no_additions():
-    for name in study_files():
+    for name in files_in("study"):
         if name.endswith(("-quick", "-paper")):
             for job in plan(name, None, [], {}, SILENT)[1]:
                 assert not any(map(job.settings.get, ("seen_offset", "blend", "fit_validation", "lr_warmup_epochs")))
