@@ -51,6 +51,7 @@ _ACCEPTED_BY = {
     (*GROUPS, "subject_from", "channels", "rate"): ("sensors",),
     ("window", "overlap"): ("sensors", "hhar", "realworld", "hapt"),
     ("where", "encoding"): (*EVENT_FORMATS, "sensors"),
+    ("separator",): ("table",),
     ("size",): ("images",),
     ("skip_bad_rows",): (*EVENT_FORMATS, "sensors", "hhar", "realworld", "combined", "images"),
 }
@@ -160,6 +161,7 @@ def _role_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--columns", "header", metavar="A,B,C", default="", help="The columns of a file with no header.")
 @click.option("--time-format", help="s, ms, us, ns, excel, dayfirst, monthfirst, yearfirst, or like '%d/%m/%Y %H:%M'.")
 @options.encoding
+@click.option("--separator", metavar="TEXT", help="Between the events' fields.  [default: one of , ; | :: tab space]")
 @click.option("--item-file", type=_FILE, help="A table about items, such as their titles.")
 @click.option("--user-file", type=_FILE, help="A table about users.")
 @click.option("--title", metavar="COLUMN", help="Items' titles: in the item file if there is one, else in the events.")
@@ -200,6 +202,7 @@ def convert(output: str | None, header: str, channels: str, no_time: bool, as_js
     _check_options(click.get_current_context())
     columns = options.given(**{role: given.pop(role) for role in (*ROLES, *GROUPS)}) | ({"time": ""} if no_time else {})
     given |= {"columns": columns, "header": _names(header), "channels": _names(channels)}
+    given["separator"] = given["separator"] and given["separator"].replace("\\t", "\t")
     given["where"] = tuple(map(parse_condition, given["where"]))
     request = Request(output=data_folder(output), **given)
     record = run(request, TerminalProgress())
@@ -209,6 +212,8 @@ def convert(output: str | None, header: str, channels: str, no_time: bool, as_js
     of_events = request.format in EVENT_FORMATS
     if record["columns"]:
         print_line("Columns: " + ", ".join(f"{role} from {column}" for role, column in record["columns"].items()))
+    if record["encodings"]:
+        print_line(f"Encoding: {', '.join(record['encodings'])} (see --encoding)")
     print_plan(record.get("plan", {}))
     if "channels" in record:
         print_line(f"Channels: {', '.join(record['channels'])}, at {record['rate']:g} Hz")

@@ -3,7 +3,7 @@
 import click
 
 from recbole_ext import registry
-from recbole_ext.errors import RecxError
+from recbole_ext.errors import ProcessFailed
 
 from . import options
 from .terminal import print_json, print_table
@@ -35,4 +35,4 @@ def doctor(as_json: bool) -> None:
         verdicts = {f"{name} kernel": "matches its reference" if ok else "WRONG" for name, ok in checks.items()}
         print_table(["Item", "Found"], (report["versions"] | facts | verdicts).items())
     if not all(checks.values()):
-        raise RecxError("A compiled kernel disagrees with its reference. Do not trust results from this machine.")
+        raise ProcessFailed("A compiled kernel disagrees with its reference. Do not trust results from this machine.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from recbole_ext.errors import InputError, Unsupported
+from recbole_ext.errors import BadOutput, Unsupported
 
 from . import options
 from .terminal import print_json, print_line, print_rows
@@ -25,11 +25,13 @@ def check_writable(output: Path) -> None:
 
     target = output.resolve()
     if output.exists() and not output.is_file():
-        raise InputError(f"{output} is not a plain file, and would be replaced by one. Leave out --output to print.")
+        raise BadOutput(
+            f"{output} is not a plain file, and would be replaced by one. Leave out --output to print.", path=output
+        )
     if not target.parent.is_dir():
-        raise InputError(f"Cannot write {output}: there is no folder {target.parent}.")
+        raise BadOutput(f"Cannot write {output}: there is no folder {target.parent}.", path=output)
     if not is_writable(target.parent):
-        raise InputError(f"Cannot write {output}: the folder {target.parent} is read-only.")
+        raise BadOutput(f"Cannot write {output}: the folder {target.parent} is read-only.", path=output)
     run = Run(target.parent)
     if run.manifest_file.exists() and target in (
         *run.input_files(),
@@ -37,7 +39,7 @@ def check_writable(output: Path) -> None:
         run.last_file,
         run.digests_file,
     ):
-        raise InputError(f"{output} is one of a run's own files. Give --output another name.")
+        raise BadOutput(f"{output} is one of a run's own files. Give --output another name.", path=output)
 
 
 def _open(run: Path, flags: dict[str, Any]) -> Any:

@@ -33,7 +33,7 @@ def _encoding(_: click.Context, __: click.Parameter, name: str | None) -> str | 
         raise click.BadParameter(str(error)) from None
 
 
-encoding = click.option("--encoding", callback=_encoding, help="Such as cp1252 or utf-16.  [default: utf-8]")
+encoding = click.option("--encoding", callback=_encoding, help="Such as shift_jis.  [default: utf-8, utf-16 or cp1252]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON value and nothing else.")
 assignments = click.option(
     "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="A setting, such as eval_args.mode=pop100."

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from recbole_ext.errors import InputError
+from recbole_ext.errors import Unsupported
 
 from . import options
 from .terminal import TerminalProgress, print_json, print_line, print_rows, print_tables
@@ -48,16 +48,16 @@ def predict(
     """
     from recbole_ext.api import load
     from recbole_ext.ctr.predictor import ClickPredictor
-    from recbole_ext.io.tables import read_pairs
     from recbole_ext.next_item.recommender import Recommender
+    from recbole_ext.serving.request_files import read_pairs
 
     progress, form = TerminalProgress(), "json" if as_json else form
-    encoding = layout.pop("encoding") or "utf-8"
+    encoding = layout.pop("encoding")
     columns = options.given(user=layout.pop("user"), item=layout.pop("item"))
     table_options = table_keywords(layout)
     predictor = load(run, device=device or "auto", progress=progress)
     if isinstance(predictor, Recommender):
-        raise InputError(f"{run} ranks items, and gives no click probabilities. Use `recx recommend`.")
+        raise Unsupported(f"{run} ranks items, and gives no click probabilities. Use `recx recommend`.")
     if not isinstance(predictor, ClickPredictor):
         if any(columns.values()):
             raise click.UsageError("--user and --item go with a click run. For a client's model, use --client.")
@@ -103,7 +103,7 @@ def personalize(
 
     model = Run.open(run).settings()["model"]
     if task_of(model).name != "sensing":
-        raise InputError(f"{run} is a run of {model}. Only a run that labels windows or images can be personalized.")
+        raise Unsupported(f"{run} is a run of {model}. Only a run that labels windows or images can be personalized.")
     classifier = load(run, device=device or "auto", progress=TerminalProgress())
     assert isinstance(classifier, Classifier)
     record = classifier.personalize(file, client, output, **table_keywords(flags))

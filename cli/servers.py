@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from recbole_ext.errors import InputError
+from recbole_ext.errors import Unsupported
 
 from . import options
 from .terminal import TerminalProgress
@@ -31,7 +31,7 @@ def serve(run: Path, host: str, port: int, threads: int, **flags: Any) -> None:
     The rules apply to every request. Their files are read again when they change.
     """
     if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise InputError("Serving needs FastAPI and uvicorn. Install them with: pip install 'recbole-ext[serve]'")
+        raise Unsupported("Serving needs FastAPI and uvicorn. Install them with: pip install 'recbole-ext[serve]'")
     from recbole_ext.api import load
     from recbole_ext.serving.http import server
     from recbole_ext.serving.http.routes import RuleFlags

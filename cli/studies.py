@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from recbole_ext.errors import RecxError
+from recbole_ext.errors import ProcessFailed
 
 from . import options
 from .lists import check_writable
@@ -72,7 +72,7 @@ def study(name: str, output: Path | None, jobs: int, shard: slice, dry_run: bool
         print_json(summary)
     if failures := summary["failed"]:
         lines = (f"{title}: {reason}" for title, reason in failures.items())
-        raise RecxError("\n  ".join([f"{len(failures)} runs failed. The same command tries them again.", *lines]))
+        raise ProcessFailed("\n  ".join([f"{len(failures)} runs failed. The same command tries them again.", *lines]))
 
 
 @click.command()

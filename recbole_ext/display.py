@@ -80,10 +80,6 @@ class Table:
         """For each column, whether it holds numbers."""
         return [any(isinstance(row[i], int | float | Cell) for row in self.rows) for i in range(len(self.header))]
 
-    def cells(self) -> list[list[str]]:
-        """The rows as they are shown."""
-        return [[shown(value) for value in row] for row in self.rows]
-
 
 def counted(count: float, plural: str) -> str:
     """As in `2 users` and `1 class`."""

@@ -1,37 +1,60 @@
 """What `recx doctor` reports."""
 
 import platform
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from recbole_ext import machine
 from recbole_ext.config.settings import data_folder
+from recbole_ext.ops.attention import packed_attention
+from recbole_ext.ops.convolution import short_convolution
 from recbole_ext.ops.cpu.kernel import threading_layer
 from recbole_ext.ops.cpu.matmul import bf16_instructions
+from recbole_ext.ops.dropout import dropout
+from recbole_ext.ops.feed_forward import feed_forward
 from recbole_ext.ops.layout import Layout
-from recbole_ext.ops.scan import reference_scan, scan_name, scan_problem, selective_scan
-from recbole_ext.ops.softmax import reference_softmax_loss, softmax_loss
+from recbole_ext.ops.linear import linear
+from recbole_ext.ops.scan import scan_name, scan_problem, selective_scan
+from recbole_ext.ops.scores import ItemTable, best_items
+from recbole_ext.ops.softmax import softmax_loss
+from recbole_ext.ops.transport import fused_plan
 
 
-def _agree(fast: Any, reference: Any, inputs: list[torch.Tensor], *constants: Any) -> bool:
+def _agrees(function: Callable[..., Tensor], *inputs: Tensor) -> bool:
+    """Whether its values and gradients are the same with the kernels and without them."""
     results = []
-    for form in (fast, reference):
-        value = form(*(x.requires_grad_() for x in inputs), *constants)
-        results.append([value, *torch.autograd.grad(value.square().sum(), inputs)])
-    return all(torch.allclose(a, b, rtol=1e-3, atol=1e-4) for a, b in zip(*results, strict=True))
+    for kernels in ("auto", "reference"):
+        with machine.kernels_of({"kernels": kernels}), torch.random.fork_rng(devices=[]):
+            value = function(*(x.requires_grad_() for x in inputs))
+            results.append([value, *(torch.autograd.grad(value.square().sum(), inputs) if value.requires_grad else ())])
+    return all((a - b).abs().max() <= 1e-3 * b.abs().max() for a, b in zip(*results, strict=True))
 
 
 def _check_kernels(device: str) -> dict[str, bool]:
-    generator = torch.Generator().manual_seed(0)
+    """Each family of kernels, on inputs that are large enough to reach it."""
+    generator, layout = torch.Generator().manual_seed(0), Layout([150, 150], device)
 
-    def draw(*shape: int) -> torch.Tensor:
+    def draw(*shape: int) -> Tensor:
         return torch.rand(shape, generator=generator).to(device)
 
-    scan_inputs = [draw(9, 20), draw(9, 20), -draw(20, 4), draw(9, 4), draw(9, 4)]
-    loss_inputs, targets = [draw(9, 20), draw(50, 20)], torch.arange(9, device=device)
-    scan = _agree(selective_scan, reference_scan, scan_inputs, Layout([4, 5], device))
-    return {"scan": scan, "softmax_loss": _agree(softmax_loss, reference_softmax_loss, loss_inputs, targets, draw(50))}
+    x, table, heads, states = draw(300, 16), draw(64, 16), draw(300, 2, 16), draw(300, 4)
+    targets, bias = torch.arange(300, device=device) % 64, draw(64)
+    checks: dict[str, tuple[Any, ...]] = {
+        "scan": (partial(selective_scan, layout=layout), x, draw(300, 16), -draw(16, 4), states, draw(300, 4)),
+        "softmax_loss": (partial(softmax_loss, targets=targets, bias=bias), x, table),
+        "linear": (linear, x, table, draw(64)),
+        "feed_forward": (feed_forward, x, table, draw(64), draw(16, 64), draw(300, 1)),
+        "attention": (partial(packed_attention, layout=layout, causal=True), heads, draw(300, 2, 16), draw(300, 2, 16)),
+        "convolution": (partial(short_convolution, layout=layout), x, draw(4, 16)),
+        "dropout": (partial(dropout, p=0.5 * (device == "cpu")), x),
+        "ranking": (lambda x, table: best_items(ItemTable(table.detach())(x.detach()), 5)[0], x, table),
+        "sinkhorn": (lambda x, table: fused_plan(table.detach(), x.detach(), 5, 3), x, table),
+    }
+    return {name: _agrees(*check) for name, check in checks.items()}
 
 
 def diagnose() -> dict[str, Any]:

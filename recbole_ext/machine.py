@@ -2,22 +2,49 @@
 
 import ctypes
 import functools
+import os
 import platform
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from recbole_ext import threads
 
-# Held by every call of an opened run. Numba's `workqueue` layer aborts the process if two threads enter it, and
-# building a model uses PyTorch's global random generator.
-SERVING = threading.RLock()
+_TURN = threading.RLock()
+_KERNELS = ContextVar("kernels", default="auto")
 _PACKAGES = ("recbole-ext", "recbole", "torch", "numpy", "numba", "pandas")
+
+
+def uses_kernels() -> bool:
+    """False where the setting `kernels`, or the variable RECX_KERNELS, asks for the references."""
+    return "reference" not in (_KERNELS.get(), os.environ.get("RECX_KERNELS"))
+
+
+@contextmanager
+def kernels_of(settings: Mapping[str, Any]) -> Iterator[None]:
+    token = _KERNELS.set(settings["kernels"])
+    try:
+        yield
+    finally:
+        _KERNELS.reset(token)
+
+
+@contextmanager
+def turn(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Every call of an opened run takes its turn.
+
+    Numba's `workqueue` layer aborts the process if two threads enter it, and building a model uses PyTorch's global
+    random generator.
+    """
+    with _TURN, kernels_of(settings):
+        yield
 
 
 def versions() -> dict[str, str]:

@@ -117,7 +117,7 @@ def find(name: str) -> Entry:
         if entry.name.lower() == _SPELLINGS.get(plain, plain):
             return entry
     if plain in _NOT_SUPPORTED:
-        raise Unsupported(f"RecBole's {name} {_NOT_SUPPORTED[plain]}.", model=name)
+        raise Unsupported(f"RecBole's {name} {_NOT_SUPPORTED[plain]}.", name=name)
     advice = "See `recx models`, or give package.module:Class."
     hint = suggestion(name, (entry.name for entry in ALL_MODELS))
-    raise NotFound(f"There is no model {quoted(name)}.{hint}", advice, model=name)
+    raise NotFound(f"There is no model {quoted(name)}.{hint}", advice, name=name)

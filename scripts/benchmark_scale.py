@@ -17,7 +17,7 @@ from benchmarks.generated import generated
 from benchmarks.timing import SampledEpochs, alone, figure, seconds
 
 from recbole_ext import machine
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.federated.job import local_federation
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import rank_cases
@@ -74,7 +74,7 @@ def scaled(work: Callable[[int], object], total: int, least: int) -> tuple[float
 
 def next_item(settings: Any, data: Dataset) -> list[tuple[float, bool]]:
     started = time.perf_counter()
-    trainer, cases = Trainer(settings, data, CPU), data.targets(Part.TEST)
+    trainer, cases = Trainer(settings, data, CPU), data.targets(Split.TEST)
     set_up = time.perf_counter() - started
     epoch = scaled((epochs := SampledEpochs(trainer)).train, epochs.targets, settings["train_batch_size"])
     order, protocols = np.random.default_rng(0).permutation(cases), [Protocol.of(settings, "test")]
@@ -89,7 +89,7 @@ def federated(settings: Any, data: Dataset) -> list[tuple[float, bool]]:
     started = time.perf_counter()
     federation = local_federation(settings, data, CPU)
     set_up = time.perf_counter() - started
-    times = set_up, seconds(lambda: federation.train_round(1)), seconds(lambda: federation.reports(Part.TEST))
+    times = set_up, seconds(lambda: federation.train_round(1)), seconds(lambda: federation.reports(Split.TEST))
     return [(value, False) for value in times]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import rank_cases
 from recbole_ext.next_item.models.interface import build_model
@@ -21,7 +21,7 @@ from recbole_ext.runs.folder import Run
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="+", type=Path)
-    print("| Run | Part | Cases | Ranked among | Recall@10 | By chance |\n|---|---|---|---|---|---|")
+    print("| Run | Split | Cases | Ranked among | Recall@10 | By chance |\n|---|---|---|---|---|---|")
     for folder in parser.parse_args().runs:
         run, device = Run.open(folder), torch.device("cpu")
         settings, data = run.settings(), run.data(Dataset)
@@ -30,7 +30,7 @@ def main() -> None:
         new = data.train_counts[data.items] == 0
         # With the new items as a domain of their own, ranking within a domain is `recommend --only-new`.
         data = replace(data, domain_tokens=["known", "new"]).with_columns(domains=new.astype(np.int16))
-        for part in (Part.VALID, Part.TEST):
+        for part in (Split.VALID, Split.TEST):
             cases = data.targets(part)[new[data.targets(part)]]
             for pool in ("all", "domain"):
                 [ranking] = rank_cases(

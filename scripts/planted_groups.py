@@ -13,9 +13,9 @@ import torch
 from benchmarks.synthetic import planted_groups, write_log
 from sklearn.metrics import adjusted_rand_score
 
-from recbole_ext.ctr.features import load_clicks
+from recbole_ext.ctr.data import load_clicks
 from recbole_ext.ctr.training import MEMBERSHIP
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.federated.job import local_federation
 from recbole_ext.federated.rounds import Federation
 from recbole_ext.tasks import resolve
@@ -52,7 +52,7 @@ def trained(folder: str, rounds: int, **options: object) -> tuple[Federation, di
 
 def measures(federation: Federation, last: dict[str, Any]) -> list[float]:
     """The adjusted Rand index and the largest group in each of the two blocks, the switching, and the test AUC."""
-    truth, auc = np.arange(USERS) * GROUPS // USERS, federation.strategy.score(federation.reports(Part.TEST))["auc"]
+    truth, auc = np.arange(USERS) * GROUPS // USERS, federation.strategy.score(federation.reports(Split.TEST))["auc"]
     indices = [adjusted_rand_score(truth, found) for found in federation.server[MEMBERSHIP].T]
     return [*indices, *map(max, last["group_shares"]), last["group_switching"], auc]
 

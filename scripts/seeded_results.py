@@ -43,7 +43,7 @@ RUNS: list[tuple[str, str, dict[str, Any], dict[str, Any]]] = [
     ("FedAli", "waves", SENSING, {"pretrain_epochs": 1, "holdout_subjects": [3]}),
     ("FedAli", "digits", SENSING, {"n_clients": 3, "local_epochs": 1}),
 ]
-_MEASURED = ("train_seconds", "peak_memory_mb")
+_MEASURED = ("format", "warnings", "train_seconds", "peak_memory_mb")
 
 
 def _write_table(path: Path, header: str, rows: Any) -> None:

@@ -12,8 +12,9 @@ import torch
 from click.testing import CliRunner
 from recbole_ext.cli.main import main
 
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.data.splits import leave_one_out
+from recbole_ext.errors import InputError, RecxError
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.models.interface import Model, build_model
 from recbole_ext.progress import Progress
@@ -109,7 +110,7 @@ def sequences_of(data):
     }
 
 
-def target_tokens(data, part=Part.TEST):
+def target_tokens(data, part=Split.TEST):
     return [data.item_tokens[item] for item in data.items[data.targets(part)]]
 
 
@@ -151,6 +152,26 @@ def recx(*arguments, status=0):
     result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result
+
+
+@contextmanager
+def raises(code, **fields):
+    """As `pytest.raises`, for an error of recx with this code and at least these fields."""
+    with pytest.raises(RecxError) as caught:
+        yield
+    assert (caught.value.code, {key: caught.value.fields.get(key) for key in fields}) == (code, fields), caught.value
+
+
+def refused(code, *arguments, **fields):
+    """The command must end with an error of this code, or of any for None, and these fields. Returns what it said."""
+    result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+    assert result.exit_code, result.output
+    error = result.exception.__context__
+    assert result.exit_code == (1 if isinstance(error, RecxError) and not isinstance(error, InputError) else 2)
+    if code:
+        with raises(code, **fields):
+            raise error
+    return result.stderr
 
 
 def recx_json(*arguments):

@@ -17,7 +17,7 @@ from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.sensing.strategies.fedali import FedAli
 from tests.ctr import support as ctr
 from tests.ctr.conftest import clicks  # noqa: F401
-from tests.next_item.models.test_precision import DATA, WITHOUT_WAITS, needs_gpu
+from tests.next_item.models.support import DATA, WITHOUT_WAITS, needs_gpu
 from tests.sensing import support as sensing
 from tests.support import ROOT, SMALL, in_memory, settings_for
 
@@ -106,6 +106,7 @@ def test_fedali_clients_train_without_reading_back(options):
     assert upload.loss.is_meta
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_the_check_of_a_gpu_passes(device):
     only = ["--only", "SASRec", "FedAvg"] if device == "cpu" else []

@@ -45,6 +45,7 @@ print(count_at_least(torch.arange(40.0)[None], torch.tensor([[37.0]])).item())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", ["workqueue", "omp", "tbb"])
 def test_many_threads_get_the_lists_of_one(cycle, layer):
     recbole_ext.train("STARRec", cycle, "run", SMALL | {"epochs": 1})
@@ -55,6 +56,7 @@ def test_many_threads_get_the_lists_of_one(cycle, layer):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_kernels_compile_with_no_writable_install_or_home():
     environment = {key: value for key, value in os.environ.items() if key != "NUMBA_CACHE_DIR"}
     Path("tmp").mkdir()

@@ -5,12 +5,15 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 import recbole_ext
 from tests.support import ROOT
 
 SOURCES = {"recbole_ext": "recbole_ext", "cli": "recbole_ext/cli", "properties": "recbole_ext/properties"}
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_source_file_and_trains_outside_the_checkout(cycle):
     for name in SOURCES:
         shutil.copytree(ROOT / name, Path("source", name), ignore=shutil.ignore_patterns("__pycache__"))

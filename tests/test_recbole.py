@@ -11,7 +11,7 @@ from recbole.data import create_dataset, data_preparation
 from recbole.utils import get_model, get_trainer, init_seed
 
 import recbole_ext
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
@@ -91,16 +91,17 @@ def test_all_metrics_equal_recboles_on_the_same_model():
         {"metrics": list(METRICS), "topk": [1, 10, 20], "metric_decimal_place": 6},
     )
     model, theirs = recbole_script("STARRec", "toy", epochs=2, **options)
-    [ours] = evaluate(model, data, Part.TEST, [Protocol("full")], settings_for(**SMALL, **options), CPU)
+    [ours] = evaluate(model, data, Split.TEST, [Protocol("full")], settings_for(**SMALL, **options), CPU)
     assert ours.metrics == pytest.approx(dict(theirs), abs=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["uni20", "pop20"])
 def test_sampling_by_recboles_rules_gives_recboles_scores_within_chance(mode):
     data = random_log(1200)
     sampled = {"split": {"LS": "test_only"}, "order": "TO", "mode": mode}
     model, theirs = recbole_script("Mamba4Rec", "toy", epochs=1, train_batch_size=1024, eval_args=sampled)
-    [ours] = evaluate(model, data, Part.TEST, [Protocol(mode, sampler="recbole")], settings_for(**SMALL), CPU)
+    [ours] = evaluate(model, data, Split.TEST, [Protocol(mode, sampler="recbole")], settings_for(**SMALL), CPU)
     assert ours.metrics["ndcg@10"] == pytest.approx(theirs["ndcg@10"], abs=0.015)
 
 
@@ -184,6 +185,7 @@ def test_the_other_models_run_in_a_recbole_script(name, cycle):
     assert result["recall@10"] > (0.2 if name in ("RecxPop", "RecxBERT4Rec") else 0.7)  # Those two learn slowly or not.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "options"), [("AutoCDSR", {}), ("AutoCDSRPlus", {"load_col": None})])
 def test_the_pareto_trainer_runs_in_a_recbole_script(name, options, cycle):
     if options:

@@ -103,6 +103,7 @@ def test_stored_data_sets_load():
         assert counts.items() >= result_in(root / run)["counts"].items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("root", [FIRST, SECOND])
 def test_a_stored_study_is_compared_reported_and_extended(root):
     copy(root / "study")
@@ -119,6 +120,7 @@ def test_a_stored_study_is_compared_reported_and_extended(root):
     assert extended["trained"] == 1 and extended["variants"][1]["seeds"] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_study_keeps_the_preset_that_it_began_with():
     command = ["study", FIRST / "preset-study.yaml", "--output", copy(FIRST / "preset-study"), "--data-path", FIRST]
     assert recx_json(*command)["trained"] == 0
@@ -147,6 +149,7 @@ def test_a_search_of_the_second_release_goes_on():
     assert best.items() >= trials[1]["settings"].items()
 
 
+@pytest.mark.slow
 def test_a_private_run_of_the_first_release_has_no_guarantee_even_after_more_rounds():
     folder = copy(FIRST / "private")
     assert result_in(folder)["privacy"]["epsilon"] > 0
@@ -171,6 +174,7 @@ def released_defaults(root):
             yield {key: x for key, x in (shared | entry["own"] | preset).items() if key != "preset_version"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("root", [FIRST, SECOND])
 def test_a_stored_study_trains_every_model_as_its_stored_runs_were_trained(root):
     """This fails if a default changes, or a setting is added, and properties/format-1.yaml does not say so."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from recbole_ext.errors import BadFile, InputError, OverLimit, quoted
+from recbole_ext.errors import BadArgument, BadFile, OverLimit, quoted
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -60,14 +60,16 @@ def parse(text: str | bytes, source: str, unique_keys: bool = False) -> Any:
         _check(root, source, unique_keys)
         return loader.construct_document(root)
     except RecursionError:
-        raise InputError(f"{source} is nested more than {MAX_DEPTH} levels deep.") from None
+        raise OverLimit(f"{source} is nested more than {MAX_DEPTH} levels deep.", limit=MAX_DEPTH) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
-        raise InputError(f"{source}{line} is not valid YAML: {error.problem}.") from error
+        raise BadFile(f"{source}{line} is not valid YAML: {error.problem}.", path=source) from error
     except yaml.reader.ReaderError as error:
-        raise InputError(f"{source} is not UTF-8 text (at byte {error.position}). Save it as UTF-8.") from error
+        raise BadFile(
+            f"{source} is not UTF-8 text (at byte {error.position}). Save it as UTF-8.", path=source
+        ) from error
     except ValueError as error:
-        raise InputError(f"{source} is not valid YAML: {error}.") from error
+        raise BadFile(f"{source} is not valid YAML: {error}.", path=source) from error
 
 
 def read_mapping(path: Path, unique_keys: bool = False) -> dict[str, Any]:
@@ -75,12 +77,14 @@ def read_mapping(path: Path, unique_keys: bool = False) -> dict[str, Any]:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        raise BadFile(f"Cannot read {path}: {error.strerror}.", path=path) from error
     if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is larger than the {MAX_BYTES >> 20} MiB that a settings file may be.")
+        raise OverLimit(
+            f"{path} is larger than the {MAX_BYTES >> 20} MiB that a settings file may be.", limit=MAX_BYTES
+        )
     value = parse(content, str(path), unique_keys)
     if value is not None and not isinstance(value, dict):
-        raise InputError(f"{path} must hold `key: value` lines, not {quoted(value)}.")
+        raise BadFile(f"{path} must hold `key: value` lines, not {quoted(value)}.", path=path)
     return value or {}
 
 
@@ -88,7 +92,7 @@ def parse_assignment(assignment: str) -> dict[str, Any]:
     """`a.b=1` as {"a": {"b": 1}}."""
     key, equals, text = assignment.partition("=")
     if not equals or not key.strip():
-        raise InputError(f"--set takes KEY=VALUE, not {quoted(assignment)}.")
+        raise BadArgument(f"--set takes KEY=VALUE, not {quoted(assignment)}.")
     # An interval such as [5,inf) is not valid YAML, and quoting it twice for the shell is a nuisance.
     is_interval = "interval" in key and text.startswith(("[", "(")) and (";" in text or text.endswith(")"))
     value: Any = text if is_interval else parse(text, f"--set {key}")

@@ -11,9 +11,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from recbole_ext.convert.request import IMAGE_SIZE, Request
-from recbole_ext.convert.sensors.windows import check_size, encode_names, natural_key
-from recbole_ext.errors import InputError
+from recbole_ext.convert.sensors.windows import check_size, encode_names
+from recbole_ext.errors import BadFile, InputError, NoData, OverLimit, quoted, some
 from recbole_ext.io.folders import expand
+from recbole_ext.io.names import natural_key
 from recbole_ext.io.workspace import Workspace
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # Not EPS, for which Pillow runs a program.
@@ -36,9 +37,11 @@ def read_image(path: Path, shape: tuple[int, ...]) -> np.ndarray:
             image = image.convert("L" if shape[2] == 1 else "RGB")
             return np.asarray(ImageOps.fit(image, (shape[1], shape[0]))).reshape(shape)
     except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
-        raise InputError(f"{path} has more than the limit of {Image.MAX_IMAGE_PIXELS:,} pixels.") from error
+        raise OverLimit(
+            f"{path} has more than the limit of {Image.MAX_IMAGE_PIXELS:,} pixels.", limit=Image.MAX_IMAGE_PIXELS
+        ) from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise InputError(f"{path} is damaged, or is not an image in one of {', '.join(_FORMATS)}.") from error
+        raise BadFile(f"{path} is damaged, or is not an image in one of {', '.join(_FORMATS)}.", path=path) from error
 
 
 def list_files(source: Path, space: Workspace) -> dict[Path, PurePath]:
@@ -79,7 +82,7 @@ def read_classes(
     labels = {path: label for path, label in found if label}
     space.summary.dropped["outside the class folders"] += len(folders) - len(labels)
     if len(set(labels.values())) < 2:
-        raise InputError(f"The sources need two or more folders, one for each class, of {', '.join(SUFFIXES)} files.")
+        raise NoData(f"The sources need two or more folders, one for each class, of {', '.join(SUFFIXES)} files.")
     check_size(len(labels) * math.prod(shape), "Give fewer images, or convert them with a lower --size.")
     x, kept = np.empty((len(labels), *shape), np.uint8), list[str]()
     with space.progress.task("Reading images", len(labels)) as advance:
@@ -89,7 +92,7 @@ def read_classes(
                 kept.append(label)
             except InputError as error:
                 if not skip_bad_rows:
-                    raise InputError(f"{error} Remove it, or drop such files with --skip-bad-rows.") from error
+                    raise BadFile(f"{error} Remove it, or drop such files with --skip-bad-rows.") from error
                 space.summary.dropped["unreadable image"] += 1
             advance(1)
     if not kept:
@@ -102,3 +105,16 @@ def read_classes(
 def read(request: Request, space: Workspace) -> dict[str, np.ndarray]:
     size = request.size or IMAGE_SIZE
     return read_classes(request.sources, (size, size, 3), request.skip_bad_rows, space)
+
+
+def read_unlabelled(path: Path, shape: tuple[int, ...], space: Workspace) -> tuple[list[str], np.ndarray]:
+    """A name for each image of a file, a folder or an archive, and x [N, H, W, 1 or 3]."""
+    files = list_files(path, space)
+    names = {file: name.as_posix() for file, name in files.items() if file == path or file.suffix.lower() in SUFFIXES}
+    if not names:
+        raise NoData(f"{path} holds no image. These kinds are read: {', '.join(SUFFIXES)}.")
+    if len(names) < len(files):
+        others = some(quoted(name.as_posix()) for file, name in files.items() if file not in names)
+        space.progress.warn(f"Skipped these files, which are not a known kind of image: {others}.")
+    check_size(len(names) * math.prod(shape), "Give fewer images at a time.")
+    return list(names.values()), np.stack([read_image(file, shape) for file in names])

@@ -1,10 +1,11 @@
 """The options of a conversion, and how an event format describes its source files to the shared code."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from recbole_ext.io.filters import Condition
+from recbole_ext.errors import BadArgument
+from recbole_ext.io.filters import Condition, parse_condition
 from recbole_ext.io.table_base import File
 
 EVENT_FORMATS = ("table", "sequences", "amazon", "movielens", "kuairand", "kuaisar", "google-local")
@@ -34,6 +35,7 @@ class Request:
     user_file: Path | None = None
     valid: Path | None = None
     test: Path | None = None
+    separator: str | None = None
     time_format: str | None = None
     encoding: str | None = None
     min_rating: float | None = None
@@ -78,3 +80,27 @@ class Plan:
     # By side, `item` or `user`. Called after the events are read, so that their errors come first.
     features: Mapping[str, Callable[[], Features]] = field(default_factory=dict)
     time_format: str | None = None
+
+
+@dataclass(frozen=True)
+class TableFlags:
+    """The flags of `recx predict` and `recx personalize` for a sensor table that differs from the training data's."""
+
+    encoding: str | None = None
+    time: str | None = None
+    subject: str | None = None
+    columns: Sequence[str] = ()
+    time_format: str | None = None
+    rate: float | None = None
+    where: Sequence[str] | None = None
+    skip_bad_rows: bool = False
+    label: str | None = None  # None reads the training data's column, or one with a usual name. '' reads no labels.
+
+    def conditions(self) -> tuple[Condition, ...]:
+        return tuple(
+            map(parse_condition, filter(None, [self.where] if isinstance(self.where, str) else self.where or ()))
+        )
+
+    def refuse_for(self, path: Path) -> None:
+        if replace(self, encoding=None, columns=tuple(self.columns)) != TableFlags():
+            raise BadArgument(f"{path} is not read as a sensor table, so the options for such tables do not apply.")

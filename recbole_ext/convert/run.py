@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from recbole_ext.convert import images
-from recbole_ext.convert.advice import without_flags
 from recbole_ext.convert.events import own_tables
 from recbole_ext.convert.events.atomic_files import write_events, write_features
 from recbole_ext.convert.events.rows import count_event_types, filter_events, read_events
@@ -15,7 +14,7 @@ from recbole_ext.convert.public import activities, cifar, reviews, video_logs
 from recbole_ext.convert.request import Request
 from recbole_ext.convert.sensors import own_recordings
 from recbole_ext.convert.sensors.windows import window_arrays
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import BadArgument, BadOutput, Mismatch, quoted
 from recbole_ext.files import staging_folder, write_json
 from recbole_ext.io.dataset_files import FORMAT, RECORD, check_name, own_files
 from recbole_ext.io.folders import expand
@@ -25,7 +24,7 @@ from recbole_ext.io.workspace import Workspace, workspace
 from recbole_ext.progress import SILENT, Progress
 
 DATASET = "dataframe"
-_NAMING = r"Name the column as in columns={'\1': 'NAME'}. There, '' leaves out a role such as time."
+_NAMING = "Name the column as in columns={{'{role}': 'NAME'}}. There, '' leaves out a role such as time."
 _EVENTS = {
     "table": own_tables.table,
     "sequences": own_tables.sequences,
@@ -48,7 +47,7 @@ _IMAGES = {"images": images.read, "cifar10": cifar.read, "cifar100": cifar.read}
 
 def _check_counts(counts: dict[str, int], request: Request) -> None:
     if wrong := [f"{counts[k]:,} {k}, not {v:,}" for k, v in request.expected_counts.items() if counts[k] != v]:
-        raise InputError(f"The download of {request.name} differs from the published set: it has {'; '.join(wrong)}.")
+        raise Mismatch(f"The download of {request.name} differs from the published set: it has {'; '.join(wrong)}.")
 
 
 def _convert_samples(folder: Path, request: Request, space: Workspace) -> dict[str, Any]:
@@ -99,7 +98,9 @@ def _convert_events(folder: Path, request: Request, space: Workspace) -> dict[st
 
 def _refuse_to_overwrite(folder: Path, request: Request) -> None:
     if own_files(folder) and not request.force:
-        raise InputError(f"{folder} already holds a data set. Replace it with --force, or choose another --name.")
+        raise BadOutput(
+            f"{folder} already holds a data set. Replace it with --force, or choose another --name.", path=folder
+        )
 
 
 def _publish(finished: Path, folder: Path, progress: Progress) -> None:
@@ -115,18 +116,19 @@ def _publish(finished: Path, folder: Path, progress: Progress) -> None:
         new.replace(folder / new.name)
 
 
-def convert(request: Request, progress: Progress = SILENT) -> dict[str, Any]:
-    """Write the data set, and return the record that is stored beside it."""
+def convert(request: Request, progress: Progress = SILENT, naming: str | None = None) -> dict[str, Any]:
+    """Write the data set, and return the record that is stored beside it. `naming` is as for `workspace`."""
     check_name(request.name)
     folder = request.output / request.name
     _refuse_to_overwrite(folder, request)
     with staging_folder(folder) as staging:
         finished = staging / "finished"
         finished.mkdir()
-        with workspace(staging / "scratch", progress) as space:
+        with workspace(staging / "scratch", progress, naming) as space:
             details = (_convert_events if request.format in _EVENTS else _convert_samples)(finished, request, space)
         record = {"format": FORMAT, "name": request.name, "source_format": request.format}
         record |= {"sources": space.summary.sources, "columns": space.summary.columns}
+        record |= {"encodings": sorted(space.summary.encodings)}
         record |= space.summary.row_counts() | details
         write_json(finished / RECORD, record)
         _refuse_to_overwrite(folder, request)
@@ -137,12 +139,12 @@ def convert(request: Request, progress: Progress = SILENT) -> dict[str, Any]:
 def convert_frame(events: Any, items: Any, columns: Mapping[str, str], folder: Path, progress: Progress) -> None:
     """Writes the data set DATASET into `folder`. `columns` names the column of a role that has no usual name."""
     if unknown := [role for role in columns if role not in ROLES]:
-        raise InputError(f"{quoted(unknown[0])} is not the role of a column. The roles are {', '.join(ROLES)}.")
+        raise BadArgument(f"{quoted(unknown[0])} is not the role of a column. The roles are {', '.join(ROLES)}.")
     names = {role: "" if name is None else str(name) for role, name in columns.items()}
     with as_file(events) as source, as_file(source if items is None else items) as about:
         own: dict[str, Any] = {"columns": names, "item_file": None if items is None else about}
-        with without_flags(progress, _NAMING) as reworded:
-            record = convert(Request(format="table", sources=(source,), name=DATASET, output=folder, **own), reworded)
+        request = Request(format="table", sources=(source,), name=DATASET, output=folder, **own)
+        record = convert(request, progress, _NAMING)
     progress.note("Columns: " + ", ".join(f"{role} from {column}" for role, column in record["columns"].items()))
     for reason, count in record["dropped"].items():
         progress.warn(f"{count:,} rows of the DataFrame were dropped: {reason}.")

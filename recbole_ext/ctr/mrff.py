@@ -15,11 +15,11 @@ from recbole.utils import InputType
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.ctr.batches import SUMMARIES, ClickBatch, ClickSummaries
+from recbole_ext.ctr.data import SUMMARIES, ClickBatch, ClickSummaries
 from recbole_ext.ctr.layers import MIXERS, ClientFeedForward, ClientWeights, Drop, KeyedDropout, no_dropout
 from recbole_ext.ctr.settings import ClickSettings
 from recbole_ext.data.view import DatasetView
-from recbole_ext.errors import RecxError
+from recbole_ext.errors import BadModel
 
 _HEAD_SIZE, _LLAMA_FFN_SIZE = 32, 128
 # Who holds each part of the model, by the name of its module.
@@ -105,7 +105,7 @@ class MRFF(SequentialRecommender, nn.Module):
         if config["past_labels"]:  # It starts as the user's own click rate, and the network learns the rest.
             self.head["past"] = nn.Linear(SUMMARIES, 1, bias=False)
             self.head["past"].weight.data = torch.eye(1, SUMMARIES)
-        self.owners = self.classify(config)
+        self.sequence_users = self.classify(config)
 
     def add_encoder(self, config: ClickSettings, width: int, user_width: int) -> int:
         """Creates the modules between the embeddings and the head. Returns the width of `head_input`."""
@@ -121,7 +121,7 @@ class MRFF(SequentialRecommender, nn.Module):
         for name, _ in self.named_parameters():
             part = name.split(".")[2 if name.startswith("blocks.") else 0]
             if part not in _OWNERS:
-                raise RecxError(f"The parameter {name} is neither private, group nor public.")
+                raise BadModel(f"The parameter {name} is neither private, group nor public.")
             owners[name] = "private" if part == "head" and config["private_head"] else _OWNERS[part]
             if config["federation"] == "local":
                 owners[name] = "private"

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from recbole_ext import machine
-from recbole_ext.ctr.features import load_clicks
+from recbole_ext.ctr.data import load_clicks
 from recbole_ext.ctr.layers import ClientWeights
 from recbole_ext.ctr.strategy import ClickStrategy
 from recbole_ext.data import append_events
-from recbole_ext.data.dataset import Dataset, Part
-from recbole_ext.errors import InputError
+from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.errors import BadArgument, NoData, Unsupported
 from recbole_ext.federated.job import best_federation
 from recbole_ext.federated.rounds import Federation, LocalEngine
 from recbole_ext.io.ids import look_up
@@ -28,14 +28,14 @@ def report_on(run: Run, known: Dataset, settings: Any, device: torch.device, pro
     """A new user has no private model and a new item no features, so `predict` refuses both. They are left out."""
     reading = append_events.settings_for_later_log(settings, known, progress)
     log = load_clicks(reading | {"item_features": [], "user_features": [], "DOMAIN_FIELD": None}, progress)
-    past = replace(known, parts=np.where(known.parts > Part.TRAIN, Part.CONTEXT, known.parts).astype(np.int8))
+    past = replace(known, parts=np.where(known.parts > Split.TRAIN, Split.CONTEXT, known.parts).astype(np.int8))
     whole = append_events.continued(past, log, settings, progress)
     data = append_events.only_events(whole, (whole.event_users() < known.n_users) & (whole.items < known.n_items))
-    counts = append_events.later_counts(known, whole) | {"test_cases": len(data.targets(Part.TEST))}
+    counts = append_events.later_counts(known, whole) | {"test_cases": len(data.targets(Split.TEST))}
     counts["left_out"] = counts["later_events"] - counts["test_cases"]
     progress.note(append_events.COUNTS_IN_WORDS.format(**counts))
     if not counts["test_cases"]:
-        raise InputError(f"No later event of {settings['dataset']} has both a user and an item that the run knows.")
+        raise NoData(f"No later event of {settings['dataset']} has both a user and an item that the run knows.")
     if counts["left_out"]:
         progress.warn(f"{counts['left_out']:,} events of new users or items have no prediction, and are not scored.")
     assert data.seconds is not None
@@ -45,7 +45,7 @@ def report_on(run: Run, known: Dataset, settings: Any, device: torch.device, pro
         tied=tied
     )
     federation = best_federation(run, settings, data, device)
-    return federation.strategy.describe(federation.reports(Part.TEST), Part.TEST) | {"counts": counts}
+    return federation.strategy.describe(federation.reports(Split.TEST), Split.TEST) | {"counts": counts}
 
 
 class ClickPredictor(ListingRun):
@@ -55,7 +55,7 @@ class ClickPredictor(ListingRun):
     def _federation(self) -> Federation:
         return best_federation(self._run, self._settings, self._trained, self._device)
 
-    def _report(self, settings: Any, part: Part) -> dict[str, Any]:
+    def _report(self, settings: Any, part: Split) -> dict[str, Any]:
         federation = best_federation(self._run, settings, self._trained, self._device)
         return federation.strategy.describe(federation.reports(part), part)
 
@@ -65,7 +65,7 @@ class ClickPredictor(ListingRun):
     @torch.no_grad()
     def _probabilities(self, user: int, items: Tensor) -> Tensor:
         """After the user's whole history."""
-        with machine.SERVING:
+        with machine.turn(self._settings):
             strategy, engine = self._federation.strategy, self._federation.engine
         assert isinstance(strategy, ClickStrategy) and isinstance(engine, LocalEngine)
         weights = ClientWeights(self._federation.server, engine.private_of(np.array([user - 1])))
@@ -77,20 +77,20 @@ class ClickPredictor(ListingRun):
         who = np.array(look_up(users, self._user_index, "user"))
         what = torch.tensor(look_up(items, self._item_index, "item"))
         if len(who) != len(what):
-            raise InputError(f"There are {len(who)} users and {len(what)} items. Give them in pairs.")
+            raise BadArgument(f"There are {len(who)} users and {len(what)} items. Give them in pairs.")
         probabilities, order = torch.empty(len(who)), np.argsort(who, kind="stable")
         for pairs in np.split(order, np.flatnonzero(np.diff(who[order])) + 1) if len(who) else ():
             probabilities[pairs] = self._probabilities(int(who[pairs[0]]), what[pairs]).cpu()
         return probabilities.tolist()
 
     def history_query(self, *request: Any, **options: Any) -> NoReturn:
-        raise InputError("A federated run answers with a user's private model, so it needs --user, not a new history.")
+        raise Unsupported("A federated run answers with a user's private model, so it needs --user, not a new history.")
 
     def recommend(self, history: Sequence[str], k: int = 10, **options: Any) -> NoReturn:
         self.history_query()
 
     def _no_vectors(self, *request: Any, **options: Any) -> NoReturn:
-        raise InputError("In a federated run, scores come from each user's private model, and not from item vectors.")
+        raise Unsupported("In a federated run, scores come from each user's private model, and not from item vectors.")
 
     recommend_histories, similar, export = history_query, _no_vectors, _no_vectors
 

@@ -10,7 +10,7 @@ from recbole.evaluator import Evaluator
 from recbole.evaluator.collector import DataStruct
 
 from recbole_ext import registry
-from recbole_ext.ctr.batches import PRIOR_EVENTS, ClickBatches
+from recbole_ext.ctr.data import PRIOR_EVENTS, ClickBatches
 from recbole_ext.ctr.layers import ClientWeights, KeyedDropout
 from recbole_ext.ctr.mrff import MRFF
 from recbole_ext.ctr.settings import ClickSettings
@@ -24,10 +24,10 @@ from recbole_ext.ctr.training import (
     LocalTraining,
     update_limit,
 )
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.data.view import model_arguments
 from recbole_ext.display import csv_text
-from recbole_ext.errors import InputError, RecxError
+from recbole_ext.errors import NoData, NotFinite
 from recbole_ext.federated.privacy import clipped, expected_uploads, guarantee, with_laplace_noise
 from recbole_ext.federated.strategy import Broadcast, Report, Tensors, Upload, client_keys, join
 from recbole_ext.files import write_atomically
@@ -70,7 +70,7 @@ def click_metrics(probabilities: np.ndarray, labels: np.ndarray, users: np.ndarr
 def click_rates(data: Dataset) -> np.ndarray:
     """(users) each user's click rate in training, smoothed towards everyone's."""
     assert data.clicks is not None
-    training = data.parts == Part.TRAIN
+    training = data.parts == Split.TRAIN
     users, clicks = data.event_users()[training], data.clicks[training]
     totals = np.bincount(users, clicks, data.n_users) + PRIOR_EVENTS * clicks.mean()
     return totals / (np.bincount(users, minlength=data.n_users) + PRIOR_EVENTS)
@@ -112,10 +112,10 @@ class ClickStrategy:
         self.n_clients = data.n_users - 1
         self._local = LocalTraining(model, settings)
         # By part: its cases, and where each user's start among them.
-        self._cases = {part: (cases := data.targets(part), np.searchsorted(cases, data.offsets)) for part in Part}
-        targets, starts = self._cases[Part.TRAIN]
+        self._cases = {part: (cases := data.targets(part), np.searchsorted(cases, data.offsets)) for part in Split}
+        targets, starts = self._cases[Split.TRAIN]
         if data.n_users > 1 and not len(targets):  # The server of real sites has no users.
-            raise InputError(f"{settings['dataset']} has nothing to train on: no user has two training events.")
+            raise NoData(f"{settings['dataset']} has nothing to train on: no user has two training events.")
         self.last_target = targets[starts[1:] - 1]
         users = np.flatnonzero(np.diff(starts))
         lengths = self.batches.lengths(self.last_target[users])
@@ -125,7 +125,7 @@ class ClickStrategy:
         """Nothing comes before the first round."""
 
     def _initial(self, private: bool) -> Tensors:
-        weights, owners = self.model.named_parameters(), self.model.owners
+        weights, owners = self.model.named_parameters(), self.model.sequence_users
         return {name: x.detach().clone() for name, x in weights if (owners[name] == "private") == private}
 
     def initial_private(self) -> Tensors:
@@ -143,7 +143,9 @@ class ClickStrategy:
         return Broadcast(round_, {name: value for name, value in server.items() if not name.startswith(SERVER_ONLY)})
 
     def aggregation(self, server: Tensors, round_: int) -> GroupAveraging:
-        layer_of = {name: int(name.split(".")[1]) for name, owner in self.model.owners.items() if owner == "group"}
+        layer_of = {
+            name: int(name.split(".")[1]) for name, owner in self.model.sequence_users.items() if owner == "group"
+        }
         expected = expected_uploads(self.settings, len(self.trainable))
         return GroupAveraging(server, layer_of, expected, round_, self.settings)
 
@@ -158,7 +160,7 @@ class ClickStrategy:
         return Upload(to_device(clients, self.device), updates, losses, metadata), trained
 
     @torch.no_grad()
-    def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Part) -> Report:
+    def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Split) -> Report:
         """Each case's probability and label, with dropout off and the group chosen afresh."""
         cases, starts = self._cases[part]
         counts = np.diff(starts)[clients]
@@ -182,10 +184,10 @@ class ClickStrategy:
     def score(self, reports: list[Report]) -> dict[str, float]:
         cases = joined_cases(reports)
         if np.isnan(cases["probability"]).any():
-            raise RecxError("The model's predictions hold NaN, so they cannot be scored. Try a lower learning_rate.")
+            raise NotFinite("The model's predictions hold NaN, so they cannot be scored. Try a lower learning_rate.")
         return click_metrics(cases["probability"], cases["label"], cases["user"], self.settings["metric_decimal_place"])
 
-    def describe(self, reports: list[Report], part: Part, clients: list[str] | None = None) -> dict[str, Any]:
+    def describe(self, reports: list[Report], part: Split, clients: list[str] | None = None) -> dict[str, Any]:
         """With the scores of each user's click rate, and intervals over users. Real sites do not reveal their users."""
         settings, name = self.settings, part.name.lower()
         split = "at each site" if clients else self.data.split
@@ -218,7 +220,7 @@ class ClickStrategy:
     def save_cases(self, reports: list[Report], run: Run) -> None:
         data, cases = self.data, joined_cases(reports)
         users = [data.user_tokens[user] for user in cases["user"]]
-        items = [data.item_tokens[item] for item in data.items[data.targets(Part.TEST)]]
+        items = [data.item_tokens[item] for item in data.items[data.targets(Split.TEST)]]
         rows = zip(users, items, cases["label"].tolist(), cases["probability"].tolist(), strict=True)
         write_atomically(run.folder / PREDICTIONS, csv_text([("user", "item", "label", "probability"), *rows]))
 
@@ -232,7 +234,7 @@ class CentralClicks(ClickStrategy):
 
     def train(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors) -> tuple[Upload, Tensors]:
         settings = self.settings
-        weights = {name: broadcast.tensors[name].clone().requires_grad_() for name in self.model.owners}
+        weights = {name: broadcast.tensors[name].clone().requires_grad_() for name in self.model.sequence_users}
         optimizer = torch.optim.Adam(weights.values(), settings["central_learning_rate"])
         users, total = np.random.default_rng([settings["seed"], broadcast.round]).permutation(self._users), 0.0
         for some in np.array_split(users, -(-len(users) // settings["clients_at_once"])):
@@ -247,5 +249,5 @@ class CentralClicks(ClickStrategy):
         loss = torch.tensor([total / len(users)], device=self.device)
         return Upload(torch.as_tensor(clients, device=self.device), updates, loss), private
 
-    def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Part) -> Report:
+    def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Split) -> Report:
         return super().report(broadcast, np.arange(self.data.n_users - 1), private, part)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.ctr.features import load_clicks, shared_vocabulary, site_data
+from recbole_ext.ctr.data import load_clicks, shared_vocabulary, site_data
 from recbole_ext.ctr.settings import ClickSettings, check
 from recbole_ext.data.catalogue import has_events
 from recbole_ext.data.dataset import STORED_APART, UNSCORED, Dataset
 from recbole_ext.display import Table
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import NotFound, quoted
 from recbole_ext.federated.task import FederatedTask
 from recbole_ext.progress import Progress
 from recbole_ext.runs.finished import Cases, Finished, ids_digest
@@ -101,7 +101,7 @@ class ClickTask(FederatedTask):
 
     def comparable_by(self, settings: ClickSettings, metric: str | None) -> list[str]:
         if metric and metric.lower() not in ("auc", "logloss", _RECALIBRATED):
-            raise InputError(
+            raise NotFound(
                 f"{settings['model']} has no metric {quoted(metric)}, only auc, logloss and {_RECALIBRATED}."
             )
         return []

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.ctr.batches import ClickBatch
+from recbole_ext.ctr.data import ClickBatch
 from recbole_ext.ctr.layers import ClientWeights, Drop
 from recbole_ext.ctr.mrff import MRFF, Encoded, balance_loss
 from recbole_ext.ctr.settings import ClickSettings
@@ -143,7 +143,9 @@ class LocalTraining:
     def __init__(self, model: MRFF, settings: ClickSettings) -> None:
         self._model, self._settings = model, settings
         by_server = settings["server_adam"] and settings["federation"] == "federated"
-        shared = [name for name, owner in model.owners.items() if owner != "private" and not name.endswith(".centre")]
+        shared = [
+            name for name, owner in model.sequence_users.items() if owner != "private" and not name.endswith(".centre")
+        ]
         # For these weights a client uploads the mean of its gradients. For the others it uploads their change.
         self.by_server_adam = {name for name in shared if by_server and not self._is_sgd_gate(name)}
 
@@ -168,7 +170,7 @@ class LocalTraining:
             return -settings["local_learning_rate"] * gradient
         if self._is_sgd_gate(name):
             return -(settings["gate_learning_rate"] or 0) * gradient
-        private = self._model.owners[name] == "private" and settings["federation"] != "local"
+        private = self._model.sequence_users[name] == "private" and settings["federation"] != "local"
         rate = (private and settings["private_learning_rate"]) or settings["learning_rate"]
         return optimisers.setdefault(name, _Adam(rate)).step(gradient)
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from recbole_ext.data.atomic import Vocabulary
-from recbole_ext.data.dataset import Dataset, Part
-from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.errors import Mismatch, NoData, quoted, some
 from recbole_ext.progress import Progress
 
 _OF_ONE_LOG = {":tied", ":periods", ":origins", ":skipped"}  # These columns do not hold for the joined events.
@@ -25,7 +25,7 @@ def places_in(known: Sequence[str], tokens: Sequence[str], missing: int = -1) ->
 def only_events(data: Dataset, keep: np.ndarray) -> Dataset:
     """As `Dataset.select`, but a sequence may lose all its events, and is then left out."""
     data = data.select(keep)
-    return replace(data, owners=data.owners[np.diff(data.offsets) > 0], offsets=np.unique(data.offsets))
+    return replace(data, sequence_users=data.sequence_users[np.diff(data.offsets) > 0], offsets=np.unique(data.offsets))
 
 
 def _moment(seconds: float) -> str:
@@ -36,7 +36,7 @@ def _moment(seconds: float) -> str:
 def settings_for_later_log(settings: Any, known: Dataset, progress: Progress) -> Any:
     """A run's settings, without its split and without the filters that would choose events by count or by time."""
     if known.seconds is None:
-        raise InputError("This run's events have no timestamps, so --on cannot tell which events are later.")
+        raise NoData("This run's events have no timestamps, so --on cannot tell which events are later.")
     given = settings["val_interval"] or {}
     values = {name: allowed for name, allowed in given.items() if name.lower() != settings["TIME_FIELD"].lower()}
     unused = [key for key in _COUNT_FILTERS if settings[key]] + [f"val_interval.{x}" for x in given if x not in values]
@@ -49,13 +49,13 @@ def settings_for_later_log(settings: Any, known: Dataset, progress: Progress) ->
 def _later_events(known: Dataset, log: Dataset, name: str, progress: Progress) -> np.ndarray:
     """A mask of the log's events."""
     if log.seconds is None:
-        raise InputError(f"{name} has no timestamps, so --on cannot tell which of its events are later than the run's.")
+        raise NoData(f"{name} has no timestamps, so --on cannot tell which of its events are later than the run's.")
     assert known.seconds is not None
     start, end, units = known.seconds.min(), known.seconds.max(), {known.per_second or 1, log.per_second or 1}
     # In a finer unit, the run's own last event can seem to be later than itself.
     later = log.seconds > end + (0.9999 / min(units) if len(units) > 1 else 0)
     if not later.any():
-        raise InputError(
+        raise NoData(
             f"{name} has no event later than the run's last one. The run ends at {_moment(end)}, with its held-out "
             f"events, and {name} at {_moment(log.seconds.max())}."
         )
@@ -94,9 +94,7 @@ def continued(known: Dataset, log: Dataset, settings: Any, progress: Progress) -
     users, items = user_ids.encode(log.user_tokens)[log.event_users()], item_ids.encode(log.item_tokens)[log.items]
     if (items[later] >= known.n_items).all():
         theirs, ours = (some(map(quoted, data.item_tokens[1:4])) for data in (log, known))
-        raise InputError(
-            f"The run knows no item of the later events. {name} has ids such as {theirs}; the run, {ours}."
-        )
+        raise Mismatch(f"The run knows no item of the later events. {name} has ids such as {theirs}; the run, {ours}.")
     taken = later | (users >= known.n_users)
     _check_overlap(known, users[~taken], log.seconds[~taken], name, progress)
     owners = np.concatenate([known.event_users(), users[taken]])
@@ -111,15 +109,15 @@ def continued(known: Dataset, log: Dataset, settings: Any, progress: Progress) -
         user_ids.tokens,
         item_ids.tokens,
         titles=[],
-        owners=owners,
+        sequence_users=owners,
         offsets=np.append(0, np.cumsum(lengths)),
         items=joined(known.items, items),
-        parts=joined(known.parts, np.where(later, Part.TEST, Part.CONTEXT)),
+        parts=joined(known.parts, np.where(later, Split.TEST, Split.CONTEXT)),
         split=f"{name} after {_moment(known.seconds.max())}",
         columns={key: joined(known.columns[key], log.columns[key]) for key in shared},
     )
     if settings["rm_dup_inter"]:  # Only earlier events decide, also under `last`.
-        repeats = data.repeated & (data.parts == Part.TEST)
+        repeats = data.repeated & (data.parts == Split.TEST)
         progress.note(f"rm_dup_inter dropped {repeats.sum():,} of {later.sum():,} later events.")
         data = data.select(~repeats)
     return data
@@ -127,13 +125,13 @@ def continued(known: Dataset, log: Dataset, settings: Any, progress: Progress) -
 
 def in_terms_of(known: Dataset, data: Dataset) -> Dataset:
     """The events of `data`, with everything that is known of the users and items."""
-    events = {name: getattr(data, name) for name in ("owners", "offsets", "items", "parts", "split", "columns")}
+    events = {name: getattr(data, name) for name in ("sequence_users", "offsets", "items", "parts", "split", "columns")}
     return replace(known, **events)
 
 
 def later_counts(known: Dataset, data: Dataset) -> dict[str, int]:
     """Of the test part of what `continued` gives."""
-    later = data.parts == Part.TEST
+    later = data.parts == Split.TEST
     users, items = np.unique(data.event_users()[later]), np.unique(data.items[later])
     return {
         "later_events": int(later.sum()),

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recbole_ext.data.settings import LogSettings
-from recbole_ext.errors import InputError, quoted, some, suggestion
+from recbole_ext.errors import BadFile, BadRow, InputError, Mismatch, MissingColumn, quoted, some, suggestion
 from recbole_ext.io.lines import HEADER_WITHIN, read_blocks, top_lines
 from recbole_ext.progress import SILENT, Progress
 
@@ -36,7 +36,7 @@ class Rows:
     columns: dict[str, list[str]]
 
     def error(self, row: int, problem: str) -> InputError:
-        return InputError(f"{self.path}, line {self.lines[row]}: {problem}")
+        return BadRow(f"{self.path}, line {self.lines[row]}: {problem}", line=int(self.lines[row]))
 
     def select(self, keep: np.ndarray) -> "Rows":
         columns = {name: list(itertools.compress(cells, keep)) for name, cells in self.columns.items()}
@@ -74,10 +74,10 @@ class AtomicFile:
             match = _COLUMN.fullmatch(field if ":" in field else f"{field}:token")  # Such as a column of notes.
             where = f"{path}, line {self._header_line}: column {quoted(field)}"
             if not match:
-                raise InputError(f"{where} should be name:type, with type token, token_seq, float or float_seq.")
+                raise BadFile(f"{where} should be name:type, with type token, token_seq, float or float_seq.")
             name = match[1].lower()
             if name in self.types:
-                raise InputError(f"{where} appears twice.")
+                raise BadFile(f"{where} appears twice.")
             self.types[name], self.index[name] = match[2].lower(), index
 
     def _find_header(self, lines: list[str], given: str | None) -> tuple[int, str, list[str]]:
@@ -87,9 +87,10 @@ class AtomicFile:
             fields = split_fields(line, separator)
             if any(_COLUMN.fullmatch(field[:1000]) for field in fields):
                 return number, separator, fields
-        raise InputError(
+        raise BadFile(
             f"{self.path} has no header such as user_id:token, item_id:token, timestamp:float in its first "
-            f"{HEADER_WITHIN} lines. `recx convert table` turns an ordinary table into an atomic file."
+            f"{HEADER_WITHIN} lines. `recx convert table` turns an ordinary table into an atomic file.",
+            path=self.path,
         )
 
     @property
@@ -103,7 +104,9 @@ class AtomicFile:
         if column.lower() not in self.types:
             hint = suggestion(column, self.types)
             columns = ", ".join(self.types)
-            raise InputError(f"{self.path} has no column {column}, only {columns}.{hint} See the setting {setting}.")
+            raise MissingColumn(
+                f"{self.path} has no column {column}, only {columns}.{hint} See the setting {setting}.", column=column
+            )
         return column.lower()
 
     def id_column(self, side: str) -> str:
@@ -112,7 +115,7 @@ class AtomicFile:
 
     def rows(self, names: list[str], progress: Progress = SILENT) -> Iterator[Rows]:
         """The named columns, a block at a time. Empty rows are skipped and short ones filled with ''."""
-        for first, lines in read_blocks(self.path, self._encoding, _ENCODING_OPTION, progress):
+        for first, lines in read_blocks(self.path, self._encoding, progress, _ENCODING_OPTION):
             skipped = max(0, self._header_line + 1 - first)
             numbers, cells = self._split(first + skipped, lines[skipped:])
             yield Rows(self.path, numbers, {name: cells[self.index[name] :: self.width] for name in names})
@@ -129,7 +132,9 @@ class AtomicFile:
         for number, line in enumerate(lines, first):
             fields = split_fields(line, separator)
             if any(fields[width:]):
-                raise InputError(f"{self.path}, line {number} has {len(fields)} fields, and the header {width}.")
+                raise BadRow(
+                    f"{self.path}, line {number} has {len(fields)} fields, and the header {width}.", line=number
+                )
             if any(field.strip() for field in fields):
                 numbers.append(number)
                 cells += fields[:width] + [""] * (width - len(fields))
@@ -222,5 +227,5 @@ def in_shared_vocabulary(own: list[str], shared: list[str], kind: str, dataset: 
     """The index of each of a site's own tokens among those that all sites have agreed on."""
     index = {token: place for place, token in enumerate(shared)}
     if unknown := [token for token in own if token not in index]:
-        raise InputError(f"{dataset} has {kind} that the sites did not agree on: {some(map(quoted, unknown))}.")
+        raise Mismatch(f"{dataset} has {kind} that the sites did not agree on: {some(map(quoted, unknown))}.")
     return np.array([index[token] for token in own])

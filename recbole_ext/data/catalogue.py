@@ -23,7 +23,7 @@ from recbole_ext.config.properties import files_in, recbole_folder
 from recbole_ext.config.schema import RunSettings
 from recbole_ext.config.settings import Layer, data_folder, named_in, required
 from recbole_ext.convert.request import Request
-from recbole_ext.errors import DiskFull, InputError, RecxError, some, suggestion
+from recbole_ext.errors import BadArgument, DiskFull, DownloadFailed, InputError, NotFound, some, suggestion
 from recbole_ext.files import cache_folder, is_writable, writable_cache
 from recbole_ext.io.dataset_files import check_format, check_name, own_files
 from recbole_ext.io.filters import parse_condition
@@ -117,7 +117,7 @@ def _download(entry: Entry, paths: Sequence[Path], home: Path, progress: Progres
                 download(url, path, entry.md5.get(path.name), progress)
         except OSError as error:
             advice = _CERTIFICATE_ADVICE if isinstance(error, CertificateError) else "Try again"
-            raise RecxError(
+            raise DownloadFailed(
                 f"Could not download {url}: {error}. {advice}, or by hand: {entry.by_hand(home)}"
             ) from error
 
@@ -128,11 +128,11 @@ def _after_failure(entry: Entry, paths: Sequence[Path], home: Path, error: Input
 
     if isinstance(error, DiskFull) or getattr(error.__cause__, "errno", None):  # The content is not at fault.
         return f"The download is kept in {paths[0].parent}, so the next try will not fetch it again."
-    doubtful = [path for path in paths if path.name not in entry.md5 or md5_of(path) != entry.md5[path.name]]
-    for path in doubtful:
+    unverified = [path for path in paths if path.name not in entry.md5 or md5_of(path) != entry.md5[path.name]]
+    for path in unverified:
         path.unlink()
-    if doubtful:
-        return f"Discarded {some(path.name for path in doubtful)}. To use the data anyway: {entry.by_hand(home)}"
+    if unverified:
+        return f"Discarded {some(path.name for path in unverified)}. To use the data anyway: {entry.by_hand(home)}"
     return (
         f"The download has the published checksum, so it is kept. To use it anyway, run\n  {entry.command(paths, home)}"
     )
@@ -141,7 +141,7 @@ def _after_failure(entry: Entry, paths: Sequence[Path], home: Path, error: Input
 def fetch(entry: Entry, root: Path, offline: bool, progress: Progress) -> Path:
     """Download, convert and check a data set. Returns its folder."""
     if offline or os.environ.get("RECX_OFFLINE", "").lower() not in ("", "0", "false", "no"):
-        raise InputError(f"{entry.name} is not in {root}, and downloads are off. {entry.by_hand(root)}")
+        raise NotFound(f"{entry.name} is not in {root}, and downloads are off. {entry.by_hand(root)}", name=entry.name)
     from recbole_ext.convert.run import convert  # Imports DuckDB, which training does not need.
 
     home = root if is_writable(root) else writable_cache() / "datasets"
@@ -157,7 +157,7 @@ def fetch(entry: Entry, root: Path, offline: bool, progress: Progress) -> Path:
         try:
             convert(entry.request(paths, home), progress)
         except InputError as error:
-            raise RecxError(f"{error}\n{_after_failure(entry, paths, home, error)}") from error
+            raise DownloadFailed(f"{error}\n{_after_failure(entry, paths, home, error)}") from error
         shutil.rmtree(raw)
     return home / entry.name
 
@@ -202,11 +202,11 @@ def locate(settings: RunSettings, progress: Progress) -> Path:
     if name in public:
         return fetch(public[name], root, settings["offline"], progress)
     if (root / name).is_dir():
-        raise InputError(
+        raise NotFound(
             f"{root / name} has no {name}.inter and no {name}.npz. `recx convert` makes one from a raw file."
         )
     hint = suggestion(name, [*available(root), *public])
-    raise InputError(f"There is no data set {name} in {root}.{hint} See `recx data list` and --data-path.")
+    raise NotFound(f"There is no data set {name} in {root}.{hint} See `recx data list` and --data-path.", name=name)
 
 
 def named_folder(layers: Sequence[Layer], progress: Progress) -> Path:
@@ -220,7 +220,7 @@ def data_settings(dataset: Any, items: Any, columns: Mapping[str, str] | None, p
     """The settings that name the data. A run stores its data, so a DataFrame's files need not last."""
     if not hasattr(dataset, "ndim") and not hasattr(dataset, "columns"):
         if items is not None or columns:
-            raise InputError("items and columns go with a DataFrame of events, not with the name of a data set.")
+            raise BadArgument("items and columns go with a DataFrame of events, not with the name of a data set.")
         yield {"dataset": dataset}
         return
     from recbole_ext.convert.run import DATASET, convert_frame  # Imports DuckDB.

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from recbole_ext.ops.seen import Repeats
 
 _CHUNK = 2**20
+_STORED_USERS = "owners"  # The name of `sequence_users` in a run's file.
 Columns = dict[str, np.ndarray]
 TABLES = ("columns", "item_columns", "user_columns")  # Their arrays have a row for each event, item and user.
 MANY_REPEATS = 0.05  # From this share of repeats on, lists should keep seen items.
@@ -47,7 +48,7 @@ def stable_order(keys: Sequence[np.ndarray]) -> np.ndarray:
     return order
 
 
-class Part(IntEnum):
+class Split(IntEnum):
     """What an event is for. Any event can be in the history of a later one."""
 
     CONTEXT = -1  # Only history: never a target, and not counted as training data.
@@ -102,10 +103,10 @@ class Dataset:
     user_tokens: list[str]
     item_tokens: list[str]
     titles: list[str]  # By item; '' where there is none.
-    owners: np.ndarray  # (S) each sequence's user, ascending.
+    sequence_users: np.ndarray  # (S) each sequence's user, ascending.
     offsets: np.ndarray  # (S+1) where each sequence starts.
     items: np.ndarray  # (events)
-    parts: np.ndarray  # (events) values of Part.
+    parts: np.ndarray  # (events) values of Split.
     split: str = "leave-one-out"
     # Everything else that is known of an event, an item or a user: recx's own columns, and those that a model names.
     columns: Columns = field(default_factory=dict)
@@ -170,11 +171,11 @@ class Dataset:
         member[:, 0] = False
         return member
 
-    def targets(self, part: Part) -> np.ndarray:
+    def targets(self, part: Split) -> np.ndarray:
         """The events of a part that have a history."""
         mask = self.parts == part
         mask[self.offsets[:-1]] = False
-        if part > Part.TRAIN and self.skipped is not None:
+        if part > Split.TRAIN and self.skipped is not None:
             mask &= ~self.skipped
         return np.flatnonzero(mask)
 
@@ -183,7 +184,7 @@ class Dataset:
 
     def event_users(self) -> np.ndarray:
         """(events) each event's user."""
-        return np.repeat(self.owners, np.diff(self.offsets))
+        return np.repeat(self.sequence_users, np.diff(self.offsets))
 
     def first_of(self, events: np.ndarray) -> np.ndarray:
         """The first event of each event's sequence."""
@@ -191,24 +192,24 @@ class Dataset:
 
     def events_of(self, user: int) -> range:
         """A user's whole history: their last sequence."""
-        sequence = np.searchsorted(self.owners, self.owners.dtype.type(user), side="right") - 1
+        sequence = np.searchsorted(self.sequence_users, self.sequence_users.dtype.type(user), side="right") - 1
         return range(self.offsets[sequence], self.offsets[sequence + 1])
 
     def items_seen_by(self, user: int) -> np.ndarray:
         """The items of all the user's sequences."""
-        first, end = np.searchsorted(self.owners, np.array([user, user + 1], self.owners.dtype))
+        first, end = np.searchsorted(self.sequence_users, np.array([user, user + 1], self.sequence_users.dtype))
         return self.items[self.offsets[first] : self.offsets[end]]
 
     @cached_property
     def train_counts(self) -> np.ndarray:
         """(items) how often each item occurs in the training events."""
-        return np.bincount(self.items[self.parts == Part.TRAIN], minlength=self.n_items)
+        return np.bincount(self.items[self.parts == Split.TRAIN], minlength=self.n_items)
 
     @cached_property
     def repeated(self) -> np.ndarray:
         """(events) whether the item has occurred earlier in the sequence."""
         return ~first_of_each_pair(
-            np.repeat(np.arange(len(self.owners), dtype=np.int32), np.diff(self.offsets)), self.items
+            np.repeat(np.arange(len(self.sequence_users), dtype=np.int32), np.diff(self.offsets)), self.items
         )
 
     @cached_property
@@ -220,28 +221,28 @@ class Dataset:
 
     def in_training(self) -> np.ndarray:
         """A mask of the training events. It has those of every type, also where only some types are targets."""
-        return (self.parts if self.periods is None else self.periods) == Part.TRAIN
+        return (self.parts if self.periods is None else self.periods) == Split.TRAIN
 
     def cold(self, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Two masks of these events: those whose item has no training event, and those whose user has none."""
         items, users, training = np.ones(self.n_items, bool), np.ones(self.n_users, bool), self.in_training()
         items[self.items[training]] = users[self.event_users()[training]] = False
-        return items[self.items[events]], users[self.owners[self.sequence_of(events)]]
+        return items[self.items[events]], users[self.sequence_users[self.sequence_of(events)]]
 
     def repeat_share(self) -> float:
         """Of the events that have a history: the share whose item is in it."""
-        return round(float(self.repeated.sum() / max(1, len(self.items) - len(self.owners))), 4)
+        return round(float(self.repeated.sum() / max(1, len(self.items) - len(self.sequence_users))), 4)
 
     def select(self, keep: np.ndarray) -> "Dataset":
         """With only the events in the mask `keep`, which must leave every sequence at least one."""
         offsets, columns = np.concatenate([[0], np.cumsum(keep)])[self.offsets], rows_of(self.columns, keep)
         return replace(self, offsets=offsets, items=self.items[keep], parts=self.parts[keep], columns=columns)
 
-    def all_for_training(self, up_to: Part = Part.TEST) -> "Dataset":
+    def all_for_training(self, up_to: Split = Split.TEST) -> "Dataset":
         """With the held-out parts, up to this one, turned into training events."""
 
         def joined(parts: np.ndarray) -> np.ndarray:
-            return np.where((parts > Part.TRAIN) & (parts <= up_to), Part.TRAIN, parts).astype(np.int8)
+            return np.where((parts > Split.TRAIN) & (parts <= up_to), Split.TRAIN, parts).astype(np.int8)
 
         periods = None if self.periods is None else joined(self.periods)
         return replace(self, parts=joined(self.parts)).with_columns(periods=periods)
@@ -249,6 +250,7 @@ class Dataset:
     def stored(self) -> tuple[dict[str, np.ndarray], dict[str, object]]:
         """recx's own columns are stored by their names, and named ones as `table/name`."""
         values = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        values = {_STORED_USERS if name == "sequence_users" else name: x for name, x in values.items()}
         for table in TABLES:
             values |= {key[1:] if key[0] == ":" else f"{table}/{key}": x for key, x in values.pop(table).items()}
         return stored_fields(values | {"column_tokens": self.column_tokens or None})
@@ -263,22 +265,22 @@ class Dataset:
             elif isinstance(column := vars(cls).get(key), _Column):
                 tables[column.table][column.key] = array
             else:
-                tables[key] = array
+                tables["sequence_users" if key == _STORED_USERS else key] = array
         return cls(**tables, **texts)
 
     def fingerprint(self) -> str:
         """Changes with the ids, the order, the split, the domains or the clicks; not with how the files were saved."""
         digest = hashlib.sha256(json.dumps([self.user_tokens, self.item_tokens]).encode())
         optional = (array for array in (self.domains, self.clicks, self.skipped) if array is not None)
-        for array in (self.owners, self.offsets, self.items, self.parts, *optional):
+        for array in (self.sequence_users, self.offsets, self.items, self.parts, *optional):
             digest.update(array.astype("<i8").data)
         return digest.hexdigest()
 
     def _users_among(self, events: np.ndarray) -> int:
-        return int(np.count_nonzero(np.bincount(self.owners[self.sequence_of(events)])))
+        return int(np.count_nonzero(np.bincount(self.sequence_users[self.sequence_of(events)])))
 
     def counts(self) -> dict[str, int]:
-        train, valid, test = (self.targets(part) for part in (Part.TRAIN, Part.VALID, Part.TEST))
+        train, valid, test = (self.targets(part) for part in (Split.TRAIN, Split.VALID, Split.TEST))
         users, (cold_items, cold_users) = self.n_users - 1, self.cold(test)
         return {
             "users": users,

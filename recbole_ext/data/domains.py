@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from recbole_ext.data.atomic import renumber
-from recbole_ext.data.dataset import DOMAINS, Dataset, Part, rows_of
-from recbole_ext.errors import InputError, quoted, some, suggestion
+from recbole_ext.data.dataset import DOMAINS, Dataset, Split, rows_of
+from recbole_ext.errors import BadSetting, NotFound, OverLimit, quoted, some, suggestion
 
 MAX_DOMAINS = 1000
 
@@ -17,9 +17,10 @@ def with_domains(data: Dataset, indices: np.ndarray, tokens: list[str]) -> Datas
     if not used.any():
         return data
     if len(used) > MAX_DOMAINS:
-        raise InputError(
+        raise OverLimit(
             f"The domain column has {len(used):,} values, and the limit is {MAX_DOMAINS:,}. If it means something "
-            "else, use --set DOMAIN_FIELD=null."
+            "else, use --set DOMAIN_FIELD=null.",
+            limit=MAX_DOMAINS,
         )
     names = [tokens[index] or "(none)" for index in used]
     return replace(data, domain_tokens=names).with_columns(domains=np.searchsorted(used, indices).astype(np.int16))
@@ -27,10 +28,10 @@ def with_domains(data: Dataset, indices: np.ndarray, tokens: list[str]) -> Datas
 
 def find_domain(data: Dataset, name: str) -> int:
     if data.domains is None:
-        raise InputError(f"This data has no domains, so there is no domain {quoted(name)}.")
+        raise NotFound(f"This data has no domains, so there is no domain {quoted(name)}.", name=name)
     if name not in data.domain_tokens:
         hint = suggestion(name, data.domain_tokens)
-        raise InputError(f"There is no domain {quoted(name)}, only {some(data.domain_tokens, 20)}.{hint}")
+        raise NotFound(f"There is no domain {quoted(name)}, only {some(data.domain_tokens, 20)}.{hint}", name=name)
     return data.domain_tokens.index(name)
 
 
@@ -55,11 +56,11 @@ def single_domain(data: Dataset, name: str) -> Dataset:
     inside = np.flatnonzero(data.domains == domain)
     sequences, firsts = np.unique(data.sequence_of(inside), return_index=True)
     bare = inside[firsts]
-    bare = bare[(data.parts[bare] > Part.TRAIN) & (bare > data.offsets[sequences])]
+    bare = bare[(data.parts[bare] > Split.TRAIN) & (bare > data.offsets[sequences])]
     events = np.sort(np.concatenate([inside, bare - 1]))  # The event before stands in for the history.
     stand_in = data.domains[events] != domain
     items, item_tokens = renumber(np.where(stand_in, 0, data.items[events]), data.item_tokens)
-    owners, user_tokens = renumber(data.owners[sequences], data.user_tokens)
+    owners, user_tokens = renumber(data.sequence_users[sequences], data.user_tokens)
     used, columns = np.union1d([0], data.items[inside]), rows_of(data.columns, events)
     for key in data.named("columns"):
         columns[key][stand_in] = 0
@@ -68,13 +69,13 @@ def single_domain(data: Dataset, name: str) -> Dataset:
         user_tokens=user_tokens,
         item_tokens=item_tokens,
         titles=[data.titles[item] for item in used],
-        owners=owners,
+        sequence_users=owners,
         offsets=np.append(np.searchsorted(events, data.offsets[sequences]), len(events)),
         items=items,
-        parts=np.where(stand_in, Part.CONTEXT, data.parts[events]).astype(np.int8),
+        parts=np.where(stand_in, Split.CONTEXT, data.parts[events]).astype(np.int8),
         columns=columns,
         item_columns=rows_of(data.item_columns, used),
-        user_columns=rows_of(data.user_columns, np.union1d([0], data.owners[sequences])),
+        user_columns=rows_of(data.user_columns, np.union1d([0], data.sequence_users[sequences])),
         domain_tokens=[name],
         merged_fingerprint=data.fingerprint(),
     ).with_columns(domains=np.zeros(len(events), np.int16), origins=events, tied=None, shown_domains=None)
@@ -86,12 +87,12 @@ def with_unrelated_domain(data: Dataset, generator: np.random.Generator) -> Data
     The second history gets its own copies of the items, and is the domain `unrelated`. Every event keeps its part, and
     its order within its domain. Times are dropped, since the two histories have no common clock.
     """
-    if data.domains is not None or len(data.owners) != data.n_users - 1 or len(data.owners) < 2:
-        raise InputError("unrelated_domain needs data without domains, with two or more users and one history each.")
-    places, lengths = generator.permutation(len(data.owners)), np.diff(data.offsets)
+    if data.domains is not None or len(data.sequence_users) != data.n_users - 1 or len(data.sequence_users) < 2:
+        raise BadSetting("unrelated_domain needs data without domains, with two or more users and one history each.")
+    places, lengths = generator.permutation(len(data.sequence_users)), np.diff(data.offsets)
     pairs, second = np.repeat(places // 2, lengths), np.repeat(places % 2, lengths)
     stages, draws = (
-        np.maximum(data.parts if data.periods is None else data.periods, Part.TRAIN),
+        np.maximum(data.parts if data.periods is None else data.periods, Split.TRAIN),
         generator.random(len(pairs)),
     )
     moments = draws[np.lexsort((draws, stages, data.event_users()))]
@@ -99,13 +100,13 @@ def with_unrelated_domain(data: Dataset, generator: np.random.Generator) -> Data
     copies = [f"{token} (unrelated)" for token in data.item_tokens[1:]]
     items, item_tokens = renumber((data.items + second * len(copies))[order], data.item_tokens + copies)
     originals = np.concatenate([[0], (np.unique(data.items + second * len(copies)) - 1) % len(copies) + 1])
-    users = np.concatenate([[0], data.owners[np.argsort(places)[::2]]])
+    users = np.concatenate([[0], data.sequence_users[np.argsort(places)[::2]]])
     return replace(
         data,
         user_tokens=[data.user_tokens[user] for user in users],
         item_tokens=item_tokens,
         titles=[data.titles[item] for item in originals],
-        owners=np.arange(1, len(users), dtype=data.owners.dtype),
+        sequence_users=np.arange(1, len(users), dtype=data.sequence_users.dtype),
         offsets=np.concatenate([[0], np.cumsum(np.bincount(pairs))]),
         items=items.astype(data.items.dtype),
         parts=data.parts[order],

@@ -12,7 +12,7 @@ from recbole_ext.data.atomic import AtomicFile, Reader, Rows, Vocabulary, exact_
 from recbole_ext.data.columnar import IrregularError, regular_file
 from recbole_ext.data.dataset import first_of_each_pair
 from recbole_ext.data.settings import LogSettings
-from recbole_ext.errors import InputError, some, suggestion
+from recbole_ext.errors import BadSetting, InputError, MissingColumn, NoData, some, suggestion
 from recbole_ext.io import filters
 from recbole_ext.progress import Progress
 
@@ -68,9 +68,9 @@ def passes_value_filters(file: AtomicFile, rows: Rows, settings: LogSettings) ->
             continue
         if file.types[column] == "float":
             try:
-                keep &= filters.contains(allowed, floats(rows, column))
+                keep &= filters.in_intervals(allowed, floats(rows, column))
             except ValueError as error:
-                raise InputError(f"val_interval.{name} {error}.") from None
+                raise BadSetting(f"val_interval.{name} {error}.") from None
         else:
             tokens = set(allowed) if isinstance(allowed, list) else {allowed}
             keep &= np.fromiter(map(tokens.__contains__, rows.columns[column]), bool, len(keep))
@@ -140,7 +140,7 @@ def read_events(
     arrays = {name: np.concatenate(blocks.pop(name)) for name in list(blocks)}
     wholes, fractions = arrays.pop("wholes"), arrays.pop("fractions")
     if not len(wholes):
-        raise InputError(f"{files[0].path} has no interactions.")
+        raise NoData(f"{files[0].path} has no interactions.")
     order_key, times = _order_and_times(wholes, fractions, order == time)
     columns = {name: arrays.pop(f"column {name}") for name in readers}
     return Events(users.tokens, items.tokens, order=order_key, times=times, columns=columns, **arrays)
@@ -167,20 +167,6 @@ def _order_and_times(
     return key, wholes + fractions if are_times else None
 
 
-def k_core(users: np.ndarray, items: np.ndarray, user_interval: object, item_interval: object) -> np.ndarray:
-    """A mask of the events left when users and items with counts outside the intervals go, repeatedly."""
-    alive = np.ones(len(users), bool)
-    sides = [(ids, interval) for ids, interval in ((users, user_interval), (items, item_interval)) if interval]
-    while sides:
-        survivors = alive.copy()
-        for ids, interval in sides:
-            survivors &= filters.contains(interval, np.bincount(ids[alive], minlength=ids.max(initial=0) + 1))[ids]
-        if np.array_equal(survivors, alive):
-            break
-        alive = survivors
-    return alive
-
-
 def _listed(file: AtomicFile, key: str, tokens: list[str], settings: LogSettings) -> np.ndarray:
     """Which tokens have a row in a side file that passes the value filters."""
     listed = set()
@@ -194,11 +180,13 @@ def apply_filters(events: Events, files: Mapping[str, AtomicFile], settings: Log
     columns = {column for file in files.values() for column in file.types}
     for name in settings["val_interval"] or ():
         if name.lower() not in columns:
-            raise InputError(f"val_interval names {name}, which is in no file.{suggestion(name, columns)}")
+            raise MissingColumn(
+                f"val_interval names {name}, which is in no file.{suggestion(name, columns)}", column=name
+            )
 
     def keep(mask: np.ndarray, reason: str) -> Events:
         if not mask.any():
-            raise InputError(f"No interactions are left after {reason}.")
+            raise NoData(f"No interactions are left after {reason}.")
         if mask.all():
             return events
         progress.note(f"{reason} dropped {len(mask) - mask.sum():,} of {len(mask):,} interactions.")
@@ -217,5 +205,7 @@ def apply_filters(events: Events, files: Mapping[str, AtomicFile], settings: Log
             ids, tokens = (events.users, events.user_tokens) if side == "user" else (events.items, events.item_tokens)
             listed = _listed(file, file.id_column(side), tokens, settings)
             events = keep(listed[ids], f"filter_inter_by_user_or_item with {file.path.name}")
-    mask = k_core(events.users, events.items, settings["user_inter_num_interval"], settings["item_inter_num_interval"])
+    mask = filters.k_core(
+        events.users, events.items, settings["user_inter_num_interval"], settings["item_inter_num_interval"]
+    )
     return keep(mask, "user_inter_num_interval and item_inter_num_interval")

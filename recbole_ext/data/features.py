@@ -14,7 +14,7 @@ import numpy as np
 from recbole_ext.data.atomic import AtomicFile, Reader, Rows, Vocabulary, floats
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.settings import LogSettings
-from recbole_ext.errors import InputError, some, suggestion
+from recbole_ext.errors import BadFile, BadSetting, InputError, MissingColumn, OverLimit, some, suggestion
 from recbole_ext.progress import SILENT, Progress
 
 _MOST_OPTIONAL_CELLS = 2**22
@@ -48,11 +48,11 @@ def side_column(
     lists = [list(filter(None, cell.split(separator))) if kind.endswith("_seq") else [cell] for cell in cells]
     flat, lengths = [value for values in lists for value in values], np.array(list(map(len, lists)))
     if kind.endswith("_seq") and len(ids) * lengths.max(initial=0) > limit:
-        raise InputError(f"{file.path}: the lists in {name} are too long.")
+        raise OverLimit(f"{file.path}: the lists in {name} are too long.", limit=limit)
     try:
         values = vocabulary.encode(flat) if kind.startswith("token") else np.array([float(x or "nan") for x in flat])
     except ValueError as error:
-        raise InputError(f"{file.path}: the column {name} should hold numbers ({error}).") from None
+        raise BadFile(f"{file.path}: the column {name} should hold numbers ({error}).", path=file.path) from None
     padded = np.zeros((len(ids), max(1, lengths.max(initial=0))), values.dtype)
     padded[np.arange(padded.shape[1]) < lengths[:, None]] = values
     return padded if kind.endswith("_seq") else padded[:, 0]
@@ -91,7 +91,7 @@ class NamedColumns:
         self.readers = {}
         for name in [name for name, side in self._homes.items() if side == "inter"]:
             if kinds[name].endswith("_seq"):
-                self._leave_out(name, InputError(f"{name} is a list in {files['inter'].path}, not one value."))
+                self._leave_out(name, BadSetting(f"{name} is a list in {files['inter'].path}, not one value."))
             else:
                 self.readers[name] = Reader(name, "model", partial(self._read, name))
 
@@ -100,9 +100,10 @@ class NamedColumns:
             if side in self._files and name.lower() in self._files[side].types:
                 return side
         present = list(dict.fromkeys(column for file in self._files.values() for column in file.types))
-        raise InputError(
+        raise MissingColumn(
             f"{settings.get('model', 'A setting')} reads the column {name}, and {settings['dataset']} has only "
-            f"{some(present, 20)}.{suggestion(name, present)} See --event and --keep in `recx convert table`."
+            f"{some(present, 20)}.{suggestion(name, present)} See --event and --keep in `recx convert table`.",
+            column=name,
         )
 
     def _leave_out(self, name: str, error: InputError) -> None:

@@ -8,13 +8,13 @@ import numpy as np
 
 from recbole_ext.data.atomic import AtomicFile, Reader, Vocabulary, renumber
 from recbole_ext.data.catalogue import has_events, locate
-from recbole_ext.data.dataset import DOMAINS, Dataset, Part, stable_order
+from recbole_ext.data.dataset import DOMAINS, Dataset, Split, stable_order
 from recbole_ext.data.domains import with_domains
 from recbole_ext.data.events import FILTER_KEYS, Events, apply_filters, read_events
 from recbole_ext.data.features import NamedColumns, item_table
 from recbole_ext.data.settings import LogSettings
 from recbole_ext.data.splits import history_column, read_histories, split
-from recbole_ext.errors import InputError
+from recbole_ext.errors import NotFound, Unsupported
 from recbole_ext.io.dataset_files import PARTS, find_file
 from recbole_ext.progress import SILENT, Progress
 
@@ -32,20 +32,20 @@ def item_column(file: AtomicFile | None, column: str, tokens: list[str], setting
     return [table.get(token, ("",))[0] for token in tokens]
 
 
-def _split_files(folder: Path, settings: LogSettings) -> dict[Part, AtomicFile]:
+def _split_files(folder: Path, settings: LogSettings) -> dict[Split, AtomicFile]:
     """The user's own split, if the settings name one or the folder has nothing else."""
     if not has_events(folder):
-        raise InputError(f"{settings['dataset']} holds windows or images, not interactions. Try --model FedAli.")
+        raise Unsupported(f"{settings['dataset']} holds windows or images, not interactions. Try --model FedAli.")
     names = settings["benchmark_filename"]
     if not names and not find_file(folder, "inter"):
         if not find_file(folder, "train.inter"):
-            raise InputError(f"{folder} has no {folder.name}.inter, and no {folder.name}.train.inter.")
+            raise NotFound(f"{folder} has no {folder.name}.inter, and no {folder.name}.train.inter.")
         names = [name for name in PARTS if name != "valid" or find_file(folder, "valid.inter")]
     files = {}
-    parts = (Part.TRAIN, Part.TEST) if len(names or ()) == 2 else (Part.TRAIN, Part.VALID, Part.TEST)
+    parts = (Split.TRAIN, Split.TEST) if len(names or ()) == 2 else (Split.TRAIN, Split.VALID, Split.TEST)
     for part, name in zip(parts, names or (), strict=False):
         if not (file := open_file(folder, f"{name}.inter", settings)):
-            raise InputError(f"{folder} has no {folder.name}.{name}.inter. See the setting benchmark_filename.")
+            raise NotFound(f"{folder} has no {folder.name}.{name}.inter. See the setting benchmark_filename.")
         files[part] = file
     return files
 
@@ -96,10 +96,10 @@ def load_log(
     given, domain, domains = _split_files(folder, settings), settings["DOMAIN_FIELD"] or "", Vocabulary()
     if given and (unused := [key for key in FILTER_KEYS if settings.get(key)]):
         progress.warn(f"As in RecBole, pre-split files are not filtered, so {', '.join(unused)} has no effect.")
-    if given and history_column(settings) in given[Part.TRAIN].types:
+    if given and history_column(settings) in given[Split.TRAIN].types:
         named, data = NamedColumns(names, files, settings, by_load_col), read_histories(given, settings)
     else:
-        log = files["inter"] = given.get(Part.TRAIN) or AtomicFile(find_file(folder, "inter") or folder, settings)
+        log = files["inter"] = given.get(Split.TRAIN) or AtomicFile(find_file(folder, "inter") or folder, settings)
         named = NamedColumns(names, files, settings, by_load_col)
         readers = own_readers(log) | named.readers
         readers |= {DOMAINS: Reader(domain, "DOMAIN_FIELD", domains.read)} if domain.lower() in log.types else {}

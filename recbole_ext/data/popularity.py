@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset, Split
 
 _DAY = 86_400
 
@@ -16,7 +16,7 @@ def recent_counts(data: Dataset, counted: np.ndarray, days: float, end: float | 
 
 def recent_popularity(data: Dataset, days: float) -> np.ndarray:
     """(V) the logarithm of each item's targets, or clicks, in the log's last days. Earlier ones only break ties."""
-    counted = data.parts != Part.CONTEXT if data.clicks is None else data.clicks > 0
+    counted = data.parts != Split.CONTEXT if data.clicks is None else data.clicks > 0
     end = None if data.seconds is None else data.seconds.max()
     lately, ever = (recent_counts(data, counted, span, end) for span in (days, np.inf))
     return np.log1p(lately + ever / (ever.max() + 1)).astype(np.float32)

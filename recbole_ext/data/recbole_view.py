@@ -16,9 +16,9 @@ from torch import Tensor
 from recbole_ext.config.properties import of_recbole
 from recbole_ext.config.settings import data_folder
 from recbole_ext.data.catalogue import available
-from recbole_ext.data.dataset import SECONDS, Dataset, Part
+from recbole_ext.data.dataset import SECONDS, Dataset, Split
 from recbole_ext.data.view import Config
-from recbole_ext.errors import InputError
+from recbole_ext.errors import MissingColumn, Unsupported
 
 _TYPES = {(True, 1): "token", (True, 2): "token_seq", (False, 1): "float", (False, 2): "float_seq"}
 
@@ -58,7 +58,9 @@ class _Known(dict):
     """By field. It explains a field that a model asks for and the data lacks."""
 
     def __missing__(self, field: str) -> Any:
-        raise InputError(f"The model needs the field {field}, and the data has only {', '.join(self)}. See load_col.")
+        raise MissingColumn(
+            f"The model needs the field {field}, and the data has only {', '.join(self)}. See load_col.", column=field
+        )
 
 
 class RecBoleDataset(SequentialDataset):
@@ -77,7 +79,7 @@ class RecBoleDataset(SequentialDataset):
         self.field2token_id = {name: {x: i for i, x in enumerate(xs)} for name, xs in self.field2id_token.items()}
         self._ranges: dict[str, tuple[float, float]] = {}
         self._events = {self.iid_field: data.items} | data.named("columns") | self._times(data.seconds)
-        self._describe({self.uid_field: data.owners} | self._events, FeatureSource.INTERACTION)
+        self._describe({self.uid_field: data.sequence_users} | self._events, FeatureSource.INTERACTION)
         self.user_feat = self._side(self.uid_field, data.named("user_columns"), FeatureSource.USER)
         self.item_feat = self._side(self.iid_field, data.named("item_columns"), FeatureSource.ITEM)
         for name in self._events:
@@ -123,7 +125,7 @@ class RecBoleDataset(SequentialDataset):
 
     @cached_property
     def inter_feat(self) -> Interaction:
-        data, targets = self.data, self.data.targets(Part.TRAIN)
+        data, targets = self.data, self.data.targets(Split.TRAIN)
         starts = np.maximum(data.first_of(targets), targets - self.max_item_list_len)
 
         def histories(name: str) -> Tensor:
@@ -133,7 +135,7 @@ class RecBoleDataset(SequentialDataset):
             return values
 
         fields: dict[str, Tensor | Callable[[], Tensor]] = {
-            self.uid_field: torch.from_numpy(data.owners[data.sequence_of(targets)]).long(),
+            self.uid_field: torch.from_numpy(data.sequence_users[data.sequence_of(targets)]).long(),
             self.item_list_length_field: torch.from_numpy(targets - starts),
             **{name: self._tensor(name, values[targets]) for name, values in self._events.items()},
             **{name + self.config["LIST_SUFFIX"]: partial(histories, name) for name in self._events},
@@ -144,10 +146,12 @@ class RecBoleDataset(SequentialDataset):
 
     def inter_matrix(self, form: str = "coo", value_field: str | None = None) -> Any:
         """Of the training events. RecBole's own method would read every list field to find the users' first ones."""
-        events = np.flatnonzero(self.data.parts == Part.TRAIN)
+        events = np.flatnonzero(self.data.parts == Split.TRAIN)
         fields = {name: self._tensor(name, values[events]) for name, values in self._events.items()}
-        table = Interaction(fields | {self.uid_field: self.data.owners[self.data.sequence_of(events)].astype(int)})
+        table = Interaction(
+            fields | {self.uid_field: self.data.sequence_users[self.data.sequence_of(events)].astype(int)}
+        )
         return self._create_sparse_matrix(table, self.uid_field, self.iid_field, form, value_field)
 
     def get_preload_weight(self, field: str) -> Any:
-        raise InputError(f"The model needs preload_weight for {field}, and recx reads only .inter, .item and .user.")
+        raise Unsupported(f"The model needs preload_weight for {field}, and recx reads only .inter, .item and .user.")

@@ -61,7 +61,7 @@ def _time_cuts(values: list[Any]) -> list[Any]:
 
 def _interval(value: Any) -> Any:
     if value is not None:
-        filters.parse(value)
+        filters.parse_intervals(value)
     return value
 
 
@@ -70,7 +70,7 @@ _GROUP = with_config(ConfigDict(extra="forbid"))
 
 
 @_GROUP
-class _Split(TypedDict, total=False):
+class _SplitRule(TypedDict, total=False):
     LS: Annotated[str, one_of("valid_and_test", "valid_only", "test_only")]
     RS: Annotated[list[Any], AfterValidator(_shares)]
     TS: Annotated[list[Any], AfterValidator(_time_cuts)]
@@ -84,7 +84,7 @@ class _Modes(TypedDict):
 
 @_GROUP
 class _EvalArgs(TypedDict):
-    split: Annotated[_Split, Mark.CHOICE]
+    split: Annotated[_SplitRule, Mark.CHOICE]
     group_by: Annotated[str, one_of("user", "none")]
     order: Annotated[str, one_of("TO")]
     mode: Annotated[_Modes, Shorthand(("valid", "test"))]

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from recbole_ext.data.atomic import AtomicFile, Vocabulary
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.data.events import Events
 from recbole_ext.data.settings import LogSettings, duration
-from recbole_ext.errors import InputError
+from recbole_ext.errors import BadSetting, NoData
 
-_HELD_OUT = {"valid_and_test": (Part.TEST, Part.VALID), "valid_only": (Part.VALID,), "test_only": (Part.TEST,)}
+_HELD_OUT = {"valid_and_test": (Split.TEST, Split.VALID), "valid_only": (Split.VALID,), "test_only": (Split.TEST,)}
 _History = tuple[str, ...]
 
 
 def leave_one_out(offsets: np.ndarray, mode: str) -> np.ndarray:
     """Hold out each sequence's last events. As in RecBole, one training target always stays."""
-    parts = np.full(offsets[-1], Part.TRAIN, np.int8)
+    parts = np.full(offsets[-1], Split.TRAIN, np.int8)
     for back, part in enumerate(_HELD_OUT[mode], 1):
         parts[offsets[1:][np.diff(offsets) >= back + 2] - back] = part
     return parts
@@ -33,7 +33,7 @@ def by_ratio(offsets: np.ndarray, ratios: list[float]) -> np.ndarray:
     shares = np.outer(np.array(ratios) / sum(ratios), targets)
     counts = shares.astype(np.int64)
     counts[0] = targets - counts[1] - counts[2]
-    for part in (Part.TEST, Part.VALID):  # A share under one target gets one, while training can spare it.
+    for part in (Split.TEST, Split.VALID):  # A share under one target gets one, while training can spare it.
         lent = (shares[part] > 0) & (shares[part] < 1) & (counts[0] > 1)
         counts[part] += lent
         counts[0] -= lent
@@ -48,11 +48,11 @@ def by_time(events: Events, cuts: list[float] | list[str]) -> np.ndarray:
     """
     seconds = events.seconds()
     if seconds is None:
-        raise InputError("A split by global time needs timestamps, and this data has only positions.")
+        raise BadSetting("A split by global time needs timestamps, and this data has only positions.")
     if lengths := [length for length in map(duration, cuts) if length is not None]:
         valid, test = (seconds > seconds.max() - length for length in (sum(lengths), lengths[1]))
         if valid.all():
-            raise InputError(
+            raise NoData(
                 f"The events span {np.ptp(seconds) / 86_400:.3g} days, so holding out {cuts[0]} and {cuts[1]} leaves "
                 "none for training. Shorten eval_args.split, or check that the times are epoch times."
             )
@@ -79,7 +79,7 @@ def split(events: Events, offsets: np.ndarray, settings: LogSettings) -> tuple[s
 
 class _Row(NamedTuple):
     user: str
-    part: Part
+    part: Split
     history: _History
     target: str
 
@@ -88,7 +88,7 @@ def history_column(settings: LogSettings) -> str:
     return (settings["ITEM_ID_FIELD"] + settings["LIST_SUFFIX"]).lower()
 
 
-def _read(files: Mapping[Part, AtomicFile], settings: LogSettings) -> list[_Row]:
+def _read(files: Mapping[Split, AtomicFile], settings: LogSettings) -> list[_Row]:
     table = []
     for part, file in files.items():
         names = [file.id_column("user"), file.id_column("item"), file.require(history_column(settings), "LIST_SUFFIX")]
@@ -99,7 +99,7 @@ def _read(files: Mapping[Part, AtomicFile], settings: LogSettings) -> list[_Row]
                 items = map(sys.intern, filter(None, history.split(settings["seq_separator"])))
                 table.append(_Row(user, part, tuple(items), sys.intern(target)))
     if not table:
-        raise InputError(f"{files[Part.TRAIN].path} has no interactions.")
+        raise NoData(f"{files[Split.TRAIN].path} has no interactions.")
     return table
 
 
@@ -137,7 +137,7 @@ def _in_sequence_order(rows: list[_Row]) -> Iterator[_Row]:
         yield from ordered
 
 
-def read_histories(files: Mapping[Part, AtomicFile], settings: LogSettings) -> Dataset:
+def read_histories(files: Mapping[Split, AtomicFile], settings: LogSettings) -> Dataset:
     """Rows whose histories continue each other become one sequence, which trains in one pass."""
     owners: list[str] = []
     sequences: list[list[str]] = []
@@ -156,8 +156,8 @@ def read_histories(files: Mapping[Part, AtomicFile], settings: LogSettings) -> D
             owners.append(row.user)
             sequences.append([])
         # A sequence's first event is never a target, so it can count as training data as it does elsewhere.
-        starts = not sequences[-1] and row.part == Part.TRAIN and len(unseen) == 1
-        parts += [Part.TRAIN if starts else Part.CONTEXT] * len(unseen) + [row.part]
+        starts = not sequences[-1] and row.part == Split.TRAIN and len(unseen) == 1
+        parts += [Split.TRAIN if starts else Split.CONTEXT] * len(unseen) + [row.part]
         sequences[-1] += [*unseen, row.target]
     users, items = Vocabulary(), Vocabulary()
     arrays = users.encode(owners), np.cumsum([0, *map(len, sequences)]), items.encode([*itertools.chain(*sequences)])

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from recbole_ext import machine
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.federated.flower.launch import check_engine, fit_on_flower
 from recbole_ext.federated.rounds import Federation, LocalEngine, schedule_of
-from recbole_ext.federated.settings import FederatedSettings, PrivacySettings, privacy_cautions
+from recbole_ext.federated.settings import FederatedSettings, PrivacySettings, privacy_warnings
 from recbole_ext.federated.strategy import Strategy
 from recbole_ext.federated.task import federated_task_of
 from recbole_ext.progress import SILENT, Progress
@@ -65,8 +65,8 @@ class FederatedJob:
 
     def fit(self) -> State:
         run, settings, strategy = self._run, self._settings, self._strategy
-        for caution in privacy_cautions(settings):
-            self._progress.warn(caution)
+        for warning in privacy_warnings(settings):
+            self._progress.warn(warning)
         strategy.prepare(run, self._progress)
         if settings["engine"] == "flower":
             self._scores_of_sites = fit_on_flower(run, settings, self._progress)
@@ -83,12 +83,12 @@ class FederatedJob:
 
     def _local_scores(self, state: State) -> dict[str, Any]:
         strategy, federation = self._strategy, self._federation
-        strategy.save_cases(reports := federation.reports(Part.TEST), self._run)
+        strategy.save_cases(reports := federation.reports(Split.TEST), self._run)
         scores = federation.test_scores(reports, state)
-        scores |= strategy.calibrated(lambda: federation.reports(Part.VALID), reports)
+        scores |= strategy.calibrated(lambda: federation.reports(Split.VALID), reports)
         if strategy.reports_last_round:
             if state.best_epoch < len(state.history):
                 federation.restore(read_state(self._run.last_file)[0])
-                reports = federation.reports(Part.TEST)
+                reports = federation.reports(Split.TEST)
             scores["test_last_round"] = strategy.score(reports)
         return scores

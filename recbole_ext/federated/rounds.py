@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.data.dataset import Part
-from recbole_ext.errors import RecxError
+from recbole_ext.data.dataset import Split
+from recbole_ext.errors import NotFinite
 from recbole_ext.federated.privacy import ROUNDS_ALLOWED, poisson_sample
 from recbole_ext.federated.settings import FederatedSettings
 from recbole_ext.federated.strategy import (
@@ -58,7 +58,7 @@ class LocalEngine:
                 self._private[name][upload.clients[finite] - self._hosted.start] = value[finite]
             yield upload
 
-    def report(self, broadcast: Broadcast, part: Part) -> list[Report]:
+    def report(self, broadcast: Broadcast, part: Split) -> list[Report]:
         trainable = self._strategy.trainable[np.isin(self._strategy.trainable, self._hosted)]
         everyone = np.concatenate([trainable, np.setdiff1d(np.array(self._hosted, np.int64), trainable)])
         return [self._strategy.report(broadcast, some, private, part) for some, private in self._batches(everyone)]
@@ -96,7 +96,7 @@ class Federation:
         self.server = {name: snapshot[f"server/{name}"].to(value, copy=True) for name, value in self.server.items()}
         self.engine.restore(section(snapshot, "clients/"))
 
-    def reports(self, part: Part) -> list[Report]:
+    def reports(self, part: Split) -> list[Report]:
         return self.engine.report(self.strategy.broadcast(self.server, 0), part)
 
     def _sample(self, round_: int) -> np.ndarray:
@@ -122,7 +122,7 @@ class Federation:
                 aggregation.add(upload if finite.all() else upload[finite])
                 advance(len(finite))
         if answered and not used:
-            raise RecxError(f"Every client sent NaN or infinite values in round {round_}. Try a lower learning_rate.")
+            raise NotFinite(f"Every client sent NaN or infinite values in round {round_}. Try a lower learning_rate.")
         self.server, logs = aggregation.finish()
         if self.settings.get("noise_multiplier"):
             logs[ROUNDS_ALLOWED] = self.settings["rounds"]
@@ -140,7 +140,7 @@ class Federation:
 
     def test_scores(self, reports: list[Report], state: State, clients: list[str] | None = None) -> dict[str, Any]:
         """The task's part of result.json."""
-        scores = self.strategy.describe(reports, Part.TEST, clients) | self.strategy.details(state.history)
+        scores = self.strategy.describe(reports, Split.TEST, clients) | self.strategy.details(state.history)
         return scores | {"engine": self.settings["engine"]}
 
     def fit(self, last_file: Path, best_file: Path) -> State:
@@ -150,14 +150,14 @@ class Federation:
             current, state = read_state(last_file)
             with reading(last_file):
                 self.restore(current)
-            if schedule.resume(state, lambda: self.strategy.score(self.reports(Part.VALID))):
+            if schedule.resume(state, lambda: self.strategy.score(self.reports(Split.VALID))):
                 write_state(last_file, current, state)
             del current
         saved_rounds, saved_best = len(state.history), state.best_epoch
         while not schedule.is_done(state):
             self.engine.keep(state.best_epoch)
             entry = self.train_round(round_ := len(state.history) + 1)
-            entry["valid"] = schedule.validation(round_, lambda: self.strategy.score(self.reports(Part.VALID)))
+            entry["valid"] = schedule.validation(round_, lambda: self.strategy.score(self.reports(Split.VALID)))
             if improved := schedule.record(state, entry):
                 state.best_weights = self.snapshot()
             if schedule.is_done(state) or not round_ % self.settings["rounds_per_checkpoint"]:

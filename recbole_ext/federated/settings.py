@@ -59,7 +59,7 @@ def privacy_conflicts(settings: PrivacySettings) -> Iterator[str]:
         yield "noise_multiplier needs clip_update, which bounds what one client can change"
 
 
-def privacy_cautions(settings: PrivacySettings) -> Iterator[str]:
+def privacy_warnings(settings: PrivacySettings) -> Iterator[str]:
     """Warnings about settings that do less than their names suggest."""
     if settings["laplace_noise"]:
         yield "laplace_noise is the MRFF paper's noise on uploads. It gives no privacy guarantee."

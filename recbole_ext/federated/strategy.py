@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
 from recbole_ext.tasks import RunData
@@ -109,7 +109,7 @@ class Strategy(Protocol):
 
     def score(self, reports: list[Report]) -> dict[str, float]: ...
 
-    def describe(self, reports: list[Report], part: Part, clients: list[str] | None = None) -> dict[str, Any]:
+    def describe(self, reports: list[Report], part: Split, clients: list[str] | None = None) -> dict[str, Any]:
         """The scores with their protocol. `clients` are the names that the server gives to those of real sites."""
 
     def calibrated(self, valid: Callable[[], list[Report]], test: list[Report]) -> dict[str, Any]:
@@ -125,7 +125,7 @@ class Strategy(Protocol):
 
     def train(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors) -> tuple[Upload, Tensors]: ...
 
-    def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Part) -> Report: ...
+    def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Split) -> Report: ...
 
     def outgoing(self, reports: list[Report]) -> Report:
         """The part of a site's reports that may be sent to the server. `score` must accept it too."""
@@ -137,7 +137,7 @@ class Engine(Protocol):
     def train(self, broadcast: Broadcast, clients: np.ndarray) -> Iterator[Upload]:
         """The uploads of those clients that answer."""
 
-    def report(self, broadcast: Broadcast, part: Part) -> list[Report]: ...
+    def report(self, broadcast: Broadcast, part: Split) -> list[Report]: ...
 
     def keep(self, round_: int) -> None:
         """Keep the clients' state of this round. It is the best so far, so it may be restored later."""

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import BadArgument, Damaged, Unsupported, quoted
 
 FORMAT = 1
 RECORD = "conversion.json"  # What `recx convert` did. Hand-made data sets have none.
@@ -12,7 +12,7 @@ PARTS = ("train", "valid", "test")
 
 def check_name(name: str) -> None:
     if not name or name.startswith(".") or any(mark in name for mark in "/\\\0"):
-        raise InputError(f"A data set is named by its folder's name alone, not {quoted(name)}. See --data-path.")
+        raise BadArgument(f"A data set is named by its folder's name alone, not {quoted(name)}. See --data-path.")
 
 
 def find_file(folder: Path, suffix: str) -> Path | None:
@@ -32,6 +32,6 @@ def check_format(folder: Path) -> None:
     try:
         newer = path.exists() and json.loads(path.read_bytes())["format"] > FORMAT
     except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged. Convert the data again, or delete that file.") from error
+        raise Damaged(f"{path} is damaged. Convert the data again, or delete that file.", path=path) from error
     if newer:
-        raise InputError(f"{folder} was converted by a newer recx, to a format that this one cannot read. Upgrade it.")
+        raise Unsupported(f"{folder} was converted by a newer recx, to a format that this one cannot read. Upgrade it.")

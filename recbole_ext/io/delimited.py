@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import duckdb
 
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import BadFile, BadRow, InputError, quoted
 from recbole_ext.io import names
 from recbole_ext.io.lines import HEADER_WITHIN
 from recbole_ext.io.table_base import (
@@ -16,6 +16,7 @@ from recbole_ext.io.table_base import (
     MAX_COLUMNS,
     File,
     HeaderScore,
+    check_width,
     malformed,
     reader_options,
     select_cells,
@@ -172,12 +173,12 @@ class Delimited:
             self._skip, self._separator, self.columns = max(
                 rows, key=lambda row: (header_score(row[2]) - (1.5 if row[1] == " " else 0), len(row[2]) > 1)
             )
-        if len(self.columns) > MAX_COLUMNS:
-            raise InputError(f"{self.path} has more than the limit of {MAX_COLUMNS:,} columns.")
+        check_width(self.path, len(self.columns))
         if (file.header or header_score(self.columns) < 2) and looks_like_sequences(top):
-            raise InputError(
+            raise BadFile(
                 f"{self.path} is not a table, because its lines differ in length. "
-                "If each line is a user and then that user's items, use `recx convert sequences`."
+                "If each line is a user and then that user's items, use `recx convert sequences`.",
+                path=self.path,
             )
         self._terminator = _terminator(top[self._skip :], self._separator)
         if self._terminator:
@@ -252,7 +253,9 @@ class Delimited:
         )
         where = next(itertools.islice(self._records(), record - 1, None), (str(self.path),))[0]
         if kind == "UNQUOTED VALUE":
-            return InputError(f"{where}: a quoted field is not closed where it should be: {quoted(text.strip())}.")
+            return BadRow(
+                f"{where}: a quoted field is not closed where it should be: {quoted(text.strip())}.", where=where
+            )
         return malformed(where, f"{quoted(text.strip())} does not have the table's {len(self.columns)} fields")
 
     def _check_record_count(self, counted: int, whole: int, non_empty: int) -> None:
@@ -263,10 +266,10 @@ class Delimited:
                 count, last = count + 1, where
                 first_multiline = first_multiline or (where if any("\n" in field for field in fields) else "")
         if count != counted:
-            raise InputError(f"{last}: a quoted field is not closed before the file ends.")
+            raise BadRow(f"{last}: a quoted field is not closed before the file ends.", where=last)
         warning = f"{first_multiline}: quoted text runs on over lines that look like rows. Check for a stray quote."
         if whole == non_empty:
-            raise InputError(warning)
+            raise BadRow(warning)
         if counted < whole:
             self._space.progress.warn(warning)
 
@@ -289,4 +292,4 @@ class Delimited:
                     yield f"{self.path}, line {start}", fields
                     start = self._skip + reader.line_num + 1
             except csv.Error:  # A field is longer than the size limit.
-                raise InputError(f"{self.path}, line {start}: a quoted field is not closed.") from None
+                raise BadRow(f"{self.path}, line {start}: a quoted field is not closed.") from None

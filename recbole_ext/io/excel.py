@@ -3,31 +3,38 @@
 import csv
 import itertools
 import re
+import warnings
 import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import reduce
 from pathlib import Path
 from typing import IO
-from xml.etree import ElementTree
-from xml.etree.ElementTree import ParseError
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.errors import Ambiguous, BadFile, OverLimit, quoted, some
 from recbole_ext.io import names
 from recbole_ext.io.lines import HEADER_WITHIN
-from recbole_ext.io.table_base import MAX_COLUMNS, File, HeaderScore, reader_options, select_cells, sql_path
+from recbole_ext.io.table_base import (
+    File,
+    HeaderScore,
+    check_width,
+    reader_options,
+    select_cells,
+    sql_path,
+)
 from recbole_ext.io.workspace import Workspace
 
 MAX_BYTES = 2**31  # Unpacked.
 MAX_CELLS = 50_000_000
 _BLOCK = 2**22
 _FILLED_CELL = re.compile(rb""" r=["']([A-Za-z]{1,9})(\d{1,18})["'][^<>/]*+>""")
-_DAMAGED = CalamineError, ParseError, zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError
+_DAMAGED = CalamineError, SyntaxError, zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError
 
 
 def column_number(letters: bytes) -> int:
@@ -52,53 +59,35 @@ def check_workbook(path: Path, space: Workspace) -> None:
     """calamine allocates a sheet's whole rectangle, so one stray cell far from the others would exhaust the memory."""
     with zipfile.ZipFile(path) as archive:
         if sum(info.file_size for info in archive.infolist()) > MAX_BYTES:
-            raise InputError(f"{path} unpacks to more than the limit of {MAX_BYTES:,} bytes. Save it as CSV first.")
+            raise OverLimit(
+                f"{path} unpacks to more than the limit of {MAX_BYTES:,} bytes. Save it as CSV first.", limit=MAX_BYTES
+            )
         for name in archive.namelist():
             with archive.open(name) as member:
                 cells, errors = _scan(member) if "worksheets/" in name else (0, False)
             if cells > MAX_CELLS:
-                raise InputError(
+                raise OverLimit(
                     f"{path} has a sheet that spans {cells:,} cells, more than the limit of {MAX_CELLS:,}. "
-                    "Delete stray cells far from the table, or save it as CSV."
+                    "Delete stray cells far from the table, or save it as CSV.",
+                    limit=MAX_CELLS,
                 )
             if errors:
                 space.note_once(f"{path} has cells with errors such as #N/A. They are read as empty.")
 
 
-def _elements(archive: zipfile.ZipFile, member: str, path: str) -> list[ElementTree.Element]:
-    return ElementTree.fromstring(archive.read(member)).findall(path) if member in archive.namelist() else []
-
-
-def _padded_styles(archive: zipfile.ZipFile) -> dict[str, int]:
-    """From each style with a format such as 00000 to its number of digits."""
-    formats = _elements(archive, "xl/styles.xml", "{*}numFmts/{*}numFmt")
-    codes = {element.get("numFmtId"): element.get("formatCode", "") for element in formats}
-    styles = (codes.get(style.get("numFmtId"), "") for style in _elements(archive, "xl/styles.xml", "{*}cellXfs/{*}xf"))
-    return {str(index): len(code) for index, code in enumerate(styles) if re.fullmatch("0{2,255}", code)}
-
-
-def _member(archive: zipfile.ZipFile, sheet: str) -> str:
-    (entry,) = (e for e in _elements(archive, "xl/workbook.xml", "{*}sheets/{*}sheet") if e.get("name") == sheet)
-    links = {e.get("Id"): e.get("Target", "") for e in _elements(archive, "xl/_rels/workbook.xml.rels", "*")}
-    (target,) = (links[value] for key, value in entry.items() if key.endswith("}id"))
-    return target[1:] if target.startswith("/") else f"xl/{target}"
-
-
 def padded_cells(path: Path, sheet: str) -> dict[int, dict[int, int]]:
-    """The number of digits shown, by column and row, which count from 1."""
+    """The digits that a format such as 00000 shows, by column and row, which count from 1. calamine has no formats."""
     found: dict[int, dict[int, int]] = defaultdict(dict)
     with zipfile.ZipFile(path) as archive:
-        if not (styles := _padded_styles(archive)):
+        if "xl/styles.xml" not in archive.namelist() or not re.search(rb'Code="00+"', archive.read("xl/styles.xml")):
             return found
-        with archive.open(_member(archive, sheet)) as member:
-            for _, row in ElementTree.iterparse(member):
-                if not row.tag.endswith("}row"):
-                    continue
-                for cell in row:
-                    digits = styles.get(cell.get("s", "0")) if len(cell) and cell.get("t", "n") == "n" else None
-                    if digits and (place := re.fullmatch(r"([A-Z]+)(\d+)", cell.get("r", ""))):
-                        found[column_number(place[1].encode())][int(place[2])] = digits
-                row.clear()
+    import openpyxl  # It reads ten times slower, so only such a workbook is given to it.
+
+    with warnings.catch_warnings(action="ignore"), closing(openpyxl.load_workbook(path, read_only=True)) as book:
+        book[sheet].reset_dimensions()  # Some programs record a wrong size.
+        for cell in itertools.chain.from_iterable(book[sheet].rows):
+            if cell.data_type in "nf" and re.fullmatch("0{2,255}", cell.number_format or ""):
+                found[cell.column][cell.row] = len(cell.number_format)
     return found
 
 
@@ -138,14 +127,13 @@ def _rows(path: Path, sheet: CalamineSheet) -> Iterator[tuple[int, list[str]]]:
 def _copy_sheet(file: File, sheet: CalamineSheet, header_score: HeaderScore, space: Workspace) -> _Sheet | None:
     """None if the sheet is empty."""
     where = f"{file.path}, sheet {quoted(sheet.name)}"
-    if sheet.width > MAX_COLUMNS:
-        raise InputError(f"{where} has more than the limit of {MAX_COLUMNS:,} columns.")
+    check_width(where, sheet.width)
     rows = _rows(file.path, sheet)
     if not (top := list(itertools.islice(rows, HEADER_WITHIN))):
         return None
     if file.header:
         if len(file.header) != sheet.width:
-            raise InputError(f"{where} has {sheet.width} columns, and --columns names {len(file.header)}.")
+            raise BadFile(f"{where} has {sheet.width} columns, and --columns names {len(file.header)}.")
         last_title, header = 0, list(file.header)
     else:
         last_title, header = max(top, key=lambda row: (header_score(row[1]), sum(map(bool, row[1])) > 1))
@@ -171,7 +159,9 @@ def _copy_sheets(file: File, header_score: HeaderScore, space: Workspace) -> lis
                     sheets.append(_copy_sheet(file, book.get_sheet_by_name(about.name), header_score, space))
     except _DAMAGED as error:
         reason = str(error).partition("\n")[0]
-        raise InputError(f"Cannot read {file.path} as an Excel workbook: {reason}. Save it as CSV first.") from error
+        raise BadFile(
+            f"Cannot read {file.path} as an Excel workbook: {reason}. Save it as CSV first.", path=file.path
+        ) from error
     return [sheet for sheet in sheets if sheet]
 
 
@@ -183,13 +173,13 @@ class Workbook:
         with space.progress.task(f"Reading {self.path.name}", None):
             sheets = _copy_sheets(file, header_score, space)
         if not sheets:
-            raise InputError(f"{self.path} is empty.")
+            raise BadFile(f"{self.path} is empty.", path=self.path)
         best = max(header_score(sheet.header) for sheet in sheets)
         self._sheets = [sheet for sheet in sheets if header_score(sheet.header) == best]
         self.columns = self._sheets[0].header
         listed = some((quoted(sheet.name) for sheet in self._sheets), 10)
         if len({tuple(name for name, _ in sheet.named_columns()) for sheet in self._sheets}) > 1:
-            raise InputError(
+            raise Ambiguous(
                 f"{self.path}: the sheets {listed} have different columns. "
                 "Hide those that should not be read, or save one as CSV."
             )

@@ -10,10 +10,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.errors import BadArgument, quoted, some
 from recbole_ext.io.workspace import Workspace, literal
 
-# `io/filters.py` builds the same tests in SQL from these patterns.
 BLANKS = " \t\n\xa0"
 NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?"
 DECIMAL_COMMA = r"-?[0-9]+,[0-9][0-9]?"  # A comma before three digits may separate thousands.
@@ -67,11 +66,13 @@ def parse_condition(text: str) -> Condition:
     """Values are separated by commas. A value that holds a comma goes in double quotes, as in CSV."""
     match = re.fullmatch(r"\s*([^=<>\s][^=<>]*?)\s*(!=|<=|>=|==|=|<|>)\s*([^\r\n]*)", text)
     if not match or not text.replace("\t", "").replace("\xa0", "").isprintable():
-        raise InputError(f"--where {quoted(text)} is not a condition such as 'event=view,cart', 'id!=NA' or 'price>0'.")
+        raise BadArgument(
+            f"--where {quoted(text)} is not a condition such as 'event=view,cart', 'id!=NA' or 'price>0'."
+        )
     column, sign, rest = match[1], match[2].replace("==", "="), match[3]
     values = tuple(map(plain, next(csv.reader([rest], skipinitialspace=True)))) or ("",)
     if sign in _COMPARISONS and (len(values) > 1 or not re.fullmatch(f"{NUMBER}|{DATE}", values[0])):
-        raise InputError(f"--where {quoted(text)}: {sign} needs one number, or one date such as 2024-01-31.")
+        raise BadArgument(f"--where {quoted(text)}: {sign} needs one number, or one date such as 2024-01-31.")
     return Condition(column, sign, values)
 
 
@@ -129,7 +130,7 @@ def warn_of_idle_conditions(conditions: Mapping[str, Condition], table: str, spa
             space.progress.warn(f"{start} {quoted(example)} is not {kind}. Such rows ({count:,}) are dropped.")
 
 
-def parse(value: Any) -> list[tuple[str, float, float, str]]:
+def parse_intervals(value: Any) -> list[tuple[str, float, float, str]]:
     """An unquoted `[5,10]` reaches us from YAML as a list, and means the same."""
     text = f"[{','.join(map(str, value))}]" if isinstance(value, list) else str(value)
     intervals = []
@@ -145,10 +146,33 @@ def parse(value: Any) -> list[tuple[str, float, float, str]]:
     return intervals
 
 
-def contains(intervals: Any, numbers: Any) -> Any:
+def in_intervals(intervals: Any, numbers: Any) -> Any:
     """Which of an array's numbers lie in any of the intervals."""
     inside = False
-    for opening, low, high, closing in parse(intervals):
+    for opening, low, high, closing in parse_intervals(intervals):
         above = numbers >= low if opening == "[" else numbers > low
         inside = inside | (above & (numbers <= high if closing == "]" else numbers < high))
     return inside
+
+
+def k_core(users: Any, items: Any, user_interval: object, item_interval: object) -> Any:
+    """A mask of the events left when users and items with counts outside the intervals go, repeatedly."""
+    import numpy as np  # --help does without it.
+
+    alive = np.ones(len(users), bool)
+    sides = [(ids, interval) for ids, interval in ((users, user_interval), (items, item_interval)) if interval]
+    while sides:
+        survivors = alive.copy()
+        for ids, interval in sides:
+            survivors &= in_intervals(interval, np.bincount(ids[alive], minlength=ids.max(initial=0) + 1))[ids]
+        if np.array_equal(survivors, alive):
+            break
+        alive = survivors
+    return alive
+
+
+def sql_outside_core(k: int) -> str:
+    """A test of the rows of the table `events`. Deleting those that meet it, until none does, leaves the k-core."""
+    return " OR ".join(
+        f"{c} IN (SELECT {c} FROM events GROUP BY 1 HAVING count(*) < {k:d})" for c in ('"user"', "item")
+    )

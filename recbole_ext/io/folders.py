@@ -8,14 +8,13 @@ import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from recbole_ext.convert.sensors.windows import natural_key
-from recbole_ext.errors import DiskFull, InputError, quoted, some
+from recbole_ext.errors import BadFile, DiskFull, NotFound, quoted, some
+from recbole_ext.io.names import natural_key
 from recbole_ext.io.table_base import HeaderScore, Table
 from recbole_ext.io.workspace import Workspace, literal
 
@@ -94,37 +93,25 @@ class Partitioned:
         return self._table.location(row)
 
 
-def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], Any]]]:
-    """Each plain file's name, size and opener. Links and devices are skipped."""
-    if archive.suffix.lower() == ".zip":
-        with zipfile.ZipFile(archive) as zipped:
-            for info in zipped.infolist():
-                if not info.is_dir():
-                    yield info.filename, info.file_size, partial(zipped.open, info)
-    else:
-        with tarfile.open(archive) as tar:
-            for member in tar:
-                if member.isfile():
-                    yield member.name, member.size, partial(tar.extractfile, member)
-
-
 def _unpack(archive: Path, folder: Path, wanted: Callable[[str], object]) -> Path:
+    """Only plain files. Neither library writes outside `folder`."""
     folder.mkdir(parents=True)
     try:
-        for name, size, opener in _members(archive):
-            relative = PurePosixPath(name.replace("\\", "/"))
-            target = folder.joinpath(*relative.parts)
-            if ".." in relative.parts or not target.is_relative_to(folder):
-                raise InputError(f"{archive} holds {quoted(name)}, which would be unpacked outside its folder.")
-            if not wanted(relative.name):
-                continue
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if size > shutil.disk_usage(folder).free:
-                raise DiskFull(f"{archive} holds {quoted(name)} of {size:,} bytes, more than the disk has free.")
-            with opener() as source, target.open("wb") as file:
-                shutil.copyfileobj(source, file)
+        is_zip = archive.suffix.lower() == ".zip"
+        opened: Any = zipfile.ZipFile(archive) if is_zip else tarfile.open(archive)  # noqa: SIM115
+        with opened:
+            for member in opened.infolist() if is_zip else filter(tarfile.TarInfo.isfile, opened):
+                if is_zip:
+                    member.filename = member.filename.replace("\\", "/")  # As some Windows programs write them.
+                name, size = (member.filename, member.file_size) if is_zip else (member.name, member.size)
+                if wanted(name.rpartition("/")[2]):
+                    if size > shutil.disk_usage(folder).free:
+                        raise DiskFull(
+                            f"{archive} holds {quoted(name)} of {size:,} bytes, more than the disk has free."
+                        )
+                    opened.extract(member, folder, **({} if is_zip else {"filter": "data"}))
     except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, RuntimeError) as error:
-        raise InputError(f"Cannot unpack {archive}: {str(error).splitlines()[0]}") from error
+        raise BadFile(f"Cannot unpack {archive}: {str(error).splitlines()[0]}", path=archive) from error
     return folder
 
 
@@ -133,7 +120,7 @@ def expand(sources: Iterable[Path], space: Workspace, wanted: Callable[[str], ob
     files = []
     for source in sources:
         if not source.exists():
-            raise InputError(f"There is no file or folder {source}.")
+            raise NotFound(f"There is no file or folder {source}.", path=source)
         if source.is_file() and source.name.lower().endswith((".zip", *_TAR)):
             files += list_parts(_unpack(source, space.new_path() / source.name, wanted), source, space)
         elif source.is_dir():

@@ -10,7 +10,7 @@ from typing import Any
 import duckdb
 import pandas as pd
 
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import Ambiguous, BadArgument, BadFile, InputError, quoted
 from recbole_ext.files import replacing
 from recbole_ext.io.workspace import literal, temporary_workspace
 from recbole_ext.progress import SILENT
@@ -33,22 +33,23 @@ def as_file(table: Any) -> Iterator[Path]:
         yield Path(table)
         return
     if not isinstance(table, pd.DataFrame):
-        raise InputError(f"Give a DataFrame or the path of a table, not {type(table).__name__}.")
+        raise BadArgument(f"Give a DataFrame or the path of a table, not {type(table).__name__}.")
     named = [name for name in table.index.names if name is not None and name not in table.columns]
     frame = (table.reset_index(named) if named else table).rename(columns=str)
     if (twice := frame.columns.duplicated()).any():  # DuckDB would rename one, and the first would be used.
-        raise InputError(f"The DataFrame has two columns named {quoted(frame.columns[twice][0])}. Rename or drop one.")
+        raise Ambiguous(f"The DataFrame has two columns named {quoted(frame.columns[twice][0])}. Rename or drop one.")
     frame = pd.DataFrame({name: _readable(column) for name, column in frame.reset_index(drop=True).items()})
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
         try:
             database.register("frame", frame)
             database.execute(f"COPY frame TO {literal(path := Path(folder, 'DataFrame.parquet'))} (FORMAT parquet)")
         except duckdb.Error as error:
-            raise InputError(f"Cannot read the DataFrame: {str(error).splitlines()[0]}") from error
+            raise BadFile(f"Cannot read the DataFrame: {str(error).splitlines()[0]}") from error
         try:
             yield path
         except InputError as error:
-            raise InputError(str(error).replace(str(path), "The DataFrame")) from error
+            error.message = error.message.replace(str(path), "The DataFrame")
+            raise
 
 
 def write_parquet(path: Path, types: Mapping[str, str], rows: Iterable[Sequence[Any]]) -> None:
@@ -61,7 +62,7 @@ def write_parquet(path: Path, types: Mapping[str, str], rows: Iterable[Sequence[
                 space.database.register("page", pd.DataFrame(page, columns=list(types)))
                 space.rows("INSERT INTO written FROM page")
             except (duckdb.InvalidInputException, UnicodeEncodeError) as error:  # As for half of a surrogate pair.
-                raise InputError(f"Cannot write {path}, because Parquet holds only valid Unicode: {error}") from error
+                raise BadArgument(f"Cannot write {path}, because Parquet holds only valid Unicode: {error}") from error
         with replacing(path) as partial:
             try:
                 space.rows(f"COPY written TO {literal(partial)} (FORMAT parquet)")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.errors import BadArgument, NotFound, quoted, some
 
 Ids = Any  # A collection of ids or a Series. In rules, also a DataFrame or a Path.
 _WHOLE = re.compile(r"(-?[0-9]+)(?:\.0+)?")
@@ -41,11 +41,11 @@ def id_text(token: object) -> str:
 
 def id_texts(given: Ids, kind: str) -> list[str]:
     if isinstance(given, str):
-        raise InputError(f"Give a list of {kind} ids, not the text {quoted(given)}.")
+        raise BadArgument(f"Give a list of {kind} ids, not the text {quoted(given)}.")
     if getattr(given, "ndim", 1) > 1:
-        raise InputError(f"Give one column of {kind} ids, not a whole table.")
+        raise BadArgument(f"Give one column of {kind} ids, not a whole table.")
     if not isinstance(given, Iterable):
-        raise InputError(f"Give a list of {kind} ids, not {quoted(given)}.")
+        raise BadArgument(f"Give a list of {kind} ids, not {quoted(given)}.")
     return list(map(id_text, given))
 
 
@@ -54,6 +54,6 @@ def look_up(tokens: Ids, index: IdIndex, kind: str, advice: str = "", skip: bool
     texts = id_texts(tokens, kind)
     places = list(map(index.find, texts))
     if not skip and not all(places):
-        unknown = (token for token in dict.fromkeys(texts) if token not in index)
-        raise InputError(f"This run does not know the {kind} {some(map(quoted, unknown))}.{advice}")
+        unknown = [token for token in dict.fromkeys(texts) if token not in index]
+        raise NotFound(f"This run does not know the {kind} {some(map(quoted, unknown))}.{advice}", ids=unknown)
     return places

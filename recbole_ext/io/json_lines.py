@@ -11,8 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.errors import InputError, quoted, some
-from recbole_ext.io.table_base import MAX_COLUMNS, File, HeaderScore, malformed, reader_options, select_cells, sql_path
+from recbole_ext.errors import Ambiguous, BadFile, OverLimit, quoted, some
+from recbole_ext.io.table_base import (
+    File,
+    HeaderScore,
+    check_width,
+    malformed,
+    reader_options,
+    select_cells,
+    sql_path,
+)
 from recbole_ext.io.workspace import Workspace, literal
 
 MAX_DEPTH = 100
@@ -38,8 +46,7 @@ def fields_of(path: Path, records: Iterable[dict[Any, Any]]) -> list[Field]:
     for record in records:
         for key in map(str, record):
             spellings.setdefault(key.casefold(), {})[key] = None
-    if len(spellings) > MAX_COLUMNS:
-        raise InputError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns.")
+    check_width(path, len(spellings))
     return [Field(next(iter(keys)), list(keys)) for keys in spellings.values()]
 
 
@@ -77,7 +84,7 @@ def event_list(
     if others:
         listed = some([quoted(holder.name), *(quoted(other.name) for other, _ in others)])
         example = next((f for f in fields if f.in_list and header_score([f.name])), fields[-1]).keys[0]
-        raise InputError(
+        raise Ambiguous(
             f"{path}: each of the lists {listed} could hold the events. Choose one by naming a column "
             f"with its list, such as {quoted(f'{holder.name}.{example}')}, in --item, --time or another column flag."
         )
@@ -88,7 +95,9 @@ def check_depth(path: Path, number: int, line: str) -> None:
     if len(line) > MAX_DEPTH and line.count("[") + line.count("{") + line.count("(") > MAX_DEPTH:
         brackets = np.frombuffer(_TEXT.sub("", line).encode(), np.uint8)
         if _STEPS[brackets].cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
-            raise InputError(f"{path}, line {number} is nested deeper than the limit of {MAX_DEPTH} levels.")
+            raise OverLimit(
+                f"{path}, line {number} is nested deeper than the limit of {MAX_DEPTH} levels.", limit=MAX_DEPTH
+            )
 
 
 def parse_record(line: str) -> dict[str, Any] | None:
@@ -118,7 +127,10 @@ def _as_json(path: Path, number: int, line: str) -> str:
     if not _PYTHON.match(line):
         return line
     if len(line) > MAX_LITERAL:  # Its syntax tree takes hundreds of bytes for each character.
-        raise InputError(f"{path}, line {number} is longer than the limit of {MAX_LITERAL:,} characters for a literal.")
+        raise OverLimit(
+            f"{path}, line {number} is longer than the limit of {MAX_LITERAL:,} characters for a literal.",
+            limit=MAX_LITERAL,
+        )
     try:
         return json.dumps(record, default=bytes.decode) if (record := parse_record(line.strip())) else ""
     except (TypeError, ValueError):  # JSON has no sets or complex numbers.
@@ -150,7 +162,7 @@ class JsonLines:
             records.append(parse_record(_as_json(self.path, number, line)) or {})
         self._fields = fields_of(self.path, records)
         if not self._fields:
-            raise InputError(f"{self.path} is not JSON lines, which has one whole object on each line.")
+            raise BadFile(f"{self.path} is not JSON lines, which has one whole object on each line.", path=self.path)
         self._list: Field | None = None
         if not complete([field.name for field in self._fields]):
             self._list, self._fields = event_list(self.path, records, self._fields, header_score)

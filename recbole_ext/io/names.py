@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from recbole_ext.errors import InputError, quoted, some, suggestion
+from recbole_ext.errors import Ambiguous, MissingColumn, quoted, some, suggestion
 
 UsualNames = dict[str, list[str]]  # From each role to its groups of names, as in `Role.usual_names`.
 
@@ -133,12 +133,20 @@ def pick(
     """The index of the role's column."""
     found = matches(columns, role, given, usual)
     if len(found) > 1:
-        names = " and ".join(quoted(columns[index]) for index in found)
-        raise InputError(f"{path}: both {names} could be the {role} column. Choose with {flag(role)}.")
+        both = " and ".join(quoted(columns[index]) for index in found)
+        advice = f"Choose with {flag(role)}."
+        raise Ambiguous(f"{path}: both {both} could be the {role} column.", advice, role=role, flag=flag(role))
     if not found and (given or required):
         listed = some((quoted(column) for column in columns if column), 20)
         if given:
-            raise InputError(f"{path} has no column {quoted(given)}, only {listed}.{suggestion(given, columns)}")
+            text = f"{path} has no column {quoted(given)}, only {listed}.{suggestion(given, columns)}"
+            raise MissingColumn(text, column=given)
         hint = " If the rows are already in order, use --no-time." if role == "time" else ""
-        raise InputError(f"{path} has no usual {role} column among {listed}. Name it with {flag(role)}.{hint}")
+        advice = f"Name it with {flag(role)}.{hint}"
+        raise MissingColumn(f"{path} has no usual {role} column among {listed}.", advice, role=role, flag=flag(role))
     return found[0] if found else None
+
+
+def natural_key(name: object) -> list[str | tuple[int, str]]:
+    """A sort key that puts s2 before s10."""
+    return [(len(part), part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(name)))]

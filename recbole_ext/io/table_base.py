@@ -7,15 +7,17 @@ Text files are first copied to plain UTF-8, so compression and unusual line endi
 import glob
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
-from recbole_ext.errors import InputError
-from recbole_ext.io.lines import MAX_LINE, read_blocks, top_lines
+from recbole_ext.errors import BadRow, OverLimit
+from recbole_ext.io.lines import MAX_LINE, encoding_of, read_blocks, top_lines
 from recbole_ext.io.workspace import Workspace, literal
 
 LINE_BYTES = 4 * MAX_LINE
 MAX_COLUMNS = 10_000
+PARQUET, WORKBOOKS, OTHER_SPREADSHEETS = (".parquet", ".pq"), (".xlsx", ".xlsm"), (".xls", ".xlsb", ".ods", ".numbers")
 HeaderScore = Callable[[list[str]], int]  # How many of the wanted columns a row names.
 
 
@@ -24,16 +26,25 @@ class File:
     """A table's path, and what is known about its layout before it is opened."""
 
     path: Path
-    encoding: str = "utf-8"
+    encoding: str | None = None
     header: Sequence[str] = ()  # The columns of a file that has no header.
     separator: str | None = None
     sequences: bool = False  # Each line is a user, and then that user's items.
 
+    @property
+    def is_text(self) -> bool:
+        return self.path.suffix.lower() not in (*PARQUET, *WORKBOOKS, *OTHER_SPREADSHEETS)
+
+    @cached_property
+    def codec(self) -> str:
+        return self.encoding or encoding_of(self.path)
+
     def blocks(self, space: Workspace) -> Iterator[tuple[int, list[str]]]:
-        return read_blocks(self.path, self.encoding, "--encoding ", space.progress)
+        space.summary.encodings.add(self.codec)
+        return read_blocks(self.path, self.codec, space.progress)
 
     def top(self) -> list[str]:
-        return top_lines(self.path, self.encoding, "--encoding ")
+        return top_lines(self.path, self.codec)
 
 
 class Table(Protocol):
@@ -49,8 +60,14 @@ class Table(Protocol):
         """The file and line of the row with this index (counted from 0), for use in a message."""
 
 
-def malformed(where: str, problem: str) -> InputError:
-    return InputError(f"{where}: {problem}. Fix it, or drop such rows with --skip-bad-rows.")
+def malformed(where: str, problem: str, hint: str = "", **fields: str) -> BadRow:
+    advice = f"{hint} Fix it, or drop such rows with --skip-bad-rows.".lstrip()
+    return BadRow(f"{where}: {problem}.", advice, where=where, flag="--skip-bad-rows", **fields)
+
+
+def check_width(name: object, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise OverLimit(f"{name} has more than the limit of {MAX_COLUMNS:,} columns.", limit=MAX_COLUMNS)
 
 
 def drop_bad_rows(table: str, space: Workspace) -> None:

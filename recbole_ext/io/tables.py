@@ -1,22 +1,26 @@
 """Opens any table. DuckDB reads Parquet directly, and the other formats have readers of their own."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 
 import duckdb
 
-from recbole_ext.errors import InputError
-from recbole_ext.io import names
+from recbole_ext.errors import BadFile, Unsupported
 from recbole_ext.io.delimited import Delimited, Sequences
 from recbole_ext.io.excel import Workbook
 from recbole_ext.io.folders import Partitioned
 from recbole_ext.io.json_lines import JsonLines
-from recbole_ext.io.table_base import File, HeaderScore, Table, select_cells, sql_path
-from recbole_ext.io.workspace import Workspace, temporary_workspace
-from recbole_ext.progress import Progress
-
-_ROLES = ("user", "item")
+from recbole_ext.io.table_base import (
+    OTHER_SPREADSHEETS,
+    PARQUET,
+    WORKBOOKS,
+    File,
+    HeaderScore,
+    Table,
+    select_cells,
+    sql_path,
+)
+from recbole_ext.io.workspace import Workspace
 
 
 class Parquet:
@@ -32,7 +36,9 @@ class Parquet:
         try:
             return self._space.rows(sql)
         except duckdb.Error as error:
-            raise InputError(f"Cannot read {self.path} as Parquet: {str(error).splitlines()[0]}") from error
+            raise BadFile(
+                f"Cannot read {self.path} as Parquet: {str(error).splitlines()[0]}", path=self.path
+            ) from error
 
     def _cell(self, index: int) -> str:
         cell, kind = f"#{index + 1}", self._types[index]
@@ -53,12 +59,12 @@ def _open(file: File, header_score: HeaderScore, space: Workspace, complete: Cal
     if file.sequences:
         return Sequences(file, file.top(), space)
     suffix = file.path.suffix.lower()
-    if suffix in (".parquet", ".pq"):
+    if suffix in PARQUET:
         return Parquet(file.path, space)
-    if suffix in (".xlsx", ".xlsm"):
+    if suffix in WORKBOOKS:
         return Workbook(file, header_score, space)
-    if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
-        raise InputError(f"{file.path} is a spreadsheet in a format that is not read. Save it as CSV or .xlsx first.")
+    if suffix in OTHER_SPREADSHEETS:
+        raise Unsupported(f"{file.path} is a spreadsheet in a format that is not read. Save it as CSV or .xlsx first.")
     top = file.top()
     first = next(line.strip() for line in top if line.strip())
     if first.startswith("{") or {".json", ".jsonl", ".ndjson"} & {part.lower() for part in file.path.suffixes[-2:]}:
@@ -75,16 +81,3 @@ def open_table(
     """
     table = _open(file, header_score, space, complete)
     return Partitioned(table, header_score, space) if space.partitions.get(file.path) else table
-
-
-def read_pairs(path: Path, given: dict[str, str], encoding: str, progress: Progress) -> list[tuple[str, str]]:
-    """Read (user, item) pairs. `given` names the columns that have no usual name. Empty rows are skipped."""
-    with temporary_workspace(progress) as space:
-        table = open_table(File(path, encoding), partial(names.roles_found, _ROLES, given), space)
-        space.rows("CREATE TABLE pairs (user_id VARCHAR, item_id VARCHAR)")
-        table.load("pairs", [names.pick(path, table.columns, r, given.get(r), required=True) for r in _ROLES], False)
-        pairs = [((user or "").strip(), (item or "").strip()) for user, item in space.stream("FROM pairs")]
-        for row, pair in enumerate(pairs):
-            if any(pair) and not all(pair):
-                raise InputError(f"{table.location(row)}: the user or the item is empty.")
-    return [pair for pair in pairs if all(pair)]

@@ -13,7 +13,7 @@ from datetime import date, timedelta
 import duckdb
 import pandas as pd
 
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import Ambiguous, BadArgument, quoted
 from recbole_ext.io.workspace import Workspace, literal
 
 _MONTHS = "january february march april may june july august september october november december"
@@ -37,6 +37,10 @@ _CLOCK = (
 )
 # DuckDB's casts also take 1_000 and 0x10, which no export means as a time.
 _NUMBER = "if(contains(time, '_') OR contains(time, 'x'), NULL, TRY_CAST(time AS DOUBLE))"
+
+
+def _ambiguous(text: str, choices: str) -> Ambiguous:
+    return Ambiguous(text, f"Say which with --time-format {choices}.", flag="--time-format")
 
 
 def _interpretations(text: str) -> dict[str, int]:
@@ -71,15 +75,15 @@ def parse_dates(texts: Iterable[str], order_name: str | None) -> dict[str, int]:
             undecided[text] = options
     consistent = [order for order in _ORDERS.values() if all(order in options for options in undecided.values())]
     orders = [_ORDERS[order_name]] if order_name else consistent
-    advice = "Say which with --time-format dayfirst, monthfirst or yearfirst, or give a pattern such as %d/%m/%Y."
+    choices = "dayfirst, monthfirst or yearfirst, or give a pattern such as %d/%m/%Y"
     if not orders:
         examples = {tuple(options): text for text, options in undecided.items() if len(options) == 1} or undecided
         pair = " and ".join(map(quoted, list(examples.values())[:2]))
-        raise InputError(f"The dates {pair} differ in their order of day and month. {advice}")
+        raise _ambiguous(f"The dates {pair} differ in their order of day and month.", choices)
     for text, options in undecided.items():
         meanings = {options[order] for order in orders if order in options}
         if len(meanings) > 1:
-            raise InputError(f"The date {quoted(text)} is ambiguous, and no other row settles its order. {advice}")
+            raise _ambiguous(f"The date {quoted(text)} is ambiguous, and no other row settles its order.", choices)
         if meanings:
             days[text] = meanings.pop()
     return days
@@ -115,9 +119,8 @@ def _refuse_dates_with_year_last(space: Workspace) -> None:
         is_date = f"year(try_strptime({_EIGHT_DIGITS}, '{pattern}')) BETWEEN 1970 AND 2099"
         all_dates, example = space.row(f"SELECT count(*) FILTER ({is_date}) > 0.9 * count(time), max(time) FROM raw")
         if all_dates:
-            raise InputError(
-                f"The times, such as {quoted(example)}, could be dates with the year last, or seconds. "
-                "Say which with --time-format %d%m%Y, %m%d%Y or s."
+            raise _ambiguous(
+                f"Times such as {quoted(example)} could be dates with the year last, or seconds.", "%d%m%Y, %m%d%Y or s"
             )
 
 
@@ -142,9 +145,8 @@ def _numbers(space: Workspace, with_dates: bool) -> Times:
     if 1e6 < low <= high < 32e6 and not with_dates:
         _refuse_dates_with_year_last(space)
     if _EXCEL_1970 < low <= high < 73_050 and not with_dates:
-        raise InputError(
-            f"The times, from {low:g} to {high:g}, could be a spreadsheet's day numbers or seconds. "
-            "Say which with --time-format excel or --time-format s."
+        raise _ambiguous(
+            f"Times from {low:g} to {high:g} could be a spreadsheet's day numbers or seconds.", "excel or s"
         )
     units = [unit for unit, count in zip(UNITS, recent, strict=True) if count]
     by_size = " ".join(f"WHEN {_recent(factor)} THEN {factor}" for factor in UNITS.values())
@@ -201,7 +203,7 @@ def read_times(space: Workspace, time_format: str | None) -> Times:
                 space.rows(f"SELECT try_strptime('', {literal(time_format)})")
                 return _by_pattern(time_format)
         choices = ", ".join([*UNITS, "excel", *_ORDERS])
-        raise InputError(f"--time-format {quoted(time_format)} is not one of {choices}, nor a pattern like %d/%m/%Y.")
+        raise BadArgument(f"--time-format {quoted(time_format)} is not one of {choices}, nor a pattern like %d/%m/%Y.")
     texts, numbers = space.row(f"SELECT count(time) - count({_NUMBER}), count({_NUMBER}) FROM raw")
     of_numbers = _numbers(space, with_dates=texts >= numbers) if numbers else Times("NULL")
     return _dates(space, name, of_numbers) if texts else of_numbers

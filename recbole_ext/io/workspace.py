@@ -9,13 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recbole_ext.errors import InputError, RecxError, raise_if_interrupted
+from recbole_ext.errors import InputError, NoData, ProcessFailed, raise_if_interrupted
 from recbole_ext.progress import Progress
 
 if TYPE_CHECKING:
     import duckdb
 
 _MEMORY_LIMIT = "1GB"
+_WITHOUT_FLAG = {
+    "--skip-bad-rows": "Fix or remove such rows.",
+    "--time-format": "Write times as in 2024-01-31 15:30:00.",
+    "--columns": "Give it one, such as user,item,time.",
+}
 _MAX_THREADS = 4  # Each thread needs its own buffers within that limit.
 
 
@@ -26,12 +31,13 @@ class Summary:
     kept: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     sources: list[str] = field(default_factory=list)
+    encodings: set[str] = field(default_factory=set)
     columns: dict[str, str] = field(default_factory=dict)  # From each role that was found to its column.
     plan: dict[str, Any] = field(default_factory=dict)  # What else was decided, such as how times were read.
 
-    def nothing_left(self, what: str) -> InputError:
+    def nothing_left(self, what: str) -> NoData:
         reasons = "; ".join(f"{count:,} dropped: {reason}" for reason, count in (+self.dropped).items())
-        return InputError(f"{what} ({reasons})." if reasons else "The sources have no data rows.")
+        return NoData(f"{what} ({reasons})." if reasons else "The sources have no data rows.", dropped=+self.dropped)
 
     def row_counts(self) -> dict[str, Any]:
         return {"rows": self.kept + self.dropped.total(), "kept": self.kept, "dropped": dict(+self.dropped)}
@@ -49,6 +55,7 @@ class Workspace:
     folder: Path
     database: "duckdb.DuckDBPyConnection"
     progress: Progress
+    has_flags: bool  # Whether the user can give the flags of `recx convert` that advice names.
     summary: Summary = field(default_factory=Summary)
     partitions: dict[Path, dict[str, str | None]] = field(default_factory=dict)  # The Hive columns of each file.
     _numbers: Iterator[int] = field(default_factory=itertools.count)
@@ -59,6 +66,9 @@ class Workspace:
         if text not in self._noted:
             self._noted.add(text)
             self.progress.note(text)
+
+    def warn(self, text: str, advice: str) -> None:
+        self.progress.warn(f"{text} {advice}" if self.has_flags else text)
 
     def new_path(self) -> Path:
         return self.folder / str(next(self._numbers))
@@ -77,7 +87,8 @@ class Workspace:
 
 
 @contextmanager
-def workspace(folder: Path, progress: Progress) -> Iterator[Workspace]:
+def workspace(folder: Path, progress: Progress, naming: str | None = None) -> Iterator[Workspace]:
+    """A caller that has no flags gives `naming`: its advice on how to name the column of a {role}."""
     import duckdb  # Training and --help do without it.
 
     folder.mkdir()
@@ -85,20 +96,24 @@ def workspace(folder: Path, progress: Progress) -> Iterator[Workspace]:
     options: dict[str, Any] = {"memory_limit": _MEMORY_LIMIT, **no_extensions}
     try:
         with duckdb.connect(folder / "work.duckdb", config=options) as database:
-            space = Workspace(folder, database, progress)
+            space = Workspace(folder, database, progress, naming is None)
             threads = min(_MAX_THREADS, space.row("SELECT current_setting('threads')")[0])
             database.execute(f"SET threads = {threads}; SET enable_progress_bar = false")
             database.execute("PRAGMA disable_checkpoint_on_shutdown")
             yield space
+    except InputError as error:
+        if naming and (flag := error.fields.get("flag")):
+            error.advice = naming.format(**error.fields) if "role" in error.fields else _WITHOUT_FLAG.get(flag, "")
+        raise
     except duckdb.Error as error:
-        raise RecxError(f"The conversion failed: {str(error).splitlines()[0]}") from error
+        raise ProcessFailed(f"The conversion failed: {str(error).splitlines()[0]}") from error
     except RuntimeError as error:
         raise_if_interrupted(error)
         raise
 
 
 @contextmanager
-def temporary_workspace(progress: Progress) -> Iterator[Workspace]:
+def temporary_workspace(progress: Progress, naming: str | None = None) -> Iterator[Workspace]:
     """For work that makes no data set, and so has no staging folder to put its scratch files in."""
-    with tempfile.TemporaryDirectory() as folder, workspace(Path(folder, "scratch"), progress) as space:
+    with tempfile.TemporaryDirectory() as folder, workspace(Path(folder, "scratch"), progress, naming) as space:
         yield space

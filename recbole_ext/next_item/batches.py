@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.data.dataset import DOMAINS, SECONDS, Dataset, Part, rows_of
+from recbole_ext.data.dataset import DOMAINS, SECONDS, Dataset, Split, rows_of
 from recbole_ext.ops.layout import Layout, on_host, ranges
 from recbole_ext.ops.seen import Pairs, Repeats
 
@@ -95,12 +95,14 @@ def one_pass_windows(data: Dataset, length: int, generator: np.random.Generator 
     A long history is cut from its end, so its latest targets get the most context. With a `generator`, it is cut at a
     random place instead.
     """
-    targets = data.targets(Part.TRAIN)
+    targets = data.targets(Split.TRAIN)
     first = data.first_of(targets)
     latest = targets[np.searchsorted(first, first, side="right") - 1]
     shift = 0
     if generator:
-        shift = generator.integers(length, size=len(data.owners))[data.sequence_of(targets)] * (latest - first > length)
+        shift = generator.integers(length, size=len(data.sequence_users))[data.sequence_of(targets)] * (
+            latest - first > length
+        )
     window_ends = latest + shift - (latest + shift - targets) // length * length
     index = np.flatnonzero(np.append(True, (np.diff(window_ends) != 0) | (np.diff(first) != 0)))[: len(targets)]
     ends, counts = np.minimum(window_ends, latest)[index], np.diff(index, append=len(targets))
@@ -131,14 +133,14 @@ def make_batch(
     """A batch read at each window's end or, in one pass, wherever a training target follows."""
     layout = Layout(windows.end - windows.start, device)
     events = ranges(windows.start, layout.lengths)
-    at = np.flatnonzero(data.parts[events + 1] == Part.TRAIN) if one_pass else layout.offsets[1:] - 1
+    at = np.flatnonzero(data.parts[events + 1] == Split.TRAIN) if one_pass else layout.offsets[1:] - 1
     following, sequences = events[at] + 1, data.sequence_of(windows.start)
     return Batch(
         layout,
         items=layout.tensor(data.items[events].astype(np.int64)),
         at=layout.tensor(at),
         targets=layout.tensor(data.items[following].astype(np.int64)) if targets else None,
-        users=layout.tensor(data.owners[sequences].astype(np.int64)),
+        users=layout.tensor(data.sequence_users[sequences].astype(np.int64)),
         columns=_columns_at(data, events, layout),
         target_columns=_columns_at(data, following, layout) if targets else {},
         origin=_Origin(data.seen_index, data.offsets[sequences], windows.start),

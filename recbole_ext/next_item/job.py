@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from recbole_ext import distributed
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.display import csv_text
-from recbole_ext.errors import InputError
+from recbole_ext.errors import BadSetting, NoData
 from recbole_ext.files import write_atomically
 from recbole_ext.next_item.baselines.blend import Blend
 from recbole_ext.next_item.baselines.counting import CountingTrainer
@@ -39,9 +39,9 @@ _COPIES = {"adam": 4, "adamw": 4, "adagrad": 3, "rmsprop": 3, "sgd": 2}  # A wei
 
 def _ranks_csv(data: Dataset, outcomes: list[Outcome], attention: np.ndarray | None) -> str:
     """One row per test case, with its rank under each protocol."""
-    cases = data.targets(Part.TEST)
+    cases = data.targets(Split.TEST)
     columns = {
-        "user": [data.user_tokens[user] for user in data.owners[data.sequence_of(cases)]],
+        "user": [data.user_tokens[user] for user in data.sequence_users[data.sequence_of(cases)]],
         "item": [data.item_tokens[item] for item in data.items[cases]],
         "history_length": (cases - data.first_of(cases)).tolist(),
     }
@@ -66,18 +66,18 @@ class NextItemJob:
         self, run: Run, settings: NextItemSettings, data: Dataset, device: torch.device, progress: Progress
     ) -> None:
         if problem := scan_problem(device, settings.get("scan_kernel", "auto")):
-            raise InputError(f"scan_kernel {settings['scan_kernel']} cannot be used: {problem}. Try scan_kernel auto.")
+            raise BadSetting(f"scan_kernel {settings['scan_kernel']} cannot be used: {problem}. Try scan_kernel auto.")
         copies = _COPIES[settings.get("learner", "sgd")]
         environment.check_weights(lambda chosen, where: build_model(chosen, data, where), copies, settings, device)
         check_users_class(settings, data, device, progress)
         self._run, self._settings, self._data, self._device, self._progress = run, settings, data, device, progress
         self._trainer = _trainer(settings, data, device, progress)
         self.schedule, self._blend_report = self._trainer.schedule, cast(dict[str, Any], {})
-        if not len(data.targets(Part.VALID)):
+        if not len(data.targets(Split.VALID)):
             if settings.get("blend") and settings["blend_weight"] == "auto":
-                raise InputError("There are no validation cases to choose the blend's weight on. Set blend_weight.")
+                raise NoData("There are no validation cases to choose the blend's weight on. Set blend_weight.")
             if settings["fit_validation"]:
-                raise InputError("fit_validation needs validation cases, and this split has none.")
+                raise NoData("fit_validation needs validation cases, and this split has none.")
         if settings.get("precision") == "bf16" and device.type == "cpu" and not bf16_instructions():
             progress.warn("This processor has no bf16 instructions (AVX-512 or AMX), so precision bf16 has no effect.")
         if samples := min(self._trainer.model.softmax_samples or 0, data.n_items - 1):
@@ -107,7 +107,7 @@ class NextItemJob:
         """A checkpoint, if there is one, then replaces these weights."""
         path, record = self._run.folder / INITIAL, start.record(self._data, self._settings["fit_validation"])
         distributed.on_rank_zero(lambda: None if path.exists() else start.write(path))
-        start.prepare(self._trainer, Part.TRAIN)
+        start.prepare(self._trainer, Split.TRAIN)
         self._progress.note(
             "Starting from {run}, with {new_training_events:,} new training events, {new_users:,} new users and "
             "{new_items:,} new items.".format(**record)
@@ -127,9 +127,9 @@ class NextItemJob:
         self._model = self._blended(self._trainer.model, self._data, state.best_weights)
         return state
 
-    def _fit_again(self, up_to: Part, epochs: int, stage: str) -> Model:
+    def _fit_again(self, up_to: Split, epochs: int, stage: str) -> Model:
         """From new initial weights or those of the warm start, for as many epochs as were best on validation."""
-        events = "all events" if up_to == Part.TEST else "the training and validation events"
+        events = "all events" if up_to == Split.TEST else "the training and validation events"
         self._progress.note(f"Training again on {events}, for {epochs} epochs.")
         data, (file, last_file) = self._data.all_for_training(up_to), (self._run.folder / x for x in STAGES[stage])
         again = _trainer(self._settings | {"epochs": epochs}, data, self._device, self._progress)
@@ -142,24 +142,24 @@ class NextItemJob:
 
     def scores(self, state: State) -> dict[str, Any]:
         run, settings, data, device, tested = self._run, self._settings, self._data, self._device, self._model
-        [valid] = evaluate(tested, data, Part.VALID, [Protocol.of(settings, "valid")], settings, device)
+        [valid] = evaluate(tested, data, Split.VALID, [Protocol.of(settings, "valid")], settings, device)
         if settings["fit_validation"]:
-            tested = self._fit_again(Part.VALID, state.best_epoch, "fit_validation")
-        outcomes = evaluate(tested, data, Part.TEST, table_protocols(settings), settings, device, self._progress)
+            tested = self._fit_again(Split.VALID, state.best_epoch, "fit_validation")
+        outcomes = evaluate(tested, data, Split.TEST, table_protocols(settings), settings, device, self._progress)
         model = tested.trained if isinstance(tested, Blend) else tested
         attention, by_case = cross_domain_attention(model, data, settings, device)
         distributed.on_rank_zero(lambda: write_atomically(run.folder / RANKS, _ranks_csv(data, outcomes, by_case)))
         if settings["refit"]:
-            self._fit_again(Part.TEST, state.best_epoch, "refit")
+            self._fit_again(Split.TEST, state.best_epoch, "refit")
         reports = [outcome.report(data, settings) for outcome in outcomes]
         # Without a blend, these are the scores that chose the epoch, which a run that never validates does not have.
         chosen = {} if self._blend_report else {"valid": state.history[state.best_epoch - 1]["valid"]}
         return {
             **valid.report(data, settings) | chosen | reports[0],
-            "valid_protocol": valid.protocol.describe(data, settings, Part.VALID),
+            "valid_protocol": valid.protocol.describe(data, settings, Split.VALID),
             "protocols": reports,
-            "valid_by_item_count": by_item_count(valid.ranking, data, Part.VALID, settings),
-            "test_by_item_count": by_item_count(outcomes[0].ranking, data, Part.TEST, settings),
+            "valid_by_item_count": by_item_count(valid.ranking, data, Split.VALID, settings),
+            "test_by_item_count": by_item_count(outcomes[0].ranking, data, Split.TEST, settings),
             **({"text": data.text_report} if data.text_report else {}),
             **({} if attention is None else {"cross_domain_attention": attention}),
             **({"blend": self._blend_report} if self._blend_report else {}),

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from recbole_ext.data import append_events
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.data.domains import find_domain, usual_domains
 from recbole_ext.data.loading import load_log
 from recbole_ext.data.popularity import recent_popularity
-from recbole_ext.errors import InputError
+from recbole_ext.errors import BadSetting, InputError, Mismatch, NoData
 from recbole_ext.next_item.evaluation.evaluate import Outcome, compute_metrics, evaluate, list_length
 from recbole_ext.next_item.evaluation.protocols import Protocol, with_chosen_cases
 from recbole_ext.next_item.evaluation.ranking import MISSED, Ranking
@@ -40,7 +40,7 @@ _BY_MODEL, _FALLBACK, _UNKNOWN = range(len(_KINDS))
 def _read(known: Dataset, settings: Any, progress: Progress) -> Dataset:
     """The new log, with its event columns in the run's codes. An unknown domain is numbered after the run's."""
     if controls := [key for key in _CHANGE_EVENTS if settings[key]]:
-        raise InputError(f"{controls[0]} has changed this run's events, so --on cannot continue them with real ones.")
+        raise BadSetting(f"{controls[0]} has changed this run's events, so --on cannot continue them with real ones.")
     names, by_load_col = wanted_columns(settings)
     names += [settings["EVENT_FIELD"]] if settings["target_events"] or settings.get("use_events") else []
     names = [name for name in names if name in known.columns]  # The run has its own item and user columns.
@@ -52,7 +52,7 @@ def _read(known: Dataset, settings: Any, progress: Progress) -> Dataset:
     for name in known.named("columns"):
         if name not in log.columns or (name in log.column_tokens) != (name in known.column_tokens):
             if name in names:
-                raise InputError(f"The events of {settings['dataset']} have no column {name} of the run's type.")
+                raise Mismatch(f"The events of {settings['dataset']} have no column {name} of the run's type.")
         elif name in known.column_tokens:
             codes = append_events.places_in(known.column_tokens[name], log.column_tokens[name])[log.columns[name]]
             if name in names and (codes < 0).any():
@@ -95,10 +95,10 @@ class _Cases:
         self, known: Dataset, whole: Dataset, settings: NextItemSettings, device: torch.device, progress: Progress
     ) -> None:
         self._known, self._settings, self._device, self._progress = known, settings, device, progress
-        self.protocol, self.events = Protocol.of(settings, "test"), whole.targets(Part.TEST)
+        self.protocol, self.events = Protocol.of(settings, "test"), whole.targets(Split.TEST)
         items = np.where(whole.items < known.n_items, whole.items, 0)
-        owners = np.where(whole.owners < known.n_users, whole.owners, 0)
-        self._data = append_events.in_terms_of(known, replace(whole, items=items, owners=owners))
+        owners = np.where(whole.sequence_users < known.n_users, whole.sequence_users, 0)
+        self._data = append_events.in_terms_of(known, replace(whole, items=items, sequence_users=owners))
         listed = items[self.events] > 0
         if whole.domains is not None and settings["candidates"] == "domain":
             listed[listed] = known.domain_items[whole.domains[self.events[listed]], items[self.events[listed]]]
@@ -114,13 +114,13 @@ class _Cases:
         """`chosen` is a mask of the cases. Unknown items are taken out of their histories, or stay as padding."""
         if not chosen.any():
             return
-        parts = np.where(self._data.parts == Part.TEST, Part.CONTEXT, self._data.parts).astype(np.int8)
-        parts[self.events[chosen]] = Part.TEST
+        parts = np.where(self._data.parts == Split.TEST, Split.CONTEXT, self._data.parts).astype(np.int8)
+        parts[self.events[chosen]] = Split.TEST
         data = replace(self._data, parts=parts)
         data = append_events.only_events(data, data.items > 0) if skip_unknown else data
         if data.domains is not None:  # Later events must not add to a domain's candidates.
             vars(data)["domain_items"] = self._known.domain_items
-        [outcome] = evaluate(model, data, Part.TEST, [self.protocol], self._settings, self._device, self._progress)
+        [outcome] = evaluate(model, data, Split.TEST, [self.protocol], self._settings, self._device, self._progress)
         for name, values in vars(outcome.ranking).items():
             getattr(self.ranking, name)[chosen] = values
         self.short += outcome.short_cases
@@ -148,18 +148,18 @@ def report_on(
     whole, counts = _with_usual_domains(known, whole, progress), append_events.later_counts(known, whole)
     if types := settings["target_events"]:
         wanted = np.isin(whole.columns[settings["EVENT_FIELD"]], event_codes(known, settings["EVENT_FIELD"], types))
-        whole = replace(whole, parts=np.where(wanted, whole.parts, Part.CONTEXT).astype(np.int8))
+        whole = replace(whole, parts=np.where(wanted, whole.parts, Split.CONTEXT).astype(np.int8))
     whole = with_chosen_cases(whole, settings)
     cases = _Cases(known, whole, settings, device, progress)
     counts |= {
         "test_cases": len(cases.events),
-        "first_events": int((whole.parts[whole.offsets[:-1]] == Part.TEST).sum()),
+        "first_events": int((whole.parts[whole.offsets[:-1]] == Split.TEST).sum()),
     }
     progress.note(append_events.COUNTS_IN_WORDS.format(**counts))
     if counts["first_events"]:
         progress.note(f"{counts['first_events']:,} of them are a user's first event, which is never a case.")
     if not len(cases.events):
-        raise InputError(f"No later event of {settings['dataset']} is a target that follows an event of the same user.")
+        raise NoData(f"No later event of {settings['dataset']} is a target that follows an event of the same user.")
     popular = _Fixed(torch.as_tensor(recent_popularity(known, settings["recent_days"]), device=device))
     _rank_all(cases, model, popular, progress)
 
@@ -167,7 +167,7 @@ def report_on(
     metrics = compute_metrics(cases.ranking, known, by_rank)
     if (ranked := cases.kinds != _UNKNOWN).any():  # The metrics of whole lists are of the cases that were ranked.
         metrics = compute_metrics(cases.ranking[ranked], known, settings) | metrics
-    report = Outcome(Part.TEST, cases.protocol, metrics, cases.ranking, cases.short).report(
+    report = Outcome(Split.TEST, cases.protocol, metrics, cases.ranking, cases.short).report(
         whole.with_columns(allowed=known.allowed), by_rank
     )
     report["protocol"].pop("fit_validation", None)

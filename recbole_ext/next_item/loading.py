@@ -8,11 +8,11 @@ import numpy as np
 
 from recbole_ext import registry
 from recbole_ext.data.catalogue import locate
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.data.domains import single_domain, usual_domains, with_unrelated_domain
 from recbole_ext.data.loading import load_log, open_file
 from recbole_ext.data.splits import leave_one_out
-from recbole_ext.errors import InputError, quoted, some, suggestion
+from recbole_ext.errors import BadSetting, MissingColumn, NoData, NotFound, quoted, some, suggestion
 from recbole_ext.next_item.evaluation.protocols import with_chosen_cases
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text import with_text
@@ -22,10 +22,15 @@ from recbole_ext.progress import SILENT, Progress
 
 def event_codes(data: Dataset, column: str, names: Sequence[str]) -> np.ndarray:
     if (tokens := data.column_tokens.get(column)) is None or column not in data.columns:
-        raise InputError(f"Event types should be a token column of the events, and {column} is not. See EVENT_FIELD.")
+        raise MissingColumn(
+            f"Event types should be a token column of the events, and {column} is not. See EVENT_FIELD.", column=column
+        )
     if unknown := [name for name in names if name not in tokens]:
         hint = suggestion(unknown[0], tokens)
-        raise InputError(f"There is no event type {quoted(unknown[0])}, only {some(filter(None, tokens), 20)}.{hint}")
+        raise NotFound(
+            f"There is no event type {quoted(unknown[0])}, only {some(filter(None, tokens), 20)}.{hint}",
+            name=unknown[0],
+        )
     return np.array([tokens.index(name) for name in names], np.int32)
 
 
@@ -42,9 +47,11 @@ def with_target_events(data: Dataset, settings: NextItemSettings) -> Dataset:
     column, split = settings["EVENT_FIELD"], settings["eval_args"]["split"]
     codes = event_codes(data, column, settings["target_events"] or ())
     if not (is_target := np.isin(data.columns[column], codes)).any():
-        raise InputError("No event of the types in target_events is left after the filters.")
+        raise NoData("No event of the types in target_events is left after the filters.")
     periods = _last_targets_held_out(data, is_target, split["LS"]) if data.split == "leave-one-out" else data.parts
-    return replace(data, parts=np.where(is_target, periods, Part.CONTEXT).astype(np.int8)).with_columns(periods=periods)
+    return replace(data, parts=np.where(is_target, periods, Split.CONTEXT).astype(np.int8)).with_columns(
+        periods=periods
+    )
 
 
 def randomised_times(data: Dataset, generator: np.random.Generator) -> np.ndarray:
@@ -58,17 +65,17 @@ def randomised_times(data: Dataset, generator: np.random.Generator) -> np.ndarra
 
 def without_training_events_of(data: Dataset, items: np.ndarray) -> Dataset:
     """The items keep only their validation and test events, as if they had just been released."""
-    keep = ~np.isin(data.items, items) | (data.parts > Part.TRAIN)
+    keep = ~np.isin(data.items, items) | (data.parts > Split.TRAIN)
     emptied = np.add.reduceat(keep.astype(np.int64), data.offsets[:-1]) == 0
     keep[data.offsets[1:][emptied] - 1] = True  # Every user keeps an event. A lone one trains nothing.
-    parts = np.where(np.repeat(emptied, np.diff(data.offsets)), Part.CONTEXT, data.parts).astype(np.int8)
+    parts = np.where(np.repeat(emptied, np.diff(data.offsets)), Split.CONTEXT, data.parts).astype(np.int8)
     return replace(data, parts=parts).select(keep)
 
 
 def relabelled(data: Dataset, settings: NextItemSettings, generator: np.random.Generator) -> Dataset:
     """Permute or corrupt the labels that models see. Where the domain belongs to the item, so does the new label."""
     if data.domains is None:
-        raise InputError(f"permute_domains and corrupt_domains need domains, and {settings['dataset']} has none.")
+        raise BadSetting(f"permute_domains and corrupt_domains need domains, and {settings['dataset']} has none.")
     by_item = usual_domains(data)
     per_item = np.array_equal(by_item[data.items], data.domains)
     labels, count = by_item[1:] if per_item else data.domains, len(data.domain_tokens)
@@ -86,7 +93,7 @@ def apply_controls(data: Dataset, settings: NextItemSettings) -> Dataset:
         data = without_training_events_of(data, generator.permutation(np.arange(1, data.n_items))[:count])
     if settings["randomise_times"] or settings["time_scale"]:
         if data.seconds is None:
-            raise InputError(f"randomise_times and time_scale need timestamps, and {settings['dataset']} has none.")
+            raise BadSetting(f"randomise_times and time_scale need timestamps, and {settings['dataset']} has none.")
         seconds = randomised_times(data, generator) if settings["randomise_times"] else data.seconds
         data = data.with_columns(seconds=seconds * (settings["time_scale"] or 1))
     if settings["unrelated_domain"]:

@@ -14,7 +14,7 @@ from recbole_ext.data.atomic import AtomicFile, Vocabulary
 from recbole_ext.data.dataset import Columns, Dataset
 from recbole_ext.data.features import side_column
 from recbole_ext.data.loading import item_column
-from recbole_ext.errors import InputError, some
+from recbole_ext.errors import Mismatch, Unsupported, some
 from recbole_ext.io.names import simplified
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text import TextEncoder, item_texts, prepared, read_matrix
@@ -29,14 +29,11 @@ def _item_file(
     if ".item" in path.suffixes:
         yield AtomicFile(path, settings), settings
         return
-    from recbole_ext.convert.events.atomic_files import (
-        TITLES,  # Imports DuckDB.
-        table_as_item_file,
-    )
+    from recbole_ext.convert.events.atomic_files import TITLES, table_as_item_file  # Imports DuckDB.
 
     with tempfile.TemporaryDirectory() as folder:
         plain: Any = {"ITEM_ID_FIELD": "item_id", "TITLE_FIELD": "title", "encoding": "utf-8", "field_separator": None}
-        file = AtomicFile(table_as_item_file(path, encoding or "utf-8", Path(folder), progress), settings | plain)
+        file = AtomicFile(table_as_item_file(path, encoding, Path(folder), progress), settings | plain)
         # The conversion calls the first title-like column `title`, whatever the run calls its own.
         names = settings["text_fields"]
         titles = {name for name in names if name == settings["TITLE_FIELD"] or simplified(name) in TITLES}
@@ -52,7 +49,7 @@ def _longer_columns(data: Dataset, file: AtomicFile, ids: list[str], separator: 
         tokens = data.column_tokens.get(name)
         new = side_column(file, "item", name, ids, Vocabulary(tokens or [""]), separator)
         if new.ndim != old.ndim or (new.dtype.kind == "f") != (tokens is None):
-            raise InputError(f"The column {name} of the new items has another type than it had in training.")
+            raise Mismatch(f"The column {name} of the new items has another type than it had in training.")
         new = np.where(new < len(tokens), new, 0) if tokens else np.where(np.isnan(new), old[1:].mean(), new)
         new = np.pad(new, [(0, 0), (0, old.shape[1])])[:, : old.shape[1]] if old.ndim > 1 else new
         columns[name] = np.concatenate([old, new.astype(old.dtype)])
@@ -69,7 +66,7 @@ def with_new_items(
 ) -> Dataset:
     """The file's items that the run does not know yet come after the others."""
     if data.text is None or not settings.get("text_in_items", True):
-        raise InputError("New items need a run whose candidates have text. Train with --set use_text=true.")
+        raise Unsupported("New items need a run whose candidates have text. Train with --set use_text=true.")
     known, report = set(data.item_tokens), data.text_report
     titles, columns = None, {}
     settings = settings | {"encoding": encoding or settings["encoding"]}
@@ -77,7 +74,7 @@ def with_new_items(
         vectors = {}
     elif settings["text_vectors"] or path.suffix.lower() == ".npz":
         if names := data.named("item_columns"):
-            raise InputError(f"This model reads {some(names)} of each item, which a file of vectors does not have.")
+            raise Unsupported(f"This model reads {some(names)} of each item, which a file of vectors does not have.")
         vectors = {item: row for item, row in read_matrix(path, settings).items() if item not in known}
     else:
         with _item_file(path, encoding, settings, progress) as (file, own):
@@ -93,7 +90,7 @@ def with_new_items(
         return data
     rows = np.stack(list(vectors.values()))
     if rows.shape[1] != report["width"]:
-        raise InputError(f"The vectors in {path} have {rows.shape[1]} numbers, and this run's {report['width']}.")
+        raise Mismatch(f"The vectors in {path} have {rows.shape[1]} numbers, and this run's {report['width']}.")
     progress.note(f"Added {len(vectors):,} new items.")
     tokens, titles = [*data.item_tokens, *vectors], [*data.titles, *(titles or [""] * len(vectors))]
     text = np.vstack([data.text, prepared(rows, data.text_whitening)])

@@ -17,9 +17,9 @@ from torch import Tensor
 from recbole_ext import machine, registry
 from recbole_ext.config.settings import Layer
 from recbole_ext.data.catalogue import data_settings
-from recbole_ext.data.dataset import DOMAINS, SECONDS, Columns, Dataset, Part, rows_of
+from recbole_ext.data.dataset import DOMAINS, SECONDS, Columns, Dataset, Split, rows_of
 from recbole_ext.data.domains import usual_domains
-from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.errors import BadArgument, BadSetting, InputError, Unsupported, quoted, some
 from recbole_ext.io.ids import Ids, id_text, id_texts, look_up
 from recbole_ext.next_item import vectors
 from recbole_ext.next_item.baselines.blend import load_model
@@ -51,7 +51,7 @@ def _as_seconds(times: Any, length: int) -> np.ndarray:
         is_sound = seconds.shape == (length,) and np.isfinite(seconds).all() and (seconds[1:] >= seconds[:-1]).all()
         if is_sound and np.asarray(times).dtype.kind != "M":  # A datetime would become a count of its own unit.
             return seconds
-    raise InputError(f"Give {length} times in epoch seconds, one for each item of the history, oldest first.")
+    raise BadArgument(f"Give {length} times in epoch seconds, one for each item of the history, oldest first.")
 
 
 class Histories:
@@ -77,7 +77,7 @@ class Histories:
     def _seconds(self, times: Any, length: int) -> np.ndarray:
         seconds = _as_seconds(times, length)
         if (large := np.abs(seconds) > self._latest_time).any():
-            raise InputError(f"The time {seconds[large][0]:.16g} is too large. Give epoch seconds, not milliseconds.")
+            raise BadArgument(f"The time {seconds[large][0]:.16g} is too large. Give epoch seconds, not milliseconds.")
         return seconds
 
     def _event_types(self, events: Any, items: np.ndarray) -> Columns:
@@ -85,10 +85,10 @@ class Histories:
         if events is None and not (items.any() and self._settings.get("use_events")):
             return {}
         if column not in self._data.columns:
-            raise InputError("This run has no event types, so --events does not apply.")
+            raise BadArgument("This run has no event types, so --events does not apply.")
         if isinstance(events, str) or not hasattr(events, "__len__") or len(events) != len(items):
             given = "" if events is None else f", not {quoted(events)}"
-            raise InputError(
+            raise BadArgument(
                 f"This model reads event types. Give {len(items)} with --events, one for each item{given}."
             )
         return {column: event_codes(self._data, column, ["" if x is None else id_text(x) for x in events])}
@@ -99,7 +99,7 @@ class Histories:
         if times is not None:
             columns[SECONDS] = self._seconds(times, len(items))
         if items.any() and (names := sorted(self._required_columns - columns.keys())):
-            raise InputError(f"This model reads {some(names)} of each event, so it serves known users only.")
+            raise Unsupported(f"This model reads {some(names)} of each event, so it serves known users only.")
         if self._data.domains is not None:
             columns[DOMAINS] = self._usual_domains[items]
         return rows_of(columns, items > 0)
@@ -112,7 +112,9 @@ class Histories:
         for names, places in alike.items():
             owners = np.array([queries[place].user for place in places])
             if names is None:
-                last = np.searchsorted(served.owners, owners.astype(served.owners.dtype), side="right") - 1
+                last = (
+                    np.searchsorted(served.sequence_users, owners.astype(served.sequence_users.dtype), side="right") - 1
+                )
                 lengths = served.offsets[last + 1] - served.offsets[last]
                 events = ranges(served.offsets[last], lengths)
                 items, columns = served.items[events], rows_of(served.columns, events)
@@ -123,7 +125,7 @@ class Histories:
             offsets, parts = np.append(0, np.cumsum(lengths)), np.zeros(len(items), np.int8)
             yield (
                 np.array(places),
-                replace(served, owners=owners, offsets=offsets, items=items, parts=parts, columns=columns),
+                replace(served, sequence_users=owners, offsets=offsets, items=items, parts=parts, columns=columns),
             )
 
     def batches(self, queries: Sequence[Query]) -> Iterator[tuple[list[int], Batch]]:
@@ -150,7 +152,7 @@ class Recommender(ListingRun):
         super().__init__(run, device, progress)
         if new_items:
             self._takes_new_items = True
-            with machine.SERVING:
+            with machine.turn(self._settings):
                 self._served = with_new_items(self._trained, new_items, encoding, self._settings, progress)
 
     def _model(self, weights: Path, data: Dataset, settings: NextItemSettings) -> Model:
@@ -171,14 +173,14 @@ class Recommender(ListingRun):
     def _histories(self) -> Histories:
         return Histories(self._served, self._settings, self._device)
 
-    def _report(self, settings: NextItemSettings, part: Part) -> dict[str, Any]:
+    def _report(self, settings: NextItemSettings, part: Split) -> dict[str, Any]:
         """Refitted weights have seen the held-out events, so they are never scored."""
         data, protocols = self._trained, [Protocol.of(settings, part.name.lower())]
         *_, weights = (path for trained, path in weight_files(self._run, self._settings).items() if trained < part)
         model = self._model(weights, data, settings)
         if changed := [key for key in EVERY_CASE if settings.get(key) != self._settings.get(key)]:
             if settings["single_domain"]:
-                raise InputError(f"{changed[0]} chooses among the cases of all domains, and this run has only one.")
+                raise BadSetting(f"{changed[0]} chooses among the cases of all domains, and this run has only one.")
             data = with_chosen_cases(data, settings)
         [outcome] = evaluate(model, data, part, protocols, settings, self._device, self._progress)
         return outcome.report(data, settings)
@@ -215,13 +217,13 @@ class Recommender(ListingRun):
         history = id_texts(history, "item")
         items = np.array(look_up(history, self._item_index, "item", " --unknown skip skips it.", skip), np.int64)
         if not len(items) and not skip:
-            raise InputError("The history is empty. Give at least one item id, or --unknown skip for popular items.")
+            raise BadArgument("The history is empty. Give at least one item id, or --unknown skip for popular items.")
         unknown = tuple(dict.fromkeys(token for token, item in zip(history, items, strict=True) if not item))
         return Query(listing, 0, items[items > 0], self._histories.columns(items, times, events), unknown)
 
     def _scores(self, queries: Sequence[Query]) -> Iterator[tuple[Sequence[int], Tensor]]:
         for places, batch in self._histories.batches(queries):
-            with machine.SERVING, torch.no_grad():
+            with machine.turn(self._settings), torch.no_grad():
                 scores = checked_scores(self._scorer(batch))
             yield places, scores
 
@@ -278,7 +280,8 @@ class Recommender(ListingRun):
             try:
                 queries.append((name, self.history_query(listing, skips(unknown), **own)))
             except InputError as error:
-                raise InputError(f"The history of {quoted(name)}: {error}") from error
+                error.message = f"The history of {quoted(name)}: {error.message}"
+                raise
         found = self._answer_all(queries)
         return lists.frame(found, skips(unknown)) if as_frame else found
 
@@ -297,7 +300,7 @@ class Recommender(ListingRun):
         The score is the cosine of two vectors or, in a model without vectors, the score after a history of one item.
         """
         if not registry.find(name := self._settings["model"]).personal:
-            raise InputError(f"{name} ranks items by popularity alone, so it does not know which are alike.")
+            raise Unsupported(f"{name} ranks items by popularity alone, so it does not know which are alike.")
         listing = self.listing(k, False, self.allowed(only, exclude, where))
         chosen = look_up(self.items if items is None else items, self._item_index, "item")
         rows = max(1, SCORES_AT_ONCE // self._served.n_items)
@@ -314,7 +317,7 @@ class Recommender(ListingRun):
 
     @cached_property
     def _directions(self) -> Tensor | None:
-        with machine.SERVING:
+        with machine.turn(self._settings):
             return vectors.directions(self._serving_model)
 
     def export(self, output: str | Path) -> dict[str, Any]:
@@ -322,7 +325,7 @@ class Recommender(ListingRun):
         queries = [self.user_query(user, Listing(1)) for user in self.users]
         parts = (queries[start : start + _USERS_AT_ONCE] for start in range(0, len(queries), _USERS_AT_ONCE))
         batches = (batch for part in parts for _, batch in self._histories.batches(part))
-        with machine.SERVING:
+        with machine.turn(self._settings):
             return vectors.export(
                 self._serving_model, self._served, batches, self._settings, Path(output), self._progress
             )

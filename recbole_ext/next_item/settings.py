@@ -161,6 +161,8 @@ def check(settings: NextItemSettings) -> Iterator[str]:
         yield f"hidden_size {width} is not a multiple of n_heads {heads}"
     if settings.get("seen_offset") and settings.get("uniform_negatives"):
         yield "seen_offset needs the full or the shared sampled softmax. Set uniform_negatives to null"
+    if settings["kernels"] == "reference" and settings.get("scan_kernel", "auto") not in ("auto", "reference"):
+        yield f"scan_kernel {settings['scan_kernel']} is a kernel, and kernels is reference"
     if settings.get("unrelated_domain") and settings.get("use_text"):
         yield "the items of unrelated_domain have no text. Set use_text to false"
     if settings.get("lr_schedule") == "cosine":  # A run that is lengthened must keep its schedule.

@@ -12,7 +12,7 @@ from recbole_ext.data import catalogue
 from recbole_ext.data.catalogue import available, built_in, locate
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.loading import open_file
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import NotFound, quoted
 from recbole_ext.next_item.evaluation.protocols import cold_notes, repeats_advice
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.settings import NextItemSettings
@@ -58,7 +58,7 @@ def _peaks(signal: np.ndarray, clock: np.ndarray, starts: np.ndarray, period: fl
 
 def spectrum(data: Dataset) -> dict[str, Any]:
     """Uses the latest events of a fixed sample of users. Periods too long or too fine to see are left out."""
-    sample = np.random.default_rng(0).permutation(len(data.owners))
+    sample = np.random.default_rng(0).permutation(len(data.sequence_users))
     lengths = np.minimum(np.diff(data.offsets), _LONGEST)[sample]
     lengths = lengths[np.cumsum(lengths) <= _MOST_EVENTS]
     events = ranges(data.offsets[1:][sample[: len(lengths)]] - lengths, lengths)
@@ -104,7 +104,7 @@ def _ties(data: Dataset) -> dict[str, float | None] | None:
     place = np.argsort(by_id).astype(np.int32)
     later = np.flatnonzero(data.tied)
     ascending = place[data.items[later]] > place[data.items[later - 1]]
-    share = round(len(later) / max(1, len(data.items) - len(data.owners)), 4)
+    share = round(len(later) / max(1, len(data.items) - len(data.sequence_users)), 4)
     by_ids = round(float(ascending.mean()), 4) if len(later) else None
     return {"share": share, "ascending_item_id": by_ids, "same_order": _agreement(data, later)}
 
@@ -167,6 +167,6 @@ def describe(settings: NextItemSettings, user: str | None, with_spectrum: bool, 
         report["spectrum"] = spectrum(data)
     if user is not None:
         if not user or user not in data.user_tokens:
-            raise InputError(f"{settings['dataset']} has no user {quoted(user)}.")
+            raise NotFound(f"{settings['dataset']} has no user {quoted(user)}.", name=user)
         report["sequence"] = [data.item_tokens[data.items[e]] for e in data.events_of(data.user_tokens.index(user))]
     return report

@@ -10,9 +10,9 @@ import numpy as np
 from recbole_ext import registry
 from recbole_ext.config import properties
 from recbole_ext.config.settings import Layer
-from recbole_ext.data.dataset import STORED_APART, UNSCORED, Dataset, Part
+from recbole_ext.data.dataset import STORED_APART, UNSCORED, Dataset, Split
 from recbole_ext.display import Table, protocol_name
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import NotFound, quoted
 from recbole_ext.next_item.evaluation.protocols import Protocol, cold_notes, repeats_advice, table_protocols
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.settings import (
@@ -33,14 +33,14 @@ STAGES = {  # See `Task.stages`.
 _IN_EACH_ROW = ("split", "mode", "mask_seen", "sampler", "eval_seed", "cases_with_fewer_negatives")
 
 
-def weight_files(run: Run, settings: NextItemSettings) -> dict[Part, Path]:
+def weight_files(run: Run, settings: NextItemSettings) -> dict[Split, Path]:
     """A run holds up to three models, by the last part that each was trained on. The last of them is served."""
-    files = {Part.TRAIN: run.best_file}
-    files |= {Part.VALID: run.folder / STAGES["fit_validation"][0]} if settings["fit_validation"] else {}
-    return files | ({Part.TEST: run.folder / STAGES["refit"][0]} if settings["refit"] else {})
+    files = {Split.TRAIN: run.best_file}
+    files |= {Split.VALID: run.folder / STAGES["fit_validation"][0]} if settings["fit_validation"] else {}
+    return files | ({Split.TEST: run.folder / STAGES["refit"][0]} if settings["refit"] else {})
 
 
-def written_weights(run: Run, settings: NextItemSettings) -> dict[Part, Path]:
+def written_weights(run: Run, settings: NextItemSettings) -> dict[Split, Path]:
     """Those of the `weight_files` that an unfinished run has so far."""
     return {
         part: path for part, path in weight_files(run, settings).items() if path.exists() or run.result_file.exists()
@@ -63,8 +63,9 @@ _OF_CANDIDATES = ("mode", "sampler", "eval_seed", "candidates", "repeats", "mask
 def ranking_metric(metric: str) -> tuple[str, int]:
     """Its kind and its cut-off."""
     if not (match := re.fullmatch(rf"({'|'.join(_FROM_RANKS)})@([1-9]\d{{0,5}})", metric.lower())):
-        raise InputError(
-            f"Cannot compare {quoted(metric)} by user. Give one of {', '.join(_FROM_RANKS)}, as in ndcg@10."
+        raise NotFound(
+            f"Cannot compare {quoted(metric)} by user. Give one of {', '.join(_FROM_RANKS)}, as in ndcg@10.",
+            name=metric,
         )
     return match[1], int(match[2])
 
@@ -200,7 +201,9 @@ class NextItemTask(Task):
         kind, k = ranking_metric(metric)
         reports = {_protocol(report).name: report for report in run.result["protocols"]}  # By column of ranks.csv.
         if (name := (protocol or next(iter(reports))).lower()) not in reports:
-            raise InputError(f"{run.run.folder} has no protocol {quoted(protocol)}, only {', '.join(reports)}.")
+            raise NotFound(
+                f"{run.run.folder} has no protocol {quoted(protocol)}, only {', '.join(reports)}.", name=protocol
+            )
         table, described = run.table(_IDS), reports[name]["protocol"]
         ranks = table[name].to_numpy(np.int64)
         # Distinct negatives are unseen, so masking changes nothing there.

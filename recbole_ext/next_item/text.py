@@ -16,7 +16,7 @@ import numpy as np
 
 from recbole_ext.data.atomic import AtomicFile
 from recbole_ext.data.dataset import Dataset
-from recbole_ext.errors import InputError, RecxError, some
+from recbole_ext.errors import BadFile, Mismatch, NoData, Unsupported, WriteFailed, some
 from recbole_ext.files import writable_cache, write_atomically
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.progress import Progress
@@ -47,7 +47,7 @@ class TextEncoder:
             import transformers
             from sentence_transformers import SentenceTransformer
         except ImportError as error:
-            raise InputError(
+            raise Unsupported(
                 f"Item text needs sentence-transformers. Add it with: pip install 'recbole-ext[text]'\n{_OTHER_WAYS}"
             ) from error
         from recbole_ext.runs.environment import choose_device  # Imports PyTorch.
@@ -57,7 +57,7 @@ class TextEncoder:
         try:
             return SentenceTransformer(self.name, device=device, trust_remote_code=False)
         except Exception as error:  # The hub's client, the tokenizer and the model each have errors of their own.
-            raise InputError(
+            raise BadFile(
                 f"Cannot load the text encoder {self.name}: {str(error).strip().partition(chr(10))[0]}\n"
                 f"Check the name and the connection, or name another model or a local folder with "
                 f"--set text_encoder=NAME. {_OTHER_WAYS}"
@@ -108,7 +108,7 @@ class TextEncoder:
                             cache.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?, ?)", rows)
                         advance(len(chunk))
         except sqlite3.Error as error:
-            raise RecxError(f"Cannot use the text cache {path}: {error}. It is safe to delete.") from error
+            raise WriteFailed(f"Cannot use the text cache {path}: {error}. It is safe to delete.") from error
         self.computed += len(missing)
         return np.stack([np.frombuffer(found[text], "<f4") for text in texts])
 
@@ -141,9 +141,10 @@ def read_matrix(path: Path, settings: NextItemSettings) -> dict[str, np.ndarray]
             raise ValueError("it needs one finite vector for each id, and no id twice")
         return dict(zip(ids, vectors, strict=True))
     except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
-        raise InputError(
+        raise BadFile(
             f"Cannot read item vectors from {path}: {error}. Give an .npz with the arrays `ids` (text or integers, "
-            "not objects) and `vectors`, or an atomic file with the id and one float_seq column."
+            "not objects) and `vectors`, or an atomic file with the id and one float_seq column.",
+            path=path,
         ) from error
 
 
@@ -162,7 +163,7 @@ def raw_vectors(
         matrix = read_matrix(Path(path), settings)
         vectors = {token: matrix[token] for token in tokens if token in matrix}
         if not vectors:
-            raise InputError(
+            raise Mismatch(
                 f"No id in {path} ({some(matrix, 3)}) is an item of {settings['dataset']} ({some(tokens, 3)})."
             )
         report = {"encoder": Path(path).name}
@@ -170,7 +171,7 @@ def raw_vectors(
         known = item_texts(file, settings)
         if not (texts := {token: known[token] for token in tokens if token in known}):
             has = f"Its item file has the columns {some(file.types, 20)}" if file else "It has no item file"
-            raise InputError(
+            raise NoData(
                 f"{settings['dataset']} has no item text in {', '.join(settings['text_fields'])}. {has}. Name the "
                 "columns with --set text_fields=[...], add an item file with `recx convert`, give your own vectors "
                 "with --set text_vectors=FILE, or train on ids alone with --set use_text=false."
@@ -198,7 +199,7 @@ def _whitening(rows: np.ndarray, components: int) -> np.ndarray:
     variances, axes = np.linalg.eigh((rows.T @ rows).astype(np.float64) / len(rows) - np.outer(mean, mean))
     kept = np.flatnonzero(variances > max(1e-4 * variances[-1], 1e-6))[::-1][:components]
     if not len(kept):
-        raise InputError("All items have the same text, so it tells them nothing. Use --set use_text=false.")
+        raise NoData("The text vectors have zero variance: all items are alike. Use --set use_text=false.")
     linear = axes[:, kept] / np.sqrt(variances[kept])
     return np.vstack([linear, -mean @ linear]).astype(np.float32)
 
@@ -227,7 +228,7 @@ def text_matrix(
     elif report["width"] == earlier.text_report["width"]:
         whitening = earlier.text_whitening
     else:
-        raise InputError(
+        raise Mismatch(
             f"The text vectors have {report['width']} numbers, and those of {settings['warm_start_from']} have "
             f"{earlier.text_report['width']}. Use the same encoder, or leave out --from."
         )

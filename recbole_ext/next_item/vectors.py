@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from recbole_ext.data.dataset import Dataset
-from recbole_ext.errors import InputError
+from recbole_ext.errors import BadOutput, Unsupported
 from recbole_ext.files import is_writable, staging_folder, write_json
 from recbole_ext.next_item.baselines.blend import Blend
 from recbole_ext.next_item.batches import Batch
@@ -46,7 +46,7 @@ def _check_products(network: PackedRecommender, items: Tensor, batch: Batch, nam
     if offsets := network.seen_offsets(batch, 0):
         offsets.added_to(products)
     if not torch.allclose(products[:, 1:], network.scorer()(batch)[:, 1:].float(), rtol=1e-3, atol=1e-3):
-        raise InputError(f"The scores of {name} are not products of two vectors, so it cannot be exported.")
+        raise Unsupported(f"The scores of {name} are not products of two vectors, so it cannot be exported.")
 
 
 def _left_out(model: Model, network: PackedRecommender, settings: NextItemSettings) -> Iterator[str]:
@@ -64,13 +64,13 @@ def export(
     from recbole_ext.io.frames import write_parquet  # Imports DuckDB.
 
     if (network := _network(model)) is None:
-        raise InputError(
+        raise Unsupported(
             f"{settings['model']} has no item vectors that recx can export. Use `recx recommend --output`."
         )
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise InputError(f"{output} is not empty. Give --output a new folder.")
+        raise BadOutput(f"{output} is not empty. Give --output a new folder.", path=output)
     if not is_writable(output.absolute().parent):
-        raise InputError(f"Cannot write in {output.absolute().parent}. Give --output a folder in another place.")
+        raise BadOutput(f"Cannot write in {output.absolute().parent}. Give --output a folder in another place.")
     items, first = network.scored_items().float(), next(batches)
     _check_products(network, items, first, settings["model"])
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from recbole_ext.ops.cpu import attention
-from recbole_ext.ops.cpu.kernel import fits_kernels, workers
+from recbole_ext.ops.cpu.kernel import workers
+from recbole_ext.ops.cpu.matmul import fits_products
 from recbole_ext.ops.cpu.simd import LANES
 from recbole_ext.ops.dropout import dropout as drop
 from recbole_ext.ops.dropout import new_seed, threshold_of
@@ -58,7 +59,7 @@ def packed_attention(
     cosines: Cosines | None = None,
 ) -> Tensor:
     """Use the CPU kernel where it applies, and otherwise buckets. `cosines` take the place of `bias`."""
-    if causal and bias is None and maps is None and fits_kernels(query):
+    if causal and bias is None and maps is None and fits_products(query):
         left, right, threshold, scales = cosines or (query[:0], query[:0], -1, query.new_empty(0))
         tokens = query, key, value, left, right
         sides = (F.pad(x, (0, -x.shape[2] % LANES)) if x.shape[2] % LANES else x for x in tokens)
@@ -80,14 +81,14 @@ class _FusedAttention(torch.autograd.Function):
         (_, heads, width), (left, right), longest = tokens[0].shape, tokens[3:], int(strides.max())
         shape = np.array([heads, width, left.shape[1] * bool(len(scales)), *right.shape[1:], longest, squares[-1]])
         weights = [torch.empty(heads, size) for size in (squares[-1], squares[-1] if len(scales) else 0)]
-        ctx.save_for_backward(*(x.contiguous() for x in (*tokens, scales)))
+        ctx.save_for_backward(*(inputs := [x.contiguous() for x in (*tokens, scales)]))
         ctx.others, ctx.boost = (float(limit), shape, *places, *weights), 1 / (1 - dropout)
         ctx.scratch = count, longest, 2 * longest + max(width, right.shape[2])
         draws, out = np.zeros((len(layout.lengths), 3), np.int64), torch.zeros(tokens[0].shape)
         for members in layout.bucket_members if dropout else ():
             draws[members] = new_seed(), 0, layout.lengths[members].max()
             draws[members, 1] = np.arange(len(members))
-        attention.forward(count, *ctx.to_save, *ctx.others, torch.empty(ctx.scratch), draws, threshold_of(dropout), out)
+        attention.forward(count, *inputs, *ctx.others, torch.empty(ctx.scratch), draws, threshold_of(dropout), out)
         return out
 
     @staticmethod

@@ -36,7 +36,7 @@ def reference_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Ten
 def _long_convolution(signal: Tensor, kernel: Tensor, layout: Layout, circular: bool) -> Tensor:
     if layout.lengths.max() > len(kernel):
         raise ValueError("a sequence is longer than the kernel")
-    if signal.device.type == "cpu" and signal.dtype == torch.float32:
+    if fits_kernels(signal):
         return _DirectSum.apply(signal, kernel, layout, circular)
     return (reference_circular_convolution if circular else reference_convolution)(signal, kernel, layout)
 

@@ -10,7 +10,8 @@ from numba.extending import intrinsic
 from torch import Tensor
 from torch.nn import functional as F
 
-from recbole_ext.ops.cpu.kernel import Floats, Kernel, Longs, fits_kernels, kernel, part, share, workers
+from recbole_ext.machine import uses_kernels
+from recbole_ext.ops.cpu.kernel import Floats, Kernel, Longs, fits_kernels, kernel, kernel_helper, share, workers
 from recbole_ext.ops.cpu.simd import FLOATS, LANE_NUMBERS, LANES, emit_splat, load, splat, store, vector
 
 _LOW = 2**32 - 1
@@ -53,7 +54,7 @@ def stays_vector(_: Any, first: Any, seed: Any, threshold: Any) -> Any:
     return vector(types.int64, types.int64, types.int64), emit
 
 
-@part
+@kernel_helper
 def _drop_span(x: Floats, begin: int, end: int, seed: int, threshold: int, out: Floats) -> None:
     scale, whole = splat(2**32 / (2**32 - threshold)), end - (end - begin) % LANES
     for i in range(begin, whole, LANES):
@@ -115,6 +116,9 @@ def dropout(x: Tensor, p: float) -> Tensor:
     """Zero each entry with probability p < 1 and scale the rest. Follows `torch.manual_seed`."""
     if p == 0 or x.device.type != "cpu" or x.dtype != torch.float32:
         return torch.native_dropout(x, p, True)[0] if p and x.device.type in ("cuda", "meta") else F.dropout(x, p)
+    if not uses_kernels():  # The same mask.
+        bits = _hashed_tensor(torch.arange(x.numel()), torch.tensor(new_seed()))
+        return x * (bits >= threshold_of(p)).view(x.shape) / (1 - p)
     return _Masked.apply(x, _drop, x.numel(), new_seed(), threshold_of(p))
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from recbole_ext.ops.cpu.kernel import Floats, fits_kernels, part, share, workers
-from recbole_ext.ops.cpu.matmul import ADD, multiply, multiplying_kernel
+from recbole_ext.ops.cpu.kernel import Floats, kernel_helper, share, workers
+from recbole_ext.ops.cpu.matmul import ADD, fits_products, multiply, multiplying_kernel
 from recbole_ext.ops.cpu.simd import LANES, fma, load, load_splat, normal, splat, store, total
 from recbole_ext.ops.precision import product_mode
 
@@ -26,11 +26,12 @@ def reference_feed_forward(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor,
 
 def feed_forward(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, gates: Tensor) -> Tensor:
     aligned = x.shape[1] % LANES == len(down) % LANES == len(up) // gates.shape[1] % _PANEL == 0
-    fused = aligned and x.shape[1] == up.shape[1] and len(x) >= _MIN_ROWS and fits_kernels(x)
+    matches = (x.shape[1], len(x), len(up), len(up)) == (up.shape[1], len(gates), up_bias.numel(), down.shape[1])
+    fused = aligned and matches and len(x) >= _MIN_ROWS and fits_products(x)
     return (_FusedFeedForward.apply if fused else reference_feed_forward)(x, up, up_bias, down, gates)
 
 
-@part
+@kernel_helper
 def _hidden(x: Floats, rows: int, width: int, up: Floats, bias: Floats, panel: int, h: Floats, mode: int) -> None:
     """h (rows, PANEL), before the GELU."""
     for r in range(rows):

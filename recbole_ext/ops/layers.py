@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.ops.cpu.kernel import fits_kernels
+from recbole_ext.ops.cpu.matmul import fits_products
 from recbole_ext.ops.dropout import dropout
 from recbole_ext.ops.feed_forward import feed_forward
 from recbole_ext.ops.layout import Layout
@@ -54,7 +54,7 @@ class FeedForward(nn.Module):
         self.dropout = Dropout(inner_dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.activation is F.gelu and x.ndim == 2 and fits_kernels(x) and not (self.training and self.dropout.p):
+        if self.activation is F.gelu and x.ndim == 2 and fits_products(x) and not (self.training and self.dropout.p):
             gates = x.new_ones(len(x), 1)  # One expert that is always on.
             return feed_forward(x, self.up.weight, self.up.bias, self.down.weight, gates) + self.down.bias
         return self.down(self.dropout(self.activation(self.up(x))))

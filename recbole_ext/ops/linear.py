@@ -1,4 +1,4 @@
-"""Linear maps by recx's own CPU product. On small matrices it is about twice as fast as BLAS, and it can use bf16."""
+"""Linear maps by recx's own CPU product. With AVX-512 it is faster than BLAS, and it can use bf16."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.ops.cpu.kernel import Floats, fits_kernels, part, share, workers
-from recbole_ext.ops.cpu.matmul import ADD, multiply, multiplying_kernel
+from recbole_ext.ops.cpu.kernel import Floats, fits_kernels, kernel_helper, share, workers
+from recbole_ext.ops.cpu.matmul import ADD, WINS_ALONE, multiply, multiplying_kernel
 from recbole_ext.ops.cpu.simd import LANES, load, splat, store
 from recbole_ext.ops.precision import product_mode
 
@@ -51,7 +51,7 @@ def _forward(
         multiply(source, inputs, 1, transposed, outputs, out, outputs, high, outputs, inputs, adding)
 
 
-@part
+@kernel_helper
 def _add_rows(rows: Floats, count: int, width: int, add: bool, out: Floats) -> None:
     for o in range(0, width, LANES):
         total = load(out, o) if add else splat(0)
@@ -122,10 +122,12 @@ class _FusedLinear(torch.autograd.Function):
         return dx, *(shape and g.sum_to_size(shape) for g, shape in zip((dweights, dbias), ctx.shapes, strict=True))
 
 
-def _fits(x: Tensor, weight: Tensor) -> bool:
-    """The kernels check no bounds, so shapes that do not match go to PyTorch, which raises."""
+def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """The kernels check no bounds, so shapes that do not match go to PyTorch, which raises or broadcasts."""
     outputs, inputs = weight.shape[-2:]
-    return inputs % LANES == 0 and inputs == x.shape[-1] and outputs * inputs <= _MOST_WEIGHTS and fits_kernels(x)
+    biases = weight.shape[:-1], *([(1, outputs), (len(x), outputs)] if x.ndim == 3 else [])
+    matches = weight.ndim == x.ndim and inputs == x.shape[-1] and (bias is None or bias.shape in biases)
+    return matches and inputs % LANES == 0 and outputs * inputs <= _MOST_WEIGHTS and WINS_ALONE and fits_kernels(x)
 
 
 def reference_batched_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -134,12 +136,12 @@ def reference_batched_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> 
 
 def batched_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x (C, L, in) to (C, L, out), by weight (C or 1, out, in) and bias (C or 1, out)."""
-    fused = _fits(x, weight) and x.numel() and weight.shape[1] % LANES == 0 and len(weight) in (1, len(x))
+    fused = _fits(x, weight, bias) and x.numel() and weight.shape[1] % LANES == 0 and len(weight) in (1, len(x))
     return (_FusedLinear.apply if fused else reference_batched_linear)(x, weight, bias)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if x.ndim != 2 or len(x) < _LEAST_ROWS or len(weight) < LANES or not _fits(x, weight):
+    if x.ndim != 2 or len(x) < _LEAST_ROWS or len(weight) < LANES or not _fits(x, weight, bias):
         return F.linear(x, weight, bias)
     if extra := -len(weight) % LANES:
         return linear(x, F.pad(weight, (0, 0, 0, extra)), bias if bias is None else F.pad(bias, (0, extra)))[:, :-extra]

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recbole_ext.machine import uses_kernels
 from recbole_ext.ops.cpu import scan
 from recbole_ext.ops.cpu.kernel import workers
 from recbole_ext.ops.cpu.simd import LANES, padded
@@ -47,10 +48,10 @@ def scan_problem(device: torch.device, name: str) -> str | None:
     return f"it does not load ({problem})" if name == "mamba-ssm" and (problem := _mamba_ssm_problem()) else None
 
 
-@cache
 def scan_name(device: torch.device, wanted: str = "auto") -> str:
     """Which form `selective_scan` uses for float32 tensors: the first that works, of `wanted` and then SCANS."""
-    return next(name for name in (wanted, *SCANS) if name != "auto" and not scan_problem(device, name))
+    usable = (name for name in (wanted, *SCANS) if name != "auto" and not scan_problem(device, name))
+    return next(usable) if uses_kernels() else "reference"
 
 
 @in_float32
@@ -104,10 +105,10 @@ class _FusedScan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, layout: Layout) -> Tensor:
         count, rates = workers(), padded(a.T)
-        ctx.save_for_backward(padded(u), padded(delta), rates, b.contiguous(), c.contiguous())
+        ctx.save_for_backward(*(inputs := (padded(u), padded(delta), rates, b.contiguous(), c.contiguous())))
         ctx.places = layout.offsets, np.searchsorted(layout.offsets, np.linspace(0, len(u), count + 1)), *rates.shape
         ctx.longest, y = int(layout.lengths.max()), torch.empty(len(u), rates.shape[1])
-        scan.forward(count, *ctx.to_save, *ctx.places, torch.empty(count, len(rates), LANES), y)
+        scan.forward(count, *inputs, *ctx.places, torch.empty(count, len(rates), LANES), y)
         return y[:, : u.shape[1]]
 
     @staticmethod

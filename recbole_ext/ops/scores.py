@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from recbole_ext.ops.cpu.kernel import Floats, Longs, fits_kernels, kernel, share, workers
-from recbole_ext.ops.cpu.matmul import multiply, multiplying_kernel
+from recbole_ext.ops.cpu.matmul import fits_products, multiply, multiplying_kernel
 from recbole_ext.ops.cpu.simd import LANES, at_least, fma, highest, load, load_splat, maximum, padded, splat, store
 from recbole_ext.ops.precision import in_float32
 
@@ -94,7 +94,7 @@ class ItemTable:
     """
 
     def __init__(self, vectors: Tensor) -> None:
-        self.vectors, self.has_kernels = vectors.contiguous(), vectors.is_cpu and vectors.dtype == torch.float32
+        self.vectors, self.has_kernels = vectors.contiguous(), fits_products(vectors)
 
     @cached_property
     def _panels(self) -> Tensor:

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recbole_ext.machine import uses_kernels
 from recbole_ext.ops.cpu.kernel import Bytes, Ints, Longs, kernel
-from recbole_ext.ops.layout import to_device
+from recbole_ext.ops.layout import ranges, to_device
 
 AGES, COUNTS = 12, 6  # Classes of the events since an item's last occurrence, and of its occurrences: powers of two.
 
@@ -78,7 +79,17 @@ class Repeats:
 
         `firsts` are starts of sequences. `column_of` (items) gives each item's column, or -1 to leave it out.
         """
+        if not uses_kernels():
+            return self.reference_pairs(firsts, ends, column_of)
         cells, found = np.empty((3, (ends - firsts).sum()), np.int32), np.zeros(1, np.int64)
         spans = firsts.astype(np.int64), ends.astype(np.int64), len(ends)
         _pairs(1, *self._log, *spans, column_of.astype(np.int32, copy=False), *cells, found)
         return Pairs(*cells[:, : found[0]])
+
+    def reference_pairs(self, firsts: np.ndarray, ends: np.ndarray, column_of: np.ndarray) -> Pairs:
+        items, following, count_class = self._log
+        rows, ages = np.repeat(np.arange(len(ends)), ends - firsts), ranges(np.ones_like(ends), ends - firsts)
+        events = ends[rows] - ages
+        kinds = np.minimum(np.log2(ages).astype(int), AGES - 1) * COUNTS + count_class[events]
+        cells = np.array([rows, column_of[items[events]], kinds], np.int32)
+        return Pairs(*cells[:, (following[events] >= ends[rows]) & (cells[1] >= 0)])

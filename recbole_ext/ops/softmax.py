@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from recbole_ext.ops.cpu import softmax
-from recbole_ext.ops.cpu.kernel import Floats, Longs, dot, fits_kernels, kernel, part, workers
-from recbole_ext.ops.cpu.matmul import WORDS
+from recbole_ext.ops.cpu.kernel import Floats, Longs, dot, fits_kernels, kernel, kernel_helper, workers
+from recbole_ext.ops.cpu.matmul import WORDS, fits_products
 from recbole_ext.ops.cpu.simd import padded
 from recbole_ext.ops.layout import joined
 from recbole_ext.ops.precision import in_float32, product_mode, widened
@@ -57,7 +57,7 @@ def softmax_loss(
     hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, offsets: Offsets | None = None
 ) -> Tensor:
     device, hidden, table = hidden.device.type, widened(hidden), widened(table)
-    tiles: Any = fused_tiles if fits_kernels(hidden) and fits_kernels(table) else torch_tiles
+    tiles: Any = fused_tiles if fits_products(hidden) and fits_products(table) else torch_tiles
     if torch.is_autocast_enabled(device):
         tiles = partial(torch_tiles, products=torch.get_autocast_dtype(device))
     offsets = offsets or Offsets(NO_PAIRS, torch.empty(0))
@@ -70,6 +70,8 @@ def fused_tiles(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, of
         raise IndexError("a target lies outside the item table")
     if hidden.shape != (len(targets), table.shape[1]):
         raise ValueError(f"the states have shape {tuple(hidden.shape)}, not {(len(targets), table.shape[1])}")
+    if bias.shape != (len(table),):
+        raise ValueError(f"the bias has shape {tuple(bias.shape)}, not {(len(table),)}")
     rows, items = padded(hidden, softmax.TILE), padded(table, softmax.BLOCK)
     count, (cells, amounts, column_of) = min(workers(), len(rows) // softmax.TILE), offsets
     assert column_of is None
@@ -181,7 +183,7 @@ def candidate_loss(hidden: Tensor, table: Tensor, candidates: Tensor, skip_hits:
     return form(hidden, table, candidates, skip_hits)
 
 
-@part
+@kernel_helper
 def _add_scaled(x: Floats, weight: float, width: int, out: Floats) -> None:
     for d in range(width):
         out[d] += weight * x[d]

@@ -12,7 +12,7 @@ from torch import nn
 from recbole_ext import distributed, machine
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.schema import RunSettings
-from recbole_ext.errors import InputError, OutOfMemory
+from recbole_ext.errors import OutOfMemory, Unsupported
 from recbole_ext.tasks import schema_of
 
 _CPU_FAILURES = ("DefaultCPUAllocator", "size calculation overflowed")  # PyTorch has no error class for these.
@@ -20,15 +20,15 @@ _CPU_FAILURES = ("DefaultCPUAllocator", "size calculation overflowed")  # PyTorc
 
 def choose_device(settings: RunSettings) -> torch.device:
     if settings["device"] == "cuda" and not torch.cuda.is_available():
-        raise InputError("PyTorch finds no CUDA device. Use --device cpu, or see `recx doctor`.")
+        raise Unsupported("PyTorch finds no CUDA device. Use --device cpu, or see `recx doctor`.")
     if settings["device"] == "mps" and not torch.backends.mps.is_available():
-        raise InputError("PyTorch finds no mps device. Use --device cpu.")
+        raise Unsupported("PyTorch finds no mps device. Use --device cpu.")
     automatic = "cuda" if settings["use_gpu"] and torch.cuda.is_available() else "cpu"
     device = torch.device(automatic if settings["device"] == "auto" else settings["device"])
     if device.type != "cuda" or distributed.size() == 1:
         return device
     if (ranks := distributed.local_size()) > (gpus := torch.cuda.device_count()):
-        raise InputError(f"Each of {ranks} ranks needs its own GPU, and PyTorch finds {gpus}. Lower --nproc-per-node.")
+        raise Unsupported(f"Each of {ranks} ranks needs its own GPU, and PyTorch finds {gpus}. Lower --nproc-per-node.")
     torch.cuda.set_device(distributed.local_rank())
     return torch.device("cuda", distributed.local_rank())
 

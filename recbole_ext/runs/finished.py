@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import NoData, NotFound, quoted
 from recbole_ext.runs.folder import Run, reading
 
 
@@ -43,7 +43,7 @@ class Finished:
     def __init__(self, folder: Path) -> None:
         self.run = Run.open(folder)
         if not self.run.result_file.exists():
-            raise InputError(f"{folder} is not finished: it has no result.json. Go on with `recx train --resume`.")
+            raise NoData(f"{folder} is not finished: it has no result.json. Go on with `recx train --resume`.")
         self.result, self.settings = self.run.result(), self.run.stored_settings()
         self.provenance, self.task = self.run.provenance(), self.run.task
 
@@ -53,7 +53,7 @@ class Finished:
 
     def cases(self, metric: str, protocol: str | None = None) -> Cases:
         if not self.has_cases:
-            raise InputError(f"{self.run.folder} holds no test cases to compare.")
+            raise NoData(f"{self.run.folder} holds no test cases to compare.")
         with reading(self.run.folder / self.task.cases_file):
             cases = self.task.cases(self, metric, protocol)
         conditions = {"data or split": self.run.manifest["data_fingerprint"]} | cases.conditions
@@ -70,7 +70,9 @@ class Finished:
 
     def require_metric(self, metric: str, without_cases: str) -> None:
         if metric not in (known := [name for name in self.result["test"] if name != without_cases]):
-            raise InputError(f"{self.run.folder} has no {quoted(metric)} to compare, only {', '.join(known)}.")
+            raise NotFound(
+                f"{self.run.folder} has no {quoted(metric)} to compare, only {', '.join(known)}.", name=metric
+            )
 
 
 def ids_digest(ids: Any) -> str:

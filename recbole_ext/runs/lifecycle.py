@@ -1,26 +1,83 @@
 """The one life cycle, which takes a run of any task from wherever it stands to its result.
 
 Under torchrun all ranks make the same calls, and rank 0 writes and reports.
+
 """
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import safetensors
+
 from recbole_ext import distributed, machine
 from recbole_ext.config.settings import Settings
-from recbole_ext.errors import InputError, RecxError
+from recbole_ext.errors import BadSetting, Damaged, InputError, RecxError, Stale
 from recbole_ext.io.dataset_files import check_name
 from recbole_ext.progress import CURRENT, SILENT, Progress
 from recbole_ext.runs.board import Board
-from recbole_ext.runs.folder import Run, locked
+from recbole_ext.runs.folder import Run, locked, reading
 from recbole_ext.runs.provenance import Digests, input_digests, provenance_of
-from recbole_ext.runs.resuming import outdated_files
 from recbole_ext.tasks import RunData, task_of
 from recbole_ext.user_models import importing
 from recbole_ext.user_models.source import source_digests
+
+
+def _check(path: Path) -> dict[str, str]:
+    """Returns a safetensors file's metadata. Opening one checks its size against its header, and reads no tensor."""
+    with reading(path):
+        if path.suffix == ".safetensors":
+            with safetensors.safe_open(path, "np") as file:
+                return file.metadata()
+        json.loads(path.read_bytes()) if path.suffix == ".json" else path.stat()
+    return {}
+
+
+def _broken(run: Run, stored: Mapping[str, Any]) -> list[Path]:
+    """The files that can be made again, and that are damaged, or missing from a finished run."""
+    needed = [run.best_file, *(run.folder / names[0] for key, names in run.task.stages.items() if stored[key])]
+    found = []
+    for path in run.derived_files():
+        try:
+            if path.exists() or (run.result_file.exists() and (path in needed or run.has(path))):
+                _check(path)
+        except Damaged:
+            found.append(path)
+    return found
+
+
+def outdated_files(run: Run, settings: Mapping[str, Any], progress: Progress) -> list[Path] | None:
+    """The files to remove before the run goes on with these settings. None if it is finished and whole."""
+    stored, task, unit = run.settings(), run.task, run.task.step_key
+    for path in filter(run.has, run.input_files()):
+        if path != run.settings_file:
+            _check(path)
+    if warning := run.unchecked():
+        progress.warn(warning)
+    changed = {key for key in settings if settings[key] != stored.get(key)}
+    longer, broken = bool(changed & {unit, "stopping_step"}), _broken(run, stored)
+    edited = run.provenance().source_change(settings["model"])
+    if run.result_file.exists() and not (longer or broken or changed & task.stages.keys()):
+        if edited:
+            progress.warn(f"{edited} since {run.folder} was trained. This is the result of the earlier source.")
+        return None
+    task.require_resumable(run)
+    if run.last_file.exists() or run.result_file.exists():
+        if settings[unit] < (done := len(json.loads(_check(run.last_file)["state"])["history"])):
+            text = f"{run.folder} has already trained {done} {unit}, so {unit} cannot be {settings[unit]}."
+            raise BadSetting(text, invalid=[unit])
+        if edited:
+            raise Stale(f"{edited} since {run.folder} was trained. Undo the change, or train a new run.", what="source")
+    elif run.best_file.exists():
+        progress.warn(f"{run.last_file} is missing, so training begins again from the start.")
+    for path in broken:
+        progress.warn(f"{path} is {'damaged' if path.exists() else 'missing'}, and will be made again.")
+    # More steps may move the best one, which sets the length of the later stages. So may training from the start.
+    stages = [run.folder / name for names in task.stages.values() for name in names]
+    return [run.result_file, *(stages if longer or not run.last_file.exists() else []), *broken]
 
 
 def rank_zero_progress(progress: Progress) -> Progress:
@@ -101,7 +158,8 @@ def _complete(run: Run, settings: Any, progress: Progress, outdated: Sequence[Pa
 def _reporting(run: Run, settings: Settings, progress: Progress) -> Iterator[Board]:
     board, token = Board(progress, run, settings), CURRENT.set(progress)
     try:
-        yield board
+        with machine.kernels_of(settings):
+            yield board
     finally:
         CURRENT.reset(token)
         board.close()
@@ -117,9 +175,10 @@ def train_new_run(run: Run, progress: Progress, score: bool = True) -> dict[str,
             with _reporting(run, settings := distributed.on_rank_zero(run.settings), progress) as board:
                 return _complete(run, settings, board, (), score)
         except RecxError as error:
-            kept = [run.last_file, *run.derived_files()] if isinstance(error, InputError) else [run.manifest_file]
-            if not distributed.rank() and not any(map(Path.exists, kept)):
-                run.discard()
+            if not distributed.rank():
+                kept = [run.last_file, *run.derived_files()] if isinstance(error, InputError) else [run.manifest_file]
+                if not any(map(Path.exists, kept)):
+                    run.discard()
             raise
 
 

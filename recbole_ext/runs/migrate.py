@@ -16,7 +16,7 @@ import safetensors.numpy
 
 from recbole_ext.config import properties, yaml_io
 from recbole_ext.config.settings import Pinned
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.files import file_digest
 from recbole_ext.runs.provenance import data_digests
 from recbole_ext.user_models.importing import folder_of
@@ -119,7 +119,7 @@ def _result(folder: Path, record: Record) -> Record:
     record = record | {"warnings": []} | _void_privacy(folder)
     if "protocols" in record and "test_by_repeat" not in record and (stored := _stored_data(folder)):
         data = Dataset.from_stored(*stored)
-        repeats = data.repeated[data.targets(Part.TEST)]
+        repeats = data.repeated[data.targets(Split.TEST)]
         for report in (record, *record["protocols"]) if repeats.any() else ():
             if report["protocol"]["mask_seen"] and report["protocol"].get("sampler") != "distinct":
                 report["warnings"] = [_UNMASKED.format(repeats.mean())]

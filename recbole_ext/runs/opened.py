@@ -6,8 +6,8 @@ from typing import Any
 from recbole_ext import machine, threads
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.settings import Layer, data_folder
-from recbole_ext.data.dataset import Part
-from recbole_ext.errors import InputError
+from recbole_ext.data.dataset import Split
+from recbole_ext.errors import BadArgument, NoData, Unsupported
 from recbole_ext.progress import Progress
 from recbole_ext.runs.environment import choose_device
 from recbole_ext.runs.folder import Run
@@ -19,7 +19,7 @@ class OpenedRun:
 
     def __init__(self, run: Run, device: str, progress: Progress) -> None:
         if not run.best_file.exists():
-            raise InputError(f"{run.folder} has no {run.best_file.name} yet. Go on with `recx train --resume`.")
+            raise NoData(f"{run.folder} has no {run.best_file.name} yet. Go on with `recx train --resume`.")
         if not run.result_file.exists():
             progress.warn(f"{run.folder} is not finished: it has no result.json. These are its best weights so far.")
         self._run, self._progress = run, progress
@@ -36,12 +36,12 @@ class OpenedRun:
     def about(self) -> dict[str, str]:
         return {key: self._settings[key] for key in ("model", "dataset")}
 
-    def _report(self, settings: Any, part: Part) -> dict[str, Any]:
+    def _report(self, settings: Any, part: Split) -> dict[str, Any]:
         raise NotImplementedError
 
     def _report_on(self, settings: Any) -> dict[str, Any]:
         """`settings` are the run's, but their `dataset` and `data_path` name the new data."""
-        raise InputError(f"--on does not apply to a run of {settings['model']}.")
+        raise Unsupported(f"--on does not apply to a run of {settings['model']}.")
 
     def evaluate(self, *settings: Layer, valid: bool = False, on: str | None = None) -> dict[str, Any]:
         """Scores the best weights again. Returns `protocol` and `test`, or `valid`, as result.json has them.
@@ -51,18 +51,18 @@ class OpenedRun:
         if on is None:
             self.task.require_cases(self._run, self._settings)
         elif not isinstance(on, str):
-            raise InputError(f"on should be the name of a data set, not {type(on).__name__}.")
+            raise BadArgument(f"on should be the name of a data set, not {type(on).__name__}.")
         if on is not None and valid:
-            raise InputError("--on scores new data, which has no validation cases. Leave out --valid.")
+            raise BadArgument("--on scores new data, which has no validation cases. Leave out --valid.")
         lookup = [] if on is None else [{"data_path": None}]  # As for any data set, and not where the run's was.
         chosen = amend(self._settings, [*lookup, *settings], Mark.EVALUATION, self._progress)
         if on is not None:
-            with machine.SERVING:
+            with machine.turn(chosen):
                 return self._report_on(chosen | {"dataset": on, "data_path": str(data_folder(chosen["data_path"]))})
-        part = Part.VALID if valid else Part.TEST
+        part = Split.VALID if valid else Split.TEST
         if not self._trained.counts()[f"{part.name.lower()}_cases"]:
-            raise InputError(f"{self._run.folder} has no {part.name.lower()} cases.")
-        with machine.SERVING:
+            raise NoData(f"{self._run.folder} has no {part.name.lower()} cases.")
+        with machine.turn(chosen):
             report = self._report(chosen, part)
         if self._run.result_file.exists():
             stored = self._run.result()

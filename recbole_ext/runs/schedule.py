@@ -6,7 +6,7 @@ from typing import Any
 from recbole.evaluator.register import smaller_metrics
 
 from recbole_ext import registry
-from recbole_ext.errors import InputError
+from recbole_ext.errors import BadSetting
 from recbole_ext.runs.checkpoint import State, Weights
 from recbole_ext.tasks import task_of
 
@@ -31,7 +31,7 @@ class Schedule:
 
     def _checked(self, scores: dict[str, float]) -> dict[str, float]:
         if self.metric not in scores:
-            raise InputError(f"{self.metric} is not defined on these validation cases. Choose another valid_metric.")
+            raise BadSetting(f"{self.metric} is not defined on these validation cases. Choose another valid_metric.")
         return scores
 
     def validation(self, step: int, score: Callable[[], dict[str, float]]) -> dict[str, float]:

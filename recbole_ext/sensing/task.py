@@ -8,7 +8,7 @@ import numpy as np
 from recbole_ext import registry
 from recbole_ext.data.catalogue import has_samples
 from recbole_ext.display import Table
-from recbole_ext.errors import InputError, Unsupported, quoted, some, suggestion
+from recbole_ext.errors import NotFound, Unsupported, quoted, some, suggestion
 from recbole_ext.federated.task import SITES, FederatedTask
 from recbole_ext.progress import Progress
 from recbole_ext.runs.finished import Cases, Finished, ids_digest
@@ -133,7 +133,9 @@ class SensingTask(FederatedTask):
         if metric and "global" in metric.lower() and registry.find(settings["model"]).load().has_global:
             known += ["global", "unseen_global"]
         if metric and metric.lower() not in known:
-            raise InputError(f"{settings['model']} has no metric {quoted(metric)}.{suggestion(metric, known)}")
+            raise NotFound(
+                f"{settings['model']} has no metric {quoted(metric)}.{suggestion(metric, known)}", name=metric
+            )
         return []
 
     def cases_by(self, run: Finished, metric: str) -> Cases:

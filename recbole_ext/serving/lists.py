@@ -17,7 +17,8 @@ from recbole_ext.data.dataset import ITEM_TABLE, Columns, Dataset
 from recbole_ext.data.domains import find_domain
 from recbole_ext.data.features import ItemTable
 from recbole_ext.data.popularity import recent_popularity
-from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.display import counted
+from recbole_ext.errors import BadArgument, Mismatch, quoted, some
 from recbole_ext.io.ids import IdIndex, Ids, id_texts, look_up
 from recbole_ext.ops.scores import best_items, leave_out
 from recbole_ext.progress import Progress
@@ -85,9 +86,9 @@ class Listing:
 
     def __post_init__(self) -> None:
         if not isinstance(self.k, Integral):
-            raise InputError(f"k is {quoted(self.k)}: should be a whole number.")
+            raise BadArgument(f"k is {quoted(self.k)}: should be a whole number.")
         if self.k < 1:
-            raise InputError(f"k is {self.k}: should be at least 1.")
+            raise BadArgument(f"k is {self.k}: should be at least 1.")
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class Query:
 
 def skips(unknown: str) -> bool:
     if unknown not in ("error", "skip"):
-        raise InputError(f"unknown is {quoted(unknown)}: should be 'error' or 'skip'.")
+        raise BadArgument(f"unknown is {quoted(unknown)}: should be 'error' or 'skip'.")
     return unknown == "skip"
 
 
@@ -118,7 +119,7 @@ class ListingRun(OpenedRun):
         self.task.require_cases(self._run, self._settings)
         self._served = self._trained  # The served data may gain new items.
         self._takes_new_items = False
-        self.encoding = "utf-8"  # Of the files that rules and histories are read from.
+        self.encoding: str | None = None  # Of the files that rules and histories are read from.
 
     @property
     def users(self) -> list[str]:
@@ -155,7 +156,7 @@ class ListingRun(OpenedRun):
 
         rules = Rules(self._item_index, self._stored_tables, read_item_table(table, self.encoding, self._progress))
         if (missing := rules.without_fresh_row()) == len(self.items):
-            raise InputError(f"The item table has none of this run's items, whose ids are like {some(self.items, 3)}.")
+            raise Mismatch(f"The item table has none of this run's items, whose ids are like {some(self.items, 3)}.")
         if missing:
             self._progress.warn(f"{missing:,} items have no row in the item table, and meet no condition on it.")
         self.rules = rules
@@ -168,13 +169,13 @@ class ListingRun(OpenedRun):
         return None if given is None else id_texts(given, "item")
 
     def allowed(self, only: Ids = None, exclude: Ids = None, where: Where = None) -> np.ndarray | None:
-        """(V) a mask of the items that the rules leave, or None for no rules. It reports what is doubtful."""
+        """(V) a mask of the items that the rules leave, or None for no rules. It warns of likely mistakes."""
         found: Allowed = self.rules.allowed(self._ids_in_rule(only), self._ids_in_rule(exclude), where)
         if found.unknown:
             names = some(map(quoted, found.unknown))
             self._progress.warn(f"This run does not know {len(found.unknown):,} items that the rules name: {names}.")
-        for doubt in found.doubts:
-            self._progress.warn(doubt)
+        for warning in found.warnings:
+            self._progress.warn(warning)
         if found.items is not None and not found.items[1:].any():
             self._progress.warn("The rules leave no item, so every list is empty.")
         return found.items
@@ -184,9 +185,9 @@ class ListingRun(OpenedRun):
     ) -> Listing:
         data, masks = self._served, [] if allowed is None else [allowed]
         if only_new and not self._takes_new_items:
-            raise InputError("Listing only new items needs a file of them. See --new-items.")
+            raise BadArgument("Listing only new items needs a file of them. See --new-items.")
         if domain is not None and data.n_items > self._trained.n_items:
-            raise InputError("New items have no domain, so --domain does not go with --new-items.")
+            raise BadArgument("New items have no domain, so --domain does not go with --new-items.")
         if domain is not None:
             index = find_domain(data, domain)
             masks.append(data.domain_items[index])
@@ -227,7 +228,7 @@ class ListingRun(OpenedRun):
         tokens, titles, found = self._served.item_tokens, self._served.titles, {}
         for k in {listing.k for listing in listings}:  # Ties fall by k, and no list may depend on another request.
             places = [place for place, listing in enumerate(listings) if listing.k == k]
-            with machine.SERVING:
+            with machine.turn(self._settings):
                 values, best = best_items(scores if len(places) == len(scores) else scores[places], min(k, len(tokens)))
             for place, items, row in zip(places, best.tolist(), values.tolist(), strict=True):
                 entries = zip(items, row, strict=True)
@@ -260,9 +261,7 @@ class ListingRun(OpenedRun):
         if unknown:
             self._progress.warn(f"Skipped items that this run does not know: {some(map(quoted, unknown))}.")
         if fallbacks:
-            self._progress.warn(
-                f"Lists of recent popularity, for an unknown user or a history with no known item: {fallbacks:,}."
-            )
+            self._progress.warn(f"{counted(fallbacks, 'requests')} got the popularity fallback.")
 
     def recommend_users(
         self,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recbole_ext.data.features import Cell, ItemTable
-from recbole_ext.errors import InputError, quoted, some, suggestion
+from recbole_ext.errors import Ambiguous, BadArgument, MissingColumn, quoted, some, suggestion
 from recbole_ext.io.filters import Condition, parse_condition, plain
 from recbole_ext.io.ids import IdIndex
 from recbole_ext.io.names import named
@@ -22,7 +22,7 @@ class Allowed(NamedTuple):
 
     items: np.ndarray | None  # (V) a mask; None where there are no rules.
     unknown: list[str]  # The ids in the rules that the run does not know.
-    doubts: list[str]
+    warnings: list[str]
 
 
 def _conditions(where: Where) -> tuple[Condition, ...]:
@@ -30,7 +30,7 @@ def _conditions(where: Where) -> tuple[Condition, ...]:
         [] if where is None else [where] if isinstance(where, str) or not isinstance(where, Iterable) else list(where)
     )
     if not all(isinstance(text, str) for text in texts):
-        raise InputError("where takes conditions as text, such as 'price<20'. To give ids, use only or exclude.")
+        raise BadArgument("where takes conditions as text, such as 'price<20'. To give ids, use only or exclude.")
     return tuple(map(parse_condition, texts))
 
 
@@ -48,7 +48,7 @@ def _test(condition: Condition) -> Callable[[Cell], bool]:
     return test
 
 
-def _doubts(condition: Condition, cells: list[Cell], met: np.ndarray) -> Iterator[str]:
+def _warnings(condition: Condition, cells: list[Cell], met: np.ndarray) -> Iterator[str]:
     """Signs that a condition and its column are not written alike."""
     distinct = dict.fromkeys(x for cell in cells for x in ([cell] if isinstance(cell, str) else cell))
     values, name = [text for text in dict.fromkeys(map(plain, distinct)) if text], quoted(str(condition))
@@ -79,9 +79,7 @@ class _Table:
         names = list(self.columns)
         found = named(names, name) or named(names, f"item_{name}")
         if len(found) > 1:
-            raise InputError(
-                f"Both {quoted(names[found[0]])} and {quoted(names[found[1]])} could be the column {name}."
-            )
+            raise Ambiguous(f"Both {quoted(names[found[0]])} and {quoted(names[found[1]])} could be the column {name}.")
         return self.columns[names[found[0]]] if found else None
 
 
@@ -113,27 +111,28 @@ class Rules:
                 return table, cells
         names = dict.fromkeys(one for table in [self._fresh, *self._stored] if table for one in table.columns)
         known = f", only {some(names, 20)}" if names else ""
-        raise InputError(
+        raise MissingColumn(
             f"The items have no column {quoted(name)}{known}.{suggestion(name, names)} "
-            "Give a table that has it with --item-file."
+            "Give a table that has it with --item-file.",
+            column=name,
         )
 
     def _uncached_meeting(self, conditions: tuple[Condition, ...]) -> tuple[np.ndarray, list[str]]:
         """An item needs a row that meets all the conditions on that row's table."""
         rows: dict[_Table, np.ndarray] = {}
-        doubts: list[str] = []
+        warnings: list[str] = []
         for condition in conditions:
             table, cells = self._cells(condition.column)
             met = np.fromiter(map(_test(condition), cells), bool, len(cells))
             rows[table] = rows.get(table, True) & met
-            doubts += _doubts(condition, cells, met)
+            warnings += _warnings(condition, cells, met)
         for table in rows:  # A fresh table's missing rows are reported when it is set.
             if table is not self._fresh and (missing := self._without_row(table)):
-                doubts.append(
+                warnings.append(
                     f"{missing:,} items have no row among the run's item columns, and meet no condition on them."
                 )
         masks = [np.bincount(table.items[met], minlength=self._size) > 0 for table, met in rows.items()]
-        return np.all(masks, axis=0), doubts
+        return np.all(masks, axis=0), warnings
 
     def _among(self, ids: Sequence[str]) -> np.ndarray:
         mask = np.zeros(self._size, bool)
@@ -142,9 +141,9 @@ class Rules:
 
     def allowed(self, only: Sequence[str] | None, exclude: Sequence[str] | None, where: Where) -> Allowed:
         masks = ([] if only is None else [self._among(only)]) + ([~self._among(exclude)] if exclude else [])
-        doubts: list[str] = []
+        warnings: list[str] = []
         if conditions := _conditions(where):
-            met, doubts = self._meeting(conditions)
+            met, warnings = self._meeting(conditions)
             masks.append(met)
         unknown = [token for token in dict.fromkeys([*(only or ()), *(exclude or ())]) if token not in self._index]
-        return Allowed(np.all(masks, axis=0) if masks else None, unknown, doubts)
+        return Allowed(np.all(masks, axis=0) if masks else None, unknown, warnings)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
-from recbole_ext.errors import InputError
+from recbole_ext.errors import BadOutput
 from recbole_ext.files import make_folder, write_json
 from recbole_ext.runs.folder import read_record, reading
 from recbole_ext.runs.migrate import FORMAT
@@ -64,7 +64,9 @@ class StudyFolder:
         if self.is_one(self.path):
             self.open(self.path)  # Refuses a damaged or newer record.
         elif any(not found.name.startswith(own) for found in self.path.glob("*")):
-            raise InputError(f"{self.path} is not empty, and is not a study. Give --output a new folder.")
+            raise BadOutput(
+                f"{self.path} is not empty, and is not a study. Give --output a new folder.", path=self.path
+            )
 
     def save(self) -> None:
         if self.is_one(self.path) and self.open(self.path) == self:  # A finished study may be read-only.

@@ -14,7 +14,18 @@ from recbole_ext.config.settings import Layer, Pinned, Settings, named_in
 from recbole_ext.data.catalogue import available
 from recbole_ext.data.dataset import MANY_REPEATS
 from recbole_ext.data.loading import load_log
-from recbole_ext.errors import InputError, quoted, some, suggestion
+from recbole_ext.errors import (
+    BadArgument,
+    BadFile,
+    BadSetting,
+    InputError,
+    NotFound,
+    OverLimit,
+    Stale,
+    quoted,
+    some,
+    suggestion,
+)
 from recbole_ext.io.dataset_files import check_name
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.folder import read_settings
@@ -45,8 +56,9 @@ class Search:
         space, found = search_space(settings, self.layers, self.space), search_folder.summary(self.folder)
         made = search_folder.check(self.folder, settings, space)
         if (done := len(found["trials"])) > self.trials:
-            raise InputError(
-                f"{self.folder} has had {done} trials, so `tune: {self.trials}` would not give equal budgets."
+            raise Stale(
+                f"{self.folder} has had {done} trials, so `tune: {self.trials}` would not give equal budgets.",
+                what="budget",
             )
         if (inputs := input_digests(settings)) and inputs != made.inputs:
             search_folder.check(self.folder, settings, space, search_folder.data_now(settings))
@@ -207,7 +219,7 @@ class _Faults:
     def refuse(self) -> None:
         if self._found:
             lines = (f"{self._source}, variant {quoted(variant)}: {text}" for text, variant in self._found.items())
-            raise InputError("\n".join(lines))
+            raise BadSetting("\n".join(lines))
 
 
 def _check_scores(folder: StudyFolder, settings: Settings) -> None:
@@ -216,7 +228,7 @@ def _check_scores(folder: StudyFolder, settings: Settings) -> None:
         names = task_of(settings["model"]).comparable_by(settings, metric and metric.strip())
     if folder.protocol and folder.protocol.lower() not in names:
         only = some(names, 9) or "its own"
-        raise InputError(f"{settings['model']} has no protocol {quoted(folder.protocol)}, only {only}.")
+        raise NotFound(f"{settings['model']} has no protocol {quoted(folder.protocol)}, only {only}.")
 
 
 def _chosen(variants: dict[str, Variant], names: Sequence[str], source: Path) -> list[Variant]:
@@ -225,7 +237,7 @@ def _chosen(variants: dict[str, Variant], names: Sequence[str], source: Path) ->
     for name in names or variants:
         found = [one for one in variants.values() if name in (one.name, one.sweep and one.sweep["name"])]
         if not found:
-            raise InputError(f"{source} has no variant {quoted(name)}, only {some(variants, 30)}.")
+            raise NotFound(f"{source} has no variant {quoted(name)}, only {some(variants, 30)}.", name=name)
         chosen |= {one.name: one for one in found}
     return list(chosen.values())
 
@@ -236,12 +248,12 @@ def _variants(study: spec.StudyFile, only: Sequence[str], datasets: Sequence[str
         with faults.of(name):
             for one in read_variant(name, given, study.settings, variants, datasets, source.parent):
                 if one.name.lower() in map(str.lower, variants):
-                    raise InputError(f"{quoted(one.name)} occurs twice.")
+                    raise BadFile(f"{quoted(one.name)} occurs twice.")
                 if one.space is not None and not study.tune:
-                    raise InputError("`space` has no effect unless the study has `tune`, such as `tune: 20`.")
+                    raise BadSetting("`space` has no effect unless the study has `tune`, such as `tune: 20`.")
                 variants[one.name] = one
         if len(variants) > MOST_RUNS:
-            raise InputError(f"{source} has more variants than the limit of {MOST_RUNS:,} runs.")
+            raise OverLimit(f"{source} has more variants than the limit of {MOST_RUNS:,} runs.", limit=MOST_RUNS)
     faults.refuse()
     return variants
 
@@ -250,7 +262,7 @@ def _design(study: spec.StudyFile, variants: dict[str, Variant], source: Path) -
     """What the folder records of the file, for its reports."""
     proposed = study.proposed
     if unknown := [name for name in proposed if name not in variants]:
-        raise InputError(
+        raise NotFound(
             f"{source}: `proposed` names {quoted(unknown[0])}, which is no variant.{suggestion(unknown[0], variants)}"
         )
     return {
@@ -275,7 +287,7 @@ def plan(
 ) -> tuple[StudyFolder, list[Job]]:
     """`layers` go above the file's settings. `only` may replace its `datasets` and `seeds`, and choose `variants`."""
     if "model" in named_in(layers):
-        raise InputError("A model in --config or --set would replace every variant's. Put it in the study's file.")
+        raise BadArgument("A model in --config or --set would replace every variant's. Put it in the study's file.")
     source = spec.find(name)
     study = spec.read(source)
     in_file = spec.named(study.datasets or list(only.get("datasets", ())), "datasets", source)
@@ -285,9 +297,9 @@ def plan(
     variants = _chosen(everyone, only.get("variants", ()), source)
     seeds = list(only.get("seeds") or study.seeds or [read("overall")["seed"]])
     if len(set(seeds)) < len(seeds):
-        raise InputError(f"The seeds should be a list of different whole numbers, not {quoted(seeds)}.")
+        raise BadArgument(f"The seeds should be a list of different whole numbers, not {quoted(seeds)}.")
     if (count := len(datasets) * len(variants) * len(seeds)) > MOST_RUNS:
-        raise InputError(f"{source} has {count:,} runs, more than the limit of {MOST_RUNS:,}.")
+        raise OverLimit(f"{source} has {count:,} runs, more than the limit of {MOST_RUNS:,}.", limit=MOST_RUNS)
     title, path = study.title or source.stem, output or Path("studies", source.stem)
     folder = StudyFolder(
         path, title, list(datasets), [one.name for one in variants], seeds, **_design(study, everyone, source)

@@ -9,7 +9,7 @@ from typing import Any
 from recbole_ext.config.settings import Layer
 from recbole_ext.data import catalogue
 from recbole_ext.data.catalogue import available, locate
-from recbole_ext.errors import InputError, some
+from recbole_ext.errors import BadSetting, InputError, NoData, some
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.folder import Run
 from recbole_ext.studies import spec
@@ -44,7 +44,7 @@ def _build(job: Job, progress: Progress) -> str:
         settings = settings | {"use_text": False}
     data = task.load_data(settings, SILENT)
     if job.awaits and not data.counts()["valid_cases"]:
-        raise InputError("Tuning needs validation cases, and this split has none.")
+        raise NoData("Tuning needs validation cases, and this split has none.")
     task.job(Run(job.folder), settings, data, choose_device(settings | {"device": "cpu"}), SILENT)
     return getattr(data, "merged_fingerprint", None) or data.fingerprint()
 
@@ -76,7 +76,7 @@ def _check_variants(jobs: Sequence[Job], progress: Progress) -> None:
                     faults.append(f"{job.title}: {error}")
             advance(1)
     if faults:
-        raise InputError("\n".join(faults))
+        raise BadSetting("\n".join(faults))
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ import os
 import signal
 import threading
 from collections.abc import Sequence
-from multiprocessing.connection import Connection, wait
 from typing import Any
+
+import pebble
 
 from recbole_ext.errors import RecxError
 from recbole_ext.progress import Progress, Relay
@@ -18,6 +19,7 @@ from recbole_ext.user_models import importing
 
 # torch._dynamo comes with the first optimiser.
 _PRELOADED = ["recbole_ext.next_item.job", "torch._dynamo", __name__, "recbole_ext.studies.preload"]
+_reports: Any  # In a worker: the queue to the parent.
 
 
 def _end_with_parent() -> None:
@@ -27,62 +29,62 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _work(job: Job | Search, jobs: int, environment: dict[str, str], pipe: Connection) -> None:
+def _start_worker(reports: Any, at_once: int, environment: dict[str, str]) -> None:
     import torch
 
+    global _reports
+    _reports = reports
     gc.freeze()  # A collection would otherwise walk, and so copy, every object of the fork server.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops it.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # End at once, also inside a kernel.
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.environ.clear()  # The fork server has the environment of the first study that it served.
     os.environ.update(environment)
-    if jobs > 1 and "OMP_NUM_THREADS" not in environment:
-        torch.set_num_threads(max(1, torch.get_num_threads() // jobs))
+    if at_once > 1 and "OMP_NUM_THREADS" not in environment:
+        torch.set_num_threads(max(1, torch.get_num_threads() // at_once))
+
+
+def _work(job: Job | Search, index: int) -> str | None:
+    """Returns why the job failed, if it did."""
+    _reports.put((index, "started", None))
+    progress = Relay(lambda report: _reports.put((index, *report)))
     try:
         if isinstance(job, Search):
-            job.run(Relay(pipe.send))
+            job.run(progress)
         elif Run(job.folder).settings_file.exists():
             importing.trust(job.settings["model"])
-            resume_run(Run.open(job.folder), job.settings, Relay(pipe.send))
+            resume_run(Run.open(job.folder), job.settings, progress)
         else:
-            train_new_run(create_run(job.settings, job.folder), Relay(pipe.send))
+            train_new_run(create_run(job.settings, job.folder), progress)
     except Exception as error:
-        pipe.send(("failed", str(error) if isinstance(error, RecxError) else f"{type(error).__name__}: {error}"))
+        return str(error) if isinstance(error, RecxError) else f"{type(error).__name__}: {error}"
+    return None
 
 
 def run_jobs(jobs: Sequence[Job | Search], at_once: int, progress: Progress) -> dict[str, str]:
     """Returns why each run that failed did so, by its title."""
     context: Any = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
-    waiting, failures = list(reversed(jobs)), {}
-    running: dict[Any, tuple[Job | Search, Any]] = {}
+    reports, failures, left = context.SimpleQueue(), {}, len(jobs)
+    pool = pebble.ProcessPool(min(at_once, left), 1, _start_worker, [reports, at_once, dict(os.environ)], context)
     try:
-        while waiting or running:
-            while waiting and len(running) < at_once:
-                job, (pipe, their_end) = waiting.pop(), context.Pipe(duplex=False)
-                kind = "Search" if isinstance(job, Search) else "Run"
-                progress.note(f"{kind} {len(jobs) - len(waiting)} of {len(jobs)}: {job.title}")
-                process = context.Process(target=_work, args=(job, at_once, dict(os.environ), their_end))
-                process.start()
-                their_end.close()
-                running[pipe] = job, process
-            ready: list[Any] = wait(list(running))
-            for pipe in ready:
-                job, process = running[pipe]
-                try:
-                    kind, text = pipe.recv()
-                except EOFError:
-                    process.join()
-                    del running[pipe]
-                    if not process.exitcode:
-                        continue
-                    kind, text = "failed", f"Its process ended with status {process.exitcode}."
-                if kind == "failed":
+        futures: list[Any] = [pool.schedule(_work, [job, index]) for index, job in enumerate(jobs)]
+        for future in futures:
+            future.add_done_callback(lambda ended: reports.put((futures.index(ended), "ended", None)))
+        while left:
+            index, kind, text = reports.get()
+            job, left = jobs[index], left - (kind == "ended")
+            if kind == "started":
+                progress.note(
+                    f"{'Search' if isinstance(job, Search) else 'Run'} {index + 1} of {len(jobs)}: {job.title}"
+                )
+            elif kind in ("note", "warn"):
+                getattr(progress, kind)(f"  {job.title}: {text}" if at_once > 1 else f"  {text}")
+            elif kind == "ended":
+                crash = futures[index].exception()
+                if text := f"Its process ended with status {crash.exitcode}." if crash else futures[index].result():
                     failures[job.title] = text
                     progress.warn(f"{job.title} failed. {text}")
-                elif kind in ("note", "warn"):
-                    getattr(progress, kind)(f"  {job.title}: {text}" if at_once > 1 else f"  {text}")
     finally:
-        for _, process in running.values():
-            process.kill()
-            process.join()
+        pool.stop()
+        pool.join()
     return failures

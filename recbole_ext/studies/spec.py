@@ -14,7 +14,7 @@ from recbole_ext.config import yaml_io
 from recbole_ext.config.kinds import ONE_OR_MORE, accepts
 from recbole_ext.config.properties import files_in
 from recbole_ext.config.settings import Layer, named_in
-from recbole_ext.errors import BadFile, InputError, NotFound, quoted, some, suggestion
+from recbole_ext.errors import BadFile, BadSetting, NotFound, OverLimit, quoted, some, suggestion
 from recbole_ext.runs.folder import read_settings
 from recbole_ext.studies.folder import Sweep
 from recbole_ext.tasks import schema_of
@@ -67,7 +67,7 @@ def find(name: str) -> Path:
     if Path(name).is_file():
         return Path(name)
     if name.lower() not in (shipped := files_in("study")):
-        raise InputError(f"There is no file or shipped study {quoted(name)}. Those are {some(shipped, 30)}.")
+        raise NotFound(f"There is no file or shipped study {quoted(name)}. Those are {some(shipped, 30)}.", name=name)
     return shipped[name.lower()]
 
 
@@ -81,15 +81,16 @@ def named(value: Any, key: str, source: Path) -> dict[str, dict[str, Any]]:
         else:
             pairs += entry.items() if isinstance(entry, dict) else [(entry, None)]
     if not pairs:
-        raise InputError(f"{source.name} names no {key}. Give them in the file, or with --{key[:-1]}.")
+        raise BadFile(f"{source.name} names no {key}. Give them in the file, or with --{key[:-1]}.")
     seen = set()
     for name, settings in pairs:
         if not isinstance(name, str | int | float) or not str(name).strip() or not isinstance(settings or {}, dict):
             form = "a name, or a name with `key: value` settings under it"
-            raise InputError(f"{source}: each of {key} should be {form}.")
+            raise BadFile(f"{source}: each of {key} should be {form}.", path=source)
         if str(name).lower() in seen:
-            raise InputError(
-                f"{source} has {quoted(name)} twice among its {key}. Name each, and put `{own_key}:` under it."
+            raise BadFile(
+                f"{source} has {quoted(name)} twice among its {key}. Name each, and put `{own_key}:` under it.",
+                path=source,
             )
         seen.add(str(name).lower())
     return {str(name): settings or {} for name, settings in pairs}
@@ -131,7 +132,7 @@ def _model(name: str, given: Layer, shared: Layer, base: Variant | None, folder:
     model = registry.find(str(own or in_file.get("model") or (base and base.model) or shared.get("model") or name)).name
     others = (entry.name.lower() for entry in registry.ALL_MODELS if entry.name != model)
     if not own and (in_file or base) and name.lower() in others:
-        raise InputError(f"It would train {model} under the name of another model. Say which with `model:`.")
+        raise BadFile(f"It would train {model} under the name of another model. Say which with `model:`.")
     return model
 
 
@@ -159,11 +160,13 @@ def _expanded(variant: Variant, lists: Layer) -> Iterator[Variant]:
     """One variant for each combination of the values."""
     for key, values in lists.items():
         if not isinstance(values, list) or not values or len(set(map(_as_text, values))) < len(values):
-            raise InputError(f"The sweep of {key} should be a list of different values, not {quoted(values)}.")
+            raise BadSetting(f"The sweep of {key} should be a list of different values, not {quoted(values)}.")
         if str(key).lower() in ("seed", "model", "dataset"):
-            raise InputError(f"{key} cannot be swept. List its values under `seeds`, `variants` or `datasets`.")
+            raise BadSetting(f"{key} cannot be swept. List its values under `seeds`, `variants` or `datasets`.")
     if (count := math.prod(map(len, lists.values()))) > MOST_RUNS:
-        raise InputError(f"The sweep has {count:,} variants, more than the limit of {MOST_RUNS:,} runs.")
+        raise OverLimit(
+            f"The sweep has {count:,} variants, more than the limit of {MOST_RUNS:,} runs.", limit=MOST_RUNS
+        )
     for point in itertools.product(*lists.values()):
         values = dict(zip(map(str, lists), point, strict=True))
         name = ", ".join([variant.name, *(f"{key}={_as_text(value)}" for key, value in values.items())])
@@ -176,7 +179,7 @@ def read_variant(
     """`shared` are the study's settings, and `folder` is where its paths start."""
     like = str((named := named_in([given])).get("like", ""))
     if point := next((one for one in earlier.values() if one.sweep and one.sweep["name"] == like), None):
-        raise InputError(f"{quoted(like)} is a sweep. Name one of its variants, such as {quoted(point.name)}.")
+        raise BadSetting(f"{quoted(like)} is a sweep. Name one of its variants, such as {quoted(point.name)}.")
     missing = NotFound(f"There is no earlier variant {quoted(like)} to be like.{suggestion(like, earlier)}", name=like)
     if like and like not in earlier and not named.get("model"):
         raise missing
@@ -185,9 +188,9 @@ def read_variant(
     if special.like and like not in earlier:
         raise missing
     if special.like and special.space is not None:
-        raise InputError(f"It takes the tuned settings of {quoted(like)}, so it cannot have a `space`.")
+        raise BadSetting(f"It takes the tuned settings of {quoted(like)}, so it cannot have a `space`.")
     if unknown := [one for one in special.datasets if str(one) not in datasets]:
-        raise InputError(f"{quoted(unknown[0])} is not among the data sets {some(datasets, 20)}.")
+        raise NotFound(f"{quoted(unknown[0])} is not among the data sets {some(datasets, 20)}.")
     by_dataset = {str(one): _apart(x or {}, model, ["config"], folder)[0] for one, x in special.datasets.items()}
     space = yaml_io.read_mapping(folder / special.space) if isinstance(special.space, str) else special.space
     variant = Variant(name, model, own, by_dataset, earlier[like] if special.like else None, space)

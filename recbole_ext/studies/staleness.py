@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from recbole_ext.config.kinds import Mark
-from recbole_ext.errors import InputError, some
+from recbole_ext.errors import Stale, some
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.folder import Run
 from recbole_ext.runs.provenance import Digests, input_digests, provenance_of
@@ -23,8 +23,9 @@ def _changed_settings(job: Job) -> set[str]:
     free = {*schema.marked(Mark.MACHINE), "preset"}  # What a preset sets is compared, and not its name.
     changed = {key for key, value in job.settings.items() if stored.get(key) != value} - free
     if key := min(changed - {*schema.marked(Mark.RESUME)}, default=None):
-        raise InputError(
-            f"{job.folder} has {key} {stored.get(key)}, and the study now says {job.settings[key]}. {_WAY_OUT}"
+        raise Stale(
+            f"{job.folder} has {key} {stored.get(key)}, and the study now says {job.settings[key]}. {_WAY_OUT}",
+            what=key,
         )
     return changed
 
@@ -34,12 +35,15 @@ def is_finished(job: Job) -> bool:
     if not (run := Run(job.folder)).settings_file.exists():
         return False
     if job.awaits:
-        raise InputError(f"{job.folder} was trained without the whole search that the study now has. {_WAY_OUT}")
+        raise Stale(
+            f"{job.folder} was trained without the whole search that the study now has. {_WAY_OUT}", what="search"
+        )
     importing.trust(job.settings["model"])
     changed, unit = _changed_settings(job), task_of(job.settings["model"]).step_key
     if run.result_file.exists() and unit in changed and job.settings[unit] < (done := len(run.result()["history"])):
-        raise InputError(
-            f"{job.folder} has trained {done} {unit}, and the study now says {job.settings[unit]}. {_WAY_OUT}"
+        raise Stale(
+            f"{job.folder} has trained {done} {unit}, and the study now says {job.settings[unit]}. {_WAY_OUT}",
+            what=unit,
         )
     return run.result_file.exists() and not changed
 
@@ -59,12 +63,13 @@ def _check_variant(jobs: Sequence[Job], inputs: Digests) -> None:
         made = (run := Run(job.folder)).provenance()
         if (run.last_file.exists() or run.result_file.exists()) and (edited := made.source_change(model)):
             advice = "Undo the change, rename the variant, delete its runs, or use another --output."
-            raise InputError(f"{edited} since {job.folder} was trained. {advice}")
+            raise Stale(f"{edited} since {job.folder} was trained. {advice}", what="source")
         if inputs and made.inputs not in checked:
             if parts := _data_change(job, run):
-                raise InputError(
+                raise Stale(
                     f"The data set {job.settings['dataset']} has changed since {job.folder} was trained, in "
-                    f"{some(parts)}. Restore the data, delete its runs, or use another --output."
+                    f"{some(parts)}. Restore the data, delete its runs, or use another --output.",
+                    what="data",
                 )
             checked.append(made.inputs)
 
@@ -75,9 +80,10 @@ def refuse_another_budget(folder: StudyFolder, planned: Sequence[Job]) -> None:
         return
     everyone = {folder.run_folder(d, v, 0).parent for d in folder.datasets for v in folder.variants}
     if other := min(filter(Path.exists, everyone - {job.folder.parent for job in planned}), default=None):
-        raise InputError(
+        raise Stale(
             f"{other} was trained with `tune: {before}`, so `tune: {folder.trials}` would not give equal budgets. "
-            "Undo the change, delete the runs, or use another --output."
+            "Undo the change, delete the runs, or use another --output.",
+            what="budget",
         )
 
 

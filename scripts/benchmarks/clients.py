@@ -2,7 +2,7 @@
 
 import torch
 
-from recbole_ext.ctr.features import load_clicks
+from recbole_ext.ctr.data import load_clicks
 from recbole_ext.federated.job import local_federation
 from recbole_ext.tasks import resolve
 

@@ -14,7 +14,7 @@ import torch
 import recbole_ext
 from benchmarks.generated import generated
 from benchmarks.timing import SampledEpochs, seconds
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import table_protocols
 from recbole_ext.next_item.loading import load_dataset
@@ -47,7 +47,7 @@ def all_protocols(folder: Path, device: str) -> float:
     run, where = Run.open(folder), torch.device(device)
     settings, data = run.settings(), run.data(Dataset)
     load_weights(run.best_file, model := build_model(settings, data, where))
-    return seconds(lambda: evaluate(model, data, Part.TEST, table_protocols(settings), settings, where), 2)
+    return seconds(lambda: evaluate(model, data, Split.TEST, table_protocols(settings), settings, where), 2)
 
 
 def sasrec_settings(dataset: str) -> Any:
@@ -79,7 +79,7 @@ def large_ranking(items: int, cases: int, device: str) -> tuple[float, float]:
     settings, where = resolve([{"model": "STARRec", "dataset": "generated"}]), torch.device(device)
     model = build_model(settings, data := generated(np.full(cases, 10), items), where)
     protocols = [protocol for protocol in table_protocols(settings) if not protocol.sampler]
-    work = partial(evaluate, model, data, Part.TEST, protocols, settings, where)
+    work = partial(evaluate, model, data, Split.TEST, protocols, settings, where)
     return seconds(work, 2), 2.0 * cases * items * settings["hidden_size"]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.ours import sasrec_settings
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.next_item.loading import load_dataset
 
 
@@ -19,7 +19,7 @@ def rectools_figures(python: str, dataset: str, device: str, with_lists: bool) -
     """RecTools' version, and its real targets a second, and its seconds for all users' lists."""
     settings = sasrec_settings(dataset)
     data = load_dataset(settings)
-    events = np.flatnonzero(data.parts == Part.TRAIN)
+    events = np.flatnonzero(data.parts == Split.TRAIN)
     shape = {
         "n_blocks": settings["n_layers"],
         "n_heads": settings["n_heads"],

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from recbole_ext import registry
-from tests.support import SMALL, assignments, recx, recx_json
+from tests.support import SMALL, assignments, recx, recx_json, refused
 
 TRAIN = ["train", "--model", "starrec", "--dataset", "cycle", *assignments(**SMALL, epochs=2)]
 
@@ -19,6 +18,7 @@ def test_quick_commands_do_not_import_torch(arguments):
     assert " click" in imported and " torch" not in imported
 
 
+@pytest.mark.slow
 def test_train_prints_the_result_file(cycle):
     result = recx_json(*TRAIN, "--seed", 7)
     assert (result["format"], result["model"], result["dataset"], result["seed"]) == (2, "STARRec", cycle, 7)
@@ -29,6 +29,7 @@ def test_train_prints_the_result_file(cycle):
     assert len(list(Path("runs").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_train_ends_with_a_table_of_protocols(cycle):
     lines = recx(*TRAIN).stdout.splitlines()
     assert "leave-one-out" in lines[-7] and "ndcg@10" in lines[-7]
@@ -53,7 +54,7 @@ def test_evaluate_repeats_each_row_of_the_table(cycle):
     assert [recx_json("evaluate", "run", *row) for row in flags] == reports
     assert recx_json("evaluate", "run", "--valid")["valid"] == json.loads(Path("run/result.json").read_text())["valid"]
     assert "map@3" in recx_json("evaluate", "run", *assignments(topk=[3], metrics=["MAP"]))["test"]
-    assert "hidden_size is fixed" in recx("evaluate", "run", "--set", "hidden_size=32", status=2).stderr
+    refused("bad_setting", "evaluate", "run", "--set", "hidden_size=32", fixed=["hidden_size"])
 
 
 def test_a_dry_runs_output_is_a_config_file():
@@ -82,7 +83,7 @@ def test_bad_input_exits_with_2_and_one_message(arguments, message):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
 def test_a_missing_gpu_is_named(cycle):
-    assert "no CUDA device" in recx(*TRAIN, "--device", "cuda", status=2).stderr
+    assert "no CUDA device" in refused("unsupported", *TRAIN, "--device", "cuda")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -91,12 +92,16 @@ def test_a_run_trained_on_a_gpu_scores_the_same_on_the_cpu(cycle):
     assert recx_json("evaluate", "run", "--device", "cpu")["test"] == pytest.approx(result["test"], abs=0.02)
 
 
-def test_models_and_doctor():
-    assert [row["name"] for row in recx_json("models")][: len(registry.MODELS)] == [
-        entry.name for entry in registry.MODELS
-    ]
-    assert recx_json("doctor")["checks"].items() >= {"scan": True, "softmax_loss": True}.items()
-    assert "recbole" in recx("doctor").stdout
+def test_every_listed_model_can_be_named():
+    names = [row["name"] for row in recx_json("models")]
+    assert {"STARRec", "M2Rec", "AutoCDSR", "MRFF", "FedAli", "PCTM", "NARM"} < {*names}
+    assert [recx_json("train", "--model", x.lower(), "--dataset", "any", "--dry-run")["model"] for x in names] == names
+
+
+def test_the_doctor_finds_a_wrong_kernel(monkeypatch):
+    assert all(recx_json("doctor")["checks"].values())
+    monkeypatch.setattr("recbole_ext.ops.transport._balance", lambda *_: None)
+    assert "sinkhorn kernel WRONG" in " ".join(recx("doctor", status=1).stdout.split())
 
 
 def test_the_help_has_each_commands_whole_summary():

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from recbole_ext import InputError
-from tests.support import recx_json, settings_for
+from tests.support import raises, recx_json, settings_for
 
 MINE = """
 from recbole_ext.models import GRU4Rec
@@ -16,9 +15,10 @@ class Mine(GRU4Rec):
 """
 
 
+@pytest.mark.slow
 def test_a_users_class_has_its_keys_checked_and_may_reuse_names(cycle):
     Path("reuses.py").write_text(MINE)
-    with pytest.raises(InputError, match="decay is 'abc'"):
+    with raises("bad_setting", invalid=["decay"]):
         settings_for(model="reuses:Mine", decay="abc")
     assert settings_for(model="reuses:Mine", similarity="dot")["similarity"] == "dot"
     study = {"datasets": [cycle], "variants": ["Pop", "reuses:Mine"], "settings": {"epochs": 1}}

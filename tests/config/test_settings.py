@@ -10,10 +10,10 @@ from recbole_ext import registry
 from recbole_ext.config import properties, yaml_io
 from recbole_ext.config.kinds import Needs, accepts
 from recbole_ext.config.properties import files_in
-from recbole_ext.errors import InputError
+from recbole_ext.errors import BadSetting, InputError
 from recbole_ext.runs.folder import user_layers
 from recbole_ext.tasks import resolve, restore, schema_of
-from tests.support import CASES, Recorder, load_case, settings_for
+from tests.support import CASES, Recorder, load_case, raises, settings_for
 
 SURPRISES = CASES / "config-surprises"
 
@@ -57,7 +57,7 @@ def test_a_models_own_key_wins_over_its_synonym():
 
 
 def test_a_split_by_time_needs_exact_order():
-    with pytest.raises(InputError, match="tie_order recbole"):
+    with pytest.raises(BadSetting, match="tie_order recbole"):
         resolved("tie_order=recbole", "eval_args.split={TS: [8, 1, 1]}")
 
 
@@ -71,7 +71,7 @@ def test_nested_keys_merge():
 
 
 def test_a_typo_and_an_obsolete_key_are_refused_together():
-    with pytest.raises(InputError, match=r"(?s)learning_rte.*learning_rate.*min_user_inter_num is obsolete"):
+    with raises("bad_setting", unknown=["learning_rte", "min_user_inter_num"]):
         resolved(files=[SURPRISES / "typo.yaml"])
 
 
@@ -123,10 +123,11 @@ def test_every_recbole_default_is_honoured_or_reported():
 
 def test_model_and_data_set_may_come_from_a_file():
     assert resolve([{"model": "star-rec", "dataset": 2024}])["model"] == "STARRec"
-    with pytest.raises(InputError, match="Did you mean STARRec"):
+    with raises("not_found", name="StarRek"):
         resolve([{"model": "StarRek", "dataset": "toy"}])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "entry", registry.MODELS + registry.CLICK_MODELS + registry.SENSING_MODELS, ids=lambda entry: entry.name
 )

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from recbole_ext.ctr.features import load_clicks
+from recbole_ext.ctr.data import load_clicks
 from recbole_ext.federated.job import local_federation
 from tests.support import CPU, settings_for
 

@@ -4,9 +4,10 @@ import pytest
 import recbole_ext
 from tests.ctr.support import TINY
 from tests.daily_logs import days, write_log
-from tests.support import Recorder, recx
+from tests.support import Recorder, refused
 
 
+@pytest.mark.slow
 def test_later_clicks_are_scored_as_predict_answers():
     recbole_ext.train("MRFF", write_log("old", days(0, 20)), "run", TINY | {"tensorboard": False})
     run = recbole_ext.load("run", progress=(progress := Recorder()))
@@ -20,4 +21,4 @@ def test_later_clicks_are_scored_as_predict_answers():
     assert report["test"]["logloss"] == pytest.approx(losses.mean(), abs=1e-5)
     assert (report["counts"]["test_cases"], report["counts"]["left_out"]) == (len(next_of), len(unknown))
     assert "are not scored" in progress.warnings[-1]
-    assert "is a federated run" in recx("train", "--from", "run", "--dataset", "whole", status=2).stderr
+    assert "is a federated run" in refused("unsupported", "train", "--from", "run", "--dataset", "whole")

@@ -6,10 +6,10 @@ import torch
 from sklearn.metrics import log_loss
 
 import recbole_ext
-from recbole_ext import InputError
 from recbole_ext.ctr.layers import ClientWeights, no_dropout
 from recbole_ext.ctr.task import platt_scaling, recalibrated
 from recbole_ext.ctr.training import MEMBERSHIP, fresh_adam_step
+from recbole_ext.errors import BadSetting
 from scripts.benchmarks.synthetic import planted_groups, write_log
 from tests.ctr.support import TINY, federation, one_upload
 from tests.support import Recorder, settings_for, without_timing
@@ -66,10 +66,11 @@ def test_the_kernels_first_adam_step_is_the_plain_one():
     ],
 )
 def test_settings_that_could_have_no_effect_are_refused(model, options, message):
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(BadSetting, match=message):
         settings_for("clicks", model, **options)
 
 
+@pytest.mark.slow
 def test_the_centred_gate_keeps_every_group_in_use(tmp_path):
     write_log(tmp_path / "dataset_atomic" / "clicks", planted_groups(120, events=12), "label")
     for side in ("item", "user"):
@@ -101,6 +102,7 @@ def test_platt_scaling_undoes_overconfidence():
     assert (slope, intercept) == pytest.approx((0.25, -0.25), abs=0.04)
 
 
+@pytest.mark.slow
 def test_runs_are_compared_after_recalibration():
     results = [recbole_ext.train(name, "clicks", name, TINY) for name in ("FedNCF", "MRFF")]
     found = recbole_ext.compare(["FedNCF", "MRFF"], "recalibrated_logloss")
@@ -115,6 +117,7 @@ def test_runs_are_compared_after_recalibration():
     )
 
 
+@pytest.mark.slow
 def test_a_run_with_few_checkpoints_resumes_to_the_same_result():
     class Interrupter(Recorder):
         def note(self, text):

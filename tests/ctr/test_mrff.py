@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from recbole_ext import RecxError
-from recbole_ext.ctr.batches import ClickBatches, ClickSummaries
+from recbole_ext.ctr.data import ClickBatches, ClickSummaries
 from recbole_ext.ctr.layers import ClientWeights, no_dropout
 from recbole_ext.ctr.mrff import MRFF, balance_loss
 from recbole_ext.ctr.training import SHARES, fresh_adam_step
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.data.view import model_arguments
+from recbole_ext.errors import BadModel
 from recbole_ext.ops.dropout import keyed_dropout
 from tests.ctr.support import BACKBONES, federation, one_upload
 from tests.support import CPU, in_memory, settings_for
@@ -36,13 +36,13 @@ def test_the_papers_parameter_counts(name, options, total, active):
     model = MRFF(*model_arguments(settings_for(model=name, preset="paper", **options), data, CPU))
     sizes = {key: weight.numel() for key, weight in model.named_parameters()}
     assert sum(sizes.values()) == total
-    assert sum(size // 4 if model.owners[key] == "group" else size for key, size in sizes.items()) == active
+    assert sum(size // 4 if model.sequence_users[key] == "group" else size for key, size in sizes.items()) == active
 
 
 def test_a_parameter_with_no_owner_is_refused():
     fed = federation()
     fed.strategy.model.stray = torch.nn.Linear(1, 1)
-    with pytest.raises(RecxError, match=r"stray\.weight is neither"):
+    with pytest.raises(BadModel, match=r"stray\.weight is neither"):
         fed.strategy.model.classify(fed.settings)
 
 
@@ -140,7 +140,7 @@ def test_a_prediction_never_reads_its_own_label_or_one_from_the_same_moment():
     data = in_memory([[1, 2, 3, 4, 5]]).with_columns(tied=np.array([0, 0, 0, 0, 1], bool))
 
     def seen(*clicks):
-        batch = ClickBatches(data.with_columns(clicks=np.array(clicks)), 9, CPU).before(data.targets(Part.TEST))
+        batch = ClickBatches(data.with_columns(clicks=np.array(clicks)), 9, CPU).before(data.targets(Split.TEST))
         return batch.last(batch.summaries)
 
     assert torch.equal(seen(1, 0, 1, 0, 0), seen(1, 0, 1, 1, 1)) and not torch.equal(

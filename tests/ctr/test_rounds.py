@@ -10,13 +10,14 @@ import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
 import recbole_ext
-from recbole_ext import InputError, RecxError
+from recbole_ext import InputError
 from recbole_ext.ctr.strategy import click_metrics
 from recbole_ext.ctr.training import MEMBERSHIP, SERVER_ONLY, SHARES
+from recbole_ext.errors import NotFinite
 from recbole_ext.federated.privacy import with_gaussian_noise
 from scripts.benchmarks.synthetic import planted_groups, write_log
 from tests.ctr.support import BACKBONES, TINY, federation, one_upload
-from tests.support import assignments, recx, recx_json, without_timing
+from tests.support import assignments, recx, recx_json, refused, without_timing
 
 
 @pytest.mark.parametrize("backbone", BACKBONES)
@@ -40,7 +41,7 @@ def test_batched_clients_equal_one_at_a_time_with_dropout_on(backbone):
 @pytest.mark.parametrize("options", [{}, {"private_head": True}, {"backbone": "LLaMA"}], ids=str)
 def test_nothing_private_is_sent_and_private_state_survives_rounds(options):
     fed = federation(**options)
-    owners, upload = fed.strategy.model.owners, one_upload(fed)
+    owners, upload = fed.strategy.model.sequence_users, one_upload(fed)
     private = {name for name, owner in owners.items() if owner == "private"}
     assert ("head.output.weight" in private) == ("private_head" in options) and "user_embedding.weight" in private
     assert set(upload.updates) == set(owners) - private and set(upload.metadata) == {"groups"}
@@ -94,7 +95,7 @@ def test_absent_and_broken_clients_are_left_out_and_counted():
     assert (entry["clients"], entry["not_finite"]) == (23, 1)
     assert all(value.isfinite().all() for value in fed.server.values())
     fed.server["final_norm.weight"][0] = torch.nan
-    with pytest.raises(RecxError, match="Every client sent NaN"):
+    with pytest.raises(NotFinite, match="Every client sent NaN"):
         fed.train_round(2)
 
 
@@ -114,6 +115,7 @@ def test_epsilon_is_near_the_gaussian_mechanisms_own_bound():
     assert 0.75 * plain < privacy["epsilon"] <= plain and privacy["delta"] == 1e-5
 
 
+@pytest.mark.slow
 def test_a_run_cut_at_any_write_resumes_to_the_same_result(monkeypatch):
     options, calls = TINY | {"rounds": 3, "client_fraction": 0.7, "client_dropout": 0.1}, []
     monkeypatch.setattr("recbole_ext.ctr.strategy._RESAMPLES", 3)
@@ -132,6 +134,7 @@ def test_a_run_cut_at_any_write_resumes_to_the_same_result(monkeypatch):
         assert Path("cut/predictions.csv").read_text() == Path("whole/predictions.csv").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options"),
     [
@@ -170,6 +173,7 @@ def test_metrics_equal_scikit_learns():
     assert click_metrics(probabilities, labels, users, 12) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_the_commands_on_a_moved_run():
     trained = recx(
         "train", "--model", "mrff", "--dataset", "clicks", "--output", "first", *assignments(**TINY, epochs=9)
@@ -191,11 +195,12 @@ def test_the_commands_on_a_moved_run():
         and 0 < min(predicted) < max(predicted) < 1
     )
     assert len(recx_json("recommend", "run", "--user", "0", "-k", 99)) < 12
-    assert "private model" in recx("recommend", "run", "--history", "1", status=2).stderr
+    assert "private model" in refused("unsupported", "recommend", "run", "--history", "1")
     Path("pairs.csv").write_text("user,item\n0,1\nstranger,1\n")
-    assert "user 'stranger'" in recx("predict", "run", "pairs.csv", status=2).stderr
+    refused("not_found", "predict", "run", "pairs.csv", ids=["stranger"])
 
 
+@pytest.mark.slow
 def test_ml_100k_works_out_of_the_box():
     result = recbole_ext.train("FedSASRec", "ml-100k", "run", TINY | {"rounds": 1})
     assert result["protocol"]["threshold"] == {"rating": 4} and result["test"]["auc"] > 0.6

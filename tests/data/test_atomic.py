@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recbole_ext.data.atomic import split_fields
-from recbole_ext.data.dataset import Part
-from recbole_ext.errors import InputError
+from recbole_ext.data.dataset import Split
+from recbole_ext.errors import BadFile, InputError
 from recbole_ext.io import lines
 from recbole_ext.next_item.loading import load_dataset
-from tests.support import HEADER, Recorder, load_case, sequences_of, settings_for, target_tokens, write_file
+from tests.support import HEADER, Recorder, load_case, raises, sequences_of, settings_for, target_tokens, write_file
 
 CLEAN = f"{HEADER}\nu1\tb\t20\nu1\ta\t10\nu2\tc\t5\nu1\tc\t30\n"
 
@@ -39,7 +39,7 @@ def test_quotes_survive_and_swallow_nothing():
 def test_times_ten_seconds_apart_keep_their_order():
     data = load_case("timestamp-precision")
     assert sequences_of(data) == {"u1": list("abcde"), "u2": list("aceb")}
-    assert (target_tokens(data, Part.VALID)[0], target_tokens(data)[0]) == ("d", "e")
+    assert (target_tokens(data, Split.VALID)[0], target_tokens(data)[0]) == ("d", "e")
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_bad_files_get_one_message(text, message):
 
 
 def test_a_cut_off_gzip_is_an_error():
-    with pytest.raises(InputError, match="Cannot read"):
+    with pytest.raises(BadFile, match="Cannot read"):
         load(gzip.compress(CLEAN.encode())[:-9], "inter.gz")
 
 
@@ -120,7 +120,7 @@ def test_blocks_keep_line_numbers_and_the_limit(monkeypatch):
     monkeypatch.setattr(lines, "_BLOCK", 50)
     monkeypatch.setattr(lines, "MAX_LINE", 100)
     assert len(load(CLEAN + "u\ta\t1\n" * 100).items) == 104
-    with pytest.raises(InputError, match="line 106 is longer than"):
+    with raises("over_limit", limit=100):
         load(CLEAN + "u\ta\t1\n" * 100 + "x" * 500)
 
 

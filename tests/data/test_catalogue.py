@@ -21,12 +21,12 @@ import pytest
 
 from recbole_ext.convert.request import FORMATS
 from recbole_ext.data import catalogue, download
-from recbole_ext.errors import RecxError
+from recbole_ext.errors import DownloadFailed
 from recbole_ext.io import folders
 from recbole_ext.progress import SILENT
-from tests.converters.sensing_files import hhar_files
-from tests.converters.workbook_files import workbook
-from tests.support import cycles, recx, recx_json
+from tests.convert.sensing_files import hhar_files
+from tests.io.workbook_files import workbook
+from tests.support import cycles, recx, recx_json, refused
 
 REVIEWS = [
     {"reviewerID": f"u{user}", "asin": f"i{item}", "overall": 5, "unixReviewTime": 1_400_000_000 + time}
@@ -107,19 +107,19 @@ def test_a_download_that_is_cut_twice_finishes(server, small_beauty, resumes, st
 
 def test_a_later_command_goes_on_with_a_failed_download(server, small_beauty):
     server.cuts = {"meta_Beauty.json.gz": 6}
-    assert "broke off after 30 bytes" in recx(*SHOW, status=1).stderr
+    assert "broke off after 30 bytes" in refused("download_failed", *SHOW)
     assert not Path("dataset_atomic").exists()
     assert recx_json(*SHOW)["text"]["coverage"] == 0.05
     assert server.starts[-1] == 30 and server.requests.count("reviews_Beauty_5.json.gz") == 1
 
 
 def test_other_counts_than_the_published_ones_are_refused(server):
-    assert "60 users, not 22,363" in recx(*SHOW, status=1).stderr
+    assert "60 users, not 22,363" in refused("download_failed", *SHOW)
     assert files() == []
 
 
 def test_a_missing_file_says_what_to_do(server):
-    assert "recx convert movielens ml-1m.zip" in recx("data", "show", "ml-1m", status=1).stderr
+    assert "recx convert movielens ml-1m.zip" in refused("download_failed", "data", "show", "ml-1m")
 
 
 def test_a_read_only_data_path_sends_the_data_to_the_cache(server, small_beauty, monkeypatch):
@@ -129,7 +129,7 @@ def test_a_read_only_data_path_sends_the_data_to_the_cache(server, small_beauty,
 
 
 def test_offline_names_the_files_and_a_command_that_works(server):
-    message = recx(*SHOW, "--offline", status=2).stderr
+    message = refused("not_found", *SHOW, "--offline")
     assert all(url in message for url in catalogue.entries()["amazon-beauty"].urls) and not server.requests
     for name, content in BEAUTY.items():
         Path(name).write_bytes(content)
@@ -159,9 +159,9 @@ def test_archives_are_checked_and_stay_in_their_folder(server, monkeypatch):
         )
 
     server.files["KuaiRand-Pure.tar.gz"] = tar_gz(log)
-    assert "MD5" in recx("data", "show", "kuairand-pure", status=1).stderr
-    serve(log, ("K/../../escaped", b"x"))
-    assert "outside its folder" in recx("data", "show", "kuairand-pure", status=1).stderr
+    assert "MD5" in refused("download_failed", "data", "show", "kuairand-pure")
+    serve(log, ("K/../../log_standard_2.csv", b"x"))
+    assert "outside the destination" in refused("download_failed", "data", "show", "kuairand-pure")
     shutil.rmtree(catalogue.download_home().with_name("downloads"))  # Its checksum was right, so it was kept.
     serve(log, ("link", Path.cwd()), ("link/escaped", b"x"))
     assert recx_json("data", "show", "kuairand-pure")["counts"]["interactions"] == 1
@@ -180,7 +180,7 @@ def serve_kuairand(server, monkeypatch, name, *others):
 def test_a_download_with_the_right_checksum_survives_wrong_counts(server, monkeypatch):
     serve_kuairand(server, monkeypatch, "kuairand-pure")
     for _ in range(2):
-        message = recx("data", "show", "kuairand-pure", status=1).stderr
+        message = refused("download_failed", "data", "show", "kuairand-pure")
     assert "1 users, not 27,077" in message and len(server.requests) == 1
     recx(*shlex.split(message.splitlines()[-1])[1:])
     assert recx_json("data", "show", "kuairand-pure")["counts"]["users"] == 1
@@ -191,7 +191,7 @@ def test_a_full_disk_keeps_the_download_and_unread_files_need_no_room(server, mo
     change_entry(monkeypatch, "kuairand-1k", md5={})
     disk = SimpleNamespace(free=10)
     monkeypatch.setattr(folders, "shutil", SimpleNamespace(**vars(shutil) | {"disk_usage": lambda _: disk}))
-    assert "The download is kept" in recx("data", "show", "kuairand-1k", status=1).stderr
+    assert "The download is kept" in refused("download_failed", "data", "show", "kuairand-1k")
     disk.free = 1000
     assert list(recx_json("data", "show", "kuairand-1k")["domains"]) == ["4"] and len(server.requests) == 1
     assert "--domain tab" in catalogue.entries()["kuairand-1k"].by_hand(Path("data"))
@@ -222,7 +222,7 @@ def test_a_refused_certificate_is_not_tried_again(server, monkeypatch):
 
     server.get_request = accept
     monkeypatch.setenv("RECX_MIRROR", f"https://127.0.0.1:{server.server_port}")
-    message = recx(*SHOW, status=1).stderr
+    message = refused("download_failed", *SHOW)
     assert "certificate was refused" in message and "RECX_MIRROR" in message and "Try again" not in message
     assert len(connections) == 1
 
@@ -256,7 +256,7 @@ def test_a_sensor_set_is_fetched_and_its_counts_are_checked(server):
     server.files["Activity%20recognition%20exp.zip"] = content.getvalue()
     entry = catalogue.entries()["hhar"]
     assert "recx convert hhar 'Activity recognition exp.zip'" in entry.by_hand(Path("data"))
-    with pytest.raises(RecxError, match="1 subjects, not 9"):
+    with pytest.raises(DownloadFailed, match="1 subjects, not 9"):
         catalogue.fetch(entry, Path("data"), False, SILENT)
     for _ in range(2):
         catalogue.fetch(dataclasses.replace(entry, counts={"subjects": 1}), Path("data"), False, SILENT)

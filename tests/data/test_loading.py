@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.batches import groups, make_batch, one_pass_windows
 from recbole_ext.next_item.loading import load_dataset
@@ -73,6 +73,6 @@ def test_one_pass_trains_on_every_target_once_and_on_nothing_else(lengths, windo
         assert len(batch.at) == windows.n_targets[group].sum() <= max(budget, window)
         assert batch.layout.lengths.max() <= window
         assert (batch.targets == batch.items[batch.at] + 1).all()
-        assert (data.parts[batch.items.numpy() - 1] == Part.TRAIN).all()
+        assert (data.parts[batch.items.numpy() - 1] == Split.TRAIN).all()
         seen += batch.targets.tolist()
-    assert seen == data.items[data.targets(Part.TRAIN)].tolist()
+    assert seen == data.items[data.targets(Split.TRAIN)].tolist()

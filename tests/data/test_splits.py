@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from recbole.data.dataset import Dataset as RecBoleDataset
 
 import recbole_ext
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.data.splits import by_ratio
-from recbole_ext.errors import InputError
+from recbole_ext.errors import BadSetting, NoData
 from recbole_ext.next_item.batches import make_batch, one_pass_windows, prefixes
 from recbole_ext.next_item.loading import load_dataset
 from tests.support import (
@@ -18,6 +18,7 @@ from tests.support import (
     load_case,
     recx,
     recx_json,
+    refused,
     sequences_of,
     settings_for,
     target_tokens,
@@ -40,7 +41,7 @@ def test_ratios_round_as_recboles(lengths, ratios):
     offsets = np.cumsum([0, *lengths])
     for parts in np.split(by_ratio(offsets, ratios), offsets[1:-1]):
         cuts = RecBoleDataset._calcu_split_ids(None, len(parts) - 1, [r / sum(ratios) for r in ratios])
-        assert parts[0] == Part.TRAIN and np.searchsorted(parts[1:], [1, 2]).tolist() == cuts
+        assert parts[0] == Split.TRAIN and np.searchsorted(parts[1:], [1, 2]).tolist() == cuts
 
 
 def test_a_ratio_split_ranks_each_target_on_its_own():
@@ -79,7 +80,7 @@ def test_durations_count_back_from_the_last_event(cuts, sizes, per_second):
     data = load_dataset(settings_for(eval_args={"split": {"TS": cuts}}))
     assert data.parts[data.seconds.argsort()].tolist() == np.repeat([0, 1, 2], sizes).tolist()
     assert data.split == f"time {cuts[0]}/{cuts[1].lower()}"
-    with pytest.raises(InputError, match="span 19 days, so holding out 2w and 1w leaves none"):
+    with pytest.raises(NoData, match="span 19 days, so holding out 2w and 1w leaves none"):
         load_dataset(settings_for(eval_args={"split": {"TS": ["2w", "1w"]}}))
 
 
@@ -96,7 +97,7 @@ def test_durations_count_back_from_the_last_event(cuts, sizes, per_second):
 )
 def test_splits_that_cannot_be_made(split, message):
     write_file("toy", HEADER.replace("timestamp", "position") + "\nu\ta\t1")
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(BadSetting, match=message):
         load_dataset(settings_for(eval_args={"split": split}))
 
 
@@ -112,7 +113,7 @@ def test_presplit_rows_that_do_not_continue_each_other_keep_their_histories():
     write_file("toy", header + "u\ta b c\td\nu\tx y\tz\nu\ta\tb\n", "train.inter")
     write_file("toy", header + "u\tq r\ts\n", "test.inter")
     data = load_dataset(settings_for())
-    assert (sorted(cases(data, Part.TRAIN)), cases(data, Part.TEST)) == (["ab", "abcd", "xyz"], ["qrs"])
+    assert (sorted(cases(data, Split.TRAIN)), cases(data, Split.TEST)) == (["ab", "abcd", "xyz"], ["qrs"])
     batch = make_batch(data, one_pass_windows(data, 50), CPU, one_pass=True)
     assert sorted(data.item_tokens[item] for item in batch.targets) == ["b", "d", "z"]
     recbole_ext.train("Pop", "toy", "run")
@@ -151,7 +152,7 @@ def test_show_reports_ties_and_a_seeded_shuffle_removes_their_order():
     assert [int(item) // 100 for item in shuffled["sequence"]] == [item // 100 for item in range(300)]
     assert recx_json(*shuffle, "--set", "seed=1") == shuffled != recx_json(*shuffle, "--set", "tie_seed=1")
     assert "99.3% of consecutive events" in recx(*show).stdout
-    assert "no user 'v'" in recx("data", "show", "toy", "--user", "v", status=2).stderr
+    refused("not_found", "data", "show", "toy", "--user", "v", name="v")
 
 
 @pytest.mark.parametrize(("order", "warned"), [("file", True), ("shuffle", False)])

@@ -16,6 +16,7 @@ from tests.support import HEADER, ROOT, cycles, recx, write_file
 PAGES = ["../README.md", *sorted(path.name for path in (ROOT / "docs").glob("*.md"))]
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs():
     items = ["50", "172", "181", *map(str, range(18))]
     rows = [

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests.docs.pages import commands
-from tests.support import HEADER, cycles, recx, recx_json, write_file
+from tests.support import HEADER, cycles, recx, recx_json, refused, write_file
 
 TINY = ["--set", "epochs=1", "--set", "MAX_ITEM_LIST_LENGTH=12", "--set", "tensorboard=false"]
 
@@ -22,6 +22,7 @@ def kill_during(words, line):
     psutil.wait_procs(family, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("module")
 def test_the_page_leads_from_a_class_to_tables_and_figures_and_survives_a_kill():
     events = (f"u{u}\ti{item}\t{u + 20 * t}" for u, items in enumerate(cycles()) for t, item in enumerate(items))
@@ -57,11 +58,8 @@ def test_the_page_leads_from_a_class_to_tables_and_figures_and_survives_a_kill()
     for name in ("by-time-sweep-decay-ndcg-10", "last-item-ours-seed-1-logged-value-item-norm"):
         assert Path(f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")
         assert Path(f"figures/{name}.png").read_bytes().startswith(b"\x89PNG")
-    assert "has had 5 trials" in recx("study", changed_budget(4), *TINY, "--output", "studies/paper", status=2).stderr
-    assert (
-        "without the whole search"
-        in recx("study", changed_budget(6), *TINY, "--output", "studies/paper", status=2).stderr
-    )
+    assert "has had 5 trials" in refused("bad_setting", "study", changed_budget(4), *TINY, "--output", "studies/paper")
+    refused("stale", "study", changed_budget(6), *TINY, "--output", "studies/paper", what="search")
     if shutil.which("pdflatex"):
         Path("p.tex").write_text(r"\documentclass{article}\begin{document}\input{main}\input{ablation}\end{document}")
         subprocess.run(["pdflatex", "-halt-on-error", "p.tex"], check=True, capture_output=True)

@@ -8,6 +8,7 @@ import duckdb
 import httpx
 import numpy as np
 import pandas as pd
+import pytest
 
 from tests.docs.pages import commands
 from tests.support import recx
@@ -32,6 +33,7 @@ def start_server(words, stack):
     return next(filter(None, (re.search(r"on http://127.0.0.1:(\d+)", line) for line in server.stderr)))[1]
 
 
+@pytest.mark.slow
 def test_the_page_leads_from_a_raw_log_to_next_weeks_model():
     write_invoices()
     printed = {}

@@ -19,7 +19,7 @@ from recbole_ext.federated import privacy
 from tests.ctr import support as ctr
 from tests.federated.flower.support import CLICKS, write_clicks
 from tests.sensing import support as sensing
-from tests.support import Recorder, assignments, recx, settings_for
+from tests.support import Recorder, assignments, refused, settings_for
 
 NOISE = {"clip_update": 0.05, "noise_multiplier": 2}
 RUNS = {
@@ -72,6 +72,7 @@ def opacus_epsilon(rounds, fraction):
     return pytest.approx(accountant.get_epsilon(1e-5), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", RUNS)
 def test_no_file_of_a_run_lets_one_redraw_its_noise(model, monkeypatch):
     drawn, randbits = [], secrets.randbits
@@ -92,6 +93,7 @@ def test_no_file_of_a_run_lets_one_redraw_its_noise(model, monkeypatch):
         assert not any(form in stored for form in forms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", RUNS)
 def test_the_secret_is_the_only_thing_that_a_run_cannot_repeat(model, monkeypatch):
     for output in ("first", "second"):
@@ -162,6 +164,7 @@ def test_the_exact_sizes_of_groups_do_not_reach_the_servers_state(monkeypatch):
     torch.testing.assert_close(aggregated(fed, zeros), aggregated(fed), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", RUNS)
 def test_epsilon_is_opacuss_for_the_most_rounds_ever_allowed(model):
     # Scores without decimals soon stop improving.
@@ -192,7 +195,7 @@ def test_epsilon_is_opacuss_for_the_most_rounds_ever_allowed(model):
 )
 def test_a_setting_that_cannot_be_honoured_is_refused(model, options, message):
     command = ["train", "--model", model, "--dataset", "waves", "--output", "run", *assignments(**options)]
-    assert message in " ".join(recx(*command, status=2).stderr.split()) and not Path("run").exists()
+    assert message in " ".join(refused("bad_setting", *command).split()) and not Path("run").exists()
 
 
 def test_a_delta_without_noise_gets_a_warning():

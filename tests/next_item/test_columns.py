@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import recbole_ext
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.next_item.batches import make_batch, one_pass_windows, prefixes
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.models.interface import build_model
-from tests.support import CPU, HEADER, ROOT, Recorder, recx, recx_json, settings_for, write_file
+from tests.support import CPU, HEADER, ROOT, Recorder, recx, recx_json, refused, settings_for, write_file
 
 MODEL = """
 from torch import nn
@@ -76,7 +76,7 @@ def test_a_masked_event_hides_its_columns():
     prices = torch.tensor([10.0 * int(token[1:] or 0) for token in data.item_tokens])
     assert torch.equal(batch.columns["price"], prices[batch.items].index_fill(0, batch.at, 0))
     assert torch.equal(batch.target_columns["price"], prices[batch.targets])
-    asked = model.cloze.for_prediction(make_batch(data, prefixes(data, data.targets(Part.TEST), 4), CPU))
+    asked = model.cloze.for_prediction(make_batch(data, prefixes(data, data.targets(Split.TEST), 4), CPU))
     assert torch.equal(asked.columns["price"], prices[asked.items]) and len(asked.seconds) == len(asked.items)
 
 
@@ -88,7 +88,7 @@ def test_the_documented_model_learns_from_its_columns_and_serves_without_the_dat
     Path("dataset_atomic").rename("gone")
     assert recx_json("evaluate", "run")["test"]["ndcg@10"] > 0.98
     assert len(recx_json("recommend", "run", "--user", "u1", "--keep-seen")) == 6
-    assert "known users only" in recx("recommend", "run", "--history", "i1", status=2).stderr
+    assert "known users only" in refused("unsupported", "recommend", "run", "--history", "i1")
     refusal = recx("train", "--model", "shopper:ShopRec", "--dataset", "shop", "--set", "brand_weight=-1", status=2)
     assert "brand_weight is -1" in refusal.stderr
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import recbole_ext
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.next_item.loading import load_dataset
 from scripts.benchmarks.synthetic import write_log
-from tests.support import SMALL, assignments, recx, recx_json, settings_for, target_tokens
+from tests.support import SMALL, assignments, recx, recx_json, refused, settings_for, target_tokens
 
 
 def write(*users):
@@ -23,19 +23,19 @@ def write(*users):
 def test_leave_one_out_holds_out_the_last_targets():
     write("aBcDeFg", "AbCd", "abc", "aBC")
     data = load_dataset(settings_for(target_events="buy"))
-    assert [target_tokens(data, part) for part in (Part.TRAIN, Part.VALID, Part.TEST)] == [
+    assert [target_tokens(data, part) for part in (Split.TRAIN, Split.VALID, Split.TEST)] == [
         ["b", "c", "b"],
         ["d"],
         ["f", "c"],
     ]
     assert data.periods[:7].tolist() == [0, 0, 0, 1, 1, 2, 2]
-    assert target_tokens(data.all_for_training(), Part.TRAIN) == list("bdfcbc")
+    assert target_tokens(data.all_for_training(), Split.TRAIN) == list("bdfcbc")
 
 
 def test_a_time_split_cuts_all_events_and_scores_the_targets():
     write("aBcDeFgHiJ")
     data = load_dataset(settings_for(target_events=["buy"], eval_args={"split": {"TS": [0.4, 0.2, 0.4]}}))
-    assert [target_tokens(data, part) for part in (Part.TRAIN, Part.VALID, Part.TEST)] == [
+    assert [target_tokens(data, part) for part in (Split.TRAIN, Split.VALID, Split.TEST)] == [
         ["b", "d"],
         ["f"],
         ["h", "j"],
@@ -54,12 +54,12 @@ def test_a_model_learns_what_only_the_type_tells(model):
     assert recbole_ext.train(model, "toy", "run", options)["test"]["recall@1"] > 0.9
     for event, expected in (("view", "b"), ("buy", "c")):
         assert recx_json("recommend", "run", "--history", "g a", "--events", f"view {event}")[0]["item"] == expected
-    assert "--events" in recx("recommend", "run", "--history", "a", status=2).stderr
+    assert "--events" in refused("bad_argument", "recommend", "run", "--history", "a")
 
 
 def test_the_protocol_names_the_targets_and_a_wrong_type_is_refused():
     write(*["aBcDeFg"] * 3)
     train = ["train", "--model", "BERT4Rec", "--dataset", "toy", *assignments(epochs=1, use_events=True)]
     assert "target_events ['buy']" in recx(*train, "--set", "target_events=buy").stdout
-    assert "only view, buy" in recx(*train, "--set", "target_events=purchase", status=2).stderr
+    refused("not_found", *train, "--set", "target_events=purchase", name="purchase")
     assert recx_json("data", "show", "toy", "--set", "val_interval.event=[view]")["counts"]["interactions"] == 12

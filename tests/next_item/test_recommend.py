@@ -73,6 +73,7 @@ def test_users_text_stays_text():
     }
 
 
+@pytest.mark.slow
 def test_a_refit_serves_from_all_events_and_is_never_scored():
     # Item 22 follows 21 only in the held-out events.
     write_sequences("toy", [[*sequence, 21, 22] for sequence in cycles()])

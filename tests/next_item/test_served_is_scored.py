@@ -27,6 +27,7 @@ MODELS = [
 some_items = st.none() | st.lists(st.sampled_from(ITEMS), max_size=7)
 
 
+@pytest.mark.slow
 @given(
     sequences=st.lists(st.lists(st.integers(1, 9), min_size=4, max_size=9), min_size=3, max_size=8),
     model=st.sampled_from(MODELS),

@@ -5,9 +5,19 @@ import numpy as np
 import pytest
 
 import recbole_ext
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.next_item.loading import load_dataset
-from tests.support import SMALL, assignments, recx, recx_json, sequences_of, settings_for, write_file, write_sequences
+from tests.support import (
+    SMALL,
+    assignments,
+    recx,
+    recx_json,
+    refused,
+    sequences_of,
+    settings_for,
+    write_file,
+    write_sequences,
+)
 
 COLOURS = ["red", "green", "blue", "black"]
 EMBED = ["embed", "--dataset", "shop", "--encoder", "encoder"]
@@ -40,6 +50,7 @@ def encoded(*command):
     return int(recx(*command).stderr.partition("Encoded ")[2].split()[0])
 
 
+@pytest.mark.slow
 def test_the_cache_follows_the_content_of_text_and_encoder(shop):
     assert [encoded(*EMBED), encoded(*EMBED)] == [39, 0]
     describe({0: "blue", 1: "green thing 1"})
@@ -49,6 +60,7 @@ def test_the_cache_follows_the_content_of_text_and_encoder(shop):
     assert recx_json(*EMBED)["coverage"] == 0.05
 
 
+@pytest.mark.slow
 def test_vectors_follow_original_ids_and_can_be_saved_and_brought_back(shop):
     recx(*EMBED, "--output", "vectors.npz")
     encoder, own = (
@@ -99,6 +111,7 @@ def test_nothing_stands_in_silently_for_missing_text(shop, cycle, monkeypatch):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_minilm_from_the_hub(shop):
     from huggingface_hub import snapshot_download
 
@@ -117,6 +130,7 @@ def test_minilm_from_the_hub(shop):
 TRAINING = SMALL | {"use_text": True, "text_encoder": "encoder", "epochs": 8, "learning_rate": 0.01, "eval_step": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["M2Rec", "STARRec", "BERT4Rec"])
 def test_new_items_are_ranked_by_their_text(shop, model):
     result = recbole_ext.train(model, "shop", "run", TRAINING | {"epochs": 40 if model == "BERT4Rec" else 8})
@@ -148,13 +162,13 @@ def test_a_new_items_name_column_counts_as_the_runs_own(shop):
 
 def test_new_items_need_text_among_the_candidates(shop):
     recbole_ext.train("SASRec", "shop", "run", {"epochs": 1})
-    assert "use_text=true" in recx("recommend", "run", "--all-users", "--new-items", "x.csv", status=2).stderr
-    assert "--new-items" in recx("recommend", "run", "--all-users", "--only-new", status=2).stderr
+    assert "use_text=true" in refused("unsupported", "recommend", "run", "--all-users", "--new-items", "x.csv")
+    assert "--new-items" in refused("bad_argument", "recommend", "run", "--all-users", "--only-new")
 
 
 def test_held_out_items_never_train_and_text_finds_them(shop):
     data = load_dataset(settings_for("shop", holdout_items=0.25))
-    assert (data.train_counts[1:] == 0).sum() == 10 and len(data.targets(Part.TEST)) >= 119
+    assert (data.train_counts[1:] == 0).sum() == 10 and len(data.targets(Split.TEST)) >= 119
     recalls = [
         recbole_ext.train("Mamba4Rec", "shop", f"run{text}", TRAINING | {"holdout_items": 0.25, "use_text": text})
         for text in (False, True)

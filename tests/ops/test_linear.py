@@ -1,5 +1,6 @@
 """The CPU's matrix product, in float32 and in bf16."""
 
+import json
 import os
 import subprocess
 import sys
@@ -12,13 +13,13 @@ from torch.nn import functional as F
 
 from recbole_ext.ops import softmax
 from recbole_ext.ops.cpu import amx, matmul
-from recbole_ext.ops.cpu.matmul import bf16_instructions
+from recbole_ext.ops.cpu.matmul import WINS_ALONE, bf16_instructions
 from recbole_ext.ops.feed_forward import feed_forward
 from recbole_ext.ops.linear import batched_linear, linear, reference_batched_linear
 from recbole_ext.ops.precision import bf16_training
 from recbole_ext.ops.scores import ItemTable
 from recbole_ext.ops.seen import Pairs
-from tests.support import CPU, ROOT, assert_same_values_and_gradients, threads
+from tests.support import CPU, assert_same_values_and_gradients, threads
 
 WIDTHS = st.sampled_from([16, 48, 80, 96, 208])
 needs_bf16 = pytest.mark.skipif(not bf16_instructions(), reason="needs a processor with bf16 instructions")
@@ -118,21 +119,28 @@ def test_kernels_in_bf16_are_close_to_float32(function, shapes):
         assert 0 < (rounded - exact).norm() < 0.01 * exact.norm()
 
 
-@needs_bf16
+@pytest.mark.slow
+@pytest.mark.skipif(not WINS_ALONE, reason="needs a processor with AVX-512")
 def test_the_kernels_for_a_processor_with_only_avx2(tmp_path):
     """This processor would never compile them, so Numba is told to."""
     target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
-    tests = f"{__file__}::test_linear_equals_pytorchs", ROOT / "tests/ops/test_scores.py"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | target, capture_output=True, text=True)
-    assert done.returncode == 0 and "4 passed" in done.stdout, done.stdout + done.stderr
+    command = [sys.executable, "-m", "recbole_ext", "doctor", "--json"]
+    checks = json.loads(subprocess.run(command, env=os.environ | target, capture_output=True).stdout)["checks"]
+    compiled = {path.name.partition(".")[0] for path in tmp_path.rglob("*.nbi")}
+    assert all(checks.values()) and {"scan", "attention", "softmax", "scores"} <= compiled and "linear" not in compiled
 
 
 def test_shapes_that_do_not_match_never_reach_a_kernel():
     x, table = torch.ones(300, 32), torch.ones(64, 64)
     for call in (
         lambda: linear(x, table),
+        lambda: linear(x, table[:, :32], table[0, :16]),
         lambda: batched_linear(x[None], table[None], None),
+        lambda: batched_linear(x[None], table[None, :, :32], table[:1, :16]),
+        lambda: batched_linear(x.expand(3, -1, -1), table[None, :, :32], table[:2]),
+        lambda: feed_forward(x, table[:, :32], table[0, :16], table[:32], x[:, :1]),
+        lambda: feed_forward(x, table[:, :32], table[0], table[:32], x[:9, :1]),
+        lambda: softmax.softmax_loss(x, table[:, :32], torch.zeros(300, dtype=torch.long), table[0, :9]),
         lambda: feed_forward(x, table, table[0], table, x[:, :1]),
         lambda: softmax.softmax_loss(x, table, torch.zeros(300, dtype=torch.long), table[0]),
         lambda: ItemTable(table)(x),

@@ -52,6 +52,7 @@ def test_triton_equals_the_reference(lengths, shape, step, scratch):
         assert_equals_the_reference("triton", "cpu" if INTERPRETED else "cuda", lengths, *shape, step)
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter is already on")
 def test_triton_equals_the_reference_under_the_interpreter():
@@ -62,6 +63,7 @@ def test_triton_equals_the_reference_under_the_interpreter():
     assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
 @pytest.mark.parametrize("capability", [80, 90])
@@ -122,7 +124,7 @@ def test_mamba_ssm_is_used_only_if_its_extension_loads(loads, triton, name, monk
         monkeypatch.setitem(sys.modules, module, SimpleNamespace() if module in loads else None)
     monkeypatch.setattr(scan, "find_spec", lambda _: triton)
     monkeypatch.setattr(scan, "_mamba_ssm_problem", scan._mamba_ssm_problem.__wrapped__)
-    choose, cuda = scan.scan_name.__wrapped__, torch.device("cuda")
+    choose, cuda = scan.scan_name, torch.device("cuda")
     assert [choose(torch.device(kind)) for kind in ("cuda", "cpu", "mps")] == [name, "fused-cpu", "reference"]
     assert choose(cuda, "reference") == "reference" and choose(cuda, "triton") == ("triton" if triton else name)
     assert (scan.scan_problem(cuda, "mamba-ssm") is None) == (name == "mamba-ssm")

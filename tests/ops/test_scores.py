@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,6 +7,7 @@ from recbole_ext.ops.scores import ItemTable, best_items, count_at_least, refere
 from tests.support import threads
 
 
+@pytest.mark.slow
 @given(rows=st.integers(1, 120), items=st.integers(1, 300), width=st.integers(1, 70), count=st.integers(1, 3))
 def test_scores_and_counts_equal_pytorch(rows, items, width, count):
     torch.manual_seed(0)

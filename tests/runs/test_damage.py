@@ -13,7 +13,7 @@ from recbole_ext.cli.main import main
 import recbole_ext
 from tests.federated.flower.support import CLICKS, write_clicks
 from tests.sensing.support import TINY, waves, write_samples
-from tests.support import ROOT, SMALL, cycles, recx, recx_json, without_timing, write_sequences
+from tests.support import ROOT, SMALL, cycles, recx, recx_json, refused, without_timing, write_sequences
 
 STORED = ROOT / "tests" / "stored" / "format-1"
 QUICK = {"tensorboard": False}
@@ -74,6 +74,7 @@ def outcome(command):
     return result, value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [next_item, clicks, sensing])
 def test_every_command_gives_the_right_result_or_names_the_damaged_file(make, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
@@ -118,7 +119,7 @@ def test_ranks_without_a_column_or_with_another_ones_values_are_refused(cycle):
     header, *rows = (line.split(",") for line in Path("a/ranks.csv").read_text().splitlines())
     for table in ([row[:3] + row[4:] for row in (header, *rows)], [header, *([*r[:3], r[4], *r[4:]] for r in rows)]):
         Path("b/ranks.csv").write_text("".join(",".join(row) + "\n" for row in table))
-        assert "b/ranks.csv is damaged" in recx("compare", "a", "b", status=2).stderr
+        assert "b/ranks.csv is damaged" in refused("damaged", "compare", "a", "b")
 
 
 @pytest.fixture(params=["new", "first release"])
@@ -133,7 +134,7 @@ def refitted(request):
 def test_a_missing_refit_is_an_error_and_is_made_again(refitted):
     lists = recx_json(*refitted)
     Path("run/refit.safetensors").unlink()
-    assert "refit.safetensors is missing. `recx train --resume run`" in recx(*refitted, status=2).stderr
+    assert "refit.safetensors is missing. `recx train --resume run`" in refused("damaged", *refitted)
     recx("train", "--resume", "run", "--refit")
     assert recx_json(*refitted) == lists
     Path("run/refit.safetensors").unlink(), Path("run/result.json").unlink()
@@ -143,7 +144,7 @@ def test_a_missing_refit_is_an_error_and_is_made_again(refitted):
 def test_a_damaged_checkpoint_loses_nothing_and_its_advice_works(refitted):
     Path("run/last.safetensors").write_bytes(Path("run/last.safetensors").read_bytes()[:100])
     before, command = files(), ["train", "--resume", "run", "--set", "epochs=3"]
-    assert "delete it and any result.json" in recx(*command, status=2).stderr and files() == before
+    assert "delete it and any result.json" in refused("damaged", *command) and files() == before
     Path("run/last.safetensors").unlink(), Path("run/result.json").unlink()
     assert "begins again from the start" in recx(*command).stderr
 
@@ -152,7 +153,7 @@ def test_an_edited_setting_is_named_with_its_first_value():
     next_item("run", 1)
     path = Path("run/settings.yaml")
     path.write_text(path.read_text().replace("mask_seen: false", "mask_seen: true"))
-    assert "has mask_seen: false" in recx("evaluate", "run", status=2).stderr
+    assert "has mask_seen: false" in refused("damaged", "evaluate", "run")
     Path("run/digests.json").unlink()
     assert "digests.json is missing" in recx("evaluate", "run").stderr
 

@@ -7,7 +7,7 @@ import torch
 
 import recbole_ext
 from recbole_ext import machine, registry
-from recbole_ext.errors import InputError
+from recbole_ext.errors import OutOfMemory
 from recbole_ext.next_item.models.interface import build_model
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.runs import environment
@@ -41,7 +41,7 @@ def data(cycle, monkeypatch):
     ],
 )
 def test_settings_that_cannot_fit_are_refused(data, model, dataset, settings, cause):
-    with pytest.raises(InputError, match=f"need at least .* for {cause}.* Lower .*{next(iter(settings))} "):
+    with pytest.raises(OutOfMemory, match=f"need at least .* for {cause}.* Lower .*{next(iter(settings))} "):
         recbole_ext.train(model, dataset, "run", settings)
     assert not Path("run").exists()
 
@@ -60,7 +60,7 @@ def test_depth_is_extrapolated_exactly(monkeypatch):
     monkeypatch.setattr(machine, "memory_limit", lambda: need)
     environment.check_weights(build, 4, settings, CPU)
     monkeypatch.setattr(machine, "memory_limit", lambda: need - 1)
-    with pytest.raises(InputError, match="n_layers"):
+    with pytest.raises(OutOfMemory, match="n_layers"):
         environment.check_weights(build, 4, settings, CPU)
 
 
@@ -80,7 +80,7 @@ def test_a_failed_allocation_is_a_refusal_that_loses_no_checkpoint(cycle, monkey
     monkeypatch.setattr(
         Trainer, "train_epoch", lambda self, now: torch.empty(2**58) if now == epoch else train_epoch(self, now)
     )
-    with pytest.raises(InputError, match=r"more memory .* Lower "):
+    with pytest.raises(OutOfMemory, match=r"more memory .* Lower "):
         recbole_ext.train("SASRec", cycle, "run", SMALL | {"epochs": 2})
     assert Path("run").exists() == Path("run/last.safetensors").exists() == (epoch == 2)
 

@@ -14,10 +14,10 @@ import safetensors.torch
 import torch
 
 import recbole_ext
-from recbole_ext import InputError, RecxError
+from recbole_ext.errors import BadOutput, BadSetting, Damaged, NotFinite, Unsupported, WriteFailed
 from recbole_ext.next_item.models.starrec import STARRec
 from recbole_ext.runs.folder import locked
-from tests.support import SMALL, assignments, cycles, recx_json, threads, without_timing, write_sequences
+from tests.support import SMALL, assignments, cycles, raises, recx_json, threads, without_timing, write_sequences
 
 SETTINGS = SMALL | {"epochs": 4}
 
@@ -46,6 +46,7 @@ def fail_at_write(monkeypatch, number, error):
     return calls
 
 
+@pytest.mark.slow
 def test_a_run_cut_at_any_write_resumes_to_the_same_result(monkeypatch):
     write_sequences("cycle", cycles(users=10))
     writes = fail_at_write(monkeypatch, 0, None)
@@ -61,6 +62,7 @@ def test_a_run_cut_at_any_write_resumes_to_the_same_result(monkeypatch):
         assert all(map(same_weights, ["best.safetensors", "last.safetensors", "refit.safetensors"]))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize(
     ("signal_name", "after"),
@@ -93,6 +95,7 @@ def test_a_killed_process_resumes_to_the_same_result(cycle, signal_name, after):
     assert without_timing(recx_json("train", "--resume", "cut")) == without_timing(train("whole", **long))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learner", ["adam", "adamw", "sgd", "adagrad", "rmsprop"])
 def test_a_longer_run_equals_one_that_was_long_from_the_start(cycle, learner):
     options = {"learner": learner, "weight_decay": 0.01, "clip_grad_norm": 1}
@@ -105,7 +108,7 @@ def test_a_longer_run_equals_one_that_was_long_from_the_start(cycle, learner):
 
 def test_resuming_a_finished_run_changes_nothing(cycle):
     assert train("run") == recbole_ext.resume("run")
-    with pytest.raises(InputError, match="learning_rate is fixed"):
+    with raises("bad_setting", fixed=["learning_rate"]):
         recbole_ext.resume("run", {"learning_rate": 1})
 
 
@@ -113,14 +116,14 @@ def test_resuming_a_finished_run_changes_nothing(cycle):
 def test_a_refused_resume_changes_nothing(cycle):
     train("run", epochs=1, refit=True)
     before = {path: path.read_bytes() for path in Path("run").rglob("*.*")}
-    with pytest.raises(InputError, match="no CUDA"):
+    with pytest.raises(Unsupported, match="no CUDA"):
         recbole_ext.resume("run", {"epochs": 2, "device": "cuda"})
     assert {path: path.read_bytes() for path in Path("run").rglob("*.*")} == before
 
 
 def test_a_full_disk_is_one_message_and_keeps_the_checkpoint(cycle, monkeypatch):
     fail_at_write(monkeypatch, 10, OSError(errno.ENOSPC, "No space left on device"))
-    with pytest.raises(RecxError, match=r"last\.safetensors: No space left"):
+    with pytest.raises(WriteFailed, match=r"last\.safetensors: No space left"):
         train("cut")
     assert Path("cut/last.safetensors").exists() and not list(Path("cut").glob("*.partial"))
     assert without_timing(recbole_ext.resume("cut")) == without_timing(train("whole"))
@@ -129,7 +132,7 @@ def test_a_full_disk_is_one_message_and_keeps_the_checkpoint(cycle, monkeypatch)
 def test_a_nan_loss_is_one_message_and_keeps_the_checkpoint(cycle, monkeypatch):
     train("cut", epochs=2), train("whole", epochs=2)
     monkeypatch.setattr(STARRec, "prediction_loss", lambda self, states, *_: states.sum() * torch.nan)
-    with pytest.raises(RecxError, match=r"NaN or infinite in epoch 3.*epoch 2 is kept"):
+    with pytest.raises(NotFinite, match=r"NaN or infinite in epoch 3.*epoch 2 is kept"):
         recbole_ext.resume("cut", {"epochs": 3})
     assert same_weights("last.safetensors") and same_weights("best.safetensors")
 
@@ -158,18 +161,18 @@ def test_the_folder_has_each_cases_rank(cycle):
 
 def test_no_run_overwrites_anything(cycle):
     train("run")
-    with pytest.raises(InputError, match="already holds a run"):
+    with pytest.raises(BadOutput, match="already holds a run"):
         train("run")
-    with pytest.raises(InputError, match="not empty"):
+    with pytest.raises(BadOutput, match="not empty"):
         train("dataset_atomic")
-    with locked(Path("run")), pytest.raises(InputError, match="Another process"):
+    with locked(Path("run")), pytest.raises(BadOutput, match="Another process"):
         recbole_ext.resume("run", {"epochs": 5})
 
 
 def test_a_refused_run_leaves_no_folder(cycle):
-    with pytest.raises(InputError, match="Did you mean cycle"):
+    with raises("not_found", name="cycel"):
         recbole_ext.train("SASRec", "cycel", "run")
-    with pytest.raises(InputError, match="reads later items"):
+    with pytest.raises(BadSetting, match="reads later items"):
         train("run", causal_attention=False, train_mode="one_pass")
     assert not Path("run").exists()
 
@@ -178,14 +181,14 @@ def test_a_refused_run_leaves_no_folder(cycle):
 def test_a_damaged_file_is_named(cycle, name):
     train("run", epochs=1)
     Path("run", name).write_bytes(Path("run", name).read_bytes()[:40])
-    with pytest.raises(InputError, match=f"{name} is damaged"):
+    with pytest.raises(Damaged, match=f"{name} is damaged"):
         recbole_ext.load("run").evaluate()
 
 
 def test_a_newer_format_is_refused(cycle):
     train("run", epochs=1)
     Path("run/run.json").write_text('{"format": 3}')
-    with pytest.raises(InputError, match="format 3"):
+    with pytest.raises(Unsupported, match="format 3"):
         recbole_ext.load("run")
 
 

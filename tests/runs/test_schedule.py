@@ -7,9 +7,10 @@ import torch
 import recbole_ext
 from recbole_ext.runs.board import Board
 from tests.sensing.support import TINY, waves, write_samples
-from tests.support import SMALL, recx, without_timing
+from tests.support import SMALL, raises, refused, without_timing
 
 
+@pytest.mark.slow
 def test_the_last_round_is_validated_and_a_longer_run_equals_one_that_was_always_long():
     write_samples(waves(subjects=2, positions=1))
     options = TINY | {"eval_step": 2, "valid_share": 0.3}
@@ -19,6 +20,7 @@ def test_the_last_round_is_validated_and_a_longer_run_equals_one_that_was_always
     assert without_timing(recbole_ext.resume("cut", {"rounds": 5})) == without_timing(whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("average", [0, 0.5])
 def test_the_last_epoch_can_be_the_best_wherever_the_run_ends(cycle, average, monkeypatch):
     options = SMALL | {"eval_step": 2, "learning_rate": 0.01, "weight_average": average}
@@ -35,7 +37,7 @@ def test_the_last_epoch_can_be_the_best_wherever_the_run_ends(cycle, average, mo
     with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
         patches.setattr(Board, "step", interrupt)
         train("shortened", 9)
-    with pytest.raises(recbole_ext.InputError, match="already trained 3 epochs"):
+    with raises("bad_setting", invalid=["epochs"]):
         recbole_ext.resume("shortened", {"epochs": 2})
     assert without_timing(recbole_ext.resume("shortened", {"epochs": 3})) == three
     assert without_timing(recbole_ext.resume("three", {"epochs": 5})) == train("five", 5)
@@ -56,6 +58,6 @@ def test_a_full_disk_under_tensorboard_is_one_message(cycle):
 
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(Board, "step", without_room)
-        messages = recx("train", "--resume", "run", "--set", "epochs=3", status=1).stderr
+        messages = refused("write_failed", "train", "--resume", "run", "--set", "epochs=3")
     assert messages.count("Error") == 1 and "log_tensorboard" in messages and "Traceback" not in messages
     assert len(recbole_ext.resume("run")["history"]) == 3 and Path("run/result.json").exists()

@@ -9,11 +9,11 @@ from PIL import Image
 
 import recbole_ext
 from recbole_ext import registry
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.sensing.data.loading import load_samples
 from recbole_ext.sensing.task import macro_f1
 from tests.sensing.support import TINY, waves, write_samples
-from tests.support import ROOT, Recorder, assignments, recx, recx_json, settings_for, without_timing
+from tests.support import ROOT, Recorder, assignments, recx, recx_json, refused, settings_for, without_timing
 
 NO_GLOBAL = {"FedPer", "FedProto", "FedPAC", "LocalOnly"}
 LEARNS = TINY | {"rounds": 4, "local_epochs": 2, "learning_rate": 0.01, "valid_share": 0.3}
@@ -23,6 +23,7 @@ def train(folder="run", model="FedAli", **settings):
     return recbole_ext.train(model, "waves", folder, LEARNS | settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [entry.name for entry in registry.SENSING_MODELS])
 def test_every_strategy_learns_resumes_exactly_and_scores_again(model):
     whole = train("whole", model)
@@ -52,9 +53,10 @@ def test_the_scores_follow_from_each_clients_confusion_matrices():
     assert not any("unseen" in name for name in result["valid"])
 
 
+@pytest.mark.slow
 def test_test_samples_never_change_the_training_or_the_round_kept():
     before, arrays = train("before"), waves()
-    tested = load_samples(settings_for("waves", "FedAli", **LEARNS)).parts == Part.TEST
+    tested = load_samples(settings_for("waves", "FedAli", **LEARNS)).parts == Split.TEST
     arrays["x"][tested] = np.roll(arrays["x"][tested], 1, axis=2)  # Each now looks like another class.
     write_samples(arrays)
     after = train("after")
@@ -62,6 +64,7 @@ def test_test_samples_never_change_the_training_or_the_round_kept():
     assert after["best_step"] == before["best_step"] and after["test"]["global"] < 50
 
 
+@pytest.mark.slow
 def test_pretraining_lowers_its_loss_and_is_not_repeated():
     progress, options = Recorder(), {"pretrain_epochs": 3, "pretrain_learning_rate": 0.003, "rounds": 2}
     whole = recbole_ext.train("FedAli", "waves", "whole", LEARNS | options, progress=progress)
@@ -74,6 +77,7 @@ def test_pretraining_lowers_its_loss_and_is_not_repeated():
     assert not any(note.startswith("Pre-training") for note in again.notes)
 
 
+@pytest.mark.slow
 def test_predictions_ignore_order_and_come_from_the_model_asked_for():
     write_samples(arrays := waves() | {"rate": np.array(50.0)})
     result = train()
@@ -90,19 +94,20 @@ def test_predictions_ignore_order_and_come_from_the_model_asked_for():
     np.savetxt("new.csv", arrays["x"][12:14].reshape(-1, 6), delimiter=";", header="ax;ay;az;gx;gy;gz", comments="")
     assert [row["label"] for row in recx_json("predict", "run", "new.csv")] == list(labels[12:14])
     np.savez("slow.npz", x=arrays["x"], rate=25)
-    assert "has the rate 25" in recx("predict", "run", "slow.npz", status=2).stderr
+    assert "has the rate 25" in refused("mismatch", "predict", "run", "slow.npz")
     np.save("wrong.npy", np.zeros((2, 5, 6)))
-    assert "takes (N, 32, 6)" in recx("predict", "run", "wrong.npy", status=2).stderr
-    assert "no client '9'" in recx("predict", "run", "new.npy", "--client", 9, status=2).stderr
-    assert "recx predict" in recx("recommend", "run", "--all-users", status=2).stderr
+    assert "takes (N, 32, 6)" in refused("mismatch", "predict", "run", "wrong.npy")
+    assert "no client '9'" in refused("unsupported", "predict", "run", "new.npy", "--client", 9)
+    assert "recx predict" in refused("unsupported", "recommend", "run", "--all-users")
 
 
+@pytest.mark.slow
 def test_digits_need_no_files_and_a_private_model_needs_a_client():
     shown = recx("train", "--model", "fedper", "--dataset", "digits", "--output", "run", *assignments(**TINY)).stdout
     assert "personalization" in shown and "Dirichlet(0.1)" in shown
     Path("new").mkdir()
     Image.new("RGB", (20, 20), "white").save("new/blank.png")
-    assert "no global model" in recx("predict", "run", "new", status=2).stderr
+    assert "no global model" in refused("unsupported", "predict", "run", "new")
     [row] = recx_json("predict", "run", "new", "--client", 3)
     assert row["sample"] == "blank.png" and row["label"] in list("0123456789")
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.sensing.data.loading import load_samples, without_overlaps
 from recbole_ext.sensing.task import SensingTask, confusion, macro_f1
 from tests.sensing.support import waves, write_samples
@@ -29,8 +29,8 @@ def test_clients_are_subjects_by_positions_split_in_order_without_shared_samples
 def test_no_raw_sample_lies_in_two_parts(windows):
     recording, start, before = np.array(windows).T
     parts = without_overlaps(before, recording, start, 5)
-    assert ((parts == before) | (parts == Part.CONTEXT)).all()
-    for i, j in itertools.combinations(np.flatnonzero(parts != Part.CONTEXT), 2):
+    assert ((parts == before) | (parts == Split.CONTEXT)).all()
+    for i, j in itertools.combinations(np.flatnonzero(parts != Split.CONTEXT), 2):
         assert parts[i] == parts[j] or recording[i] != recording[j] or abs(start[i] - start[j]) >= 5
 
 
@@ -38,7 +38,7 @@ def test_statistics_are_of_each_sensors_training_samples():
     before, arrays = loaded(), waves()
     gyroscope = arrays["x"][before.training_rows(), :, 3:].astype(float)
     np.testing.assert_allclose([before.mean[3:], before.deviation[3:]], [[gyroscope.mean()] * 3, [gyroscope.std()] * 3])
-    arrays["x"][before.parts != Part.TRAIN] *= 9
+    arrays["x"][before.parts != Split.TRAIN] *= 9
     write_samples(arrays)
     assert (loaded().mean == before.mean).all() and (loaded().deviation == before.deviation).all()
 
@@ -46,8 +46,8 @@ def test_statistics_are_of_each_sensors_training_samples():
 def test_a_held_out_subject_is_all_test_and_a_position_keeps_its_test_moments():
     data = loaded(holdout_subjects=2, holdout_positions="LEG")
     assert data.unseen.tolist() == [False, True, True, True, False, True]
-    assert [len(data.rows(Part.TEST, client)) for client in range(6)] == [12, 12, 36, 36, 12, 12]
-    assert not np.isin(data.parts[data.unseen[data.clients]], [Part.TRAIN, Part.VALID]).any()
+    assert [len(data.rows(Split.TEST, client)) for client in range(6)] == [12, 12, 36, 36, 12, 12]
+    assert not np.isin(data.parts[data.unseen[data.clients]], [Split.TRAIN, Split.VALID]).any()
 
 
 def test_a_dirichlet_partition_is_skewed_seeded_and_big_enough():

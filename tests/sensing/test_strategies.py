@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.federated.strategy import BY_CLIENT, size_in_bytes
 from recbole_ext.sensing.strategies.baselines import COUNTS, MEANS, contrast, head_shares
 from tests.sensing.support import federation, waves, write_samples
@@ -40,6 +40,7 @@ def test_the_server_weighs_clients_by_their_training_samples():
         np.testing.assert_allclose(fed.server[name], np.average(value, axis=0, weights=sizes), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "key"), [("FedProx", "proximal_weight"), ("MOON", "contrast_weight")])
 def test_with_no_weight_on_its_term_a_strategy_is_fedavg(model, key):
     plain = trained("FedAvg")
@@ -136,6 +137,7 @@ def test_at_the_papers_sizes_the_upload_is_1_84_times_fedavgs():
     assert ours / theirs == pytest.approx(1.84, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_client_does_not_depend_on_those_computed_before_it():
     assert same(trained("FedAli"), trained("FedAli", clients_at_once=4))
     fed = trained("FedAli")
@@ -144,7 +146,7 @@ def test_a_client_does_not_depend_on_those_computed_before_it():
 
 def test_a_client_with_nan_is_left_out_and_keeps_its_model():
     fed = federation("FedAli")
-    fed.strategy.data.x[fed.strategy.data.rows(Part.TRAIN, 0)] = np.nan
+    fed.strategy.data.x[fed.strategy.data.rows(Split.TRAIN, 0)] = np.nan
     entry = fed.train_round(1)
     assert (entry["clients"], entry["not_finite"]) == (5, 1)
     assert all(value.isfinite().all() for value in fed.snapshot().values())

@@ -10,7 +10,7 @@ from recbole_ext.serving.http.messages import MAX_BODY
 from recbole_ext.serving.http.routes import RuleFlags
 from recbole_ext.serving.http.server import build_app
 from tests.next_item.shop import train_shop
-from tests.support import ROOT, SMALL, Recorder, recx, write_sequences
+from tests.support import ROOT, SMALL, Recorder, refused, write_sequences
 
 STORED = ROOT / "tests" / "stored" / "format-1"
 
@@ -70,9 +70,9 @@ def test_bad_requests_get_one_message():
     ]
     raw = ["{", '{"history": ["a"], "times": [NaN]}', '{"user": "\\ud800"}', '{"user": "8", "\\ud800": 1}']
     invalid += [{"content": text, "headers": typed} for text in raw]
-    refused = [{"json": {"user": "8"} | more} for more in ({"where": "x"}, {"where": "x=1"}, {"domain": "x"})]
+    refused_requests = [{"json": {"user": "8"} | more} for more in ({"where": "x"}, {"where": "x=1"}, {"domain": "x"})]
     large = [{"content": content, "headers": typed} for content in (b" " * (MAX_BODY + 1), endless())]
-    for requests, status in ((invalid, 422), (refused, 400), (large, 413)):
+    for requests, status in ((invalid, 422), (refused_requests, 400), (large, 413)):
         for answer in together(app, "/recommend", requests):
             assert answer.status_code == status and 0 < len(answer.json()["detail"]) < 300
 
@@ -123,7 +123,7 @@ def test_standing_rules_follow_their_files(monkeypatch):
 
 def test_a_port_in_use_is_refused():
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "Cannot listen" in recx("serve", train_shop(), "--port", taken.getsockname()[1], status=2).stderr
+        assert "Cannot listen" in refused("bad_output", "serve", train_shop(), "--port", taken.getsockname()[1])
 
 
 def test_a_click_run_predicts_and_lists():
@@ -145,4 +145,4 @@ def test_a_sensing_run_predicts():
         assert answer["predictions"] == [one._asdict() for one in opened.predict(samples, client)]
     for wrong in ([[1]], [[1], [[1]]], [["a"]], [[None]], [[{}]]):
         assert post(app, "/predict", samples=wrong).status_code == 400
-    assert "recx predict" in recx("similar", STORED / "FedAli", "--item", 1, status=2).stderr
+    assert "recx predict" in refused("unsupported", "similar", STORED / "FedAli", "--item", 1)

@@ -45,6 +45,7 @@ def write_stand_in(name, entry):
         write_file(name, "item_id:token\ttitle:token\n" + "".join(f"i{item}\tt{item}\n" for item in range(21)), "item")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", files_in("study"))
 def test_a_shipped_study_can_be_run(name, monkeypatch):
     folder, jobs = plan(name, None, [], {"datasets": ["ml-1m"]} if name == "shortlist" else {}, told := Recorder())

@@ -9,7 +9,7 @@ import pytest
 import recbole_ext
 from recbole_ext.next_item.task import NextItemTask
 from recbole_ext.studies.plan import plan
-from tests.support import SMALL, Recorder, assignments, cycles, recx, recx_json, write_sequences
+from tests.support import SMALL, Recorder, assignments, cycles, recx, recx_json, refused, write_sequences
 
 MODEL = """
 from recbole_ext import PackedRecommender
@@ -78,10 +78,11 @@ def test_runs_of_other_times_are_never_pooled_and_are_compared_with_a_warning(cy
     trained_study("Pop", [1])
     change_times()
     runs = trained_study("Pop", [1, 2])
-    assert "differ in their data (seconds)" in recx("compare", "st", status=2).stderr
+    assert "differ in their data (seconds)" in refused("mismatch", "compare", "st")
     assert "differ in their data (seconds)" in recx("compare", *runs).stderr
 
 
+@pytest.mark.slow
 def test_an_edited_class_is_reported_and_never_pooled_resumed_or_searched_further(cycle, own_model):
     [run] = trained_study(own_model, [1])
     search = ["tune", "--model", own_model, "--dataset", cycle, "--set", "epochs=1", "--trials", 1]
@@ -93,10 +94,10 @@ def test_an_edited_class_is_reported_and_never_pooled_resumed_or_searched_furthe
     for command in (["evaluate", run], ["recommend", run, "--user", "u1"], ["compare", run, run]):
         assert said in recx(*command).stderr
     assert said in recx("train", "--resume", run).stderr
-    assert said in recx("train", "--resume", run, "--set", "epochs=2", status=2).stderr
-    assert said in study("--seed", 2, status=2) and said in recx(*search, status=2).stderr
+    assert said in refused("stale", "train", "--resume", run, "--set", "epochs=2")
+    assert said in study("--seed", 2, status=2) and said in refused("stale", *search)
     trained_study(own_model, [1, 2])
-    assert "differ in the source" in recx("compare", "st", status=2).stderr
+    assert "differ in the source" in refused("mismatch", "compare", "st")
 
 
 def test_a_class_that_failed_before_its_first_checkpoint_may_be_corrected(cycle, own_model):
@@ -111,4 +112,4 @@ def test_a_search_refuses_other_times(cycle):
     search = ["tune", "--model", "GRU4Rec", "--dataset", cycle, *assignments(**SMALL, epochs=1), "--trials", 1]
     recx_json(*search)
     change_times()
-    assert "another version of the data (seconds)" in recx(*search, status=2).stderr
+    refused("stale", *search, what="version of the data (seconds)")

@@ -21,7 +21,7 @@ from recbole_ext.display import Table
 from recbole_ext.studies.report.formats import as_text
 from tests.federated.flower.support import CLICKS, write_clicks
 from tests.sensing.support import TINY, waves, write_samples
-from tests.support import ROOT, SMALL, cycles, recx, recx_json, write_file, write_sequences
+from tests.support import ROOT, SMALL, cycles, recx, recx_json, refused, write_file, write_sequences
 
 HOSTILE = '<script>alert(1)</script> $\\x$ | =A1 & "q" ../\x1b[31m'
 STORED = ROOT / "tests" / "stored" / "format-1"
@@ -42,6 +42,7 @@ def column(run, name):
     return np.array([row[name] for row in csv.DictReader(Path(run, "ranks.csv").read_text().splitlines())], float)
 
 
+@pytest.mark.slow
 def test_a_killed_study_repeats_no_finished_run(cycle):
     write_study(settings=SMALL | {"epochs": 3, "learning_rate": 0.02}, variants=["Pop", "GRU4Rec"])
     command = [sys.executable, "-m", "recbole_ext", "study", "s.yaml"]
@@ -58,12 +59,13 @@ def test_a_killed_study_repeats_no_finished_run(cycle):
 
     assert recx_json("study", "s.yaml")["trained"] == 0
     assert len(recx_json("study", "s.yaml", "--variant", "GRU4Rec", "--seed", 2)["variants"][0]["seeds"]) == 2
-    assert "every variant" in recx("study", "s.yaml", "--set", "model=Pop", status=2).stderr
-    assert "has learning_rate 0.02" in recx("study", "s.yaml", "--set", "learning_rate=0.5", status=2).stderr
+    assert "every variant" in refused("bad_argument", "study", "s.yaml", "--set", "model=Pop")
+    refused("stale", "study", "s.yaml", "--set", "learning_rate=0.5", what="learning_rate")
     longer = recx_json("study", "s.yaml", "--set", "epochs=4", "--shard", "2/4")
     assert longer["trained"] == 1 and longer["comparisons"][0]["difference"] > 0
 
 
+@pytest.mark.slow
 def test_a_cross_domain_study_in_shards_survives_a_failure_and_keeps_text_as_text(cycle):
     write_file(cycle, "item_id:token\tdomain:token\n" + "".join(f"i{i}\t<b>{i % 2}\n" for i in range(1, 21)), "item")
     variants = {
@@ -93,6 +95,7 @@ def test_a_cross_domain_study_in_shards_survives_a_failure_and_keeps_text_as_tex
     assert [float(row[3]) for row in rows[1:]] == [row["mean"] for row in found["variants"]]
 
 
+@pytest.mark.slow
 def test_federated_studies_go_through_the_same_commands():
     write_clicks(), write_samples(waves())
     write_study(datasets=["clicks"], settings=CLICKS, variants=["FedSASRec", "MRFF"], seeds=[1])
@@ -139,14 +142,14 @@ def test_runs_whose_data_split_or_candidates_differ_are_refused(cycle):
         "candidates (mode)": {"eval_args": {"mode": "uni5"}},
     }
     recbole_ext.train("Pop", cycle, "base", {"epochs": 1}), recbole_ext.train("Pop", "other", "other", {"epochs": 1})
-    assert "data or split" in recx("compare", "base", "other", status=2).stderr
+    assert "data or split" in refused("mismatch", "compare", "base", "other")
     for reason, change in changes.items():
         shutil.rmtree("other")
         recbole_ext.train("Pop", cycle, "other", change | {"epochs": 1, "eval_seed": 5})
-        assert reason in recx("compare", "base", "other", status=2).stderr
+        assert reason in refused("mismatch", "compare", "base", "other")
     assert recx_json("compare", "base", "other", "--protocol", "full")["comparisons"][0]["p_value"] == 1
-    assert "eval_seed" in recx("compare", "base", "other", "--protocol", "pop100", status=2).stderr
-    assert "two or more" in recx("compare", "base", status=2).stderr
+    assert "eval_seed" in refused("mismatch", "compare", "base", "other", "--protocol", "pop100")
+    assert "two or more" in refused("bad_argument", "compare", "base")
 
 
 @pytest.mark.parametrize(

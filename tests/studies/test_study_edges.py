@@ -3,8 +3,10 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.sensing.support import waves, write_samples
-from tests.support import HEADER, cycles, recx, recx_json, write_file, write_sequences
+from tests.support import HEADER, cycles, recx, recx_json, refused, write_file, write_sequences
 
 
 def study(text):
@@ -12,6 +14,7 @@ def study(text):
     return "study", "s.yaml"
 
 
+@pytest.mark.slow
 def test_transfer_is_against_the_closest_merged_variant_and_every_metric_is_scored():
     rows = (f"u{u}\ti{i}\t{t}\t{'ab'[i % 3 == 0]}" for u, items in enumerate(cycles()) for t, i in enumerate(items))
     write_file("two", "\n".join([HEADER + "\tdomain:token", *rows]))
@@ -29,19 +32,22 @@ variants:
     assert [row["name"] for row in found["not_compared"]] == ["masked"]
 
 
+@pytest.mark.slow
 def test_seeds_that_were_trained_differently_are_not_pooled_in_silence(cycle):
     command = study("datasets: [cycle]\nvariants: [Pop]\nsettings: {epochs: 1}")
     recx(*command, "--seed", 1)
     assert "differ in epochs" in recx(*command, "--seed", 2, "--set", "epochs=2").stderr
-    assert "differ in fit_validation" in recx(*command, "--seed", 3, "--set", "fit_validation=true", status=2).stderr
+    assert "differ in fit_validation" in refused("mismatch", *command, "--seed", 3, "--set", "fit_validation=true")
 
 
+@pytest.mark.slow
 def test_a_new_variant_cannot_get_a_larger_budget_than_the_others(cycle):
     text = "datasets: [cycle]\nvariants: [EASE, ItemKNN]\ntune: "
     recx(*study(text + "1"), "--variant", "EASE")
-    assert "equal budgets" in recx(*study(text + "2"), "--variant", "ItemKNN", "--dry-run", status=2).stderr
+    refused("stale", *study(text + "2"), "--variant", "ItemKNN", "--dry-run", what="budget")
 
 
+@pytest.mark.slow
 def test_an_unfinished_data_set_does_not_hold_back_the_next_ones_advice(cycle):
     write_sequences("other", cycles(seed=1))
     command = study("variants: [EASE, ItemKNN]\nadvice: true\nsettings: {mask_seen: auto}")
@@ -59,10 +65,10 @@ def test_a_later_variant_may_lack_the_metric_and_a_dry_run_checks_the_folder(cyc
     )
     write_samples(waves())
     assert "not compared" in recx(*command).stderr
-    assert "is not empty" in recx(*command, "--output", "dataset_atomic", status=2).stderr
+    assert "is not empty" in refused("bad_output", *command, "--output", "dataset_atomic")
 
 
 def test_bad_input_is_refused_before_the_work(cycle):
     split = "--set", "eval_args.split={LS: test_only}"
-    assert "this split has none" in recx("tune", "--model", "EASE", "--dataset", cycle, *split, status=2).stderr
-    assert "there is no folder" in recx("report", "run", "--output", "no/such.tex", status=2).stderr
+    assert "this split has none" in refused("no_data", "tune", "--model", "EASE", "--dataset", cycle, *split)
+    assert "there is no folder" in refused("bad_output", "report", "run", "--output", "no/such.tex")

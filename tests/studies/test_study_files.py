@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from recbole_ext.studies.plan import plan
-from tests.support import Recorder, recx, recx_json, write_sequences
+from tests.support import Recorder, recx, recx_json, refused, write_sequences
 
 
 def planned(text, progress=None, **only):
@@ -88,10 +88,11 @@ def test_a_dry_run_warns_of_what_is_ignored_or_cannot_be_paired(cycle):
 
 
 def test_a_data_set_that_is_nowhere_is_refused_before_any_run(cycle):
-    assert "cylce" in recx("study", "demo", "--dataset", cycle, "--dataset", "cylce", status=2).stderr
-    assert "--dataset" in recx("study", "shortlist", status=2).stderr and not Path("studies").exists()
+    refused("not_found", "study", "demo", "--dataset", cycle, "--dataset", "cylce", name="cylce")
+    assert "--dataset" in refused("bad_file", "study", "shortlist") and not Path("studies").exists()
 
 
+@pytest.mark.slow
 def test_a_shortlist_ends_with_one_sentence(cycle):
     write_sequences("shop", [[1, 2, 1, 2, 1]] * 5)
     assert not plan("shortlist", None, [], {"datasets": ["shop"]}, Recorder())[1][0].settings["mask_seen"]

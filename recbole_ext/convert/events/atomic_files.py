@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from recbole_ext.convert.request import Features, Request
-from recbole_ext.errors import InputError, some
+from recbole_ext.errors import MissingColumn, some
 from recbole_ext.io import names
 from recbole_ext.io.filters import sql_number
 from recbole_ext.io.names import optional_roles, reserved_fields
@@ -127,7 +127,9 @@ def table_features(file: File, side: str, request: Request, space: Workspace) ->
 
     table = open_table(file, lambda row: 2 if key_columns(row) else 0, space)
     if not (keys := key_columns(table.columns)):
-        raise InputError(f"{file.path} has no {side} id among {some(table.columns, 20)}. Call that column {side}_id.")
+        raise MissingColumn(
+            f"{file.path} has no {side} id among {some(table.columns, 20)}. Call that column {side}_id.", role=side
+        )
     space.summary.plan.setdefault("joined_on", {})[side] = table.columns[keys[0]]
     others = [index for index, column in enumerate(table.columns) if column and index != keys[0]]
     columns = [table.columns[index] for index in others]
@@ -158,7 +160,7 @@ def table_features(file: File, side: str, request: Request, space: Workspace) ->
     return Features(types, rows())
 
 
-def table_as_item_file(path: Path, encoding: str, folder: Path, progress: Progress) -> Path:
+def table_as_item_file(path: Path, encoding: str | None, folder: Path, progress: Progress) -> Path:
     """Write a table about items as an atomic file in `folder`."""
     request = Request(format="table", sources=(path,), name="items", output=folder)
     target = folder / "items.item"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from recbole_ext.convert.request import EventFile, Request
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import BadArgument, BadFile, Mismatch, quoted
 from recbole_ext.io import names
 from recbole_ext.io.filters import BLANKS, sql_test, warn_of_idle_conditions
 from recbole_ext.io.names import ROLES, flag
@@ -62,7 +62,11 @@ def open_events(source: EventFile, request: Request, space: Workspace) -> Layout
     header_score = partial(names.roles_found, REQUIRED, given)
     table = open_table(source.file, header_score, space)
     if not source.file.header and not header_score(table.columns) and any(map(str.isdigit, table.columns)):
-        raise InputError(f"{table.path} seems to have no header. Name its columns, as in --columns user,item,time.")
+        raise BadFile(
+            f"{table.path} seems to have no header.",
+            "Name its columns, as in --columns user,item,time.",
+            flag="--columns",
+        )
     extras = _extras(table, request)
     if (clock := names.clock_column(table.columns, given)) is not None:
         given["time"] = "date"
@@ -73,7 +77,7 @@ def open_events(source: EventFile, request: Request, space: Workspace) -> Layout
         if given.get(role) != "":
             found[role] = names.pick(table.path, table.columns, role, given.get(role), required=role in REQUIRED)
     if found["user"] == found["item"] or None in (found["user"], found["item"]):
-        raise InputError("--user and --item must name two different columns.")
+        raise BadArgument("--user and --item must name two different columns.")
     if "event" not in given and list(found.values()).count(found["event"]) > 1:  # As with --item event.
         found["event"] = None
     # A pattern or a unit describes one column. `dayfirst` and the like apply to a joined date too.
@@ -99,7 +103,7 @@ def check_agreement(layouts: Sequence[Layout], progress: Progress) -> None:
         having = [layout for layout in layouts if role in layout.columns]
         option = flag("time" if role == "clock" else role)
         if other := next((layout for layout in having if _conflict(role, having[0], layout)), None):
-            raise InputError(
+            raise Mismatch(
                 f"The files disagree: the {role} is {quoted(having[0].columns[role])} in {having[0].table.path}, but "
                 f"{quoted(other.columns[role])} in {other.table.path}. "
                 f"Name a column that they all have with {option}, or give them the same header."

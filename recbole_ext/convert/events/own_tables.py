@@ -7,20 +7,19 @@ from pathlib import Path
 from recbole_ext.convert.events.atomic_files import table_features
 from recbole_ext.convert.events.rows import event_titles
 from recbole_ext.convert.request import EventFile, Plan, Request
-from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.errors import BadArgument, NoData, quoted, some
 from recbole_ext.io.folders import expand
 from recbole_ext.io.table_base import File
 from recbole_ext.io.workspace import Workspace
 
 
 def table(paths: list[Path], request: Request, space: Workspace) -> Plan:
-    encoding = request.encoding or "utf-8"
     if request.valid and not request.test:
-        raise InputError("--valid needs --test.")
+        raise BadArgument("--valid needs --test.")
     if request.test and (request.k_core or request.duplicates != "keep"):
-        raise InputError("--k-core and --duplicates would change your own split, so they cannot be used with --test.")
+        raise BadArgument("--k-core and --duplicates would change your own split, so they cannot be used with --test.")
     if request.item_domain and not request.item_file:
-        raise InputError("--item-domain names a column of --item-file.")
+        raise BadArgument("--item-domain names a column of --item-file.")
 
     def expanded(**options: Path | None) -> dict[str, list[Path]]:
         return {name: expand([path], space) for name, path in options.items() if path}
@@ -34,15 +33,16 @@ def table(paths: list[Path], request: Request, space: Workspace) -> Plan:
         space.note_once(f"Skipped files whose names start with '_': {listed}. To read one, name it as a source.")
         main = [p for p in main if p not in hidden]
     if not main:
-        raise InputError("There is no table of events among the sources.")
+        raise NoData("There is no table of events among the sources.")
     parts = {"train" if held_out else "": main} | held_out
-    events = [EventFile(File(p, encoding, request.header), part=part) for part, group in parts.items() for p in group]
+    file = partial(File, encoding=request.encoding, header=request.header, separator=request.separator)
+    events = [EventFile(file(p), part=part) for part, group in parts.items() for p in group]
 
     features = {}
     for side, group in sides.items():
         if len(group) != 1:
-            raise InputError(f"--{side}-file takes one table, and this has {len(group)}.")
-        features[side] = partial(table_features, File(group[0], encoding), side, request, space)
+            raise BadArgument(f"--{side}-file takes one table, and this has {len(group)}.")
+        features[side] = partial(table_features, File(group[0], request.encoding), side, request, space)
     if request.title and "item" not in sides:
         features["item"] = partial(event_titles, space)
     return Plan(events, features)
@@ -52,9 +52,9 @@ def sequences(paths: list[Path], request: Request, space: Workspace) -> Plan:
     """As `table`, with one user on each line of the event files."""
     if request.header or request.time_format:
         flag = "--columns" if request.header else "--time-format"
-        raise InputError(f"{flag} does not go with `sequences`, where a line is a user and then items, with no times.")
+        raise BadArgument(f"{flag} does not go with `sequences`, where a line is a user and then items, with no times.")
     if request.title and not request.item_file:
-        raise InputError("With `sequences`, --title names a column of --item-file.")
+        raise BadArgument("With `sequences`, --title names a column of --item-file.")
     tables = table(paths, request, space)
     events = [replace(part, file=replace(part.file, sequences=True), columns={"time": ""}) for part in tables.events]
     return replace(tables, events=events)

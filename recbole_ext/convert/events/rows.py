@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 
 from recbole_ext.convert.events.cells import CELLS, MISSING, LoadedFile, check_agreement, load_cells, open_events
-from recbole_ext.convert.events.warnings import warn_of_doubts
+from recbole_ext.convert.events.warnings import warn_of_misreading
 from recbole_ext.convert.request import Features, Plan, Request
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import BadRow, MissingColumn, quoted
 from recbole_ext.io import names
-from recbole_ext.io.filters import sql_number
+from recbole_ext.io.filters import sql_number, sql_outside_core
 from recbole_ext.io.names import flag, optional_roles, reserved_fields
 from recbole_ext.io.table_base import drop_bad_rows, malformed
 from recbole_ext.io.times import Times, read_times
@@ -28,7 +28,7 @@ def _kept_type(column: str, cell: str, space: Workspace) -> str:
     present = f"FROM events WHERE lower({cell}) NOT IN {MISSING}"
     if column.endswith(":float"):
         if odd := space.rows(f"SELECT {cell} {present} AND isfinite({sql_number(cell)}) IS NOT true LIMIT 1"):
-            raise InputError(f"--keep {quoted(column)}: {quoted(odd[0][0])} is not a number.")
+            raise BadRow(f"--keep {quoted(column)}: {quoted(odd[0][0])} is not a number.")
         return "float"
     if column.endswith(":token") or re.search(r"(id|code|no|category)$", names.simplified(column)):
         return "token"
@@ -133,13 +133,12 @@ def _refuse_first_bad_row(loaded: list[LoadedFile], space: Workspace) -> None:
     if found := space.rows(f"SELECT row, problem FROM events WHERE {bad} ORDER BY row LIMIT 1"):
         row, problem = found[0]
         cell_to_show = {"unreadable time": "time"} | _NESTED | {f"{role} is not a number": role for role in _FLOATS}
+        hint, shown = "--session names such a user by the session." if problem == "no user id" else "", ""
         if role := cell_to_show.get(problem):
             (value,) = space.row(f"SELECT {CELLS[role]} FROM raw WHERE rowid = ?", row)
-            problem += f": {quoted(value)} (see {'--time-format' if role == 'time' else flag(role)})"
-        elif problem == "no user id":
-            problem += " (--session names such a user by the session)"
+            hint, shown = f"See {'--time-format' if role == 'time' else flag(role)}.", f": {quoted(value)}"
         part = next(part for part in loaded if row < part.end)
-        raise malformed(part.layout.table.location(row - part.first), problem)
+        raise malformed(part.layout.table.location(row - part.first), problem + shown, hint, reason=problem)
 
 
 def read_events(plan: Plan, request: Request, space: Workspace) -> None:
@@ -163,11 +162,11 @@ def read_events(plan: Plan, request: Request, space: Workspace) -> None:
         type_kept_columns(request, space)
         if request.order_by:
             order_ties(request, timed, space)
-        warn_of_doubts(request, space)
+        warn_of_misreading(request, space)
 
 
 def filter_events(request: Request, space: Workspace) -> None:
-    """Apply the filters of `data/events.py` in SQL, so that the events need not fit in memory."""
+    """In SQL, so that the events need not fit in memory."""
 
     def drop(reason: str, condition: str) -> int:
         count = space.row(f"DELETE FROM events WHERE {condition}")[0]
@@ -177,15 +176,13 @@ def filter_events(request: Request, space: Workspace) -> None:
     with space.progress.task("Filtering", None):
         if request.min_rating is not None:
             if "rating" not in space.summary.columns:
-                raise InputError("--min-rating needs a rating column. Name it with --rating.")
+                raise MissingColumn("--min-rating needs a rating column. Name it with --rating.", role="rating")
             drop("rating too low or missing", f"NOT coalesce(rating >= {literal(request.min_rating)}::DOUBLE, false)")
         if request.duplicates != "keep":
             direction = "ASC" if request.duplicates == "first" else "DESC"
             number = f'row_number() OVER (PARTITION BY "user", item ORDER BY ns {direction}, row {direction})'
             drop("duplicate", f"row IN (SELECT row FROM events QUALIFY {number} > 1)")
-        rare = (f"{c} IN (SELECT {c} FROM events GROUP BY 1 HAVING count(*) < {request.k_core:d})" for c in _IDS)
-        condition = " OR ".join(rare)
-        while request.k_core > 1 and drop(f"outside the {request.k_core}-core", condition):
+        while request.k_core > 1 and drop(f"outside the {request.k_core}-core", sql_outside_core(request.k_core)):
             pass
 
 

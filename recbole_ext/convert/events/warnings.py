@@ -25,9 +25,9 @@ def _check_anonymous(total: int, space: Workspace) -> None:
         session = next((c for c in space.summary.plan["unused"] if "session" in names.simplified(c)), "COLUMN")
         blank = space.row(f"SELECT lower(?) IN {MISSING}", user)[0]
         remedy = f"name those users by their session with --session {session}, or " if blank else ""
-        space.progress.warn(
-            f"The user {quoted(user)} has {size:,} of {total:,} events, which become one sequence. If it stands for "
-            f"anonymous visitors, {remedy}drop its rows with --where {quoted(f'{column}!={user}', 200)}."
+        space.warn(
+            f"The user {quoted(user)} has {size:,} of {total:,} events, which become one sequence.",
+            f"If these are anonymous visitors, {remedy}drop them with --where {quoted(f'{column}!={user}', 200)}.",
         )
 
 
@@ -42,7 +42,7 @@ def _check_ids(role: str, total: int, space: Workspace) -> int:
         space.progress.warn(
             f"Some {role} ids ({count:,}) are written in two ways, such as {quoted(example.partition('.')[0])} and "
             f"{quoted(example)}. Ids are text, so each counts as two {role}s. If they are one, export the column "
-            f"{quoted(space.summary.columns[role])} (--{role}) as whole numbers."
+            f"{quoted(space.summary.columns[role])} as whole numbers."
         )
     (distinct,) = space.row("SELECT count(*) FROM ids")
     space.rows("DROP TABLE ids")
@@ -55,9 +55,9 @@ def _check_ties(total: int, users: int, space: Workspace) -> None:
         return
     share = space.summary.plan["tied_share"] = (total - moments) / (total - users)
     if likely := [column for column in space.summary.plan["unused"] if _ORDER.search(names.simplified(column))]:
-        space.progress.warn(
-            f"{share:.0%} of a user's consecutive events have equal times, and keep the order of their rows. "
-            f"If an unused column ({some(map(quoted, likely))}) holds their order, name it with --order-by."
+        space.warn(
+            f"{share:.0%} of a user's consecutive events have equal times, and keep the order of their rows.",
+            f"If an unused column ({some(map(quoted, likely))}) holds their order, name it with --order-by.",
         )
 
 
@@ -76,9 +76,9 @@ def _check_span(space: Workspace) -> None:
     for what, test in tests.items():
         count, example = space.row(f"SELECT count(*), min(ns) FROM events WHERE {test}")
         if count:
-            space.progress.warn(
-                f"Some times ({count:,}) are {what}, such as {_moment(example)}. If they are misread, use "
-                "--time-format. If they are wrong, drop their rows with --where."
+            space.warn(
+                f"Some times ({count:,}) are {what}, such as {_moment(example)}.",
+                "If they are misread, use --time-format. If they are wrong, drop their rows with --where.",
             )
 
 
@@ -98,7 +98,7 @@ def _check_overlap(timed: bool, space: Workspace) -> None:
             )
 
 
-def warn_of_doubts(request: Request, space: Workspace) -> None:
+def warn_of_misreading(request: Request, space: Workspace) -> None:
     (total,) = space.row("SELECT count(*) FROM events")
     if not total:
         return

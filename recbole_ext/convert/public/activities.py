@@ -14,7 +14,7 @@ from scipy.constants import g
 from recbole_ext.convert.public.files import by_name, find, read_numbers, require
 from recbole_ext.convert.request import WINDOW, Request
 from recbole_ext.convert.sensors.plan import ReadingPlan, open_sensor_table
-from recbole_ext.convert.sensors.readings import Readings
+from recbole_ext.convert.sensors.table import Readings
 from recbole_ext.convert.sensors.windows import (
     MOTION,
     MOTION_RATE,
@@ -25,7 +25,7 @@ from recbole_ext.convert.sensors.windows import (
     Stream,
     cut,
 )
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import BadArgument, BadFile, Mismatch, NoData, quoted
 from recbole_ext.io.dataset_files import check_format
 from recbole_ext.io.folders import expand
 from recbole_ext.io.table_base import File
@@ -66,13 +66,13 @@ def _hapt_recordings(files: dict[str, Path], framing: Framing, space: Workspace)
         pair = f"acc_{ending}", f"gyro_{ending}"
         acc, gyro = (read_numbers(path, 3, None) for path in require(files, pair, "HAPT"))
         if len(acc) != len(gyro):
-            raise InputError(f"{pair[0]} has {len(acc):,} rows and {pair[1]} {len(gyro):,}. One is cut short.")
+            raise Mismatch(f"{pair[0]} has {len(acc):,} rows and {pair[1]} {len(gyro):,}. One is cut short.")
         space.summary.sources += pair
         own = segments[segments[:, 0] == experiment]
         numbers = np.full(len(acc), NO_LABEL)  # Segment numbers keep two segments of one activity apart.
         for number, (first, last) in enumerate(own[:, 3:]):
             if not 1 <= first <= last <= len(acc):
-                raise InputError(f"labels.txt names rows {first} to {last} of {pair[0]}, which has {len(acc):,}.")
+                raise Mismatch(f"labels.txt names rows {first} to {last} of {pair[0]}, which has {len(acc):,}.")
             numbers[first - 1 : last] = number
         transition = np.isin(numbers, np.flatnonzero(~np.isin(own[:, 2] - 1, range(len(_HAPT_CLASSES)))))
         space.summary.dropped["postural transition"] += 2 * int(transition.sum())
@@ -87,7 +87,7 @@ def read_hapt(request: Request, space: Workspace) -> Recordings:
     """The six basic activities, without the postural transitions."""
     files = by_name(find(request.sources, rf"{_HAPT_SIGNAL}|labels\.txt", space, inner=r"HAPT.*\.zip"))
     if "labels.txt" not in files or len(files) == 1:
-        raise InputError("The sources need HAPT's RawData folder: labels.txt and files such as acc_exp01_user01.txt.")
+        raise NoData("The sources need HAPT's RawData folder: labels.txt and files such as acc_exp01_user01.txt.")
     items = _hapt_recordings(files, Framing.from_request(request, MOTION_RATE, overlap=0), space)
     return Recordings(items, MOTION, MOTION_RATE, {"label": _HAPT_CLASSES})
 
@@ -96,7 +96,7 @@ def _dsads_segment(path: Path) -> np.ndarray:
     """[positions, WINDOW, 6]. The last reading is repeated to fill the window."""
     rows = read_numbers(path, len(_DSADS_POSITIONS) * _DSADS_UNIT, ",")
     if len(rows) != _DSADS_ROWS:
-        raise InputError(f"{path} has {len(rows):,} rows, not {_DSADS_ROWS}.")
+        raise BadFile(f"{path} has {len(rows):,} rows, not {_DSADS_ROWS}.", path=path)
     padded = np.pad(rows, [(0, WINDOW - _DSADS_ROWS), (0, 0)], mode="edge")
     return padded.reshape(WINDOW, -1, _DSADS_UNIT)[..., : len(MOTION)].transpose(1, 0, 2)
 
@@ -122,10 +122,10 @@ def read_dsads(request: Request, space: Workspace) -> Recordings:
     for path in find(request.sources, r"s\d+\.txt", space, inner=r"data\.zip"):
         match = re.fullmatch(r"a(\d+)/p(\d+)", "/".join(path.absolute().parts[-3:-1]), re.IGNORECASE)
         if not match or not 1 <= int(match[1]) <= len(_DSADS_CLASSES):
-            raise InputError(f"{path} is in no folder such as a01/p1, so its activity and subject are unknown.")
+            raise BadFile(f"{path} is in no folder such as a01/p1, so its activity and subject are unknown.", path=path)
         sessions[int(match[1]), int(match[2])].append(path)
     if not sessions:
-        raise InputError("No DSADS file, such as data/a01/p1/s01.txt, is among the sources.")
+        raise NoData("No DSADS file, such as data/a01/p1/s01.txt, is among the sources.")
     return Recordings(
         _dsads_recordings(sessions, space), MOTION, _DSADS_RATE, {"label": _DSADS_CLASSES, "position": _DSADS_POSITIONS}
     )
@@ -140,7 +140,7 @@ def _hhar_readings(path: Path, request: Request, space: Workspace) -> Readings:
     table, columns = open_sensor_table(File(path), _HHAR_COLUMNS, ["x", "y", "z", "Arrival_Time"], space, labelled=True)
     readings = Readings(table, columns, ReadingPlan(time_format="ns", skip_bad_rows=request.skip_bad_rows), space)
     if unknown := set(readings.labels).difference(_HHAR_CLASSES):
-        raise InputError(f"{path} has the activity {quoted(min(unknown))}, which HHAR does not have.")
+        raise BadFile(f"{path} has the activity {quoted(min(unknown))}, which HHAR does not have.", path=path)
     return readings
 
 
@@ -192,10 +192,10 @@ def _realworld_sessions(sources: tuple[Path, ...], space: Workspace) -> dict[tup
             inside = path.relative_to(space.folder) if path.is_relative_to(space.folder) else path
             subjects = re.findall(r"proband(\d+)", f"{source.absolute()}/{inside}", re.IGNORECASE)
             if not subjects:
-                raise InputError(f"{path.name} is in no folder such as proband1, so its subject is unknown.")
+                raise BadFile(f"{path.name} is in no folder such as proband1, so its subject is unknown.")
             sessions[int(subjects[-1]), path.name.lower().split("_")[1]].append(path)
     if not sessions:
-        raise InputError("No RealWorld file, such as proband1/data/acc_walking_csv.zip, is among the sources.")
+        raise NoData("No RealWorld file, such as proband1/data/acc_walking_csv.zip, is among the sources.")
     return sessions
 
 
@@ -249,11 +249,11 @@ def _converted_arrays(path: Path) -> tuple[str, dict[str, np.ndarray]]:
             keys = {"y", "recording", "start", "subject", "subjects", group, f"{group}s"}
             if keys <= arrays.keys() and set(arrays["classes"]) <= set(classes):
                 if arrays["x"].shape[1:] != (WINDOW, len(MOTION)) or arrays["rate"] != MOTION_RATE:
-                    raise InputError(f"{path} does not have windows of {WINDOW} samples at {MOTION_RATE:g} Hz.")
+                    raise BadFile(f"{path} does not have windows of {WINDOW} samples at {MOTION_RATE:g} Hz.", path=path)
                 return name, arrays
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} is damaged, or is not a set that recx converted.") from error
-    raise InputError(f"{path} was not made by `recx convert hhar` or `recx convert realworld`.")
+        raise BadFile(f"{path} is damaged, or is not a set that recx converted.", path=path) from error
+    raise BadFile(f"{path} was not made by `recx convert hhar` or `recx convert realworld`.", path=path)
 
 
 def _stored(arrays: dict[str, np.ndarray], group: str) -> Iterator[Recording]:
@@ -278,13 +278,13 @@ def read_combined(request: Request, space: Workspace) -> Recordings:
     for path in filter(None, map(_converted, request.sources)):
         name, arrays = _converted_arrays(path)
         if name in parts:
-            raise InputError(f"Two of the sources are converted {name} sets. Give one hhar and one realworld.")
+            raise BadArgument(f"Two of the sources are converted {name} sets. Give one hhar and one realworld.")
         parts[name] = _stored(arrays, _SETS[name][1])
         space.summary.sources.append(path.name)
         space.summary.kept += len(arrays["y"])
     raw = replace(request, sources=tuple(source for source in request.sources if not _converted(source)))
     if len(parts) == len(_SETS) and raw.sources:
-        raise InputError(f"Both sets are given as converted, so {raw.sources[0]} would not be used.")
+        raise BadArgument(f"Both sets are given as converted, so {raw.sources[0]} would not be used.")
     readers = {"hhar": read_hhar, "realworld": read_realworld}
     items = {name: parts.get(name) or read(raw, space).items for name, read in readers.items()}
     joined = (_renamed(name, item) for name, own in items.items() for item in own)

@@ -9,7 +9,7 @@ import numpy as np
 
 from recbole_ext.convert.public.files import by_name, find, require
 from recbole_ext.convert.request import Request
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import BadFile, quoted
 from recbole_ext.io.lines import top_lines
 from recbole_ext.io.workspace import Workspace
 
@@ -64,7 +64,9 @@ def read_mapping(path: Path) -> dict[str, Any]:
             content = _Unpickler(file, encoding="bytes").load()
         return {key.decode() if isinstance(key, bytes) else key: value for key, value in content.items()}
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise InputError(f"Cannot read {path}: {str(error).partition(chr(10))[0] or 'it is damaged'}.") from error
+        raise BadFile(
+            f"Cannot read {path}: {str(error).partition(chr(10))[0] or 'it is damaged'}.", path=path
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -85,12 +87,12 @@ _LAYOUTS = {
 
 def _classes(path: Path, layout: _Layout) -> list[str]:
     if path.suffix.lower() == ".txt":
-        return [line.strip() for line in top_lines(path, "utf-8", "") if line.strip()]
+        return [line.strip() for line in top_lines(path) if line.strip()]
     try:
         names = read_mapping(path)[f"{layout.prefix}label_names"]
         return [name if isinstance(name, str) else name.decode() for name in names]
     except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise InputError(f"{path} does not hold CIFAR's class names.") from error
+        raise BadFile(f"{path} does not hold CIFAR's class names.", path=path) from error
 
 
 def _batch(path: Path, layout: _Layout) -> tuple[np.ndarray, np.ndarray]:
@@ -104,7 +106,7 @@ def _batch(path: Path, layout: _Layout) -> tuple[np.ndarray, np.ndarray]:
         labels = np.fromiter(batch[f"{layout.prefix}labels"], np.int32)
         return np.frombuffer(content, np.uint8).reshape(shape, order=order).reshape(len(labels), _PIXELS), labels
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
-        raise InputError(f"{path} is cut short, or is not a batch of this CIFAR set.") from error
+        raise BadFile(f"{path} is cut short, or is not a batch of this CIFAR set.", path=path) from error
 
 
 def read(request: Request, space: Workspace) -> dict[str, np.ndarray]:
@@ -117,7 +119,7 @@ def read(request: Request, space: Workspace) -> dict[str, np.ndarray]:
     pixels, labels = zip(*(_batch(path, layout) for path in batches), strict=True)
     for path, own in zip(batches, labels, strict=True):
         if not len(own) or own.min() < 0 or own.max() >= len(classes):
-            raise InputError(f"{path} is empty, or has a label outside the {len(classes)} classes.")
+            raise BadFile(f"{path} is empty, or has a label outside the {len(classes)} classes.", path=path)
     y = np.concatenate(labels)
     train = len(y) - len(labels[-1])
     space.summary.sources, space.summary.kept = form[1:], len(y)

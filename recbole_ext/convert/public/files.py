@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import Ambiguous, BadFile, BadRow, NotFound, quoted
 from recbole_ext.io.folders import expand
 from recbole_ext.io.lines import read_blocks
 from recbole_ext.io.table_base import malformed
@@ -27,13 +27,13 @@ def by_name(paths: Iterable[Path]) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in paths:
         if found.setdefault(path.name.lower(), path) != path:
-            raise InputError(f"The sources hold {path.name} twice. Name only one copy.")
+            raise Ambiguous(f"The sources hold {path.name} twice. Name only one copy.")
     return found
 
 
 def require(files: dict[str, Path], names: Sequence[str], dataset: str) -> list[Path]:
     if missing := [name for name in names if name.lower() not in files]:
-        raise InputError(f"The sources lack these files of {dataset}: {', '.join(missing)}.")
+        raise NotFound(f"The sources lack these files of {dataset}: {', '.join(missing)}.")
     return [files[name.lower()] for name in names]
 
 
@@ -49,10 +49,10 @@ def read_numbers(
     path: Path, width: int, separator: str | None, header: str = "", skip_into: Summary | None = None
 ) -> np.ndarray:
     """Returns an array [rows, width]. Bad rows are an error, unless there is a summary to count them in."""
-    lines = [line for _, block in read_blocks(path, "utf-8", "") for line in block]
+    lines = [line for _, block in read_blocks(path) for line in block]
     if header and lines:
         if lines[0].strip() != header:
-            raise InputError(f"{path} starts with {quoted(lines[0])}, not with the header {header}.")
+            raise BadFile(f"{path} starts with {quoted(lines[0])}, not with the header {header}.", path=path)
         lines[0] = ""
     if (rows := _parsed([line for line in lines if line.strip()], width, separator)) is not None:
         return rows
@@ -66,5 +66,5 @@ def read_numbers(
         elif skip_into:
             skip_into.dropped["malformed row"] += 1
         else:  # Files with no header have no times either, so there a row cannot be left out.
-            raise malformed(where, problem) if header else InputError(f"{where}: {problem}.")
+            raise malformed(where, problem) if header else BadRow(f"{where}: {problem}.", where=where)
     return np.concatenate(good)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from recbole_ext.convert.request import EventFile, Features, Plan, Request
-from recbole_ext.errors import InputError
+from recbole_ext.errors import Ambiguous, NoData
 from recbole_ext.io.json_lines import check_depth, numbered_lines, parse_record
 from recbole_ext.io.table_base import File, malformed
 from recbole_ext.io.workspace import Workspace
@@ -48,7 +48,7 @@ def _metadata_features(
         # Parsing is slow, and most items have no events. An id that is not plain text matches as "", and is parsed.
         id_pattern = re.compile(rf"""{ids[-1]}["']\s*:\s*(?:["']([\w:.-]+)["'])?""")
         for path in paths:
-            for number, line in numbered_lines(File(path, request.encoding or "utf-8"), space):
+            for number, line in numbered_lines(File(path, request.encoding), space):
                 found = id_pattern.findall(line)
                 if found and all(found) and used.isdisjoint(found) and line.rstrip().endswith("}"):
                     yield (found[0],)
@@ -81,21 +81,21 @@ def _with_header(file: File) -> File:
     first, second = (sum(bool(_ASIN.fullmatch(row[column])) for row in rows) for column in (0, 1))
     if first == second:
         advice = "Name the columns: --columns user,item,rating,time."
-        raise InputError(f"{file.path}: cannot tell users from ASINs. {advice}")
+        raise Ambiguous(f"{file.path}: cannot tell users from ASINs. {advice}")
     ids = ("item", "user") if first > second else ("user", "item")
     return File(file.path, file.encoding, (*ids, "rating", "time"), ",")
 
 
 def amazon(paths: list[Path], request: Request, space: Workspace) -> Plan:
     data = [path for path in paths if path in request.sources or {".json", ".jsonl", ".csv"} & set(path.suffixes)]
-    files = [File(path, request.encoding or "utf-8", request.header) for path in data]
+    files = [File(path, request.encoding, request.header) for path in data]
     metadata = [file.path for file in files if _is_amazon_metadata(file)]
     by_category: dict[str, File] = {}
     for file in files:
         if file.path not in metadata and (other := by_category.setdefault(_amazon_category(file.path), file)) != file:
-            raise InputError(f"{other.path} and {file.path} are the same category, so events would count twice.")
+            raise Ambiguous(f"{other.path} and {file.path} are the same category, so events would count twice.")
     if not by_category:
-        raise InputError("There is no file of reviews or ratings, such as reviews_Beauty_5.json.gz, among the sources.")
+        raise NoData("There is no file of reviews or ratings, such as reviews_Beauty_5.json.gz, among the sources.")
     several = len(by_category) > 1
     events = [EventFile(_with_header(file), domain=name if several else None) for name, file in by_category.items()]
     items = partial(_metadata_features, metadata, ["parent_asin", "asin"], _AMAZON_FIELDS, request, space)
@@ -106,8 +106,8 @@ def google_local(paths: list[Path], request: Request, space: Workspace) -> Plan:
     metadata = [path for path in paths if path.name.lower().startswith("meta")]
     reviews = [p for p in paths if p not in metadata and (p in request.sources or p.name.lower().startswith("review"))]
     if not reviews:
-        raise InputError("There is no file of reviews, such as review-Vermont.json.gz, among the sources.")
+        raise NoData("There is no file of reviews, such as review-Vermont.json.gz, among the sources.")
     columns = {"item": "gmap_id", "time": "time"}
-    events = [EventFile(File(path, request.encoding or "utf-8"), columns, anonymous_rows=True) for path in reviews]
+    events = [EventFile(File(path, request.encoding), columns, anonymous_rows=True) for path in reviews]
     items = partial(_metadata_features, metadata, ["gmap_id"], _GOOGLE_FIELDS, request, space)
     return Plan(events, {"item": items} if metadata else {}, time_format="ms")

@@ -8,7 +8,7 @@ from typing import Any
 
 from recbole_ext.convert.events.atomic_files import table_features
 from recbole_ext.convert.request import EventFile, Features, Plan, Request
-from recbole_ext.errors import InputError, some
+from recbole_ext.errors import Ambiguous, BadFile, NoData, some
 from recbole_ext.io.table_base import File
 from recbole_ext.io.workspace import Workspace
 
@@ -61,20 +61,22 @@ def movielens(paths: list[Path], request: Request, space: Workspace) -> Plan:
         if name in _FILES:
             kind, separator, header = _FILES[name]
             if kind in files:
-                raise InputError(f"{files[kind].path} and {path} belong to two releases. Convert one at a time.")
+                raise Ambiguous(f"{files[kind].path} and {path} belong to two releases. Convert one at a time.")
             encoding = request.encoding or ("latin-1" if header and not tagged else "utf-8")
             files[kind] = File(path, encoding, header, separator)
         elif path in request.sources:
-            raise InputError(f"{path} is none of MovieLens's files: {some(_FILES, 8)}. Try `recx convert table`.")
+            raise BadFile(
+                f"{path} is none of MovieLens's files: {some(_FILES, 8)}. Try `recx convert table`.", path=path
+            )
     if "events" not in files:
-        raise InputError("There is no u.data, ratings.dat or ratings.csv among the sources.")
+        raise NoData("There is no u.data, ratings.dat or ratings.csv among the sources.")
     sides = {"item": _movies, "user": table_features}
     features = {side: partial(read, files[side], side, request, space) for side, read in sides.items() if side in files}
     return Plan([EventFile(files["events"])], features, time_format="s")
 
 
 def _starting(prefix: str, paths: list[Path], request: Request) -> list[File]:
-    return [File(path, request.encoding or "utf-8") for path in paths if path.name.lower().startswith(prefix)]
+    return [File(path, request.encoding) for path in paths if path.name.lower().startswith(prefix)]
 
 
 def _kuaishou(events: list[EventFile], item_prefix: str, paths: list[Path], request: Request, space: Workspace) -> Plan:
@@ -88,7 +90,7 @@ def kuairand(paths: list[Path], request: Request, space: Workspace) -> Plan:
     logs = _starting("log_standard", paths, request)
     logs += [file for file in _starting("log_random", paths, request) if file.path in request.sources]
     if not logs:
-        raise InputError("There is no log_standard_*.csv among the sources.")
+        raise NoData("There is no log_standard_*.csv among the sources.")
     events = [EventFile(file, {"item": "video_id", "time": "time_ms", "label": "is_click"}) for file in logs]
     return _kuaishou(events, "video_features_basic", paths, request, space)
 
@@ -97,7 +99,7 @@ def kuaisar(paths: list[Path], request: Request, space: Workspace) -> Plan:
     """With both logs, `recommendation` and `search` are two domains."""
     served, searched = _starting("rec_inter", paths, request), _starting("src_inter", paths, request)
     if not served + searched:
-        raise InputError("There is no rec_inter.csv or src_inter.csv among the sources.")
+        raise NoData("There is no rec_inter.csv or src_inter.csv among the sources.")
     domains = ("recommendation", "search") if served and searched else (None, None)
     search = {"time": "search_session_timestamp", "label": "click_cnt"}
     events = [EventFile(file, {"time": "timestamp", "label": "click"}, domains[0]) for file in served]

@@ -11,10 +11,11 @@ from pathlib import Path
 from recbole_ext.convert.request import Request
 from recbole_ext.convert.sensors.plan import ReadingPlan, check_agreement, motion_name, open_sensor_table
 from recbole_ext.convert.sensors.table import SensorTable
-from recbole_ext.convert.sensors.windows import SECOND, Framing, Recording, Recordings, natural_key
-from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.convert.sensors.windows import SECOND, Framing, Recording, Recordings
+from recbole_ext.errors import BadArgument, Mismatch, NoData, quoted, some
 from recbole_ext.io.filters import Condition
 from recbole_ext.io.folders import expand
+from recbole_ext.io.names import natural_key
 from recbole_ext.io.table_base import File
 from recbole_ext.io.workspace import Workspace
 
@@ -24,15 +25,15 @@ _RATE_TOLERANCE = 0.1
 
 def _asked(request: Request) -> ReadingPlan:
     if request.columns.get("label") == "":
-        raise InputError("A data set needs labels, so --label cannot be empty.")
+        raise BadArgument("A data set needs labels, so --label cannot be empty.")
     if request.columns.get("time") == "" and not request.rate:
-        raise InputError("Without times, say how many rows make a second with --rate.")
+        raise BadArgument("Without times, say how many rows make a second with --rate.")
     if request.subject_from and "subject" in request.columns:
-        raise InputError("Give either --subject or --subject-from, not both.")
+        raise BadArgument("Give either --subject or --subject-from, not both.")
     return ReadingPlan(
         columns=request.columns | ({"subject": ""} if request.subject_from else {}),
         header=request.header,
-        encoding=request.encoding or "utf-8",
+        encoding=request.encoding,
         time_format=request.time_format,
         subject_from=request.subject_from,
         where=request.where,
@@ -83,7 +84,7 @@ def read(request: Request, space: Workspace) -> Recordings:
     asked = _asked(request)
     paths = [path for source in request.sources for path in sorted(expand([source], space), key=natural_key)]
     if not paths:
-        raise InputError("There is no table among the sources.")
+        raise NoData("There is no table among the sources.")
     first = _open(paths[0], request.channels, asked, space)
     channels = first.readings.channels
     space.summary.columns = {role: column for role, column in first.plan.columns.items() if column}
@@ -96,7 +97,7 @@ def read(request: Request, space: Workspace) -> Recordings:
         table = _open(path, channels, asked, space)
         check_agreement(table.plan, replace(first.plan, times=opened[-1].plan.times), path, paths[0], space.progress)
         if not request.channels and (more := [quoted(name) for name in table.plan.unused if motion_name(name)]):
-            raise InputError(f"{path} has {some(more)}, and {paths[0]} does not. Choose with --channels.")
+            raise Mismatch(f"{path} has {some(more)}, and {paths[0]} does not. Choose with --channels.")
         return table
 
     # --where may leave nothing of the first tables, and then a later one has to give the rate.

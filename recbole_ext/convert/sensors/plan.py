@@ -11,7 +11,16 @@ from functools import partial
 
 from recbole_ext.convert.request import GROUPS
 from recbole_ext.convert.sensors.windows import MOTION
-from recbole_ext.errors import InputError, quoted, some, suggestion
+from recbole_ext.errors import (
+    Ambiguous,
+    BadFile,
+    Mismatch,
+    MissingColumn,
+    OverLimit,
+    quoted,
+    some,
+    suggestion,
+)
 from recbole_ext.io import names
 from recbole_ext.io.filters import Condition
 from recbole_ext.io.table_base import File, Table
@@ -78,10 +87,12 @@ def _named_channels(table: Table, channels: Sequence[str]) -> dict[str, int]:
         if not indices:
             listed = some(map(quoted, table.columns), 20)
             hint = suggestion(name, table.columns)
-            raise InputError(f"{table.path} has no column for the channel {quoted(name)}, only {listed}.{hint}")
+            raise MissingColumn(
+                f"{table.path} has no column for the channel {quoted(name)}, only {listed}.{hint}", column=name
+            )
         if len(indices) > 1:
             both = " and ".join(quoted(table.columns[index]) for index in indices[:2])
-            raise InputError(f"{table.path}: both {both} could be the channel {quoted(name)}. Rename one.")
+            raise Ambiguous(f"{table.path}: both {both} could be the channel {quoted(name)}. Rename one.")
         found[name] = indices[0]
     return found
 
@@ -97,7 +108,7 @@ def is_label(column: str, given: str | None) -> bool:
 def _refuse_two(table: Table, columns: Sequence[str], role: str, given: str | None) -> None:
     if len(found := names.matches(columns, role, given, _USUAL)) > 1:
         both = " and ".join(quoted(columns[index]) for index in found)
-        raise InputError(f"{table.path}: both {both} could be the {role} column. Rename one.")
+        raise Ambiguous(f"{table.path}: both {both} could be the {role} column. Rename one.")
 
 
 def open_sensor_table(
@@ -107,7 +118,10 @@ def open_sensor_table(
     table = open_table(file, partial(_header_score, given, channels), space, partial(_has_times, given))
     header, roles = table.columns, {}
     if labelled and not file.header and any(re.fullmatch(r"-?\d+[.,]\d+", column) for column in header):
-        raise InputError(f"{table.path} seems to have no header. Name its columns, as in --columns time,x,y,z,label.")
+        raise BadFile(
+            f"{table.path} seems to have no header. Name its columns, as in --columns time,x,y,z,label.",
+            path=table.path,
+        )
     chosen = _named_channels(table, channels or [name for name in MOTION if name in map(motion_name, header)])
     free = ["" if index in chosen.values() else column for index, column in enumerate(header)]
     if (clock := names.clock_column(free, given, _USUAL)) is not None:
@@ -127,7 +141,10 @@ def open_sensor_table(
         rest = [column for column in free if names.simplified(column) not in others]
         chosen = _named_channels(table, rest[: MAX_CHANNELS + 1])
     if len(chosen) > MAX_CHANNELS:
-        raise InputError(f"{table.path} has more than the limit of {MAX_CHANNELS} channels. A row is one time step.")
+        raise OverLimit(
+            f"{table.path} has more than the limit of {MAX_CHANNELS} channels. A row is one time step.",
+            limit=MAX_CHANNELS,
+        )
     return table, Columns(roles, chosen, numeric_only)
 
 
@@ -139,7 +156,7 @@ class ReadingPlan:
     channels: dict[str, str] = field(default_factory=dict)  # From each channel's name to its column.
     unused: list[str] = field(default_factory=list)  # The columns of any table that have no role.
     header: tuple[str, ...] = ()  # The columns of tables that have no header.
-    encoding: str = "utf-8"
+    encoding: str | None = None
     time_format: str | None = None
     times: str | None = None  # How the times were read, such as "seconds".
     source_rate: float | None = None  # Rows a second, before resampling.
@@ -160,16 +177,16 @@ def check_units(
     ours: ReadingPlan, theirs: ReadingPlan, our_name: object, their_name: object, progress: Progress
 ) -> None:
     """Refuse headers that name different units for one channel, and warn if only one of them names a unit."""
-    doubt = None
+    warning = None
     for channel, column in ours.channels.items():
         other = theirs.channels.get(channel, column)
         both = f"{our_name} has the column {quoted(column)}, and {their_name} has {quoted(other)}."
         if (unit := unit_of(column)) != (other_unit := unit_of(other)):
             if unit and other_unit:
-                raise InputError(f"{both} These are different units. Convert the values to one unit, and rename them.")
-            doubt = doubt or f"{both} Both are taken to be in {unit or other_unit}."
-    if doubt:
-        progress.warn(doubt)
+                raise Mismatch(f"{both} These are different units. Convert the values to one unit, and rename them.")
+            warning = warning or f"{both} Both are taken to be in {unit or other_unit}."
+    if warning:
+        progress.warn(warning)
 
 
 def check_agreement(
@@ -182,13 +199,13 @@ def check_agreement(
             continue
         if not (column and other):
             advice = "" if role in ("time", "label") else f" Add it, or leave it out with --{role} ''."
-            raise InputError(f"Only one of {path} and {first_path} has a {role} column.{advice}")
-        raise InputError(
+            raise Mismatch(f"Only one of {path} and {first_path} has a {role} column.{advice}")
+        raise Mismatch(
             f"The {role} column is {quoted(column)} in {path}, but {quoted(other)} in {first_path}. "
             f"Give it one name and one meaning in all files, or choose with --{role}."
         )
     if ours.times and first.times and ours.times != first.times:
-        raise InputError(
+        raise Mismatch(
             f"The times are {ours.times} in {path}, but {first.times} in {first_path}. "
             "Write them in one way, or say which is right with --time-format."
         )

@@ -1,7 +1,6 @@
 """Aligns the readings of sensors by time, resamples them, cuts them into windows, and joins those into arrays."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +8,8 @@ import numpy as np
 from scipy.signal import resample_poly
 
 from recbole_ext.convert.request import GROUPS, OVERLAP, WINDOW, Request
-from recbole_ext.errors import InputError
+from recbole_ext.errors import OverLimit
+from recbole_ext.io.names import natural_key
 from recbole_ext.io.workspace import Summary, Workspace
 
 MOTION = ("acc_x", "acc_y", "acc_z", "gyro_x", "gyro_y", "gyro_z")
@@ -50,12 +50,9 @@ class Recordings:
 
 def check_size(values: int, advice: str) -> None:
     if values > MAX_VALUES:
-        raise InputError(f"The samples would hold more than the limit of {MAX_VALUES:,} values. {advice}")
-
-
-def natural_key(name: object) -> list[str | tuple[int, str]]:
-    """A sort key that puts s2 before s10."""
-    return [(len(part), part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(name)))]
+        raise OverLimit(
+            f"The samples would hold more than the limit of {MAX_VALUES:,} values. {advice}", limit=MAX_VALUES
+        )
 
 
 def encode_names(names: list[str], order: Sequence[str] = ()) -> tuple[np.ndarray, np.ndarray]:

@@ -10,8 +10,9 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
+from recbole_ext import machine
 from recbole_ext.display import printable
-from recbole_ext.errors import InputError, RecxError
+from recbole_ext.errors import RecxError
 from recbole_ext.federated.flower.exchange import Packet
 from recbole_ext.federated.flower.launch import EVENTS
 from recbole_ext.federated.flower.site_folder import SITE_VARIABLE, SiteFolder
@@ -39,9 +40,10 @@ def _serve(grid: Grid, context: Context) -> None:
     try:
         from recbole_ext.federated.flower.server import serve
 
-        scores = serve(grid, Run.open(run), scratch, Relay(send))
+        with machine.kernels_of((opened := Run.open(run)).stored_settings()):
+            scores = serve(grid, opened, scratch, Relay(send))
     except Exception as error:
-        send(("refused" if isinstance(error, InputError) else "failed", _reason(error)))
+        send(("failed", [type(error).__name__ if isinstance(error, RecxError) else "ProcessFailed", _reason(error)]))
         raise
     send(("done", scores))
 

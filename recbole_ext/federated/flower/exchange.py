@@ -11,7 +11,7 @@ import safetensors.numpy
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from recbole_ext.errors import InputError, RecxError, quoted
+from recbole_ext.errors import Mismatch, ProcessFailed, quoted
 from recbole_ext.progress import Progress
 
 Arrays = dict[str, np.ndarray]
@@ -56,7 +56,7 @@ class Exchange:
     def _send(self, packet: Packet, node: int) -> str:
         sent = list(self._grid.push_messages([Message(packet.content(), node, MessageType.QUERY)]))
         if not (sent and sent[0]):
-            raise RecxError("The SuperLink refused a message. Its log says why.")
+            raise ProcessFailed("The SuperLink refused a message. Its log says why.")
         return sent[0]
 
     def _replies(self, sent: dict[str, Any]) -> Iterator[tuple[Any, Packet | None]]:
@@ -81,7 +81,7 @@ class Exchange:
             if not problem:
                 self._nodes[node] = name
             elif strict:
-                raise InputError(f"The site {quoted(name)} cannot take part. {problem}")
+                raise Mismatch(f"The site {quoted(name)} cannot take part. {problem}")
             else:
                 self._progress.warn(f"The site {quoted(name)} cannot take part. {problem}")
 
@@ -89,7 +89,7 @@ class Exchange:
         deadline = time.monotonic() + self._timeout
         while len(self.met) < count:
             if time.monotonic() > deadline:
-                raise RecxError(f"Only {len(self.met)} of {count} sites joined within flower_timeout seconds.")
+                raise ProcessFailed(f"Only {len(self.met)} of {count} sites joined within flower_timeout seconds.")
             self._greet(strict=True)
             time.sleep(_PAUSE)
 
@@ -127,6 +127,6 @@ class Exchange:
             time.sleep(_PAUSE if waiting else 0)
         failures += [f"The site {quoted(name)} did not answer." for name in sorted(waiting)]
         if failures and not answered:
-            raise RecxError(f"{failures[0]} No site is left. When they are back, go on with `recx train --resume`.")
+            raise ProcessFailed(f"{failures[0]} No site is left. When they are back, go on with `recx train --resume`.")
         for failure in failures:
             self._progress.warn(failure)

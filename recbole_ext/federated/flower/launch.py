@@ -10,7 +10,8 @@ from typing import Any
 
 import psutil
 
-from recbole_ext.errors import InputError, RecxError
+from recbole_ext import errors
+from recbole_ext.errors import ProcessFailed
 from recbole_ext.federated.flower import processes
 from recbole_ext.federated.flower.processes import LOOPBACK, Service
 from recbole_ext.federated.flower.site_folder import SITE_VARIABLE, SiteFolder
@@ -92,11 +93,11 @@ def _follow(events: Path, services: list[Service], timeout: float, stack: ExitSt
             elif kind in ("note", "warn", "step"):
                 getattr(progress, kind)(text)
             else:
-                raise InputError(text) if kind == "refused" else RecxError(text)
+                raise getattr(errors, text[0])(text[1])
         if gone:
-            raise RecxError("Flower's ServerApp ended before the run did. Go on with `recx train --resume`.")
+            raise ProcessFailed("Flower's ServerApp ended before the run did. Go on with `recx train --resume`.")
         if server is None and time.monotonic() > deadline:
-            raise RecxError("Flower's ServerApp did not start. `recx train` must run on the SuperLink's machine.")
+            raise ProcessFailed("Flower's ServerApp did not start. `recx train` must run on the SuperLink's machine.")
         _keep_running(services, restarts, progress)
         time.sleep(0.2)
 

@@ -27,7 +27,7 @@ import psutil
 from recbole_ext import registry
 from recbole_ext.config.settings import Layer, layered
 from recbole_ext.data.catalogue import named_folder
-from recbole_ext.errors import InputError, RecxError, quoted
+from recbole_ext.errors import BadArgument, BadOutput, ProcessFailed, RecxError, Unsupported, quoted
 from recbole_ext.federated.flower.site_folder import SITE_VARIABLE, SiteFolder
 from recbole_ext.federated.task import FederatedTask
 from recbole_ext.progress import Progress
@@ -46,7 +46,7 @@ _EVERY_INTERFACE = ("0.0.0.0", "::")
 
 def require_flower() -> None:
     if not find_spec("flwr"):
-        raise InputError("Flower is not installed. Add it with: pip install 'recbole-ext[flower]'")
+        raise Unsupported("Flower is not installed. Add it with: pip install 'recbole-ext[flower]'")
 
 
 def is_loopback(host: str) -> bool:
@@ -61,7 +61,7 @@ def split_address(address: str) -> tuple[str, int]:
         parts = urlsplit(f"//{address}")
         if parts.hostname and parts.port and parts.netloc == address:
             return parts.hostname, parts.port
-    raise InputError(f"The address {quoted(address)} should be HOST:PORT, with no http://.")
+    raise BadArgument(f"The address {quoted(address)} should be HOST:PORT, with no http://.")
 
 
 def connection(address: str, certificates: str | None, insecure: bool) -> dict[str, Any]:
@@ -70,9 +70,9 @@ def connection(address: str, certificates: str | None, insecure: bool) -> dict[s
     if not certificates:
         return {"address": address, "insecure": insecure or is_loopback(host)}
     if insecure:
-        raise InputError("--insecure turns TLS off, so it does not go with --root-certificates.")
+        raise BadArgument("--insecure turns TLS off, so it does not go with --root-certificates.")
     if not Path(certificates).is_file():
-        raise InputError(f"There is no file of root certificates {certificates}.")
+        raise BadArgument(f"There is no file of root certificates {certificates}.")
     return {"address": address, "root-certificates": str(Path(certificates).absolute())}
 
 
@@ -115,7 +115,7 @@ def flwr(home: Path, link: dict[str, Any], *arguments: str) -> dict[str, Any]:
         answer = {"error-message": done.stderr or done.stdout}
     if not answer.get("success"):
         reason = " ".join(str(answer.get("error-message")).split())
-        raise RecxError(f"`flwr {arguments[0]}` failed on the SuperLink at {link['address']}: {reason}")
+        raise ProcessFailed(f"`flwr {arguments[0]}` failed on the SuperLink at {link['address']}: {reason}")
     return answer
 
 
@@ -143,7 +143,7 @@ class Service:
 
     def failure(self) -> RecxError:
         lines = self._log.read_text(errors="replace").strip().splitlines()[-3:] if self._log else []
-        return RecxError("\n  ".join([f"{self.name} stopped.", *lines]))
+        return ProcessFailed("\n  ".join([f"{self.name} stopped.", *lines]))
 
     def wait_for_port(self, host: str, port: int) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -197,9 +197,9 @@ def serve_link(
     require_flower()
     own_host, local = LOOPBACK if host in _EVERY_INTERFACE else host, is_loopback(host)
     if not (tls or insecure or local):
-        raise InputError(f"Serving on {host} needs --certificate, --key and --root-certificates; or --insecure.")
+        raise BadArgument(f"Serving on {host} needs --certificate, --key and --root-certificates; or --insecure.")
     if allowed and not tls:
-        raise InputError("Flower authenticates nodes over TLS only, so --allow needs the certificates.")
+        raise BadArgument("Flower authenticates nodes over TLS only, so --allow needs the certificates.")
     address = f"[{own_host}]:{port}" if ":" in own_host else f"{own_host}:{port}"
     link, security = connection(address, str(tls.authority) if tls else None, insecure), ["--insecure"]
     if tls:
@@ -221,7 +221,7 @@ def site_settings(layers: list[Layer], progress: Progress) -> dict[str, Any]:
     """The settings that a site gives itself, checked. The server chooses the model, so any model's are accepted."""
     given = {str(key).lower() for layer in layers for key in layer} | {"data_path"}
     if of_server := sorted(given & {"noise_multiplier", "privacy_delta"}):
-        raise InputError(f"The server adds the Gaussian noise, so give {of_server[0]} to `recx train`, not to a node.")
+        raise BadArgument(f"The server adds the Gaussian noise, so give {of_server[0]} to `recx train`, not to a node.")
     folder = named_folder(layers, progress)
     task = next(task for task in all_tasks() if isinstance(task, FederatedTask) and task.reads(folder))
     models = [entry for entry in registry.ALL_MODELS if isinstance(task_of(entry.name), type(task))]
@@ -233,7 +233,7 @@ def serve_node(link: dict[str, Any], folder: Path, name: str, settings: dict[str
     """Run a SuperNode until it is interrupted. `settings` name the site's data, and override the server's."""
     require_flower()
     if key and link.get("insecure"):
-        raise InputError("Flower authenticates nodes over TLS only, so --key needs --root-certificates.")
+        raise BadArgument("Flower authenticates nodes over TLS only, so --key needs --root-certificates.")
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with filelock.FileLock(folder / ".lock", timeout=0):
@@ -242,4 +242,4 @@ def serve_node(link: dict[str, Any], folder: Path, name: str, settings: dict[str
             with closing(start_node(site.path / "flower", link, variables, key, logged=False)) as service:
                 service.wait()
     except filelock.Timeout:
-        raise InputError(f"Another node is using {folder}.") from None
+        raise BadOutput(f"Another node is using {folder}.", path=folder) from None

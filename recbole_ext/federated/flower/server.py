@@ -12,7 +12,7 @@ import torch
 from flwr.serverapp import Grid
 
 from recbole_ext import machine
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.federated.flower.exchange import Exchange, Packet, as_arrays
 from recbole_ext.federated.flower.launch import shard_folder
 from recbole_ext.federated.flower.site import as_tensors
@@ -75,9 +75,9 @@ class FlowerEngine:
                 yield Upload(who + self._sites[name].shift, updates, loss, extra)
         self._at = broadcast.round
 
-    def report(self, broadcast: Broadcast, part: Part) -> list[Report]:
+    def report(self, broadcast: Broadcast, part: Split) -> list[Report]:
         metadata = {name: {"ask": "report", "part": int(part)} for name in self._sites}
-        replies, reports = dict(self._ask(broadcast, metadata, self.patient or part == Part.TEST)), []
+        replies, reports = dict(self._ask(broadcast, metadata, self.patient or part == Split.TEST)), []
         self.answered = [name for name in self._sites if name in replies]
         for name in self.answered:
             if values := as_tensors(replies[name].arrays, torch.device("cpu")):
@@ -152,7 +152,7 @@ def _deploy(
     federation = Federation(strategy, engine := FlowerEngine(exchange, sites, device), settings, progress)
     state = federation.fit(run.last_file, run.best_file)
     names = [f"{name}/{number + 1}" for name, site in sites.items() for number in range(len(site.clients))]
-    return federation.test_scores(federation.reports(Part.TEST), state, names) | {
+    return federation.test_scores(federation.reports(Split.TEST), state, names) | {
         "counts": {"clients": first, "train_targets": strategy.n_targets},
         "sites": {name: {"clients": len(sites[name].clients), "tested": name in engine.answered} for name in sites},
         "site_run": exchange.hello.metadata["run"],

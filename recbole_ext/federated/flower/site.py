@@ -7,8 +7,9 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from recbole_ext.data.dataset import Part
-from recbole_ext.errors import InputError
+from recbole_ext import machine
+from recbole_ext.data.dataset import Split
+from recbole_ext.errors import Damaged
 from recbole_ext.federated.flower.exchange import Arrays, Packet, as_arrays
 from recbole_ext.federated.flower.site_folder import SiteFolder, States, shard_clients
 from recbole_ext.federated.job import open_strategy
@@ -51,7 +52,9 @@ class _Site:
         self.run = Run(folder.path.joinpath(shard["run"] if shard else request.metadata["run"]))
         if request.metadata["ask"] == "hello" and not self.run.manifest_file.exists():
             if request.metadata["started"]:
-                raise InputError(f"{self.run.folder} is gone, and with it this site's private state.")
+                raise Damaged(
+                    f"{self.run.folder} is gone, and with it this site's private state.", path=self.run.folder
+                )
             _join_run(self.run, folder, request)
         self.settings = self.run.settings()
         self.strategy, self.device = open_strategy(self.run, self.settings), choose_device(self.settings)
@@ -80,9 +83,9 @@ class _Site:
         return Packet({}, {k: v for prefix, part in parts.items() for k, v in as_arrays(join(part), prefix).items()})
 
     def report(self, request: Packet) -> Packet:
-        broadcast, part = self._restored(request), Part(request.metadata["part"])
+        broadcast, part = self._restored(request), Split(request.metadata["part"])
         reports = self.engine.report(broadcast, part)
-        if part == Part.TEST and request.metadata["at"] == request.metadata["keep"]:
+        if part == Split.TEST and request.metadata["at"] == request.metadata["keep"]:
             self._finish(broadcast, request.metadata["at"], self.strategy.score(reports))
         return Packet({}, as_arrays(self.strategy.outgoing(reports).values) if reports else {})
 
@@ -98,4 +101,5 @@ class _Site:
 
 def respond(folder: SiteFolder, request: Packet) -> Packet:
     site = _Site(folder, request)
-    return {"hello": site.hello, "train": site.train, "report": site.report}[request.metadata["ask"]](request)
+    with machine.kernels_of(site.settings):
+        return {"hello": site.hello, "train": site.train, "report": site.report}[request.metadata["ask"]](request)

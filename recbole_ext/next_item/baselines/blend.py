@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.evaluation.evaluate import compute_metrics, list_length
 from recbole_ext.next_item.evaluation.protocols import Protocol
@@ -46,7 +46,7 @@ class Blend(Model):
         self, data: Dataset, settings: NextItemSettings, device: torch.device, smaller_is_better: bool
     ) -> dict[str, float]:
         """Returns the validation score of each weight that was tried. 0 is among them, so a blend cannot do worse."""
-        cases = data.targets(Part.VALID)
+        cases = data.targets(Split.VALID)
         cases = np.sort(np.random.default_rng(settings["eval_seed"]).permutation(cases)[:_MOST_CASES])
         own, counted = self.trained.eval().scorer(), self.counts.scorer()
         some = cases[:: -(-len(cases) // _CASES_FOR_SPREAD)]

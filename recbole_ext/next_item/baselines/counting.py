@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,16 @@ from numpy import ndarray
 from torch import Tensor
 
 from recbole_ext import distributed
-from recbole_ext.data.dataset import Dataset, Part
-from recbole_ext.errors import InputError
+from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.errors import NoData
+from recbole_ext.machine import uses_kernels
 from recbole_ext.next_item.batches import Batch, groups
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.models.interface import Model, Scorer, build_model
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.cpu.kernel import Floats, Ints, Longs, kernel, workers
-from recbole_ext.ops.layout import on_host
+from recbole_ext.ops.layout import on_host, ranges
 from recbole_ext.progress import Progress
 from recbole_ext.runs.checkpoint import State, snapshot, write_state
 from recbole_ext.runs.schedule import Schedule
@@ -74,6 +76,13 @@ def _add_rows(
             if weight > 1e-7 and item < known:  # A new item has no row.
                 for entry in range(starts[item], starts[item + 1]):
                     scores[columns[entry]] += weight * values[entry]
+
+
+def _reference_add_rows(starts: ndarray, columns: ndarray, values: ndarray, *histories: Any) -> None:
+    known, items, at, lengths, weights, _, out, rows, n_items = histories
+    row, back = np.repeat(np.arange(rows), lengths), ranges(np.zeros_like(lengths), lengths)
+    weighted = scipy.sparse.csr_array((weights[lengths[row], back], (row, items[at[row] - back])), (rows, n_items))
+    out += (weighted[:, :known] @ scipy.sparse.csr_array((values, columns, starts), (known, n_items))).toarray()
 
 
 class CountingModel(Model):
@@ -136,7 +145,8 @@ class CountingModel(Model):
                 rows = [np.pad(self.history_weights(n), (0, most - n)) for n in range(1, most + 1)]
                 weights = np.array([np.zeros(most), *rows], np.float32)
             out, histories = np.tile(bias, (len(at), 1)), (np.ascontiguousarray(on_host(batch.items)), at, lengths)
-            _add_rows(workers(), *matrix, len(matrix[0]) - 1, *histories, weights, weights.shape[1], out, *out.shape)
+            add_rows = partial(_add_rows, workers()) if uses_kernels() else _reference_add_rows
+            add_rows(*matrix, len(matrix[0]) - 1, *histories, weights, weights.shape[1], out, *out.shape)
             return layout.tensor(out)
 
         return scores
@@ -148,15 +158,15 @@ class CountingTrainer:
     mode = "counting"
 
     def __init__(self, settings: NextItemSettings, data: Dataset, device: torch.device, progress: Progress) -> None:
-        if not (data.parts == Part.TRAIN).any():
-            raise InputError(f"{settings['dataset']} has no training events to count.")
+        if not (data.parts == Split.TRAIN).any():
+            raise NoData(f"{settings['dataset']} has no training events to count.")
         self.settings, self.data, self.device, self.progress = settings, data, device, progress
         self.model: Any = build_model(settings, data, device)
-        self.schedule = Schedule(settings, len(data.targets(Part.VALID)) > 0)
+        self.schedule = Schedule(settings, len(data.targets(Split.VALID)) > 0)
 
     def _validate(self) -> dict[str, float]:
         protocols = [Protocol.of(self.settings, "valid")]
-        return evaluate(self.model, self.data, Part.VALID, protocols, self.settings, self.device)[0].metrics
+        return evaluate(self.model, self.data, Split.VALID, protocols, self.settings, self.device)[0].metrics
 
     def fit(self, last_file: Path, best_file: Path | None = None) -> State:
         started = time.perf_counter()

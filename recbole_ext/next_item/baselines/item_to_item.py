@@ -9,8 +9,8 @@ import torch
 from numpy import ndarray
 
 from recbole_ext import machine
-from recbole_ext.data.dataset import Dataset, Part
-from recbole_ext.errors import InputError
+from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.errors import BadSetting, OutOfMemory
 from recbole_ext.next_item.baselines.counting import CountingModel, row_blocks, training_events
 from recbole_ext.progress import Progress
 
@@ -22,7 +22,7 @@ _BY_DISTANCE = {"sqrt": lambda d: d**-0.5, "inverse": lambda d: 1 / d, "geometri
 def user_item_matrix(data: Dataset) -> Any:
     """(users, items) 1 where the user has a training event with the item."""
     events = np.flatnonzero(training_events(data))
-    cells = data.owners[data.sequence_of(events)], data.items[events]
+    cells = data.sequence_users[data.sequence_of(events)], data.items[events]
     counts = scipy.sparse.csr_array((np.ones(len(events), np.float32), cells), (data.n_users, data.n_items))
     return counts.sign()
 
@@ -69,14 +69,14 @@ class EASE(CountingModel):
         """The inverse of the penalised Gram matrix."""
         size = used.shape[1]
         if 8 * size**2 > machine.memory_limit():
-            raise InputError(f"EASE needs {8 * size**2 / 2**30:,.1f} GB for {size:,} items. Lower ease_items.")
+            raise OutOfMemory(f"EASE needs {8 * size**2 / 2**30:,.1f} GB for {size:,} items. Lower ease_items.")
         gram = torch.empty(size, size)
         for rows, block in _co_occurrences(used):
             gram[rows] = torch.from_numpy(block.toarray())
         gram.diagonal().add_(self.settings["ease_penalty"])
         gram, failure = torch.linalg.cholesky_ex(gram)
         if failure:
-            raise InputError("EASE's matrix is singular in float32. Raise ease_penalty.")
+            raise BadSetting("EASE's matrix is singular in float32. Raise ease_penalty.")
         return torch.cholesky_inverse(gram).T.numpy()  # It is symmetric, and LAPACK stores it by columns.
 
     def count(self, data: Dataset, progress: Progress) -> tuple[ndarray, Iterable[Any]]:
@@ -123,7 +123,7 @@ class PCTM(CountingModel):
             own = sources[bounds[rows.start] : bounds[rows.stop]]
             ends = data.offsets[data.sequence_of(own) + 1]
             source, step = np.nonzero(own[:, None] + distances < ends[:, None])
-            counted = data.parts[own[source] + distances[step]] == Part.TRAIN
+            counted = data.parts[own[source] + distances[step]] == Split.TRAIN
             first, step = own[source[counted]], step[counted]
             cells = data.items[first] - rows.start, data.items[first + distances[step]]
             counts = scipy.sparse.csr_array((weights[step], cells), (rows.stop - rows.start, data.n_items))

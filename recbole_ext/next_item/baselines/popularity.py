@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.data.popularity import recent_counts
-from recbole_ext.errors import InputError
+from recbole_ext.errors import BadSetting
 from recbole_ext.next_item.baselines.counting import CountingModel
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.base import PackedRecommender
@@ -24,7 +24,7 @@ class Pop(PackedRecommender):
 
     def __init__(self, config: NextItemSettings, dataset: Any) -> None:
         if unusable := [key for key in ("use_text", "use_events", "cosine_temperature") if cast(Any, config)[key]]:
-            raise InputError(f"Pop only counts items, so it cannot use {unusable[0]}.")
+            raise BadSetting(f"Pop only counts items, so it cannot use {unusable[0]}.")
         super().__init__(config, dataset, width=1)
         self.item_embedding.weight.requires_grad_(False).copy_(train_counts(dataset)[:, None])
 
@@ -43,4 +43,4 @@ class RecentPop(CountingModel):
     def count(self, data: Dataset, progress: Progress) -> tuple[np.ndarray, Iterable[Any]]:
         if data.seconds is None:
             progress.warn("This data has no timestamps, so RecentPop counts all training events, as Pop does.")
-        return np.log1p(recent_counts(data, data.parts == Part.TRAIN, self.settings["recent_days"])), ()
+        return np.log1p(recent_counts(data, data.parts == Split.TRAIN, self.settings["recent_days"])), ()

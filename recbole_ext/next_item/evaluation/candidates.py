@@ -1,10 +1,12 @@
 """Each case's seen items and sampled negatives. Neither depends on the model or on the batch."""
 
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.machine import uses_kernels
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.ops.cpu.kernel import Doubles, Ints, Longs, kernel, workers
 from recbole_ext.ops.layout import ranges
@@ -36,7 +38,7 @@ def _draw(
     """
     taken, clocks, whole = marks + worker * items, all_clocks + worker * items, cumulative[items - 1]
     for row in range(worker, rows, workers):
-        np.random.seed(np.uint32(seeds[row]))  # Each thread has a generator of its own.
+        np.random.seed(seeds[row] % 2**32)  # Each thread has a generator of its own.
         target, mark, drawn = targets[row], row + 1, out + row * count
         if cumulative[target] - cumulative[target - 1 if target else items - 1] >= whole:
             continue
@@ -66,6 +68,13 @@ def _draw(
             if clocks[first] == np.inf:
                 break
             drawn[slot], clocks[first] = first, np.inf
+
+
+def _draw_in_python(*arguments: Any) -> None:
+    """NumPy's global generator gives the numbers that Numba's gives."""
+    state = np.random.get_state()
+    _draw.in_python(*arguments)
+    np.random.set_state(state)
 
 
 def _guided(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -119,10 +128,10 @@ class Candidates:
         if protocol.mode.startswith("uni"):
             return self.pool
         if protocol.sampler == "distinct":
-            events = np.flatnonzero(data.parts == Part.TRAIN)
+            events = np.flatnonzero(data.parts == Split.TRAIN)
         else:  # RecBole counts the targets of all three parts, and so no user's first event.
             whole = data.with_columns(skipped=None)  # Also those that are not scored.
-            events = np.concatenate([whole.targets(part) for part in (Part.TRAIN, Part.VALID, Part.TEST)])
+            events = np.concatenate([whole.targets(part) for part in (Split.TRAIN, Split.VALID, Split.TEST)])
         if self._domain is not None and data.domains is not None:
             events = events[data.domains[events] == self._domain]
         return np.bincount(data.items[events], minlength=data.n_items) * self.pool
@@ -140,5 +149,6 @@ class Candidates:
         (cumulative, guide), drawn = self._cumulative[kind], np.zeros((len(cases), protocol.negatives), np.int64)
         weights, shape = (cumulative, guide, len(cumulative), len(guide)), (workers(), len(cumulative))
         scratch = np.zeros(shape, np.int64), np.empty(shape)
-        _draw(shape[0], *weights, targets, items, offsets, seeds, distinct, *scratch, drawn, *drawn.shape)
+        draw = partial(_draw, shape[0]) if uses_kernels() else _draw_in_python
+        draw(*weights, targets, items, offsets, seeds, distinct, *scratch, drawn, *drawn.shape)
         return drawn

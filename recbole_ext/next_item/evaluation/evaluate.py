@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from recbole_ext import compat, distributed, machine
-from recbole_ext.data.dataset import Dataset, Part
+from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.next_item.batches import make_batch, prefixes
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.evaluation.ranking import Ranking, rank_cases, tiles
@@ -43,7 +43,7 @@ def compute_metrics(ranking: Ranking, data: Dataset, settings: NextItemSettings)
     if not contested.any():
         names = [name for name in names if name != "GAUC"]
     if ranking.top.size and ranking.top.all():
-        counts = np.bincount(data.items[data.targets(Part.TRAIN)])  # RecBole counts training targets here.
+        counts = np.bincount(data.items[data.targets(Split.TRAIN)])  # RecBole counts training targets here.
         inputs.set("rec.items", torch.from_numpy(ranking.top))
         inputs.set("data.num_items", data.n_items)
         inputs.set("data.count_items", {item: count for item, count in enumerate(counts.tolist()) if count})
@@ -67,20 +67,20 @@ def _by_group(
     return {name: {"cases": int(mask.sum()), **scores[name]} for name, mask in members.items()}
 
 
-def by_item_count(ranking: Ranking, data: Dataset, part: Part, settings: NextItemSettings) -> dict[str, Any]:
+def by_item_count(ranking: Ranking, data: Dataset, part: Split, settings: NextItemSettings) -> dict[str, Any]:
     """By how often the target occurs in training. Rare items are where text should help."""
     counts = data.train_counts[data.items[data.targets(part)]]
     groups = np.searchsorted(list(_COUNT_GROUPS.values()), counts, side="right") - 1
     return _by_group(ranking, groups, list(_COUNT_GROUPS), data, settings)
 
 
-def by_repeat(ranking: Ranking, data: Dataset, part: Part, settings: NextItemSettings) -> dict[str, Any]:
+def by_repeat(ranking: Ranking, data: Dataset, part: Split, settings: NextItemSettings) -> dict[str, Any]:
     """By whether the target is already in the user's history. Both groups are there, even with no cases."""
     groups = _by_group(ranking, data.repeated[data.targets(part)].astype(int), ["new", "repeat"], data, settings)
     return {name: groups.get(name, {"cases": 0}) for name in ("new", "repeat")}
 
 
-def by_domain(ranking: Ranking, data: Dataset, part: Part, settings: NextItemSettings) -> dict[str, Any]:
+def by_domain(ranking: Ranking, data: Dataset, part: Split, settings: NextItemSettings) -> dict[str, Any]:
     assert data.domains is not None
     return _by_group(ranking, data.domains[data.targets(part)], data.domain_tokens, data, settings)
 
@@ -91,7 +91,7 @@ def switches_domain(data: Dataset, cases: np.ndarray) -> np.ndarray:
     return (data.domains[cases] != data.domains[cases - 1]).astype(int)
 
 
-def by_switch(ranking: Ranking, data: Dataset, part: Part, settings: NextItemSettings) -> dict[str, Any]:
+def by_switch(ranking: Ranking, data: Dataset, part: Split, settings: NextItemSettings) -> dict[str, Any]:
     return _by_group(ranking, switches_domain(data, data.targets(part)), ["same domain", "switch"], data, settings)
 
 
@@ -106,7 +106,7 @@ def macro_mean(groups: dict[str, Any], settings: NextItemSettings) -> dict[str, 
 class Outcome:
     """The ranks and the metrics of one part of the data under one protocol."""
 
-    part: Part
+    part: Split
     protocol: Protocol
     metrics: dict[str, float]
     ranking: Ranking  # In the order of `Dataset.targets`.
@@ -129,7 +129,7 @@ class Outcome:
 def evaluate(
     model: Model,
     data: Dataset,
-    part: Part,
+    part: Split,
     protocols: Sequence[Protocol],
     settings: NextItemSettings,
     device: torch.device,
@@ -166,7 +166,7 @@ def cross_domain_attention(
 
     Each is None where it does not apply.
     """
-    windows = prefixes(data, data.targets(Part.TEST), settings["MAX_ITEM_LIST_LENGTH"])
+    windows = prefixes(data, data.targets(Split.TEST), settings["MAX_ITEM_LIST_LENGTH"])
     if data.domains is None or not len(windows):
         return None, None
     data, lengths = data.with_columns(shown_domains=None), windows.end - windows.start

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from recbole_ext.config.kinds import Mark
-from recbole_ext.data.dataset import MANY_REPEATS, Dataset, Part
-from recbole_ext.errors import InputError
+from recbole_ext.data.dataset import MANY_REPEATS, Dataset, Split
+from recbole_ext.errors import NoData
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.tasks import schema_of
 
@@ -18,18 +18,16 @@ EVERY_CASE = {"drop_cold_items": False, "drop_cold_users": False, "cases_per_use
 def with_chosen_cases(data: Dataset, settings: NextItemSettings) -> Dataset:
     """Cold cases go first, so that a user's first or last case is the first or last of those that are left."""
     data, skipped = data.with_columns(skipped=None), np.zeros(len(data.items), bool)
-    for part in (Part.VALID, Part.TEST):
+    for part in (Split.VALID, Split.TEST):
         cases = kept = data.targets(part)
         if settings["drop_cold_items"] or settings["drop_cold_users"]:
             items, users = data.cold(cases)
             kept = cases[~(items & settings["drop_cold_items"] | users & settings["drop_cold_users"])]
         if len(cases) and not len(kept):
-            raise InputError(
-                f"Every {part.name.lower()} case is cold, so drop_cold_items and drop_cold_users leave none."
-            )
+            raise NoData(f"Every {part.name.lower()} case is cold, so drop_cold_items and drop_cold_users leave none.")
         if settings["cases_per_user"] != "all":
             kept = kept[:: 1 if settings["cases_per_user"] == "first" else -1]
-            kept = kept[np.unique(data.owners[data.sequence_of(kept)], return_index=True)[1]]
+            kept = kept[np.unique(data.sequence_users[data.sequence_of(kept)], return_index=True)[1]]
         skipped[cases], skipped[kept] = True, False
     return data.with_columns(skipped=skipped) if skipped.any() else data
 
@@ -74,7 +72,7 @@ class Protocol:
         name = f"{self.mode}_recbole" if self.sampler == "recbole" else self.mode
         return f"{name}_masked" if self.masks else name
 
-    def describe(self, data: Dataset, settings: NextItemSettings, part: Part = Part.TEST) -> dict[str, Any]:
+    def describe(self, data: Dataset, settings: NextItemSettings, part: Split = Split.TEST) -> dict[str, Any]:
         sampled = {"sampler": self.sampler, "eval_seed": settings["eval_seed"]} if self.sampler else {}
         pool: dict[str, Any] = {} if data.domains is None else {"candidates": settings["candidates"]}
         ties = {"tie_order": settings["tie_order"]} if settings["tie_order"] != "file" else {}
@@ -84,7 +82,7 @@ class Protocol:
             pool["allowed_items"] = int(data.allowed[1:].sum())
         if self.masks and data.repeated[data.targets(part)].any():
             pool["repeats"] = "missed"
-        if part == Part.VALID:  # Validation scores are of the first model.
+        if part == Split.VALID:  # Validation scores are of the first model.
             controls.pop("fit_validation", None)
         return {"split": data.split, "mode": self.mode, "mask_seen": self.mask_seen} | sampled | pool | ties | controls
 

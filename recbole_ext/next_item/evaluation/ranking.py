@@ -13,7 +13,7 @@ from torch import Tensor
 
 from recbole_ext import distributed
 from recbole_ext.data.dataset import SECONDS, Dataset
-from recbole_ext.errors import RecxError
+from recbole_ext.errors import NotFinite
 from recbole_ext.next_item.batches import Batch, groups, make_batch, prefixes
 from recbole_ext.next_item.evaluation.candidates import Candidates
 from recbole_ext.next_item.evaluation.protocols import Protocol
@@ -36,7 +36,7 @@ def checked_scores(scores: Tensor) -> Tensor:
     scores = scores.detach().float()
     scores[:, 0] = -torch.inf
     if scores.amax(1).isnan().any():
-        raise RecxError("The model's scores hold NaN, so they cannot be ranked. Try a lower learning_rate.")
+        raise NotFinite("The model's scores hold NaN, so they cannot be ranked. Try a lower learning_rate.")
     return scores
 
 

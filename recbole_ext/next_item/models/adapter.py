@@ -15,7 +15,7 @@ from torch import Tensor
 from recbole_ext import compat
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.recbole_view import RecBoleConfig, RecBoleDataset
-from recbole_ext.errors import InputError
+from recbole_ext.errors import BadArgument, BadModel, BadSetting, Unsupported
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.base import uniform_negatives
 from recbole_ext.next_item.models.interface import Loss, Model, Scorer
@@ -39,14 +39,14 @@ class PrefixAdapter(Model):
         self._left_padded, self._suffix = config["INVERSE_ITEM_SEQ"], config["LIST_SUFFIX"]
         numbers = [name for name in config["selected_features"] or () if name not in data.column_tokens]
         if skipped := [name for name in numbers if name not in config["numerical_features"]]:
-            raise InputError(f"RecBole's layers skip the number {skipped[0]} unless numerical_features names it too.")
+            raise BadSetting(f"RecBole's layers skip the number {skipped[0]} unless numerical_features names it too.")
         before = set(config.read)
         try:
             self.inner = model_class(config, self._dataset)
         except (TypeError, ValueError, AttributeError, KeyError, NotImplementedError) as error:
             unset = ", ".join(key for key in config.read if key not in config and key not in before)
             advice = f" It read these settings, which have no value: {unset}." if unset else ""
-            raise InputError(f"{settings['model']} could not be built: {importing.describe(error)}.{advice}") from error
+            raise BadModel(f"{settings['model']} could not be built: {importing.describe(error)}.{advice}") from error
         compat.fix_model(self.inner)
 
     def _interaction(self, batch: Batch) -> Interaction:
@@ -69,12 +69,12 @@ class PrefixAdapter(Model):
             field, dataset = str(error.args[0]), self._dataset
             source = dataset.field2source.get(field)
             if field == self.inner.USER_ID:
-                raise InputError("This model has weights for each user, so it cannot serve a new history.") from error
+                raise Unsupported("This model has weights for each user, so it cannot serve a new history.") from error
             if source == FeatureSource.USER or (source and field.endswith(self._suffix)):
                 advice = "Give its --times" if field == dataset.time_field + self._suffix else "Use --user"
-                raise InputError(f"This model reads {field}, which this new history lacks. {advice}.") from error
+                raise BadArgument(f"This model reads {field}, which this new history lacks. {advice}.") from error
             if source:
-                raise InputError(f"This model reads the next event's {field}, which is unknown in ranking.") from error
+                raise Unsupported(f"This model reads the next event's {field}, which is unknown in ranking.") from error
             if traceback.extract_tb(error.__traceback__)[-1].filename == inspect.getfile(Interaction):
                 dataset.field2type[field]  # It raises, with the fields that there are.
             raise

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from recbole_ext import registry
 from recbole_ext.config.properties import all_keys
-from recbole_ext.data.dataset import SECONDS, Dataset, Part
-from recbole_ext.errors import InputError, RecxError, suggestion
+from recbole_ext.data.dataset import SECONDS, Dataset, Split
+from recbole_ext.errors import BadModel, BadSetting, RecxError, suggestion
 from recbole_ext.next_item.batches import Batch, make_batch, one_pass_windows, prefixes
 from recbole_ext.next_item.models.base import PackedRecommender
 from recbole_ext.next_item.models.interface import Loss, Model, build_model
@@ -34,7 +34,7 @@ def _overrides(model_class: type, method: str) -> bool:
 def _check_overrides(model_class: type, name: str) -> None:
     for method, hook in _HOOKS.items():
         if _overrides(model_class, method):
-            raise InputError(
+            raise BadModel(
                 f"{name} overrides {method}, which only RecBole's trainer calls, so recx would ignore it. "
                 f"Override {hook} instead; see docs/own-model.md."
             )
@@ -47,11 +47,11 @@ def _check_loss(model: Model, batch: Batch, name: str) -> None:
         loss = model.train().batch_loss(batch)
     if encode and not encode.called:
         hook = "states_and_gates" if hasattr(model, "states_and_gates") else "states"
-        raise InputError(f"{name} overrides encode, which its base class does not call in training. Override {hook}.")
+        raise BadModel(f"{name} overrides encode, which its base class does not call in training. Override {hook}.")
     if not isinstance(loss, Loss) or loss.total.ndim:
-        raise InputError(f"batch_loss of {name} should return recbole_ext.Loss(total, logs), with one number as total.")
+        raise BadModel(f"batch_loss of {name} should return recbole_ext.Loss(total, logs), with one number as total.")
     if taken := [key for key in loss.logs if key in _OF_THE_HISTORY]:
-        raise InputError(f"{name} logs a value as {taken[0]!r}, which the history already uses. Rename it.")
+        raise BadModel(f"{name} logs a value as {taken[0]!r}, which the history already uses. Rename it.")
 
 
 def _check_switches(model: PackedRecommender, batch: Batch, name: str) -> None:
@@ -64,7 +64,7 @@ def _check_switches(model: PackedRecommender, batch: Batch, name: str) -> None:
         model.batch_loss(batch).total.backward()
     for key, (part, advice) in used.items():
         if next(part.parameters()).grad is None:
-            raise InputError(f"{key} has no effect on {name}. Its {advice}.")
+            raise BadSetting(f"{key} has no effect on {name}. Its {advice}.")
 
 
 def _with_other_futures(batch: Batch, later: np.ndarray, data: Dataset) -> Batch:
@@ -108,7 +108,7 @@ def _check_settings_are_read(model: Model, settings: Any, progress: Progress) ->
     unknown = [key for key in unread if key not in schema.kinds and key.lower() not in all_keys()]
     if unknown and not settings["ignore_unknown_keys"]:
         hint = suggestion(unknown[0], [*model.settings_read, *schema.defaults])
-        raise InputError(
+        raise BadSetting(
             f"{unknown[0]} is not a setting, and {settings['model']} does not read it.{hint} "
             "--ignore-unknown-keys goes on without it."
         )
@@ -118,7 +118,7 @@ def _check_settings_are_read(model: Model, settings: Any, progress: Progress) ->
 
 def _try(settings: Any, data: Dataset, device: torch.device, progress: Progress) -> None:
     name, length = settings["model"], settings["MAX_ITEM_LIST_LENGTH"]
-    model, targets = build_model(settings, data, device), data.targets(Part.TRAIN)
+    model, targets = build_model(settings, data, device), data.targets(Split.TRAIN)
     last = prefixes(data, targets[-_HISTORIES:], length)
     _check_loss(model, make_batch(data, last, device), name)
     if isinstance(model, PackedRecommender):
@@ -130,7 +130,7 @@ def _try(settings: Any, data: Dataset, device: torch.device, progress: Progress)
         windows = one_pass_windows(data, length)
         longest = windows[np.argsort(windows.start - windows.end, kind="stable")[:_HISTORIES]]
         if _reads_later_events(model, make_batch(data, longest, device, one_pass=True), data):
-            raise InputError(
+            raise BadModel(
                 f"{name} is declared causal, but its states change when later events do, so training would show it "
                 "its targets. Fix encode, or set `causal = False` in the class to train on prefixes."
             )
@@ -139,7 +139,7 @@ def _try(settings: Any, data: Dataset, device: torch.device, progress: Progress)
 def check_users_class(settings: Any, data: Dataset, device: torch.device, progress: Progress) -> None:
     """On an instance of its own, so that the one that is trained is untouched."""
     entry = registry.find(settings["model"])
-    if entry.origin != "user" or len(data.targets(Part.TRAIN)) < 2:
+    if entry.origin != "user" or len(data.targets(Split.TRAIN)) < 2:
         return
     if issubclass(entry.load(), PackedRecommender):
         _check_overrides(entry.load(), entry.name)
@@ -149,4 +149,4 @@ def check_users_class(settings: Any, data: Dataset, device: torch.device, progre
     except RecxError:
         raise
     except Exception as error:  # The user's code can fail in any way.
-        raise InputError(f"{entry.name} failed in a trial step: {importing.describe(error)}") from error
+        raise BadModel(f"{entry.name} failed in a trial step: {importing.describe(error)}") from error

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from recbole_ext.config.kinds import Count, Mark
 from recbole_ext.data.dataset import SECONDS
-from recbole_ext.errors import InputError
+from recbole_ext.errors import BadArgument, BadSetting
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.base import PackedRecommender
 from recbole_ext.next_item.models.inputs import has_times
@@ -33,7 +33,7 @@ class HSTUSettings(NextItemSettings):
 def time_buckets(batch: Batch, from_target: bool) -> list[Tensor]:
     """One (b, l, l) per bucket of the layout: the class of the time from each key to each query, or to its target."""
     if batch.seconds is None:
-        raise InputError("This model reads when each event happened, so a history needs its times. See --times.")
+        raise BadArgument("This model reads when each event happened, so a history needs its times. See --times.")
     layout, asked = batch.layout, batch.seconds
     if from_target:
         asked = np.roll(batch.seconds, -1)
@@ -89,7 +89,7 @@ class HSTU(PackedRecommender):
         self.needs_times = config["time_bias"] and has_times(config, dataset)
         self.reads_target_time = config["use_target_time"]
         if self.reads_target_time and not self.needs_times:
-            raise InputError("use_target_time needs time_bias, and data with timestamps.")
+            raise BadSetting("use_target_time needs time_bias, and data with timestamps.")
         self.initialise(config["initializer_range"])  # The layers below have initial values of their own.
         self.position_embedding = nn.Embedding(self.max_seq_length, config["hidden_size"])
         nn.init.xavier_normal_(self.position_embedding.weight)

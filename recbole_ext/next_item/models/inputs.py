@@ -16,7 +16,7 @@ from recbole_ext.config.properties import read
 from recbole_ext.config.settings import layered
 from recbole_ext.data.loading import open_file
 from recbole_ext.data.view import DatasetView
-from recbole_ext.errors import InputError
+from recbole_ext.errors import MissingColumn
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.settings import NextItemSettings, TextSettings
 from recbole_ext.next_item.task import NextItemTask
@@ -79,7 +79,7 @@ class Domains:
             if dataset.item_feat is not None and self._field in dataset.item_feat:
                 self._by_item = dataset.get_item_feature()[self._field].long()
         if not self.count:
-            raise InputError(
+            raise MissingColumn(
                 f"{config['model']} needs a `{self._field}` column among the events or items, and {config['dataset']} "
                 "has none. Add one with `recx convert --domain`, or name it with DOMAIN_FIELD."
             )

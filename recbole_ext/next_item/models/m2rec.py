@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recbole_ext.config.kinds import ONE_OR_MORE, Needs, Number, Positive, Unless, one_of
-from recbole_ext.errors import InputError
+from recbole_ext.errors import BadArgument, BadSetting
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.inputs import TextGate, TextProjection, has_times, text_of
 from recbole_ext.next_item.models.interface import Loss
@@ -68,7 +68,7 @@ class FourierFilter(nn.Module):
 def gaps_in_seconds(batch: Batch) -> np.ndarray:
     """(T) float64 time since the previous token; 0 at the start of a sequence."""
     if batch.seconds is None:
-        raise InputError("This model reads when each event happened, so a history needs its times. See --times.")
+        raise BadArgument("This model reads when each event happened, so a history needs its times. See --times.")
     gaps = np.diff(batch.seconds, prepend=0).clip(min=0)
     gaps[batch.layout.offsets[:-1]] = 0
     return gaps
@@ -166,7 +166,7 @@ class M2Rec(Mamba4Rec):
         self.causal = mode != "circular"
         self.needs_times = mode == "time"
         if self.needs_times and not has_times(config, dataset):
-            raise InputError(f"filter_mode time needs timestamps, and {config['dataset']} has none.")
+            raise BadSetting(f"filter_mode time needs timestamps, and {config['dataset']} has none.")
         self.gap_embedding = nn.Embedding(_GAP_BUCKETS + 1, width) if self.needs_times else None
         self.fusion = config["text_fusion"] if config["use_text"] else "none"
         if self.fusion != "none":

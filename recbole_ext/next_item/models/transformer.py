@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from recbole_ext.config.kinds import Mark
 from recbole_ext.data.dataset import DOMAINS, SECONDS
-from recbole_ext.errors import InputError
+from recbole_ext.errors import BadSetting
 from recbole_ext.next_item.batches import NO_DOMAIN, Batch
 from recbole_ext.next_item.models.attention import (
     ByBucket,
@@ -144,7 +144,7 @@ class TransformerRecommender(PackedRecommender):
         x, bias = self.with_positions(embedded, batch), None
         if self.blocks_cross_domain and not self.training:
             if batch.domains is None:
-                raise InputError("block_cross_domain needs data with domains.")
+                raise BadSetting("block_cross_domain needs data with domains.")
             bias = [torch.where(pairs, -torch.inf, 0.0) for pairs in cross_domain_pairs(batch.domains, batch.layout)]
         for layer in self.layers:
             x = layer(x, batch.layout, batch.at if layer is self.layers[-1] else None, bias, maps)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from recbole_ext import distributed, machine
-from recbole_ext.data.dataset import Dataset, Part
-from recbole_ext.errors import InputError, RecxError
+from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.errors import BadSetting, NoData, NotFinite
 from recbole_ext.next_item.batches import Windows, groups, make_batch, one_pass_windows, prefixes
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
@@ -38,9 +38,9 @@ class Trainer:
         self, settings: NextItemSettings, data: Dataset, device: torch.device, progress: Progress = SILENT
     ) -> None:
         self.settings, self.data, self.device, self.progress = settings, data, device, progress
-        targets = data.targets(Part.TRAIN)
+        targets = data.targets(Split.TRAIN)
         if not len(targets):
-            raise InputError(f"{settings['dataset']} has nothing to train on: no user has two training events.")
+            raise NoData(f"{settings['dataset']} has nothing to train on: no user has two training events.")
         machine.prepare_for_training()
         seed_all(settings["seed"], 0)
         self.model = build_model(settings, data, device)
@@ -48,14 +48,14 @@ class Trainer:
         self.average = WeightAverage(self.model, settings["weight_average"])
         takes_windows = self.model.causal or self.model.masks_items
         if settings["train_mode"] == "one_pass" and not takes_windows:
-            raise InputError(
+            raise BadSetting(
                 f"With these settings {settings['model']} reads later items, so one pass would show it its "
                 "targets. Use train_mode prefix or auto."
             )
         self.one_pass = takes_windows and settings["train_mode"] != "prefix"
         self.mode, length = "one_pass" if self.one_pass else "prefix", settings["MAX_ITEM_LIST_LENGTH"]
         self.windows = one_pass_windows(data, length) if self.one_pass else prefixes(data, targets, length)
-        self.schedule = Schedule(settings, len(data.targets(Part.VALID)) > 0)
+        self.schedule = Schedule(settings, len(data.targets(Split.VALID)) > 0)
         self.new_events: np.ndarray | None = None  # In a warm start: a mask of those that the weights have not seen.
 
     @cached_property
@@ -95,13 +95,13 @@ class Trainer:
 
     def validate(self) -> dict[str, float]:
         protocols = [Protocol.of(self.settings, "valid")]
-        return evaluate(self.model, self.data, Part.VALID, protocols, self.settings, self.device)[0].metrics
+        return evaluate(self.model, self.data, Split.VALID, protocols, self.settings, self.device)[0].metrics
 
     def _new_and_replayed(self, windows: Windows, generator: np.random.Generator) -> Windows:
         """The windows with a new target, and a random share of the others. With nothing new, all of them."""
         if self.new_events is None:
             return windows
-        count = np.cumsum(self.new_events & (self.data.parts == Part.TRAIN))
+        count = np.cumsum(self.new_events & (self.data.parts == Split.TRAIN))
         new = count[windows.end] > count[windows.start if self.one_pass else windows.end - 1]
         return (
             windows[new | (generator.random(len(new)) < self.settings["warm_start_replay"])] if new.any() else windows
@@ -158,6 +158,6 @@ class Trainer:
     def _check(self, finite: bool, what: str, epoch: int) -> None:
         if not finite:
             kept = f"The checkpoint of epoch {epoch - 1} is kept. " if epoch > 1 else ""
-            raise RecxError(
+            raise NotFinite(
                 f"{what} became NaN or infinite in epoch {epoch}. {kept}Try a lower learning_rate, or clip_grad_norm."
             )

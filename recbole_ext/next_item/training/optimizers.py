@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from recbole_ext import distributed, registry
 from recbole_ext.next_item.models.base import PackedRecommender
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.ops.cpu.kernel import Doubles, Floats, Longs, kernel, share, workers
+from recbole_ext.ops.cpu.kernel import Doubles, Floats, Longs, fits_kernels, kernel, share, workers
 
 _HORIZON = 170  # After this many steps, 0.9^n of the momentum is left: below float32's rounding.
 _LAZY_FROM_ITEMS = 50_000  # Items. A smaller table is stepped whole as quickly.
@@ -55,12 +56,14 @@ def _catch_up(
             size[j], moved[j] = np.sqrt(v[j]), 0
             moving, used = moving | (m[j] != 0), used | (v[j] != 0)
         if moving or used:
-            left1, left2, power1, root2 = beta1**last, beta2**last, 1.0, 1.0
+            beta1_power, beta2_power, momentum_left, root_left = beta1**last, beta2**last, 1.0, 1.0
             for _ in range(min(missed, _HORIZON) if moving else 0):
-                left1, left2, power1, root2 = left1 * beta1, left2 * beta2, power1 * beta1, root2 * np.sqrt(beta2)
-                push, spread = np.float32(rate * power1 / (1 - left1)), np.float32(root2 / np.sqrt(1 - left2))
+                beta1_power, beta2_power = beta1_power * beta1, beta2_power * beta2
+                momentum_left, root_left = momentum_left * beta1, root_left * np.sqrt(beta2)
+                step_size = np.float32(rate * momentum_left / (1 - beta1_power))
+                denominator_scale = np.float32(root_left / np.sqrt(1 - beta2_power))
                 for j in range(width):
-                    moved[j] += push / (size[j] * spread + eps)
+                    moved[j] += step_size / (size[j] * denominator_scale + eps)
             decay1, decay2 = np.float32(beta1**missed if missed < _HORIZON else 0), np.float32(beta2**missed)
             for j in range(width):
                 w[j], m[j], v[j] = w[j] - m[j] * moved[j], m[j] * decay1, v[j] * decay2
@@ -163,7 +166,7 @@ def lazy_updates(
     constant = settings["lr_schedule"] == "constant" and not settings["lr_warmup_epochs"]
     plain = "adam" in settings["learner"] and constant and not reads_all
     table = model.item_embedding.weight
-    here = table.requires_grad and table.device.type == "cpu" and distributed.size() == 1
+    here = table.requires_grad and fits_kernels(table) and distributed.size() == 1
     return LazyAdam(model.item_embedding, optimizer) if few_rows and plain and here else nullcontext()
 
 
@@ -181,7 +184,8 @@ class WeightAverage:
         """With Adam's bias correction, so that the initial weights are no part of the average."""
         if self.state:
             steps = int(self.state["steps"].add_(1))
-            torch._foreach_lerp_(self._means, self._weights, (1 - self._decay) / (1 - self._decay**steps))
+            share = (1 - self._decay) / (1 - self._decay**steps)
+            get_ema_multi_avg_fn(1 - share)(self._means, self._weights, None)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

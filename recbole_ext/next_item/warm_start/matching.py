@@ -9,7 +9,7 @@ from torch import nn
 
 from recbole_ext.data.append_events import places_in
 from recbole_ext.data.dataset import DOMAINS, Dataset
-from recbole_ext.errors import InputError
+from recbole_ext.errors import Mismatch
 from recbole_ext.next_item.models.interface import build_model
 from recbole_ext.runs.checkpoint import Weights, snapshot
 from recbole_ext.user_models import importing
@@ -18,7 +18,7 @@ _GROWTH = 100  # The n-th vocabulary grows by this plus n, so that no sum of two
 _MOST_SPECIAL_ROWS = 2  # After the ids, as RecBole's BERT4Rec has its mask token.
 
 
-class Mismatch(Exception):
+class UnfitTensor(Exception):
     """The earlier model lacks this tensor, has it in another shape, or alone has it."""
 
 
@@ -81,8 +81,8 @@ class Matching:
         if self._larger.keys() != self._fresh.keys():
             raise self._refusal("the number of its tensors depends on them")
 
-    def _refusal(self, reason: str) -> InputError:
-        return InputError(f"The weights of {self._name} cannot be matched to new ids: {reason}. Leave out --from.")
+    def _refusal(self, reason: str) -> Mismatch:
+        return Mismatch(f"The weights of {self._name} cannot be matched to new ids: {reason}. Leave out --from.")
 
     def _sources(self, name: str, axis: int) -> tuple[np.ndarray, int]:
         """For each row along the axis, its row in the earlier tensor or -1; and that tensor's number of rows."""
@@ -104,7 +104,7 @@ class Matching:
         A tensor that has rows for ids and is not learned comes from the data, so it is left out.
         """
         if unmatched := weights.keys() ^ self._fresh.keys():
-            raise Mismatch(min(unmatched))
+            raise UnfitTensor(min(unmatched))
         result = {}
         for name, fresh in self._fresh.items():
             axes = [axis for axis, size in enumerate(fresh.shape) if size != self._larger[name][axis]]
@@ -114,11 +114,11 @@ class Matching:
             for axis in axes:
                 places, size = self._sources(name, axis)
                 if value.ndim != fresh.ndim or value.shape[axis] != size:
-                    raise Mismatch(name)
+                    raise UnfitTensor(name)
                 sources = torch.from_numpy(places)
                 value = value.index_select(axis, sources.clamp(min=0))
                 known = known & (sources >= 0).view(-1, *[1] * (fresh.ndim - axis - 1))
             if value.shape != fresh.shape:
-                raise Mismatch(name)
+                raise UnfitTensor(name)
             result[name] = torch.where(known, value, fresh)
         return result

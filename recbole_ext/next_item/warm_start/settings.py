@@ -8,7 +8,7 @@ from recbole_ext import distributed, registry
 from recbole_ext.config import properties
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.settings import Layer, Settings, named_in
-from recbole_ext.errors import InputError, quoted
+from recbole_ext.errors import Mismatch, NoData, Unsupported, quoted
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
 from recbole_ext.tasks import resolve, schema_of
@@ -22,13 +22,13 @@ def _open(folder: str, model: str | None) -> tuple[Run, Any]:
     run = Run.open(Path(folder).expanduser())
     own = str(run.stored_settings().get("model"))
     if registry.find(own).task != registry.NEXT_ITEM:
-        raise InputError(f"{folder} is a federated run, and --from is for next-item runs. Train a new run without it.")
+        raise Unsupported(f"{folder} is a federated run, and --from is for next-item runs. Train a new run without it.")
     if not registry.find(own).learns:
-        raise InputError(f"{own} only counts events, so {folder} has no weights to start from. Leave out --from.")
+        raise Unsupported(f"{own} only counts events, so {folder} has no weights to start from. Leave out --from.")
     if model and registry.find(model).name != own:
-        raise InputError(f"{folder} has the weights of {own}, which {model} cannot start from. Leave out --model.")
+        raise Mismatch(f"{folder} has the weights of {own}, which {model} cannot start from. Leave out --model.")
     if not run.best_file.exists():
-        raise InputError(f"{folder} has no {run.best_file.name} to start from. Go on with `recx train --resume`.")
+        raise NoData(f"{folder} has no {run.best_file.name} to start from. Go on with `recx train --resume`.")
     return run, run.settings()
 
 
@@ -41,7 +41,7 @@ def open_earlier(settings: Any) -> tuple[Run, Any]:
     sizes = {*schema.marked(Mark.SIZE)} - {*schema.marked(Mark.TRAINING), "uniform_negatives"}
     sizes |= {"use_text", "text_components"} if earlier.get("use_text") else {"use_text"}
     if changes := differences(settings, earlier, sorted(sizes)):
-        raise InputError(f"The weights of {settings[KEY]} need {changes}. Undo that change, or leave out --from.")
+        raise Mismatch(f"The weights of {settings[KEY]} need {changes}. Undo that change, or leave out --from.")
     return run, earlier
 
 

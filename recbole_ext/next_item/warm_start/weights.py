@@ -17,13 +17,13 @@ from torch import nn
 
 from recbole_ext import registry
 from recbole_ext.data.append_events import places_in
-from recbole_ext.data.dataset import Dataset, Part
-from recbole_ext.errors import InputError
+from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.errors import Mismatch
 from recbole_ext.next_item.baselines.blend import PREFIX
 from recbole_ext.next_item.baselines.counting import training_events
 from recbole_ext.next_item.task import INITIAL, written_weights
 from recbole_ext.next_item.training.loop import Trainer
-from recbole_ext.next_item.warm_start.matching import Matching, Mismatch
+from recbole_ext.next_item.warm_start.matching import Matching, UnfitTensor
 from recbole_ext.next_item.warm_start.settings import KEY, differences, open_earlier
 from recbole_ext.progress import Progress
 from recbole_ext.runs.checkpoint import Weights, read_weights, save_weights, section
@@ -36,37 +36,37 @@ _SEEN = ":seen"  # Beside the weights: (events) whether they were trained on the
 class WarmStart:
     """Initial weights, by the last part of its events that the earlier run trained them on."""
 
-    tensors: dict[Part, Weights]
+    tensors: dict[Split, Weights]
     origin: dict[str, Any]
 
     @classmethod
     def read(cls, path: Path) -> "WarmStart":
         with reading(path), safetensors.safe_open(path, "pt") as file:
             stored, origin = safetensors.torch.load_file(path), json.loads(file.metadata()["origin"])
-        return cls({part: own for part in Part if (own := section(stored, f"{part.name}/"))}, origin)
+        return cls({part: own for part in Split if (own := section(stored, f"{part.name}/"))}, origin)
 
     def write(self, path: Path) -> None:
         stored = {f"{part.name}/{name}": x for part, own in self.tensors.items() for name, x in own.items()}
         save_weights(path, stored, origin=json.dumps(self.origin))
 
-    def _for(self, up_to: Part) -> Weights:
+    def _for(self, up_to: Split) -> Weights:
         return self.tensors[max(part for part in self.tensors if part <= up_to)]
 
-    def seen(self, up_to: Part) -> np.ndarray:
+    def seen(self, up_to: Split) -> np.ndarray:
         return self._for(up_to)[_SEEN].numpy()
 
-    def prepare(self, trainer: Trainer, up_to: Part) -> None:
+    def prepare(self, trainer: Trainer, up_to: Split) -> None:
         """For a trainer that will train on the parts up to this one."""
         trainer.model.load_state_dict({name: x for name, x in self._for(up_to).items() if name != _SEEN}, strict=False)
         trainer.new_events = ~self.seen(up_to)
 
     def record(self, data: Dataset, fit_validation: bool) -> dict[str, Any]:
         """What result.json has as `warm_start`."""
-        first, tested = self.seen(Part.TRAIN), self.seen(Part.VALID if fit_validation else Part.TRAIN)
+        first, tested = self.seen(Split.TRAIN), self.seen(Split.VALID if fit_validation else Split.TRAIN)
         return self.origin | {
             "new_training_events": int((training_events(data) & ~first).sum()),
-            "leaked_valid_cases": int(first[data.targets(Part.VALID)].sum()),
-            "leaked_test_cases": int(tested[data.targets(Part.TEST)].sum()),
+            "leaked_valid_cases": int(first[data.targets(Split.VALID)].sum()),
+            "leaked_test_cases": int(tested[data.targets(Split.TEST)].sum()),
         }
 
 
@@ -101,11 +101,11 @@ def _from_earlier_run(model: nn.Module, settings: Any, data: Dataset, progress: 
         weights = {name: x for name, x in read_weights(path).items() if not name.startswith(PREFIX)}
         try:
             tensors[part] = matching.carried_over(weights)
-        except Mismatch as name:
+        except UnfitTensor as name:
             keys = [*run.task.model_defaults(registry.find(settings["model"]), settings), "MAX_ITEM_LIST_LENGTH"]
             changes = differences(settings, then, keys)
             cause = f" They were trained with {changes}. Undo that change, or leave" if changes else " Leave"
-            raise InputError(f"The weights of {folder} do not fit this model, in {name}.{cause} out --from.") from None
+            raise Mismatch(f"The weights of {folder} do not fit this model, in {name}.{cause} out --from.") from None
         seen = training_events(earlier.all_for_training(part)) | (inherited.seen(part) if inherited else False)
         tensors[part][_SEEN] = torch.from_numpy(seen[places] & (places >= 0))
     new_users = len({*data.user_tokens} - {*earlier.user_tokens})

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from recbole_ext.ops.cpu.kernel import Floats, part
+from recbole_ext.ops.cpu.kernel import Floats, kernel_helper
 from recbole_ext.ops.cpu.simd import FLOATS, LANES
 
 # For LDTILECFG: palette 1, and then each of the 8 tiles' bytes in a row and number of rows.
@@ -93,7 +93,7 @@ def _transpose_tile(_: Any, source: Any, source_row: Any, out: Any, out_row: Any
     return types.void(source, types.intp, out, types.intp), emit
 
 
-@part
+@kernel_helper
 def transpose(source: Floats, stride: int, rows: int, columns: int, out: Floats) -> None:
     """(rows, columns) words to (columns, rows). Both are multiples of 16."""
     for r in range(0, rows, LANES):
@@ -101,7 +101,7 @@ def transpose(source: Floats, stride: int, rows: int, columns: int, out: Floats)
             _transpose_tile(source + (r * stride + j), stride, out + (j * rows + r), rows)
 
 
-@part
+@kernel_helper
 def product(a: Any, b: Any, c: Any, rows: int, columns: int, depth: int, add: int) -> None:
     """Each matrix is a pointer and the distance between its rows. All three sizes are multiples of 16.
 

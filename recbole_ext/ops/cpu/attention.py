@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.ops.cpu.kernel import Floats, Longs, part
+from recbole_ext.ops.cpu.kernel import Floats, Longs, kernel_helper
 from recbole_ext.ops.cpu.matmul import ADD, ROWS, multiply, multiplying_kernel
 from recbole_ext.ops.cpu.simd import (
     LANES,
@@ -35,17 +35,17 @@ BELOW_THRESHOLD = np.float32(0.01)
 Rows = tuple[Any, int, int]  # One head of one sequence: its first vector, the distance to the next, and their width.
 
 
-@part
+@kernel_helper
 def _whole_vectors(count: int) -> int:
     return (count + LANES - 1) // LANES * LANES
 
 
-@part
+@kernel_helper
 def _head(tokens: Floats, first: int, head: int, heads: int, width: int) -> Rows:
     return tokens + (first * heads + head % heads) * width, heads * width, width
 
 
-@part
+@kernel_helper
 def _products(a: Rows, b: Rows, length: int, scratch: Floats, out: Floats) -> None:
     """out[i, j] = a_i · b_j, for j <= i at least."""
     (left, a_row, width), (right, b_row, _), stride = a, b, _whole_vectors(length)
@@ -59,7 +59,7 @@ def _products(a: Rows, b: Rows, length: int, scratch: Floats, out: Floats) -> No
         multiply(source, a_row, 1, scratch, stride, out + i * stride, stride, rows, _whole_vectors(i + rows), width, 0)
 
 
-@part
+@kernel_helper
 def _mix(square: Floats, x: Rows, length: int, transposed: bool, target: Rows) -> None:
     """Add square @ x to the target, or square.T @ x. The square must be zero just above its diagonal."""
     (right, b_row, width), (out, c_row, _), stride = x, target, _whole_vectors(length)
@@ -72,13 +72,13 @@ def _mix(square: Floats, x: Rows, length: int, transposed: bool, target: Rows) -
             multiply(square + i * stride, stride, 1, right, b_row, result, c_row, rows, width, i + rows, ADD)
 
 
-@part
+@kernel_helper
 def _reach(i: int, length: int) -> int:
     """How far row i is filled: past the diagonal, to the end of its block of rows and then of a vector."""
     return _whole_vectors(min(length, (i // ROWS + 1) * ROWS))
 
 
-@part
+@kernel_helper
 def _softmax(logits: Floats, seen: int, reach: int, seed: int, place: int, threshold: int, kept: Floats) -> None:
     """One row, in place, over its first `seen` entries. `kept` gets the weights after dropout."""
     peaks, sums = splat(-np.inf), splat(0)
@@ -149,7 +149,7 @@ def forward(
             _mix(kept, _head(value, first, head, heads, width), length, False, _head(out, first, head, heads, width))
 
 
-@part
+@kernel_helper
 def _softmax_backward(signed: Floats, reach: int, boost: float, gradient: Floats, kept: Floats) -> None:
     """One row: from the gradient of the weights after dropout to that of the logits, in place. Fills `kept` too."""
     sums = splat(0)

@@ -24,9 +24,11 @@ import torch
 from llvmlite import binding, ir
 from numba import types
 from numba.core import event
-from numba.extending import intrinsic, lower_builtin, register_jitable, type_callable
+from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
 from recbole_ext import progress
+from recbole_ext.machine import uses_kernels
+from recbole_ext.ops import SOURCE_DIGEST
 from recbole_ext.ops.layout import is_accelerator
 
 # A contiguous tensor or array of this type. In place of `Floats` or `Doubles`, a number is an array of one element.
@@ -60,21 +62,22 @@ def threading_layer() -> str:
 
 
 def fits_kernels(x: torch.Tensor) -> bool:
-    return not is_accelerator(x.device) and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    in_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return in_float32 and not is_accelerator(x.device) and uses_kernels()
 
 
-def part(function: _Function) -> _Function:
+def kernel_helper(function: _Function) -> _Function:
     """Makes a function callable from kernels. Its sums may be reordered, so that they are vectorised."""
     return register_jitable(no_cfunc_wrapper=True, fastmath={"reassoc", "contract"}, **_OPTIONS)(function)
 
 
-@part
+@kernel_helper
 def share(count: int, worker: int, workers: int) -> tuple[int, int]:
     """The start and the end of a worker's part of range(count)."""
     return count * worker // workers, count * (worker + 1) // workers
 
 
-@part
+@kernel_helper
 def dot(a: Floats, b: Floats, width: int) -> float:
     total = np.float32(0)
     for d in range(width):
@@ -82,34 +85,65 @@ def dot(a: Floats, b: Floats, width: int) -> float:
     return total  # type: ignore[return-value]
 
 
+class Pointer(types.CPointer):
+    """A type of recx's own, so that `+` changes for nobody else's pointers."""
+
+    def __init__(self, dtype: Any) -> None:
+        super().__init__(dtype)
+        self.name = f"recx {dtype}*"
+
+
+register_model(Pointer)(models.PointerModel)
+
+
 @type_callable(operator.add)
 def _type_of_sum(_: Any) -> Any:
-    return lambda a, b: a if isinstance(a, types.CPointer) and isinstance(b, types.Integer) else None
+    return lambda a, b: a if isinstance(a, Pointer) and isinstance(b, types.Integer) else None
 
 
-@lower_builtin(operator.add, types.CPointer, types.Integer)
+@lower_builtin(operator.add, Pointer, types.Integer)
 def _moved_pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.gep(args[0], [context.cast(builder, args[1], signature.args[1], types.intp)])
 
 
+class _PlainPointer(np.ndarray):
+    """What a kernel gets for a pointer when Python runs it."""
+
+    def __add__(self, offset: Any) -> Any:
+        return self[offset:]
+
+
+def _keyed(function: _Function) -> _Function:
+    """Numba's cache notices changes only in a function's own file. Its files are named after the function."""
+    function.__qualname__ = f"{function.__name__}_{SOURCE_DIGEST}"
+    return function
+
+
 @intrinsic
-def _call(_: Any, address: Any, worker: Any, count: Any, words: Any) -> Any:
-    """Every argument is one 64-bit word, and a C function ignores words beyond its own."""
+def _call(_: Any, address: Any, worker: Any, count: Any, words: Any, size: Any) -> Any:
+    """Calls a function with `worker`, `count` and exactly `size` of the 64-bit words."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        word = args[0].type
-        kind = ir.FunctionType(ir.VoidType(), [word] * (2 + _MOST_ARGUMENTS))
+        word, done = args[0].type, builder.append_basic_block()
         first = builder.inttoptr(args[3], word.as_pointer())
         loaded = [builder.load(builder.gep(first, [word(index)])) for index in range(_MOST_ARGUMENTS)]
-        builder.call(builder.inttoptr(args[0], kind.as_pointer()), [args[1], args[2], *loaded])
+        switch = builder.switch(args[4], done)
+        for own in range(_MOST_ARGUMENTS + 1):
+            switch.add_case(own, case := builder.append_basic_block())
+            builder.position_at_end(case)
+            kind = ir.FunctionType(ir.VoidType(), [word] * (2 + own))
+            builder.call(builder.inttoptr(args[0], kind.as_pointer()), [args[1], args[2], *loaded[:own]])
+            builder.branch(done)
+        builder.position_at_end(done)
 
-    return types.void(types.intp, types.intp, types.intp, types.intp), emit
+    return types.void(*[types.intp] * 5), emit
 
 
 @numba.njit(parallel=True, cache=True, nogil=True)
-def _launch(address: int, count: int, words: int) -> None:
+@_keyed
+def _launch(address: int, count: int, words: int, size: int) -> None:
     for worker in numba.prange(count):
-        _call(address, worker, count, words)
+        _call(address, worker, count, words, size)
 
 
 class _Announcement(event.Listener):
@@ -146,12 +180,12 @@ def _kinds(function: Callable[..., None]) -> list[str | None]:
 
 
 def _signature(function: Callable[..., None]) -> Any:
-    return types.void(*(types.CPointer(getattr(types, kind)) if kind else types.intp for kind in _kinds(function)))
+    return types.void(*(Pointer(getattr(types, kind)) if kind else types.intp for kind in _kinds(function)))
 
 
 def _compiled(function: Callable[..., None]) -> Any:
     with event.install_listener("numba:run_pass", _ANNOUNCEMENT):
-        return numba.cfunc(_signature(function), cache=True, **_OPTIONS)(function)
+        return numba.cfunc(_signature(function), cache=True, **_OPTIONS)(_keyed(function))
 
 
 class Routine:
@@ -194,7 +228,12 @@ class Kernel:
         elif count:
             address, packed = self.loaded.address, _WORDS(*words)
             _share_threads()
-            _launch(address, count, ctypes.addressof(packed))
+            _launch(address, count, ctypes.addressof(packed), len(words))
+
+    def in_python(self, *arguments: Any) -> None:
+        """The same for one worker, without compiling. It suits a kernel that takes arrays and uses no vectors."""
+        pairs = zip(self._kinds, arguments, strict=True)
+        self._function(0, 1, *(x.reshape(-1).view(_PlainPointer) if kind else x for kind, x in pairs))
 
 
 kernel = Kernel

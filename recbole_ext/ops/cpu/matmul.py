@@ -14,14 +14,18 @@ from numba import types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
+from torch import Tensor
 
 from recbole_ext.ops.cpu import amx
-from recbole_ext.ops.cpu.kernel import Floats, Routine, kernel_with, part
+from recbole_ext.ops.cpu.kernel import Floats, Pointer, Routine, fits_kernels, kernel_helper, kernel_with
 from recbole_ext.ops.cpu.simd import FLOATS, LANES, emit_fma, emit_prefetch, emit_splat, load, store, vector
 
 _FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
 HAS_BF16 = "+avx512bf16" in _FEATURES
 _HAS_AMX = HAS_BF16 and {"+amx-tile", "+amx-bf16"} <= set(_FEATURES)
+# Against PyTorch's product, this one measures 1.1 to 1.9 times as fast with AVX-512, as fast with AVX2, and a third as
+# fast with neither. So it replaces a plain product only with AVX-512, and is fused with other work only from AVX2 on.
+WINS_ALONE, _WINS_FUSED = "+avx512f" in _FEATURES, {"+avx2", "+fma"} <= set(_FEATURES)
 ROWS = 6  # Rows per block. Six rows of one vector are 12 AVX2 registers, and of four vectors 24 AVX-512 registers.
 _MOST_VECTORS = 4 if "+avx512f" in _FEATURES else 1
 ADD, BF16, WORDS = 1, 2, 4  # The bits of `mode`.
@@ -29,6 +33,11 @@ _PACKED_ROWS, _PACKED_COLUMNS, _PACKED_DEPTH = 96, 96, 96  # The most that is ro
 _PACKED_WORDS = max(_PACKED_ROWS, _PACKED_COLUMNS) * _PACKED_DEPTH // 2
 
 _WORDS, _HALVES = ir.VectorType(ir.IntType(32), LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
+
+
+def fits_products(x: Tensor) -> bool:
+    """Whether to use a kernel that multiplies."""
+    return _WINS_FUSED and fits_kernels(x)
 
 
 def bf16_instructions() -> str | None:
@@ -148,10 +157,10 @@ def _scratch(_: Any) -> Any:
         room = cgutils.alloca_once(builder, FLOATS, _PACKED_WORDS // LANES)
         return builder.bitcast(room, FLOATS.element.as_pointer())
 
-    return types.CPointer(types.float32)(), emit
+    return Pointer(types.float32)(), emit
 
 
-@part
+@kernel_helper
 def _tiles(a: Any, b: Any, c: Any, rows: int, columns: int, depth: int, add: int) -> int:
     """Multiplies as many rows of words as AMX can take, and returns their number."""
     (left, a_row, a_step), high = a, rows - rows % LANES
@@ -165,7 +174,7 @@ def _tiles(a: Any, b: Any, c: Any, rows: int, columns: int, depth: int, add: int
     return high
 
 
-@part
+@kernel_helper
 def _no_tiles(a: Any, b: Any, c: Any, rows: int, columns: int, depth: int, add: int) -> int:
     return 0
 
@@ -173,7 +182,7 @@ def _no_tiles(a: Any, b: Any, c: Any, rows: int, columns: int, depth: int, add: 
 _by_tiles = _tiles if _HAS_AMX else _no_tiles  # Another processor cannot even compile AMX's instructions.
 
 
-@part
+@kernel_helper
 def _blocks(a: Any, b: Any, c: Any, rows: int, columns: int, depth: int, add: int, bf16: int) -> None:
     (left, a_row, a_step), (right, b_row), (out, c_row) = a, b, c
     j, done = 0, _by_tiles(a, b, c, rows, columns, depth, add) if bf16 else 0
@@ -199,7 +208,7 @@ def _blocks(a: Any, b: Any, c: Any, rows: int, columns: int, depth: int, add: in
         j += vectors * LANES
 
 
-@part
+@kernel_helper
 def pair_rows(source: Floats, stride: int, rows: int, columns: int, out: Floats) -> None:
     """(rows, columns) floats to (rows / 2, columns) words. `out` may be `source`."""
     for r in range(rows // 2):
@@ -208,7 +217,7 @@ def pair_rows(source: Floats, stride: int, rows: int, columns: int, out: Floats)
             store(out, r * columns + j, rounded(upper, lower, True))
 
 
-@part
+@kernel_helper
 def pair_neighbours(source: Floats, size: int, out: Floats) -> None:
     """`size` floats, a multiple of 32, to half as many words."""
     for i in range(0, size, 2 * LANES):

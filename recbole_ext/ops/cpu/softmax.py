@@ -10,7 +10,7 @@ far from that, the tile is done again with the true maxima.
 
 import numpy as np
 
-from recbole_ext.ops.cpu.kernel import Doubles, Floats, Ints, Longs, dot, kernel, part, share
+from recbole_ext.ops.cpu.kernel import Doubles, Floats, Ints, Longs, dot, kernel, kernel_helper, share
 from recbole_ext.ops.cpu.matmul import (
     ADD,
     WORDS,
@@ -33,7 +33,7 @@ def scratch_floats(items: int, width: int) -> int:
     return (items + BLOCK + width + 3) * TILE
 
 
-@part
+@kernel_helper
 def _sort_by_block(columns: Ints, first: int, end: int, blocks: int, bounds: Longs, order: Ints) -> None:
     """A counting sort of the cells from `first` to `end`. Block b's are then order[bounds[b] : bounds[b + 1]]."""
     for block in range(blocks + 2):
@@ -48,7 +48,7 @@ def _sort_by_block(columns: Ints, first: int, end: int, blocks: int, bounds: Lon
         place[0] += 1
 
 
-@part
+@kernel_helper
 def _exponentiate(logits: Floats, bias: Floats, shifts: Floats, mode: int, out: Floats) -> None:
     """One block. `shifts` (3, TILE) has the shifts, the peaks above them, both as powers of two, and the sums.
 

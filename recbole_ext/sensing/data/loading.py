@@ -8,8 +8,8 @@ import numpy as np
 
 from recbole_ext.data.atomic import in_shared_vocabulary
 from recbole_ext.data.catalogue import has_samples, locate, samples_file
-from recbole_ext.data.dataset import Part
-from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.data.dataset import Split
+from recbole_ext.errors import BadSetting, Mismatch, NoData, NotFound, Unsupported, quoted, some
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.sensing.data.samples import Arrays, Samples, labelled_arrays, reading_plan
 from recbole_ext.sensing.settings import HOLDOUTS, SensingSettings
@@ -46,7 +46,7 @@ def dirichlet_clients(y: np.ndarray, settings: SensingSettings) -> np.ndarray:
             clients = np.empty(len(y), np.int64)
             clients[np.argsort(y, kind="stable")] = np.repeat(np.tile(np.arange(count), len(sizes)), counts.ravel())
             return clients
-    raise InputError(
+    raise BadSetting(
         f"Cannot partition {len(y):,} samples among {count:,} clients of at least {least:,} each. "
         "Lower n_clients or min_client_samples, or raise dirichlet_alpha."
     )
@@ -68,11 +68,11 @@ def held_out(arrays: Arrays, keys: list[str], settings: SensingSettings) -> dict
     for key in KEYS:
         if wanted := cast(list[str], settings.get(f"holdout_{key}s")):
             if key not in keys:
-                raise InputError(f"holdout_{key}s needs clients that differ by {key}, and this data set's do not.")
+                raise BadSetting(f"holdout_{key}s needs clients that differ by {key}, and this data set's do not.")
             index, names = named(arrays, key)
             lower = [name.lower() for name in names]
             if unknown := [name for name in wanted if name.lower() not in lower]:
-                raise InputError(f"There is no {key} {quoted(unknown[0])}, only {some(names, 30)}.")
+                raise NotFound(f"There is no {key} {quoted(unknown[0])}, only {some(names, 30)}.", name=unknown[0])
             chosen = [names.index(name) if name in names else lower.index(name.lower()) for name in wanted]
             masks[key] = np.isin(index, chosen)
     return masks
@@ -81,12 +81,12 @@ def held_out(arrays: Arrays, keys: list[str], settings: SensingSettings) -> dict
 def without_overlaps(parts: np.ndarray, recording: np.ndarray, start: np.ndarray, length: int) -> np.ndarray:
     """Leaves out each window that shares raw samples with an earlier one in another part."""
     parts, order = parts.copy(), np.lexsort((start, recording))
-    last_recording, last_end, last_part = None, 0, Part.CONTEXT
+    last_recording, last_end, last_part = None, 0, Split.CONTEXT
     columns = (array.tolist() for array in (order, recording[order], start[order], parts[order]))
     for row, which, first, part in zip(*columns, strict=True):
         if which == last_recording and first < last_end and part != last_part:
-            parts[row] = Part.CONTEXT
-        elif part != Part.CONTEXT:
+            parts[row] = Split.CONTEXT
+        elif part != Split.CONTEXT:
             last_recording, last_end, last_part = which, first + length, part
     return parts
 
@@ -117,7 +117,7 @@ def _statistics(x: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray
 def load_samples(settings: SensingSettings, progress: Progress = SILENT) -> Samples:
     folder = locate(settings, progress)
     if not has_samples(folder):
-        raise InputError(
+        raise Unsupported(
             f"{settings['dataset']} is an interaction log, and {settings['model']} labels sensor windows or images. "
             "Try --dataset digits, or --model MRFF."
         )
@@ -136,11 +136,11 @@ def load_samples(settings: SensingSettings, progress: Progress = SILENT) -> Samp
     for key, mask in reversed(held_out(arrays, keys, settings).items()):
         unseen[clients[mask]] = True
         # A person wears several sensors at once, so an unseen sensor is scored only at times not used in training.
-        parts[mask] = Part.TEST if key == "subject" else np.where(parts[mask] == Part.TEST, Part.TEST, Part.CONTEXT)
+        parts[mask] = Split.TEST if key == "subject" else np.where(parts[mask] == Split.TEST, Split.TEST, Split.CONTEXT)
     if "recording" in arrays and "start" in arrays:
         parts = without_overlaps(parts, arrays["recording"], arrays["start"], x.shape[1])
-    if not len(training := np.flatnonzero(parts == Part.TRAIN)):
-        raise InputError("Every client is held out, so there is nothing to train on.")
+    if not len(training := np.flatnonzero(parts == Split.TRAIN)):
+        raise NoData("Every client is held out, so there is nothing to train on.")
     dirichlet = f"Dirichlet({settings['dirichlet_alpha']:g}), seed {settings['partition_seed']}"
     channels = arrays.get("channels", np.empty(0)).ravel().astype(str).tolist()
     return Samples(
@@ -162,7 +162,7 @@ def load_samples(settings: SensingSettings, progress: Progress = SILENT) -> Samp
 def describe_samples(settings: SensingSettings, progress: Progress) -> dict[str, Any]:
     """What `recx data show` reports."""
     data = load_samples(settings, progress)
-    parts = {part.name.lower(): part for part in (Part.TRAIN, Part.VALID, Part.TEST)}
+    parts = {part.name.lower(): part for part in (Split.TRAIN, Split.VALID, Split.TEST)}
     return {
         "dataset": settings["dataset"],
         "path": str(locate(settings, progress)),
@@ -190,6 +190,6 @@ def site_data(settings: SensingSettings, shared: Samples) -> Samples:
     data = load_samples(settings)
     for fact in ("shape", "channels", "rate"):
         if (own := getattr(data, fact)) and (common := getattr(shared, fact)) and own != common:
-            raise InputError(f"{settings['dataset']} has the {fact} {own}, and the sites agreed on {common}.")
+            raise Mismatch(f"{settings['dataset']} has the {fact} {own}, and the sites agreed on {common}.")
     y = in_shared_vocabulary(data.classes, shared.classes, "classes", settings["dataset"])[data.y]
     return replace(data, y=y, classes=shared.classes, mean=shared.mean, deviation=shared.deviation)

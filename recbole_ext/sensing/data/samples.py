@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from recbole_ext.data.dataset import Part, stored_fields
-from recbole_ext.errors import InputError, some
+from recbole_ext.data.dataset import Split, stored_fields
+from recbole_ext.errors import BadFile, some
 from recbole_ext.io.dataset_files import RECORD
 
 Arrays = dict[str, np.ndarray]
@@ -26,7 +26,7 @@ class Samples:
     x: np.ndarray  # (N, T, C) windows or (N, H, W, C) images, as they were read.
     y: np.ndarray  # (N) indices into `classes`.
     clients: np.ndarray  # (N) indices into `client_names`.
-    parts: np.ndarray  # (N) values of Part. CONTEXT marks a sample that is not used.
+    parts: np.ndarray  # (N) values of Split. CONTEXT marks a sample that is not used.
     unseen: np.ndarray  # (clients) whether the client is held out of training and validation.
     mean: np.ndarray  # (C) of the training samples.
     deviation: np.ndarray  # (C) their standard deviation.
@@ -45,12 +45,12 @@ class Samples:
         return (x.astype(np.float32) - self.mean) / self.deviation
 
     def training_rows(self) -> np.ndarray:
-        return np.flatnonzero(self.parts == Part.TRAIN)
+        return np.flatnonzero(self.parts == Split.TRAIN)
 
-    def rows(self, part: Part, client: int) -> np.ndarray:
+    def rows(self, part: Split, client: int) -> np.ndarray:
         return np.flatnonzero((self.parts == part) & (self.clients == client))
 
-    def pooled_rows(self, part: Part, unseen: bool = False) -> np.ndarray:
+    def pooled_rows(self, part: Split, unseen: bool = False) -> np.ndarray:
         """The rows of all the clients that train or, if `unseen`, of all that are held out."""
         return np.flatnonzero((self.parts == part) & (self.unseen[self.clients] == unseen))
 
@@ -74,11 +74,11 @@ class Samples:
             "classes": len(self.classes),
             "samples": len(self.x),
             "train_targets": len(self.training_rows()),
-            "valid_cases": len(self.pooled_rows(Part.VALID)),
-            "test_cases": len(self.pooled_rows(Part.TEST)),
+            "valid_cases": len(self.pooled_rows(Split.VALID)),
+            "test_cases": len(self.pooled_rows(Split.TEST)),
             "unseen_clients": int(self.unseen.sum()),
-            "unseen_cases": len(self.pooled_rows(Part.TEST, unseen=True)),
-            "unused": int((self.parts == Part.CONTEXT).sum()),
+            "unseen_cases": len(self.pooled_rows(Split.TEST, unseen=True)),
+            "unused": int((self.parts == Split.CONTEXT).sum()),
         }
 
     def notes(self) -> list[str]:
@@ -101,9 +101,9 @@ def read_arrays(path: Path) -> Arrays:
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         pickled = "pickle" in str(error)
         reason = "it is not a NumPy file, or it holds Python objects, which could run code" if pickled else error
-        raise InputError(f"Cannot read {path}: {reason}.") from error
+        raise BadFile(f"Cannot read {path}: {reason}.", path=path) from error
     if not isinstance(arrays.get("x"), np.ndarray):
-        raise InputError(f"{path} has no array x, only {some(arrays) or 'nothing'}.")
+        raise BadFile(f"{path} has no array x, only {some(arrays) or 'nothing'}.", path=path)
     return arrays
 
 
@@ -116,10 +116,10 @@ def reading_plan(folder: Path, channels: list[str]) -> dict[str, Any] | None:
 
 def check_values(x: np.ndarray, where: object) -> None:
     if x.dtype.kind not in "biuf":
-        raise InputError(f"{where}: x should hold numbers, not {x.dtype}.")
+        raise BadFile(f"{where}: x should hold numbers, not {x.dtype}.")
     if x.size and not np.abs([float(x.min()), float(x.max())]).max() < 1e18:  # Squares must fit in float32.
         first = np.flatnonzero(~(np.abs(x.reshape(len(x), -1).astype(np.float64)) < 1e18).all(1))[0]
-        raise InputError(f"{where}: sample {first} of x, counted from 0, has a missing, infinite or huge value.")
+        raise BadFile(f"{where}: sample {first} of x, counted from 0, has a missing, infinite or huge value.")
 
 
 def labelled_arrays(path: Path, least_classes: int = 2) -> Arrays:
@@ -128,25 +128,27 @@ def labelled_arrays(path: Path, least_classes: int = 2) -> Arrays:
     x = arrays["x"]
     if x.ndim not in (3, 4) or not x.size:
         expected = "(windows, time, channels) or (images, H, W, channels)"
-        raise InputError(f"{path}: x has the shape {x.shape}, not {expected}.")
+        raise BadFile(f"{path}: x has the shape {x.shape}, not {expected}.", path=path)
     check_values(x, path)
     if "y" not in arrays:
-        raise InputError(f"{path} has no array y of labels.")
+        raise BadFile(f"{path} has no array y of labels.", path=path)
     for name in arrays.keys() & BY_SAMPLE:
         if arrays[name].shape not in ((len(x),), (len(x), 1)):
-            raise InputError(f"{path}: {name} has the shape {arrays[name].shape}, and x has {len(x):,} samples.")
+            raise BadFile(
+                f"{path}: {name} has the shape {arrays[name].shape}, and x has {len(x):,} samples.", path=path
+            )
         values = arrays[name] = arrays[name].ravel()
         if values.dtype.kind == "f":
             if not (np.isfinite(values) & (values == values.round())).all():
-                raise InputError(f"{path}: {name} should hold whole numbers, with none missing.")
+                raise BadFile(f"{path}: {name} should hold whole numbers, with none missing.", path=path)
             arrays[name] = values.astype(np.int64)
     if "rate" in arrays and not ((rate := arrays["rate"]).size == 1 and rate.dtype.kind in "iuf" and 0 < rate < 1e9):
-        raise InputError(f"{path}: rate should be one number of samples a second.")
+        raise BadFile(f"{path}: rate should be one number of samples a second.", path=path)
     y = arrays["y"]
     if "classes" not in arrays or y.dtype.kind not in "iu":
         arrays["classes"], arrays["y"] = np.unique(y, return_inverse=True)
     elif y.min() < 0 or y.max() >= (count := arrays["classes"].size):
-        raise InputError(f"{path}: y runs from {y.min()} to {y.max()}, and should index {count} classes.")
+        raise BadFile(f"{path}: y runs from {y.min()} to {y.max()}, and should index {count} classes.", path=path)
     if not least_classes <= (count := arrays["classes"].size) <= MOST_CLASSES:
-        raise InputError(f"{path} has {count:,} classes, and should have {least_classes} to {MOST_CLASSES:,}.")
+        raise BadFile(f"{path} has {count:,} classes, and should have {least_classes} to {MOST_CLASSES:,}.", path=path)
     return arrays

@@ -1,7 +1,7 @@
 """A sensing run, ready to label new windows or images."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,15 +11,15 @@ import torch
 from numpy.typing import ArrayLike
 
 from recbole_ext import machine
-from recbole_ext.data.dataset import Part
-from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.convert.request import TableFlags
+from recbole_ext.data.dataset import Split
+from recbole_ext.errors import InputError, Mismatch, Unsupported, quoted, some
 from recbole_ext.federated.job import best_federation
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.folder import Run
 from recbole_ext.runs.opened import OpenedRun
 from recbole_ext.sensing.data.samples import Samples, check_values
 from recbole_ext.sensing.inference.new_samples import (
-    TableFlags,
     in_known_classes,
     labelled_samples,
     mean_squares,
@@ -58,11 +58,11 @@ class Classifier(OpenedRun):
     def _models(self, settings: Any) -> RunModels:
         return RunModels(self._run, settings, self._trained, self._added, self._device)
 
-    def _report(self, settings: Any, part: Part) -> dict[str, Any]:
+    def _report(self, settings: Any, part: Split) -> dict[str, Any]:
         federation = best_federation(self._run, settings, self._trained, self._device)
         report = federation.strategy.describe(federation.reports(part), part)
         del federation  # It holds every client's state.
-        if self._added and part == Part.TEST:
+        if self._added and part == Split.TEST:
             models = self._models(settings | _AS_PREDICTED)
             scores = {name: one.record | held_out_scores(one, models) for name, one in self._added.items()}
             report["added_clients"] = scores
@@ -82,9 +82,9 @@ class Classifier(OpenedRun):
         if client not in self.clients:
             what = f"has no client {quoted(client)}" if client is not None else "has no global model"
             choices = some([*self._added, *self._trained.client_names], 10)
-            raise InputError(f"This {model} run {what}. Give --client one of {choices}.")
+            raise Unsupported(f"This {model} run {what}. Give --client one of {choices}.")
         if client not in models.trained_clients and not models.has_global:
-            raise InputError(f"The client {quoted(client)} was held out, so it has no model.")
+            raise Unsupported(f"The client {quoted(client)} was held out, so it has no model.")
         return models.network(client)
 
     @cached_property
@@ -111,9 +111,9 @@ class Classifier(OpenedRun):
         """Labels for samples shaped like the data set's, in its units. With no client, the global model answers."""
         samples, shape = np.asarray(x), self._trained.shape
         if samples.shape[1:] != shape and not (shape[-1] == 1 and samples.shape[1:] == shape[:-1]):
-            raise InputError(f"The samples have the shape {samples.shape}, and this run takes (N, {some(shape)}).")
+            raise Mismatch(f"The samples have the shape {samples.shape}, and this run takes (N, {some(shape)}).")
         check_values(samples, "The samples")
-        with machine.SERVING:
+        with machine.turn(self._settings):
             if client not in self._networks:
                 self._networks = {client: self._network(client)}
             network = self._networks[client]
@@ -122,31 +122,19 @@ class Classifier(OpenedRun):
         predictions: list[Prediction] = []
         for start in range(0, len(samples), _BATCH):
             part = self._trained.normalised(samples[start : start + _BATCH].reshape(-1, *shape))
-            with machine.SERVING:
+            with machine.turn(self._settings):
                 best = network(torch.from_numpy(part).to(self._device)).softmax(1).max(1)
             predictions += map(Prediction, (self.classes[i] for i in best.indices.tolist()), best.values.tolist())
         return predictions
 
     def predict_file(
-        self,
-        path: str | Path,
-        client: str | None = None,
-        encoding: str = "utf-8",
-        *,
-        time: str | None = None,
-        subject: str | None = None,
-        columns: Sequence[str] = (),
-        time_format: str | None = None,
-        rate: float | None = None,
-        where: Sequence[str] | None = None,
-        skip_bad_rows: bool = False,
+        self, path: str | Path, client: str | None = None, encoding: str | None = None, **table: Any
     ) -> Iterator[tuple[str, Prediction]]:
         """Each sample's name and label, from `.npz`, `.npy`, a sensor table, an image or a folder of images.
 
-        A table is read as the training data was. The keywords are the flags of `recx predict` that change this.
+        A table is read as the training data was. `table` takes the fields of `TableFlags`, which change this.
         """
-        flags = TableFlags(encoding, time, subject, columns, time_format, rate, where, skip_bad_rows)
-        names, x = unlabelled_samples(Path(path), self._trained, flags, self._progress)
+        names, x = unlabelled_samples(Path(path), self._trained, TableFlags(encoding, **table), self._progress)
         return zip(names, self.predict(x, client), strict=True)
 
     def personalize(
@@ -162,12 +150,12 @@ class Classifier(OpenedRun):
     ) -> dict[str, Any]:
         """Write a copy of this run with one more client, who is trained on a labelled recording. Returns its scores.
 
-        `table` takes `label`, `encoding` and the keywords of `predict_file`.
+        `table` takes the fields of `TableFlags`.
         """
         request = Request(Path(path), client, Path(output), epochs, learning_rate)
         check_request(request, self._run, self.clients)
         arrays = labelled_samples(request.source, self._trained, TableFlags(**table), self._progress)
         arrays = in_known_classes(arrays, self._trained, path, unknown, self._progress)
         self._check_scale(arrays["x"])
-        with machine.SERVING:
+        with machine.turn(self._settings):
             return add_client(request, arrays, self._models(self._settings | _AS_PREDICTED), self._progress)

@@ -1,62 +1,21 @@
 """Reads new samples for a trained run, and checks that they are of the kind that it was trained on."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from recbole_ext.convert.request import TableFlags
 from recbole_ext.data.catalogue import has_samples, locate
-from recbole_ext.errors import InputError, quoted, some, suggestion
-from recbole_ext.io.filters import parse_condition
+from recbole_ext.errors import BadArgument, Mismatch, Unsupported, quoted, some, suggestion
+from recbole_ext.io.workspace import temporary_workspace
 from recbole_ext.progress import Progress
 from recbole_ext.sensing.data.loading import arrays_in
 from recbole_ext.sensing.data.samples import BY_SAMPLE, Arrays, Samples, labelled_arrays, read_arrays, reading_plan
 from recbole_ext.sensing.settings import SensingSettings
 
-if TYPE_CHECKING:
-    from recbole_ext.convert.sensors.new_recording import Overrides
-
 _FACTOR = 3  # How far outside the range of the training samples a scale must be.
 _MOST_SAMPLES = 1000
-
-
-@dataclass(frozen=True)
-class TableFlags:
-    """The flags for a sensor table, as the methods of `Classifier` take them."""
-
-    encoding: str = "utf-8"
-    time: str | None = None
-    subject: str | None = None
-    columns: Sequence[str] = ()
-    time_format: str | None = None
-    rate: float | None = None
-    where: Sequence[str] | None = None
-    skip_bad_rows: bool = False
-    label: str | None = None
-
-    def refuse_for(self, path: Path) -> None:
-        given = self.time, self.subject, self.columns or None, self.time_format, self.rate, self.where, self.label
-        if self.skip_bad_rows or any(value is not None for value in given):
-            raise InputError(f"{path} is not read as a sensor table, so the options for such tables do not apply.")
-
-    def overrides(self) -> "Overrides":
-        from recbole_ext.convert.sensors.new_recording import Overrides
-
-        if self.rate is not None and not 1e-5 <= self.rate <= 1e6:
-            raise InputError(f"--rate should be a number of rows a second, not {self.rate}.")
-        texts = [self.where] if isinstance(self.where, str) else self.where
-        return Overrides(
-            encoding=None if self.encoding == "utf-8" else self.encoding,
-            time=self.time,
-            subject=self.subject,
-            header=tuple(self.columns),
-            time_format=self.time_format,
-            rate=self.rate,
-            where=None if texts is None else tuple(parse_condition(text) for text in texts if text),
-            skip_bad_rows=self.skip_bad_rows,
-        )
 
 
 def _is_array(path: Path) -> bool:
@@ -66,14 +25,14 @@ def _is_array(path: Path) -> bool:
 def _check_sensors(arrays: Arrays, data: Samples, source: object) -> None:
     for fact, ours in (("channels", data.channels), ("rate", [data.rate] if data.rate else [])):
         if ours and fact in arrays and (theirs := arrays[fact].ravel().tolist()) != ours:
-            raise InputError(f"{source} has the {fact} {some(theirs, 9)}, and this run has {some(ours, 9)}.")
+            raise Mismatch(f"{source} has the {fact} {some(theirs, 9)}, and this run has {some(ours, 9)}.")
 
 
 def _checked(arrays: Arrays, data: Samples, source: object) -> Arrays:
     """Labelled arrays, with `x` in the run's shape and in a type that a run stores."""
     x = arrays["x"]
     if x.shape[1:] != data.shape and (*x.shape[1:], 1) != data.shape:
-        raise InputError(f"{source} has samples of the shape {x.shape[1:]}, and this run takes {data.shape}.")
+        raise Mismatch(f"{source} has samples of the shape {x.shape[1:]}, and this run takes {data.shape}.")
     _check_sensors(arrays, data, source)
     x = x if x.dtype in (np.float16, np.uint8) else x.astype(np.float32)
     return arrays | {"x": x.reshape(-1, *data.shape)}
@@ -86,9 +45,13 @@ def unlabelled_samples(
     if _is_array(path) or len(data.shape) == 3:
         flags.refuse_for(path)
     if not _is_array(path):
-        from recbole_ext.convert.sensors.new_recording import read_unlabelled
+        from recbole_ext.convert.images import read_unlabelled  # These import DuckDB, Pillow and SciPy.
+        from recbole_ext.sensing.inference.new_recording import read_recording
 
-        return read_unlabelled(path, data.shape, data.channels, data.rate, flags.overrides(), progress, data.reading)
+        with temporary_workspace(progress) as space:
+            if len(data.shape) == 3:
+                return read_unlabelled(path, data.shape, space)
+            return read_recording(path, data, replace(flags, label=""), space)
     x = (arrays := read_arrays(path))["x"]
     _check_sensors(arrays, data, path)
     x = x[None] if x.shape == data.shape or x.ndim == 0 else x
@@ -102,9 +65,9 @@ def labelled_samples(path: Path, data: Samples, flags: TableFlags, progress: Pro
         return _checked(labelled_arrays(path, least_classes=1), data, path)
 
     from recbole_ext.convert.images import read_classes
-    from recbole_ext.convert.sensors.new_recording import read_labelled_recording, workspace_for
+    from recbole_ext.sensing.inference.new_recording import read_labelled_recording
 
-    with workspace_for(path, data.shape, progress) as space:
+    with temporary_workspace(progress) as space:
         if len(data.shape) == 3:
             replace(flags, skip_bad_rows=False).refuse_for(path)
             arrays = read_classes([path], data.shape, flags.skip_bad_rows, space)
@@ -112,15 +75,14 @@ def labelled_samples(path: Path, data: Samples, flags: TableFlags, progress: Pro
                 progress.warn(f"{count:,} files not used: {reason}.")
             return arrays
         if flags.label == "":
-            raise InputError("The recording needs labels, so --label cannot be empty.")
-        overrides = replace(flags.overrides(), label=flags.label)
-        return read_labelled_recording(path, data.shape, data.channels, data.rate, data.reading, overrides, space)
+            raise BadArgument("The recording needs labels, so --label cannot be empty.")
+        return read_labelled_recording(path, data, flags, space)
 
 
 def in_known_classes(arrays: Arrays, data: Samples, source: object, unknown: str, progress: Progress) -> Arrays:
     """The arrays with `y` as indices of the run's classes, matched by name. `unknown` is "error" or "skip"."""
     if unknown not in ("error", "skip"):
-        raise InputError(f"unknown is {quoted(unknown)}: should be error or skip.")
+        raise BadArgument(f"unknown is {quoted(unknown)}: should be error or skip.")
     names = arrays["classes"].ravel().astype(str).tolist()
     index = {name: place for place, name in enumerate(data.classes)}
     y = np.array([index.get(name, -1) for name in names], np.int64)[arrays["y"]]
@@ -131,9 +93,9 @@ def in_known_classes(arrays: Arrays, data: Samples, source: object, unknown: str
             f"Its classes are {some(map(quoted, data.classes), 20)}.{suggestion(others[0], data.classes)}"
         )
         if not known.any():
-            raise InputError(f"{problem} Classes are matched by name. In an .npz file, the array classes names them.")
+            raise Mismatch(f"{problem} Classes are matched by name. In an .npz file, the array classes names them.")
         if unknown == "error":
-            raise InputError(f"{problem} Rename the labels, or leave their samples out with --unknown skip.")
+            raise Mismatch(f"{problem} Rename the labels, or leave their samples out with --unknown skip.")
         progress.warn(f"{problem} The {(~known).sum():,} samples with other labels are left out.")
     arrays = arrays | {"y": y, "classes": np.array(data.classes)}
     return {name: values[known] if name in ("x", *BY_SAMPLE) else values for name, values in arrays.items()}
@@ -143,10 +105,10 @@ def new_data_set(settings: SensingSettings, data: Samples, progress: Progress) -
     """The arrays of the data set that `settings` name, with its own classes."""
     name, folder = settings["dataset"], locate(settings, progress)
     if not has_samples(folder):
-        raise InputError(f"{name} is an interaction log, and this run labels sensor windows or images.")
+        raise Unsupported(f"{name} is an interaction log, and this run labels sensor windows or images.")
     arrays = _checked(arrays_in(folder, least_classes=1), data, name)
     if data.reading:
-        from recbole_ext.convert.sensors.new_recording import check_plans
+        from recbole_ext.sensing.inference.new_recording import check_plans
 
         check_plans(reading_plan(folder, data.channels), data.reading, name, progress)
     return arrays

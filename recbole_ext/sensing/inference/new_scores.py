@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.data.dataset import Part
-from recbole_ext.errors import InputError
+from recbole_ext.data.dataset import Split
+from recbole_ext.errors import Unsupported
 from recbole_ext.progress import Progress
 from recbole_ext.sensing.data import loading
 from recbole_ext.sensing.data.samples import Arrays, Samples
@@ -29,7 +29,7 @@ def _as_samples(arrays: Arrays, trained: Samples, name: str) -> Samples:
     always, count = ["subject", *_run_keys(trained)], len(arrays["y"])
     keys = [key for key in loading.KEYS if key in arrays and (key in always or len(np.unique(arrays[key])) > 1)]
     clients, names = loading.natural_clients(arrays, keys) if keys else (np.zeros(count, np.int64), [name])
-    cases: dict[str, Any] = {"x": arrays["x"], "y": arrays["y"], "parts": np.full(count, Part.TEST)}
+    cases: dict[str, Any] = {"x": arrays["x"], "y": arrays["y"], "parts": np.full(count, Split.TEST)}
     unseen, partition = np.zeros(len(names), bool), " x ".join(keys) or "one"
     return replace(trained, **cases, clients=clients, client_names=names, unseen=unseen, partition=partition)
 
@@ -56,7 +56,7 @@ def _own_models(arrays: Arrays, data: Samples, models: RunModels) -> dict[str, s
 
 def _matrices(data: Samples, models: RunModels, own: dict[str, str]) -> Matrices:
     found: Matrices = defaultdict(dict)
-    rows = {name: data.rows(Part.TEST, client) for client, name in enumerate(data.client_names)}
+    rows = {name: data.rows(Split.TEST, client) for client, name in enumerate(data.client_names)}
     for name, client in own.items():
         found["personalization"][name] = models.confusion(models.network(client), data, rows[name])[None]
     score, scored = ("global", [None]) if models.has_global else ("generalization", models.trained_clients)
@@ -83,7 +83,7 @@ def score_new_data(arrays: Arrays, models: RunModels, progress: Progress) -> dic
     data = _as_samples(arrays, models.data, name)
     own = _own_models(arrays, data, models)
     if not (matrices := _matrices(data, models, own)):
-        raise InputError(
+        raise Unsupported(
             f"{settings['model']} has no global model, and the clients of {models.run.folder} are at its sites. "
             "Use the run folder at each site."
         )

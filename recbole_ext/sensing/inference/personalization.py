@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from recbole_ext.config import yaml_io
-from recbole_ext.data.dataset import Part
-from recbole_ext.errors import InputError, RecxError, quoted, some
+from recbole_ext.data.dataset import Split
+from recbole_ext.errors import Ambiguous, BadArgument, BadOutput, NoData, NotFinite, quoted, some
 from recbole_ext.federated.job import build_strategy
 from recbole_ext.federated.settings import protections
 from recbole_ext.federated.strategy import Broadcast
@@ -51,24 +51,24 @@ def check_request(request: Request, run: Run, clients: list[str]) -> None:
     name, output, epochs, rate = request.client, request.output, request.epochs, request.learning_rate
     Finished(run.folder)  # It refuses a run that is not finished.
     if not isinstance(name, str) or not name or name != name.strip() or not name.isprintable():
-        raise InputError(f"--client is {quoted(name)}: should be printable text with no spaces at its ends.")
+        raise BadArgument(f"--client is {quoted(name)}: should be printable text with no spaces at its ends.")
     if name in clients:
-        raise InputError(f"{run.folder} already has a client {quoted(name)}. Give --client another name.")
+        raise BadArgument(f"{run.folder} already has a client {quoted(name)}. Give --client another name.")
     if epochs is not None and (not isinstance(epochs, int) or epochs < 1):
-        raise InputError(f"--epochs is {epochs}: should be a whole number of at least 1.")
+        raise BadArgument(f"--epochs is {epochs}: should be a whole number of at least 1.")
     if rate is not None and not 0 < rate < math.inf:
-        raise InputError(f"--learning-rate is {rate}: should be a positive number.")
+        raise BadArgument(f"--learning-rate is {rate}: should be a positive number.")
     if output.resolve().is_relative_to(run.folder.resolve()):
-        raise InputError(f"{run.folder} is never changed. Give --output a new folder outside it.")
+        raise BadOutput(f"{run.folder} is never changed. Give --output a new folder outside it.", path=run.folder)
     if output.exists() and (not output.is_dir() or any(output.iterdir()) or output.samefile(".")):
-        raise InputError(f"{output} is already in use. Give --output a new folder.")
+        raise BadOutput(f"{output} is already in use. Give --output a new folder.", path=output)
 
 
 def _split(request: Request, arrays: Arrays, trained: Samples, progress: Progress) -> Samples:
     """Within each sensor and class, the last samples are held out. None of them overlaps a training sample."""
     x, y = arrays["x"], arrays["y"]
     if "subject" in arrays and len(wearers := loading.named(arrays, "subject")[1]) > 1:
-        raise InputError(
+        raise Ambiguous(
             f"{request.source} has {len(wearers):,} wearers ({some(map(quoted, wearers))}), and a client is one. "
             "Give one wearer's samples. In a table, --where selects them."
         )
@@ -78,23 +78,23 @@ def _split(request: Request, arrays: Arrays, trained: Samples, progress: Progres
     if x.ndim == 3 and "recording" in arrays and "start" in arrays:
         parts = loading.without_overlaps(parts, arrays["recording"], arrays["start"], x.shape[1])
     else:
-        held = np.flatnonzero(parts == Part.TEST)
-        parts[held[repeats(x[held], x, np.flatnonzero(parts == Part.TRAIN))]] = Part.CONTEXT
-    if unused := (parts == Part.CONTEXT).sum():
+        held = np.flatnonzero(parts == Split.TEST)
+        parts[held[repeats(x[held], x, np.flatnonzero(parts == Split.TRAIN))]] = Split.CONTEXT
+    if unused := (parts == Split.CONTEXT).sum():
         progress.note(f"{unused:,} samples are not used, so that no held-out sample overlaps a training sample.")
     return one_client(trained, request.client, x, y, parts)
 
 
-def _class_sizes(data: Samples, part: Part) -> np.ndarray:
+def _class_sizes(data: Samples, part: Split) -> np.ndarray:
     return np.bincount(data.y[data.parts == part], minlength=len(data.classes))
 
 
 def _require_enough(data: Samples, source: Path) -> None:
     """A model that is trained on one class gives that label to everything, and would score 100."""
-    if ((_class_sizes(data, Part.TRAIN) >= 2) & (_class_sizes(data, Part.TEST) >= 1)).sum() < 2:
+    if ((_class_sizes(data, Split.TRAIN) >= 2) & (_class_sizes(data, Split.TEST) >= 1)).sum() < 2:
         sizes = zip(data.classes, np.bincount(data.y, minlength=len(data.classes)).tolist(), strict=True)
         seconds = f" A sample is a window of {data.shape[0] / data.rate:.3g} s." if data.rate else ""
-        raise InputError(
+        raise NoData(
             f"{source} is too short, or has too few classes. At least two classes need three samples each that do not "
             f"overlap, and it has {some((f'{size:,} of {quoted(name)}' for name, size in sizes if size), 20)}.{seconds}"
         )
@@ -112,13 +112,13 @@ def _trained_weights(data: Samples, models: RunModels, epochs: int, rate: float)
     x, y = scoring.inputs(strategy.model, data, rows), torch.from_numpy(data.y[rows]).to(device)
     weights = strategy.fit_new_client(Broadcast(run.result()["best_step"] + 1, server), x, y, epochs, rate)
     if not all(value.isfinite().all() for value in weights.values()):
-        raise RecxError("Training gave NaN or infinite weights. Try a lower --learning-rate.")
+        raise NotFinite("Training gave NaN or infinite weights. Try a lower --learning-rate.")
     return weights
 
 
 def held_out_scores(client: AddedClient, models: RunModels) -> dict[str, Any]:
     """`before`, `after`, and the `baseline` that gave the first. A coordinator may hold no model for that."""
-    rows = client.data.rows(Part.TEST, 0)
+    rows = client.data.rows(Split.TEST, 0)
 
     def score(network: Network) -> float:
         return float(macro_f1(models.confusion(network, client.data, rows)))
@@ -130,14 +130,16 @@ def held_out_scores(client: AddedClient, models: RunModels) -> dict[str, Any]:
     return {"baseline": baseline if others else None, "before": None} | scores
 
 
-def _cautions(record: dict[str, Any], data: Samples, models: RunModels) -> Iterator[str]:
+def _warnings(record: dict[str, Any], data: Samples, models: RunModels) -> Iterator[str]:
     cases, before, after = record["counts"]["test_cases"], record["before"], record["after"]
     if missing := record["missing_classes"]:
         yield (
             f"The recording lacks the classes {some(map(quoted, missing), 20)}. The new model may never give these "
             "labels, and its score does not show that. Record every class."
         )
-    if unscored := np.flatnonzero((_class_sizes(data, Part.TRAIN) > 0) & (_class_sizes(data, Part.TEST) == 0)).tolist():
+    if unscored := np.flatnonzero(
+        (_class_sizes(data, Split.TRAIN) > 0) & (_class_sizes(data, Split.TEST) == 0)
+    ).tolist():
         yield f"The classes {some(quoted(data.classes[i]) for i in unscored)} have too few samples to hold any out."
     if cases < _FEW_CASES:
         yield f"Only {cases} samples are held out, so the scores are rough. A longer recording gives better ones."
@@ -178,7 +180,7 @@ def add_client(request: Request, arrays: Arrays, models: RunModels, progress: Pr
     with staging_folder(output) as staging:
         with progress.task("Personalizing", None):
             client = AddedClient(_trained_weights(data, models, epochs, rate), data, {})
-        scores, counts, sizes = held_out_scores(client, models), data.counts(), _class_sizes(data, Part.TRAIN)
+        scores, counts, sizes = held_out_scores(client, models), data.counts(), _class_sizes(data, Split.TRAIN)
         record = {
             "client": request.client,
             "source": request.source.resolve().name,
@@ -194,7 +196,7 @@ def add_client(request: Request, arrays: Arrays, models: RunModels, progress: Pr
             **scores,
             "helped": None if scores["before"] is None else scores["after"] > scores["before"],
         }
-        record["warnings"] = warnings = list(_cautions(record, data, models))
+        record["warnings"] = warnings = list(_warnings(record, data, models))
         _write_run(models.run, Run(staging), [*models.added.values(), replace(client, record=record)])
         staging.replace(output)
     for warning in warnings:

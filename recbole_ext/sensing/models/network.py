@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.errors import InputError
+from recbole_ext.errors import BadSetting, OverLimit
 from recbole_ext.ops.layers import Dropout, FeedForward
 from recbole_ext.sensing.models.alp import ALP
 from recbole_ext.sensing.settings import SensingSettings
@@ -106,7 +106,7 @@ class Patches(nn.Module):
         self.size = settings["patch_size"] or -(-max(shape[:-1]) // (settings["image_patches"] if self.is_image else 8))
         self.count, self.values = self.cut(torch.empty(0, *shape)).shape[1:]
         if not 1 < self.count <= MOST_TOKENS:
-            raise InputError(
+            raise OverLimit(
                 f"patch_size {self.size} cuts a sample of shape {shape} into {self.count:,} patches. "
                 f"Choose one that gives 2 to {MOST_TOKENS:,}."
             )
@@ -138,7 +138,7 @@ class Network(nn.Module):
         width, depth = settings["hidden_size"], settings["n_layers"]
         self.patches = Patches(shape, settings)
         if width % (multiple := settings["n_heads"] if self.patches.is_image else 8):
-            raise InputError(f"hidden_size {width} should be a multiple of {multiple} for this data.")
+            raise BadSetting(f"hidden_size {width} should be a multiple of {multiple} for this data.")
         self.blocks = nn.Sequential()
         for index in range(depth):
             kernel = None if self.patches.is_image else _KERNEL_LENGTHS[min(index, len(_KERNEL_LENGTHS) - 1)]

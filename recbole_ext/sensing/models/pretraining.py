@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.errors import InputError, RecxError
+from recbole_ext.errors import Mismatch, NotFinite
 from recbole_ext.progress import Progress
 from recbole_ext.sensing.data.loading import load_samples
 from recbole_ext.sensing.data.samples import Samples
@@ -56,7 +56,7 @@ def _unlabelled(data: Samples, settings: SensingSettings, progress: Progress) ->
     changes: Any = dict.fromkeys(HOLDOUTS) | {"dataset": settings["pretrain_dataset"]}
     other = load_samples(settings | changes, progress)
     if other.shape != data.shape:
-        raise InputError(f"pretrain_dataset has samples of shape {other.shape}, and these have {data.shape}.")
+        raise Mismatch(f"pretrain_dataset has samples of shape {other.shape}, and these have {data.shape}.")
     return replace(other, mean=data.mean, deviation=data.deviation)
 
 
@@ -78,7 +78,7 @@ def pretrain(network: Network, data: Samples, settings: SensingSettings, progres
             optimizer.step()
             total += loss.detach() * len(batch)
         if not total.isfinite():
-            raise RecxError("The pre-training loss became NaN or infinite. Try a lower pretrain_learning_rate.")
+            raise NotFinite("The pre-training loss became NaN or infinite. Try a lower pretrain_learning_rate.")
         for alp in learner.alps:
             alp.global_bank.copy_(alp.local_bank)
         losses.append(total.item() / len(rows))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.display import csv_text
 from recbole_ext.federated.privacy import clipped, expected_uploads, guarantee, with_gaussian_noise, with_laplace_noise
 from recbole_ext.federated.settings import PrivacySettings, protections
@@ -133,7 +133,7 @@ class FedAvg:
         return server
 
     def training_rows(self, client: int) -> np.ndarray:
-        return self.data.rows(Part.TRAIN, client)
+        return self.data.rows(Split.TRAIN, client)
 
     # On the server.
 
@@ -171,7 +171,7 @@ class FedAvg:
     def score(self, reports: list[Report]) -> dict[str, float]:
         return scoring.scores(reports, self.settings)
 
-    def describe(self, reports: list[Report], part: Part, clients: list[str] | None = None) -> dict[str, Any]:
+    def describe(self, reports: list[Report], part: Split, clients: list[str] | None = None) -> dict[str, Any]:
         return scoring.describe(reports, self.data, self.settings, part, clients or self.data.client_names)
 
     def calibrated(self, valid: Callable[[], list[Report]], test: list[Report]) -> dict[str, Any]:
@@ -269,7 +269,7 @@ class FedAvg:
     def _confusion(self, rows: np.ndarray) -> np.ndarray:
         return scoring.confusion_of(self.model, self.data, rows, self.settings["eval_seed"])
 
-    def _matrices(self, server: Tensors, client: int, private: Tensors, part: Part) -> dict[str, np.ndarray]:
+    def _matrices(self, server: Tensors, client: int, private: Tensors, part: Split) -> dict[str, np.ndarray]:
         data, unseen, nothing = self.data, self.data.unseen[client], np.empty(0, np.int64)
         own, others = data.rows(part, client), data.pooled_rows(part, unseen=True)
         by_client = {"personalization": own, "generalization": data.pooled_rows(part), "unseen_generalization": others}
@@ -281,16 +281,16 @@ class FedAvg:
             matrices["unseen_global"] = self._confusion(own if unseen else nothing)
         return matrices
 
-    def _report_one(self, server: Tensors, client: int, private: Tensors, part: Part) -> Tensors:
+    def _report_one(self, server: Tensors, client: int, private: Tensors, part: Split) -> Tensors:
         matrices = self._matrices(server, client, private, part)
-        if part == Part.TEST and any(alp.matching == "sinkhorn" for alp in self.model.alps):
+        if part == Split.TEST and any(alp.matching == "sinkhorn" for alp in self.model.alps):
             self.model.match_by("cosine")
             again = self._matrices(server, client, private, part)
             self.model.match_by("sinkhorn")
             matrices |= {scoring.COSINE + name: value for name, value in again.items()}
         return {name: torch.from_numpy(value) for name, value in matrices.items()} | {"client": torch.tensor(client)}
 
-    def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Part) -> Report:
+    def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Split) -> Report:
         """A confusion matrix for each client and score."""
         each = [self._report_one(broadcast.tensors, c, select(private, row), part) for row, c in enumerate(clients)]
         return Report(_stacked(each))

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.data.dataset import Part
-from recbole_ext.errors import RecxError
+from recbole_ext.data.dataset import Split
+from recbole_ext.errors import NotFinite
 from recbole_ext.federated.strategy import Report, join
 from recbole_ext.ops.layout import to_device
 from recbole_ext.sensing.data.samples import Samples
@@ -32,7 +32,7 @@ def predict(network: Network, data: Samples, rows: np.ndarray, seed: int) -> np.
         batches = np.array_split(rows[order], -(-len(rows) // size))
         best = torch.cat([network(inputs(network, data, batch)) for batch in batches]).max(1)
         if best.values.isnan().any():
-            raise RecxError("The model's predictions hold NaN, so they cannot be scored. Try a lower learning_rate.")
+            raise NotFinite("The model's predictions hold NaN, so they cannot be scored. Try a lower learning_rate.")
         predictions[order] = best.indices.cpu().numpy()
     return predictions
 
@@ -72,7 +72,7 @@ def scores(reports: list[Report], settings: SensingSettings, cosine: bool = Fals
 
 
 def describe(
-    reports: list[Report], data: Samples, settings: SensingSettings, part: Part, names: list[str]
+    reports: list[Report], data: Samples, settings: SensingSettings, part: Split, names: list[str]
 ) -> dict[str, Any]:
     """The protocol, the scores, each client's scores with their standard deviation, and the confusion matrices."""
     protocol = {"split": "in order, within each client and class", "mode": "macro-F1", "clients": data.partition}

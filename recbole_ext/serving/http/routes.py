@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse
 
 from recbole_ext.ctr.predictor import ClickPredictor
 from recbole_ext.display import printable
-from recbole_ext.errors import InputError, RecxError
+from recbole_ext.errors import BadArgument, InputError, RecxError
 from recbole_ext.progress import Progress
 from recbole_ext.sensing.inference.classifier import Classifier
 from recbole_ext.serving.http.messages import (
@@ -136,8 +136,8 @@ def add_lists(app: FastAPI, opened: ListingRun, standing: StandingRules) -> None
         found = await batcher.answer(query)
         items = [{"item": item, "title": title, "score": round(score, 6)} for item, title, score in found]
         unknown = list(dict.fromkeys([*found.unknown, *own.unknown]))
-        doubts = {"warnings": list(map(printable, own.doubts))} if own.doubts else {}
-        return JSONResponse({"items": items, "unknown": unknown, "fallback": found.fallback, **doubts})
+        warnings = {"warnings": list(map(printable, own.warnings))} if own.warnings else {}
+        return JSONResponse({"items": items, "unknown": unknown, "fallback": found.fallback, **warnings})
 
 
 def add_clicks(app: FastAPI, opened: ClickPredictor) -> None:
@@ -149,7 +149,7 @@ def add_clicks(app: FastAPI, opened: ClickPredictor) -> None:
         items = request.items
         users = request.users * len(items) if len(request.users) == 1 else request.users
         if len(users) != len(items):
-            raise InputError(f"There are {len(users)} users and {len(items)} items. Give pairs, or one user.")
+            raise BadArgument(f"There are {len(users)} users and {len(items)} items. Give pairs, or one user.")
         known = [place for place, user in enumerate(users) if user in known_users and items[place] in known_items]
         answers = opened.predict([users[place] for place in known], [items[place] for place in known])
         found = dict(zip(known, answers, strict=True))
@@ -166,5 +166,5 @@ def add_samples(app: FastAPI, opened: Classifier) -> None:
         try:
             samples = np.array(request.samples, np.float64)
         except (ValueError, TypeError, OverflowError):
-            raise InputError("The samples should be nested lists of numbers, all of one shape.") from None
+            raise BadArgument("The samples should be nested lists of numbers, all of one shape.") from None
         return {"predictions": [one._asdict() for one in opened.predict(samples, request.client)]}

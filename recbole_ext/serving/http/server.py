@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from recbole_ext.ctr.predictor import ClickPredictor
 from recbole_ext.display import printable
-from recbole_ext.errors import InputError, RecxError, some
+from recbole_ext.errors import BadOutput, InputError, RecxError, Unsupported, some
 from recbole_ext.progress import Progress
 from recbole_ext.serving.http import routes
 from recbole_ext.serving.http.messages import MAX_BODY, MAX_SECONDS
@@ -85,7 +85,7 @@ def build_app(opened: Any, flags: RuleFlags, progress: Progress) -> FastAPI:
     if isinstance(opened, ListingRun):
         routes.add_lists(app, opened, StandingRules(opened, flags, progress))
     elif flags != RuleFlags():
-        raise InputError("Rules go with a run that lists items, and this is a sensing run.")
+        raise Unsupported("Rules go with a run that lists items, and this is a sensing run.")
     else:
         routes.add_samples(app, opened)
     if isinstance(opened, ClickPredictor):
@@ -103,7 +103,7 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:
-        raise InputError(f"Cannot listen on {host}, port {port}: {error}. See --host and --port.") from error
+        raise BadOutput(f"Cannot listen on {host}, port {port}: {error}. See --host and --port.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Otherwise each answer is delayed.
     return listener
 

@@ -1,5 +1,6 @@
 """The pictures in a report: scores, learning curves, sweeps, searches, and what one run's method logs or learns."""
 
+import base64
 import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,7 @@ _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt":
 _STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25}
 _STYLE |= {"axes.axisbelow": True, "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"]}
 _STYLE |= {"pdf.fonttype": 42}  # Publishers refuse the default, Type 3.
+_INTERVALS = "Bars are 95% intervals."
 _MOST_LABELS, _MOST_LINES = 60, 12
 _IN_EVERY_ENTRY = ("step", "loss", "valid", "train_seconds")
 
@@ -34,6 +36,14 @@ class Chart:
     title: str
     draw: Callable[[Axes], None]
     height: float
+    note: str
+
+    @property
+    def caption(self) -> str:
+        return f"{self.title}. {self.note}" if self.note else self.title
+
+    def as_url(self) -> str:
+        return f"data:image/svg+xml;base64,{base64.b64encode(self.picture('svg')).decode()}"
 
     def picture(self, form: str) -> bytes:
         """`form` is svg, pdf or png. In an SVG the browser draws the text, so a font's missing letters do no harm."""
@@ -50,8 +60,8 @@ def short(text: object) -> str:
     return whole if len(whole) <= 36 else "..." + whole[-33:]
 
 
-def chart(title: str, draw: Callable[..., None], *arguments: Any, height: float = 3.0) -> Chart:
-    return Chart(title, lambda axes: draw(axes, *arguments), height)
+def chart(title: str, draw: Callable[..., None], *arguments: Any, height: float = 3.0, note: str = "") -> Chart:
+    return Chart(title, lambda axes: draw(axes, *arguments), height, note)
 
 
 def legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
@@ -93,19 +103,23 @@ def _intervals(axes: Axes, rows: list[dict[str, Any]], key: str) -> None:
 
 def overview(arms: Sequence[Arm], found: dict[str, Any]) -> Iterator[Chart]:
     """For the arms of one data set: intervals and learning curves."""
-    for kind, key, title in (
-        ("variants", "mean", "Scores, with 95% intervals and each seed"),
-        ("comparisons", "difference", "Paired differences, with 95% intervals"),
-    ):
+    for kind, key, title in (("variants", "mean", "Scores"), ("comparisons", "difference", "Paired differences")):
         own = [row for row in found.get(kind, []) if row["dataset"] == arms[0].dataset]
         for metric in (metrics := dict.fromkeys(row["metric"] for row in own)):
             rows = [row for row in own if row["metric"] == metric]
             named = f"{title}: {metric}" if len(metrics) > 1 else title
-            yield chart(named, _intervals, rows, key, height=1.1 + 0.35 * len(rows))
+            yield chart(
+                named,
+                _intervals,
+                rows,
+                key,
+                height=1.1 + 0.35 * len(rows),
+                note=_INTERVALS + " Ticks are seeds." * (key == "mean"),
+            )
     metric = arms[0].valid_metric
     if any(entry["valid"] for arm in arms for entry in arm.runs[0].result["history"]):
-        title = "Validation. A dot marks the step kept"
-        yield chart(title, _curves, arms, metric, lambda entry: entry["valid"].get(metric))
+        note = "A dot marks the step that was kept."
+        yield chart("Validation", _curves, arms, metric, lambda entry: entry["valid"].get(metric), note=note)
     if any(entry["loss"] is not None for arm in arms for entry in arm.runs[0].result["history"]):
         yield chart("Training loss", _curves, arms, "loss", lambda entry: entry["loss"])
 
@@ -149,7 +163,7 @@ def sensitivity(sweeps: dict[str, Sweep], dataset: str, found: dict[str, Any]) -
         if row["dataset"] == dataset and (sweep := sweeps.get(row["name"])) and "single_domain" not in sweep["values"]:
             curves.setdefault((sweep["name"], row["metric"]), []).append((sweep["values"], row))
     for (name, metric), points in curves.items():
-        yield chart(f"Sweep {name}: {metric}, with 95% intervals", _sensitivity, points)
+        yield chart(f"Sweep {name}: {metric}", _sensitivity, points, note=_INTERVALS)
 
 
 def _trials(axes: Axes, found: dict[str, Any], key: str | None) -> None:

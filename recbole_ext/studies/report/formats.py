@@ -3,10 +3,12 @@
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from html import escape
+from pathlib import Path
 from typing import Any
 
-from recbole_ext.display import Cell, Table, csv_text, shown
+import jinja2
+
+from recbole_ext.display import Cell, Table, csv_text, printable, shown
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
 _LATEX |= {">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
@@ -67,17 +69,12 @@ def _latex(table: Table) -> str:
     return "\n".join([*start, *rows, r"\end{table}"]) + "\n"
 
 
-def as_html(table: Table) -> str:
-    write = _writer(escape, "<strong>%s</strong>", "<u>%s</u>", "<sup>%s</sup>")
-    kinds = [' class="number"' if is_number else "" for is_number in table.numeric()]
-
-    def line(cells: Sequence[Any], tag: str) -> str:
-        return "".join(f"<{tag}{kind}>{write(cell)}</{tag}>" for cell, kind in zip(cells, kinds, strict=True))
-
-    above = "".join(f'<th class="group" colspan="{count}">{write(group)}</th>' for group, count in table.spans())
-    lines = filter(None, [above, line(table.header, "th"), *(line(row, "td") for row in table.rows)])
-    rows = "\n".join(f"<tr>{cells}</tr>" for cells in lines)
-    return f'<h2>{write(table.title)}</h2><div class="wide"><table>{rows}</table></div><p>{write(table.note)}</p>'
+def as_html(**page: Any) -> str:
+    """`page` has the values that page.html reads."""
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, keep_trailing_newline=True)
+    environment.filters["shown"], environment.tests["cell"] = shown, lambda value: isinstance(value, Cell)
+    return printable(environment.get_template("page.html").render(page))
 
 
 def as_text(tables: Sequence[Table], form: str) -> str:

@@ -171,7 +171,7 @@ def _evidence(test: dict[str, Any], key: str = "p_unadjusted") -> str:
 
 
 def _sentence(models: list[Scored], valid_metric: str) -> str:
-    """The leader is chosen on validation cases. Its lead is real if it beats every other model on the test cases.
+    """The leader is chosen on validation cases. Its lead is significant if it beats every other model in the test.
 
     That needs no correction for many tests, because all of them must be significant. The claim that some other model
     beats the leader does need one.
@@ -182,28 +182,29 @@ def _sentence(models: list[Scored], valid_metric: str) -> str:
     name, against = best.arm.name, with_holm([paired(one, best) for one in others])
     if test := next((row for row in against if row["significant"] and best.sign * row["difference"] > 0), None):
         return (
-            f"Use {test['name']}, with care: its {_lead(test)} over {name} is real {_evidence(test, 'p_value')}, "
-            f"but {name} was better on validation."
+            f"Use {test['name']}, with care: its {_lead(test)} over {name} is significant at 5% "
+            f"{_evidence(test, 'p_value')}, but {name} was better on validation."
         )
     tests = [(one, paired(best, one)) for one in others]
     close = [(one, test) for one, test in tests if test["p_unadjusted"] >= LEVEL or best.sign * test["difference"] < 0]
     if not close:
         second, test = tests[0]
-        return f"Use {name}: its {_lead(test)} over the next best, {second.arm.name}, is real {_evidence(test)}."
+        lead = f"its {_lead(test)} over the next best, {second.arm.name}"
+        return f"Use {name}: {lead}, is significant at 5% {_evidence(test)}."
     fastest = min((one for one, _ in close), key=lambda one: one.arm.seconds())
     is_faster = fastest.arm.seconds() < best.arm.seconds()
     rival = fastest if is_faster else close[0][0]
     if shown(best.mean()) == shown(rival.mean()):
-        doubt = f"it is level with {rival.arm.name} in test {best.metric}"
+        caveat = f"it is level with {rival.arm.name} in test {best.metric}"
     elif best.sign * (best.mean() - rival.mean()) > 0:
         test = paired(best, rival)
-        doubt = f"its {_lead(test)} over {rival.arm.name} could be chance {_evidence(test)}"
+        caveat = f"its {_lead(test)} over {rival.arm.name} could be chance {_evidence(test)}"
     else:
         test = next(row for row in against if row["name"] == rival.arm.name)
-        doubt = f"{rival.arm.name} has a {_lead(test)}, which could be chance {_evidence(test, 'p_value')}"
+        caveat = f"{rival.arm.name} has a {_lead(test)}, which could be chance {_evidence(test, 'p_value')}"
     if is_faster:
-        return f"Use {rival.arm.name}, which trains faster: {name} is best on validation, but {doubt}."
-    return f"Use {name}: it is best on validation, although {doubt}."
+        return f"Use {rival.arm.name}, which trains faster: {name} is best on validation, but {caveat}."
+    return f"Use {name}: it is best on validation, although {caveat}."
 
 
 def advice(columns: Columns) -> Iterator[str]:

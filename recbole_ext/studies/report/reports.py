@@ -1,18 +1,16 @@
 """The report of a run, a study or a search: one page that needs no other file and runs no script."""
 
-import base64
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
-from html import escape
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recbole_ext.config import yaml_io
-from recbole_ext.display import Table, printable
-from recbole_ext.errors import InputError, quoted
-from recbole_ext.files import write_atomically
+from recbole_ext.display import Table
+from recbole_ext.errors import NoData, NotFound, quoted
+from recbole_ext.files import make_folder, write_atomically
 from recbole_ext.runs.finished import Finished
 from recbole_ext.runs.folder import reading
 from recbole_ext.studies.folder import StudyFolder
@@ -25,59 +23,6 @@ from recbole_ext.studies.tuning import search_folder
 
 if TYPE_CHECKING:
     from recbole_ext.studies.report.charts import Chart
-
-_HEAD = """<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1140px; margin: 2em auto;
-  padding: 0 1em; overflow-wrap: anywhere }
-h2 { margin: 1.6em 0 .5em; font-size: 1.2em } h3 { margin-bottom: .3em; font-size: 1em }
-p, figcaption { color: #525c6b; margin: .5em 0 } .wide { overflow-x: auto }
-table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; overflow-wrap: normal }
-th, td { padding: .25em .6em; text-align: left; border-bottom: 1px solid #e2e6ec } th { border-color: #1c2430 }
-.group { text-align: center; border: 0 } .advice { font-size: 1.15em; color: inherit; font-weight: 600 }
-.number { text-align: right; white-space: nowrap }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 460px), 1fr)); gap: .5em 2em }
-figure { margin: 0 } img { width: 100% } pre { overflow-x: auto }
-</style>"""
-
-
-def text(value: object) -> str:
-    return escape(printable(str(value)))
-
-
-def figures(charts: Iterable["Chart"]) -> str:
-    found = [
-        f'<figure><figcaption>{text(chart.title)}</figcaption><img alt="{text(chart.title)}" '
-        f'src="data:image/svg+xml;base64,{base64.b64encode(chart.picture("svg")).decode()}"></figure>'
-        for chart in charts
-    ]
-    return f'<div class="charts">{"".join(found)}</div>' if found else ""
-
-
-def whole(title: str, warnings: Sequence[str], parts: Iterable[str]) -> str:
-    start = f"{_HEAD}<title>{text(title)}</title></head><body><h1>{text(title)}</h1>"
-    return "\n".join([start, *(f"<p>Warning: {text(warning)}</p>" for warning in warnings), *parts, "</body></html>\n"])
-
-
-def write_figures(sections: dict[str, list["Chart"]], folder: Path) -> list[Path]:
-    """Each chart as PDF and PNG, named by its section and its title."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {folder}: {error.strerror}.") from error
-    written: list[Path] = []
-    for section, charts in sections.items():
-        for chart in charts:
-            words = f"{section} {re.sub(r', with 95% intervals( and each seed)?|[.] A dot.*', '', chart.title)}"
-            name = stem = re.sub(r"[^a-z0-9]+", "-", words.lower()).strip("-")[:120]
-            if folder / f"{stem}.pdf" in written:
-                name = f"{stem}--{len(written) // 2}"
-            for form in ("pdf", "png"):
-                write_atomically(path := folder / f"{name}.{form}", chart.picture(form))
-                written.append(path)
-    return written
 
 
 class Report:
@@ -111,29 +56,36 @@ class Report:
         found = [table for key in keys for table in self._tables if table.key == key] if keys else self._tables
         if not found:
             known = ", ".join(dict.fromkeys(table.key for table in self._tables))
-            raise InputError(f"{self.folder} has no table {quoted(keys[0])}, only {known}.")
+            raise NotFound(f"{self.folder} has no table {quoted(keys[0])}, only {known}.", name=keys[0])
         return found
 
     def write_figures(self, folder: Path) -> list[Path]:
+        """Each chart as PDF and PNG, named by its section and its title."""
+        make_folder(folder)
+        written: list[Path] = []
         with reading(self.folder / "result.json"):
-            return write_figures(dict(self._all_charts()), folder)
+            for section, chart in ((section, chart) for section, charts in self._all_charts() for chart in charts):
+                name = re.sub(r"[^a-z0-9]+", "-", f"{section} {chart.title}".lower()).strip("-")[:120]
+                name += f"--{len(written) // 2}" if folder / f"{name}.pdf" in written else ""
+                for form in ("pdf", "png"):
+                    write_atomically(path := folder / f"{name}.{form}", chart.picture(form))
+                    written.append(path)
+        return written
 
     def html(self, key: str | None = None) -> str:
         """The whole report, or a page with one table."""
+        page = partial(as_html, title=self.title, warnings=self.warnings)
         if key:
-            return whole(self.title, self.warnings, map(as_html, self.tables(key)))
-        parts = [f'<p class="advice">{text(sentence)}</p>' for sentence in self.advice]
-        parts += map(as_html, self.tables(*self.above_charts))
-        with reading(self.folder / "result.json"):
-            parts += [f"<h2>{text(title)}</h2>{figures(charts)}" for title, charts in self._all_charts()]
-        parts += [
-            *(as_html(table) for table in self._tables if table.key not in self.above_charts),
-            "<h2>Settings</h2>",
+            return page(first_tables=self.tables(key))
+        first = self.tables(*self.above_charts)
+        others = [table for table in self._tables if table.key not in self.above_charts]
+        settings = [
+            (title, yaml_io.dump({key: value for key, value in own.items() if key != "data_path"}))
+            for title, own in self._settings().items()
         ]
-        for title, settings in self._settings().items():
-            shown = yaml_io.dump({key: value for key, value in settings.items() if key != "data_path"})
-            parts.append(f"<details><summary>{text(title)}</summary><pre>{text(shown)}</pre></details>")
-        return whole(self.title, self.warnings, parts)
+        with reading(self.folder / "result.json"):
+            charts = self._all_charts()
+            return page(advice=self.advice, first_tables=first, charts=charts, other_tables=others, settings=settings)
 
     def write(self, path: Path | None = None, key: str | None = None) -> Path:
         write_atomically(path := path or self.folder / (f"{key}.html" if key else "report.html"), self.html(key))
@@ -219,7 +171,7 @@ class SearchReport(Report):
         self._found, self._fixed = search_folder.summary(folder), search_folder.record(folder)["settings"]
         self.title = f"Tuning {self._fixed['model']} on {self._fixed['dataset']}"
         if not self._found["best"]:
-            raise InputError(f"{folder} has no complete trial yet. Go on with `recx tune`.")
+            raise NoData(f"{folder} has no complete trial yet. Go on with `recx tune`.")
 
     def _all_tables(self) -> Iterator[Table]:
         best, trials, metric = (self._found[key] for key in ("best", "trials", "metric"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from recbole_ext import registry
 from recbole_ext.config.kinds import Mark
-from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.errors import Mismatch, NoData, quoted, some
 from recbole_ext.runs.finished import Cases, Finished
 from recbole_ext.runs.provenance import differing
 from recbole_ext.studies.folder import StudyFolder
@@ -48,7 +48,7 @@ def why_not_pooled(runs: Sequence[Finished]) -> str | None:
     return None
 
 
-def cautions(runs: Sequence[Finished], cases: Sequence[Cases], baseline: Finished) -> Iterator[str]:
+def run_warnings(runs: Sequence[Finished], cases: Sequence[Cases], baseline: Finished) -> Iterator[str]:
     """What a reader of these runs' scores, beside the baseline's, has to know."""
     for run, own in zip(runs, cases, strict=True):
         yield from (f"{run.run.folder}: {text}" for text in (*run.task.warnings(run.result), *own.warnings))
@@ -103,7 +103,7 @@ def study_arms(study: StudyFolder) -> list[Arm]:
             if runs := [Finished(folder) for folder in folders if (folder / "result.json").exists()]:
                 arms.append(Arm(dataset, variant, runs))
     if not arms:
-        raise InputError(f"{study.path} has no finished run.")
+        raise NoData(f"{study.path} has no finished run.")
     return arms
 
 
@@ -132,7 +132,7 @@ class Scored:
         cases = [run.cases(metric, protocol) for run in arm.runs]
         unpaired = (_difference(other, cases[0]) for other in cases)
         if reason := why_not_pooled(arm.runs) or next(filter(None, unpaired), None):
-            raise InputError(f"The seeds of {quoted(arm.name)} cannot be pooled: {reason}")
+            raise Mismatch(f"The seeds of {quoted(arm.name)} cannot be pooled: {reason}")
         return cls(arm, metric, cases)
 
     @property
@@ -178,7 +178,7 @@ def _narrowed(merged: Scored, alone: Scored) -> tuple[Scored, Scored] | None:
     if part.part_of != whole.conditions["data or split"] or whole.events is None or part.events is None:
         return None
     if whole.protocol.get("candidates") != "domain":
-        raise InputError(
+        raise Mismatch(
             f"{quoted(merged.arm.name)} ranks the items of all domains, and {quoted(alone.arm.name)} of one."
         )
     order = np.argsort(whole.events)
@@ -198,7 +198,7 @@ def on_common_cases(ours: Scored, theirs: Scored) -> tuple[Scored, Scored]:
     else:
         ignored = ()
     if reason := _difference(ours.cases[0], theirs.cases[0], ignored):
-        raise InputError(f"{quoted(ours.arm.name)} cannot be paired with {quoted(theirs.arm.name)}: {reason}")
+        raise Mismatch(f"{quoted(ours.arm.name)} cannot be paired with {quoted(theirs.arm.name)}: {reason}")
     return ours, theirs
 
 

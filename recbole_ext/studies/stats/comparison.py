@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext.errors import InputError, quoted, some
+from recbole_ext.errors import BadArgument, InputError, NotFound, quoted, some
 from recbole_ext.runs.finished import Finished
 from recbole_ext.studies.folder import StudyFolder
-from recbole_ext.studies.stats.arms import Arm, Scored, cautions, on_common_cases, paired, study_arms, with_holm
+from recbole_ext.studies.stats.arms import Arm, Scored, on_common_cases, paired, run_warnings, study_arms, with_holm
 
 _GROUPS = ("history_length", "domain", "switch")
 
@@ -97,7 +97,7 @@ class Comparison:
                     self._refused.setdefault((arm.dataset, arm.name), str(error))
 
     def _add(self, ours: Scored, first: Arm) -> None:
-        self.warnings |= dict.fromkeys(cautions(ours.arm.runs, ours.cases, first.runs[0]))
+        self.warnings |= dict.fromkeys(run_warnings(ours.arm.runs, ours.cases, first.runs[0]))
         self.scored.append(ours)
         if ours.arm is not first:
             baseline = next(one for one in self.scored if one.arm is first and one.metric == ours.metric)
@@ -136,7 +136,7 @@ def _with_holm_by_metric(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _baseline_first(arms: list[Arm], baseline: str | None) -> list[Arm]:
     if baseline is not None and baseline not in (names := dict.fromkeys(arm.name for arm in arms)):
-        raise InputError(f"There is no finished {quoted(baseline)}, only {some(names, 20)}.")
+        raise NotFound(f"There is no finished {quoted(baseline)}, only {some(names, 20)}.", name=baseline)
     datasets = [arm.dataset for arm in arms]
     return sorted(arms, key=lambda arm: (datasets.index(arm.dataset), arm.name != baseline))
 
@@ -151,13 +151,13 @@ def compare(
     folders = [Path(path) for path in paths]
     if not any(map(StudyFolder.is_one, folders)):
         if len(folders) < 2:
-            raise InputError("Give two or more runs, or the folder of a study.")
+            raise BadArgument("Give two or more runs, or the folder of a study.")
         runs = [Finished(folder) for folder in folders]
         arms = [Arm(str(run.result.get("dataset")), str(run.run.folder), [run]) for run in runs]
         arms = sorted(_baseline_first(arms, baseline), key=lambda arm: arm.name != baseline) if baseline else arms
         return Comparison(arms, metric_names(metric), protocol, strict=True).record()
     if len(folders) > 1:
-        raise InputError("A study is compared alone. To set its runs beside others, name their folders.")
+        raise BadArgument("A study is compared alone. To set its runs beside others, name their folders.")
     study = StudyFolder.open(folders[0])
     arms = _baseline_first(study_arms(study), baseline)
     return Comparison(arms, metric_names(metric or study.metric), protocol or study.protocol, strict=False).record()

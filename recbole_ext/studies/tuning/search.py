@@ -11,7 +11,16 @@ from optuna.trial import TrialState
 from recbole_ext.config import yaml_io
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.settings import Layer, Pinned, Settings
-from recbole_ext.errors import BadOutput, InputError, OutOfMemory, RecxError, WriteFailed
+from recbole_ext.errors import (
+    BadOutput,
+    BadSetting,
+    Damaged,
+    InputError,
+    OutOfMemory,
+    ProcessFailed,
+    RecxError,
+    WriteFailed,
+)
 from recbole_ext.files import is_writable, make_folder, write_atomically
 from recbole_ext.progress import Progress
 from recbole_ext.runs.checkpoint import State
@@ -37,7 +46,7 @@ class _Watcher(Progress):
     @property
     def best(self) -> float:
         if not (self._state.best_epoch and self._schedule.validates):
-            raise InputError("Tuning needs validation cases, and an eval_step above 0.")
+            raise BadSetting("Tuning needs validation cases, and an eval_step above 0.")
         return self._state.history[self._state.best_epoch - 1]["valid"][self._schedule.metric]
 
     def step(self, entry: dict[str, Any]) -> None:
@@ -83,7 +92,7 @@ def _completed(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
 def _open(folder: Path, settings: Settings, space: Space, progress: Progress) -> optuna.Study:
     if (folder / BEST).exists() and not (folder / JOURNAL).exists():
         advice = f"Restore it, use another --output, or delete {BEST} to search again from the start."
-        raise InputError(f"{folder / JOURNAL} is missing. {advice}")
+        raise Damaged(f"{folder / JOURNAL} is missing. {advice}")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     study = optuna.create_study(
         study_name=STUDY_NAME,
@@ -135,7 +144,7 @@ def tune(
     search_folder.check_tunable(settings)
     folder = output or Path("tuning", f"{settings['model'].rpartition(':')[2]}-{settings['dataset']}")
     if not (folder / RECORD).exists() and not is_empty(folder):
-        raise InputError(f"{folder} is not empty, and holds no search. Give --output a new folder.")
+        raise BadOutput(f"{folder} is not empty, and holds no search. Give --output a new folder.", path=folder)
     if (folder / RECORD).exists():
         settings = resolve(
             layers := [*(Pinned(**layer) for layer in search_folder.record(folder)["defaults"]), *layers]
@@ -154,7 +163,9 @@ def tune(
         study = _open(folder, settings, space, progress)
         while (done := len(tried := list(map(as_given, counted(study, folder))))) < trials:
             if input_digests(settings) != data[1].inputs:
-                raise RecxError(f"The files of {settings['dataset']} changed during the search. Run the command again.")
+                raise ProcessFailed(
+                    f"The files of {settings['dataset']} changed during the search. Run the command again."
+                )
             if not (trial := _ask(study, space, tried, (settings["seed"] + done) % 2**32)):
                 progress.note(f"Every setting in the space has been tried, so the search ends after {done} trials.")
                 break
@@ -172,6 +183,6 @@ def tune(
             if _completed(study):
                 _write_best(study, layers, folder / BEST)
         if not _completed(study):
-            raise RecxError("No trial finished. Try another search space.")
+            raise ProcessFailed("No trial finished. Try another search space.")
         _write_best(study, layers, folder / BEST)
     return search_folder.summary(folder)

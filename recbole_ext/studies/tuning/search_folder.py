@@ -11,7 +11,7 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, Jou
 
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.settings import Settings
-from recbole_ext.errors import Damaged, InputError, Stale, WriteFailed, some
+from recbole_ext.errors import BadSetting, Damaged, NoData, Stale, Unsupported, WriteFailed, some
 from recbole_ext.files import write_json
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.folder import read_record, reading
@@ -65,15 +65,15 @@ def is_one(folder: Path) -> bool:
 
 def check_tunable(settings: Settings) -> None:
     if settings.get("engine") == "flower":
-        raise InputError("Tuning runs on the local engine. Tune there, and train the best settings with Flower.")
+        raise Unsupported("Tuning runs on the local engine. Tune there, and train the best settings with Flower.")
     if not settings["eval_step"]:
-        raise InputError("Tuning needs validation cases, and an eval_step above 0.")
+        raise BadSetting("Tuning needs validation cases, and an eval_step above 0.")
 
 
 def data_now(settings: Settings, progress: Progress = SILENT) -> Data:
     inputs, data = input_digests(settings), task_of(settings["model"]).load_data(settings, progress)
     if not data.counts()["valid_cases"]:
-        raise InputError("Tuning needs validation cases, and this split has none.")
+        raise NoData("Tuning needs validation cases, and this split has none.")
     return data.fingerprint(), provenance_of(settings, data, inputs)
 
 

@@ -12,7 +12,7 @@ from recbole_ext import registry
 from recbole_ext.config import properties
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.settings import Layer, Settings, named_in
-from recbole_ext.errors import InputError, quoted, suggestion
+from recbole_ext.errors import BadModel, BadSetting, InputError, quoted, suggestion
 from recbole_ext.tasks import resolve, schema_of, task_of
 
 Space = dict[str, BaseDistribution]
@@ -65,7 +65,7 @@ def _distribution(key: str, given: Any, current: Any, widen: bool) -> tuple[Base
         return (IntDistribution if whole else FloatDistribution)(**given), [given["low"], given["high"]]
     except (TypeError, ValueError, LookupError):
         form = "a list of choices, or a range such as {low: 0.001, high: 0.01, log: true}"
-        raise InputError(f"The search for {key} is {quoted(given)}, and should be {form}.") from None
+        raise BadSetting(f"The search for {key} is {quoted(given)}, and should be {form}.") from None
 
 
 def searchable(model: str) -> set[str]:
@@ -78,7 +78,7 @@ def _declared(entry: registry.Entry) -> Layer:
     """The attribute `search_space` of a user's class."""
     declared = getattr(entry.load(), "search_space", {}) if entry.origin == "user" else {}
     if not isinstance(declared, dict):
-        raise InputError(f"The search_space of {entry.name} should be a dict such as {{'n_layers': [1, 2]}}.")
+        raise BadModel(f"The search_space of {entry.name} should be a dict such as {{'n_layers': [1, 2]}}.")
     return {key: list(value) if isinstance(value, tuple) else value for key, value in declared.items()}
 
 
@@ -99,9 +99,9 @@ def search_space(settings: Settings, layers: Sequence[Layer], own: Layer | None)
     allowed, space = searchable(entry.name), {}
     for name, values in wanted.items():
         if not (key := spelling.get(str(name).lower())):
-            raise InputError(f"{entry.name} has no setting {quoted(name)}.{suggestion(str(name), settings)}")
+            raise BadSetting(f"{entry.name} has no setting {quoted(name)}.{suggestion(str(name), settings)}")
         if key not in allowed:
-            raise InputError(f"{key} cannot be searched: it is not a setting of the model or of its training.")
+            raise BadSetting(f"{key} cannot be searched: it is not a setting of the model or of its training.")
         space[key], extremes = _distribution(key, values, settings[key], widen=own is None)
         problems = []
         for value in extremes:

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import recbole_ext
 from recbole_ext import registry
-from recbole_ext.errors import InputError, RecxError
+from recbole_ext.errors import Mismatch, ProcessFailed
 from recbole_ext.federated import job
 from recbole_ext.federated.flower import apps, exchange, processes, server
 from recbole_ext.federated.flower.exchange import Packet
@@ -19,7 +19,7 @@ from recbole_ext.federated.flower.site_folder import SiteFolder
 from recbole_ext.sensing.data.loading import load_samples
 from tests.federated.flower.support import CLICKS, UNSEEDED, assert_same_weights, write_click_sites, write_sensing_sites
 from tests.sensing.support import TINY
-from tests.support import Recorder, recx, recx_json, settings_for, write_file
+from tests.support import Recorder, recx, recx_json, refused, settings_for, write_file
 
 AT_SITES = {"engine": "flower", "flower_address": "127.0.0.1:1", "flower_timeout": 30}
 
@@ -64,6 +64,7 @@ def grid(monkeypatch, tmp_path):
     return grid
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options"),
     [
@@ -102,6 +103,7 @@ def test_real_sites_train_with_secret_noise_and_may_all_be_left_out_of_a_round(m
     assert result["privacy"]["randomness"] == "secret" and result["privacy"]["epsilon"] > 0
 
 
+@pytest.mark.slow
 def test_no_private_weight_or_row_leaves_a_click_site(grid):
     write_click_sites(), grid.add("a"), grid.add("b")
     result = recbole_ext.train("MRFF", "agreed", "run", CLICKS | AT_SITES | {"seed": 987654})
@@ -125,9 +127,10 @@ def test_no_private_weight_or_row_leaves_a_click_site(grid):
 
     assert recx_json("evaluate", own)["test"] == json.loads((own / "result.json").read_text())["test"]
     assert len(recx_json("recommend", own, "--user", 7, "--keep-seen", "-k", 3)) == 3
-    assert "at its sites" in recx("recommend", "run", "--all-users", status=2).stderr
+    assert "at its sites" in refused("unsupported", "recommend", "run", "--all-users")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["FedAli", "FedPAC"])
 def test_real_sensing_sites_give_the_simulations_weights_and_send_no_window(model, grid):
     options = TINY | UNSEEDED
@@ -181,17 +184,17 @@ def test_a_client_app_that_dies_is_asked_again(grid):
 def test_a_sites_bad_rows_are_named_only_in_its_own_log(grid, capsys):
     write_click_sites(), grid.add("a"), grid.add("b")
     write_file("b", "user_id:token\titem_id:token\tlabel:float\ttimestamp:float\n" + "u\tsecret\t1\t1\n" * 5)
-    with pytest.raises(InputError, match="'b' cannot take part") as error:
+    with pytest.raises(Mismatch, match="'b' cannot take part") as error:
         recbole_ext.train("MRFF", "agreed", "run", CLICKS | AT_SITES)
     assert "secret" not in str(error.value) and "did not agree on: 'secret'" in capsys.readouterr().err
 
 
 def test_too_few_sites_or_two_of_one_name_stop_the_run(grid):
     write_click_sites(), grid.add("a")
-    with pytest.raises(RecxError, match="Only 1 of 2 sites"):
+    with pytest.raises(ProcessFailed, match="Only 1 of 2 sites"):
         recbole_ext.train("MRFF", "agreed", "run", CLICKS | AT_SITES | {"flower_timeout": 0.5})
     grid.nodes[99] = SiteFolder.for_own_data(Path("other"), "a", grid.nodes[0].settings)
-    with pytest.raises(InputError, match="Another site has that name"):
+    with pytest.raises(Mismatch, match="Another site has that name"):
         recbole_ext.resume("run", {"flower_timeout": 30})
 
 

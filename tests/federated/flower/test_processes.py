@@ -38,6 +38,7 @@ class Saboteur(Recorder):
                 process.kill()
 
 
+@pytest.mark.slow
 def test_mrff_gives_the_local_weights_though_a_node_is_killed_mid_round_and_a_proxy_is_set(monkeypatch):
     for name in ("http_proxy", "HTTP_PROXY"):
         monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")  # Nothing listens there.
@@ -59,6 +60,7 @@ def test_the_users_own_proxy_exemptions_are_kept_and_a_remote_link_is_not_added(
     assert _proxy_variables_for({"address": "127.0.0.2:9092"})["no_proxy"].endswith(",127.0.0.2")
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_flower():
     class Interrupter(Recorder):
         def note(self, text):
@@ -71,6 +73,7 @@ def test_ctrl_c_stops_flower():
     assert not psutil.wait_procs(flower_processes(), 10)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (shutil.which("openssl") and shutil.which("ssh-keygen")), reason="needs openssl and ssh-keygen")
 def test_fedali_at_two_sites_with_tls_and_keys_made_as_the_docs_say():
     options = TINY | UNSEEDED | {"eval_step": 0}

@@ -8,11 +8,21 @@ import pytest
 import scipy.stats
 
 import recbole_ext
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.next_item.evaluation.candidates import Candidates
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.loading import load_dataset
-from tests.support import HEADER, assignments, recx, recx_json, settings_for, target_tokens, write_file, write_sequences
+from tests.support import (
+    HEADER,
+    assignments,
+    recx,
+    recx_json,
+    refused,
+    settings_for,
+    target_tokens,
+    write_file,
+    write_sequences,
+)
 
 BY_TIME = {"eval_args": {"split": {"TS": ["1970-01-02", "1970-01-03"]}}}
 
@@ -43,8 +53,8 @@ def log():
 )
 def test_the_chosen_cases_are_scored_and_a_refit_still_has_every_event(log, chosen, valid, test):
     data = load_dataset(settings_for(log, **BY_TIME, **chosen))
-    assert ["".join(target_tokens(data, part)) for part in (Part.VALID, Part.TEST)] == [valid, test]
-    assert len(data.all_for_training().targets(Part.TRAIN)) == 12
+    assert ["".join(target_tokens(data, part)) for part in (Split.VALID, Split.TEST)] == [valid, test]
+    assert len(data.all_for_training().targets(Split.TRAIN)) == 12
     result = recbole_ext.train("PCTM", log, "chosen", BY_TIME | chosen)
     recbole_ext.train("PCTM", log, "all", BY_TIME)
     later = recx_json("evaluate", "all", *assignments(**chosen))
@@ -82,7 +92,7 @@ def test_one_domain_is_paired_with_the_merged_data_on_its_own_cases():
         pairs = [(hit, hits("alone")[user]) for user, hit in hits("merged").items() if switches[user]]
         assert rows[2]["p_unadjusted"] == pytest.approx(scipy.stats.ttest_rel(*zip(*pairs, strict=True)).pvalue)
     recbole_ext.train("PCTM", "both", "wide", {"candidates": "all"})
-    assert "items of all domains" in recx("compare", "wide", "alone", status=2).stderr
+    assert "items of all domains" in refused("mismatch", "compare", "wide", "alone")
 
 
 def test_recboles_popularity_sampler_counts_the_events_that_are_not_scored(log):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import recbole_ext
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.next_item.batches import make_batch, prefixes
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
@@ -21,6 +21,7 @@ from tests.support import (
     in_memory,
     recx,
     recx_json,
+    refused,
     settings_for,
     small_model,
     write_file,
@@ -41,7 +42,7 @@ def outcome(protocol, **options):
     settings = settings_for(topk=[2], valid_metric="hit@2", **options)
     data = load_dataset(settings)
     [result] = evaluate(
-        FixedScores([SCORES[item] for item in data.item_tokens]), data, Part.TEST, [protocol], settings, CPU
+        FixedScores([SCORES[item] for item in data.item_tokens]), data, Split.TEST, [protocol], settings, CPU
     )
     return result.ranking, result.report(data, settings)
 
@@ -90,7 +91,7 @@ def test_a_single_domain_meets_the_same_targets_and_the_same_negatives(mixed):
     for ours, theirs in zip(ranks("single", "signal"), ranks("merged", "signal"), strict=True):
         assert all(ours[key] == theirs[key] for key in ("user", "item", "pop5", "full", "full_masked", "uni100"))
     data = load_dataset(settings_for(mixed, single_domain="signal"))
-    assert (data.items[data.targets(Part.TEST) - 1] == 0).any()  # Some have no history in the domain.
+    assert (data.items[data.targets(Split.TEST) - 1] == 0).any()  # Some have no history in the domain.
     assert (
         recbole_ext.train("SASRec", mixed, "run", SMALL | {"epochs": 1, "single_domain": "signal"})["counts"]
         == single["counts"]
@@ -104,7 +105,7 @@ def test_any_model_reports_and_recommends_by_domain(mixed, model):
     assert sum(row["cases"] for row in recx_json("evaluate", "run")["test_by_domain"].values()) == 150
     for who in (["--user", "0"], ["--history", "s1 n2"]):
         assert {row["item"][0] for row in recx_json("recommend", "run", *who, "--domain", "noise")} == {"n"}
-    assert "Did you mean noise" in recx("recommend", "run", "--all-users", "--domain", "Noise", status=2).stderr
+    refused("not_found", "recommend", "run", "--all-users", "--domain", "Noise", name="Noise")
 
 
 def test_a_domain_per_item_equals_one_per_event(mixed):
@@ -148,11 +149,12 @@ def test_an_unrelated_domain_keeps_every_history_and_every_case(split):
 @pytest.mark.parametrize("name", ["SASRec", "BERT4Rec"])
 def test_each_cases_attention_is_that_of_its_history_alone(name):
     data = in_memory(cycles(users=8), domains=True)
-    model, windows = small_model(name, data), prefixes(data, data.targets(Part.TEST), 12)
+    model, windows = small_model(name, data), prefixes(data, data.targets(Split.TEST), 12)
     alone = [model.cross_domain_attention(make_batch(data, windows[i : i + 1], CPU)) for i in range(8)]
     torch.testing.assert_close(model.cross_domain_attention(make_batch(data, windows, CPU)), torch.cat(alone))
 
 
+@pytest.mark.slow
 def test_a_study_shows_attention_by_right_and_wrong_cases(cycle):
     Path("s.yaml").write_text(
         "datasets: [cycle]\nseeds: [1]\nmetric: hit@3\nsettings: {epochs: 2, hidden_size: 16, unrelated_domain: true}\n"

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recbole_ext.data.dataset import Part
-from recbole_ext.errors import RecxError
+from recbole_ext.data.dataset import Split
+from recbole_ext.errors import NotFinite
 from recbole_ext.next_item.evaluation import ranking
 from recbole_ext.next_item.evaluation.candidates import Candidates
 from recbole_ext.next_item.evaluation.evaluate import evaluate
@@ -25,7 +25,7 @@ def outcome(scores, data, protocol, progress=None, **settings):
     return evaluate(
         FixedScores(scores),
         data,
-        Part.TEST,
+        Split.TEST,
         [protocol],
         settings_for(**settings),
         CPU,
@@ -66,13 +66,13 @@ def test_a_tie_counts_against_the_target_in_any_row_order(name):
 
 
 def test_nan_scores_are_an_error():
-    with pytest.raises(RecxError, match="NaN"):
+    with pytest.raises(NotFinite, match="NaN"):
         outcome([0, 1, 2, np.nan, 4, 5, 6], load_case("seen-items"), UNI100)
 
 
 def test_negatives_are_distinct_unseen_and_repeatable():
     data, progress = load_case("sampled-negatives"), Recorder()
-    cases = data.targets(Part.TEST)
+    cases = data.targets(Split.TEST)
     drawn = Candidates(data, 1).negatives(cases, UNI100)
     assert sorted(data.item_tokens[item] for item in drawn[0]) == sorted(f"i{i}" for i in range(21, 121))
     assert (drawn > 0).sum(1).tolist() == [100, 70, 70]
@@ -90,7 +90,7 @@ def test_negatives_are_distinct_unseen_and_repeatable():
 )
 def test_popularity_follows_each_samplers_counts(sampler, shares):
     data = in_memory([[1, 1, 1, 2, 4, 5], [3, 3, 4, 5]] * 2000)
-    drawn = Candidates(data, 0).negatives(data.targets(Part.TEST)[1::2], Protocol("pop1", sampler=sampler))
+    drawn = Candidates(data, 0).negatives(data.targets(Split.TEST)[1::2], Protocol("pop1", sampler=sampler))
     assert np.bincount(drawn[:, 0], minlength=6)[1:] / 2000 == pytest.approx(shares, abs=0.03)
 
 
@@ -112,7 +112,7 @@ def test_sampling_ends_when_the_target_is_the_only_item():
 )
 def test_ranks_equal_a_plain_count_over_each_cases_candidates(sequences, protocol, rows):
     data, scores = in_memory(sequences, 12), torch.tensor([9, 1, 2, 2, 3, 0, 5, 5, 5, -1, 7, 4, 2.0])
-    settings, cases = settings_for(eval_batch_size=rows, MAX_ITEM_LIST_LENGTH=2), data.targets(Part.TEST)
+    settings, cases = settings_for(eval_batch_size=rows, MAX_ITEM_LIST_LENGTH=2), data.targets(Split.TEST)
     [ranking] = rank_cases(FixedScores(scores).scorer(), data, cases, [protocol], settings, CPU, k=2)
     for row, (*history, target) in enumerate(sequences):
         pool = set(range(1, 13))
@@ -144,7 +144,9 @@ def test_ranks_without_a_matrix_of_scores_equal_those_with_one(seen_offset, doma
         with monkeypatch.context() as patch:
             patch.setattr(ranking, "_CELL_COST", cost)
             patch.delattr(ranking, unused)
-            ranked = rank_cases(model.scorer(), data, data.targets(Part.TEST), table_protocols(settings), settings, CPU)
+            ranked = rank_cases(
+                model.scorer(), data, data.targets(Split.TEST), table_protocols(settings), settings, CPU
+            )
         found.append([(one.ranks.tolist(), one.candidates.tolist()) for one in ranked])
     assert found[0] == found[1]
 

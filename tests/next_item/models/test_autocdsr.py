@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import recbole_ext
-from recbole_ext import InputError
 from recbole_ext.data.dataset import DOMAINS
+from recbole_ext.errors import MissingColumn
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models import base
 from recbole_ext.next_item.models.interface import Loss
@@ -184,6 +184,7 @@ def test_the_bottleneck_penalty_under_uniform_attention(form):
     assert share(model, batch_of("010", at=[2])) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["AutoCDSR", "AutoCDSRPlus"])
 def test_resuming_the_pareto_step_is_exact(name):
     write_log(Path("dataset_atomic/mixed"), signal_and_noise(30, 10, 10), "domain")
@@ -206,5 +207,5 @@ def test_the_backbone_brings_its_own_defaults():
 
 
 def test_data_without_domains_is_refused(cycle):
-    with pytest.raises(InputError, match="needs a `domain` column"):
+    with pytest.raises(MissingColumn, match="needs a `domain` column"):
         recbole_ext.train("AutoCDSR", cycle, "run")

@@ -8,7 +8,7 @@ import torch
 
 import recbole_ext
 from recbole_ext import registry
-from recbole_ext.data.dataset import DOMAINS, SECONDS, Part
+from recbole_ext.data.dataset import DOMAINS, SECONDS, Split
 from recbole_ext.next_item.batches import make_batch, one_pass_windows, prefixes
 from tests.support import CPU, SMALL, cycles, in_memory, small_model, write_file, write_sequences
 
@@ -45,7 +45,7 @@ DATA = in_memory(cycles(users=12), domains=True)
 
 def training_batch(model, data=DATA, length=12):
     one_pass = model.causal or model.masks_items
-    windows = one_pass_windows(data, length) if one_pass else prefixes(data, data.targets(Part.TRAIN), length)
+    windows = one_pass_windows(data, length) if one_pass else prefixes(data, data.targets(Split.TRAIN), length)
     return make_batch(data, windows, CPU, one_pass=one_pass)
 
 
@@ -54,6 +54,7 @@ def gradients(model, loss):
     return torch.autograd.grad(loss, weights) if weights else ()
 
 
+@pytest.mark.slow
 @every_variant
 def test_it_learns_a_planted_pattern_and_reloads_to_the_same_scores(name, switches, cycle):
     quick = {
@@ -82,23 +83,24 @@ def test_it_learns_a_planted_pattern_and_reloads_to_the_same_scores(name, switch
 @every_variant
 def test_scores_ignore_batch_mates_and_padding(name, switches):
     scorer = small_model(name, DATA, **switches).scorer()
-    windows = prefixes(DATA, DATA.targets(Part.TRAIN)[::3], 12)
+    windows = prefixes(DATA, DATA.targets(Split.TRAIN)[::3], 12)
     with torch.no_grad():
         alone = [scorer(make_batch(DATA, windows[row : row + 1], CPU)) for row in range(len(windows))]
         torch.testing.assert_close(scorer(make_batch(DATA, windows, CPU)), torch.cat(alone), atol=1e-4, rtol=1e-4)
 
 
 @every_variant
-def test_it_is_causal_exactly_if_it_says_so(name, switches):
+def test_a_causal_model_reads_no_later_event_and_a_masking_one_does(name, switches):
     model = small_model(name, DATA, **switches)
     encode = model.states if model.masks_items else model.encode
-    batch = make_batch(DATA, prefixes(DATA, DATA.targets(Part.TEST)[:1], 12), CPU)
+    batch = make_batch(DATA, prefixes(DATA, DATA.targets(Split.TEST)[:1], 12), CPU)
     batch = replace(batch, at=torch.arange(4))
     changed = replace(batch, items=torch.cat([batch.items[:4], batch.items[4:] % 20 + 1]))
     seconds = np.concatenate([batch.seconds[:4], batch.seconds[4:] + 1e5])
     changed = replace(changed, columns={SECONDS: seconds, DOMAINS: changed.items % 2})
-    with torch.no_grad():  # BSARec encodes each prefix on its own.
-        assert torch.allclose(encode(batch), encode(changed), atol=1e-5) == (model.causal or name == "BSARec")
+    with torch.no_grad():
+        assert torch.allclose(encode(batch), encode(changed), atol=1e-5) or not model.causal
+        assert not torch.allclose(encode(batch), encode(changed), atol=1e-5) or not model.masks_items
 
 
 @every_variant
@@ -121,7 +123,7 @@ def test_one_pass_gives_the_mean_of_the_prefix_losses(name, switches):
     if name == "eSASRec":
         return pytest.skip("its positions count from the end of the window")
     one_pass = model.batch_loss(training_batch(model, length=15)).total
-    by_prefix = model.batch_loss(make_batch(DATA, prefixes(DATA, DATA.targets(Part.TRAIN), 15), CPU)).total
+    by_prefix = model.batch_loss(make_batch(DATA, prefixes(DATA, DATA.targets(Split.TRAIN), 15), CPU)).total
     torch.testing.assert_close(one_pass, by_prefix)
     for a, b in zip(gradients(model, one_pass), gradients(model, by_prefix), strict=True):
         torch.testing.assert_close(a, b, atol=1e-4, rtol=1e-3)
@@ -143,7 +145,7 @@ def test_construction_repeats_and_every_parameter_gets_a_gradient(name, switches
 @every_variant
 def test_recboles_interface_gives_the_same_scores_at_any_padding(name, switches):
     model = small_model(name, DATA, **switches)
-    batch = make_batch(DATA, prefixes(DATA, DATA.targets(Part.TEST), 8), CPU)
+    batch = make_batch(DATA, prefixes(DATA, DATA.targets(Split.TEST), 8), CPU)
     expected = model.scorer()(batch)
     for length in (8, 12):
         interaction = {

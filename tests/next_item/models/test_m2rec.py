@@ -9,12 +9,21 @@ import pytest
 import torch
 
 import recbole_ext
-from recbole_ext import InputError
 from recbole_ext.data.dataset import SECONDS
+from recbole_ext.errors import BadSetting
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.m2rec import FourierFilter, TimeFilter, channel_low_pass
 from scripts.benchmarks.synthetic import weekly_habits, write_log
-from tests.support import HEADER, SMALL, assert_same_values_and_gradients, recx, recx_json, small_model, write_file
+from tests.support import (
+    HEADER,
+    SMALL,
+    assert_same_values_and_gradients,
+    recx,
+    recx_json,
+    refused,
+    small_model,
+    write_file,
+)
 
 DAY = 86_400.0
 
@@ -59,9 +68,10 @@ def test_the_causal_filter_is_the_direct_sum_and_the_circular_one_at_each_prefix
         torch.testing.assert_close(filtered[t], circular(signal[: t + 1], of_lengths(t + 1))[t])
 
 
+@pytest.mark.slow
 def test_the_circular_mode_is_refused_in_one_pass_and_never_given_its_target(cycle):
     options = SMALL | {"filter_mode": "circular", "use_text": False, "epochs": 1}
-    with pytest.raises(InputError, match="would show it its targets"):
+    with pytest.raises(BadSetting, match="would show it its targets"):
         recbole_ext.train("M2Rec", cycle, "run", options | {"train_mode": "one_pass"})
     assert recbole_ext.train("M2Rec", cycle, "run", options)["train_mode"] == "prefix"
 
@@ -131,16 +141,17 @@ def test_the_time_filters_recurrence_equals_its_direct_sum(gaps):
     assert_same_values_and_gradients(fast, direct, [torch.randn(6, 3), torch.randn(2, 4, 3), layer.log_decay])
 
 
+@pytest.mark.slow
 def test_the_time_mode_needs_times_to_train_and_to_serve(cycle):
     options = SMALL | {"filter_mode": "time", "use_text": False, "epochs": 1}
     write_file("toy", HEADER.replace("timestamp", "position") + "\nu\ta\t1\nu\tb\t2")
-    with pytest.raises(InputError, match="needs timestamps"):
+    with pytest.raises(BadSetting, match="needs timestamps"):
         recbole_ext.train("M2Rec", "toy", "run", options)
     recbole_ext.train("M2Rec", cycle, "run", options)
     items = recx_json("data", "show", cycle, "--user", "u0")["sequence"]
     history = ["recommend", "run", "--history", " ".join(items)]
-    assert "--times" in recx(*history, status=2).stderr
-    assert "one for each item" in recx(*history, "--times", "1 2", status=2).stderr
+    assert "--times" in refused("bad_argument", *history)
+    assert "one for each item" in refused("bad_argument", *history, "--times", "1 2")
     timed = recx_json(*history, "--times", " ".join(map(str, range(len(items)))))
     assert [row["score"] for row in timed] == [row["score"] for row in recx_json("recommend", "run", "--user", "u0")]
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import recbole_ext
-from recbole_ext import InputError, registry
-from tests.support import ROOT, SMALL, assignments, recx, recx_json, write_file, write_sequences
+from recbole_ext import registry
+from tests.support import ROOT, SMALL, assignments, raises, recx_json, refused, write_file, write_sequences
 
 pytestmark = pytest.mark.filterwarnings("ignore:::recbole")
 OPTIONS = SMALL | {"embedding_size": 16, "learning_rate": 0.01, "epochs": 3, "block_num": 1}
@@ -33,6 +33,7 @@ class Plain(SequentialRecommender):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [entry.name for entry in registry.RECBOLE_MODELS] + ["recbole.model.sequential_recommender:SASRec"]
 )
@@ -53,10 +54,10 @@ def test_fearec_ends_on_equal_histories_and_keeps_out_of_standard_output():
 
 
 def test_what_recboles_models_cannot_do_is_said(cycle):
-    with pytest.raises(InputError, match="needs a knowledge graph"):
+    with raises("unsupported", name="KSR"):
         recbole_ext.train("KSR", cycle, "run")
     recbole_ext.train("FPMC", cycle, "run", {"epochs": 1})
-    assert "weights for each user" in recx("recommend", "run", "--history", "i1", status=2).stderr
+    assert "weights for each user" in refused("unsupported", "recommend", "run", "--history", "i1")
 
 
 def test_the_example_in_the_docs(module, cycle):
@@ -69,14 +70,14 @@ def test_the_example_in_the_docs(module, cycle):
 def test_a_plain_recbole_class_with_undeclared_settings(module, cycle):
     module(PLAIN)
     train = ["train", "--model", "mine:Plain", "--dataset", cycle, *assignments(epochs=2, topk=1)]
-    assert "have no value: start" in recx(*train, status=2).stderr
-    assert "Did you mean start" in recx(*train, *assignments(start=0, strat=0), status=2).stderr
+    assert "have no value: start" in refused("bad_model", *train)
+    assert "Did you mean start" in refused("bad_setting", *train, *assignments(start=0, strat=0))
     assert recx_json(*train, "--set", "start=0")["test"]["recall@1"] == 1
 
 
 @pytest.mark.parametrize(("name", "message"), [("absent:X", "Cannot import"), ("json:JSONDecoder", "not a subclass")])
 def test_a_class_that_is_no_model(name, message):
-    assert message in recx("train", "--model", name, "--dataset", "x", status=2).stderr
+    assert message in refused("bad_model", "train", "--model", name, "--dataset", "x")
 
 
 def test_a_run_imports_only_a_class_that_this_user_has_named(module, cycle, monkeypatch):
@@ -99,6 +100,6 @@ def test_a_run_imports_only_a_class_that_this_user_has_named(module, cycle, monk
     sys.path.remove(str(home / "run"))
     shutil.rmtree("recx-home")  # As for someone who was sent the run.
     for command in (["evaluate", "run"], ["recommend", "run", "--all-users"], ["train", "--resume", "run"]):
-        assert "--model mine:Plain" in recx(*command, status=2).stderr
+        refused("bad_model", *command, model="mine:Plain")
     assert not marker.exists()
     assert recx_json("evaluate", "run", "--model", "mine:Plain")["test"] == expected

@@ -6,36 +6,23 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from recbole_ext import registry
-from recbole_ext.data.dataset import Part
+from recbole_ext.data.dataset import Split
 from recbole_ext.next_item.batches import make_batch, one_pass_windows, prefixes
 from recbole_ext.ops import softmax
 from recbole_ext.ops.convolution import causal_convolution, circular_convolution
 from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.scan import selective_scan
-from tests.support import as_accelerator, cycles, in_memory, small_model
+from tests.next_item.models.support import DATA, WITHOUT_WAITS, needs_gpu
+from tests.support import as_accelerator, small_model
 
-DATA = in_memory(cycles(users=4), domains=True)
-WITHOUT_WAITS = [(entry.name, {}) for entry in registry.MODELS if entry.name != "Pop"] + [
-    ("STARRec", {"n_layers": 2, "similarity": "code", "use_text": True}),
-    ("SASRec", {"loss_type": "BPR"}),
-    ("Mamba4Rec", {"softmax_samples": 5}),
-    ("STARRec", {"softmax_samples": 5, "seen_offset": True, "weight_average": 0.9, "clip_grad_norm": 1.0}),
-    ("BERT4Rec", {"softmax_samples": 5, "seen_offset": True}),
-    ("AutoCDSR", {"backbone": "BERT4Rec", "penalty": "entropy"}),
-    ("M2Rec", {"filter_mode": "circular", "text_fusion": "output", "text_gate": "position"}),
-    ("M2Rec", {"filter_mode": "channel", "text_fusion": "input"}),
-    ("M2Rec", {"filter_mode": "time"}),
-]
 WITH_A_WAIT = [("AutoCDSRPlus", {"backbone": "BERT4Rec"})]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 
 def step(model, device, context):
     """The loss and all its gradients in one vector."""
     one_pass = model.causal or model.masks_items
-    windows = one_pass_windows(DATA, 6) if one_pass else prefixes(DATA, DATA.targets(Part.TRAIN), 6)
+    windows = one_pass_windows(DATA, 6) if one_pass else prefixes(DATA, DATA.targets(Split.TRAIN), 6)
     torch.manual_seed(0)
     with context:
         loss = model.batch_loss(make_batch(DATA, windows, torch.device(device), one_pass=one_pass))

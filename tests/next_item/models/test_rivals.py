@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import recbole_ext
 from recbole_ext.config.properties import files_in
-from recbole_ext.data.dataset import SECONDS, Part
+from recbole_ext.data.dataset import SECONDS, Split
 from recbole_ext.next_item.batches import Batch, make_batch, one_pass_windows, prefixes
 from recbole_ext.next_item.models import bsarec, hstu
 from recbole_ext.next_item.models.interface import build_model
@@ -103,7 +103,7 @@ def test_cosine_scores():
 def test_the_offset_covers_the_whole_history_in_scoring_and_in_the_loss(name):
     data = in_memory([[1, 2, 3, 4, 5, 6, 7, 8, 2], [9, 8, 7, 6]])
     model = small_model(name, data, seen_offset=True, MAX_ITEM_LIST_LENGTH=3, ft_ratio=1)
-    batch = make_batch(data, prefixes(data, data.targets(Part.TEST), 3), CPU)
+    batch = make_batch(data, prefixes(data, data.targets(Split.TEST), 3), CPU)
     plain = model.scorer()(batch)
     model.seen_offset.constant.data.fill_(-0.2)
     expected = -2.0 * torch.tensor([[0, *[1] * 8, 0], [*[0] * 7, 1, 1, 1]])
@@ -129,7 +129,7 @@ def test_random_windows_train_on_each_target_once(lengths, length, seed):
     data = in_memory(np.split(np.arange(1, sum(lengths) + 1), np.cumsum(lengths)[:-1]))
     windows = one_pass_windows(data, length, np.random.default_rng(seed))
     batch = make_batch(data, windows, CPU, one_pass=True)
-    assert batch.targets.tolist() == data.items[data.targets(Part.TRAIN)].tolist()
+    assert batch.targets.tolist() == data.items[data.targets(Split.TRAIN)].tolist()
     assert windows.n_targets.sum() == len(batch.at) and batch.layout.lengths.max() <= length
 
 
@@ -151,6 +151,7 @@ def test_weight_decay_is_limited_on_large_data(targets, decay):
     assert limited_decay(settings_for(weight_decay=0.5, **options), targets) == decay
 
 
+@pytest.mark.slow
 def test_the_studies_of_the_papers_use_no_additions():
     for name in files_in("study"):
         if name.endswith(("-quick", "-paper")):

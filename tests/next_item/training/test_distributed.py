@@ -64,6 +64,7 @@ def assert_close(got, expected):
         assert got == (pytest.approx(expected, abs=2e-4) if isinstance(expected, float) else expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EQUAL)
 def test_two_ranks_give_the_losses_and_metrics_of_one_process(launch, name):
     (folder, first, second), (model, settings) = launch, EQUAL[name]
@@ -80,6 +81,7 @@ def test_two_ranks_give_the_losses_and_metrics_of_one_process(launch, name):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_the_cases_reach_what_they_are_for(launch):
     _, first, _ = launch
     assert len(first["early_stop"]["history"]) == 2
