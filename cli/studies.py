@@ -56,16 +56,18 @@ def study(name: str, output: Path | None, jobs: int, shard: slice, dry_run: bool
     given = click.get_current_context().get_parameter_source("jobs") != click.ParameterSource.DEFAULT
     folder, summary = chosen.run(jobs if given else None, progress)
     if summary.pop("complete"):
+        from recbole_ext.files import is_writable
         from recbole_ext.studies.report.reports import RunsReport
 
         report = RunsReport(folder.path)
         for warning in report.warnings:
             progress.warn(warning)
-        summary |= report.comparison | {"report": str(report.write()), "advice": report.advice}
+        page = str(report.write()) if is_writable(folder.path) else None
+        summary |= report.comparison | {"report": page, "advice": report.advice}
         if not as_json:
             first = ("paper", "cost") if folder.advice else ("scores", "comparisons", "transfer")
             print_tables([table for key in (*first, "not_compared") for table in report.tables() if table.key == key])
-            print_line("\n\n".join([f"\nReport: {summary['report']}", *report.advice]))
+            print_line("\n\n".join([f"\nReport: {page or 'see `recx report --output`'}", *report.advice]))
     elif not as_json:
         print_line(f"{summary['unfinished']} runs are not finished. `recx report` shows the others.")
     if as_json:

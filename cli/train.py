@@ -27,7 +27,9 @@ from .terminal import TerminalProgress, print_json, print_line, print_tables
 @click.option("--insecure", "flower_insecure", is_flag=True, default=None, help="Allow plain HTTP off loopback.")
 @click.option("--refit", is_flag=True, default=None, help="Afterwards train again on all events, for serving.")
 @click.option("--from", "warm_start_from", metavar="RUN", help="Start from this run's weights and settings.")
-@click.option("--resume", metavar="RUN", type=click.Path(path_type=Path), help="Finish an interrupted run.")
+@click.option(
+    "--resume", metavar="RUN", type=click.Path(path_type=Path), help="Go on with a run; with --output, in a copy."
+)
 @click.option("--dry-run", is_flag=True, help="Print the resolved settings and stop.")
 @options.as_json
 @distributed.process_group()
@@ -41,8 +43,6 @@ def train(output: str | None, resume: Path | None, dry_run: bool, as_json: bool,
     from recbole_ext.tasks import amend
     from recbole_ext.user_models import importing
 
-    if resume and output:
-        raise click.UsageError("A resumed run stays in its folder, so --output does not go with --resume.")
     if resume and flags["warm_start_from"]:
         raise click.UsageError("--from starts a new run, so it does not go with --resume.")
     if resume and flags["model"]:
@@ -59,6 +59,8 @@ def train(output: str | None, resume: Path | None, dry_run: bool, as_json: bool,
 
     terminal.quiet = not settings["show_progress"]
     run = Run.open(resume) if resume else create_run(settings, output)
+    if resume and output:
+        run = distributed.on_rank_zero(lambda: run.copy_to(Path(output)))
     try:
         progress.note(f"Run folder: {run.folder}")
         result = resume_run(run, settings, progress) if resume else train_new_run(run, progress)

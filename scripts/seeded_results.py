@@ -109,7 +109,7 @@ def main(action: str, file: str) -> None:
     if action == "record":
         Path(file).write_text(json.dumps(results, indent=1))
         print(f"Recorded {len(results)} runs.")
-    elif found := differences(json.loads(Path(file).read_text()), results):
+    elif found := differences(_without_measurements(json.loads(Path(file).read_text())), results):
         sys.exit("\n".join(found))
     else:
         print(f"All {len(results)} runs are identical.")

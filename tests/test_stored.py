@@ -11,7 +11,7 @@ import recbole_ext
 from recbole_ext.config.settings import Pinned
 from recbole_ext.runs.migrate import migrate
 from recbole_ext.tasks import resolve, restore
-from tests.support import ROOT, Recorder, assignments, recx, recx_json
+from tests.support import ROOT, Recorder, assignments, recx, recx_json, refused
 
 FIRST, SECOND = (ROOT / "tests" / "stored" / name for name in ("format-1", "format-1-55f45b3"))
 SCORES = json.loads((FIRST / "scores.json").read_text())
@@ -192,3 +192,13 @@ def test_a_stored_study_trains_every_model_as_its_stored_runs_were_trained(root)
 def test_that_report_comes_only_with_a_masked_protocol():
     command = ["compare", FIRST / "STARRec", FIRST / "STARRec"]
     assert "too high" not in recx(*command).stderr and "too high" in recx(*command, "--protocol", "full_masked").stderr
+
+
+def test_a_read_only_run_goes_on_in_a_copy():
+    before = contents(folder := copy(SECOND / "interrupted"))
+    for path in (*before, folder):
+        path.chmod(0o555)
+    history = recx_json("train", "--resume", folder, "--output", "mine")["history"]
+    assert [entry["loss"] for entry in history] == pytest.approx(ANSWERS["interrupted"]["losses"], rel=1e-5)
+    assert contents(folder) == before and all(path.stat().st_mode & 0o200 for path in contents(Path("mine")))
+    refused("bad_output", "train", "--resume", folder, "--output", "mine")

@@ -11,6 +11,7 @@ import hashlib
 import json
 import secrets
 import shlex
+import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ from recbole_ext import machine
 from recbole_ext.config import yaml_io
 from recbole_ext.config.settings import Settings
 from recbole_ext.errors import BadOutput, Damaged, NotFound, Unsupported, some
-from recbole_ext.files import file_digest, make_folder, write_atomically, write_json
+from recbole_ext.files import file_digest, make_folder, staging_folder, write_atomically, write_json, writing
 from recbole_ext.runs.migrate import FORMAT, migrate
 from recbole_ext.runs.provenance import Provenance
 from recbole_ext.tasks import RunData, Task, restore, task_of
@@ -44,7 +45,9 @@ def locked(folder: Path) -> Iterator[None]:
     except filelock.Timeout:
         raise BadOutput(f"Another process is training in {folder}.", path=folder) from None
     except OSError as error:
-        raise BadOutput(f"Cannot write in {folder}: {error.strerror}. Work on a copy of it.", path=folder) from error
+        raise BadOutput(
+            f"Cannot write in {folder}: {error.strerror}. Work on a copy, as with --output.", path=folder
+        ) from error
     with lock:
         for leftover in folder.glob(_PARTIAL):
             leftover.unlink()
@@ -88,6 +91,18 @@ class Run:
             run._refuse_if_used()
             write_atomically(run.settings_file, yaml_io.dump(settings))
         return run
+
+    def copy_to(self, folder: Path) -> "Run":
+        """A copy that can be written, whatever this one's permissions."""
+        (copy := Run(folder))._refuse_if_used()
+        if folder.resolve().is_relative_to(self.folder.resolve()):
+            raise BadOutput(f"{folder} is inside {self.folder}. Give --output a folder outside it.", path=folder)
+        with staging_folder(folder.absolute()) as staging, writing(folder):
+            for path in sorted(self.folder.rglob("[!.]*")):
+                target = staging / path.relative_to(self.folder)
+                target.mkdir() if path.is_dir() else shutil.copyfile(path, target)
+            staging.replace(folder)
+        return copy
 
     def _refuse_if_used(self) -> None:
         if self.settings_file.exists():
