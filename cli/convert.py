@@ -108,7 +108,7 @@ def print_plan(plan: dict[str, Any]) -> None:
     if plan.get("order_by"):
         print_line(f"Equal times: ordered by {', '.join(plan['order_by'])}")
     if share := plan.get("tied_share"):
-        print_line(f"Equal times: {share:.0%} of consecutive events, which keep their rows' order (see --order-by)")
+        print_line(f"Equal times: {share:.0%} of consecutive events, which form baskets (see --basket and --order-by)")
     if sessions := plan.get("sessions"):
         print_line(f"Sessions: {sessions['rows']:,} rows have no user, and get the id {sessions['prefix']}SESSION")
     if types := plan.get("event_types"):
@@ -228,6 +228,6 @@ def convert(output: str | None, header: str, channels: str, no_time: bool, as_js
             print_line(f"  {summary['without_a_row']:,} ids in the events have no row here")
     counts = ", ".join(counted(count, key) for key, count in record["counts"].items() if key != "interactions")
     print_line(f"Wrote {request.output / request.name}: {counts}.")
-    action = ["train", "--model", "STARRec", "--dataset"] if of_events else ["data", "show"]
+    action = ["train", "--dataset"] if of_events else ["data", "show"]
     command = ["recx", *action, request.name]
     print_line("Next: " + shlex.join(command + (["--data-path", output] if output else [])))

@@ -71,7 +71,9 @@ def _print_samples(report: dict[str, Any]) -> None:
 def _print(report: dict[str, Any]) -> None:
     ties, text = report["tied_timestamps"], report["text"]
     tied = f"{ties['share']:.1%} of consecutive events" if ties else "no timestamps"
-    if ties and ties["share"]:
+    if ties and ties["share"] and report["tie_order"] == "basket":
+        tied += "; they form baskets"
+    elif ties and ties["share"]:
         tied += f"; {ties['ascending_item_id']:.1%} of those ascend by item id (tie_order: {report['tie_order']})"
     facts = {name.replace("_", " "): count for name, count in report["counts"].items()} | {
         "split": report["split"],

@@ -91,7 +91,10 @@ def write_rows(types: Mapping[str, str], rows: Iterator[tuple[Any, ...]], form: 
 @options.run_folder
 @click.argument("more_users", nargs=-1, metavar="")
 @click.option("--user", "users", multiple=True, metavar="ID...", help="One or more known users.")
-@click.option("--history", metavar='"ID ID ..."', help="Item ids, oldest first. Quote an id that has spaces.")
+@click.option(
+    "--history", metavar='"ID ID ..."', help="Item ids, oldest first. With --user, they follow that user's events."
+)
+@click.option("--cart", metavar='"ID ID ..."', help="List the rest of a basket that has these items.")
 @click.option("--times", metavar='"T T ..."', help="The history's epoch seconds, for a model that reads times.")
 @click.option("--events", metavar='"TYPE TYPE ..."', help="The history's event types, for a model that reads them.")
 @click.option(
@@ -101,7 +104,7 @@ def write_rows(types: Mapping[str, str], rows: Iterator[tuple[Any, ...]], form: 
 )
 @click.option("--all-users", is_flag=True)
 @options.list_length
-@click.option("--keep-seen", is_flag=True, help="Let the history's own items be recommended.")
+@options.keep_seen
 @click.option(
     "--unknown",
     type=options.choice("error", "skip"),
@@ -123,6 +126,7 @@ def recommend(
     more_users: tuple[str, ...],
     users: tuple[str, ...],
     history: str | None,
+    cart: str | None,
     times: str | None,
     events: str | None,
     histories: Path | None,
@@ -132,9 +136,12 @@ def recommend(
     as_json: bool,
     **listing: Any,  # k, keep_seen, unknown, only_new, domain, the rules, and how to open the run.
 ) -> None:
-    """List the next items for known users or for new histories."""
-    if bool(users) + (history is not None) + bool(histories) + all_users != 1:
-        raise click.UsageError("Give one of --user, --history, --histories and --all-users.")
+    """List the next items for known users or new histories, or the rest of a cart."""
+    is_new = history is not None or cart is not None
+    if (bool(users) or is_new) + bool(histories) + all_users != 1:
+        raise click.UsageError("Give --histories, or --all-users, or any of --user, --history and --cart.")
+    if is_new and len(users + more_users) > 1:
+        raise click.UsageError('--history and --cart go with one user. Quote their items: --history "a b c".')
     if more_users and not users:
         raise click.UsageError(f'Unexpected argument {more_users[0]!r}. Quote a history: --history "a b c".')
     if (times or events) and history is None:
@@ -148,12 +155,14 @@ def recommend(
     rules = options.take_rules(opened, listing)
     if histories:
         found = opened.recommend_histories(histories, **listing, **rules)
-    elif history is None:
+    elif not is_new:
         found = opened.recommend_users(None if all_users else users + more_users, **listing, **rules)
     else:
-        items = [item for item in split_fields(history.strip(), " ") if item]
-        types = [kind for kind in split_fields(events.strip(), " ") if kind] if events else None
-        found = [(None, opened.recommend(items, times=seconds, events=types, **listing, **rules))]
+        items, in_cart, types = (
+            [x for x in split_fields((text or "").strip(), " ") if x] for text in (history, cart, events)
+        )
+        own = {"user": users[0] if users else None, "cart": in_cart, "times": seconds, "events": types or None}
+        found = [(own["user"], opened.recommend(items, **own, **listing, **rules))]
     marked = listing["unknown"] == "skip"
     write_rows(lists.column_types(marked), lists.rows(found, marked), form, output)
 

@@ -64,6 +64,9 @@ run_folder = click.argument("run", type=click.Path(path_type=Path))
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 list_length = click.option("-k", type=click.IntRange(min=1), default=10, show_default=True, help="Items per list.")
+keep_seen = click.option(
+    "--keep-seen/--mask-seen", default=None, help="Whether lists may hold a user's earlier items.  [default: as scored]"
+)
 new_items = click.option(
     "--new-items", metavar="FILE", help="Items with text and no interactions, to rank with the others."
 )

@@ -21,6 +21,7 @@ _insecure = click.option("--insecure", is_flag=True, help="Allow plain HTTP off 
 @click.option("--host", default="127.0.0.1", show_default=True, help="The server has no authentication.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
 @click.option("--threads", type=click.IntRange(1, 1024), default=1, show_default=True, help="For scoring.")
+@options.keep_seen
 @options.rules
 @options.new_items
 @options.trusted_model

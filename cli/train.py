@@ -14,9 +14,16 @@ from .terminal import TerminalProgress, print_json, print_line, print_tables
 
 
 @click.command()
-@click.option("--model", metavar="NAME", help="See `recx models`; or your own package.module:Class.")
+@click.option(
+    "--model", metavar="NAME", help="See `recx models`; or your own package.module:Class.  [default: STARRec]"
+)
 @click.option("--dataset", metavar="NAME", help="See `recx data list`.")
 @click.option("--preset", metavar="NAME", help="`quick`, `tuned` or `best`; for federated models, `paper`.")
+@click.option(
+    "--benchmark/--no-benchmark",
+    default=None,
+    help="RecBole's protocol and plain models, or the defaults for lists that will be served.  [default: by the data set]",
+)
 @click.option("--seed", type=int)
 @click.option("--output", metavar="RUN", help="A new folder for the run.  [default: one under ./runs]")
 @options.settings(options.offline, options.device)
@@ -25,7 +32,7 @@ from .terminal import TerminalProgress, print_json, print_line, print_tables
 @click.option("--sites", "flower_sites", type=int, metavar="N", help="How many Flower nodes to start or to wait for.")
 @click.option("--root-certificates", "flower_certificates", metavar="FILE", help="The CA of that SuperLink.")
 @click.option("--insecure", "flower_insecure", is_flag=True, default=None, help="Allow plain HTTP off loopback.")
-@click.option("--refit", is_flag=True, default=None, help="Afterwards train again on all events, for serving.")
+@click.option("--refit/--no-refit", default=None, help="Afterwards train again on all events, for serving.")
 @click.option("--from", "warm_start_from", metavar="RUN", help="Start from this run's weights and settings.")
 @click.option(
     "--resume", metavar="RUN", type=click.Path(path_type=Path), help="Go on with a run; with --output, in a copy."
@@ -34,7 +41,7 @@ from .terminal import TerminalProgress, print_json, print_line, print_tables
 @options.as_json
 @distributed.process_group()
 def train(output: str | None, resume: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
-    """Train a model, and score it under every standard protocol."""
+    """Train a model, and score it."""
     from recbole_ext.config import yaml_io
     from recbole_ext.config.kinds import Mark
     from recbole_ext.next_item.warm_start.settings import resolve_new_run
@@ -74,7 +81,7 @@ def train(output: str | None, resume: Path | None, dry_run: bool, as_json: bool,
         return
     print_line(f"{result['model']} on {result['dataset']}, seed {result['seed']}: {run.folder}")
     task = task_of(settings["model"])
-    print_line("".join(f"{line}\n" for line in task.summary(result, settings)))
+    print_line("".join(f"{line}\n" for line in task.summary(result, run.settings())))
     print_tables(task.tables(result, "test"))
 
 

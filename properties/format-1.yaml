@@ -9,6 +9,88 @@ removed: [preset_version]
 both_releases:
   - when: {}
     settings: {kernels: auto}
+  - when: {tie_order: "*"}
+    settings: {BASKET_FIELD: ~}
+  - when: {mask_seen: "*"}
+    settings:
+      benchmark: true
+      refresh: ~
+      equal_scores: against_target
+      valid_cases: ~
+      trend_half_life: auto
+      own_half_life: auto
+      tifu_neighbours: 300
+      tifu_basket_decay: 0.9
+      tifu_group_decay: 0.7
+      tifu_groups: 7
+      tifu_alpha: 0.7
+      tifu_users: 50000
+  - when: {softmax_samples: "*"}
+    settings: {repeat_term: false, trend_term: false, side_features: ~}
+  - when: {preset: quick}
+    settings:
+      learner: adamw
+      learning_rate: 0.008
+      lr_schedule: cosine
+      lr_warmup_epochs: 1
+      weight_decay: 0.5
+      weight_decay_epochs: 3.5
+      weight_average: 0.99
+      softmax_samples: 2048
+      uniform_negatives: ~
+      random_windows: true
+      seen_offset: true
+      blend: PCTM
+      n_experts: 2
+      mask_seen: true
+      epochs: 20
+      eval_step: 4
+      stopping_step: 3
+  - when: {preset: tuned}
+    settings:
+      learner: adamw
+      learning_rate: 0.006
+      lr_schedule: cosine
+      lr_warmup_epochs: 1
+      weight_decay: 0.4
+      weight_decay_epochs: 5.0
+      weight_average: 0.99
+      softmax_samples: 2048
+      uniform_negatives: ~
+      random_windows: true
+      seen_offset: true
+      blend: PCTM
+      n_layers: 2
+      n_experts: 2
+      dropout_prob: 0.55
+      attn_dropout_prob: 0.4
+      mask_seen: true
+      epochs: 48
+      eval_step: 8
+      stopping_step: 3
+  - when: {preset: best}
+    settings:
+      learner: adamw
+      learning_rate: 0.005
+      lr_schedule: cosine
+      lr_warmup_epochs: 1
+      weight_decay: 0.6
+      weight_decay_epochs: 3.5
+      weight_average: 0.99
+      softmax_samples: 2048
+      uniform_negatives: ~
+      random_windows: true
+      seen_offset: true
+      blend: PCTM
+      n_experts: 2
+      mask_seen: true
+      epochs: 10
+      eval_step: 2
+      stopping_step: 3
+      use_text: true
+      text_encoder: sentence-transformers/all-MiniLM-L6-v2
+      text_fields: [title, categories, brand]
+      hidden_size: 128
   - when: {model: Pop, preset: quick}
     settings:
       learner: adamw

@@ -10,6 +10,10 @@ tensorboard: true               # Log to the folder log_tensorboard in the run.
 checkpoint_dir: runs            # Where a run goes when --output is not given.
 ignore_unknown_keys: false      # Warn of a key that is not a setting, in place of refusing it.
 
+# true: RecBole's protocol and the papers' plain models. false: the defaults in served.yaml, for a log whose lists will
+# be used. The default is false for a log that came through `recx convert table` or as a DataFrame.
+benchmark: true
+
 # Reading data
 data_path: ~                    # ~ means RECX_DATA_PATH, else ./dataset_atomic.
 offline: false                  # Never download. RECX_OFFLINE=1 does the same.
@@ -21,12 +25,13 @@ ITEM_ID_FIELD: item_id
 TIME_FIELD: timestamp           # Without this column, order comes from `position`.
 TITLE_FIELD: title              # The column of the .item file that recommendations show.
 DOMAIN_FIELD: domain            # In the .inter or the .item file. ~ ignores domains.
+BASKET_FIELD: basket            # The column that groups an order's lines. Without it, a basket is the events at one time.
 EVENT_FIELD: event              # The column of event types, for use_events and target_events.
 LIST_SUFFIX: _list
 benchmark_filename: ~           # Your own split: [train, valid, test] reads NAME.train.inter and so on.
 
 # Events of one user at the same time
-tie_order: file                 # file; shuffle; or recbole, which first rounds times to float32.
+tie_order: file                 # basket: in no order. file: in its order. shuffle. recbole: first round times to float32.
 tie_seed: 2020                  # For shuffle. Apart from `seed`, so all runs share the order.
 normalize_all: false            # For recbole: scale times to [0, 1] before rounding, as RecBole then does.
 
@@ -57,7 +62,7 @@ control_seed: 2020
 # Training
 single_domain: ~                # Train on this domain's events alone, and score its cases of the merged split.
 target_events: ~                # Such as [purchase]: predict only these types of event. The others are history.
-MAX_ITEM_LIST_LENGTH: 50        # The most history that a prediction sees.
+MAX_ITEM_LIST_LENGTH: 50        # The most history that a network reads: in baskets, or in events where there are none.
 epochs: 300
 train_batch_size: 2048          # Targets per step.
 train_mode: auto                # one_pass (causal models only), prefix, or auto for the faster valid one.
@@ -82,8 +87,17 @@ refit: false                    # Afterwards train again on all events, for serv
 fit_validation: false           # Afterwards train again with the validation events, and test that model.
 
 # Counting models, alone or in a blend
-blend: ~                        # RecentPop, ItemKNN, EASE or PCTM: add its scores to those of the trained model.
-blend_weight: auto              # auto chooses it on the validation cases.
+blend: ~                        # learned: see docs/baselines.md. Or a counting model, whose scores are then added.
+blend_weight: auto              # Of that counting model. auto chooses it on the validation cases.
+refresh: ~                      # Such as 1d or 10m: how often the trend and the recent transitions take in new events.
+trend_half_life: auto           # Of Trending, such as 15m or 7d. auto chooses it on the validation cases.
+own_half_life: auto             # Of PersonalPop's counts, in baskets. ~ means none.
+tifu_neighbours: 300            # TIFUKNN's k. These five are the paper's values for Ta-Feng.
+tifu_basket_decay: 0.9          # Its r_b.
+tifu_group_decay: 0.7           # Its r_g.
+tifu_groups: 7                  # Its m.
+tifu_alpha: 0.7                 # The weight of the user's own vector.
+tifu_users: 50000               # Neighbours are found among a sample of this many users.
 recent_days: 7.0                # RecentPop counts this many days, at the end of the training events.
 knn_neighbours: 200             # ItemKNN keeps this many similar items for each item.
 knn_shrink: 10.0                # Added to the cosine's denominator, so that rare items count for less.
@@ -104,7 +118,9 @@ eval_args:
   group_by: user                # none makes RS the same as TS.
   order: TO                     # Time order: the only one that suits a sequential model.
   mode: {valid: full, test: full}  # full, uniN or popN. One word sets both.
-mask_seen: false                # true takes a user's earlier items out of the ranking.
+mask_seen: false                # true takes a user's earlier items out of lists. auto: unless 5% of events are repeats.
+equal_scores: as_listed         # A target that ties ranks where a list has it. Or against_target: after all its equals.
+valid_cases: ~                  # Validate on a fixed sample of at most this many cases.
 drop_cold_items: false          # Do not score a validation or test case whose target has no training event.
 drop_cold_users: false          # Nor one whose user has none.
 cases_per_user: all             # Score all of a user's validation and test events, or only the first or the last.

@@ -25,7 +25,7 @@ class Entry:
     task: str = NEXT_ITEM
     counting: bool = False  # Whether it is fitted in one step, with no gradients.
     learns: bool = True  # Whether it has weights that training changes.
-    personal: bool = True  # Whether its scores depend on the history.
+    personal: bool = True  # Whether it relates items to other items.
 
     def load(self) -> Any:
         if self.origin == "user":
@@ -59,11 +59,14 @@ MODELS = _ours(
 COUNTING_MODELS = _ours(
     "next_item.baselines",
     ("popularity:RecentPop", "Items by their counts in the last days of training"),
+    ("simple:PersonalPop", "The user's own most frequent items, and then recent best sellers"),
+    ("simple:Trending", "Items by their decayed counts, with a half-life that validation chooses"),
     counting=True,
     learns=False,
     personal=False,
 ) + _ours(
     "next_item.baselines",
+    ("simple:TIFUKNN", "The user's decayed item frequencies, mixed with those of similar users (SIGIR 2020)"),
     ("item_to_item:ItemKNN", "Items that share users with the history's items"),
     ("item_to_item:EASE", "A linear item-to-item model, solved in closed form (arXiv 1905.03375)"),
     ("item_to_item:PCTM", "Counts of transitions between nearby events (arXiv 2608.19833)"),

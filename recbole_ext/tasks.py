@@ -18,7 +18,7 @@ from recbole_ext import registry
 from recbole_ext.config import properties
 from recbole_ext.config.kinds import Mark, accepts, fields_of, like
 from recbole_ext.config.schema import Schema, UsualModelSettings
-from recbole_ext.config.settings import Layer, amended, layered, named_in, required, restored
+from recbole_ext.config.settings import Layer, amended, layered, named_in, open_choices, required, restored, with_values
 from recbole_ext.errors import Unsupported
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.user_models.importing import require_trust
@@ -99,6 +99,19 @@ class Task(ABC):
     def preset(self, name: str, entry: registry.Entry | None) -> dict[str, Any]:
         return properties.read(f"preset/{name.lower()}.{self.name}") if name.isalpha() else {}
 
+    def defaults_for_data(self, given: Layer, entry: registry.Entry | None) -> dict[str, Any]:
+        """They lie above the model's. `given` has the settings that are no defaults, by their keys in lower case."""
+        return {}
+
+    def choices(self, data: Any) -> dict[str, Any]:
+        """What loading the data has chosen for settings that were `auto`, by their dotted keys."""
+        return {}
+
+    def settled(self, settings: Any, data: Any) -> Any:
+        """With those choices. A run stores these settings, so nothing that opens it meets an `auto`."""
+        chosen, schema = self.choices(data), schema_of(settings["model"])
+        return with_values(settings, {key: chosen[key] for key in open_choices(settings, schema)})
+
     def schema(self, entries: Sequence[registry.Entry] = (), given: Layer = _NOTHING, quick: bool = False) -> Schema:
         """Of one model, of several together, or without any, of what all the task's models share.
 
@@ -121,7 +134,10 @@ class Task(ABC):
             kinds |= _declared(owner for owner in classes if owner not in built_in)
         checks = [owner.check_settings for owner in classes if entry and "check_settings" in vars(owner)]
         preset, any_key = partial(self.preset, entry=entry), bool(entry and entry.origin == "user" and not built_in)
-        schema = Schema(entry.name if entry else None, defaults, kinds, (self.check, *checks), preset, self.refusal)
+        for_data = partial(self.defaults_for_data, entry=entry)
+        schema = Schema(
+            entry.name if entry else None, defaults, kinds, (self.check, *checks), preset, self.refusal, for_data
+        )
         for key in schema.marked(Mark.GRADIENT) if entry and entry.counting else ():
             del kinds[key], defaults[key]
         return replace(schema, in_full=partial(self.schema, entries, given) if quick else None, takes_any_key=any_key)

@@ -10,8 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from recbole_ext.arrays import groups
 from recbole_ext.ctr.strategy import ClickStrategy
-from recbole_ext.next_item.batches import groups
 from recbole_ext.next_item.models import mamba
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.sensing.strategies.fedali import FedAli

@@ -10,3 +10,4 @@ catalogue:
   columns: {user: user_id, item: video_id, time: timestamp, label: is_click}
   side_files: {item_file: video_features.csv, user_file: user_features.csv}
   counts: {users: 1791, items: 69704, interactions: 117590}
+benchmark: true

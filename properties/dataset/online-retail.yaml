@@ -10,3 +10,4 @@ catalogue:
   where: [Quantity>0]
   # Measured on a copy of the table. The publisher's 541,909 rows include 10,624 returns and write-offs.
   counts: {users: 6531, items: 3941, interactions: 531285}
+benchmark: false

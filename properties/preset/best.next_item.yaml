@@ -11,9 +11,9 @@ softmax_samples: 2048
 uniform_negatives: ~
 random_windows: true
 seen_offset: true
-blend: PCTM
+blend: learned
 n_experts: 2
-mask_seen: true
+mask_seen: auto
 epochs: 10
 eval_step: 2
 stopping_step: 3

@@ -10,12 +10,12 @@ softmax_samples: 2048
 uniform_negatives: ~
 random_windows: true
 seen_offset: true
-blend: PCTM
+blend: learned
 n_layers: 2
 n_experts: 2
 dropout_prob: 0.55
 attn_dropout_prob: 0.4
-mask_seen: true
+mask_seen: auto
 epochs: 48
 eval_step: 8
 stopping_step: 3

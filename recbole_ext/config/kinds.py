@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Annotated, Any, get_type_hints
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError, WrapValidator
 from typing_extensions import is_typeddict
 
 from recbole_ext.errors import suggestion
+
+AUTO = "auto"
 
 
 class Mark(Enum):
@@ -120,6 +122,11 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _or_auto(value: Any, check: Any) -> Any:
+    return AUTO if str(value).lower() == AUTO else check(value)
+
+
+OR_AUTO = WrapValidator(_or_auto)  # A new run replaces `auto` by a value that suits its data: see `Task.settled`.
 ONE_OR_MORE = BeforeValidator(_as_list)  # For a list: a single value stands for a list of one.
 Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_boolean)]

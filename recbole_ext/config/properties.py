@@ -10,7 +10,7 @@ from typing import Any
 from recbole_ext.config import yaml_io
 
 _FOLDER = Path(str(resources.files("recbole_ext.properties")))
-_NOT_SETTINGS = ("search", "recbole_keys", "format-1")
+_NOT_SETTINGS = ("search", "recbole_keys", "format-1", "served")
 _parsed = functools.cache(yaml_io.read_mapping)
 
 

@@ -84,10 +84,11 @@ class Schema:
     checks: tuple[Callable[[Any], Iterable[str]], ...]  # Each yields the conflicts between well-typed settings.
     preset: Callable[[str], dict[str, Any]]  # The settings of a preset, by its name.
     refusal: Callable[[str, Any], str | None]  # Why it would be unsafe to ignore a key that the model does not have.
+    for_data: Callable[[dict[str, Any]], dict[str, Any]]  # The defaults that the data set and the given settings imply.
     in_full: Callable[[], "Schema"] | None = None  # If types are missing: the schema after the model is imported.
     takes_any_key: bool = False  # A class that was written for RecBole declares none, and gets all.
 
-    def marked(self, mark: Mark) -> list[str]:
+    def marked(self, mark: Any) -> list[str]:
         """The keys with this mark. A key within a group is dotted."""
         return [key for key, marks in _marks(self.kinds) if mark in marks]
 

@@ -1,7 +1,9 @@
-"""Settings in layers: the model's defaults, the data set's, a preset, and then the user's."""
+"""Settings in layers: the model's defaults, the data set's, those that its kind implies, a preset, and then the user's."""
 
 import copy
+import functools
 import json
+import operator
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from recbole_ext.config import properties
-from recbole_ext.config.kinds import Mark, Shorthand, fields_of, marks_of
+from recbole_ext.config.kinds import AUTO, OR_AUTO, Mark, Shorthand, fields_of, marks_of
 from recbole_ext.config.schema import Schema, refuse, validate
 from recbole_ext.errors import BadSetting, suggestion
 from recbole_ext.progress import SILENT, Progress
@@ -63,6 +65,7 @@ def _below_user(schema: Schema, named: Layer, pins: Sequence[Pinned]) -> Setting
     pins = [pin for pin in pins if pin.applies({**settings, **named, "model": schema.model})]
     layers = [properties.read(f"dataset/{dataset}") if dataset in properties.files_in("dataset") else {}]
     layers += [dict(pin.settings) for pin in pins if "preset" not in pin.when]
+    layers.append(schema.for_data(named_in([*layers, named])))
     for layer in layers:
         _apply(settings, layer, replace(schema, takes_any_key=False), SILENT)
     if named.get("preset") and "preset" in schema.marked(Mark.PROTOCOL):  # A user's class may have its own.
@@ -107,10 +110,33 @@ def amended(settings: Layer, layers: Sequence[Layer], schema: Schema, changeable
     result, allowed = copy.deepcopy(dict(settings)), schema.marked(changeable)
     lenient = any(layer.get("ignore_unknown_keys") is True for layer in [settings, *layers])
     unknown = {key: x for layer in layers for key, x in _apply(result, layer, schema, progress, lenient).items()}
-    result = validate(result, schema, unknown)
+    result = keeping_choices(validate(result, schema, unknown), settings, schema)
     fixed, choices = list(_changed(settings, result, {*allowed, "data_path"})), ", ".join(sorted(allowed))
     refuse([f"{key} is fixed for this run; what can change here is {choices}" for key in fixed], fixed=fixed)
     return result
+
+
+def _at(settings: Layer, key: str) -> Any:
+    return functools.reduce(operator.getitem, key.split("."), settings)
+
+
+def open_choices(settings: Layer, schema: Schema) -> list[str]:
+    """The keys that are `auto`, and that a new run gives a value. A key within a group is dotted."""
+    return [key for key in schema.marked(OR_AUTO) if key.partition(".")[0] in settings and _at(settings, key) == AUTO]
+
+
+def with_values(settings: Layer, values: Layer) -> Any:
+    """A copy with these values for some dotted keys."""
+    result = copy.deepcopy(dict(settings))
+    for key, value in values.items():
+        group, _, last = key.rpartition(".")
+        (_at(result, group) if group else result)[last] = value
+    return result
+
+
+def keeping_choices(settings: Layer, stored: Layer, schema: Schema) -> Any:
+    """For a run that exists, `auto` stands for the value that it has."""
+    return with_values(settings, {key: _at(stored, key) for key in open_choices(settings, schema)})
 
 
 def _changed(old: Layer, new: Settings, ignored: Collection[str], prefix: str = "") -> Iterator[str]:

@@ -63,6 +63,8 @@ def check(settings: ClickSettings) -> Iterator[str]:
     yield from engine_conflicts(settings, centralised=settings["federation"] == "central")
     yield from log_conflicts(settings)
     yield from privacy_conflicts(settings)
+    if settings["tie_order"] == "basket":
+        yield "a click model predicts each event from the ones before it, so tie_order cannot be basket"
     used = (["n_groups"] if settings["n_groups"] else []) + protections(settings)
     if used and settings["federation"] != "federated":
         yield f"federation {settings['federation']} has no use for {', '.join(used)}. Try FedSASRec"

@@ -10,6 +10,7 @@ from recbole.evaluator import Evaluator
 from recbole.evaluator.collector import DataStruct
 
 from recbole_ext import registry
+from recbole_ext.arrays import ranges
 from recbole_ext.ctr.data import PRIOR_EVENTS, ClickBatches
 from recbole_ext.ctr.layers import ClientWeights, KeyedDropout
 from recbole_ext.ctr.mrff import MRFF
@@ -31,7 +32,7 @@ from recbole_ext.errors import NoData, NotFinite
 from recbole_ext.federated.privacy import clipped, expected_uploads, guarantee, with_laplace_noise
 from recbole_ext.federated.strategy import Broadcast, Report, Tensors, Upload, client_keys, join
 from recbole_ext.files import write_atomically
-from recbole_ext.ops.layout import ranges, to_device
+from recbole_ext.ops.layout import to_device
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 
 from recbole_ext.data.atomic import Vocabulary
-from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.data.dataset import BASKETS, Dataset, Split
+from recbole_ext.display import moment_text
 from recbole_ext.errors import Mismatch, NoData, quoted, some
 from recbole_ext.progress import Progress
 
-_OF_ONE_LOG = {":tied", ":periods", ":origins", ":skipped"}  # These columns do not hold for the joined events.
+_OF_ONE_LOG = {":tied", ":periods", ":origins", ":skipped", BASKETS}  # These columns do not hold for the joined events.
 _COUNT_FILTERS = ("user_inter_num_interval", "item_inter_num_interval")
 
 
@@ -26,11 +26,6 @@ def only_events(data: Dataset, keep: np.ndarray) -> Dataset:
     """As `Dataset.select`, but a sequence may lose all its events, and is then left out."""
     data = data.select(keep)
     return replace(data, sequence_users=data.sequence_users[np.diff(data.offsets) > 0], offsets=np.unique(data.offsets))
-
-
-def _moment(seconds: float) -> str:
-    """Numbers that are too small or too large to be epoch times are shown as they are."""
-    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC" if 1e8 < seconds < 1e11 else f"{seconds:g}"
 
 
 def settings_for_later_log(settings: Any, known: Dataset, progress: Progress) -> Any:
@@ -56,12 +51,12 @@ def _later_events(known: Dataset, log: Dataset, name: str, progress: Progress) -
     later = log.seconds > end + (0.9999 / min(units) if len(units) > 1 else 0)
     if not later.any():
         raise NoData(
-            f"{name} has no event later than the run's last one. The run ends at {_moment(end)}, with its held-out "
-            f"events, and {name} at {_moment(log.seconds.max())}."
+            f"{name} has no event later than the run's last one. The run ends at {moment_text(end)}, with its held-out "
+            f"events, and {name} at {moment_text(log.seconds.max())}."
         )
     if (first := log.seconds[later].min()) - end > end - start:
         progress.warn(
-            f"The run ends at {_moment(end)}, and the later events start only at {_moment(first)}. "
+            f"The run ends at {moment_text(end)}, and the later events start only at {moment_text(first)}. "
             "Check that both logs count time alike."
         )
     return later
@@ -113,14 +108,29 @@ def continued(known: Dataset, log: Dataset, settings: Any, progress: Progress) -
         offsets=np.append(0, np.cumsum(lengths)),
         items=joined(known.items, items),
         parts=joined(known.parts, np.where(later, Split.TEST, Split.CONTEXT)),
-        split=f"{name} after {_moment(known.seconds.max())}",
+        split=f"{name} after {moment_text(known.seconds.max())}",
         columns={key: joined(known.columns[key], log.columns[key]) for key in shared},
     )
+    if known.baskets is not None or log.baskets is not None:
+        own, more = (of.basket_of(np.arange(len(of.items))) for of in (known, log))
+        data = data.with_columns(baskets=joined(own, len(own) + more))
     if settings["rm_dup_inter"]:  # Only earlier events decide, also under `last`.
         repeats = data.repeated & (data.parts == Split.TEST)
         progress.note(f"rm_dup_inter dropped {repeats.sum():,} of {later.sum():,} later events.")
         data = data.select(~repeats)
     return data
+
+
+def with_items(data: Dataset, tokens: list[str]) -> Dataset:
+    """With these item ids, which start with its own. Nothing is known of the others."""
+    more = len(tokens) - data.n_items
+
+    def longer(name: str, values: np.ndarray) -> np.ndarray:
+        blank = np.nan if values.dtype.kind == "f" and not name.startswith(":") else 0
+        return np.concatenate([values, np.full((more, *values.shape[1:]), blank, values.dtype)])
+
+    columns = {name: longer(name, values) for name, values in data.item_columns.items()}
+    return replace(data, item_tokens=tokens, titles=[*data.titles, *[""] * more], item_columns=columns)
 
 
 def in_terms_of(known: Dataset, data: Dataset) -> Dataset:

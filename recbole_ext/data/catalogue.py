@@ -25,7 +25,7 @@ from recbole_ext.config.settings import Layer, data_folder, named_in, required
 from recbole_ext.convert.request import Request
 from recbole_ext.errors import BadArgument, DiskFull, DownloadFailed, InputError, NotFound, some, suggestion
 from recbole_ext.files import cache_folder, is_writable, writable_cache
-from recbole_ext.io.dataset_files import check_format, check_name, own_files
+from recbole_ext.io.dataset_files import check_name, conversion_record, own_files
 from recbole_ext.io.filters import parse_condition
 from recbole_ext.io.names import flag
 from recbole_ext.progress import Progress
@@ -196,7 +196,7 @@ def locate(settings: RunSettings, progress: Progress) -> Path:
     name, root = settings["dataset"], data_folder(settings["data_path"])
     check_name(name)
     if folder := available(root).get(name):
-        check_format(folder)
+        conversion_record(folder)
         return folder
     public = entries()
     if name in public:

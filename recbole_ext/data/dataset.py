@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -10,42 +9,20 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from recbole_ext.arrays import first_of_each_pair, ranges, stable_order
+
 if TYPE_CHECKING:
     from recbole_ext.data.features import ItemTable
     from recbole_ext.ops.seen import Repeats
 
-_CHUNK = 2**20
 _STORED_USERS = "owners"  # The name of `sequence_users` in a run's file.
 Columns = dict[str, np.ndarray]
 TABLES = ("columns", "item_columns", "user_columns")  # Their arrays have a row for each event, item and user.
 MANY_REPEATS = 0.05  # From this share of repeats on, lists should keep seen items.
 ITEM_TABLE = "items.json"
 STORED_APART = {"item_table": ITEM_TABLE}  # See `tasks.Task`.
-UNSCORED = ("titles", "item_table", "merged_fingerprint", "text_report")
-SECONDS, DOMAINS = ":seconds", ":domains"  # The keys of recx's own columns start with a colon.
-
-
-def stable_order(keys: Sequence[np.ndarray]) -> np.ndarray:
-    """The last key decides first. NumPy sorts numbers many times faster than it sorts indices by them.
-
-    So where a whole key and a row's place fit into 64 bits together, they are sorted as one number.
-    """
-    count = len(keys[0])
-    order: np.ndarray = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
-    place_bits = count.bit_length()
-    for key in keys if count else ():
-        if key.dtype.kind != "i" or (int(key.max()) - int(key.min())).bit_length() + place_bits > 63:
-            order = order[np.argsort(key[order], kind="stable")]
-            continue
-        packed, least = np.empty(count, np.int64), np.int64(key.min())
-        for start in range(0, count, _CHUNK):
-            part = key[order[start : start + _CHUNK]] - least
-            packed[start : start + _CHUNK] = part << place_bits | np.arange(start, start + len(part))
-        packed.sort()
-        for start in range(0, count, _CHUNK):  # In place, to save memory.
-            packed[start : start + _CHUNK] = order[packed[start : start + _CHUNK] & 2**place_bits - 1]
-        order[:] = packed
-    return order
+UNSCORED = ("choices", "titles", "item_table", "merged_fingerprint", "text_report")
+SECONDS, DOMAINS, BASKETS = ":seconds", ":domains", ":baskets"  # The keys of recx's own columns start with a colon.
 
 
 class Split(IntEnum):
@@ -69,17 +46,6 @@ def rows_of(columns: Columns, rows: np.ndarray) -> Columns:
     return {name: values[rows] for name, values in columns.items()}
 
 
-def first_of_each_pair(users: np.ndarray, items: np.ndarray) -> np.ndarray:
-    """A mask of the first event of each user and item."""
-    order, mask = (
-        stable_order([items] if (users[1:] >= users[:-1]).all() else [users, items]),
-        np.ones(len(users), bool),
-    )
-    users, items = users[order], items[order]
-    mask[order[1:]] = (users[1:] != users[:-1]) | (items[1:] != items[:-1])
-    return mask
-
-
 class _Column:
     """One of recx's own columns as an attribute of a `Dataset`. It is None where the data does not have it."""
 
@@ -97,7 +63,8 @@ class _Column:
 class Dataset:
     """S sequences of events, end to end. An event is named by its index, and id 0 is padding.
 
-    A user has one sequence, except in pre-split files whose histories do not continue each other.
+    A user has one sequence, except in pre-split files whose histories do not continue each other. A sequence is made
+    of baskets, and an event's history is the baskets before its own. Without `baskets`, each event is one.
     """
 
     user_tokens: list[str]
@@ -119,9 +86,11 @@ class Dataset:
     text_whitening: np.ndarray | None = None  # What made the rows of `text` from an encoder's vectors.
     text_report: dict[str, Any] = field(default_factory=dict)
     merged_fingerprint: str | None = None  # For a single domain: that of the data which it was taken from.
+    choices: dict[str, Any] = field(default_factory=dict)  # For each setting that was `auto`: its value, and why.
     item_table: "ItemTable | None" = None  # A run stores it apart, and reads it only for the rules of a list.
 
     seconds = _Column()  # float64
+    baskets = _Column()  # A sequence's consecutive events with one number here are a basket.
     tied = _Column()  # Whether the user's previous event has exactly the same time.
     domains = _Column()  # Indices into domain_tokens.
     shown_domains = _Column()  # What models see instead, under a control.
@@ -142,6 +111,10 @@ class Dataset:
             tables[column.table].pop(column.key, None)
             tables[column.table] |= {} if array is None else {column.key: array}
         return replace(self, **tables)
+
+    def with_choice(self, key: str, value: Any, reason: str) -> Self:
+        """Records what the setting `key` is in place of `auto`. The reason is a sentence for the user."""
+        return replace(self, choices=self.choices | {key: {"value": value, "reason": reason}})
 
     def named(self, table: str) -> Columns:
         """The columns of one of the TABLES that a model has asked for by name."""
@@ -171,13 +144,41 @@ class Dataset:
         member[:, 0] = False
         return member
 
+    @cached_property
+    def basket_bounds(self) -> np.ndarray:
+        """(baskets + 1) where each basket starts."""
+        starts = np.ones(len(self.items) + 1, bool)
+        if self.baskets is not None:
+            starts[1:-1] = self.baskets[1:] != self.baskets[:-1]
+            starts[self.offsets] = True
+        return np.flatnonzero(starts)
+
+    def basket_of(self, events: np.ndarray) -> np.ndarray:
+        """Baskets are numbered through all sequences."""
+        return events if self.baskets is None else np.searchsorted(self.basket_bounds, events, side="right") - 1
+
+    def basket_start(self, baskets: np.ndarray) -> np.ndarray:
+        return baskets if self.baskets is None else self.basket_bounds[baskets]
+
+    def history_end(self, events: np.ndarray) -> np.ndarray:
+        """The first event of each event's basket."""
+        return self.basket_start(self.basket_of(events))
+
+    def _without_history(self) -> np.ndarray:
+        firsts = self.offsets[:-1]
+        return ranges(firsts, self.basket_start(self.basket_of(firsts) + 1) - firsts)
+
     def targets(self, part: Split) -> np.ndarray:
-        """The events of a part that have a history."""
+        """The events of a part that have a history. Those of one basket are one case."""
         mask = self.parts == part
-        mask[self.offsets[:-1]] = False
+        mask[self._without_history()] = False
         if part > Split.TRAIN and self.skipped is not None:
             mask &= ~self.skipped
         return np.flatnonzero(mask)
+
+    def count_cases(self, targets: np.ndarray) -> int:
+        """`targets` ascend."""
+        return int(np.count_nonzero(np.diff(self.basket_of(targets), prepend=-1)))
 
     def sequence_of(self, events: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.offsets, events, side="right") - 1
@@ -206,11 +207,22 @@ class Dataset:
         return np.bincount(self.items[self.parts == Split.TRAIN], minlength=self.n_items)
 
     @cached_property
+    def first_sightings(self) -> np.ndarray:
+        """(events) whether it is its sequence's first event of that item."""
+        sequences = np.repeat(np.arange(len(self.sequence_users), dtype=np.int32), np.diff(self.offsets))
+        return first_of_each_pair(sequences, self.items)
+
+    @cached_property
     def repeated(self) -> np.ndarray:
-        """(events) whether the item has occurred earlier in the sequence."""
-        return ~first_of_each_pair(
-            np.repeat(np.arange(len(self.sequence_users), dtype=np.int32), np.diff(self.offsets)), self.items
-        )
+        """(events) whether the item is in the event's history."""
+        if self.baskets is None:
+            return ~self.first_sightings
+        baskets = np.repeat(np.arange(len(self.basket_bounds) - 1), np.diff(self.basket_bounds))
+        order = stable_order([self.items])  # The lines of one item in one basket are then neighbours.
+        leaders = np.where(first_of_each_pair(baskets, self.items)[order], np.arange(len(order)), 0)
+        repeated = np.empty(len(order), bool)
+        repeated[order] = ~self.first_sightings[order[np.maximum.accumulate(leaders)]]
+        return repeated
 
     @cached_property
     def seen_index(self) -> "Repeats":
@@ -229,9 +241,11 @@ class Dataset:
         items[self.items[training]] = users[self.event_users()[training]] = False
         return items[self.items[events]], users[self.sequence_users[self.sequence_of(events)]]
 
-    def repeat_share(self) -> float:
-        """Of the events that have a history: the share whose item is in it."""
-        return round(float(self.repeated.sum() / max(1, len(self.items) - len(self.sequence_users))), 4)
+    def repeat_share(self, up_to: Split = Split.TEST) -> float:
+        """Of the events that have a history, in the parts up to this one: the share whose item is in it."""
+        counted = self.parts <= up_to
+        counted[self._without_history()] = False
+        return round(float((self.repeated & counted).sum() / max(1, counted.sum())), 4)
 
     def select(self, keep: np.ndarray) -> "Dataset":
         """With only the events in the mask `keep`, which must leave every sequence at least one."""
@@ -253,7 +267,7 @@ class Dataset:
         values = {_STORED_USERS if name == "sequence_users" else name: x for name, x in values.items()}
         for table in TABLES:
             values |= {key[1:] if key[0] == ":" else f"{table}/{key}": x for key, x in values.pop(table).items()}
-        return stored_fields(values | {"column_tokens": self.column_tokens or None})
+        return stored_fields(values | {"column_tokens": self.column_tokens or None, "choices": self.choices or None})
 
     @classmethod
     def from_stored(cls, arrays: dict[str, Any], texts: dict[str, Any]) -> Self:
@@ -269,11 +283,13 @@ class Dataset:
         return cls(**tables, **texts)
 
     def fingerprint(self) -> str:
-        """Changes with the ids, the order, the split, the domains or the clicks; not with how the files were saved."""
+        """Changes with the ids, the order, the baskets, the split, the domains or the clicks."""
         digest = hashlib.sha256(json.dumps([self.user_tokens, self.item_tokens]).encode())
         optional = (array for array in (self.domains, self.clicks, self.skipped) if array is not None)
         for array in (self.sequence_users, self.offsets, self.items, self.parts, *optional):
             digest.update(array.astype("<i8").data)
+        if self.baskets is not None:
+            digest.update(self.basket_bounds.astype("<i8").data)
         return digest.hexdigest()
 
     def _users_among(self, events: np.ndarray) -> int:
@@ -287,12 +303,13 @@ class Dataset:
             "items": self.n_items - 1,
             "interactions": int(np.count_nonzero(self.items)),
             "train_targets": len(train),
-            "valid_cases": len(valid),
-            "test_cases": len(test),
+            "valid_cases": self.count_cases(valid),
+            "test_cases": self.count_cases(test),
+            **({} if self.baskets is None else {"baskets": len(self.basket_bounds) - 1, "test_targets": len(test)}),
             "users_without_valid_case": users - self._users_among(valid),
             "users_without_test_case": users - self._users_among(test),
-            "cold_test_cases": int(cold_items.sum()),
-            "cold_user_test_cases": int(cold_users.sum()),
+            "cold_test_cases": int(cold_items.sum()),  # In data with baskets, these are targets.
+            "cold_user_test_cases": self.count_cases(test[cold_users]),
         }
 
     def notes(self) -> list[str]:
@@ -301,8 +318,9 @@ class Dataset:
             return []
         counts = self.counts()
         texts = [
-            "{users:,} users, {items:,} items, {interactions:,} interactions: {train_targets:,} training targets, "
-            "{valid_cases:,} validation cases, {test_cases:,} test cases."
+            "{users:,} users, {items:,} items, {interactions:,} interactions"
+            + (" in {baskets:,} baskets" if "baskets" in counts else "")
+            + ": {train_targets:,} training targets, {valid_cases:,} validation cases, {test_cases:,} test cases."
         ]
         if counts["users_without_valid_case"] or counts["users_without_test_case"]:
             texts.append(

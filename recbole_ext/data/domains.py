@@ -55,8 +55,8 @@ def single_domain(data: Dataset, name: str) -> Dataset:
     assert data.domains is not None
     inside = np.flatnonzero(data.domains == domain)
     sequences, firsts = np.unique(data.sequence_of(inside), return_index=True)
-    bare = inside[firsts]
-    bare = bare[(data.parts[bare] > Split.TRAIN) & (bare > data.offsets[sequences])]
+    held_out, bare = data.parts[inside[firsts]] > Split.TRAIN, data.history_end(inside[firsts])
+    bare = bare[held_out & (bare > data.offsets[sequences])]
     events = np.sort(np.concatenate([inside, bare - 1]))  # The event before stands in for the history.
     stand_in = data.domains[events] != domain
     items, item_tokens = renumber(np.where(stand_in, 0, data.items[events]), data.item_tokens)
@@ -89,6 +89,8 @@ def with_unrelated_domain(data: Dataset, generator: np.random.Generator) -> Data
     """
     if data.domains is not None or len(data.sequence_users) != data.n_users - 1 or len(data.sequence_users) < 2:
         raise BadSetting("unrelated_domain needs data without domains, with two or more users and one history each.")
+    if data.baskets is not None:
+        raise BadSetting("unrelated_domain would mix other events into baskets. Set tie_order to file.")
     places, lengths = generator.permutation(len(data.sequence_users)), np.diff(data.offsets)
     pairs, second = np.repeat(places // 2, lengths), np.repeat(places % 2, lengths)
     stages, draws = (

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from recbole_ext.arrays import first_of_each_pair
 from recbole_ext.data.atomic import AtomicFile, Reader, Rows, Vocabulary, exact_numbers, floats
 from recbole_ext.data.columnar import IrregularError, regular_file
-from recbole_ext.data.dataset import first_of_each_pair
 from recbole_ext.data.settings import LogSettings
 from recbole_ext.errors import BadSetting, InputError, MissingColumn, NoData, some, suggestion
 from recbole_ext.io import filters

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from recbole_ext.arrays import stable_order
 from recbole_ext.data.atomic import AtomicFile, Reader, Vocabulary, renumber
+from recbole_ext.data.baskets import GIVEN, in_basket_order
 from recbole_ext.data.catalogue import has_events, locate
-from recbole_ext.data.dataset import DOMAINS, Dataset, Split, stable_order
+from recbole_ext.data.dataset import DOMAINS, Dataset, Split
 from recbole_ext.data.domains import with_domains
 from recbole_ext.data.events import FILTER_KEYS, Events, apply_filters, read_events
 from recbole_ext.data.features import NamedColumns, item_table
@@ -69,15 +71,16 @@ def _as_dataset(events: Events, settings: LogSettings, progress: Progress) -> Da
     items, item_tokens = renumber(events.items, events.item_tokens)
     offsets = np.cumsum(np.bincount(users))
     same_user = users[1:] == users[:-1]
-    name, parts = split(events, offsets, settings) if events.parts is None else ("files", events.parts)
+    parts = np.zeros(len(items), np.int8) if events.parts is None else events.parts
     if events.parts is not None and events.times is not None:
         backwards = same_user & (parts[1:] != parts[:-1]) & (events.order[1:] < events.order[:-1])
         if count := len(np.unique(users[1:][backwards])):
             progress.warn(f"{count:,} users have held-out events that are older than events in an earlier file.")
-    data = Dataset(user_tokens, item_tokens, [], users[offsets[:-1]], offsets, items, parts, name, events.columns)
+    data = Dataset(user_tokens, item_tokens, [], users[offsets[:-1]], offsets, items, parts, "files", events.columns)
     tied = np.concatenate([[False], same_user & (events.order[1:] == events.order[:-1])])
     data = data if events.per_second() == 1 else replace(data, per_second=events.per_second())
-    return data.with_columns(seconds=events.seconds(), tied=tied)
+    data = data.with_columns(seconds=events.seconds(), tied=tied)
+    return split(data, events, settings) if events.parts is None else data
 
 
 def load_log(
@@ -103,11 +106,19 @@ def load_log(
         named = NamedColumns(names, files, settings, by_load_col)
         readers = own_readers(log) | named.readers
         readers |= {DOMAINS: Reader(domain, "DOMAIN_FIELD", domains.read)} if domain.lower() in log.types else {}
+        baskets, basket = Vocabulary(), (settings["BASKET_FIELD"] or "").lower()
+        if basket in log.types and settings["tie_order"] == "basket":
+            readers[GIVEN] = Reader(basket, "BASKET_FIELD", baskets.read)
+        elif basket in log.types:
+            progress.note(f"The column {basket} groups no events, because tie_order is {settings['tie_order']}.")
         if given:
             events = read_events([*given.values()], settings | {"val_interval": None}, progress, readers, [*given])
         else:
             events = apply_filters(read_events([log], settings, progress, readers), files, settings, progress)
-        events.reorder(_sequence_order(events, settings))
+        if settings["tie_order"] == "basket":
+            events = in_basket_order(events, baskets.tokens)
+        else:
+            events.reorder(_sequence_order(events, settings))
         data = _as_dataset(events, settings, progress)
         del events
         if data.split.startswith("time") and (counted := [key for key in FILTER_KEYS[2:] if settings.get(key)]):

@@ -126,17 +126,18 @@ class RecBoleDataset(SequentialDataset):
     @cached_property
     def inter_feat(self) -> Interaction:
         data, targets = self.data, self.data.targets(Split.TRAIN)
-        starts = np.maximum(data.first_of(targets), targets - self.max_item_list_len)
+        ends = data.history_end(targets)
+        starts = np.maximum(data.first_of(targets), ends - self.max_item_list_len)
 
         def histories(name: str) -> Tensor:
             events = starts[:, None] + np.arange(self.max_item_list_len)
             values = self._tensor(name, self._events[name])[np.minimum(events, len(data.items) - 1)]
-            values[torch.from_numpy(events >= targets[:, None])] = 0
+            values[torch.from_numpy(events >= ends[:, None])] = 0
             return values
 
         fields: dict[str, Tensor | Callable[[], Tensor]] = {
             self.uid_field: torch.from_numpy(data.sequence_users[data.sequence_of(targets)]).long(),
-            self.item_list_length_field: torch.from_numpy(targets - starts),
+            self.item_list_length_field: torch.from_numpy(ends - starts),
             **{name: self._tensor(name, values[targets]) for name, values in self._events.items()},
             **{name + self.config["LIST_SUFFIX"]: partial(histories, name) for name in self._events},
         }

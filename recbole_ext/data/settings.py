@@ -8,11 +8,12 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
-from recbole_ext.config.kinds import Mark, Needs, Seed, Shorthand, Size, Text, Texts, one_of
+from recbole_ext.config.kinds import AUTO, OR_AUTO, Mark, Needs, Seed, Shorthand, Size, Text, Texts, one_of
 from recbole_ext.config.schema import RunSettings
 from recbole_ext.io import filters
 
-_SECONDS = {"h": 3600, "d": 86_400, "w": 604_800}
+DAY = 86_400
+_SECONDS = {"m": 60, "h": 3600, "d": DAY, "w": 7 * DAY}
 
 
 def _mode(value: Any) -> str:
@@ -37,9 +38,15 @@ def _shares(values: list[Any]) -> list[float]:
 
 
 def duration(value: Any) -> float | None:
-    """The seconds in a text such as 12h, 7d or 2w. None for any other value."""
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([hdw])", str(value).lower())
+    """The seconds in a text such as 10m, 12h, 7d or 2w. None for any other value."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([mhdw])", str(value).lower())
     return float(match[1]) * _SECONDS[match[2]] if match else None
+
+
+def _duration(value: Any) -> str:
+    if (duration(value) or 0) < _SECONDS["m"]:
+        raise ValueError("should be a duration of at least a minute, in m, h, d or w, such as 10m or 1d")
+    return value.lower()
 
 
 def _time_cuts(values: list[Any]) -> list[Any]:
@@ -51,7 +58,7 @@ def _time_cuts(values: list[Any]) -> list[Any]:
         valid, test = (moment.replace(tzinfo=moment.tzinfo or UTC) for moment in map(datetime.fromisoformat, values))
     except (TypeError, ValueError):
         raise ValueError(
-            "should be three shares, two dates such as [2024-01-01, 2024-02-01], or two durations in h, d or w, "
+            "should be three shares, two dates such as [2024-01-01, 2024-02-01], or two durations in m, h, d or w, "
             "such as [7d, 0d]"
         ) from None
     if valid > test:
@@ -65,6 +72,7 @@ def _interval(value: Any) -> Any:
     return value
 
 
+Duration = Annotated[Any, AfterValidator(_duration)]
 _Separator = Annotated[Text, AfterValidator(lambda text: text.replace("\\t", "\t"))]
 _GROUP = with_config(ConfigDict(extra="forbid"))
 
@@ -84,7 +92,7 @@ class _Modes(TypedDict):
 
 @_GROUP
 class _EvalArgs(TypedDict):
-    split: Annotated[_SplitRule, Mark.CHOICE]
+    split: Annotated[_SplitRule, OR_AUTO, Mark.CHOICE]
     group_by: Annotated[str, one_of("user", "none")]
     order: Annotated[str, one_of("TO")]
     mode: Annotated[_Modes, Shorthand(("valid", "test"))]
@@ -101,9 +109,10 @@ class LogSettings(RunSettings):
     TIME_FIELD: Text
     TITLE_FIELD: Text
     DOMAIN_FIELD: Text | None
+    BASKET_FIELD: Annotated[Text | None, Needs("tie_order", "basket")]
     LIST_SUFFIX: Text
     benchmark_filename: Annotated[list[Text], Field(min_length=2, max_length=3)] | None
-    tie_order: Annotated[str, one_of("file", "shuffle", "recbole")]
+    tie_order: Annotated[str, one_of("basket", "file", "shuffle", "recbole")]
     tie_seed: Annotated[Seed, Needs("tie_order", "shuffle")]
     control_seed: Seed
     normalize_all: bool | None
@@ -119,9 +128,9 @@ class LogSettings(RunSettings):
 
 def log_conflicts(settings: LogSettings) -> Iterator[str]:
     split = settings["eval_args"]["split"]
-    if len(split) != 1:
+    if split != AUTO and len(split) != 1:
         yield "eval_args.split takes exactly one of LS, RS and TS"
-    by_global_time = "TS" in split or ("RS" in split and settings["eval_args"]["group_by"] == "none")
+    by_global_time = split == AUTO or "TS" in split or ("RS" in split and settings["eval_args"]["group_by"] == "none")
     if settings["tie_order"] == "recbole" and by_global_time:
         yield "tie_order recbole rounds times, which would mix the parts of a split by global time"
     if settings["USER_ID_FIELD"].lower() == settings["ITEM_ID_FIELD"].lower():

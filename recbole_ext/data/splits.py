@@ -3,19 +3,26 @@
 import itertools
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any, NamedTuple, cast
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from recbole_ext.config.kinds import AUTO
 from recbole_ext.data.atomic import AtomicFile, Vocabulary
 from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.data.events import Events
-from recbole_ext.data.settings import LogSettings, duration
+from recbole_ext.data.settings import DAY, LogSettings, duration
+from recbole_ext.display import moment_text
 from recbole_ext.errors import BadSetting, NoData
 
 _HELD_OUT = {"valid_and_test": (Split.TEST, Split.VALID), "valid_only": (Split.VALID,), "test_only": (Split.TEST,)}
+LEAVE_ONE_OUT = "leave-one-out"
+_SHARES, _LAST = {"TS": [0.8, 0.1, 0.1]}, {"LS": "valid_and_test"}  # What `auto` chooses between.
+LEAST_REFRESHES, _LEAST_CASES = 3, 20  # For a split by time.
 _History = tuple[str, ...]
 
 
@@ -53,7 +60,7 @@ def by_time(events: Events, cuts: list[float] | list[str]) -> np.ndarray:
         valid, test = (seconds > seconds.max() - length for length in (sum(lengths), lengths[1]))
         if valid.all():
             raise NoData(
-                f"The events span {np.ptp(seconds) / 86_400:.3g} days, so holding out {cuts[0]} and {cuts[1]} leaves "
+                f"The events span {np.ptp(seconds) / DAY:.3g} days, so holding out {cuts[0]} and {cuts[1]} leaves "
                 "none for training. Shorten eval_args.split, or check that the times are epoch times."
             )
     elif isinstance(cuts[0], str):
@@ -66,15 +73,50 @@ def by_time(events: Events, cuts: list[float] | list[str]) -> np.ndarray:
     return valid.astype(np.int8) + test
 
 
-def split(events: Events, offsets: np.ndarray, settings: LogSettings) -> tuple[str, np.ndarray]:
-    """The split's name, and each event's part. `events` are in sequence order."""
-    [(kind, value)] = cast(dict[str, Any], settings["eval_args"]["split"]).items()
+def by_basket(data: Dataset, rule: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Each event's part, by a `rule` that takes the sequences' offsets and gives each basket a part."""
+    if data.baskets is None:
+        return rule(data.offsets)
+    return np.repeat(rule(data.basket_of(data.offsets)), np.diff(data.basket_bounds))
+
+
+def _by_rule(data: Dataset, events: Events, rule: dict[str, Any], settings: LogSettings) -> Dataset:
+    [(kind, value)] = rule.items()
     if kind == "LS":
-        return "leave-one-out", leave_one_out(offsets, value)
+        return replace(data, split=LEAVE_ONE_OUT, parts=by_basket(data, partial(leave_one_out, mode=value)))
     detail = "/".join(cut if isinstance(cut, str) else f"{cut:g}" for cut in value)
     if kind == "RS" and settings["eval_args"]["group_by"] == "user":
-        return f"ratio {detail}", by_ratio(offsets, value)
-    return f"time {detail}", by_time(events, value)
+        return replace(data, split=f"ratio {detail}", parts=by_basket(data, partial(by_ratio, ratios=value)))
+    return replace(data, split=f"time {detail}", parts=by_time(events, value))
+
+
+def _fewest_cases(data: Dataset) -> int:
+    return min(data.count_cases(data.targets(part)) for part in (Split.TRAIN, Split.VALID, Split.TEST))
+
+
+def _by_time_if_possible(data: Dataset, events: Events, settings: LogSettings) -> Dataset:
+    """A split by time trains on the past alone, as a served model does."""
+    last, refresh = _by_rule(data, events, _LAST, settings), duration(settings.get("refresh")) or DAY
+    if data.seconds is None:
+        obstacle = "the log has no dates"
+    elif (span := np.ptp(data.seconds)) < LEAST_REFRESHES * refresh:
+        obstacle = f"the log spans only {span / DAY:.2g} days, which is too short for a split by time"
+    elif (cases := _fewest_cases(timed := _by_rule(data, events, _SHARES, settings))) < min(
+        _LEAST_CASES, max(1, _fewest_cases(last))
+    ):
+        obstacle = f"the log is too short for a split by time, which would leave a part with {cases} cases"
+    else:
+        valid, test = (moment_text(data.seconds[timed.parts >= part].min()) for part in (Split.VALID, Split.TEST))
+        reason = f"The split is by time, as the lists will be used: validation from {valid}, and test from {test}."
+        return timed.with_choice("eval_args.split", _SHARES, reason)
+    held = "events" if data.baskets is None else "baskets"
+    return last.with_choice("eval_args.split", _LAST, f"Each user's last two {held} are held out, because {obstacle}.")
+
+
+def split(data: Dataset, events: Events, settings: LogSettings) -> Dataset:
+    """With each event's part, and the split's name. `events` are those of the data, in the same order."""
+    rule: Any = settings["eval_args"]["split"]
+    return _by_time_if_possible(data, events, settings) if rule == AUTO else _by_rule(data, events, rule, settings)
 
 
 class _Row(NamedTuple):

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from recbole_ext.errors import BadArgument, Damaged, Unsupported, quoted
 
@@ -27,11 +28,14 @@ def own_files(folder: Path) -> list[Path]:
     return [path for path in (folder / f"{folder.name}.npz", *paths) if path.is_file()]
 
 
-def check_format(folder: Path) -> None:
+def conversion_record(folder: Path) -> dict[str, Any]:
+    """Empty for a hand-made data set. It refuses a newer format."""
     path = folder / RECORD
     try:
-        newer = path.exists() and json.loads(path.read_bytes())["format"] > FORMAT
+        record = json.loads(path.read_bytes()) if path.exists() else {}
+        newer = path.exists() and record["format"] > FORMAT
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise Damaged(f"{path} is damaged. Convert the data again, or delete that file.", path=path) from error
     if newer:
         raise Unsupported(f"{folder} was converted by a newer recx, to a format that this one cannot read. Upgrade it.")
+    return record

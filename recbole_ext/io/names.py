@@ -67,6 +67,7 @@ ROLES = {
         "float", ["label", "click isclick clicked"], help="What to predict: a click (1 or 0), or a sensor's activity."
     ),
     "domain": Role("token", ["domain"], help="Each event's domain, such as books or films."),
+    "basket": Role("token", ["basketid basket"], help="Groups an order's lines.  [default: those with one time]"),
     "event": Role(
         "token",
         ["eventtype", "event", "behaviortype", "behavior behaviour", "actiontype", "action", "eventname"],

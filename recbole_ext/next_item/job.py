@@ -6,14 +6,20 @@ import numpy as np
 import torch
 
 from recbole_ext import distributed
+from recbole_ext.arrays import run_numbers
 from recbole_ext.data.dataset import Dataset, Split
-from recbole_ext.display import csv_text
+from recbole_ext.display import counted, csv_text
 from recbole_ext.errors import BadSetting, NoData
 from recbole_ext.files import write_atomically
-from recbole_ext.next_item.baselines.blend import Blend
+from recbole_ext.next_item.baselines.comparison import best_baseline, cart_report
 from recbole_ext.next_item.baselines.counting import CountingTrainer
+from recbole_ext.next_item.blend.base import Blend
+from recbole_ext.next_item.blend.loading import build_blend
+from recbole_ext.next_item.choices import choices_in_words
+from recbole_ext.next_item.evaluation.carts import has_carts
 from recbole_ext.next_item.evaluation.evaluate import (
     Outcome,
+    asking_for,
     by_item_count,
     cross_domain_attention,
     evaluate,
@@ -38,13 +44,15 @@ _COPIES = {"adam": 4, "adamw": 4, "adagrad": 3, "rmsprop": 3, "sgd": 2}  # A wei
 
 
 def _ranks_csv(data: Dataset, outcomes: list[Outcome], attention: np.ndarray | None) -> str:
-    """One row per test case, with its rank under each protocol."""
+    """One row per test target, with its rank under each protocol."""
     cases = data.targets(Split.TEST)
     columns = {
         "user": [data.user_tokens[user] for user in data.sequence_users[data.sequence_of(cases)]],
         "item": [data.item_tokens[item] for item in data.items[cases]],
-        "history_length": (cases - data.first_of(cases)).tolist(),
+        "history_length": (data.history_end(cases) - data.first_of(cases)).tolist(),
     }
+    if data.baskets is not None:
+        columns["basket"] = (run_numbers(data.basket_of(cases)) + 1).tolist()
     if data.domains is not None:
         columns["domain"] = [data.domain_tokens[domain] for domain in data.domains[cases]]
         columns["switch"] = switches_domain(data, cases).tolist()
@@ -73,8 +81,10 @@ class NextItemJob:
         self._run, self._settings, self._data, self._device, self._progress = run, settings, data, device, progress
         self._trainer = _trainer(settings, data, device, progress)
         self.schedule, self._blend_report = self._trainer.schedule, cast(dict[str, Any], {})
+        for text in choices_in_words(data, settings):
+            progress.note(text)
         if not len(data.targets(Split.VALID)):
-            if settings.get("blend") and settings["blend_weight"] == "auto":
+            if settings.get("blend") in COUNTING and settings["blend_weight"] == "auto":
                 raise NoData("There are no validation cases to choose the blend's weight on. Set blend_weight.")
             if settings["fit_validation"]:
                 raise NoData("fit_validation needs validation cases, and this split has none.")
@@ -88,18 +98,16 @@ class NextItemJob:
             self._start = distributed.on_rank_zero(lambda: warm_start(run, model, settings, data, progress))
 
     def _blended(self, model: Model, data: Dataset, weights: Weights) -> Model:
-        """Adds the blend to the `weights` too. Its weight is chosen for the first model, and kept for any refit."""
-        settings = self._settings
-        if not settings.get("blend"):
+        """Adds the blend to the `weights` too. It is fitted for the first model, and kept for any refit."""
+        if not self._settings.get("blend"):
             return model
-        blend = Blend(model, settings, data, self._device)
-        blend.counts.fit(data, self._progress)
+        blend = build_blend(model, self._settings, data, self._device)
+        if self._blend_report:
+            blend.take_fit_from(self._model)
+        blend.count(data, self._progress)
         if not self._blend_report:
-            self._blend_report = {"model": settings["blend"], "weight": settings["blend_weight"]}
-            if settings["blend_weight"] == "auto":
-                tried = blend.choose_weight(data, settings, self._device, self.schedule.smaller_is_better)
-                self._blend_report |= {"weight": blend.weight, "valid_by_weight": tried}
-        blend.weight = self._blend_report["weight"]
+            with self._progress.task("Fitting the blend", None):
+                self._blend_report = blend.fit(asking_for(blend, data, Split.VALID, self._settings, self._device))
         weights |= blend.stored()
         return blend
 
@@ -130,15 +138,26 @@ class NextItemJob:
     def _fit_again(self, up_to: Split, epochs: int, stage: str) -> Model:
         """From new initial weights or those of the warm start, for as many epochs as were best on validation."""
         events = "all events" if up_to == Split.TEST else "the training and validation events"
-        self._progress.note(f"Training again on {events}, for {epochs} epochs.")
+        length = "" if self._trainer.mode == "counting" else f", for {counted(epochs, 'epochs')}"
+        self._progress.note(f"Training again on {events}{length}.")
         data, (file, last_file) = self._data.all_for_training(up_to), (self._run.folder / x for x in STAGES[stage])
-        again = _trainer(self._settings | {"epochs": epochs}, data, self._device, self._progress)
+        again = _trainer(self._settings | self._trainer.chosen | {"epochs": epochs}, data, self._device, self._progress)
         if self._start:
             self._start.prepare(again, up_to)
         weights = again.fit(last_file).best_weights
         model = self._blended(again.model, data, weights)
         distributed.on_rank_zero(lambda: save_weights(file, weights))
         return model
+
+    def _comparisons(self, model: Model, tested: Outcome) -> dict[str, Any]:
+        """The simple baseline of a served log, and the scores for the rest of a cart."""
+        data, settings, found = self._data, self._settings, {}
+        if not settings["benchmark"] and tested.metrics:
+            self._progress.note("Scoring the simple baselines.")
+            found["baseline"] = best_baseline(tested, data, settings, self._device)
+        if has_carts(data, Split.TEST):
+            found["cart"] = cart_report(model, data, settings, self._device)
+        return found
 
     def scores(self, state: State) -> dict[str, Any]:
         run, settings, data, device, tested = self._run, self._settings, self._data, self._device, self._model
@@ -149,6 +168,7 @@ class NextItemJob:
         model = tested.trained if isinstance(tested, Blend) else tested
         attention, by_case = cross_domain_attention(model, data, settings, device)
         distributed.on_rank_zero(lambda: write_atomically(run.folder / RANKS, _ranks_csv(data, outcomes, by_case)))
+        beside = self._comparisons(tested, outcomes[0])
         if settings["refit"]:
             self._fit_again(Split.TEST, state.best_epoch, "refit")
         reports = [outcome.report(data, settings) for outcome in outcomes]
@@ -164,6 +184,9 @@ class NextItemJob:
             **({} if attention is None else {"cross_domain_attention": attention}),
             **({"blend": self._blend_report} if self._blend_report else {}),
             **({"merged_fingerprint": data.merged_fingerprint} if data.merged_fingerprint else {}),
+            **beside,
+            **({"chosen": self._trainer.chosen} if self._trainer.chosen else {}),
+            **({"choices": data.choices} if data.choices else {}),
             "repeat_share": data.repeat_share(),
             **({"warm_start": self._start.record(data, settings["fit_validation"])} if self._start else {}),
             "softmax_samples": model.softmax_samples,

@@ -1,27 +1,31 @@
 """Scores a next-item run on the events of a log that are later than its own.
 
 Each case is ranked as it would have been served: by the model, after the known items of its history; or by recent
-popularity, if the model has nothing to go on. A target that the run cannot list is a miss.
+popularity, if the model has nothing to go on. A target that the run cannot list is a miss. Under `refresh`, a built-in
+model can list a new item once that has events.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from recbole_ext import registry
 from recbole_ext.data import append_events
+from recbole_ext.data.baskets import with_distinct_targets
 from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.data.domains import find_domain, usual_domains
 from recbole_ext.data.loading import load_log
 from recbole_ext.data.popularity import recent_popularity
+from recbole_ext.data.replay import Replay
 from recbole_ext.errors import BadSetting, InputError, Mismatch, NoData
-from recbole_ext.next_item.evaluation.evaluate import Outcome, compute_metrics, evaluate, list_length
+from recbole_ext.next_item.evaluation.evaluate import Outcome, compute_metrics, list_length, outcomes_of
 from recbole_ext.next_item.evaluation.protocols import Protocol, with_chosen_cases
-from recbole_ext.next_item.evaluation.ranking import MISSED, Ranking
-from recbole_ext.next_item.loading import event_codes, wanted_columns
-from recbole_ext.next_item.models.interface import Model, Scorer
+from recbole_ext.next_item.evaluation.ranking import Asking, Ranking, case_numbers
+from recbole_ext.next_item.loading import event_codes, optional_columns, wanted_columns
+from recbole_ext.next_item.models.interface import Model, Scorer, build_model
 from recbole_ext.next_item.settings import LIST_METRICS, NextItemSettings
 from recbole_ext.progress import Progress
 
@@ -42,8 +46,9 @@ def _read(known: Dataset, settings: Any, progress: Progress) -> Dataset:
     if controls := [key for key in _CHANGE_EVENTS if settings[key]]:
         raise BadSetting(f"{controls[0]} has changed this run's events, so --on cannot continue them with real ones.")
     names, by_load_col = wanted_columns(settings)
-    names += [settings["EVENT_FIELD"]] if settings["target_events"] or settings.get("use_events") else []
-    names = [name for name in names if name in known.columns]  # The run has its own item and user columns.
+    names = [
+        name for name in names + optional_columns(settings) if name in known.columns
+    ]  # The run has its own item and user columns.
     reading = append_events.settings_for_later_log(settings, known, progress)
     log = load_log(reading, progress, names=names, by_load_col=by_load_col)
     if settings["single_domain"]:
@@ -89,7 +94,7 @@ class _Fixed(Model):
 
 
 class _Cases:
-    """The later events that have an earlier one, and their ranks. All start as misses."""
+    """The later events that have a history, and their ranks. All start as misses."""
 
     def __init__(
         self, known: Dataset, whole: Dataset, settings: NextItemSettings, device: torch.device, progress: Progress
@@ -103,11 +108,15 @@ class _Cases:
         if whole.domains is not None and settings["candidates"] == "domain":
             listed[listed] = known.domain_items[whole.domains[self.events[listed]], items[self.events[listed]]]
         known_before: np.ndarray = np.cumsum(items > 0) - (items > 0)
-        has_history = known_before[self.events] > known_before[whole.first_of(self.events)]
+        has_history = known_before[whole.history_end(self.events)] > known_before[whole.first_of(self.events)]
         self.kinds = np.where(listed, np.where(has_history, _BY_MODEL, _FALLBACK), _UNKNOWN)
         self.of_new_user = owners[whole.sequence_of(self.events)] == 0
-        last = np.full(len(self.events), known.n_items)
-        self.ranking = Ranking(np.full(len(last), MISSED), last, np.zeros((len(last), list_length(settings)), np.int64))
+        self.ranking = Ranking.of_misses(
+            case_numbers(whole, self.events, settings), known.n_items, list_length(settings)
+        )
+        self._replay = Replay(
+            replace(self._data, split=known.split, parts=np.where(items > 0, whole.parts, Split.CONTEXT)), settings
+        )
         self.short = 0
 
     def rank(self, model: Model, chosen: np.ndarray, skip_unknown: bool) -> None:
@@ -120,9 +129,10 @@ class _Cases:
         data = append_events.only_events(data, data.items > 0) if skip_unknown else data
         if data.domains is not None:  # Later events must not add to a domain's candidates.
             vars(data)["domain_items"] = self._known.domain_items
-        [outcome] = evaluate(model, data, Split.TEST, [self.protocol], self._settings, self._device, self._progress)
-        for name, values in vars(outcome.ranking).items():
-            getattr(self.ranking, name)[chosen] = values
+        replay = self._replay if model.reads_trend or self._replay.refresh else None
+        asking = Asking(data, self._settings, self._device, model.pools_baskets, replay)
+        [outcome] = outcomes_of(model, asking, Split.TEST, [self.protocol], self._progress)
+        self.ranking.fill(chosen, outcome.ranking)
         self.short += outcome.short_cases
 
 
@@ -140,19 +150,26 @@ def _rank_all(cases: _Cases, model: Model, popular: Model, progress: Progress) -
 
 
 def report_on(
-    model: Model, weights: Path, known: Dataset, settings: NextItemSettings, device: torch.device, progress: Progress
+    load: Callable[[Dataset], Model],
+    half_life: float,
+    known: Dataset,
+    settings: NextItemSettings,
+    device: torch.device,
+    progress: Progress,
 ) -> dict[str, Any]:
-    """`model` was built for the data `known`, from the file `weights`. `settings` name the new log."""
-    known = known.all_for_training()
+    """`load` gives the run's model for its data `known`. `half_life` is the fallback's. `settings` name the new log."""
+    trained, known = known, known.all_for_training()
     whole = append_events.continued(known, _read(known, settings, progress), settings, progress)
     whole, counts = _with_usual_domains(known, whole, progress), append_events.later_counts(known, whole)
     if types := settings["target_events"]:
         wanted = np.isin(whole.columns[settings["EVENT_FIELD"]], event_codes(known, settings["EVENT_FIELD"], types))
         whole = replace(whole, parts=np.where(wanted, whole.parts, Split.CONTEXT).astype(np.int8))
-    whole = with_chosen_cases(whole, settings)
+    whole = with_chosen_cases(with_distinct_targets(whole), settings)
+    if settings["refresh"] and registry.find(settings["model"]).origin == "recx":
+        trained, known = (append_events.with_items(data, whole.item_tokens) for data in (trained, known))
     cases = _Cases(known, whole, settings, device, progress)
     counts |= {
-        "test_cases": len(cases.events),
+        "test_cases": cases.ranking.count_cases(),
         "first_events": int((whole.parts[whole.offsets[:-1]] == Split.TEST).sum()),
     }
     progress.note(append_events.COUNTS_IN_WORDS.format(**counts))
@@ -160,8 +177,11 @@ def report_on(
         progress.note(f"{counts['first_events']:,} of them are a user's first event, which is never a case.")
     if not len(cases.events):
         raise NoData(f"No later event of {settings['dataset']} is a target that follows an event of the same user.")
-    popular = _Fixed(torch.as_tensor(recent_popularity(known, settings["recent_days"]), device=device))
-    _rank_all(cases, model, popular, progress)
+    popular: Any = _Fixed(torch.as_tensor(recent_popularity(known, settings["recent_days"]), device=device))
+    if settings["refresh"]:
+        popular = build_model(settings | {"model": "Trending"}, known, device)
+        popular.half_life.fill_(half_life)
+    _rank_all(cases, load(trained), popular, progress)
 
     by_rank = settings | {"metrics": [name for name in settings["metrics"] if name not in LIST_METRICS]}
     metrics = compute_metrics(cases.ranking, known, by_rank)
@@ -171,10 +191,9 @@ def report_on(
         whole.with_columns(allowed=known.allowed), by_rank
     )
     report["protocol"].pop("fit_validation", None)
-    report["protocol"]["weights"] = weights.name
     groups = {kind: cases.ranking[cases.kinds == index] for index, kind in enumerate(_KINDS)}
     report["test_by_case"] = {
-        kind: {"cases": len(group.ranks), **(compute_metrics(group, known, by_rank) if len(group.ranks) else {})}
+        kind: {"cases": group.count_cases(), **(compute_metrics(group, known, by_rank) if len(group.ranks) else {})}
         for kind, group in groups.items()
     }
     return report | {"counts": counts}

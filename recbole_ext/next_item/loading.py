@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from recbole_ext import registry
+from recbole_ext.config.kinds import AUTO
+from recbole_ext.data.baskets import with_distinct_targets
 from recbole_ext.data.catalogue import locate
 from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.data.domains import single_domain, usual_domains, with_unrelated_domain
 from recbole_ext.data.loading import load_log, open_file
-from recbole_ext.data.splits import leave_one_out
+from recbole_ext.data.splits import LEAVE_ONE_OUT, by_basket, leave_one_out
 from recbole_ext.errors import BadSetting, MissingColumn, NoData, NotFound, quoted, some, suggestion
+from recbole_ext.next_item.choices import with_protocol, with_side_features, with_training
 from recbole_ext.next_item.evaluation.protocols import with_chosen_cases
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text import with_text
@@ -35,20 +38,26 @@ def event_codes(data: Dataset, column: str, names: Sequence[str]) -> np.ndarray:
 
 
 def _last_targets_held_out(data: Dataset, is_target: np.ndarray, mode: str) -> np.ndarray:
-    """Each event's period under leave-one-out: the part of the latest target at or before it."""
-    chosen = is_target.copy()
-    chosen[data.offsets[:-1]] = True  # `leave_one_out` expects a first event, which is never a target.
-    counts = np.cumsum(chosen)
-    return leave_one_out(np.concatenate([[0], counts])[data.offsets], mode)[counts - 1]
+    """Each event's period under leave-one-out: the part of the latest basket with a target, at or before it."""
+
+    def periods(offsets: np.ndarray) -> np.ndarray:
+        chosen = np.logical_or.reduceat(is_target, data.basket_bounds[:-1])
+        chosen[offsets[:-1]] = True  # `leave_one_out` expects a first basket, which is never a target.
+        counts = np.cumsum(chosen)
+        return leave_one_out(np.concatenate([[0], counts])[offsets], mode)[counts - 1]
+
+    return by_basket(data, periods)
 
 
 def with_target_events(data: Dataset, settings: NextItemSettings) -> Dataset:
     """Events of other types become history only. `periods` keeps the part that each would have had."""
-    column, split = settings["EVENT_FIELD"], settings["eval_args"]["split"]
+    column, split = settings["EVENT_FIELD"], data.choices.get("eval_args.split", {}).get("value")
     codes = event_codes(data, column, settings["target_events"] or ())
     if not (is_target := np.isin(data.columns[column], codes)).any():
         raise NoData("No event of the types in target_events is left after the filters.")
-    periods = _last_targets_held_out(data, is_target, split["LS"]) if data.split == "leave-one-out" else data.parts
+    periods = data.parts
+    if data.split == LEAVE_ONE_OUT:
+        periods = _last_targets_held_out(data, is_target, (split or settings["eval_args"]["split"])["LS"])
     return replace(data, parts=np.where(is_target, periods, Split.CONTEXT).astype(np.int8)).with_columns(
         periods=periods
     )
@@ -60,7 +69,8 @@ def randomised_times(data: Dataset, generator: np.random.Generator) -> np.ndarra
     lengths, starts = np.diff(data.offsets), data.offsets[:-1]
     low, high = (np.repeat(end.reduceat(data.seconds, starts), lengths) for end in (np.minimum, np.maximum))
     shares = generator.random(len(data.items))
-    return low + (high - low) * shares[np.lexsort((shares, np.repeat(starts, lengths)))]
+    times = low + (high - low) * shares[np.lexsort((shares, np.repeat(starts, lengths)))]
+    return times[data.history_end(np.arange(len(times)))]
 
 
 def without_training_events_of(data: Dataset, items: np.ndarray) -> Dataset:
@@ -112,18 +122,26 @@ def wanted_columns(settings: Any) -> tuple[list[str], bool]:
     return list(settings.get("selected_features") or ()), entry.origin == "user"
 
 
+def optional_columns(settings: Any) -> list[str]:
+    """Those that settings name. A new history may lack them, unless the model reads event types."""
+    typed = settings["target_events"] or settings.get("use_events")
+    features = settings.get("side_features")
+    return [*([settings["EVENT_FIELD"]] if typed else []), *(features if isinstance(features, list) else ())]
+
+
 def load_dataset(settings: NextItemSettings, progress: Progress = SILENT) -> Dataset:
     names, by_load_col = wanted_columns(settings) if "model" in settings else ([], False)
-    typed = settings["target_events"] or settings.get("use_events")
-    names += [settings["EVENT_FIELD"]] if typed else []
-    data = load_log(settings, progress, names=names, by_load_col=by_load_col)
-    if typed:
+    names += optional_columns(settings)
+    offers_all = settings.get("side_features") == AUTO
+    data = load_log(settings, progress, names=names, by_load_col=by_load_col or offers_all)
+    if settings["target_events"] or settings.get("use_events"):
         event_codes(data, settings["EVENT_FIELD"], [])
-    data = apply_controls(with_target_events(data, settings) if settings["target_events"] else data, settings)
-    data = with_chosen_cases(data, settings)
+    data = with_distinct_targets(with_target_events(data, settings) if settings["target_events"] else data)
+    data = with_protocol(with_side_features(data, settings, names) if offers_all else data, settings)
+    data = with_chosen_cases(apply_controls(data, settings), settings)
     if settings["single_domain"]:
         data = single_domain(data, settings["single_domain"])
-    items = open_file(locate(settings, progress), "item", settings)
+    data, items = with_training(data, settings), open_file(locate(settings, progress), "item", settings)
     if "model" not in settings or not settings.get("use_text"):
         return data
     earlier = open_earlier(settings)[0].data(Dataset) if settings["warm_start_from"] else None

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from recbole_ext.data.append_events import with_items
 from recbole_ext.data.atomic import AtomicFile, Vocabulary
 from recbole_ext.data.dataset import Columns, Dataset
 from recbole_ext.data.features import side_column
 from recbole_ext.data.loading import item_column
 from recbole_ext.errors import Mismatch, Unsupported, some
 from recbole_ext.io.names import simplified
+from recbole_ext.next_item.loading import optional_columns
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text import TextEncoder, item_texts, prepared, read_matrix
 from recbole_ext.progress import Progress
@@ -41,12 +43,15 @@ def _item_file(
         yield file, settings | plain | {"text_fields": list(fields)}
 
 
-def _longer_columns(data: Dataset, file: AtomicFile, ids: list[str], separator: str) -> Columns:
+def _longer_columns(data: Dataset, file: AtomicFile, ids: list[str], separator: str, optional: list[str]) -> Columns:
     """The model's item columns with rows for the new items. A token that training did not see is a blank."""
     columns = {}
     for name, old in data.named("item_columns").items():
-        file.require(name, "model")
         tokens = data.column_tokens.get(name)
+        if name in optional and name.lower() not in file.types:
+            columns[name] = with_items(data, [*data.item_tokens, *ids]).item_columns[name]
+            continue
+        file.require(name, "model")
         new = side_column(file, "item", name, ids, Vocabulary(tokens or [""]), separator)
         if new.ndim != old.ndim or (new.dtype.kind == "f") != (tokens is None):
             raise Mismatch(f"The column {name} of the new items has another type than it had in training.")
@@ -73,14 +78,16 @@ def with_new_items(
     if _is_blank(path):
         vectors = {}
     elif settings["text_vectors"] or path.suffix.lower() == ".npz":
-        if names := data.named("item_columns"):
-            raise Unsupported(f"This model reads {some(names)} of each item, which a file of vectors does not have.")
+        if names := data.named("item_columns").keys() - optional_columns(settings):
+            raise Unsupported(
+                f"This model reads {some(sorted(names))} of each item, which a file of vectors does not have."
+            )
         vectors = {item: row for item, row in read_matrix(path, settings).items() if item not in known}
     else:
         with _item_file(path, encoding, settings, progress) as (file, own):
             texts = {item: text for item, text in item_texts(file, own).items() if item not in known}
             titles = item_column(file, own["TITLE_FIELD"], list(texts), own)
-            columns = _longer_columns(data, file, list(texts), own["seq_separator"])
+            columns = _longer_columns(data, file, list(texts), own["seq_separator"], optional_columns(settings))
         encoder = TextEncoder(settings)
         vectors = dict(zip(texts, encoder.encode(list(texts.values()), progress), strict=True)) if texts else {}
         if texts and encoder.revision() != report["revision"]:
@@ -94,4 +101,5 @@ def with_new_items(
     progress.note(f"Added {len(vectors):,} new items.")
     tokens, titles = [*data.item_tokens, *vectors], [*data.titles, *(titles or [""] * len(vectors))]
     text = np.vstack([data.text, prepared(rows, data.text_whitening)])
+    columns = with_items(data, tokens).named("item_columns") | columns
     return replace(data, item_tokens=tokens, titles=titles, item_columns=columns).with_columns(text=text)

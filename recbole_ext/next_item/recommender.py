@@ -1,12 +1,8 @@
 """A trained run, ready to recommend for known users and new histories, and to be scored again."""
 
 import copy
-import time
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +13,23 @@ from torch import Tensor
 from recbole_ext import machine, registry
 from recbole_ext.config.settings import Layer
 from recbole_ext.data.catalogue import data_settings
-from recbole_ext.data.dataset import DOMAINS, SECONDS, Columns, Dataset, Split, rows_of
-from recbole_ext.data.domains import usual_domains
-from recbole_ext.errors import BadArgument, BadSetting, InputError, Unsupported, quoted, some
+from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.data.replay import Replay
+from recbole_ext.data.settings import DAY, duration
+from recbole_ext.errors import BadArgument, BadSetting, InputError, Unsupported, quoted
 from recbole_ext.io.ids import Ids, id_text, id_texts, look_up
 from recbole_ext.next_item import vectors
-from recbole_ext.next_item.baselines.blend import load_model
-from recbole_ext.next_item.batches import Batch, Windows, make_batch
+from recbole_ext.next_item.baselines.simple import trending_scores
+from recbole_ext.next_item.blend.loading import load_model
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import EVERY_CASE, Protocol, with_chosen_cases
-from recbole_ext.next_item.evaluation.ranking import checked_scores, tiles
+from recbole_ext.next_item.evaluation.scores import checked_scores
+from recbole_ext.next_item.histories import Histories
 from recbole_ext.next_item.later_events import report_on
-from recbole_ext.next_item.loading import event_codes, wanted_columns
 from recbole_ext.next_item.models.interface import Model, Scorer
 from recbole_ext.next_item.new_items import with_new_items
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.task import weight_files, written_weights
-from recbole_ext.ops.layout import ranges
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
 from recbole_ext.runs.opened import OpenedRun
@@ -41,103 +37,7 @@ from recbole_ext.serving import lists
 from recbole_ext.serving.lists import SCORES_AT_ONCE, Listing, ListingRun, Query, skips
 from recbole_ext.serving.rules import Where
 
-_MOST_SECONDS = 1e11  # The year 5138 or, in milliseconds, 1973.
 _USERS_AT_ONCE = 4096
-
-
-def _as_seconds(times: Any, length: int) -> np.ndarray:
-    with suppress(TypeError, ValueError, OverflowError):
-        seconds = np.array(times, np.float64)
-        is_sound = seconds.shape == (length,) and np.isfinite(seconds).all() and (seconds[1:] >= seconds[:-1]).all()
-        if is_sound and np.asarray(times).dtype.kind != "M":  # A datetime would become a count of its own unit.
-            return seconds
-    raise BadArgument(f"Give {length} times in epoch seconds, one for each item of the history, oldest first.")
-
-
-class Histories:
-    """Checks the event columns of new histories, and packs new and known ones into batches."""
-
-    def __init__(self, data: Dataset, settings: NextItemSettings, device: torch.device) -> None:
-        self._data, self._settings, self._device = data, settings, device
-
-    @cached_property
-    def _required_columns(self) -> set[str]:
-        return self._data.columns.keys() & wanted_columns(self._settings)[0]
-
-    @cached_property
-    def _usual_domains(self) -> np.ndarray:
-        return usual_domains(self._data)
-
-    @cached_property
-    def _latest_time(self) -> float:
-        """The largest that a history may have. The run's own times may be counters of any size."""
-        own = 0 if self._data.seconds is None else np.abs(self._data.seconds).max()
-        return max(_MOST_SECONDS, 10 * own)
-
-    def _seconds(self, times: Any, length: int) -> np.ndarray:
-        seconds = _as_seconds(times, length)
-        if (large := np.abs(seconds) > self._latest_time).any():
-            raise BadArgument(f"The time {seconds[large][0]:.16g} is too large. Give epoch seconds, not milliseconds.")
-        return seconds
-
-    def _event_types(self, events: Any, items: np.ndarray) -> Columns:
-        column = self._settings["EVENT_FIELD"]
-        if events is None and not (items.any() and self._settings.get("use_events")):
-            return {}
-        if column not in self._data.columns:
-            raise BadArgument("This run has no event types, so --events does not apply.")
-        if isinstance(events, str) or not hasattr(events, "__len__") or len(events) != len(items):
-            given = "" if events is None else f", not {quoted(events)}"
-            raise BadArgument(
-                f"This model reads event types. Give {len(items)} with --events, one for each item{given}."
-            )
-        return {column: event_codes(self._data, column, ["" if x is None else id_text(x) for x in events])}
-
-    def columns(self, items: np.ndarray, times: Any, events: Any) -> Columns:
-        """Of a new history's events. `items` has 0 for an unknown one, which gets no row."""
-        columns = self._event_types(events, items)
-        if times is not None:
-            columns[SECONDS] = self._seconds(times, len(items))
-        if items.any() and (names := sorted(self._required_columns - columns.keys())):
-            raise Unsupported(f"This model reads {some(names)} of each event, so it serves known users only.")
-        if self._data.domains is not None:
-            columns[DOMAINS] = self._usual_domains[items]
-        return rows_of(columns, items > 0)
-
-    def _as_data(self, queries: Sequence[Query]) -> Iterator[tuple[np.ndarray, Dataset]]:
-        """Places of queries that have the same columns, with their histories as the sequences of a data set."""
-        alike, served = defaultdict(list), self._data
-        for place, query in enumerate(queries):
-            alike[None if query.user else frozenset(query.columns)].append(place)
-        for names, places in alike.items():
-            owners = np.array([queries[place].user for place in places])
-            if names is None:
-                last = (
-                    np.searchsorted(served.sequence_users, owners.astype(served.sequence_users.dtype), side="right") - 1
-                )
-                lengths = served.offsets[last + 1] - served.offsets[last]
-                events = ranges(served.offsets[last], lengths)
-                items, columns = served.items[events], rows_of(served.columns, events)
-            else:
-                lengths = np.array([len(queries[place].seen) for place in places])
-                items = np.concatenate([queries[place].seen for place in places])
-                columns = {name: np.concatenate([queries[place].columns[name] for place in places]) for name in names}
-            offsets, parts = np.append(0, np.cumsum(lengths)), np.zeros(len(items), np.int8)
-            yield (
-                np.array(places),
-                replace(served, sequence_users=owners, offsets=offsets, items=items, parts=parts, columns=columns),
-            )
-
-    def batches(self, queries: Sequence[Query]) -> Iterator[tuple[list[int], Batch]]:
-        """Some of the queries' places at a time, with a batch that is read at the end of their histories."""
-        for places, data in self._as_data(queries):
-            start, end = data.offsets[:-1], data.offsets[1:]
-            windows = Windows(np.maximum(start, end - self._settings["MAX_ITEM_LIST_LENGTH"]), end, np.ones_like(end))
-            for tile in tiles(windows.end - windows.start, data.n_items, self._settings, self._device):
-                batch = make_batch(data, windows[tile], self._device, targets=False)
-                if self._settings.get("use_target_time"):
-                    batch.target_columns[SECONDS] = np.full(len(batch.at), time.time())
-                yield places[tile].tolist(), batch
 
 
 class Recommender(ListingRun):
@@ -170,8 +70,25 @@ class Recommender(ListingRun):
         return self._serving_model.scorer()
 
     @cached_property
+    def _replay(self) -> Replay:
+        """Without `refresh`, it counts the events that the served weights were trained on."""
+        return Replay(self._served.all_for_training(max(written_weights(self._run, self._settings))), self._settings)
+
+    @cached_property
     def _histories(self) -> Histories:
-        return Histories(self._served, self._settings, self._device)
+        return Histories(self._served, self._replay, self._settings, self._device)
+
+    @cached_property
+    def _fallback_half_life(self) -> float:
+        """The one that validation chose for Trending, if it did."""
+        result = self._run.result() if self._run.result_file.exists() else {}
+        chosen = result.get("baseline", {}).get("trend_half_life", self._settings["trend_half_life"])
+        return duration(chosen) or self._settings["recent_days"] * DAY
+
+    def _fallback_scores(self) -> np.ndarray:
+        if not self._replay.refresh:
+            return super()._fallback_scores()
+        return trending_scores(self._replay, self._replay.now, self._fallback_half_life)
 
     def _report(self, settings: NextItemSettings, part: Split) -> dict[str, Any]:
         """Refitted weights have seen the held-out events, so they are never scored."""
@@ -188,8 +105,10 @@ class Recommender(ListingRun):
     def _report_on(self, settings: NextItemSettings) -> dict[str, Any]:
         *_, weights = written_weights(self._run, settings).values()
         own: Any = {"dataset": self._settings["dataset"], "data_path": self._settings["data_path"]}
-        model = self._model(weights, self._served, settings | own)
-        return report_on(model, weights, self._served, settings, self._device, self._progress)
+        load = partial(self._model, weights, settings=settings | own)
+        report = report_on(load, self._fallback_half_life, self._served, settings, self._device, self._progress)
+        report["protocol"]["weights"] = weights.name
+        return report
 
     def evaluate(
         self,
@@ -213,26 +132,45 @@ class Recommender(ListingRun):
             place = {key: value for key, value in data.items() if key != "dataset"}
             return OpenedRun.evaluate(ruled, *settings, place, valid=valid, on=data["dataset"])
 
-    def history_query(self, listing: Listing, skip: bool, history: Ids, times: Any = None, events: Any = None) -> Query:
-        history = id_texts(history, "item")
-        items = np.array(look_up(history, self._item_index, "item", " --unknown skip skips it.", skip), np.int64)
-        if not len(items) and not skip:
+    def history_query(
+        self,
+        listing: Listing,
+        skip: bool,
+        history: Ids,
+        times: Any = None,
+        events: Any = None,
+        *,
+        user: Any = None,
+        cart: Ids = None,
+    ) -> Query:
+        """With `user`, the history follows that user's known events."""
+        history, cart = (id_texts(() if ids is None else ids, "item") for ids in (history, cart))
+        found = np.array(
+            look_up([*history, *cart], self._item_index, "item", " --unknown skip skips it.", skip), np.int64
+        )
+        [known] = [0] if user is None else look_up([user], self._user_index, "user", self._user_advice, skip)
+        if not len(found) and user is None and not skip:
             raise BadArgument("The history is empty. Give at least one item id, or --unknown skip for popular items.")
-        unknown = tuple(dict.fromkeys(token for token, item in zip(history, items, strict=True) if not item))
-        return Query(listing, 0, items[items > 0], self._histories.columns(items, times, events), unknown)
+        unknown = tuple(dict.fromkeys(token for token, item in zip([*history, *cart], found, strict=True) if not item))
+        items, in_cart = found[: len(history)], np.setdiff1d(found[len(history) :], [0])
+        columns, added = self._histories.columns(items, times, events, bool(len(in_cart))), items[items > 0]
+        seen = np.concatenate([self._served.items_seen_by(known), added])
+        return Query(listing, known, seen, added, columns, in_cart, unknown)
 
     def _scores(self, queries: Sequence[Query]) -> Iterator[tuple[Sequence[int], Tensor]]:
-        for places, batch in self._histories.batches(queries):
+        for places, batch in self._histories.batches(queries, self._serving_model):
             with machine.turn(self._settings), torch.no_grad():
                 scores = checked_scores(self._scorer(batch))
             yield places, scores
 
     def recommend(
         self,
-        history: Sequence[str],
+        history: Sequence[str] = (),
         k: int = 10,
         *,
-        keep_seen: bool = False,
+        user: str | None = None,
+        cart: Sequence[str] | None = None,
+        keep_seen: bool | None = None,
         only_new: bool = False,
         domain: str | None = None,
         times: Sequence[float] | None = None,
@@ -245,10 +183,12 @@ class Recommender(ListingRun):
     ) -> Any:
         """The best k next items after these item ids, oldest first.
 
-        `times` are their epoch seconds, and `events` their event types.
+        `times` are their epoch seconds, and `events` their event types. With `user`, they follow that user's known
+        events. With `cart`, the list is the rest of a basket that has those items.
         """
         listing = self.listing(k, keep_seen, self.allowed(only, exclude, where), only_new, domain)
-        found = list(self._answer_all([(None, self.history_query(listing, skips(unknown), history, times, events))]))
+        query = self.history_query(listing, skips(unknown), history, times, events, user=user, cart=cart)
+        found = list(self._answer_all([(user, query)]))
         return lists.frame(found, skips(unknown)) if as_frame else found[0][1]
 
     def recommend_histories(
@@ -256,7 +196,7 @@ class Recommender(ListingRun):
         histories: Any,
         k: int = 10,
         *,
-        keep_seen: bool = False,
+        keep_seen: bool | None = None,
         only_new: bool = False,
         domain: str | None = None,
         only: Ids = None,
@@ -272,7 +212,8 @@ class Recommender(ListingRun):
             from recbole_ext.serving.request_files import read_histories  # Imports DuckDB.
 
             named = read_histories(histories, self.encoding, self._item_index, self._progress)
-        if not self._settings.get("use_events") and any("events" in own for _, own in named):
+        reads_types = self._settings["EVENT_FIELD"] in (self._settings.get("side_features") or ())
+        if not (reads_types or self._settings.get("use_events")) and any("events" in own for _, own in named):
             named = [(name, own | {"events": None}) for name, own in named]
             self._progress.note("This model does not read event types, so all events of a history count alike.")
         listing, queries = self.listing(k, keep_seen, self.allowed(only, exclude, where), only_new, domain), []
@@ -324,7 +265,7 @@ class Recommender(ListingRun):
         """Writes the vectors of items and known users into a new folder. Returns what its export.json holds."""
         queries = [self.user_query(user, Listing(1)) for user in self.users]
         parts = (queries[start : start + _USERS_AT_ONCE] for start in range(0, len(queries), _USERS_AT_ONCE))
-        batches = (batch for part in parts for _, batch in self._histories.batches(part))
+        batches = (batch for part in parts for _, batch in self._histories.batches(part, self._serving_model))
         with machine.turn(self._settings):
             return vectors.export(
                 self._serving_model, self._served, batches, self._settings, Path(output), self._progress

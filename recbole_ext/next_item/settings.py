@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 from recbole_ext import registry
 from recbole_ext.config import kinds
 from recbole_ext.config.kinds import (
+    OR_AUTO,
     Count,
     CountOrZero,
     Mark,
@@ -23,7 +24,7 @@ from recbole_ext.config.kinds import (
     one_of,
 )
 from recbole_ext.config.schema import UsualModelSettings
-from recbole_ext.data.settings import LogSettings, log_conflicts
+from recbole_ext.data.settings import Duration, LogSettings, log_conflicts
 
 RANK_METRICS = ("Recall", "MRR", "NDCG", "Hit", "Precision", "MAP", "GAUC")
 # These need each case's top-k list, not only its target's rank.
@@ -31,8 +32,10 @@ LIST_METRICS = ("ItemCoverage", "AveragePopularity", "ShannonEntropy", "GiniInde
 METRICS = RANK_METRICS + LIST_METRICS
 MAX_K = 10_000
 COUNTING = tuple(entry.name for entry in registry.COUNTING_MODELS)
+LEARNED = "learned"  # The value of `blend` for the learned one.
 _BY_GRADIENT = Unless("model", *COUNTING)
 _KNN, _EASE, _PCTM = (Needs(("model", "blend"), name) for name in ("ItemKNN", "EASE", "PCTM"))
+_TIFU = Needs(("model", "blend"), "TIFUKNN")
 _TEXT, _MAMBA = Needs("use_text"), Needs("use_mamba")
 
 
@@ -64,6 +67,14 @@ class CountingSettings(TypedDict):
     """Of the counting models. Every model has them, because any can be blended with one."""
 
     recent_days: Annotated[Positive, Mark.TRAINING]
+    trend_half_life: Annotated[Any, kinds.word_or(Duration, "a duration such as 15m or 7d", "auto"), Mark.TRAINING]
+    own_half_life: Annotated[Any, kinds.word_or(Positive | None, "a number of baskets", "auto"), Mark.TRAINING]
+    tifu_neighbours: Annotated[Count, Mark.TRAINING, _TIFU]
+    tifu_basket_decay: Annotated[Share, Mark.TRAINING, _TIFU]
+    tifu_group_decay: Annotated[Share, Mark.TRAINING, _TIFU]
+    tifu_groups: Annotated[Count, Mark.TRAINING, _TIFU]
+    tifu_alpha: Annotated[Share, Mark.TRAINING, _TIFU]
+    tifu_users: Annotated[Count, _TIFU]
     knn_neighbours: Annotated[Count, Mark.TRAINING, _KNN]
     knn_shrink: Annotated[NonNegative, Mark.TRAINING, _KNN]
     knn_decay: Annotated[Share, Mark.TRAINING, _KNN]
@@ -81,6 +92,8 @@ class CountingSettings(TypedDict):
 class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSettings):
     """A model has the keys of overall.yaml, and those others that its property files name."""
 
+    benchmark: Annotated[bool, Mark.PROTOCOL]
+    refresh: Annotated[Duration | None, OR_AUTO, Mark.PROTOCOL]
     randomise_times: Annotated[bool, Mark.CONTROL]
     time_scale: Annotated[Positive | None, Mark.CONTROL]
     unrelated_domain: Annotated[bool, Mark.CONTROL]
@@ -91,9 +104,9 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     EVENT_FIELD: Text
     target_events: Annotated[kinds.Texts | None, Mark.CONTROL]
     # Training
-    epochs: Annotated[Count, Mark.RESUME, _BY_GRADIENT]
+    epochs: Annotated[Count, OR_AUTO, Mark.RESUME, _BY_GRADIENT]
     stopping_step: Annotated[CountOrZero, Mark.RESUME, Needs("eval_step"), _BY_GRADIENT]
-    train_batch_size: Annotated[Size, Mark.TRAINING, Mark.GRADIENT]
+    train_batch_size: Annotated[Size, OR_AUTO, Mark.TRAINING, Mark.GRADIENT]
     train_mode: Annotated[str, one_of("auto", "one_pass", "prefix"), Mark.GRADIENT]
     shuffle: Annotated[bool, Mark.GRADIENT]
     learner: Annotated[str, one_of("adam", "adamw", "sgd", "adagrad", "rmsprop"), Mark.TRAINING, Mark.GRADIENT]
@@ -105,16 +118,20 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     adam_beta2: Annotated[Probability, Mark.TRAINING, Mark.GRADIENT, Needs("learner", "adam", "adamw")]
     lr_schedule: Annotated[str, one_of("constant", "cosine"), Mark.TRAINING, Mark.GRADIENT]
     lr_warmup_epochs: Annotated[NonNegative, Mark.TRAINING, Mark.GRADIENT]
-    lr_schedule_epochs: Annotated[Count | None, Mark.GRADIENT, Needs("lr_schedule", "cosine")]
+    lr_schedule_epochs: Annotated[Count | None, OR_AUTO, Mark.GRADIENT, Needs("lr_schedule", "cosine")]
     random_windows: Annotated[bool, Mark.TRAINING, Mark.GRADIENT]
-    blend: Annotated[Annotated[str, one_of(*COUNTING)] | None, Mark.GRADIENT]
-    blend_weight: Annotated[Any, kinds.word_or(NonNegative, "a number", "auto"), Mark.GRADIENT, Needs("blend")]
+    blend: Annotated[Annotated[str, one_of(LEARNED, *COUNTING)] | None, Mark.GRADIENT]
+    blend_weight: Annotated[
+        Any, kinds.word_or(NonNegative, "a number", "auto"), Mark.GRADIENT, Needs("blend", *COUNTING)
+    ]
     warm_start_from: Annotated[Text | None, Mark.PATH, Mark.CONTROL, Mark.PROTOCOL, Mark.GRADIENT]
     warm_start_replay: Annotated[Share, Mark.TRAINING, Mark.GRADIENT, Needs("warm_start_from")]
     refit: Annotated[bool, Mark.RESUME]
-    fit_validation: Annotated[bool, Mark.RESUME, Mark.CONTROL]
+    fit_validation: Annotated[bool, OR_AUTO, Mark.RESUME, Mark.CONTROL]
     # Evaluation
-    mask_seen: Annotated[bool, Mark.EVALUATION]
+    mask_seen: Annotated[bool, OR_AUTO, Mark.EVALUATION]
+    equal_scores: Annotated[str, one_of("as_listed", "against_target"), Mark.EVALUATION]
+    valid_cases: Annotated[Count | None, Mark.EVALUATION]
     drop_cold_items: Annotated[bool, Mark.EVALUATION]
     drop_cold_users: Annotated[bool, Mark.EVALUATION]
     cases_per_user: Annotated[str, one_of("all", "first", "last"), Mark.EVALUATION]
@@ -127,7 +144,10 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     eval_batch_size: Annotated[Count, Mark.EVALUATION]
     # Of every PackedRecommender
     preset: Annotated[Annotated[str, one_of("quick", "tuned", "best")] | None, Mark.PROTOCOL]
-    seen_offset: bool
+    seen_offset: Annotated[bool, OR_AUTO, Unless("repeat_term", True)]
+    repeat_term: Annotated[bool, OR_AUTO]
+    trend_term: Annotated[bool, OR_AUTO]
+    side_features: Annotated[kinds.Texts | None, OR_AUTO]
     cosine_temperature: Positive | None
     uniform_negatives: Annotated[Count | None, Mark.SIZE]
     softmax_samples: Annotated[
@@ -159,8 +179,11 @@ def check(settings: NextItemSettings) -> Iterator[str]:
     width, heads = settings.get("hidden_size"), settings.get("n_heads")
     if isinstance(width, int) and isinstance(heads, int) and heads and width % heads:
         yield f"hidden_size {width} is not a multiple of n_heads {heads}"
-    if settings.get("seen_offset") and settings.get("uniform_negatives"):
-        yield "seen_offset needs the full or the shared sampled softmax. Set uniform_negatives to null"
+    for key in ("seen_offset", "repeat_term", "trend_term") if settings.get("uniform_negatives") else ():
+        if settings.get(key) is True:
+            yield f"{key} needs the full or the shared sampled softmax. Set uniform_negatives to null"
+    if settings.get("trend_term") is True and settings["loss_type"] != "CE":
+        yield "trend_term needs loss_type CE"
     if settings["kernels"] == "reference" and settings.get("scan_kernel", "auto") not in ("auto", "reference"):
         yield f"scan_kernel {settings['scan_kernel']} is a kernel, and kernels is reference"
     if settings.get("unrelated_domain") and settings.get("use_text"):

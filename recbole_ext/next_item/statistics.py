@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse
 from sklearn.utils.extmath import randomized_svd
 
+from recbole_ext.arrays import ranges
 from recbole_ext.data import catalogue
 from recbole_ext.data.catalogue import available, built_in, locate
 from recbole_ext.data.dataset import Dataset
@@ -17,7 +18,6 @@ from recbole_ext.next_item.evaluation.protocols import cold_notes, repeats_advic
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text import item_texts, text_columns
-from recbole_ext.ops.layout import ranges
 from recbole_ext.progress import Progress
 
 _DAY = 86_400
@@ -96,7 +96,7 @@ def listing(root: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def _ties(data: Dataset) -> dict[str, float | None] | None:
+def _ties(data: Dataset, ordered: bool) -> dict[str, float | None] | None:
     """Among consecutive events of one user: how many share a time, and how many of those ascend by item id."""
     if data.seconds is None or data.tied is None:
         return None
@@ -105,8 +105,8 @@ def _ties(data: Dataset) -> dict[str, float | None] | None:
     later = np.flatnonzero(data.tied)
     ascending = place[data.items[later]] > place[data.items[later - 1]]
     share = round(len(later) / max(1, len(data.items) - len(data.sequence_users)), 4)
-    by_ids = round(float(ascending.mean()), 4) if len(later) else None
-    return {"share": share, "ascending_item_id": by_ids, "same_order": _agreement(data, later)}
+    by_ids = round(float(ascending.mean()), 4) if len(later) and ordered else None
+    return {"share": share, "ascending_item_id": by_ids, "same_order": _agreement(data, later) if ordered else None}
 
 
 def _agreement(data: Dataset, later: np.ndarray) -> float | None:
@@ -153,8 +153,9 @@ def describe(settings: NextItemSettings, user: str | None, with_spectrum: bool, 
         "lengths": {name: int(np.quantile(lengths, q, method="lower")) for name, q in _QUANTILES.items()}
         | {"mean": round(float(lengths.mean()), 2)},
         "repeats": {"share": data.repeat_share(), "advice": repeats_advice(data.repeat_share())},
-        "tied_timestamps": (ties := _ties(data)),
+        "tied_timestamps": (ties := _ties(data, settings["tie_order"] != "basket")),
         "notes": [*cold_notes(counts), *_order_notes(ties)],
+        "choices": data.choices,
         "domains": _domains(data),
         "text": {
             "fields": text_columns(items, settings),

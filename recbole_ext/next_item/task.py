@@ -1,6 +1,5 @@
 """The next-item task."""
 
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,11 @@ import numpy as np
 from recbole_ext import registry
 from recbole_ext.config import properties
 from recbole_ext.config.settings import Layer
-from recbole_ext.data.dataset import STORED_APART, UNSCORED, Dataset, Split
+from recbole_ext.data.dataset import MANY_REPEATS, STORED_APART, UNSCORED, Dataset, Split
 from recbole_ext.display import Table, protocol_name
 from recbole_ext.errors import NotFound, quoted
+from recbole_ext.next_item.choices import served_defaults
+from recbole_ext.next_item.evaluation.per_case import case_scores, comparable, ranking_metric
 from recbole_ext.next_item.evaluation.protocols import Protocol, cold_notes, repeats_advice, table_protocols
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.settings import (
@@ -47,27 +48,9 @@ def written_weights(run: Run, settings: NextItemSettings) -> dict[Split, Path]:
     }
 
 
-_FROM_RANKS = {
-    "ndcg": lambda ranks, k: 1 / np.log2(ranks + 1),
-    "recall": lambda ranks, k: 1.0,
-    "hit": lambda ranks, k: 1.0,
-    "mrr": lambda ranks, k: 1 / ranks,
-    "map": lambda ranks, k: 1 / ranks,
-    "precision": lambda ranks, k: 1 / k,
-}
 _LENGTHS = {"1-4": 0, "5-9": 5, "10-19": 10, "20-49": 20, "50-199": 50, "200+": 200}  # From name to the least.
 _IDS = ["user", "item", "history_length"]
 _OF_CANDIDATES = ("mode", "sampler", "eval_seed", "candidates", "repeats", "mask_seen")
-
-
-def ranking_metric(metric: str) -> tuple[str, int]:
-    """Its kind and its cut-off."""
-    if not (match := re.fullmatch(rf"({'|'.join(_FROM_RANKS)})@([1-9]\d{{0,5}})", metric.lower())):
-        raise NotFound(
-            f"Cannot compare {quoted(metric)} by user. Give one of {', '.join(_FROM_RANKS)}, as in ndcg@10.",
-            name=metric,
-        )
-    return match[1], int(match[2])
 
 
 def _protocol(report: dict[str, Any]) -> Protocol:
@@ -83,6 +66,32 @@ def _groups(table: Any) -> dict[str, dict[str, np.ndarray]]:
     if "switch" in table and (switch := (table["switch"] == "1").to_numpy()).any():
         groups["switch"] = {name: mask for name, mask in (("same domain", ~switch), ("switch", switch)) if mask.any()}
     return groups
+
+
+def _blend_in_words(blend: dict[str, Any], metric: str) -> str:
+    if "weight" in blend:
+        return f"These scores are of a blend with {blend['model']}, whose weight is {blend['weight']:g}."
+    if "valid_with" not in blend:
+        return "There are too few validation cases to fit the blend, so these scores are of the network alone."
+    scores = f"{metric} {blend['valid_with'].get(metric, 0):.4f} with it, and {blend['valid_without'].get(metric, 0):.4f} without"
+    verdict = "These scores are of the learned blend" if blend["used"] else "The learned blend is not used"
+    return f"{verdict}. Validation cases that it was not fitted on have {scores}."
+
+
+def _beside_baseline(report: dict[str, Any], baseline: dict[str, Any], names: list[str]) -> Table:
+    def in_words(found: dict[str, Any] | None) -> str | None:
+        return found and (
+            f"{found['interval'][0]:+.4f} to {found['interval'][1]:+.4f}" if found["interval"] else "unknown"
+        )
+
+    differences = [baseline["difference"].get(name) for name in names]
+    rows = [
+        [report["model"], *map(report["test"].get, names)],
+        [f"{baseline['model']}, the best simple rule", *map(baseline["test"].get, names)],
+        ["difference", *(found and f"{found['value']:+.4f}" for found in differences)],
+        ["95% interval, paired by user", *map(in_words, differences)],
+    ]
+    return Table("baseline", "", ["Beside the baseline", *names], rows)
 
 
 def _recbole_defaults(model: str) -> dict[str, Any]:
@@ -133,6 +142,12 @@ class NextItemTask(Task):
         preset = super().preset(name, entry)
         return preset if not entry or entry.learns else {key: preset[key] for key in preset.keys() & {"mask_seen"}}
 
+    def defaults_for_data(self, given: Layer, entry: registry.Entry | None) -> dict[str, Any]:
+        return served_defaults(given, entry)
+
+    def choices(self, data: Dataset) -> dict[str, Any]:
+        return {key: choice["value"] for key, choice in data.choices.items()}
+
     def job(self, run: Run, settings: Any, data: Any, device: Any, progress: Progress) -> Job:
         from recbole_ext.next_item.job import NextItemJob
 
@@ -150,7 +165,7 @@ class NextItemTask(Task):
         return [*super().warnings(result), *leakage_warnings(result)]
 
     def summary(self, result: dict[str, Any], settings: NextItemSettings) -> Iterator[str]:
-        if share := result.get("repeat_share"):
+        if (share := result.get("repeat_share")) and settings["mask_seen"] != (share < MANY_REPEATS):
             yield repeats_advice(share)
         yield from cold_notes(result["counts"])
         if text := result.get("text"):
@@ -161,7 +176,7 @@ class NextItemTask(Task):
             chosen = f"Epoch {result['best_step']} of {len(result['history'])} is best on validation"
             yield f"{'Validation' if result.get('train_mode') == 'counting' else chosen}: {score}"
         if blend := result.get("blend"):
-            yield f"These scores are of a blend with {blend['model']}, whose weight is {blend['weight']:g}."
+            yield _blend_in_words(blend, settings["valid_metric"].lower())
         if "cross_domain_attention" in result:
             yield f"Share of attention that crosses domains: {result['cross_domain_attention']:.4f}"
 
@@ -173,12 +188,20 @@ class NextItemTask(Task):
         rows = [[protocol_name(one["protocol"]), *map(one[part].get, names)] for one in reports]
         unusual = [f"{key} {value}" for key, value in protocol.items() if key not in _IN_EACH_ROW]
         found = [Table(part, "", [f"{part.title()} ({', '.join([protocol['split'], *unusual])})", *names], rows)]
+        if (baseline := report.get("baseline")) and part == "test":
+            found.append(_beside_baseline(report, baseline, names))
         if kinds := report.get(f"{part}_by_case"):
             rows = [[kind.replace("_", " "), *map(row.get, ["cases", *names])] for kind, row in kinds.items()]
             found.append(Table("by_case", "", ["By kind of case", "cases", *names], rows))
         if (kinds := report.get(f"{part}_by_repeat")) and kinds["repeat"]["cases"]:
             rows = [[kind, *map(row.get, ["cases", *names])] for kind, row in kinds.items()]
+            for kind, row in baseline["test_by_repeat"].items() if baseline and part == "test" else ():
+                rows.append([f"{kind}, by {baseline['model']}", *map(row.get, ["cases", *names])])
             found.append(Table("by_repeat", "", [f"By target ({protocol_name(protocol)})", "cases", *names], rows))
+        if (cart := report.get("cart")) and part == "test":
+            own = {f"of a {who}": row for who, row in cart["test"].items()} | {"by EASE": cart["baseline"]["test"]}
+            rows = [[title, cart["cases"], *map(row.get, names)] for title, row in own.items()]
+            found.append(Table("cart", "", ["The rest of a cart, given a random half", "cases", *names], rows))
         if groups := report.get(f"{part}_by_domain"):
             total = {"cases": sum(group["cases"] for group in groups.values())}
             means = [(f"({kind} mean)", report[f"{part}_{kind}"] | total) for kind in ("macro", "micro")]
@@ -190,29 +213,32 @@ class NextItemTask(Task):
         return found
 
     def default_metric(self, run: Finished) -> str:
-        own = str(run.settings.get("valid_metric")).lower()
-        return own if own.partition("@")[0] in _FROM_RANKS else "ndcg@10"
+        return comparable(str(run.settings.get("valid_metric")))
 
     def comparable_by(self, settings: NextItemSettings, metric: str | None) -> list[str]:
         ranking_metric(metric or "ndcg@10")
         return [protocol.name for protocol in table_protocols(settings)]
 
     def cases(self, run: Finished, metric: str, protocol: str | None) -> Cases:
-        kind, k = ranking_metric(metric)
+        ranking_metric(metric)
         reports = {_protocol(report).name: report for report in run.result["protocols"]}  # By column of ranks.csv.
         if (name := (protocol or next(iter(reports))).lower()) not in reports:
             raise NotFound(
                 f"{run.run.folder} has no protocol {quoted(protocol)}, only {', '.join(reports)}.", name=protocol
             )
-        table, described = run.table(_IDS), reports[name]["protocol"]
-        ranks = table[name].to_numpy(np.int64)
+        targets, described = run.table(_IDS), reports[name]["protocol"]
+        cases = np.arange(len(targets))
+        if "basket" in targets:
+            by_domain = ["domain"] if described.get("candidates") == "domain" else []
+            cases = targets.groupby(["basket", *by_domain], sort=False).ngroup().to_numpy()
+        table = targets.iloc[np.unique(cases, return_index=True)[1]]
         # Distinct negatives are unseen, so masking changes nothing there.
         keys = _OF_CANDIDATES[:-1] if described.get("sampler") == "distinct" else _OF_CANDIDATES
         return Cases(
-            values=np.where(ranks <= k, _FROM_RANKS[kind](ranks, k), 0.0),
+            values=case_scores(targets[name].to_numpy(np.int64), cases, metric),
             units=table["user"].factorize()[0],
             protocol=described,
-            ids=ids_digest(table[_IDS]),
+            ids=ids_digest(targets[_IDS]),
             conditions={f"candidates ({key})": described.get(key) for key in keys},
             groups=_groups(table),
             events=table["event"].to_numpy(np.int64) if "event" in table else None,

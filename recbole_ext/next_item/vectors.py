@@ -11,8 +11,8 @@ from torch import Tensor
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.errors import BadOutput, Unsupported
 from recbole_ext.files import is_writable, staging_folder, write_json
-from recbole_ext.next_item.baselines.blend import Blend
 from recbole_ext.next_item.batches import Batch
+from recbole_ext.next_item.blend.base import Blend
 from recbole_ext.next_item.models.base import PackedRecommender
 from recbole_ext.next_item.models.interface import Model
 from recbole_ext.next_item.settings import NextItemSettings
@@ -45,13 +45,19 @@ def _check_products(network: PackedRecommender, items: Tensor, batch: Batch, nam
     products = _user_vectors(network, batch) @ items.T
     if offsets := network.seen_offsets(batch, 0):
         offsets.added_to(products)
+    if network.trend_term:
+        network.trend_term.add_to(products, batch)
     if not torch.allclose(products[:, 1:], network.scorer()(batch)[:, 1:].float(), rtol=1e-3, atol=1e-3):
         raise Unsupported(f"The scores of {name} are not products of two vectors, so it cannot be exported.")
 
 
 def _left_out(model: Model, network: PackedRecommender, settings: NextItemSettings) -> Iterator[str]:
-    if isinstance(model, Blend) and model.weight:
-        yield f"blend: {model.weight:g} times the scores of {settings['blend']}"
+    if isinstance(model, Blend) and model.is_used():
+        yield f"blend: {settings['blend']}"
+    if network.repeat_term:
+        yield "repeat_term: the term for items in the user's history"
+    if network.trend_term:
+        yield "trend_term: the term for the trend"
     if network.seen_offset:
         yield "seen_offset: the offset for items in the user's history"
 
@@ -94,6 +100,6 @@ def export(
     if missing:
         progress.warn(
             f"Lists from these vectors will differ from the run's, because they leave out {'; '.join(missing)}. "
-            "For the same lists, train with --set blend=null --set seen_offset=false."
+            "For the same lists, train with those settings off."
         )
     return record

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from recbole_ext.arrays import ranges
 from recbole_ext.ops.cpu.kernel import Floats, Longs, fits_kernels, share, workers
 from recbole_ext.ops.cpu.kernel import kernel as cpu_kernel
 from recbole_ext.ops.cpu.simd import LANES, fma, load, padded, splat, store
-from recbole_ext.ops.layout import Layout, is_accelerator, ranges
+from recbole_ext.ops.layout import Layout, is_accelerator
 from recbole_ext.ops.precision import in_float32
 
 

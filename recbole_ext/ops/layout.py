@@ -9,16 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from recbole_ext.arrays import ranges
+
 _BUCKET_GROWTH = 1.5  # A bucket's longest sequence is under this many times its shortest,
 _SHORTEST_BUCKET = 4  # except that all sequences up to this length share one.
 _ROW_SLOTS, _ROW_COUNT = 64, 8  # The shape of shared rows is a multiple of these, so that nearly all batches have one.
 HOST_DEVICES = ("cpu",)  # Tests empty this, to run an accelerator's paths on the CPU.
 _SOURCES = WeakTensorKeyDictionary()
-
-
-def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """All of range(start, start + length), concatenated."""
-    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
 def is_accelerator(device: torch.device) -> bool:

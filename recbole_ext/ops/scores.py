@@ -40,19 +40,29 @@ def _count_products(
     count: int,
     counted: Floats,
     limits: Floats,
+    lasts: Longs,
+    places: Floats,
     scratch: Floats,
     lanes: Floats,
 ) -> None:
-    """Add to lanes (W, rows, 16) the weights `counted` of the items whose score is at least the row's limit."""
+    """Add to lanes (W, rows, 16) the weights `counted` of the items whose score is at least the row's limit.
+
+    `limits` (2, rows) has that for the items up to the row's `lasts`, and that for later ones. `places` counts a panel.
+    """
     (begin, end), scores = share(count, worker, workers), scratch + worker * _TILE * _PANEL
     for panel in range(begin, end):
         for start in range(0, rows, _TILE):
             high, vectors = min(_TILE, rows - start), panels + panel * width * _PANEL
             multiply(states + start * width, width, 1, vectors, _PANEL, scores, _PANEL, high, _PANEL, width, 0)
             for r in range(high):
-                at, limit = (worker * rows + start + r) * LANES, load_splat(limits, start + r)
-                sums = load(lanes, at)
+                at, last = (worker * rows + start + r) * LANES, splat(np.float32(lasts[start + r] - panel * _PANEL))
+                sums, equal, above = (
+                    load(lanes, at),
+                    load_splat(limits, start + r),
+                    load_splat(limits, rows + start + r),
+                )
                 for j in range(0, _PANEL, LANES):
+                    limit = at_least(last, load(places, j), equal, above)
                     sums = sums + at_least(
                         load(scores, r * _PANEL + j), limit, load(counted, panel * _PANEL + j), splat(0)
                     )
@@ -116,12 +126,14 @@ class ItemTable:
         _cell_products(len(scratch), states.contiguous(), self.vectors, states.shape[1], *cells, len(out), scratch, out)
         return out[: len(rows)]
 
-    def count_at_least(self, states: Tensor, limits: Tensor, counted: Tensor) -> Tensor:
-        """`((self(states) >= limits) & counted).sum(1)` for limits (M, 1) and a mask (V), on the CPU."""
+    def count_ahead(self, states: Tensor, limits: Tensor, lasts: Tensor, counted: Tensor) -> Tensor:
+        """`count_ahead` for each row of `self(states)`, among the items in the mask `counted` (V). On the CPU."""
         weights = F.pad(counted, (0, -len(counted) % _PANEL)).float()
         lanes, scratch = torch.zeros(workers(), len(states), LANES), torch.empty(workers(), _TILE, _PANEL)
-        inputs = states.contiguous(), *states.shape, self._panels, len(self._panels), weights, limits.contiguous()
-        _count_products(len(lanes), *inputs, scratch, lanes)
+        above = limits.nextafter(torch.tensor(torch.inf)).maximum(limits + torch.finfo().tiny)  # Never a denormal.
+        both = torch.stack([limits, above])
+        inputs = states.contiguous(), *states.shape, self._panels, len(self._panels), weights, both, lasts.contiguous()
+        _count_products(len(lanes), *inputs, torch.arange(float(_PANEL)), scratch, lanes)
         return lanes.long().sum((0, 2))  # A lane counts exactly up to 2^24, so up to 2^28 items.
 
 
@@ -145,20 +157,47 @@ def _rows_of(scores: Tensor) -> tuple[Tensor, int, int, int] | None:
 
 @kernel
 def _count(
-    worker: int, workers: int, flat: Floats, rows: int, items: int, stride: int, limits: Floats, counts: Longs
+    worker: int,
+    workers: int,
+    flat: Floats,
+    items: int,
+    stride: int,
+    rows: Longs,
+    limits: Floats,
+    lasts: Longs,
+    cells: int,
+    counts: Longs,
 ) -> None:
-    for row in range(worker, rows, workers):
-        line, limit, count = flat + row * stride, limits[row], np.int32(0)
-        for item in range(items):
+    begin, end = share(cells, worker, workers)
+    for cell in range(begin, end):
+        line, limit, count, ties = flat + rows[cell] * stride, limits[cell], np.int32(0), min(items, lasts[cell] + 1)
+        for item in range(ties):
             count = np.int32(count + np.int32(line[item] >= limit))
-        counts[row] = count
+        for item in range(ties, items):
+            count = np.int32(count + np.int32(line[item] > limit))
+        counts[cell] = count
 
 
-def count_at_least(scores: Tensor, limits: Tensor) -> Tensor:
-    """Scores (B, V) and limits (B, 1) to `(scores >= limits).sum(1)`."""
-    if not (rows := _rows_of(scores)):
-        return (scores >= limits).sum(1)
-    _count(workers(), *rows, limits.contiguous(), counts := torch.empty(len(scores), dtype=torch.long))
+def is_ahead(scores: Tensor, items: Tensor, limits: Tensor, lasts: Tensor) -> Tensor:
+    """Whether a score is above its limit, or equal to it for an item up to `lasts`.
+
+    With an item's own score and index, this says whether another item is listed no later than it.
+    """
+    return (scores > limits) | ((scores == limits) & (items <= lasts))
+
+
+def reference_count_ahead(scores: Tensor, rows: Tensor, limits: Tensor, lasts: Tensor) -> Tensor:
+    items = torch.arange(scores.shape[1], device=scores.device)
+    parts = zip(*(x.split(len(scores)) for x in (rows, limits[:, None], lasts[:, None])), strict=True)
+    return torch.cat([is_ahead(scores[own], items, *bounds).sum(1) for own, *bounds in parts])
+
+
+def count_ahead(scores: Tensor, rows: Tensor, limits: Tensor, lasts: Tensor) -> Tensor:
+    """(N) for how many items `is_ahead` holds, in each of N `rows` of the scores (B, V)."""
+    if not (flat := _rows_of(scores)):
+        return reference_count_ahead(scores, rows, limits, lasts)
+    cells, counts = (x.contiguous() for x in (rows, limits, lasts)), torch.empty(len(rows), dtype=torch.long)
+    _count(workers(), flat[0], *flat[2:], *cells, len(rows), counts)
     return counts
 
 
@@ -187,14 +226,19 @@ def _best(
 
 
 def reference_best_items(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    values, items = scores.topk(min(k, scores.shape[1]))
-    items = items.masked_fill(values == -torch.inf, 0)
-    extra = (0, k - items.shape[1])
-    return F.pad(values, extra, value=-torch.inf), F.pad(items, extra)
+    """`topk` breaks ties as it likes, so it only finds the last score of each list."""
+    count = min(k, scores.shape[1])
+    least = scores.topk(count).values[:, -1:] if count else scores.new_full((len(scores), 1), torch.inf)
+    above, level = scores > least, scores == least
+    listed = above | (level & (level.cumsum(1, dtype=torch.int32) <= count - above.sum(1, keepdim=True)))
+    items = listed.byte().topk(count).indices.sort().values
+    values, order = scores.gather(1, items).sort(descending=True, stable=True)
+    items = items.gather(1, order).masked_fill(values == -torch.inf, 0)
+    return F.pad(values, (0, k - count), value=-torch.inf), F.pad(items, (0, k - count))
 
 
 def best_items(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Scores and items, (B, k) each, best first. Item 0 fills up for those at -inf."""
+    """Scores and items, (B, k) each, best first. Of equal scores the lower item is first. Item 0 stands for -inf."""
     if not (0 < k <= _MOST_BY_KERNEL and (rows := _rows_of(scores))):
         return reference_best_items(scores, k)
     values, items = torch.full((len(scores), k), -torch.inf), torch.zeros(len(scores), k, dtype=torch.long)

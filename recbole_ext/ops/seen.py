@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recbole_ext.arrays import ranges
 from recbole_ext.machine import uses_kernels
 from recbole_ext.ops.cpu.kernel import Bytes, Ints, Longs, kernel
-from recbole_ext.ops.layout import ranges, to_device
+from recbole_ext.ops.layout import to_device
 
 AGES, COUNTS = 12, 6  # Classes of the events since an item's last occurrence, and of its occurrences: powers of two.
 

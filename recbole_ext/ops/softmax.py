@@ -40,10 +40,14 @@ class Offsets(NamedTuple):
         rows, columns, kinds = self.cells(logits.device)
         return logits.index_put_((rows, columns), self.amounts[kinds].to(logits), accumulate=True)
 
-    def at(self, columns: Tensor) -> Tensor:
-        """(M) each row's offset in the given column."""
+    def at(self, columns: Tensor, of_rows: Tensor | None = None) -> Tensor:
+        """(N) the offsets in these columns: of each row in turn, or `of_rows`."""
         rows, own, kinds = self.cells(columns.device)
-        return self.amounts.new_zeros(len(columns)).index_add(0, rows, self.amounts[kinds] * (own == columns[rows]))
+        if of_rows is None:
+            return self.amounts.new_zeros(len(columns)).index_add(0, rows, self.amounts[kinds] * (own == columns[rows]))
+        keys, order = F.pad(rows << 32 | own, (0, 1), value=2**62).sort()
+        places = torch.searchsorted(keys, wanted := of_rows << 32 | columns)
+        return F.pad(self.amounts[kinds], (0, 1))[order[places]] * (keys[places] == wanted)
 
 
 def reference_softmax_loss(
@@ -241,3 +245,15 @@ class _FusedLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         scale = upstream / len(ctx.saved_tensors[0])
         return *(gradient * scale for gradient in ctx.saved_tensors), None, None
+
+
+def weighted_softmax_loss(
+    hidden: Tensor, table: Tensor, rows: Tensor, targets: Tensor, weights: Tensor, bias: Tensor, offsets: Offsets | None
+) -> Tensor:
+    """The weighted mean cross-entropy of N `targets` in the given `rows`, of which several may be the same.
+
+    It holds all logits. `bias` is (V) or (M, V), and gets a gradient.
+    """
+    logits = widened(hidden @ table.T).add_(bias)
+    log_p = (offsets.added_to(logits) if offsets else logits).log_softmax(1)
+    return -(log_p[rows, targets] * weights).sum() / weights.sum()

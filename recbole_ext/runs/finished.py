@@ -64,7 +64,8 @@ class Finished:
         import pandas as pd
 
         table = pd.read_csv(self.run.folder / self.task.cases_file, dtype=str, keep_default_na=False)
-        if row_per_case and len(table) != (expected := self.result["counts"]["test_cases"]):
+        counts = self.result["counts"]
+        if row_per_case and len(table) != (expected := counts.get("test_targets", counts["test_cases"])):
             raise ValueError(f"it has {len(table):,} cases, and {self.run.result_file.name} has {expected:,}")
         return table.sort_values(list(ids), kind="stable")
 

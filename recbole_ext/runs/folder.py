@@ -239,6 +239,7 @@ class Run:
         write_json(self.vocabulary_file, texts, indent=None)
         write_atomically(self.events_file, safetensors.numpy.save(arrays))
         manifest = {"format": FORMAT, "data_fingerprint": data.fingerprint(), "threads": threads}
+        manifest["chosen"] = list(self.task.choices(data))
         self.save_records(settings, **manifest, versions=machine.versions(), provenance=asdict(provenance))
 
     def save_result(self, result: dict[str, Any]) -> dict[str, Any]:

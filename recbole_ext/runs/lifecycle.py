@@ -14,14 +14,14 @@ from typing import Any
 import safetensors
 
 from recbole_ext import distributed, machine
-from recbole_ext.config.settings import Settings
+from recbole_ext.config.settings import Settings, keeping_choices
 from recbole_ext.errors import BadSetting, Damaged, InputError, RecxError, Stale
 from recbole_ext.io.dataset_files import check_name
 from recbole_ext.progress import CURRENT, SILENT, Progress
 from recbole_ext.runs.board import Board
 from recbole_ext.runs.folder import Run, locked, reading
 from recbole_ext.runs.provenance import Digests, input_digests, provenance_of
-from recbole_ext.tasks import RunData, task_of
+from recbole_ext.tasks import RunData, schema_of, task_of
 from recbole_ext.user_models import importing
 from recbole_ext.user_models.source import source_digests
 
@@ -127,6 +127,7 @@ def _complete(run: Run, settings: Any, progress: Progress, outdated: Sequence[Pa
     data = distributed.on_rank_zero(
         lambda: run.data(task.Data) if run.manifest_file.exists() else task.load_data(settings, progress)
     )
+    settings = task.settled(settings, data)
     with distributed.synchronised_errors(), advice_on_failure(settings):
         job = task.job(run, settings, data, device, progress)
     threads = distributed.on_rank_zero(lambda: _store(run, settings, data, inputs, outdated, torch.get_num_threads()))
@@ -184,6 +185,7 @@ def train_new_run(run: Run, progress: Progress, score: bool = True) -> dict[str,
 
 def resume_run(run: Run, settings: Any, progress: Progress) -> dict[str, Any]:
     """`settings` are the run's own, with changes only to keys that a resumed run may change."""
+    settings = keeping_choices(settings, distributed.on_rank_zero(run.settings), schema_of(settings["model"]))
     if (outdated := distributed.on_rank_zero(lambda: outdated_files(run, settings, progress))) is None:
         progress.note(f"{run.folder} is already finished.")
         warnings = run.task.warnings(result := run.result())

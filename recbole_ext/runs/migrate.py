@@ -112,7 +112,8 @@ def _manifest(folder: Path, record: Record) -> Record:
         arrays = {name: array for name, array in data[0].items() if not name.startswith("text")}  # They may round.
         provenance["data"] = data_digests(arrays, {name: x for name, x in data[1].items() if name.endswith("_tokens")})
     settings = _without_removed(record.get("settings", {}))
-    return record | {"provenance": provenance, "settings": settings, "fixed_results": _void_privacy(folder)}
+    chosen = {"chosen": ["mask_seen"]}  # A study may have chosen it, and recorded that for itself.
+    return record | {"provenance": provenance, "settings": settings, "fixed_results": _void_privacy(folder)} | chosen
 
 
 def _result(folder: Path, record: Record) -> Record:
@@ -140,6 +141,7 @@ def _digests(folder: Path, record: Record) -> Record:
 def _study(folder: Path, record: Record) -> Record:
     runs = [_raw(path).get("settings", {}) for path in folder.glob("runs/*/*/*/run.json")]
     runs += [_raw(path).get("settings", {}) for path in folder.glob("tuning/*/*/tuning.json")]
+    record.pop("masked", None)
     return record | {"defaults": _pinned(record.get("settings_version", 1) == 1, runs)}
 
 

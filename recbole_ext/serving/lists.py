@@ -91,15 +91,30 @@ class Listing:
             raise BadArgument(f"k is {self.k}: should be at least 1.")
 
 
+def _no_items() -> np.ndarray:
+    return np.zeros(0, np.int64)
+
+
 @dataclass(frozen=True)
 class Query:
-    """A request for one list: that of a known user, of a new history or, with neither, the fallback."""
+    """A request for one list: after a known user's events, any new events and any cart. With none, the fallback."""
 
     listing: Listing
     user: int = 0
-    seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # For a new history, its items in order.
-    columns: Columns = field(default_factory=dict)  # Of a new history's events.
+    seen: np.ndarray = field(default_factory=_no_items)  # All items of the history, with the new ones.
+    added: np.ndarray = field(default_factory=_no_items)  # The items of the new events, in order.
+    columns: Columns = field(default_factory=dict)  # Of the new events.
+    cart: np.ndarray = field(default_factory=_no_items)
     unknown: tuple[str, ...] = ()
+
+    @property
+    def is_empty(self) -> bool:
+        return not len(self.seen) and not len(self.cart)
+
+    @property
+    def left_out(self) -> np.ndarray:
+        """The items that this list may not hold, beside those of its listing."""
+        return self.cart if self.listing.keep_seen else np.concatenate([self.seen, self.cart])
 
 
 def skips(unknown: str) -> bool:
@@ -181,8 +196,15 @@ class ListingRun(OpenedRun):
         return found.items
 
     def listing(
-        self, k: int, keep_seen: bool, allowed: np.ndarray | None, only_new: bool = False, domain: str | None = None
+        self,
+        k: int,
+        keep_seen: bool | None,
+        allowed: np.ndarray | None,
+        only_new: bool = False,
+        domain: str | None = None,
     ) -> Listing:
+        """With None for `keep_seen`, lists keep or drop seen items as the run was scored."""
+        keep_seen = not self._settings.get("mask_seen", True) if keep_seen is None else keep_seen
         data, masks = self._served, [] if allowed is None else [allowed]
         if only_new and not self._takes_new_items:
             raise BadArgument("Listing only new items needs a file of them. See --new-items.")
@@ -200,16 +222,19 @@ class ListingRun(OpenedRun):
         index = self._user_index.find(user)
         return Query(listing, index, self._served.items_seen_by(index))
 
-    def history_query(self, listing: Listing, skip: bool, history: Ids, times: Any = None, events: Any = None) -> Query:
+    def history_query(self, listing: Listing, skip: bool, history: Ids, *columns: Any, **more: Any) -> Query:
         raise NotImplementedError
 
     def _scores(self, queries: Sequence[Query]) -> Iterable[tuple[Sequence[int], Tensor]]:
         """Some of the queries' places at a time, with their scores (B, V)."""
         raise NotImplementedError
 
+    def _fallback_scores(self) -> np.ndarray:
+        return recent_popularity(self._served, self._settings.get("recent_days", 7))
+
     @cached_property
     def _popularity(self) -> Tensor:
-        scores = recent_popularity(self._served, self._settings.get("recent_days", 7))
+        scores = self._fallback_scores()
         scores[0] = -np.inf
         return torch.as_tensor(scores, device=self._device)
 
@@ -221,33 +246,33 @@ class ListingRun(OpenedRun):
         else:
             for row, listing in zip(scores, listings, strict=True):
                 leave_out(row, listing.left_out)
-        seen = [query.seen[: 0 if query.listing.keep_seen else None] for query in queries]
+        seen = [query.left_out for query in queries]
         cells = np.repeat(np.arange(len(seen)), [len(items) for items in seen]), np.concatenate(seen, dtype=np.int64)
         rows, columns = (torch.as_tensor(x, device=scores.device) for x in cells)
         leave_out(scores, seen=(rows, columns))
-        tokens, titles, found = self._served.item_tokens, self._served.titles, {}
-        for k in {listing.k for listing in listings}:  # Ties fall by k, and no list may depend on another request.
-            places = [place for place, listing in enumerate(listings) if listing.k == k]
-            with machine.turn(self._settings):
-                values, best = best_items(scores if len(places) == len(scores) else scores[places], min(k, len(tokens)))
-            for place, items, row in zip(places, best.tolist(), values.tolist(), strict=True):
-                entries = zip(items, row, strict=True)
-                found[place] = Recommendations(Recommendation(tokens[i], titles[i], score) for i, score in entries if i)
-        return [found[place] for place in range(len(queries))]
+        tokens, titles = self._served.item_tokens, self._served.titles
+        with machine.turn(self._settings):
+            values, best = best_items(scores, min(max(listing.k for listing in listings), len(tokens)))
+        return [
+            Recommendations(
+                Recommendation(tokens[i], titles[i], x) for i, x in zip(items[: one.k], row, strict=False) if i
+            )
+            for one, items, row in zip(listings, best.tolist(), values.tolist(), strict=True)
+        ]
 
     def answer(self, queries: Sequence[Query]) -> list[Recommendations]:
         """The lists of many queries, which are scored together."""
         found: dict[int, Recommendations] = {}
-        known = [place for place, query in enumerate(queries) if len(query.seen)]
+        known = [place for place, query in enumerate(queries) if not query.is_empty]
         for places, scores in self._scores([queries[place] for place in known]):
             own = [known[place] for place in places]
             found.update(zip(own, self.cut(scores, [queries[place] for place in own]), strict=True))
-        rest = (place for place, query in enumerate(queries) if not len(query.seen))
+        rest = (place for place, query in enumerate(queries) if query.is_empty)
         while own := list(islice(rest, max(1, SCORES_AT_ONCE // self._served.n_items))):
             popular = self.cut(self._popularity.repeat(len(own), 1), [queries[place] for place in own])
             found.update(zip(own, popular, strict=True))
         for place, query in enumerate(queries):
-            found[place].unknown, found[place].fallback = query.unknown, not len(query.seen)
+            found[place].unknown, found[place].fallback = query.unknown, query.is_empty
         return [found[place] for place in range(len(queries))]
 
     def _answer_all(self, named: Iterable[tuple[Any, Query]]) -> Iterator[tuple[Any, Recommendations]]:
@@ -268,7 +293,7 @@ class ListingRun(OpenedRun):
         users: Sequence[str] | None = None,
         k: int = 10,
         *,
-        keep_seen: bool = False,
+        keep_seen: bool | None = None,
         only_new: bool = False,
         domain: str | None = None,
         only: Ids = None,

@@ -45,7 +45,6 @@ class StudyFolder:
     bases: dict[str, str] = field(default_factory=dict)  # From a variant to the one that it is `like`.
     sweeps: dict[str, Sweep] = field(default_factory=dict)  # By variant.
     once: list[str] = field(default_factory=list)  # Variants that no seed changes, and that run with the first.
-    masked: dict[str, bool] = field(default_factory=dict)  # What `mask_seen: auto` chose for each data set.
     advice: bool = False
 
     @staticmethod

@@ -11,9 +11,6 @@ import filelock
 from recbole_ext import registry
 from recbole_ext.config.properties import read
 from recbole_ext.config.settings import Layer, Pinned, Settings, named_in
-from recbole_ext.data.catalogue import available
-from recbole_ext.data.dataset import MANY_REPEATS
-from recbole_ext.data.loading import load_log
 from recbole_ext.errors import (
     BadArgument,
     BadFile,
@@ -27,7 +24,7 @@ from recbole_ext.errors import (
     suggestion,
 )
 from recbole_ext.io.dataset_files import check_name
-from recbole_ext.progress import SILENT, Progress
+from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import read_settings
 from recbole_ext.runs.provenance import input_digests
 from recbole_ext.studies import spec
@@ -35,7 +32,7 @@ from recbole_ext.studies.folder import StudyFolder
 from recbole_ext.studies.spec import MOST_RUNS, Own, Variant, read_variant
 from recbole_ext.studies.tuning import search_folder
 from recbole_ext.studies.tuning.spaces import NothingToSearch, search_space, searchable, untried_point
-from recbole_ext.tasks import resolve, schema_of, task_of
+from recbole_ext.tasks import resolve, task_of
 
 
 @dataclass(frozen=True)
@@ -119,7 +116,6 @@ class Layering:
     shared: Layer
     given: Sequence[Layer]  # From the command line.
     progress: Once
-    may_download: bool
 
     def _file_layers(self, file: Path, model: str, study: list[Layer], dataset: str) -> tuple[Layer, Layer]:
         """What goes below and above the study's settings. A file from `recx tune` must not change the protocol."""
@@ -141,26 +137,8 @@ class Layering:
             layers = [below, *layers, above, part.settings]
         return layers
 
-    def _masks(self, label: str, layers: list[Layer]) -> bool:
-        """For `mask_seen: auto`: whether the log has few repeats."""
-        if label not in self.folder.masked:
-            settings = resolve([*layers, {"mask_seen": True}])
-            if not self.may_download and settings["dataset"] not in available(Path(settings["data_path"])):
-                return True
-            share = load_log(settings, SILENT).repeat_share()
-            self.folder.masked[label] = share < MANY_REPEATS
-            choice = "masked" if share < MANY_REPEATS else "kept"
-            self.progress.note(
-                f"{share:.1%} of the events of {label} are repeats, so seen items are {choice}. See --set mask_seen."
-            )
-        return self.folder.masked[label]
-
-    def _completed(self, label: str, layers: list[Layer], named: Layer) -> list[Layer]:
-        layers = [*(Pinned(**layer) for layer in self.folder.defaults), *layers, *self.given, named]
-        if named_in(layers).get("mask_seen") == "auto":
-            has_setting = "mask_seen" in schema_of(named["model"], quick=True).kinds  # Otherwise `resolve` warns.
-            return [*layers, {"mask_seen": has_setting and self._masks(label, layers)}]
-        return layers
+    def _completed(self, layers: list[Layer], named: Layer) -> list[Layer]:
+        return [*(Pinned(**layer) for layer in self.folder.defaults), *layers, *self.given, named]
 
     def _warn_of_ignored(self, own: Layer, variant: Variant, names: list[str]) -> None:
         """The study itself gives each run its seed, its data set and its model."""
@@ -183,13 +161,13 @@ class Layering:
         root, search, winner = chain[0], None, None
         layers = self._with_own(study, root.parts([name, label]), root.model, study, name)
         if self.folder.trials:
-            whole = self._completed(label, layers, {"model": root.model, "dataset": name})
+            whole = self._completed(layers, {"model": root.model, "dataset": name})
             search = planned_search(self.folder, label, root, whole, self.given, self.progress)
             winner = search and search.winner()
         layers = [*layers, winner or {}]
         for one in chain[1:]:
             layers = self._with_own(layers, one.parts([name, label]), one.model, study, name)
-        return self._completed(label, layers, {"model": variant.model, "dataset": name}), None if winner else search
+        return self._completed(layers, {"model": variant.model, "dataset": name}), None if winner else search
 
 
 @dataclass(frozen=True)
@@ -283,7 +261,6 @@ def plan(
     layers: Sequence[Layer],
     only: dict[str, Sequence[Any]],
     progress: Progress,
-    may_download: bool = False,
 ) -> tuple[StudyFolder, list[Job]]:
     """`layers` go above the file's settings. `only` may replace its `datasets` and `seeds`, and choose `variants`."""
     if "model" in named_in(layers):
@@ -309,9 +286,8 @@ def plan(
         whole: dict[str, Any] = {
             key: list(dict.fromkeys(getattr(stored, key) + getattr(folder, key))) for key in only if only[key]
         }
-        masked = {one: choice for one, choice in stored.masked.items() if stored.has_begun(one)}
-        folder = replace(folder, defaults=stored.defaults, masked=masked, **whole)
-    layering = Layering(folder, study.settings, layers, Once(progress), may_download)
+        folder = replace(folder, defaults=stored.defaults, **whole)
+    layering = Layering(folder, study.settings, layers, Once(progress))
     resolved, faults = {}, _Faults(source)
     for dataset, own in datasets.items():
         for variant in variants:

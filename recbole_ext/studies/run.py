@@ -42,7 +42,7 @@ def _build(job: Job, progress: Progress) -> str:
     if settings.get("use_text") and not settings["text_vectors"]:
         progress.note(f"{job.title}: it is checked without item text, which can take minutes to encode.")
         settings = settings | {"use_text": False}
-    data = task.load_data(settings, SILENT)
+    settings = task.settled(settings, data := task.load_data(settings, SILENT))
     if job.awaits and not data.counts()["valid_cases"]:
         raise NoData("Tuning needs validation cases, and this split has none.")
     task.job(Run(job.folder), settings, data, choose_device(settings | {"device": "cpu"}), SILENT)
@@ -89,9 +89,9 @@ class Study:
     only: dict[str, Sequence[Any]]
     shard: slice
 
-    def _checked(self, progress: Progress, may_download: bool) -> tuple[StudyFolder, list[Job], list[Job]]:
+    def _checked(self, progress: Progress) -> tuple[StudyFolder, list[Job], list[Job]]:
         """The folder, the runs of all shards, and those of this shard that are not finished."""
-        folder, planned = plan(self.name, self.output, self.layers, self.only, progress, may_download)
+        folder, planned = plan(self.name, self.output, self.layers, self.only, progress)
         folder.check_place()
         refuse_another_budget(folder, planned)
         refuse_stale_runs(folder, planned, progress)
@@ -101,7 +101,7 @@ class Study:
 
     def dry_run(self, progress: Progress) -> list[dict[str, Any]]:
         """The searches and the runs. It changes nothing."""
-        _, planned, waiting = self._checked(progress, may_download=False)
+        _, planned, waiting = self._checked(progress)
         jobs = planned[self.shard]
         _check_variants(waiting, progress)
         searches = {
@@ -115,7 +115,7 @@ class Study:
 
     def run(self, at_once: int | None, progress: Progress) -> tuple[StudyFolder, dict[str, Any]]:
         """Returns the folder, and a summary. `at_once` is how many runs may train at a time."""
-        folder, planned, waiting = self._checked(progress, may_download=True)
+        folder, planned, waiting = self._checked(progress)
         jobs = planned[self.shard]
         at_once = at_once or min(spec.read(spec.find(self.name)).jobs, os.cpu_count() or 1)
         folder.save()
@@ -126,7 +126,7 @@ class Study:
         if searches := list({job.awaits.folder: job.awaits for job in waiting if job.awaits}.values()):
             first = (self.shard.start or 0) % len(searches)  # Shards begin with different searches.
             failures = run_jobs(searches[first:] + searches[:first], at_once, progress)
-            waiting = self._checked(SILENT, may_download=True)[2]
+            waiting = self._checked(SILENT)[2]
         ready = [job for job in waiting if not job.awaits]
         failed = run_jobs(ready, at_once, progress)
         summary = {"folder": str(folder.path), "trained": len(ready) - len(failed), "failed": failures | failed}

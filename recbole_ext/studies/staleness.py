@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from recbole_ext.config.kinds import Mark
+from recbole_ext.config.kinds import AUTO, Mark
+from recbole_ext.config.settings import keeping_choices, open_choices
 from recbole_ext.errors import Stale, some
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.folder import Run
@@ -19,7 +20,9 @@ _WAY_OUT = "Rename the variant, delete that folder, or use another --output."
 
 def _changed_settings(job: Job) -> set[str]:
     """Refuses any change that a resumed run could not make."""
-    stored, schema = Run.open(job.folder).settings(), schema_of(job.settings["model"])
+    stored, schema = (run := Run.open(job.folder)).settings(), schema_of(job.settings["model"])
+    if run.manifest_file.exists() and {*open_choices(job.settings, schema)} <= {*run.manifest["chosen"]}:
+        job = replace(job, settings=keeping_choices(job.settings, stored, schema))
     free = {*schema.marked(Mark.MACHINE), "preset"}  # What a preset sets is compared, and not its name.
     changed = {key for key, value in job.settings.items() if stored.get(key) != value} - free
     if key := min(changed - {*schema.marked(Mark.RESUME)}, default=None):
@@ -40,6 +43,8 @@ def is_finished(job: Job) -> bool:
         )
     importing.trust(job.settings["model"])
     changed, unit = _changed_settings(job), task_of(job.settings["model"]).step_key
+    if job.settings[unit] == AUTO and unit in changed:
+        raise Stale(f"{job.folder} was given its number of {unit}, and the study now says auto. {_WAY_OUT}", what=unit)
     if run.result_file.exists() and unit in changed and job.settings[unit] < (done := len(run.result()["history"])):
         raise Stale(
             f"{job.folder} has trained {done} {unit}, and the study now says {job.settings[unit]}. {_WAY_OUT}",

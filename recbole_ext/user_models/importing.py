@@ -98,3 +98,10 @@ def require_trust(model: str) -> None:
             import_class(model)
         finally:
             sys.path.remove(str(folder))
+
+
+def own_attributes(model_class: type) -> dict[str, Any]:
+    """What the user's own classes define, among this class and its bases."""
+    libraries = "recbole_ext", "recbole", "torch", "builtins"
+    own = (base for base in model_class.__mro__[::-1] if base.__module__.partition(".")[0] not in libraries)
+    return {name: value for base in own for name, value in vars(base).items()}

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from recbole_ext.arrays import stable_order
 from recbole_ext.data import columnar
 from recbole_ext.data.atomic import AtomicFile
-from recbole_ext.data.dataset import stable_order
 from recbole_ext.data.events import _order_and_times
 from recbole_ext.errors import InputError
 from recbole_ext.next_item.loading import load_dataset

@@ -3,9 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from recbole_ext.arrays import groups
 from recbole_ext.data.dataset import Split
 from recbole_ext.errors import InputError
-from recbole_ext.next_item.batches import groups, make_batch, one_pass_windows
+from recbole_ext.next_item.batches import make_batch, one_pass_windows
 from recbole_ext.next_item.loading import load_dataset
 from tests.support import CPU, HEADER, in_memory, load_case, real_data, sequences_of, settings_for, write_file
 

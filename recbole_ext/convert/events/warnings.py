@@ -56,7 +56,7 @@ def _check_ties(total: int, users: int, space: Workspace) -> None:
     share = space.summary.plan["tied_share"] = (total - moments) / (total - users)
     if likely := [column for column in space.summary.plan["unused"] if _ORDER.search(names.simplified(column))]:
         space.warn(
-            f"{share:.0%} of a user's consecutive events have equal times, and keep the order of their rows.",
+            f"{share:.0%} of a user's consecutive events have equal times, so their order is not known.",
             f"If an unused column ({some(map(quoted, likely))}) holds their order, name it with --order-by.",
         )
 

@@ -26,7 +26,7 @@ from recbole_ext.convert.sensors.windows import (
     cut,
 )
 from recbole_ext.errors import BadArgument, BadFile, Mismatch, NoData, quoted
-from recbole_ext.io.dataset_files import check_format
+from recbole_ext.io.dataset_files import conversion_record
 from recbole_ext.io.folders import expand
 from recbole_ext.io.table_base import File
 from recbole_ext.io.workspace import Workspace
@@ -241,7 +241,7 @@ def _converted(source: Path) -> Path | None:
 
 def _converted_arrays(path: Path) -> tuple[str, dict[str, np.ndarray]]:
     """Which of the two sets this is, and its arrays."""
-    check_format(path.parent)
+    conversion_record(path.parent)
     try:
         with np.load(path, allow_pickle=False) as file:
             arrays = dict(file)

@@ -9,29 +9,15 @@ import torch
 from numpy import ndarray
 
 from recbole_ext import machine
-from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.data.dataset import Dataset
+from recbole_ext.data.pairs import co_occurrences, row_blocks, transitions, user_item_matrix
 from recbole_ext.errors import BadSetting, OutOfMemory
-from recbole_ext.next_item.baselines.counting import CountingModel, row_blocks, training_events
+from recbole_ext.next_item.baselines.counting import CountingModel
 from recbole_ext.progress import Progress
 
 _HEAD_SHARE = 0.8
 _EASE_ENTRIES = 1000  # In each row. The others are near zero.
 _BY_DISTANCE = {"sqrt": lambda d: d**-0.5, "inverse": lambda d: 1 / d, "geometric": lambda d: 0.7 ** (d - 1)}
-
-
-def user_item_matrix(data: Dataset) -> Any:
-    """(users, items) 1 where the user has a training event with the item."""
-    events = np.flatnonzero(training_events(data))
-    cells = data.sequence_users[data.sequence_of(events)], data.items[events]
-    counts = scipy.sparse.csr_array((np.ones(len(events), np.float32), cells), (data.n_users, data.n_items))
-    return counts.sign()
-
-
-def _co_occurrences(used: Any) -> Iterator[tuple[slice, Any]]:
-    """Blocks of rows of (items, items): how many users have both."""
-    by_item = used.T.tocsr()
-    for rows in row_blocks(np.minimum(by_item @ used.sum(1), used.shape[1])):
-        yield rows, by_item[rows] @ used
 
 
 class ItemKNN(CountingModel):
@@ -53,7 +39,38 @@ class ItemKNN(CountingModel):
             block.data *= (sources != block.col) / (norms[sources] * norms[block.col] + self.settings["knn_shrink"])
             return block
 
-        return np.zeros(data.n_items), (similarities(*part) for part in _co_occurrences(used))
+        return np.zeros(data.n_items), (similarities(*part) for part in co_occurrences(used))
+
+
+def _precision(used: Any, penalty: float) -> ndarray:
+    """The inverse of the penalised Gram matrix."""
+    size = used.shape[1]
+    if 8 * size**2 > machine.memory_limit():
+        raise OutOfMemory(f"EASE needs {8 * size**2 / 2**30:,.1f} GB for {size:,} items. Lower ease_items.")
+    gram = torch.empty(size, size)
+    for rows, block in co_occurrences(used):
+        gram[rows] = torch.from_numpy(block.toarray())
+    gram.diagonal().add_(penalty)
+    gram, failure = torch.linalg.cholesky_ex(gram)
+    if failure:
+        raise BadSetting("EASE's matrix is singular in float32. Raise ease_penalty.")
+    return torch.cholesky_inverse(gram).T.numpy()  # It is symmetric, and LAPACK stores it by columns.
+
+
+def ease_weights(used: Any, most_items: int, penalty: float, entries: int) -> Iterator[Any]:
+    """Blocks of rows of the regression of each column of `used` on the others, with each row's largest entries."""
+    counts, width = used.sum(0), used.shape[1]
+    items = np.sort(np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), most_items)])
+    precision = _precision(used[:, items], penalty)
+    scale = -1 / precision.diagonal()
+    np.fill_diagonal(precision, 0)
+    for rows in row_blocks(np.isin(np.arange(width), items) * len(items)):
+        first, end = np.searchsorted(items, [rows.start, rows.stop])
+        weights, keep = precision[first:end] * scale, min(entries, len(items))
+        best = np.argpartition(np.abs(weights), -keep, axis=1)[:, -keep:]
+        cells = np.repeat(items[first:end] - rows.start, keep), items[best].ravel()
+        values = np.take_along_axis(weights, best, 1).ravel()
+        yield scipy.sparse.coo_array((values, cells), (rows.stop - rows.start, width))
 
 
 class EASE(CountingModel):
@@ -65,39 +82,11 @@ class EASE(CountingModel):
     def history_weights(self, length: int) -> ndarray:
         return self.settings["ease_decay"] ** np.arange(length)
 
-    def _precision(self, used: Any) -> ndarray:
-        """The inverse of the penalised Gram matrix."""
-        size = used.shape[1]
-        if 8 * size**2 > machine.memory_limit():
-            raise OutOfMemory(f"EASE needs {8 * size**2 / 2**30:,.1f} GB for {size:,} items. Lower ease_items.")
-        gram = torch.empty(size, size)
-        for rows, block in _co_occurrences(used):
-            gram[rows] = torch.from_numpy(block.toarray())
-        gram.diagonal().add_(self.settings["ease_penalty"])
-        gram, failure = torch.linalg.cholesky_ex(gram)
-        if failure:
-            raise BadSetting("EASE's matrix is singular in float32. Raise ease_penalty.")
-        return torch.cholesky_inverse(gram).T.numpy()  # It is symmetric, and LAPACK stores it by columns.
-
     def count(self, data: Dataset, progress: Progress) -> tuple[ndarray, Iterable[Any]]:
         used, most = user_item_matrix(data), self.settings["ease_items"]
-        users = used.sum(0)
-        if (known := np.count_nonzero(users)) > most:
+        if (known := np.count_nonzero(used.sum(0))) > most:
             progress.warn(f"EASE models the {most:,} most frequent of {known:,} items. See ease_items.")
-        items = np.sort(np.argsort(-users, kind="stable")[: min(known, most)])
-        precision = self._precision(used[:, items])
-        scale = -1 / precision.diagonal()
-        np.fill_diagonal(precision, 0)
-
-        def block(rows: slice) -> Any:
-            first, end = np.searchsorted(items, [rows.start, rows.stop])
-            weights, keep = precision[first:end] * scale, min(_EASE_ENTRIES, len(items))
-            best = np.argpartition(np.abs(weights), -keep, axis=1)[:, -keep:]
-            cells = np.repeat(items[first:end] - rows.start, keep), items[best].ravel()
-            values = np.take_along_axis(weights, best, 1).ravel()
-            return scipy.sparse.coo_array((values, cells), (rows.stop - rows.start, data.n_items))
-
-        return np.zeros(data.n_items), map(block, row_blocks(np.isin(np.arange(data.n_items), items) * len(items)))
+        return np.zeros(data.n_items), ease_weights(used, most, self.settings["ease_penalty"], _EASE_ENTRIES)
 
 
 class PCTM(CountingModel):
@@ -113,21 +102,7 @@ class PCTM(CountingModel):
 
     def count(self, data: Dataset, progress: Progress) -> tuple[ndarray, Iterable[Any]]:
         settings, size = self.settings, data.n_items - 1
-        distances = np.arange(1, settings["pctm_window"] + 1)
-        weights = _BY_DISTANCE[settings["pctm_distance"]](distances.astype(float))
-        sources = np.flatnonzero(training_events(data))
-        sources = sources[np.argsort(data.items[sources], kind="stable")]
-        bounds = np.searchsorted(data.items[sources], np.arange(data.n_items + 1))
-
-        def block(rows: slice) -> Any:
-            own = sources[bounds[rows.start] : bounds[rows.stop]]
-            ends = data.offsets[data.sequence_of(own) + 1]
-            source, step = np.nonzero(own[:, None] + distances < ends[:, None])
-            counted = data.parts[own[source] + distances[step]] == Split.TRAIN
-            first, step = own[source[counted]], step[counted]
-            cells = data.items[first] - rows.start, data.items[first + distances[step]]
-            counts = scipy.sparse.csr_array((weights[step], cells), (rows.stop - rows.start, data.n_items))
-            return (counts * (size / (settings["pctm_prior"] or size))).log1p()
-
+        by_distance, scale = _BY_DISTANCE[settings["pctm_distance"]], size / (settings["pctm_prior"] or size)
+        blocks = transitions(data, np.arange(1, settings["pctm_window"] + 1), lambda _, d: by_distance(d.astype(float)))
         popularity = np.log((data.train_counts + 1) / (data.train_counts.sum() + size))
-        return settings["pctm_popularity"] * popularity, map(block, row_blocks(np.diff(bounds) * len(distances)))
+        return settings["pctm_popularity"] * popularity, ((counts * scale).log1p() for counts in blocks)

@@ -18,12 +18,14 @@ from recbole_ext.next_item.models.interface import Loss
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.progress import Progress
 
+_NOT_IN_POP = ("use_text", "use_events", "cosine_temperature", "side_features", "repeat_term", "trend_term")
+
 
 class Pop(PackedRecommender):
     """An item's vector is its count, and every state is 1."""
 
     def __init__(self, config: NextItemSettings, dataset: Any) -> None:
-        if unusable := [key for key in ("use_text", "use_events", "cosine_temperature") if cast(Any, config)[key]]:
+        if unusable := [key for key in _NOT_IN_POP if cast(Any, config)[key]]:
             raise BadSetting(f"Pop only counts items, so it cannot use {unusable[0]}.")
         super().__init__(config, dataset, width=1)
         self.item_embedding.weight.requires_grad_(False).copy_(train_counts(dataset)[:, None])

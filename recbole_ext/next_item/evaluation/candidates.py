@@ -1,15 +1,15 @@
-"""Each case's seen items and sampled negatives. Neither depends on the model or on the batch."""
+"""Each case's seen items and sampled negatives, whatever the model and the batch. Its first target names a case."""
 
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from recbole_ext.arrays import ranges
 from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.machine import uses_kernels
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.ops.cpu.kernel import Doubles, Ints, Longs, kernel, workers
-from recbole_ext.ops.layout import ranges
 
 
 @kernel
@@ -100,28 +100,34 @@ class Candidates:
 
     @cached_property
     def _first_sightings(self) -> np.ndarray:
-        """The events whose item is new to their sequence."""
-        return np.flatnonzero(~self._data.repeated)
+        """Each sequence's first event of each item."""
+        return np.flatnonzero(self._data.first_sightings)
 
     def seen(self, cases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Rows and items: each case's whole history, without repeats or items outside the pool."""
         if self._last_seen and np.array_equal(self._last_seen[0], cases):
             return self._last_seen[1]
         data, sightings = self._data, self._first_sightings
-        start, end = np.searchsorted(sightings, data.first_of(cases)), np.searchsorted(sightings, cases)
+        start, end = (
+            np.searchsorted(sightings, data.first_of(cases)),
+            np.searchsorted(sightings, data.history_end(cases)),
+        )
         rows = np.repeat(np.arange(len(cases)), end - start)
         items = data.items[sightings[ranges(start, end - start)]].astype(np.int64)
         inside = self.pool[items]
         self._last_seen = cases.copy(), (rows[inside], items[inside])
         return self._last_seen[1]
 
-    def sizes(self, cases: np.ndarray, masks: bool) -> np.ndarray:
-        """(B) how many items full ranking orders. The target counts as one even where it may not be listed."""
-        sizes, absent = np.full(len(cases), self._pool_size), ~self.pool[self._data.items[cases]]
+    def sizes(self, cases: np.ndarray, targets: np.ndarray, rows: np.ndarray, masks: bool) -> np.ndarray:
+        """For each target, whose case is in `rows`: how many items full ranking orders.
+
+        A target counts as one even where it may not be listed.
+        """
+        sizes, absent = np.full(len(cases), self._pool_size), ~self.pool[self._data.items[targets]]
         if masks:
             sizes -= np.bincount(self.seen(cases)[0], minlength=len(cases))
-            absent |= self._data.repeated[cases]
-        return sizes + absent
+            absent |= self._data.repeated[targets]
+        return (sizes + np.bincount(rows[absent], minlength=len(cases)))[rows]
 
     def _weights(self, protocol: Protocol) -> np.ndarray:
         data = self._data

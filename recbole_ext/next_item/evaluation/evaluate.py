@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -11,9 +12,10 @@ import torch
 
 from recbole_ext import compat, distributed, machine
 from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.data.replay import Replay
 from recbole_ext.next_item.batches import make_batch, prefixes
 from recbole_ext.next_item.evaluation.protocols import Protocol
-from recbole_ext.next_item.evaluation.ranking import Ranking, rank_cases, tiles
+from recbole_ext.next_item.evaluation.ranking import Asking, Ranking, rank_targets, tiles
 from recbole_ext.next_item.models.interface import Model
 from recbole_ext.next_item.settings import LIST_METRICS, NextItemSettings
 from recbole_ext.progress import SILENT, Progress
@@ -30,21 +32,24 @@ def compute_metrics(ranking: Ranking, data: Dataset, settings: NextItemSettings)
     from recbole.evaluator.collector import DataStruct
 
     compat.allow_metrics()
-    ranks, ones = np.minimum(ranking.ranks, ranking.candidates)[:, None], np.ones((len(ranking.ranks), 1), np.int32)
-    names = settings["metrics"]
-    inputs = DataStruct()
-    # RecBole loops over its rows in Python, so it gets each different rank once.
-    places = np.arange(1, max(settings["topk"]) + 1)
-    distinct, row_of = np.unique(np.minimum(ranking.ranks, len(places) + 1), return_inverse=True)
-    inputs.set("rec.topk", torch.from_numpy(np.hstack([distinct[:, None] == places, ones[: len(distinct)]])))
-    contested = ranking.candidates > 1
-    mean_rank = np.hstack([ranks, ranking.candidates[:, None], ones])[contested]
+    _, firsts, case_of, sizes = np.unique(ranking.cases, return_index=True, return_inverse=True, return_counts=True)
+    names, inputs, k = settings["metrics"], DataStruct(), max(settings["topk"])
+    # RecBole loops over its rows in Python, so of the cases with one target it gets each different rank once.
+    places = np.minimum(ranking.ranks, k + 1)
+    distinct, row_of = np.unique(np.where(sizes == 1, places[firsts], k + 2 + firsts), return_inverse=True)
+    hits = np.zeros((len(distinct), k + 1), np.int32)
+    hits[row_of[case_of], places - 1] = 1
+    hits[row_of, k] = sizes
+    inputs.set("rec.topk", torch.from_numpy(hits))
+    contested = ranking.candidates[firsts] > sizes
+    sums = np.bincount(case_of, np.minimum(ranking.ranks, ranking.candidates)).astype(np.int64)
+    mean_rank = np.column_stack([sums, ranking.candidates[firsts], sizes])[contested]
     inputs.set("rec.meanrank", torch.from_numpy(mean_rank))
     if not contested.any():
         names = [name for name in names if name != "GAUC"]
     if ranking.top.size and ranking.top.all():
         counts = np.bincount(data.items[data.targets(Split.TRAIN)])  # RecBole counts training targets here.
-        inputs.set("rec.items", torch.from_numpy(ranking.top))
+        inputs.set("rec.items", torch.from_numpy(ranking.top[firsts]))
         inputs.set("data.num_items", data.n_items)
         inputs.set("data.count_items", {item: count for item, count in enumerate(counts.tolist()) if count})
     else:
@@ -61,10 +66,9 @@ _COUNT_GROUPS = {"0": 0, "1-4": 1, "5-19": 5, "20+": 20}  # From name to the lea
 def _by_group(
     ranking: Ranking, groups: np.ndarray, names: list[str], data: Dataset, settings: NextItemSettings
 ) -> dict[str, Any]:
-    """`groups` has each case's index into `names`. Groups with no cases are left out."""
-    members = {names[group]: groups == group for group in np.unique(groups)}
-    scores = {name: compute_metrics(ranking[mask], data, settings) for name, mask in members.items()}
-    return {name: {"cases": int(mask.sum()), **scores[name]} for name, mask in members.items()}
+    """`groups` has each target's index into `names`. A basket is a case of each group in which it has a target."""
+    members = {names[group]: ranking[groups == group] for group in np.unique(groups)}
+    return {name: {"cases": own.count_cases(), **compute_metrics(own, data, settings)} for name, own in members.items()}
 
 
 def by_item_count(ranking: Ranking, data: Dataset, part: Split, settings: NextItemSettings) -> dict[str, Any]:
@@ -88,7 +92,7 @@ def by_domain(ranking: Ranking, data: Dataset, part: Split, settings: NextItemSe
 def switches_domain(data: Dataset, cases: np.ndarray) -> np.ndarray:
     """Whether each target is in another domain than the event before it."""
     assert data.domains is not None
-    return (data.domains[cases] != data.domains[cases - 1]).astype(int)
+    return (data.domains[cases] != data.domains[data.history_end(cases) - 1]).astype(int)
 
 
 def by_switch(ranking: Ranking, data: Dataset, part: Split, settings: NextItemSettings) -> dict[str, Any]:
@@ -126,6 +130,22 @@ class Outcome:
         return report
 
 
+def asking_for(model: Model, data: Dataset, part: Split, settings: NextItemSettings, device: torch.device) -> Asking:
+    """A model that is scored on the test part may have been fitted on the validation part too."""
+    known = data.all_for_training(Split.VALID) if part == Split.TEST and settings["fit_validation"] else data
+    replay = Replay(known, settings) if model.reads_trend or settings["refresh"] else None
+    return Asking(data, settings, device, model.pools_baskets, replay)
+
+
+@contextmanager
+def predicting(model: Model, asking: Asking) -> Iterator[None]:
+    machine.prepare_for_training()
+    model.eval()
+    with torch.no_grad(), torch.random.fork_rng(devices=[asking.device] if asking.device.type == "cuda" else []):
+        torch.manual_seed(asking.settings["eval_seed"])  # For models that draw numbers when they predict.
+        yield
+
+
 def evaluate(
     model: Model,
     data: Dataset,
@@ -136,46 +156,59 @@ def evaluate(
     progress: Progress = SILENT,
 ) -> list[Outcome]:
     """One outcome per protocol. A part with no cases has no metrics."""
-    cases = data.targets(part)
-    machine.prepare_for_training()
-    model.eval()
-    with torch.no_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.manual_seed(settings["eval_seed"])  # For models that draw numbers when they predict.
-        rankings = rank_cases(model.scorer(), data, cases, protocols, settings, device, list_length(settings))
+    return outcomes_of(model, asking_for(model, data, part, settings, device), part, protocols, progress)
+
+
+def outcomes_of(
+    model: Model, asking: Asking, part: Split, protocols: Sequence[Protocol], progress: Progress = SILENT
+) -> list[Outcome]:
+    data, settings = asking.data, asking.settings
+    with predicting(model, asking):
+        rankings = rank_targets(model.scorer(), asking, data.targets(part), protocols, list_length(settings))
     outcomes = []
     for protocol, ranking in zip(protocols, rankings, strict=True):
-        short = int((ranking.candidates <= protocol.negatives).sum()) if protocol.sampler == "distinct" else 0
+        short = ranking[ranking.candidates <= protocol.negatives].count_cases() if protocol.sampler == "distinct" else 0
         if short:
             progress.warn(
-                f"{protocol.name}: {short:,} of {len(cases):,} cases have fewer than {protocol.negatives} unseen "
-                f"items to draw (the least is {ranking.candidates.min() - 1}), and are ranked against those."
+                f"{protocol.name}: {short:,} of {ranking.count_cases():,} cases have fewer than {protocol.negatives} "
+                f"unseen items to draw (the least is {ranking.candidates.min() - 1}), and are ranked against those."
             )
         if not ranking.top.all():
             left_out = ", ".join(name for name in settings["metrics"] if name in LIST_METRICS)
             progress.warn(f"{protocol.name}: some cases have fewer candidates than topk, so no {left_out}.")
-        metrics = compute_metrics(ranking, data, settings) if len(cases) else {}
+        metrics = compute_metrics(ranking, data, settings) if len(ranking.ranks) else {}
         outcomes.append(Outcome(part, protocol, metrics, ranking, short))
     return outcomes
+
+
+def validation_score(metrics: dict[str, float], settings: NextItemSettings) -> float:
+    """By `valid_metric`, with the sign for which more is better."""
+    from recbole.evaluator.register import smaller_metrics
+
+    metric = settings["valid_metric"].lower()
+    return (
+        metrics[metric] * (-1 if metric.partition("@")[0] in smaller_metrics else 1) if metric in metrics else -np.inf
+    )
 
 
 @torch.no_grad()
 def cross_domain_attention(
     model: Model, data: Dataset, settings: NextItemSettings, device: torch.device
 ) -> tuple[float | None, np.ndarray | None]:
-    """By the true domains: the mean over all positions of the test cases' histories, and over each case's own.
+    """By the true domains: the mean over all positions of the test cases' histories, and for each target its own.
 
     Each is None where it does not apply.
     """
-    windows = prefixes(data, data.targets(Split.TEST), settings["MAX_ITEM_LIST_LENGTH"])
+    windows = prefixes(data, data.targets(Split.TEST), settings["MAX_ITEM_LIST_LENGTH"], model.pools_baskets)
     if data.domains is None or not len(windows):
         return None, None
-    data, lengths = data.with_columns(shown_domains=None), windows.end - windows.start
+    data, lengths = data.with_columns(shown_domains=None), windows.lengths(data)
     model.eval()
 
     def my_tiles() -> Iterator[tuple[slice, np.ndarray]]:
         """A model that has no share for each case gives one for the whole tile."""
         for tile in distributed.share_of_rank(tiles(lengths, data.n_items, settings, device)):
-            if (shares := model.cross_domain_attention(make_batch(data, windows[tile], device))) is None:
+            if (shares := model.cross_domain_attention(make_batch(data, windows[tile], device, targets=False))) is None:
                 return
             yield tile, shares.cpu().numpy()
 
@@ -185,4 +218,4 @@ def cross_domain_attention(
     for tile, shares in found:
         by_case[tile] = shares
     mean = round(float(np.average(by_case, weights=lengths)), settings["metric_decimal_place"])
-    return mean, by_case if found[0][1].ndim else None
+    return mean, np.repeat(by_case, windows.n_targets) if found[0][1].ndim else None

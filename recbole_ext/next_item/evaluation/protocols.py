@@ -12,7 +12,13 @@ from recbole_ext.errors import NoData
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.tasks import schema_of
 
-EVERY_CASE = {"drop_cold_items": False, "drop_cold_users": False, "cases_per_user": "all"}
+EVERY_CASE = {"drop_cold_items": False, "drop_cold_users": False, "cases_per_user": "all", "valid_cases": None}
+
+
+def sample_of_cases(data: Dataset, targets: np.ndarray, most: int, seed: int) -> np.ndarray:
+    """The targets of at most this many cases, which are drawn at random."""
+    baskets = data.basket_of(targets)
+    return targets[np.isin(baskets, np.random.default_rng(seed).permutation(np.unique(baskets))[:most])]
 
 
 def with_chosen_cases(data: Dataset, settings: NextItemSettings) -> Dataset:
@@ -26,19 +32,22 @@ def with_chosen_cases(data: Dataset, settings: NextItemSettings) -> Dataset:
         if len(cases) and not len(kept):
             raise NoData(f"Every {part.name.lower()} case is cold, so drop_cold_items and drop_cold_users leave none.")
         if settings["cases_per_user"] != "all":
-            kept = kept[:: 1 if settings["cases_per_user"] == "first" else -1]
-            kept = kept[np.unique(data.sequence_users[data.sequence_of(kept)], return_index=True)[1]]
+            ordered = kept[:: 1 if settings["cases_per_user"] == "first" else -1]
+            chosen = ordered[np.unique(data.sequence_users[data.sequence_of(ordered)], return_index=True)[1]]
+            kept = kept[np.isin(data.basket_of(kept), data.basket_of(chosen))]
+        if part == Split.VALID and settings["valid_cases"]:
+            kept = sample_of_cases(data, kept, settings["valid_cases"], settings["control_seed"])
         skipped[cases], skipped[kept] = True, False
     return data.with_columns(skipped=skipped) if skipped.any() else data
 
 
 def cold_notes(counts: dict[str, Any]) -> Iterator[str]:
     """Leave-one-out has a few cold cases in most logs, so under 1% are not mentioned."""
-    for key, whose, setting in (
-        ("cold_test_cases", "target", "drop_cold_items"),
-        ("cold_user_test_cases", "user", "drop_cold_users"),
+    for key, total, whose, setting in (
+        ("cold_test_cases", counts.get("test_targets", counts["test_cases"]), "target", "drop_cold_items"),
+        ("cold_user_test_cases", counts["test_cases"], "user", "drop_cold_users"),
     ):
-        if (share := counts.get(key, 0) / max(1, counts["test_cases"])) >= 0.01:
+        if (share := counts.get(key, 0) / max(1, total)) >= 0.01:
             found = f"In {share:.1%} of the test cases, the {whose} has no training event."
             yield f"{found} --set {setting}=true leaves those out."
 
@@ -75,7 +84,7 @@ class Protocol:
     def describe(self, data: Dataset, settings: NextItemSettings, part: Split = Split.TEST) -> dict[str, Any]:
         sampled = {"sampler": self.sampler, "eval_seed": settings["eval_seed"]} if self.sampler else {}
         pool: dict[str, Any] = {} if data.domains is None else {"candidates": settings["candidates"]}
-        ties = {"tie_order": settings["tie_order"]} if settings["tie_order"] != "file" else {}
+        ties: dict[str, Any] = {"tie_order": settings["tie_order"]} if settings["tie_order"] != "file" else {}
         controls = {key: on for key in schema_of(settings["model"]).marked(Mark.CONTROL) if (on := settings.get(key))}
         pool |= {key: value for key, usual in EVERY_CASE.items() if (value := settings.get(key, usual)) != usual}
         if data.allowed is not None:
@@ -84,6 +93,12 @@ class Protocol:
             pool["repeats"] = "missed"
         if part == Split.VALID:  # Validation scores are of the first model.
             controls.pop("fit_validation", None)
+        else:
+            pool.pop("valid_cases", None)
+        if not settings["benchmark"]:
+            ties = {"benchmark": False} | ties
+        if settings["refresh"] and data.seconds is not None:
+            ties["refresh"] = settings["refresh"]
         return {"split": data.split, "mode": self.mode, "mask_seen": self.mask_seen} | sampled | pool | ties | controls
 
 
@@ -92,18 +107,18 @@ _STANDARD = (Protocol("full"), Protocol("full", mask_seen=True), *_SAMPLED)
 
 
 def table_protocols(settings: NextItemSettings) -> list[Protocol]:
-    """The test protocol of the settings, then the other standard ones."""
-    chosen = Protocol.of(settings, "test")
-    return [chosen, *(protocol for protocol in _STANDARD if protocol.name != chosen.name)]
+    """The test protocol of the settings, then the other standard ones. Sampled negatives are for benchmarks alone."""
+    chosen, others = Protocol.of(settings, "test"), _STANDARD if settings["benchmark"] else _STANDARD[:2]
+    return [chosen, *(protocol for protocol in others if protocol.name != chosen.name)]
 
 
 def repeats_advice(share: float) -> str:
     """Which protocol suits a log in which this share of the events are repeats."""
     if share < MANY_REPEATS:
-        suits = "Masking seen items (--set mask_seen=true) suits this data, and scores what `recommend` lists"
+        suits = "Masking seen items (--set mask_seen=true) suits this data"
     else:
         suits = (
-            "A masked list misses them all. Keeping seen items suits this data (--set mask_seen=false, and "
-            "--keep-seen for lists), unless you want to show new items only"
+            "A masked list misses them all. Keeping seen items (--set mask_seen=false) suits this data, unless you "
+            "want to show new items only"
         )
     return f"{share:.1%} of the events are repeats of an item in the user's history. {suits}."

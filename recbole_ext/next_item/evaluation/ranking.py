@@ -1,29 +1,30 @@
-"""Ranks of targets. Each history is encoded once, and every protocol reads the same scores.
-
-A tile's scores (B, items) come in two forms with the same answers. A left-out item has the score -inf.
-"""
+"""Ranks of targets. Each history is encoded once, and every protocol reads the same scores."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from recbole_ext import distributed
-from recbole_ext.data.dataset import SECONDS, Dataset
-from recbole_ext.errors import NotFinite
-from recbole_ext.next_item.batches import Batch, groups, make_batch, prefixes
+from recbole_ext.arrays import groups, run_numbers, run_starts
+from recbole_ext.data.dataset import SECONDS, Dataset, Split
+from recbole_ext.data.domains import MAX_DOMAINS
+from recbole_ext.data.replay import Replay
+from recbole_ext.next_item.batches import Batch, Windows, make_batch, windows_before
 from recbole_ext.next_item.evaluation.candidates import Candidates
 from recbole_ext.next_item.evaluation.protocols import Protocol
+from recbole_ext.next_item.evaluation.scores import HeldScores, ProductScores, Scores
 from recbole_ext.next_item.models.interface import ProductScorer, Scorer
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layout import to_device
-from recbole_ext.ops.scores import ItemTable, best_items, count_at_least, leave_out
-from recbole_ext.ops.softmax import Offsets
 
 MISSED = 10**9  # The rank of a target that no list may hold, whatever its length.
+FOLDS = 3  # Users are in as many groups, for cross-validation within the validation cases.
 _TILE_SCORES = 2**22  # Scores held at once, unless that is fewer than _TILE_ROWS rows.
 _TILE_ROWS = 64
 _CELL_COST = 64  # A score that is computed alone costs about as much as this many in a product.
@@ -31,96 +32,42 @@ _TILE_TOKENS, _MOST_TOKENS = 2**12, 2**15
 _MOST_GPU_SCORES, _MOST_GPU_TOKENS = 2**28, 2**18
 
 
-def checked_scores(scores: Tensor) -> Tensor:
-    """(M, items) in float32, with -inf for padding."""
-    scores = scores.detach().float()
-    scores[:, 0] = -torch.inf
-    if scores.amax(1).isnan().any():
-        raise NotFinite("The model's scores hold NaN, so they cannot be ranked. Try a lower learning_rate.")
-    return scores
-
-
-class HeldScores:
-    """Every score is in memory. `pool` (items) is a mask of the items that may be ranked, or None for all."""
-
-    def __init__(self, scores: Tensor, pool: Tensor | None) -> None:
-        self._scores = checked_scores(scores)
-        leave_out(self._scores, None if pool is None else ~pool)
-
-    def leave_out(self, rows: Tensor, items: Tensor) -> None:
-        leave_out(self._scores, seen=(rows, items))
-
-    def at(self, items: Tensor) -> Tensor:
-        """(B, n) to (B, n)."""
-        return self._scores.gather(1, items)
-
-    def count_at_least(self, limits: Tensor) -> Tensor:
-        """(B, 1) finite limits to (B)."""
-        return count_at_least(self._scores, limits)
-
-    def best(self, k: int, among: Tensor | None) -> Tensor:
-        """(B, k) the best of all items, or of those `among` (B, n)."""
-        if among is None or not k:
-            return best_items(self._scores, k)[1]
-        return best_items(torch.full_like(self._scores, -torch.inf).scatter_(1, among, self.at(among)), k)[1]
-
-
-class ProductScores:
-    """Scores are products of states (B, D) with a table, except in a few cells. They are computed when asked for."""
-
-    def __init__(self, table: ItemTable, states: Tensor, offsets: Offsets | None, pool: Tensor | None) -> None:
-        self._table, self._states, self._items = table, states, len(table.vectors)
-        self._pool = torch.arange(self._items) > 0 if pool is None else pool
-        self._counted: Tensor | None = None
-        # The exceptions, sorted by row x items + item. The last is of no row, and ends every search.
-        self._keys, self._values = torch.tensor([len(states) * self._items]), torch.zeros(1)
-        if offsets:
-            rows, items, kinds = offsets.cells(states.device)
-            self._change(rows, items, table.at(states, rows, items) + offsets.amounts[kinds].float())
-
-    def _change(self, rows: Tensor, items: Tensor, values: Tensor) -> None:
-        keys, order = torch.cat([rows * self._items + items, self._keys]).sort(stable=True)
-        newest = torch.cat([torch.ones(1, dtype=torch.bool), keys[1:] != keys[:-1]])
-        self._keys, self._values = keys[newest], torch.cat([values, self._values])[order[newest]]
-
-    def leave_out(self, rows: Tensor, items: Tensor) -> None:
-        self._change(rows, items, torch.full(rows.shape, -torch.inf))
-
-    def at(self, items: Tensor) -> Tensor:
-        rows = torch.arange(len(items))[:, None].expand_as(items)
-        scores = self._table.at(self._states, rows.flatten(), items.flatten()).view_as(items)
-        if len(self._keys) > 1:
-            places = torch.searchsorted(self._keys, keys := rows * self._items + items)
-            scores = torch.where(self._keys[places] == keys, self._values[places], scores)
-        return scores.masked_fill_(~self._pool[items], -torch.inf)
-
-    def count_at_least(self, limits: Tensor) -> Tensor:
-        """A later call must have the same limits, or -inf for some. The count for such a row has no meaning."""
-        if self._counted is None:
-            self._counted = self._table.count_at_least(self._states, limits, self._pool)
-        rows, items = self._keys[:-1] // self._items, self._keys[:-1] % self._items
-        products, least = self._table.at(self._states, rows, items), limits[rows, 0]
-        change = (self._values[:-1] >= least).long() - (products >= least).long()
-        return self._counted.index_add(0, rows, change * self._pool[items])
-
-    def best(self, k: int, among: Tensor | None) -> Tensor:
-        assert not k, "lists need HeldScores"
-        return torch.empty(len(self._states), 0, dtype=torch.long)
-
-
-Scores = HeldScores | ProductScores
+_Ranked = tuple[Tensor, Tensor, Tensor]  # The last three fields of a `Ranking`.
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """One entry per case."""
+    """One entry per target. The targets of a case are places in one list."""
 
-    ranks: np.ndarray  # From 1, or MISSED. A tie counts against the target.
+    cases: np.ndarray  # Equal for the targets of one case.
+    ranks: np.ndarray  # From 1, or MISSED.
     candidates: np.ndarray  # How many items were ranked, the target included.
-    top: np.ndarray  # (cases, k) the best items; 0 where there are fewer than k.
+    top: np.ndarray  # (targets, k) the best items; 0 where there are fewer than k.
 
-    def __getitem__(self, cases: np.ndarray) -> "Ranking":
-        return Ranking(self.ranks[cases], self.candidates[cases], self.top[cases])
+    def __getitem__(self, targets: np.ndarray) -> "Ranking":
+        return Ranking(*(values[targets] for values in vars(self).values()))
+
+    @classmethod
+    def of_misses(cls, cases: np.ndarray, n_items: int, k: int) -> "Ranking":
+        return cls(
+            cases, np.full(len(cases), MISSED), np.full(len(cases), n_items), np.zeros((len(cases), k), np.int64)
+        )
+
+    def fill(self, targets: np.ndarray, other: "Ranking") -> None:
+        self.ranks[targets], self.candidates[targets], self.top[targets] = other.ranks, other.candidates, other.top
+
+    def count_cases(self) -> int:
+        return len(np.unique(self.cases))
+
+
+def by_domain(data: Dataset, settings: NextItemSettings) -> bool:
+    """Whether each target is ranked against its own domain's items. A basket is then a case in each domain."""
+    return data.domains is not None and settings["candidates"] == "domain"
+
+
+def case_numbers(data: Dataset, targets: np.ndarray, settings: NextItemSettings) -> np.ndarray:
+    baskets = data.basket_of(targets).astype(np.int64)
+    return baskets * MAX_DOMAINS + np.asarray(data.domains)[targets] if by_domain(data, settings) else baskets
 
 
 def tiles(
@@ -137,71 +84,139 @@ def tiles(
     return groups(np.maximum(lengths, tokens / min(rows, settings["eval_batch_size"])), tokens)
 
 
-def batch_for_ranking(data: Dataset, cases: np.ndarray, settings: NextItemSettings, device: torch.device) -> Batch:
-    """The histories of the events `cases`. Of those events it holds only the times, if the settings ask for that."""
-    batch = make_batch(data, prefixes(data, cases, settings["MAX_ITEM_LIST_LENGTH"]), device, targets=False)
-    if settings.get("use_target_time") and data.seconds is not None:
-        batch.target_columns[SECONDS] = data.seconds[cases]
-    return batch
+class Tile(NamedTuple):
+    """Some cases that are scored at once."""
+
+    batch: Batch  # It has no targets. Of their events it holds only the times, if the settings ask for that.
+    members: np.ndarray  # (N) the targets, as indices into those that were asked for.
+    targets: np.ndarray  # (N) their events.
+    rows: np.ndarray  # (N) each one's case, ascending.
+    candidates: Candidates
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """(B) each case's first target."""
+        return self.targets[run_starts(self.rows)]
 
 
-def _rank_tile(
-    scores: Scores, targets: Tensor, cases: np.ndarray, protocol: Protocol, candidates: Candidates, k: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The three fields of a `Ranking`, for targets (B)."""
-    own, items = scores.at(targets[:, None]), None
+@dataclass(frozen=True)
+class Asking:
+    """How a model is asked about held-out events."""
+
+    data: Dataset
+    settings: NextItemSettings
+    device: torch.device
+    pooled: bool = True  # Whether the model pools baskets.
+    replay: Replay | None = None  # If the model reads counts that move, or if they release new items.
+    is_cart: bool = False
+
+    def _runs(self, targets: np.ndarray) -> Iterator[tuple[int | None, np.ndarray]]:
+        """Indices of the targets that have one set of candidates, with their domain. They are in time order."""
+        data, order = self.data, np.arange(len(targets))
+        keys = [np.asarray(data.domains)[targets] if by_domain(data, self.settings) else np.zeros_like(targets)]
+        if self.replay:
+            order = np.argsort(moments := self.replay.moments_of(data, targets), kind="stable")
+            keys += [moments] if self.replay.refresh else []
+        order = order[np.argsort(keys[0][order], kind="stable")]
+        for run in np.split(order, np.unique(np.concatenate([run_starts(key[order]) for key in keys])))[1:]:
+            yield int(keys[0][run[0]]) if by_domain(data, self.settings) else None, run
+
+    def _batch(self, windows: Windows, firsts: np.ndarray, candidates: Candidates) -> Batch:
+        data, pool = self.data, candidates.pool
+        batch = make_batch(data, windows, self.device, targets=False)
+        if self.settings.get("use_target_time") and data.seconds is not None:
+            batch.target_columns[SECONDS] = data.seconds[firsts]
+        moments = self.replay.moments_of(data, firsts) if self.replay else None
+        if self.replay and self.replay.refresh and moments is not None:
+            pool = pool & ~self.replay.unreleased(moments[0])
+        left_out = None if pool[1:].all() else to_device(~pool, self.device)
+        batch = (
+            replace(batch, folds=data.sequence_of(firsts) % FOLDS) if data.parts[firsts[0]] == Split.VALID else batch
+        )
+        return replace(batch, replay=self.replay, moments=moments, left_out=left_out, is_cart=self.is_cart)
+
+    def tiles(self, targets: np.ndarray, holds_scores: bool = True, shared: bool = False) -> Iterator[Tile]:
+        """Of the ascending `targets`. With `shared`, the processes under torchrun take them in turn."""
+        data, length = self.data, self.settings["MAX_ITEM_LIST_LENGTH"]
+        candidates = cache(partial(Candidates, data, self.settings["eval_seed"]))
+
+        def spans() -> Iterator[tuple[int | None, np.ndarray, Windows]]:
+            for domain, run in self._runs(targets):
+                bounds = np.append(run_starts(ends := data.history_end(targets[run])), len(run))
+                windows = windows_before(data, data.first_of(ends := ends[bounds[:-1]]), ends, length, self.pooled)
+                for span in tiles(windows.lengths(data), data.n_items, self.settings, self.device, holds_scores):
+                    yield domain, run[bounds[span.start] : bounds[span.stop]], windows[span]
+
+        for domain, members, windows in distributed.share_of_rank(spans()) if shared else spans():
+            rows = run_numbers(data.basket_of(own := targets[members]))
+            batch = self._batch(windows, own[run_starts(rows)], candidates(domain))
+            yield Tile(batch, members, own, rows, candidates(domain))
+
+
+def _among_negatives(scores: Scores, tile: Tile, rows: Tensor, items: Tensor, protocol: Protocol, k: int) -> _Ranked:
+    """A case's targets are ranked together, against one set of negatives. A tie counts against a target."""
+    own, drawn = scores.at(rows, items), to_device(tile.candidates.negatives(tile.firsts, protocol), items.device)
+    cases = torch.arange(len(drawn), device=items.device)[:, None]
+    values, before, sizes = scores.at(cases, drawn), torch.zeros_like(rows), torch.ones_like(rows)
+    if len(items) > len(drawn):
+        drawn.masked_fill_(torch.isin(cases << 32 | drawn, rows << 32 | items), 0)
+        order = own.argsort(descending=True, stable=True)
+        before[order[rows[order].argsort(stable=True)]] = torch.arange(len(rows), device=items.device)
+        before, sizes = before - torch.searchsorted(rows, rows), rows.bincount()[rows]
+    if protocol.masks:
+        drawn.masked_fill_(values == -torch.inf, 0)
+    ranks = 1 + before + ((values[rows] >= own[:, None]) & (drawn[rows] > 0)).sum(1)
+    among = torch.cat([rows, cases.expand_as(drawn).flatten()]), torch.cat([items, drawn.flatten()])
+    return ranks.masked_fill(own == -torch.inf, MISSED), sizes + (drawn > 0).sum(1)[rows], scores.best(k, among)[rows]
+
+
+def _rank_tile(scores: Scores, tile: Tile, asking: Asking, protocol: Protocol, k: int) -> Ranking:
+    rows, items = (to_device(x, asking.device).long() for x in (tile.rows, asking.data.items[tile.targets]))
     if protocol.sampler:
-        items = torch.cat([targets[:, None], to_device(candidates.negatives(cases, protocol), targets.device)], 1)
-        values = scores.at(items)
-        if protocol.masks:
-            items[:, 1:].masked_fill_(values[:, 1:] == -torch.inf, 0)
-        ranks, sizes = ((values >= own) & (items > 0)).sum(1), (items > 0).sum(1)
+        ranks, sizes, top = _among_negatives(scores, tile, rows, items, protocol, k)
     else:
-        ranks, sizes = scores.count_at_least(own), torch.from_numpy(candidates.sizes(cases, protocol.masks))
-    return ranks.masked_fill(own[:, 0] == -torch.inf, MISSED), sizes, scores.best(k, items)
+        own, in_order = scores.at(rows, items), asking.settings["equal_scores"] == "as_listed"
+        ranks = scores.count_ahead(rows, own, items if in_order else torch.full_like(items, asking.data.n_items))
+        ranks, top = ranks.masked_fill(own == -torch.inf, MISSED), scores.best(k, None)[rows]
+        sizes = torch.from_numpy(tile.candidates.sizes(tile.firsts, tile.targets, tile.rows, protocol.masks))
+    return Ranking(tile.rows, *(x.cpu().numpy() for x in (ranks, sizes, top)))
 
 
-def _rank_under_all(
-    scores: Scores, targets: Tensor, cases: np.ndarray, protocols: Sequence[Protocol], candidates: Candidates, k: int
-) -> list[tuple[Tensor, Tensor, Tensor]]:
+def _rank_under_all(scores: Scores, tile: Tile, asking: Asking, protocols: Sequence[Protocol], k: int) -> list[Ranking]:
     """Seen items are masked in place, so the protocols that keep them go first."""
-    ranked = {one: _rank_tile(scores, targets, cases, one, candidates, k) for one in protocols if not one.masks}
+    if asking.is_cart:
+        scores.leave_out(*(to_device(x, asking.device) for x in tile.batch.past.last_baskets()))
+    ranked = {one: _rank_tile(scores, tile, asking, one, k) for one in protocols if not one.masks}
     if masking := [one for one in protocols if one.masks]:
-        scores.leave_out(*(to_device(x, targets.device) for x in candidates.seen(cases)))
-        ranked |= {one: _rank_tile(scores, targets, cases, one, candidates, k) for one in masking}
+        scores.leave_out(*(to_device(x, asking.device) for x in tile.candidates.seen(tile.firsts)))
+        ranked |= {one: _rank_tile(scores, tile, asking, one, k) for one in masking}
     return [ranked[one] for one in protocols]
 
 
-def rank_cases(
-    scorer: Scorer,
-    data: Dataset,
-    cases: np.ndarray,
-    protocols: Sequence[Protocol],
-    settings: NextItemSettings,
-    device: torch.device,
-    k: int = 0,
+def rank_targets(
+    scorer: Scorer, asking: Asking, targets: np.ndarray, protocols: Sequence[Protocol], k: int = 0
 ) -> list[Ranking]:
-    """Rank the events `cases` under each protocol. With k > 0, keep the top k items too.
+    """Ranks these events under each protocol. With k > 0, it keeps the top k items too.
 
     Under torchrun the processes take the tiles in turn, and each ends with the whole result.
     """
-    by_products = None
-    if isinstance(scorer, ProductScorer) and scorer.has_kernels and len(cases) and not k:
+    data, by_products = asking.data, None
+    single = len(targets) and data.count_cases(targets) == len(targets)
+    if isinstance(scorer, ProductScorer) and scorer.has_kernels and single and not k:
         # The scores of negatives and of seen items are then computed one by one.
-        negatives, seen = sum(one.negatives for one in protocols if one.sampler), (cases - data.first_of(cases)).mean()
+        negatives = sum(one.negatives for one in protocols if one.sampler)
+        seen = (targets - data.first_of(targets)).mean()
         by_products = scorer if (negatives + 2 * seen) * _CELL_COST < data.n_items else None
-    return rank_alternatives(lambda batch: [scorer(batch)], 1, data, cases, protocols, settings, device, k, by_products)
+    return rank_alternatives(lambda batch: [scorer(batch)], 1, asking, targets, protocols, k, by_products)
 
 
 @torch.no_grad()
 def rank_alternatives(
     scorer: Callable[[Batch], Iterable[Tensor]],
     count: int,
-    data: Dataset,
-    cases: np.ndarray,
+    asking: Asking,
+    targets: np.ndarray,
     protocols: Sequence[Protocol],
-    settings: NextItemSettings,
-    device: torch.device,
     k: int,
     by_products: ProductScorer | None = None,
 ) -> list[Ranking]:
@@ -209,41 +224,26 @@ def rank_alternatives(
 
     `by_products` takes the place of a scorer of one set. With it, no tile of scores is held.
     """
-    windows = prefixes(data, cases, settings["MAX_ITEM_LIST_LENGTH"])
-    shapes = (len(cases),), (len(cases),), (len(cases), k)
-    rankings = [Ranking(*(np.empty(shape, np.int64) for shape in shapes)) for _ in range(count * len(protocols))]
-    pools: dict[int | None, np.ndarray] = {None: np.arange(len(cases))}
-    if data.domains is not None and settings["candidates"] == "domain":
-        of_cases = data.domains[cases]
-        pools = {int(domain): np.flatnonzero(of_cases == domain) for domain in np.unique(of_cases)}
+    cases = case_numbers(asking.data, targets, asking.settings)
+    rankings = [Ranking.of_misses(cases, asking.data.n_items, k) for _ in range(count * len(protocols))]
 
-    def scores_of(batch: Batch, pool: Tensor | None) -> Iterable[Scores]:
+    def scores_of(batch: Batch) -> Iterable[Scores]:
         if by_products:
             states, offsets = by_products.factors(batch)
             # Otherwise the held scores say what is wrong.
             if states.isfinite().all() and states.shape[1] == by_products.table.vectors.shape[1]:
-                return [ProductScores(by_products.table, states, offsets, pool)]
-        return (HeldScores(scores, pool) for scores in scorer(batch))
+                return [ProductScores(by_products.table, states, offsets, batch.left_out)]
+        return (HeldScores(scores, batch.left_out) for scores in scorer(batch))
 
-    def my_tiles() -> Iterator[tuple[np.ndarray, list[Ranking]]]:
-        for domain, members in pools.items():
-            candidates = Candidates(data, settings["eval_seed"], domain)
-            pool = None if candidates.pool[1:].all() else to_device(candidates.pool, device)
-            spans = tiles((windows.end - windows.start)[members], data.n_items, settings, device, not by_products)
-            for span in distributed.share_of_rank(spans):
-                tile = members[span]
-                batch, ranked = batch_for_ranking(data, cases[tile], settings, device), []
-                targets = batch.layout.tensor(data.items[cases[tile]]).long()
-                for scores in scores_of(batch, pool):
-                    ranked += _rank_under_all(scores, targets, cases[tile], protocols, candidates, k)
-                yield tile, [Ranking(*(x.cpu().numpy() for x in fields)) for fields in ranked]
-
-    done = my_tiles()
+    done: Iterable[tuple[np.ndarray, list[Ranking]]] = (
+        (tile.members, [one for x in scores_of(tile.batch) for one in _rank_under_all(x, tile, asking, protocols, k)])
+        for tile in asking.tiles(targets, not by_products, shared=True)
+    )
     if distributed.size() > 1:
         with distributed.synchronised_errors():
             mine = list(done)
         done = chain(*distributed.gather(mine))
-    for tile, parts in done:
+    for members, parts in done:
         for ranking, part in zip(rankings, parts, strict=True):
-            ranking.ranks[tile], ranking.candidates[tile], ranking.top[tile] = part.ranks, part.candidates, part.top
+            ranking.fill(members, part)
     return rankings

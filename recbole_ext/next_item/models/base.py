@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -12,12 +13,14 @@ from torch.nn import functional as F
 
 from recbole_ext.config import properties
 from recbole_ext.data.dataset import SECONDS
+from recbole_ext.data.replay import Replay
 from recbole_ext.next_item.batches import Batch
-from recbole_ext.next_item.models.inputs import SeenOffset, SideColumns, TextInItems, text_of, train_counts
-from recbole_ext.next_item.models.interface import Loss, Model, ProductScorer, Scorer
+from recbole_ext.next_item.models.inputs import SideColumns, SideFeatures, TextInItems, own_data, text_of, train_counts
+from recbole_ext.next_item.models.interface import Loss, Model, ProductScorer, Scorer, batch_mean
 from recbole_ext.next_item.models.mamba import Mamba
+from recbole_ext.next_item.models.terms import RepeatTerm, SeenOffset, TrendTerm
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.ops.layers import unit_vectors
+from recbole_ext.ops.layers import pick, unit_vectors
 from recbole_ext.ops.layout import Layout, is_accelerator
 from recbole_ext.ops.precision import widened
 from recbole_ext.ops.scores import ItemTable
@@ -28,6 +31,7 @@ from recbole_ext.ops.softmax import (
     sample_classes,
     sample_fixed_classes,
     softmax_loss,
+    weighted_softmax_loss,
 )
 
 _MOST_FOR_FULL_SOFTMAX = 100_000
@@ -44,7 +48,7 @@ class PackedRecommender(SequentialRecommender, Model):
 
     Settings: ClassVar[type] = NextItemSettings  # A subclass may declare the types of its own settings here.
     defaults: ClassVar[dict[str, Any]] = properties.read("packed")  # A subclass may add its own here.
-    causal = True
+    causal = pools_baskets = True
     needs_times = False
     text_in_items = True  # Whether, under use_text, the item vectors include the text.
     padding_is_class = False  # In the full softmax.
@@ -78,15 +82,23 @@ class PackedRecommender(SequentialRecommender, Model):
             samples = _AUTO_SAMPLES if self.n_items > _MOST_FOR_FULL_SOFTMAX else "full"
         self._temperature, self._negatives = config["cosine_temperature"], config["uniform_negatives"]
         self.softmax_samples = None if samples == "full" or self.loss_type != "CE" or self._negatives else samples
-        self.seen_offset = SeenOffset() if config["seen_offset"] else None
+        self.seen_offset = SeenOffset() if config["seen_offset"] and not config["repeat_term"] else None
         probabilities = inclusion_probabilities(train_counts(dataset)[1:], samples) if self.softmax_samples else None
         self.register_buffer("sample_probabilities", probabilities, persistent=False)
         self.item_text = None
         if config["use_text"] and self.text_in_items:
             options = config["text_learning_rate"], config["text_scale"], config["id_dropout"]
             self.item_text = TextInItems(text_of(config, dataset), width, *options)
-            # An item with no training events is its text alone, as a new one is. As a class it could only
-            # learn that it is never the answer.
+        self.side_features = self.repeat_term = self.trend_term = None
+        if features := config["side_features"]:
+            self.side_features = SideFeatures(features, own_data(dataset, "side_features"), width)
+        if terms := [key for key in ("repeat_term", "trend_term") if cast(Any, config)[key]]:
+            replay, self.reads_trend = Replay(own_data(dataset, terms[0]), config, training_only=True), True
+            self.repeat_term = RepeatTerm(replay) if config["repeat_term"] else None
+            self.trend_term = TrendTerm(replay, self.n_items) if config["trend_term"] else None
+        if self.item_text or self.trend_term:
+            # An item with no training events is its text or its trend alone, as a new one is. As a class it could
+            # only learn that it is never the answer.
             self.class_bias[train_counts(dataset) == 0] = -torch.inf
 
     def initialise(self, std: float | None, mamba_init: str = "recbole") -> None:
@@ -113,19 +125,26 @@ class PackedRecommender(SequentialRecommender, Model):
         x = self.item_embedding(items)
         if self.item_text:
             x = self.item_text.add_to(x, items)
+        if self.side_features:
+            x = self.side_features.add_to_items(x, items)
         if self.embedding_noise:
             x = x + self.embedding_noise * x.detach().square().mean(-1, keepdim=True).sqrt() * torch.randn_like(x)
         return x
 
     def embed_batch(self, batch: Batch) -> Tensor:
-        """(T, D) each event's input: its item's vector and, with `use_events`, its type's."""
-        x = self.embed(batch.items)
-        return x + self.event_type_embedding(batch.columns[self._event_field]) if self.event_type_embedding else x
+        """(T, D) each token's input. An event's is the vector of its item, plus those of its type and its features."""
+        x, columns = self.embed(batch.lines.items), batch.lines.columns
+        if self.event_type_embedding:
+            x = x + self.event_type_embedding(columns[self._event_field])
+        if not self.side_features:
+            return batch.lines.pool(x)
+        return self.side_features.add_to_tokens(batch.lines.pool(self.side_features.add_to_events(x, columns)), batch)
 
     def item_vectors(self, items: Tensor | None = None) -> Tensor:
         """What states are scored against: (C, D) for the given items, or (V, D) for all."""
         ids = self.item_embedding.weight if items is None else self.item_embedding(items)
-        return self.item_text.add_to(ids, items) if self.item_text else ids
+        vectors = self.item_text.add_to(ids, items) if self.item_text else ids
+        return self.side_features.add_to_items(vectors, items) if self.side_features else vectors
 
     def scored_states(self, states: Tensor) -> Tensor:
         """A score is the product of these (M, D) with `scored_items`."""
@@ -136,46 +155,66 @@ class PackedRecommender(SequentialRecommender, Model):
         return unit_vectors(widened(vectors), 1e-6) if self._temperature else vectors
 
     def seen_offsets(self, batch: Batch | None, classes: Tensor | int) -> Offsets | None:
-        """`classes` are the items of the logits' columns, or the first of all items."""
-        if self.seen_offset is None or batch is None:
+        """For the items in each place's history. `classes` are the items of the logits' columns, or the first item."""
+        if batch is None or not (self.seen_offset or self.repeat_term):
             return None
+        column_of, on_device = np.arange(self.n_items, dtype=np.int32), None
         if isinstance(classes, Tensor) and is_accelerator(classes.device):  # From `sample_fixed_classes`.
             columns = torch.arange(len(classes) - 1, device=classes.device)
             on_device = classes.new_full((self.n_items,), len(columns)).index_copy_(0, classes[:-1], columns)
-            return Offsets(batch.seen(np.arange(self.n_items, dtype=np.int32)), self.seen_offset(), on_device)
-        chosen = np.arange(classes, self.n_items) if isinstance(classes, int) else classes.numpy()
-        column_of = np.full(self.n_items, -1, np.int32)
-        column_of[chosen] = np.arange(len(chosen))
-        column_of[0] = -1
-        return Offsets(batch.seen(column_of), self.seen_offset())
+        else:
+            chosen = column_of[classes:] if isinstance(classes, int) else classes.numpy()
+            column_of = np.full(self.n_items, -1, np.int32)
+            column_of[chosen] = np.arange(len(chosen))
+            column_of[0] = -1
+        if self.repeat_term:
+            pairs, amounts = self.repeat_term(batch, column_of)
+            return Offsets(pairs, amounts, on_device)
+        assert self.seen_offset
+        return Offsets(batch.seen(column_of), self.seen_offset(), on_device)
+
+    def _softmax_loss(self, states: Tensor, targets: Tensor, batch: Batch | None) -> Tensor:
+        """Over all items, or over a sample that the batch shares."""
+        bias = self.class_bias.index_fill(0, targets, 0.0)  # A masked history item may have no training count.
+        if self.sample_probabilities is None:
+            first = 0 if self.padding_is_class else 1
+            classes, offsets = torch.arange(first, self.n_items, device=bias.device), self.seen_offsets(batch, first)
+            table, places, bias = self.scored_items()[first:], targets - first, bias[first:]
+        else:
+            sample: Any = sample_classes
+            if is_accelerator(targets.device):
+                sample = partial(sample_fixed_classes, expected=self.softmax_samples or 0)
+            drawn, places, correction = sample(self.sample_probabilities, targets - 1)
+            offsets = self.seen_offsets(batch, classes := drawn + 1)
+            table, bias = self.scored_items(classes), bias[classes] + correction
+        if batch is None or (batch.target_rows is None and not self.trend_term):
+            return softmax_loss(states, table, places, bias, offsets)
+        rows = np.arange(len(places)) if batch.target_rows is None else batch.target_rows
+        weights = batch.layout.tensor(np.bincount(rows)[rows].astype(np.float32) ** -0.5)
+        bias = self.trend_term.for_loss(batch, classes) + bias if self.trend_term else bias
+        loss = weighted_softmax_loss(states, table, batch.layout.tensor(rows), places, weights, bias, offsets)
+        return loss if batch.target_rows is None or batch.hidden else batch_mean(loss, weights.sum())
 
     def prediction_loss(self, states: Tensor, targets: Tensor | None, batch: Batch | None = None) -> Tensor:
-        """States (M, D) and their targets (M) to the mean loss. `seen_offset` needs the batch too."""
+        """States (M, D) and their targets to the mean loss. Pooled baskets and the learned terms need the batch too.
+
+        In the softmax, a basket's targets together weigh the root of their number.
+        """
         assert targets is not None
         states = self.scored_states(states)
+        if self.loss_type == "CE" and not self._negatives:
+            return self._softmax_loss(states, targets, batch)
+        rows = None if batch is None or batch.target_rows is None else batch.layout.tensor(batch.target_rows)
+        states = pick(states, rows)
         if self.loss_type == "BPR":
             negatives = uniform_negatives(targets, self.n_items)
             margin = (states * (self.scored_items(targets) - self.scored_items(negatives))).sum(-1)
             if offsets := self.seen_offsets(batch, 0):
-                margin = margin + offsets.at(targets) - offsets.at(negatives)
+                margin = margin + offsets.at(targets, rows) - offsets.at(negatives, rows)
             return -F.logsigmoid(margin).mean()
-        if self._negatives:
-            negatives = torch.randint(1, self.n_items, (len(targets), self._negatives), device=targets.device)
-            candidates = torch.cat([targets[:, None], negatives], 1)
-            return candidate_loss(states, self.scored_items(), candidates, self.skips_drawn_targets)
-        bias = self.class_bias.index_fill(0, targets, 0.0)  # A masked history item may have no training count.
-        if self.sample_probabilities is None:
-            first = 0 if self.padding_is_class else 1
-            offsets = self.seen_offsets(batch, first)
-            return softmax_loss(states, self.scored_items()[first:], targets - first, bias[first:], offsets)
-        if is_accelerator(targets.device):
-            classes, places, correction = sample_fixed_classes(
-                self.sample_probabilities, targets - 1, self.softmax_samples or 0
-            )
-        else:
-            classes, places, correction = sample_classes(self.sample_probabilities, targets - 1)
-        offsets = self.seen_offsets(batch, classes + 1)
-        return softmax_loss(states, self.scored_items(classes + 1), places, bias[classes + 1] + correction, offsets)
+        negatives = torch.randint(1, self.n_items, (len(targets), self._negatives or 0), device=targets.device)
+        candidates = torch.cat([targets[:, None], negatives], 1)
+        return candidate_loss(states, self.scored_items(), candidates, self.skips_drawn_targets)
 
     def batch_loss(self, batch: Batch) -> Loss:
         return Loss(self.prediction_loss(self.encode(batch), batch.targets, batch))
@@ -184,7 +223,8 @@ class PackedRecommender(SequentialRecommender, Model):
         return widened(self.scored_states(self.encode(batch))), self.seen_offsets(batch, 0)
 
     def scorer(self) -> Scorer:
-        return ProductScorer(self._factors, ItemTable(self.scored_items().detach()))
+        products, trend = ProductScorer(self._factors, ItemTable(self.scored_items().detach())), self.trend_term
+        return (lambda batch: trend.add_to(products(batch), batch)) if trend else products
 
     # RecBole's interface, on its right-padded prefixes.
 

@@ -58,12 +58,16 @@ def _check_switches(model: PackedRecommender, batch: Batch, name: str) -> None:
     """These settings act through calls that the class has to make."""
     parts = {
         "use_events": (model.event_type_embedding, "encode should call self.embed_batch(batch)"),
-        "seen_offset": (model.seen_offset, "batch_loss should call self.prediction_loss(states, targets, batch)"),
+        "side_features": (model.side_features, "encode should call self.embed_batch(batch)"),
+        **{
+            key: (getattr(model, key), "batch_loss should call self.prediction_loss(states, targets, batch)")
+            for key in ("seen_offset", "repeat_term", "trend_term")
+        },
     }
     if used := {key: (part, advice) for key, (part, advice) in parts.items() if part}:
         model.batch_loss(batch).total.backward()
     for key, (part, advice) in used.items():
-        if next(part.parameters()).grad is None:
+        if any(weight.grad is None for weight in part.parameters()):
             raise BadSetting(f"{key} has no effect on {name}. Its {advice}.")
 
 
@@ -77,7 +81,10 @@ def _with_other_futures(batch: Batch, later: np.ndarray, data: Dataset) -> Batch
             other = x + 1 if x.is_floating_point() else (x + 1) % (int(data.model_columns[key].max()) + 1)
             columns[key] = torch.where(mask, other, x)
     items = torch.where(mask, batch.items % (data.n_items - 1) + 1, batch.items)
-    return replace(batch, items=items, columns=columns)
+    if (lines := batch.baskets) and lines.layout:
+        others = torch.where(mask[lines.layout.rows], lines.items % (data.n_items - 1) + 1, lines.items)
+        lines = replace(lines, items=others)
+    return replace(batch, items=items, columns=columns, baskets=lines)
 
 
 @torch.no_grad()
@@ -119,7 +126,7 @@ def _check_settings_are_read(model: Model, settings: Any, progress: Progress) ->
 def _try(settings: Any, data: Dataset, device: torch.device, progress: Progress) -> None:
     name, length = settings["model"], settings["MAX_ITEM_LIST_LENGTH"]
     model, targets = build_model(settings, data, device), data.targets(Split.TRAIN)
-    last = prefixes(data, targets[-_HISTORIES:], length)
+    last = prefixes(data, targets, length, model.pools_baskets)[-_HISTORIES:]
     _check_loss(model, make_batch(data, last, device), name)
     if isinstance(model, PackedRecommender):
         _check_switches(model, make_batch(data, last, device), name)
@@ -127,7 +134,7 @@ def _try(settings: Any, data: Dataset, device: torch.device, progress: Progress)
         model.eval().scorer()(make_batch(data, last[-2:], device, targets=False))
     _check_settings_are_read(model, settings, progress)
     if isinstance(model, PackedRecommender) and model.causal and settings["train_mode"] != "prefix":
-        windows = one_pass_windows(data, length)
+        windows = one_pass_windows(data, length, None, model.pools_baskets)
         longest = windows[np.argsort(windows.start - windows.end, kind="stable")[:_HISTORIES]]
         if _reads_later_events(model, make_batch(data, longest, device, one_pass=True), data):
             raise BadModel(

@@ -38,6 +38,7 @@ def time_buckets(batch: Batch, from_target: bool) -> list[Tensor]:
     if from_target:
         asked = np.roll(batch.seconds, -1)
         ends = np.searchsorted(on_host(batch.at), layout.offsets[1:] - 1)
+        ends = ends if batch.target_rows is None else np.searchsorted(batch.target_rows, ends)
         asked[layout.offsets[1:] - 1] = batch.target_columns[SECONDS][ends]
     found = []
     for tokens, _ in layout.for_attention.host_buckets:

@@ -1,9 +1,9 @@
-"""What a model reads beside item ids: columns, text, and which items the user has seen.
+"""What a model reads beside item ids: columns, side features and text.
 
 A constructor's data set may be recx's or RecBole's own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,17 @@ from torch import Tensor, nn
 from recbole_ext.config.kinds import fields_of
 from recbole_ext.config.properties import read
 from recbole_ext.config.settings import layered
+from recbole_ext.data.dataset import TABLES, Dataset, Split
 from recbole_ext.data.loading import open_file
 from recbole_ext.data.view import DatasetView
-from recbole_ext.errors import MissingColumn
+from recbole_ext.errors import MissingColumn, Unsupported
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.settings import NextItemSettings, TextSettings
 from recbole_ext.next_item.task import NextItemTask
 from recbole_ext.next_item.text import text_matrix
-from recbole_ext.ops.seen import AGES, COUNTS
 from recbole_ext.progress import SILENT
 
-_GAIN = 10  # The offset must reach several units within a few epochs, at a learning rate that suits embeddings.
+_BINS, _BLANKED = 16, 0.1
 
 
 def train_counts(dataset: Any) -> Tensor:
@@ -63,6 +63,75 @@ class SideColumns(nn.Module):
 
     def __getitem__(self, name: str) -> Tensor:
         return self.get_buffer(f"column_{self.names.index(name)}")
+
+
+class _Feature(nn.Module):
+    """A vector for each value of one column. Numbers fall into bins with equal shares of the training values."""
+
+    edges: Tensor | None
+
+    def __init__(self, known: np.ndarray, tokens: int | None, width: int) -> None:
+        super().__init__()
+        self.vectors = nn.Embedding(tokens or _BINS + 1, width)  # Row 0 is for a blank.
+        edges = None if tokens else torch.tensor(np.quantile(known, np.arange(1, _BINS) / _BINS), dtype=torch.float32)
+        self.register_buffer("edges", edges)
+
+    def forward(self, values: Tensor, blanked: float = 0.0) -> Tensor:
+        """(N) or lists (N, L) to (N, D). Training reads the share `blanked` as blanks, which new histories have."""
+        codes = values if self.edges is None else (torch.bucketize(values, self.edges) + 1) * ~values.isnan()
+        codes = codes.long().view(len(codes), -1)
+        if self.training and blanked:
+            codes = codes * (torch.rand(len(codes), 1, device=codes.device) >= blanked)
+        present = (codes > 0) | (torch.arange(codes.shape[1], device=codes.device) == 0)
+        return (self.vectors(codes) * present[..., None]).sum(1) / present.sum(1, keepdim=True)
+
+
+class SideFeatures(nn.Module):
+    """The columns that `side_features` names, as vectors that are added to those of items and events."""
+
+    def __init__(self, names: Sequence[str], data: Dataset, width: int) -> None:
+        super().__init__()
+        tables = {table: {x: data.named(table)[x] for x in names if x in data.named(table)} for table in TABLES}
+        self._names = {table: list(columns) for table, columns in tables.items()}
+        self.features = nn.ModuleDict({table: nn.ModuleList() for table in TABLES})
+        for table, columns in tables.items():
+            for name, values in columns.items():
+                known = values[data.parts <= Split.TRAIN] if table == "columns" else values[1:]
+                self._of(table).append(_Feature(known, len(data.column_tokens.get(name, ())), width))
+        self._items, self._users = (
+            SideColumns(names, {name: torch.from_numpy(x) for name, x in tables[table].items()}) for table in TABLES[1:]
+        )
+
+    def _of(self, table: str) -> Any:
+        return self.features[table]
+
+    def _each(self, table: str) -> Iterator[tuple[str, _Feature]]:
+        return zip(self._names[table], self._of(table), strict=True)
+
+    def add_to_items(self, x: Tensor, items: Tensor | None) -> Tensor:
+        """`x` are the vectors of `items`, or of all items."""
+        for name, feature in self._each("item_columns"):
+            x = x + feature(self._items[name] if items is None else self._items[name][items])
+        return x
+
+    def add_to_events(self, x: Tensor, columns: dict[str, Any]) -> Tensor:
+        for name, feature in self._each("columns"):
+            x = x + (feature(columns[name], _BLANKED) if name in columns else feature.vectors.weight[0])
+        return x
+
+    def add_to_tokens(self, x: Tensor, batch: Batch) -> Tensor:
+        for name, feature in self._each("user_columns"):
+            users = batch.layout.last * 0 if batch.users is None else batch.users
+            values = self._users[name][users]
+            values = values.where(users > 0, torch.nan) if values.is_floating_point() else values
+            x = x + feature(values, _BLANKED)[batch.layout.rows]
+        return x
+
+
+def own_data(dataset: Any, setting: str) -> Dataset:
+    if not isinstance(dataset, DatasetView):
+        raise Unsupported(f"{setting} needs recx's own trainer. Use `recx train` or recbole_ext.train.")
+    return dataset.data
 
 
 class Domains:
@@ -144,18 +213,3 @@ class TextGate(nn.Module):
         if self.by_position:
             weights = weights * 2 * self.by_position(torch.cat([text, state], dim=-1)).sigmoid()
         return weights[..., :1] * text + weights[..., 1:] * state
-
-
-class SeenOffset(nn.Module):
-    """A constant, plus one term for how many events ago the item last occurred and one for how often it did."""
-
-    no_weight_decay = ("constant", "by_age", "by_count")
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.constant = nn.Parameter(torch.zeros(()))
-        self.by_age, self.by_count = nn.Parameter(torch.zeros(AGES, 1)), nn.Parameter(torch.zeros(COUNTS))
-
-    def forward(self) -> Tensor:
-        """(AGES x COUNTS) the offset for each kind of cell."""
-        return _GAIN * (self.constant + self.by_age + self.by_count).flatten()

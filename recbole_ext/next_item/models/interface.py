@@ -17,8 +17,11 @@ from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.scores import ItemTable
 from recbole_ext.ops.softmax import Offsets
+from recbole_ext.user_models.importing import own_attributes
 
 Scorer = Callable[[Batch], Tensor]
+_READ_BATCHES = {"encode", "states", "states_and_gates", "run_layers", "embed_batch", "batch_loss", "scorer"}
+_READ_BATCHES |= {"recommendation_loss", "prediction_loss", "mixer"}
 _fraction: ContextVar[float | None] = ContextVar("fraction", default=None)
 
 
@@ -53,6 +56,9 @@ class Model(nn.Module):
 
     causal = False  # Does the output at t depend only on items up to t? Then it can train in one pass.
     masks_items = False  # Does it hide targets itself? Then it can train on whole windows though not causal.
+    pools_baskets = False  # Can it read a basket as one token? Otherwise it gets a token for each event.
+    reads_trend = False  # Does it need a batch's `replay` and `moments`?
+    reads_rules = False  # Does it need a batch's `left_out`?
     settings_read: dict[str, None]  # The keys that it has read so far.
     softmax_samples: int | None = None  # None where the loss is not a sampled softmax.
 
@@ -75,12 +81,19 @@ class Model(nn.Module):
         return None
 
 
+def _knows_of_pooling(model_class: type) -> bool:
+    """A user's method that reads a batch may take `items` for all its events, unless the class says otherwise."""
+    names = own_attributes(model_class).keys()
+    return "pools_baskets" in names or not names & _READ_BATCHES
+
+
 def build_model(settings: NextItemSettings, data: Dataset, device: torch.device) -> Model:
     model_class = registry.find(settings["model"]).load()
     if issubclass(model_class, Model):
         config, dataset = model_arguments(settings, data, device)
         model = model_class(config, dataset)
         model.settings_read = config.read
+        model.pools_baskets &= _knows_of_pooling(model_class)
         return model.to(device)
     from recbole_ext.next_item.models.adapter import PrefixAdapter  # Imports RecBole's data package, which is slow.
 

@@ -177,16 +177,22 @@ class M2Rec(Mamba4Rec):
     def mixer(self, config: M2RecSettings) -> nn.Module:
         return FilteredMamba(config)
 
+    def _text(self, batch: Batch, at: Tensor | None = None) -> Tensor:
+        """(T, D), or (M, D) at the given tokens."""
+        if batch.baskets is None:
+            return self.text_branch(pick(batch.items, at))
+        return pick(batch.baskets.pool(self.text_branch(batch.baskets.items)), at)
+
     def encode(self, batch: Batch) -> Tensor:
         x = self.embed_batch(batch)
         if self.fusion == "input":
-            x = self.gate(self.text_branch(batch.items), x)
+            x = self.gate(self._text(batch), x)
         if self.gap_embedding:
             buckets = np.minimum(np.log2(1 + gaps_in_seconds(batch)).astype(np.int64), _GAP_BUCKETS - 1)
             buckets[batch.layout.offsets[:-1]] = _GAP_BUCKETS
             x = x + self.gap_embedding(batch.layout.tensor(buckets))
         states = self.run_layers(x, batch)
-        return self.gate(self.text_branch(pick(batch.items, batch.at)), states) if self.fusion == "output" else states
+        return self.gate(self._text(batch, batch.at), states) if self.fusion == "output" else states
 
     def batch_loss(self, batch: Batch) -> Loss:
         loss = super().batch_loss(batch)

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from recbole_ext.arrays import ranges
 from recbole_ext.config.kinds import CountOrZero, Probability
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.base import PackedRecommender
 from recbole_ext.next_item.models.mamba import Mamba, MambaLayer
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layers import DropNorm, Dropout, PackedGRU
-from recbole_ext.ops.layout import Layout, ranges
+from recbole_ext.ops.layout import Layout
 
 
 class Mamba4Rec(PackedRecommender):

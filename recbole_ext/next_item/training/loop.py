@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from recbole_ext import distributed, machine
+from recbole_ext.arrays import groups
 from recbole_ext.data.dataset import Dataset, Split
-from recbole_ext.errors import BadSetting, NoData, NotFinite
-from recbole_ext.next_item.batches import Windows, groups, make_batch, one_pass_windows, prefixes
+from recbole_ext.errors import BadSetting, NoData, NotFinite, Unsupported
+from recbole_ext.next_item.batches import Windows, make_batch, one_pass_windows, prefixes
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol
 from recbole_ext.next_item.models.interface import build_model
@@ -54,8 +55,17 @@ class Trainer:
             )
         self.one_pass = takes_windows and settings["train_mode"] != "prefix"
         self.mode, length = "one_pass" if self.one_pass else "prefix", settings["MAX_ITEM_LIST_LENGTH"]
-        self.windows = one_pass_windows(data, length) if self.one_pass else prefixes(data, targets, length)
+        pooled = self.model.pools_baskets
+        if self.model.masks_items and data.baskets is not None and not pooled:
+            raise Unsupported(
+                f"{settings['model']} masks single events, so it would predict them from their own baskets. Let the "
+                "class set pools_baskets = True (see docs/own-model.md), or use --set tie_order=file."
+            )
+        self.windows = (
+            one_pass_windows(data, length, None, pooled) if self.one_pass else prefixes(data, targets, length, pooled)
+        )
         self.schedule = Schedule(settings, len(data.targets(Split.VALID)) > 0)
+        self.chosen: dict[str, Any] = {}  # As `CountingTrainer` has it.
         self.new_events: np.ndarray | None = None  # In a warm start: a mask of those that the weights have not seen.
 
     @cached_property
@@ -102,7 +112,8 @@ class Trainer:
         if self.new_events is None:
             return windows
         count = np.cumsum(self.new_events & (self.data.parts == Split.TRAIN))
-        new = count[windows.end] > count[windows.start if self.one_pass else windows.end - 1]
+        last = self.data.basket_start(self.data.basket_of(windows.end) + 1) - 1
+        new = count[last] > count[windows.start if self.one_pass else windows.end - 1]
         return (
             windows[new | (generator.random(len(new)) < self.settings["warm_start_replay"])] if new.any() else windows
         )
@@ -131,7 +142,7 @@ class Trainer:
         generator = seed_all(self.settings["seed"], epoch)
         windows = self.windows
         if self.one_pass and self.settings["random_windows"]:
-            windows = one_pass_windows(self.data, self.settings["MAX_ITEM_LIST_LENGTH"], generator)
+            windows = one_pass_windows(self.data, self.settings["MAX_ITEM_LIST_LENGTH"], generator, windows.pooled)
         windows = self._new_and_replayed(windows, generator)
         windows = windows[generator.permutation(len(windows))] if self.settings["shuffle"] else windows
         if distributed.rank():  # The same batches, but other dropout masks and negatives.

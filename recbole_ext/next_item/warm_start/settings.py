@@ -14,7 +14,7 @@ from recbole_ext.runs.folder import Run
 from recbole_ext.tasks import resolve, schema_of
 from recbole_ext.user_models import importing
 
-KEY = "warm_start_from"
+KEY, DEFAULT_MODEL = "warm_start_from", "STARRec"
 
 
 def _open(folder: str, model: str | None) -> tuple[Run, Any]:
@@ -58,6 +58,9 @@ def _inherited(named: Settings) -> Settings:
     schema = schema_of(earlier["model"])
     own = {*schema.marked(Mark.MACHINE), "dataset", KEY} - {"ignore_unknown_keys"}
     settings = {key: value for key, value in earlier.items() if key not in own}
+    if named.get("benchmark", earlier["benchmark"]) != earlier["benchmark"]:
+        kind = "a benchmark" if earlier["benchmark"] else "a served log"
+        raise Mismatch(f"{named[KEY]} was trained as {kind}, and so is a run that starts from it. Leave out --from.")
     if named.get("preset") and "preset" in schema.marked(Mark.PROTOCOL):  # It would lie under these settings.
         preset = schema.preset(str(named["preset"]))
         settings |= {key: value for key, value in preset.items() if key in settings}
@@ -68,7 +71,7 @@ def resolve_new_run(layers: Sequence[Layer], progress: Progress) -> Any:
     """As `resolve`, but the settings of a run that the layers start from replace the defaults."""
     named = named_in(layers)
     if named.get(KEY) in (None, "None"):
-        return resolve(layers, progress)
+        return resolve([{"model": DEFAULT_MODEL}, *layers], progress)
     inherited = distributed.on_rank_zero(lambda: _inherited(named))
     settings = resolve([inherited, *layers, {"model": inherited["model"]}], progress)
     distributed.on_rank_zero(lambda: open_earlier(settings))  # A conflict is reported before any data is loaded.

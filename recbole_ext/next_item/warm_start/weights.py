@@ -18,9 +18,9 @@ from torch import nn
 from recbole_ext import registry
 from recbole_ext.data.append_events import places_in
 from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.data.pairs import training_events
 from recbole_ext.errors import Mismatch
-from recbole_ext.next_item.baselines.blend import PREFIX
-from recbole_ext.next_item.baselines.counting import training_events
+from recbole_ext.next_item.blend.base import PREFIX
 from recbole_ext.next_item.task import INITIAL, written_weights
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.next_item.warm_start.matching import Matching, UnfitTensor

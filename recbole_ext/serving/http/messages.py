@@ -18,16 +18,19 @@ class _Request(BaseModel):
 
 
 class ListRequest(_Request):
-    """Give either a known user or a history."""
+    """Give a known user, a history or a cart, or several of them."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"history": ["a", "b"], "k": 5}]})
 
     user: Id | None = None
-    history: list[Id] | None = Field(None, max_length=MAX_HISTORY, description="Item ids, oldest first.")
+    history: list[Id] | None = Field(
+        None, max_length=MAX_HISTORY, description="Item ids, oldest first. They follow the user's."
+    )
     times: list[FiniteFloat] | None = Field(None, max_length=MAX_HISTORY, description="Their epoch seconds.")
     events: list[Id] | None = Field(None, max_length=MAX_HISTORY, description="Their event types.")
     k: int = Field(10, ge=1, le=MAX_K, strict=True)
-    keep_seen: StrictBool = False
+    cart: list[Id] | None = Field(None, max_length=MAX_HISTORY, description="List the rest of a basket with these.")
+    keep_seen: StrictBool | None = Field(None, description="By default, as the server or the run has it.")
     only: list[Id] | None = Field(None, max_length=MAX_IDS, description="List only these items.")
     exclude: list[Id] | None = Field(None, max_length=MAX_IDS, description="Never list these items.")
     where: Annotated[list[Text], Field(max_length=MAX_CONDITIONS), _AS_LIST] | None = Field(
@@ -36,9 +39,9 @@ class ListRequest(_Request):
     domain: Text | None = None
 
     @model_validator(mode="after")
-    def _has_one_subject(self) -> Self:
-        if (self.user is None) == (self.history is None):
-            raise ValueError("give either user or history")
+    def _has_a_subject(self) -> Self:
+        if self.user is None and self.history is None and self.cart is None:
+            raise ValueError("give user, history or cart")
         if self.history is None and (self.times is not None or self.events is not None):
             raise ValueError("times and events go with history")
         return self

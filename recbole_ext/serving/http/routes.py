@@ -75,13 +75,14 @@ class RuleFlags:
     where: tuple[str, ...] = ()
     item_file: Path | None = None
     encoding: str | None = None
+    keep_seen: bool | None = None
 
 
 class StandingRules:
     """If a changed file cannot be read, the earlier rules stay in force."""
 
     def __init__(self, opened: ListingRun, flags: RuleFlags, progress: Progress) -> None:
-        self._opened, self._flags, self._progress = opened, flags, progress
+        self._opened, self._flags, self._progress, self.keep_seen = opened, flags, progress, flags.keep_seen
         opened.encoding = flags.encoding or opened.encoding
         self._checked, self._versions = time.monotonic(), self._file_versions()
         self._read()
@@ -128,11 +129,13 @@ def add_lists(app: FastAPI, opened: ListingRun, standing: StandingRules) -> None
         own = opened.rules.allowed(request.only, request.exclude, request.where)
         given = [mask for mask in (always, own.items) if mask is not None]
         allowed = np.all(given, axis=0) if given else None
-        listing = opened.listing(request.k, request.keep_seen, allowed, domain=request.domain)
-        if request.user is None:
-            query = opened.history_query(listing, True, request.history, request.times, request.events)
-        else:
+        keep_seen = standing.keep_seen if request.keep_seen is None else request.keep_seen
+        listing = opened.listing(request.k, keep_seen, allowed, domain=request.domain)
+        if request.user is not None and request.history is None and request.cart is None:
             query = opened.user_query(request.user, listing)
+        else:
+            new = request.history, request.times, request.events
+            query = opened.history_query(listing, True, *new, user=request.user, cart=request.cart)
         found = await batcher.answer(query)
         items = [{"item": item, "title": title, "score": round(score, 6)} for item, title, score in found]
         unknown = list(dict.fromkeys([*found.unknown, *own.unknown]))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from recbole_ext.ctr.task import auc_by_case
-from recbole_ext.studies.stats.significance import by_unit, estimate, holm
+from recbole_ext.significance import by_unit, estimate, holm
 
 
 @given(st.integers(2, 60), st.integers(0, 999))

@@ -1,0 +1,164 @@
+"""Counts that move: the trend and the recent transitions, as a log is replayed in time order.
+
+A list is made at a *moment*, and reads only the events before it. Evaluation and serving both read them from here.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from recbole_ext.arrays import ranges
+from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.data.settings import DAY, duration
+
+if TYPE_CHECKING:
+    from recbole_ext.ops.sparse_rows import Rows
+
+HALF_LIVES = 6  # How many a model reads.
+_LONGEST_HALF_LIFE = 256 * DAY
+_RECENT_REFRESHES = 36  # A transition is recent for this many: six hours at 10m, and five weeks at 1d.
+_LEAST_STEPS = 256  # Without `refresh`, moments are whole days, or this share of a short log.
+_MOST_PAIRS = 256  # Two baskets with more pairs of lines than this say little about any one pair.
+
+
+def half_lives(refresh: float | None) -> tuple[float, ...]:
+    """In seconds, evenly spaced on a logarithmic scale from one refresh up."""
+    shortest = refresh or DAY
+    return tuple(np.geomspace(shortest, max(_LONGEST_HALF_LIFE, 32 * shortest), HALF_LIVES).tolist())
+
+
+def _after(time: float) -> float:
+    return float(np.nextafter(time, np.inf))
+
+
+class Transitions(NamedTuple):
+    """How often an item has recently come in the basket after another's."""
+
+    rows: "Rows"  # (V, V) by the earlier item.
+    leaving: np.ndarray  # (V) the sums of the rows.
+    shares: np.ndarray  # (V) the sums of the columns, as shares of all.
+
+
+class _Decayed:
+    """Each item's count under some half-lives. It is quick while the moments ascend, and otherwise starts again."""
+
+    def __init__(self, seconds: tuple[float, ...], n_items: int) -> None:
+        self._rates = np.log(2) / np.array(seconds)[:, None]
+        self._counts, self._moment, self._done = np.zeros((len(seconds), n_items)), -np.inf, 0
+
+    def at(self, moment: float, times: np.ndarray, items: np.ndarray) -> np.ndarray:
+        if moment != self._moment:
+            first, end = self._done if moment > self._moment else 0, int(np.searchsorted(times, moment))
+            self._counts = self._counts * (np.exp(self._rates * (self._moment - moment)) if first else 0)
+            for counts, rate in zip(self._counts, self._rates, strict=True):
+                counts += np.bincount(items[first:end], np.exp(rate * (times[first:end] - moment)), len(counts))
+            self._moment, self._done = moment, end
+        return self._counts
+
+
+class Replay:
+    """With `refresh`, every event is counted once its refresh has come. Without it, only training events are.
+
+    In a log without times, all events are at time 0.
+    """
+
+    def __init__(self, data: Dataset, settings: Mapping[str, Any], training_only: bool = False) -> None:
+        self._data, self.refresh = data, None if data.seconds is None else duration(settings["refresh"])
+        self.half_lives, self._training_only = half_lives(self.refresh), training_only or not self.refresh
+        self._trends: dict[tuple[float, ...], _Decayed] = {}
+        self._transitions: tuple[float, Any] = np.nan, None
+
+    @cached_property
+    def _log(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The counted events in time order, with their times and their items."""
+        data = self._data
+        events = np.flatnonzero(data.parts == Split.TRAIN if self._training_only else data.parts != Split.CONTEXT)
+        if data.seconds is None:
+            return events, np.zeros(len(events)), data.items[events]
+        events = events[np.argsort(data.seconds[events], kind="stable")]
+        return events, data.seconds[events], data.items[events]
+
+    @cached_property
+    def start(self) -> float:
+        return float(self._log[1][:1].sum())
+
+    @cached_property
+    def now(self) -> float:
+        """The moment just after the last counted event."""
+        return _after(self._log[1][-1:].sum())
+
+    @cached_property
+    def first_times(self) -> np.ndarray:
+        """(V) when each item's first counted event is."""
+        first = np.full(self._data.n_items, np.inf)
+        np.minimum.at(first, self._log[2], self._log[1])
+        return first
+
+    @cached_property
+    def _part_starts(self) -> np.ndarray:
+        """(parts) when each part begins, if it follows all earlier ones in time. A model is trained then."""
+        data, starts = self._data, np.full(Split.TEST + 1, -np.inf)
+        for part in (Split.VALID, Split.TEST) if data.seconds is not None else ():
+            assert data.seconds is not None
+            end = data.seconds.max(where=(data.parts < part) & (data.parts != Split.CONTEXT), initial=-np.inf)
+            starts[part] = _after(end) if end < data.seconds.min(where=data.parts == part, initial=np.inf) else -np.inf
+        return starts
+
+    def moments_after(self, data: Dataset, ends: np.ndarray) -> np.ndarray:
+        """Of the lists that are served after the histories that end before the events `ends` of `data`.
+
+        Where each user's last events were held out and nothing refreshes, the counts are those of about the
+        time at which the history ends, because such a model was scored on the event that came next.
+        """
+        if self.refresh or data.seconds is None or self._data.seconds is None or self._data.split.startswith("time"):
+            return np.full(len(ends), self.now)
+        step = min(DAY, max((self.now - self.start) / _LEAST_STEPS, 1))
+        return np.minimum(data.seconds[ends - 1] // step * step, self.now)
+
+    def moments_of(self, data: Dataset, targets: np.ndarray) -> np.ndarray:
+        """Of the lists that these events of `data` are scored against: the latest refresh, or the model's training."""
+        if not self.refresh:
+            return self.moments_after(data, data.history_end(targets))
+        assert data.seconds is not None
+        trained = self._part_starts[np.maximum(data.parts[targets], Split.TRAIN)]
+        return np.maximum(data.seconds[targets] // self.refresh * self.refresh, trained)
+
+    def trend(self, moment: float, seconds: tuple[float, ...] | None = None) -> np.ndarray:
+        """(H, V) each item's events before the moment, each halved in weight after every one of H half-lives."""
+        seconds = seconds or self.half_lives
+        if seconds not in self._trends:
+            self._trends[seconds] = _Decayed(seconds, self._data.n_items)
+        return self._trends[seconds].at(moment, *self._log[1:])
+
+    def unreleased(self, moment: float) -> np.ndarray:
+        """(V) a mask of the items whose first event has not been counted yet."""
+        return self.first_times >= moment
+
+    def transitions(self, moment: float) -> Transitions:
+        """There are none without `refresh`."""
+        from recbole_ext.ops.sparse_rows import Rows  # Imports PyTorch and Numba.
+
+        if moment != self._transitions[0]:
+            data, (events, times, _) = self._data, self._log
+            events = events[slice(*np.searchsorted(times, [moment - _RECENT_REFRESHES * (self.refresh or 0), moment]))]
+            baskets = data.basket_of(events)
+            previous, own, end = (data.basket_start(np.maximum(baskets + step, 0)) for step in (-1, 0, 1))
+            sizes = (own - previous) * ((own > data.first_of(events)) & ((own - previous) * (end - own) <= _MOST_PAIRS))
+            cells = data.items[ranges(previous, sizes)], np.repeat(data.items[events], sizes)
+            weights = np.repeat(1 / np.maximum(sizes, 1), sizes).astype(np.float32)
+            counts = scipy.sparse.csr_array((weights, cells), (data.n_items, data.n_items))
+            self._transitions = (
+                moment,
+                Transitions(Rows.of(counts), counts.sum(1), counts.sum(0) / max(counts.sum(), 1)),
+            )
+        return self._transitions[1]
+
+
+def by_moment(moments: np.ndarray) -> Iterator[tuple[float, np.ndarray]]:
+    """Each moment in ascending order, with the indices that have it."""
+    order = np.argsort(moments, kind="stable")
+    distinct, starts = np.unique(moments[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)

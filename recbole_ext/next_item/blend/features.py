@@ -1,0 +1,230 @@
+"""The candidates of each list, and what several scorers say about each of them.
+
+No feature of an item depends on the other candidates, so rules change which items are listed, and not their scores.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor, nn
+
+from recbole_ext.arrays import ranges, run_starts
+from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.data.pairs import (
+    basket_item_matrix,
+    by_root_of_size,
+    co_occurrences,
+    training_events,
+    transitions,
+    user_item_matrix,
+)
+from recbole_ext.data.replay import HALF_LIVES, Replay, by_moment
+from recbole_ext.data.settings import DAY
+from recbole_ext.next_item.baselines.item_to_item import ease_weights
+from recbole_ext.next_item.batches import Batch
+from recbole_ext.next_item.models.terms import log_trend
+from recbole_ext.next_item.own_items import HISTORY_FEATURES, OWN_FEATURES, OwnItems, log_time
+from recbole_ext.ops.scores import best_items, leave_out
+from recbole_ext.ops.sparse_rows import Mixes, StoredRows, add_sums, sums_at
+
+# How many candidates each scorer names.
+_BY_NETWORK, _OWN, _BY_TREND, _BY_TRANSITIONS, _BY_CART = 100, 150, 20, 30, 60
+_TABLES = ("next", "soon_after", "soon_before", "together")
+_CART_TABLES = ("same_basket", "cart_ease")
+_ENTRIES, _WINDOW, _SOON, _DECAY = 256, 10, 3 * DAY, 0.7
+_CART_ITEMS, _CART_PENALTY = 4096, 50.0
+_LOWEST = -30.0  # A network's score counts as at most this far below its best.
+_WEIGHTINGS = 3
+FEATURES = 4 + (1 + OWN_FEATURES) + (HISTORY_FEATURES + 2) + (HALF_LIVES + 5) + 1 + _WEIGHTINGS * (len(_TABLES) + 1) + 2
+
+
+class Candidates(NamedTuple):
+    """N cells of a batch's scores (M, V), sorted by row and then by item."""
+
+    rows: ndarray
+    items: ndarray
+    features: ndarray  # (N, FEATURES) The first is the network's score, less that of its best unseen item.
+
+
+def _history_mixes(batch: Batch) -> tuple[Mixes, Mixes, Mixes]:
+    """The window's items under three weightings, and under the first and the second alone.
+
+    They are: the last basket; by distance; and by time before the last basket or, without times, nearly even.
+    """
+    past, count = batch.past, len(batch.at)
+    data, last = past.data, past.data.basket_of(past.ends) - 1
+    starts = data.basket_start(np.maximum(data.basket_of(past.firsts), last + 1 - 2 * _WINDOW))
+    events, rows = ranges(starts, past.ends - starts), np.repeat(np.arange(count), past.ends - starts)
+    baskets = data.basket_of(events)
+    back, sizes = last[rows] - baskets, data.basket_start(baskets + 1) - data.basket_start(baskets)
+    ages = (
+        back / _WINDOW if data.seconds is None else (data.seconds[past.ends - 1][rows] - data.seconds[events]) / _SOON
+    )
+    weights = np.stack([back == 0, _DECAY**back, np.exp(-np.maximum(ages, 0))], 1) / np.sqrt(sizes)[:, None]
+    everything, latest, near = (Mixes.of(rows, data.items[events], x, count) for x in (weights, *weights.T[:2]))
+    return everything, latest, near
+
+
+def _top(scores: Tensor, count: int, left_out: Tensor | None, least: float = -np.inf) -> ndarray:
+    """The keys, row << 32 | item, of each row's best items above `least`. It changes the scores (M, V)."""
+    leave_out(scores, left_out)
+    values, items = (x.cpu().numpy() for x in best_items(scores, count))
+    return (np.arange(len(items))[:, None] << 32 | items)[(values > least) & (items > 0)]
+
+
+class Scorers(nn.Module):
+    """The counts of the training events. None of its numbers is learned."""
+
+    repeat_odds: Tensor
+    log_counts: Tensor
+
+    def __init__(self, data: Dataset) -> None:
+        super().__init__()
+        self._n_items, self._text, self._timed = data.n_items, data.text, data.seconds is not None
+        self.tables = nn.ModuleDict({name: StoredRows() for name in (*_TABLES, *_CART_TABLES)})
+        for name in ("repeat_odds", "log_counts"):
+            self.register_buffer(name, torch.zeros(data.n_items))
+
+    def count(self, data: Dataset, with_carts: bool) -> None:
+        times = (
+            None
+            if data.seconds is None
+            else data.seconds[data.basket_start(np.arange(data.basket_of(data.offsets[-1])))]
+        )
+
+        def soon(baskets: ndarray, distances: ndarray) -> ndarray:
+            if times is None:
+                return _DECAY ** np.abs(distances)
+            return np.exp(-np.abs(times[baskets + distances] - times[baskets]) / _SOON)
+
+        steps = np.arange(1, _WINDOW + 1)
+        blocks = {
+            "next": transitions(data, steps[:1], lambda _, distances: distances),
+            "soon_after": transitions(data, steps, soon),
+            "soon_before": transitions(data, -steps, soon),
+            "together": (block for _, block in co_occurrences(user_item_matrix(data))),
+        }
+        if with_carts:
+            baskets = basket_item_matrix(data, training_events(data))
+            blocks["same_basket"] = (block for _, block in co_occurrences(by_root_of_size(baskets)))
+            blocks["cart_ease"] = ease_weights(baskets, _CART_ITEMS, _CART_PENALTY, _ENTRIES)
+        for name, own in blocks.items():
+            self._table(name).fill(own, data.n_items, _ENTRIES)
+        repeats = np.bincount(data.items[(data.parts == Split.TRAIN) & data.repeated], minlength=data.n_items)
+        usual = (repeats.sum() + 1) / (data.train_counts.sum() + 1)
+        self.repeat_odds.copy_(torch.from_numpy(np.log((repeats + 5 * usual) / (data.train_counts + 5) / usual)))
+        self.log_counts.copy_(torch.from_numpy(np.log1p(data.train_counts)))
+
+    def _table(self, name: str) -> StoredRows:
+        table = self.tables[name]
+        assert isinstance(table, StoredRows)
+        return table
+
+    def _by_network(self, batch: Batch, scores: Tensor, own: OwnItems) -> tuple[ndarray, ndarray]:
+        """The keys of the best unseen items, and the best such scores (M, K) before any rule."""
+        replay, device = batch.replay, scores.device
+        seen = torch.as_tensor(own.rows, device=device), torch.as_tensor(own.items, device=device)
+        unreleased = None
+        if replay and replay.refresh and batch.moments is not None:
+            unreleased = torch.as_tensor(replay.unreleased(batch.moments[0]), device=device)
+        leave_out(scores, unreleased)
+        kept = scores[seen]
+        leave_out(scores, seen=seen)
+        values, items = (x.cpu().numpy() for x in best_items(scores, _BY_NETWORK))
+        keys = (np.arange(len(items))[:, None] << 32 | items)[items > 0]
+        ruled_out = batch.left_out if unreleased is None or batch.left_out is None else batch.left_out & ~unreleased
+        if ruled_out is not None and ruled_out[1:].any():
+            keys, kept = _top(scores, _BY_NETWORK, ruled_out), kept.masked_fill(ruled_out[seen[1]], -torch.inf)
+        scores[seen] = kept
+        return keys, np.where(items > 0, values, np.where(items > 0, values, np.inf).min(1, keepdims=True))
+
+    def _by_counts(self, batch: Batch, own: OwnItems, mixes: tuple[Mixes, ...]) -> Iterator[ndarray]:
+        """Keys of candidates."""
+        (_, latest, near), left_out = mixes, None if batch.left_out is None else batch.left_out.cpu()
+        allowed = np.ones(len(own.rows), bool) if left_out is None else ~left_out.numpy()[own.items]
+        order = np.lexsort((-own.decayed(16), own.rows))
+        order = order[allowed[order]]
+        starts = run_starts(own.rows[order])
+        order = order[np.arange(len(order)) - np.repeat(starts, np.diff(starts, append=len(order))) < _OWN]
+        yield own.rows[order] << 32 | own.items[order]
+        sums = add_sums(np.zeros((len(batch.at), self._n_items), np.float32), self._table("soon_after").rows(), near)
+        if batch.replay and batch.moments is not None and self._timed:
+            if batch.replay.refresh:  # Recent transitions come before any others.
+                add_sums(
+                    sums, batch.replay.transitions(batch.moments[0]).rows, latest._replace(weights=100 * latest.weights)
+                )
+            for moment, rows in by_moment(batch.moments):
+                trends = torch.from_numpy(batch.replay.trend(moment)[0:3:2].astype(np.float32))
+                yield (rows[:, None] << 32 | _top(trends, _BY_TREND, left_out, 0) & 2**32 - 1).ravel()
+        yield _top(torch.from_numpy(sums), _BY_TRANSITIONS, left_out, 0)
+        if batch.is_cart:
+            sums = add_sums(np.zeros_like(sums), self._table("cart_ease").rows(), latest)
+            yield _top(torch.from_numpy(sums), _BY_CART, left_out, 0)
+
+    def _moving(self, replay: Replay, moments: ndarray, rows: ndarray, items: ndarray, latest: Mixes) -> ndarray:
+        """(N, HALF_LIVES + 5) the trends, how busy the log is, the item's age, and its recent transitions."""
+        out = np.zeros((len(rows), HALF_LIVES + 5), np.float32)
+        for moment, cells in by_moment(moments[rows]) if self._timed else ():
+            trend, own = replay.trend(moment), items[cells]
+            out[cells, :HALF_LIVES] = log_trend(trend[:, own]).T / 2
+            out[cells, HALF_LIVES] = np.log1p(trend[0].sum()) / 2
+            out[cells, HALF_LIVES + 1] = log_time(moment - replay.first_times[own])
+        if replay.refresh:  # All have one moment.
+            recent = replay.transitions(moments[0])
+            counts = sums_at(recent.rows, latest, rows, items, self._n_items)[:, 0]
+            of_mixes = np.repeat(np.arange(len(moments)), np.diff(latest.offsets))
+            leaving = np.bincount(of_mixes, latest.weights[:, 0] * recent.leaving[latest.rows], len(moments))
+            out[:, -3], out[:, -2] = np.log1p(counts), np.log((counts + 2) / (leaving[rows] * recent.shares[items] + 2))
+            out[:, -1] = self.log_counts.cpu().numpy()[items] == 0
+        return out
+
+    def _text_cosines(self, rows: ndarray, items: ndarray, mixes: Mixes) -> ndarray:
+        """(N, weightings) with the history's mean text vector."""
+        if self._text is None:
+            return np.zeros((len(rows), _WEIGHTINGS), np.float32)
+        text, count = torch.from_numpy(self._text), len(mixes.offsets) - 1
+        terms, offsets = torch.from_numpy(mixes.rows), torch.from_numpy(mixes.offsets[:-1])
+        weightings = torch.from_numpy(mixes.weights).T.contiguous()
+        means = [
+            nn.functional.embedding_bag(terms, text, offsets, mode="sum", per_sample_weights=x) for x in weightings
+        ]
+        starts = np.searchsorted(rows, np.arange(count))
+        places, padded = np.arange(len(rows)) - starts[rows], np.zeros((count, np.bincount(rows).max(initial=1)), int)
+        padded[rows, places] = items
+        return (text[padded] @ nn.functional.normalize(torch.stack(means, 2), dim=1)).numpy()[rows, places]
+
+    def candidates(self, batch: Batch, scores: Tensor) -> Candidates:
+        """`scores` (M, V) are the network's. They become relative to its best unseen item, and -inf if left out."""
+        assert batch.replay and batch.moments is not None
+        own, mixes = OwnItems(batch.past, batch.moments), _history_mixes(batch)
+        keys, anchors = self._by_network(batch, scores, own)
+        anchors = np.nan_to_num(anchors, posinf=0)
+        scores -= batch.layout.tensor(anchors[:, :1])
+        anchors = anchors - anchors[:, :1]
+        keys = np.unique(np.concatenate([keys, *self._by_counts(batch, own, mixes)]))
+        network = scores[batch.layout.tensor(keys >> 32), batch.layout.tensor(keys & 2**32 - 1)].cpu().numpy()
+        keys, network = keys[network > -np.inf], network[network > -np.inf].clip(_LOWEST, -_LOWEST)
+        rows, items, anchors = keys >> 32, keys & 2**32 - 1, anchors.clip(_LOWEST)
+
+        spaced = (np.arange(len(anchors))[:, None] * 100.0 - anchors).ravel()  # They ascend through all rows.
+        ranks = np.searchsorted(spaced, rows * 100.0 - network) - rows * anchors.shape[1]
+        of_network = np.stack([network, np.log1p(ranks), anchors[rows, 9], anchors[rows, -1]], 1)
+        of_own = np.zeros((len(keys), 1 + OWN_FEATURES), np.float32)
+        _, cells, owned = np.intersect1d(keys, own.rows << 32 | own.items, assume_unique=True, return_indices=True)
+        of_own[cells, 0], of_own[cells, 1:] = 1, own.features()[owned]
+        everything, latest, _ = mixes
+        last_rows, sizes = np.repeat(np.arange(len(anchors)), np.diff(latest.offsets)), np.diff(latest.offsets)
+        last_counts = np.bincount(last_rows, self.log_counts.cpu().numpy()[latest.rows], len(anchors)) / sizes
+        of_history = np.column_stack([own.history_features(), last_counts / 2, np.log(sizes)])
+        tables = [sums_at(self._table(name).rows(), everything, rows, items, self._n_items) for name in _TABLES]
+        of_cart = np.zeros((len(keys), 2), np.float32)
+        if batch.is_cart:
+            same, ease = (sums_at(self._table(x).rows(), latest, rows, items, self._n_items) for x in _CART_TABLES)
+            of_cart = np.hstack([np.log1p(10 * same), np.arcsinh(100 * ease)])
+        parts = [of_network, of_own, of_history[rows], self._moving(batch.replay, batch.moments, rows, items, latest)]
+        parts += [self.repeat_odds.cpu().numpy()[items, None], np.log1p(4 * np.hstack(tables))]
+        parts += [self._text_cosines(rows, items, everything), of_cart]
+        return Candidates(rows, items, np.concatenate(parts, axis=1, dtype=np.float32))
