@@ -22,7 +22,7 @@ from .terminal import TerminalProgress, print_json, print_line, print_tables
 @click.option(
     "--benchmark/--no-benchmark",
     default=None,
-    help="RecBole's protocol and plain models, or the defaults for lists that will be served.  [default: by the data set]",
+    help="RecBole's protocol, or the defaults for lists that will be served.  [default: by the data set]",
 )
 @click.option("--seed", type=int)
 @click.option("--output", metavar="RUN", help="A new folder for the run.  [default: one under ./runs]")

@@ -25,6 +25,8 @@ both_releases:
       tifu_groups: 7
       tifu_alpha: 0.7
       tifu_users: 50000
+  - when: {train_mode: "*"}
+    settings: {train_days: ~}
   - when: {softmax_samples: "*"}
     settings: {repeat_term: false, trend_term: false, side_features: ~}
   - when: {preset: quick}

@@ -66,6 +66,7 @@ MAX_ITEM_LIST_LENGTH: 50        # The most history that a network reads: in bask
 epochs: 300
 train_batch_size: 2048          # Targets per step.
 train_mode: auto                # one_pass (causal models only), prefix, or auto for the faster valid one.
+train_days: ~                   # Train only on the targets of this many last days. Earlier events are still history.
 shuffle: true
 random_windows: false           # In one pass, cut long histories at a random place in each epoch.
 learner: adam                   # adam, adamw, sgd, adagrad or rmsprop.

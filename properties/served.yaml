@@ -16,6 +16,7 @@ trained:                        # For every model that learns.
 
 networks:                       # For every PackedRecommender, except where a user's class has a default of its own.
   epochs: auto
+  train_days: auto
   train_batch_size: auto
   learner: adamw
   learning_rate: 0.005
@@ -26,7 +27,7 @@ networks:                       # For every PackedRecommender, except where a us
   random_windows: true
   softmax_samples: 2048
   uniform_negatives: ~
-  stopping_step: 3
+  stopping_step: 4
   seen_offset: auto
   repeat_term: auto
   trend_term: auto

@@ -20,7 +20,7 @@ from recbole_ext import machine
 from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.federated.job import local_federation
 from recbole_ext.next_item.evaluation.protocols import Protocol
-from recbole_ext.next_item.evaluation.ranking import rank_cases
+from recbole_ext.next_item.evaluation.ranking import Asking, rank_targets
 from recbole_ext.next_item.training.loop import Trainer
 from recbole_ext.tasks import resolve
 
@@ -80,7 +80,7 @@ def next_item(settings: Any, data: Dataset) -> list[tuple[float, bool]]:
     order, protocols = np.random.default_rng(0).permutation(cases), [Protocol.of(settings, "test")]
 
     def rank(count: int) -> None:
-        rank_cases(trainer.model.eval().scorer(), data, np.sort(order[:count]), protocols, settings, CPU)
+        rank_targets(trainer.model.eval().scorer(), Asking(data, settings, CPU), np.sort(order[:count]), protocols)
 
     return [(set_up, False), epoch, scaled(rank, len(cases), 64)]
 

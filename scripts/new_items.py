@@ -12,7 +12,7 @@ import torch
 
 from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.next_item.evaluation.protocols import Protocol
-from recbole_ext.next_item.evaluation.ranking import rank_cases
+from recbole_ext.next_item.evaluation.ranking import Asking, rank_targets
 from recbole_ext.next_item.models.interface import build_model
 from recbole_ext.runs.checkpoint import load_weights
 from recbole_ext.runs.folder import Run
@@ -33,9 +33,8 @@ def main() -> None:
         for part in (Split.VALID, Split.TEST):
             cases = data.targets(part)[new[data.targets(part)]]
             for pool in ("all", "domain"):
-                [ranking] = rank_cases(
-                    model.scorer(), data, cases, [Protocol("full")], settings | {"candidates": pool}, device
-                )
+                asking = Asking(data, settings | {"candidates": pool}, device)
+                [ranking] = rank_targets(model.scorer(), asking, cases, [Protocol("full")])
                 size, recall = ranking.candidates[0], np.mean(ranking.ranks <= 10)
                 figures = f"{len(cases):,} | {size:,} | {recall:.4f} | {10 / size:.4f}"
                 print(f"| {folder.name} | {part.name.lower()} | {figures} |")

@@ -40,8 +40,8 @@ def refusing(*arguments, dir=None, **options):
 
 tempfile.TemporaryFile = refusing
 import torch
-from recbole_ext.ops.scores import count_at_least
-print(count_at_least(torch.arange(40.0)[None], torch.tensor([[37.0]])).item())
+from recbole_ext.ops.scores import best_items
+print(best_items(-(torch.arange(40.0)[None] - 3).abs(), 1)[1].item())
 """
 
 

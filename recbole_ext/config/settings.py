@@ -1,4 +1,4 @@
-"""Settings in layers: the model's defaults, the data set's, those that its kind implies, a preset, and then the user's."""
+"""Settings in layers: the model's defaults, the data set's and its kind's, a preset, and then the user's."""
 
 import copy
 import functools

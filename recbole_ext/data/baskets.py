@@ -1,5 +1,6 @@
 """Groups a log's events into baskets, in a form that does not depend on the order of their lines in the file."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +20,7 @@ def by_name(codes: np.ndarray, tokens: list[str]) -> tuple[np.ndarray, list[str]
 
 def _changes(*keys: np.ndarray) -> np.ndarray:
     """Numbers the runs of rows that agree in all keys."""
-    return run_numbers(sum(map(run_numbers, keys), np.int64(0))).astype(np.int32)
+    return run_numbers(functools.reduce(np.add, map(run_numbers, keys))).astype(np.int32)
 
 
 def _dated_by_last_line(events: Events, ids: np.ndarray) -> None:

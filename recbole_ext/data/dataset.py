@@ -153,9 +153,14 @@ class Dataset:
             starts[self.offsets] = True
         return np.flatnonzero(starts)
 
+    @cached_property
+    def _basket_numbers(self) -> np.ndarray:
+        """(events + 1)"""
+        return np.repeat(np.arange(len(self.basket_bounds)), np.append(np.diff(self.basket_bounds), 1))
+
     def basket_of(self, events: np.ndarray) -> np.ndarray:
         """Baskets are numbered through all sequences."""
-        return events if self.baskets is None else np.searchsorted(self.basket_bounds, events, side="right") - 1
+        return events if self.baskets is None else self._basket_numbers[events]
 
     def basket_start(self, baskets: np.ndarray) -> np.ndarray:
         return baskets if self.baskets is None else self.basket_bounds[baskets]

@@ -204,3 +204,14 @@ def read_histories(files: Mapping[Split, AtomicFile], settings: LogSettings) -> 
     users, items = Vocabulary(), Vocabulary()
     arrays = users.encode(owners), np.cumsum([0, *map(len, sequences)]), items.encode([*itertools.chain(*sequences)])
     return Dataset(users.tokens, items.tokens, [], *arrays, np.array(parts, np.int8), "files")
+
+
+def with_recent_targets(data: Dataset, days: float | None) -> Dataset:
+    """Training events before the last days of training become history only."""
+    if not days:
+        return data
+    if data.seconds is None:
+        raise BadSetting("train_days needs timestamps, and this data has none.", invalid=["train_days"])
+    training = data.parts == Split.TRAIN
+    old = training & (data.seconds <= data.seconds.max(where=training, initial=-np.inf) - days * DAY)
+    return replace(data, parts=np.where(old, Split.CONTEXT, data.parts).astype(np.int8))

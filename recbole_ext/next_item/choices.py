@@ -14,7 +14,7 @@ from recbole_ext.config.settings import Layer, data_folder
 from recbole_ext.data.catalogue import available
 from recbole_ext.data.dataset import MANY_REPEATS, TABLES, Dataset, Split
 from recbole_ext.data.settings import DAY
-from recbole_ext.data.splits import LEAST_REFRESHES
+from recbole_ext.data.splits import LEAST_REFRESHES, with_recent_targets
 from recbole_ext.errors import BadSetting, some
 from recbole_ext.io.dataset_files import conversion_record
 from recbole_ext.user_models.importing import own_attributes
@@ -23,8 +23,10 @@ _TERMS = ("seen_offset", "repeat_term", "trend_term")
 _OWN_LOSS = {"batch_loss", "prediction_loss", "recommendation_loss", "scorer"}
 _OWN_INPUTS = {"encode", "states", "states_and_gates", "embed_batch", "embed", "item_vectors"}
 _FEW_VALUES, _ROWS_PER_VALUE = 50, {"columns": 20, "item_columns": 2, "user_columns": 2}
-_STEPS_PER_EPOCH, _BATCH_SIZES = 128, (256, 4096)
-_EPOCHS, _CASES_IN_ALL = (1, 8), 2_000_000
+_STEPS_PER_EPOCH, _BATCH_SIZES = 128, (128, 2048)
+_WORK, _EPOCHS = 1_600_000, (2, 16)
+_LEAST_STEPS, _MOST_EPOCHS = 400, 40
+_SLICES, _ALIKE, _LEAST_TARGETS = 20, 0.1, 400_000
 
 
 def _for_networks(entry: registry.Entry, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -70,7 +72,7 @@ def with_protocol(data: Dataset, settings: Any) -> Dataset:
         raise BadSetting(f"refresh needs timestamps, and {settings['dataset']} has none.", invalid=["refresh"])
     if settings["fit_validation"] == AUTO:
         again = data.split != "files" and all(len(data.targets(part)) for part in (Split.VALID, Split.TEST))
-        reason = "The model that is tested is trained again with the validation events, so that it is as fresh as a served one."
+        reason = "The tested model is trained again with the validation events, to be as fresh as a served one."
         data = data.with_choice("fit_validation", again, reason if again else "")
     return data
 
@@ -83,25 +85,44 @@ def _terms(data: Dataset, settings: Any) -> Iterator[tuple[str, Any, str]]:
     shared = not settings.get("uniform_negatives")
     repeats = shared and data.repeat_share(Split.VALID) >= MANY_REPEATS
     yield "repeat_term", repeats, "The network learns when a user takes an item again." if repeats else ""
-    yield (
-        "seen_offset",
-        shared and not (repeats if settings.get("repeat_term") == AUTO else settings.get("repeat_term")),
-        "",
-    )
+    has_repeat_term = repeats if settings.get("repeat_term") == AUTO else settings.get("repeat_term")
+    yield "seen_offset", shared and not has_repeat_term, ""
     trend = shared and bool(_value(data, settings, "refresh")) and settings.get("loss_type") == "CE"
-    yield (
-        "trend_term",
-        trend,
-        "The network reads the trend, so new items can be listed once they have events." if trend else "",
-    )
+    reason = "The network reads the trend, so new items can be listed once they have events."
+    yield "trend_term", trend, reason if trend else ""
+
+
+def _days_worth_training(data: Dataset) -> float | None:
+    """Where items go out of date, as news does, old events teach nothing about those that can still be listed.
+
+    The training events are cut into slices of time. Those from before the first that is like the latest are left out.
+    """
+    targets = data.targets(Split.TRAIN)
+    if data.seconds is None or not data.split.startswith("time") or len(targets) < 2 * _LEAST_TARGETS:
+        return None
+    slices = np.array_split(targets[np.argsort(data.seconds[targets], kind="stable")], _SLICES)
+
+    def overlap(a: np.ndarray, b: np.ndarray) -> float:
+        return np.minimum(*(np.bincount(data.items[x], minlength=data.n_items) / len(x) for x in (a, b))).sum()
+
+    latest, same = slices[-1][::2], slices[-1][1::2]
+    alike = (index for index, own in enumerate(slices) if overlap(own[1::2], latest) >= _ALIKE * overlap(same, latest))
+    first = min(next(alike), int(_SLICES * (1 - _LEAST_TARGETS / len(targets))))
+    return float(f"{(data.seconds[latest[-1]] - data.seconds[slices[first][0]]) / DAY:.2g}") if first else None
 
 
 def _schedule(data: Dataset, settings: Any) -> Iterator[tuple[str, Any, str]]:
     """A small log gets enough steps, and a large one gets few epochs."""
-    targets = data.targets(Split.TRAIN)
-    size = 2 ** round(math.log2(max(1, len(targets)) / _STEPS_PER_EPOCH))
-    yield "train_batch_size", int(np.clip(size, *_BATCH_SIZES)), ""
-    epochs = int(np.clip(_CASES_IN_ALL // max(1, data.count_cases(targets)), *_EPOCHS))
+    if (days := settings.get("train_days")) == AUTO:
+        days = _days_worth_training(data)
+        reason = f"Items go out of date quickly here, so the network trains on the last {days} days (train_days)."
+        yield "train_days", days, reason if days else ""
+    targets = with_recent_targets(data, days).targets(Split.TRAIN)
+    size = int(np.clip(2 ** round(math.log2(max(1, len(targets)) / _STEPS_PER_EPOCH)), *_BATCH_SIZES))
+    yield "train_batch_size", size, ""
+    work = 1 + data.count_cases(targets) + len(targets) // 4  # A basket's softmax costs about as much as four lines.
+    epochs = int(np.clip(_WORK // work, *_EPOCHS))
+    epochs = max(epochs, min(_MOST_EPOCHS, _LEAST_STEPS * size // max(1, len(targets))))
     yield "epochs", epochs, ""
     yield "lr_schedule_epochs", epochs if settings.get("epochs") == AUTO else settings.get("epochs"), ""
 
@@ -134,8 +155,8 @@ def with_side_features(data: Dataset, settings: Any, needed: list[str]) -> Datas
     def kept(columns: dict[str, Any]) -> dict[str, Any]:
         return {name: x for name, x in columns.items() if name.startswith(":") or name in (*chosen, *needed)}
 
-    data = replace(data, **{table: kept(getattr(data, table)) for table in (*TABLES, "column_tokens")})
-    return data.with_choice("side_features", chosen or None, reason.strip())
+    tables: dict[str, Any] = {table: kept(getattr(data, table)) for table in (*TABLES, "column_tokens")}
+    return replace(data, **tables).with_choice("side_features", chosen or None, reason.strip())
 
 
 def choices_in_words(data: Dataset, settings: Any) -> list[str]:
@@ -143,8 +164,7 @@ def choices_in_words(data: Dataset, settings: Any) -> list[str]:
     texts = [choice["reason"] for choice in data.choices.values() if choice["reason"]]
     if not settings["benchmark"]:
         first = ["This log is treated as one whose lists will be served. --benchmark gives RecBole's protocol instead."]
-        if data.baskets is not None:
-            size = len(data.items) / (len(data.basket_bounds) - 1)
+        if (size := len(data.items) / data.basket_of(data.offsets[-1])) >= 1.005:
             first.append(f"A case is a user's next basket, which has {size:.3g} lines on average (tie_order: basket).")
         texts = [*first, *texts, *(["The model that is served is trained on all events."] if settings["refit"] else [])]
     return texts

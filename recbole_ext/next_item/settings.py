@@ -108,6 +108,7 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     stopping_step: Annotated[CountOrZero, Mark.RESUME, Needs("eval_step"), _BY_GRADIENT]
     train_batch_size: Annotated[Size, OR_AUTO, Mark.TRAINING, Mark.GRADIENT]
     train_mode: Annotated[str, one_of("auto", "one_pass", "prefix"), Mark.GRADIENT]
+    train_days: Annotated[Positive | None, OR_AUTO, Mark.TRAINING, Mark.GRADIENT]
     shuffle: Annotated[bool, Mark.GRADIENT]
     learner: Annotated[str, one_of("adam", "adamw", "sgd", "adagrad", "rmsprop"), Mark.TRAINING, Mark.GRADIENT]
     weight_decay: Annotated[NonNegative, Mark.TRAINING, Mark.GRADIENT]

@@ -73,16 +73,16 @@ def _blend_in_words(blend: dict[str, Any], metric: str) -> str:
         return f"These scores are of a blend with {blend['model']}, whose weight is {blend['weight']:g}."
     if "valid_with" not in blend:
         return "There are too few validation cases to fit the blend, so these scores are of the network alone."
-    scores = f"{metric} {blend['valid_with'].get(metric, 0):.4f} with it, and {blend['valid_without'].get(metric, 0):.4f} without"
+    blended, alone = (blend[key].get(metric, 0) for key in ("valid_with", "valid_without"))
     verdict = "These scores are of the learned blend" if blend["used"] else "The learned blend is not used"
-    return f"{verdict}. Validation cases that it was not fitted on have {scores}."
+    return f"{verdict}. Validation cases that it was not fitted on have {blended:.4f} with it, and {alone:.4f} without."
 
 
 def _beside_baseline(report: dict[str, Any], baseline: dict[str, Any], names: list[str]) -> Table:
     def in_words(found: dict[str, Any] | None) -> str | None:
-        return found and (
-            f"{found['interval'][0]:+.4f} to {found['interval'][1]:+.4f}" if found["interval"] else "unknown"
-        )
+        if not found:
+            return None
+        return "{:+.4f} to {:+.4f}".format(*found["interval"]) if found["interval"] else "unknown"
 
     differences = [baseline["difference"].get(name) for name in names]
     rows = [
@@ -186,16 +186,19 @@ class NextItemTask(Task):
         if not (names := list(dict.fromkeys(metric for one in reports for metric in one[part]))):
             return [Table(part, "There are no test cases.", [], [])]
         rows = [[protocol_name(one["protocol"]), *map(one[part].get, names)] for one in reports]
-        unusual = [f"{key} {value}" for key, value in protocol.items() if key not in _IN_EACH_ROW]
-        found = [Table(part, "", [f"{part.title()} ({', '.join([protocol['split'], *unusual])})", *names], rows)]
-        if (baseline := report.get("baseline")) and part == "test":
+        unusual = [f"{key} {value}" for key, value in protocol.items() if key not in (*_IN_EACH_ROW, "benchmark")]
+        title = f"{part.title()} ({', '.join([protocol['split'], *unusual])})"
+        found = [Table(part, "", [title, *names], rows)]
+        if not protocol.get("benchmark", True):  # Its protocol is too long for a column.
+            found = [Table(part, f"{title.removesuffix(')')}, benchmark false)", [part.title(), *names], rows)]
+        if baseline := report.get("baseline", {}) if part == "test" else {}:
             found.append(_beside_baseline(report, baseline, names))
         if kinds := report.get(f"{part}_by_case"):
             rows = [[kind.replace("_", " "), *map(row.get, ["cases", *names])] for kind, row in kinds.items()]
             found.append(Table("by_case", "", ["By kind of case", "cases", *names], rows))
         if (kinds := report.get(f"{part}_by_repeat")) and kinds["repeat"]["cases"]:
             rows = [[kind, *map(row.get, ["cases", *names])] for kind, row in kinds.items()]
-            for kind, row in baseline["test_by_repeat"].items() if baseline and part == "test" else ():
+            for kind, row in baseline.get("test_by_repeat", {}).items():
                 rows.append([f"{kind}, by {baseline['model']}", *map(row.get, ["cases", *names])])
             found.append(Table("by_repeat", "", [f"By target ({protocol_name(protocol)})", "cases", *names], rows))
         if (cart := report.get("cart")) and part == "test":

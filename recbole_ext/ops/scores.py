@@ -143,7 +143,7 @@ def leave_out(scores: Tensor, items: Tensor | None = None, seen: tuple[Tensor, T
     Such an item is never in a list, and as a target it is a miss. Evaluation and serving both go through here.
     """
     if items is not None:
-        scores.masked_fill_(items, -torch.inf)
+        scores.clamp_(max=torch.where(items, -torch.inf, torch.inf))  # Several times as fast as `masked_fill_`.
     if seen is not None:
         scores.index_put_(seen, scores.new_full((), -torch.inf))
 
@@ -227,8 +227,9 @@ def _best(
 
 def reference_best_items(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """`topk` breaks ties as it likes, so it only finds the last score of each list."""
-    count = min(k, scores.shape[1])
-    least = scores.topk(count).values[:, -1:] if count else scores.new_full((len(scores), 1), torch.inf)
+    if not (count := min(k, scores.shape[1])):
+        return scores[:, :0], scores[:, :0].long()
+    least = scores.topk(count).values[:, -1:]
     above, level = scores > least, scores == least
     listed = above | (level & (level.cumsum(1, dtype=torch.int32) <= count - above.sum(1, keepdim=True)))
     items = listed.byte().topk(count).indices.sort().values

@@ -108,10 +108,8 @@ def _read(
 
 def reference_sums(matrix: Rows, mixes: Mixes, width: int) -> ndarray:
     """(W, M, width)."""
-    known, shape = (
-        len(matrix.starts) - 1,
-        (len(mixes.offsets) - 1, max(len(matrix.starts), mixes.rows.max(initial=0) + 1)),
-    )
+    known = len(matrix.starts) - 1
+    shape = len(mixes.offsets) - 1, max(known, mixes.rows.max(initial=0)) + 1
     weighted = (scipy.sparse.csr_array((own, mixes.rows, mixes.offsets), shape) for own in mixes.weights.T)
     return np.stack([(one[:, :known] @ matrix.matrix(width)).toarray() for one in weighted])
 

@@ -37,12 +37,13 @@ def fitted(settings: Any, data: Dataset, device: torch.device) -> tuple[Any, dic
 def paired_difference(ours: Ranking, theirs: Ranking, users: np.ndarray, metric: str) -> dict[str, Any]:
     """`users` has each target's user. The interval covers the choice of users, and not that of the seed."""
     units = users[np.unique(ours.cases, return_index=True)[1]]
-    found = estimate(*(by_unit(case_scores(one.ranks, one.cases, metric), units)[None] for one in (ours, theirs)))
+    first, second = (by_unit(case_scores(one.ranks, one.cases, metric), units)[None] for one in (ours, theirs))
+    found = estimate(first, second)
     return {"value": found.value, "interval": found.interval and list(found.interval), "p_value": found.p_value}
 
 
 def best_baseline(tested: Outcome, data: Dataset, settings: NextItemSettings, device: torch.device) -> dict[str, Any]:
-    """What result.json has as `baseline`. It has the run's protocol, and counts the events that the run was fitted on."""
+    """What result.json has as `baseline`. It has the run's protocol, and counts the run's training events."""
     counts, chosen, tried = data.counts(), dict[str, Any](), dict[str, Outcome]()
     names = ["Trending"] if tested.protocol.masks else ["PersonalPop", "Trending"]
     if counts["users"] * (counts["valid_cases"] + counts["test_cases"]) <= _MOST_DISTANCES:
@@ -55,10 +56,8 @@ def best_baseline(tested: Outcome, data: Dataset, settings: NextItemSettings, de
     known = data.all_for_training(Split.VALID) if settings["fit_validation"] else data
     model, own = fitted(settings | chosen | {"model": best}, known, device)
     [outcome] = evaluate(model, data, Split.TEST, [tested.protocol], settings, device)
-    metric, users = (
-        comparable(settings["valid_metric"]),
-        data.sequence_users[data.sequence_of(data.targets(Split.TEST))],
-    )
+    metric = comparable(settings["valid_metric"])
+    users = data.sequence_users[data.sequence_of(data.targets(Split.TEST))]
     metrics = dict.fromkeys([f"recall@{metric.partition('@')[2]}", metric]) if outcome.metrics else {}
     return {
         "model": best,

@@ -1,6 +1,7 @@
 """PersonalPop, TIFUKNN and Trending: the simple rules that a model has to beat on a real log."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,7 +63,7 @@ class _WithHalfLife(CountingModel):
         self._replay = Replay(dataset.data, config, training_only=True)
 
     def _by_trend(self, batch: Batch, scores: Callable[[Replay, float], ndarray]) -> ndarray:
-        """(M, V) from a function that gives the scores of one moment. A bare batch is read after the training events."""
+        """(M, V) from a function that gives the scores of one moment. A bare batch is read after training."""
         replay, out = batch.replay or self._replay, np.empty((len(batch.at), self.n_items), np.float32)
         for moment, rows in by_moment(np.full(len(out), replay.now) if batch.moments is None else batch.moments):
             out[rows] = scores(replay, moment)
@@ -80,7 +81,7 @@ class Trending(_WithHalfLife):
 
     def scorer_with(self, half_life: float) -> Scorer:
         def scores(batch: Batch) -> Tensor:
-            return batch.layout.tensor(self._by_trend(batch, lambda *when: trending_scores(*when, half_life)))
+            return batch.layout.tensor(self._by_trend(batch, partial(trending_scores, half_life=half_life)))
 
         return scores
 
@@ -105,10 +106,8 @@ class PersonalPop(_WithHalfLife):
             return np.searchsorted(np.sort(scores), scores) / len(scores)
 
         def scores(batch: Batch) -> Tensor:
-            out, own = (
-                self._by_trend(batch, best_sellers),
-                OwnItems(batch.past, None, lookback=len(batch.past.data.items)),
-            )
+            out = self._by_trend(batch, best_sellers)
+            own = OwnItems(batch.past, None, lookback=len(batch.past.data.items))
             tie_break = out[own.rows, own.items] * (0.5 if half_life == np.inf else 1e-3)
             out[own.rows, own.items] = 1 + own.decayed(half_life) + tie_break
             return batch.layout.tensor(out)

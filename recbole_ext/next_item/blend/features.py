@@ -89,11 +89,7 @@ class Scorers(nn.Module):
             self.register_buffer(name, torch.zeros(data.n_items))
 
     def count(self, data: Dataset, with_carts: bool) -> None:
-        times = (
-            None
-            if data.seconds is None
-            else data.seconds[data.basket_start(np.arange(data.basket_of(data.offsets[-1])))]
-        )
+        times = None if data.seconds is None else data.seconds[data.basket_bounds[:-1]]
 
         def soon(baskets: ndarray, distances: ndarray) -> ndarray:
             if times is None:
@@ -204,7 +200,8 @@ class Scorers(nn.Module):
         anchors = np.nan_to_num(anchors, posinf=0)
         scores -= batch.layout.tensor(anchors[:, :1])
         anchors = anchors - anchors[:, :1]
-        keys = np.unique(np.concatenate([keys, *self._by_counts(batch, own, mixes)]))
+        keys = np.sort(np.concatenate([keys, *self._by_counts(batch, own, mixes)]))
+        keys = keys[run_starts(keys)]
         network = scores[batch.layout.tensor(keys >> 32), batch.layout.tensor(keys & 2**32 - 1)].cpu().numpy()
         keys, network = keys[network > -np.inf], network[network > -np.inf].clip(_LOWEST, -_LOWEST)
         rows, items, anchors = keys >> 32, keys & 2**32 - 1, anchors.clip(_LOWEST)

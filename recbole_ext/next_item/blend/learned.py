@@ -46,12 +46,9 @@ class Head(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        for name, value in {
-            "used": torch.tensor(False),
-            "mean": torch.zeros(FEATURES),
-            "scale": torch.ones(FEATURES),
-        }.items():
-            self.register_buffer(name, value)
+        self.register_buffer("used", torch.tensor(False))
+        self.register_buffer("mean", torch.zeros(FEATURES))
+        self.register_buffer("scale", torch.ones(FEATURES))
         self.inner = nn.Parameter(torch.zeros(FEATURES, FOLDS * _HIDDEN))
         self.inner_bias = nn.Parameter(torch.zeros(FOLDS * _HIDDEN))
         self.outer, self.direct = nn.Parameter(torch.zeros(FOLDS, _HIDDEN)), nn.Parameter(torch.zeros(FEATURES, FOLDS))
@@ -146,7 +143,7 @@ class LearnedBlend(Blend):
             parts = list(zip(*(examples for one in askings for examples in self._examples(one)), strict=True))
         if not parts or sum(map(len, parts[2])) < _LEAST_CASES:
             return {"used": False}
-        head.fit(Examples(*map(torch.cat, parts[:2]), *map(np.concatenate, parts[2:])), settings["seed"])  # type: ignore[call-arg, arg-type]
+        head.fit(Examples._make([*map(torch.cat, parts[:2]), *map(np.concatenate, parts[2:])]), settings["seed"])
         with predicting(self, asking):
             own = self.trained.scorer()
 

@@ -33,7 +33,7 @@ def _load(model: Model, weights: Weights, n_items: int, new_items: int) -> None:
 def load_model(
     path: Path, settings: NextItemSettings, data: Dataset, device: torch.device, new_items: int, progress: Progress
 ) -> Model:
-    """The model in a file of weights, with its blend if it has one. The data's `new_items` last items are added to it."""
+    """The model in a file of weights, with its blend if it has one. The data's `new_items` last items are new."""
     with torch.random.fork_rng(devices=[]):
         model = build_model(settings, data, device)
     weights = read_weights(path)

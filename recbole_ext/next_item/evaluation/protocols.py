@@ -95,8 +95,7 @@ class Protocol:
             controls.pop("fit_validation", None)
         else:
             pool.pop("valid_cases", None)
-        if not settings["benchmark"]:
-            ties = {"benchmark": False} | ties
+        ties = ties if settings["benchmark"] else {"benchmark": False} | ties
         if settings["refresh"] and data.seconds is not None:
             ties["refresh"] = settings["refresh"]
         return {"split": data.split, "mode": self.mode, "mask_seen": self.mask_seen} | sampled | pool | ties | controls

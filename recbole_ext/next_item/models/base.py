@@ -95,7 +95,7 @@ class PackedRecommender(SequentialRecommender, Model):
         if terms := [key for key in ("repeat_term", "trend_term") if cast(Any, config)[key]]:
             replay, self.reads_trend = Replay(own_data(dataset, terms[0]), config, training_only=True), True
             self.repeat_term = RepeatTerm(replay) if config["repeat_term"] else None
-            self.trend_term = TrendTerm(replay, self.n_items) if config["trend_term"] else None
+            self.trend_term = TrendTerm(replay, self.n_items, config["train_days"]) if config["trend_term"] else None
         if self.item_text or self.trend_term:
             # An item with no training events is its text or its trend alone, as a new one is. As a class it could
             # only learn that it is never the answer.

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from recbole_ext.data.replay import HALF_LIVES, Replay, by_moment
+from recbole_ext.data.settings import DAY
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.own_items import HISTORY_FEATURES, OWN_FEATURES, OwnItems
 from recbole_ext.ops.seen import AGES, COUNTS, Pairs
 
 _GAIN = 10  # The offset must reach several units within a few epochs, at a learning rate that suits embeddings.
-_HIDDEN = 32
+_TREND_GAIN, _HIDDEN = 3, 32
 _MOST_PERIODS, _MOST_CELLS = 1024, 2**23  # Of the table of trends that training reads: periods, and periods x items.
 
 
@@ -71,18 +72,18 @@ class TrendTerm(nn.Module):
 
     no_weight_decay = ("weights",)
 
-    def __init__(self, replay: Replay, n_items: int) -> None:
+    def __init__(self, replay: Replay, n_items: int, train_days: float | None) -> None:
         super().__init__()
-        self._replay, self._n_items = replay, n_items
-        self.weights = nn.Parameter(torch.full((HALF_LIVES,), 0.5 / HALF_LIVES))
+        self._replay, self._n_items, self._span = replay, n_items, (train_days or np.inf) * DAY
+        self.weights = nn.Parameter(torch.full((HALF_LIVES,), 1 / HALF_LIVES / _TREND_GAIN))
 
     @cached_property
     def _table(self) -> tuple[np.ndarray, Tensor]:
         """The starts of P periods, each of whole refreshes, and the trends (P, V, H) as of those."""
         replay, periods = self._replay, min(_MOST_PERIODS, max(8, _MOST_CELLS // self._n_items))
-        unit = replay.refresh or 1
-        step = unit * math.ceil((replay.now - replay.start) / unit / periods)
-        starts = np.arange(replay.start // step * step, replay.now, step)
+        unit, first = replay.refresh or 1, max(replay.start, replay.now - self._span)
+        step = unit * math.ceil((replay.now - first) / unit / periods)
+        starts = np.arange(first // step * step, replay.now, step)
         table = torch.empty(len(starts), self._n_items, HALF_LIVES, dtype=torch.float16)
         for row, start in zip(table, starts.tolist(), strict=True):
             row.copy_(torch.from_numpy(log_trend(replay.trend(start)).T))
@@ -94,14 +95,15 @@ class TrendTerm(nn.Module):
         periods = np.searchsorted(starts, _moments(batch, self._replay), side="right").clip(1) - 1
         distinct, rows = map(batch.layout.tensor, np.unique(periods, return_inverse=True))
         cells = (distinct[:, None] * self._n_items + classes).flatten()
-        terms = table.flatten(0, 1).index_select(0, cells).to(self.weights.dtype) @ self.weights
+        terms = table.flatten(0, 1).index_select(0, cells).to(self.weights.dtype) @ (_TREND_GAIN * self.weights)
         return terms.view(len(distinct), -1).index_select(0, rows)
 
     def add_to(self, scores: Tensor, batch: Batch) -> Tensor:
         """In place, to scores (M, V)."""
         replay = batch.replay or self._replay
         for moment, rows in by_moment(_moments(batch, self._replay)):
-            term = self.weights.detach() @ batch.layout.tensor(log_trend(replay.trend(moment))).to(self.weights.dtype)
+            trends = batch.layout.tensor(log_trend(replay.trend(moment))).to(self.weights.dtype)
+            term = _TREND_GAIN * self.weights.detach() @ trends
             if len(rows) == len(scores):
                 return scores.add_(term)
             scores[batch.layout.tensor(rows)] += term

@@ -12,6 +12,7 @@ import torch
 from recbole_ext import distributed, machine
 from recbole_ext.arrays import groups
 from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.data.splits import with_recent_targets
 from recbole_ext.errors import BadSetting, NoData, NotFinite, Unsupported
 from recbole_ext.next_item.batches import Windows, make_batch, one_pass_windows, prefixes
 from recbole_ext.next_item.evaluation.evaluate import evaluate
@@ -39,7 +40,8 @@ class Trainer:
         self, settings: NextItemSettings, data: Dataset, device: torch.device, progress: Progress = SILENT
     ) -> None:
         self.settings, self.data, self.device, self.progress = settings, data, device, progress
-        targets = data.targets(Split.TRAIN)
+        self._taught = with_recent_targets(data, settings["train_days"])
+        targets = self._taught.targets(Split.TRAIN)
         if not len(targets):
             raise NoData(f"{settings['dataset']} has nothing to train on: no user has two training events.")
         machine.prepare_for_training()
@@ -62,7 +64,9 @@ class Trainer:
                 "class set pools_baskets = True (see docs/own-model.md), or use --set tie_order=file."
             )
         self.windows = (
-            one_pass_windows(data, length, None, pooled) if self.one_pass else prefixes(data, targets, length, pooled)
+            one_pass_windows(self._taught, length, None, pooled)
+            if self.one_pass
+            else prefixes(data, targets, length, pooled)
         )
         self.schedule = Schedule(settings, len(data.targets(Split.VALID)) > 0)
         self.chosen: dict[str, Any] = {}  # As `CountingTrainer` has it.
@@ -123,7 +127,7 @@ class Trainer:
         # Batch normalisation, in some of RecBole's models, cannot train on one row.
         mine, count = share_of(windows, least=1 if self.one_pass else 2)
         self.optimizer.zero_grad()
-        batch = make_batch(self.data, mine, self.device, one_pass=self.one_pass)
+        batch = make_batch(self._taught, mine, self.device, one_pass=self.one_pass)
         loss = self.step.backward(batch, count / int(windows.n_targets.sum()))
         if (clip := self.settings["clip_grad_norm"])["max_norm"]:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), clip["max_norm"], clip["norm_type"])
@@ -142,7 +146,7 @@ class Trainer:
         generator = seed_all(self.settings["seed"], epoch)
         windows = self.windows
         if self.one_pass and self.settings["random_windows"]:
-            windows = one_pass_windows(self.data, self.settings["MAX_ITEM_LIST_LENGTH"], generator, windows.pooled)
+            windows = one_pass_windows(self._taught, self.settings["MAX_ITEM_LIST_LENGTH"], generator, windows.pooled)
         windows = self._new_and_replayed(windows, generator)
         windows = windows[generator.permutation(len(windows))] if self.settings["shuffle"] else windows
         if distributed.rank():  # The same batches, but other dropout masks and negatives.

@@ -74,7 +74,7 @@ def test_recent_pop_counts_the_end_of_the_training_events():
 
 def test_memory_is_bounded_with_a_warning(monkeypatch):
     assert (np.abs(scores("EASE", progress := Recorder(), ease_items=5)) > 1e-4).sum() <= 5
-    monkeypatch.setattr(counting, "MOST_ENTRIES", 3 * (V + 1))
+    monkeypatch.setattr("recbole_ext.ops.sparse_rows.MOST_ENTRIES", 3 * (V + 1))
     assert (scores("PCTM", progress, pctm_decay=0) > 1e-3).sum() == 3
     assert ["ease_items" in progress.warnings[0], "keeps 3 entries" in progress.warnings[1]] == [True, True]
 

@@ -13,7 +13,7 @@ from recbole_ext.next_item.evaluation import ranking
 from recbole_ext.next_item.evaluation.candidates import Candidates
 from recbole_ext.next_item.evaluation.evaluate import evaluate
 from recbole_ext.next_item.evaluation.protocols import Protocol, table_protocols
-from recbole_ext.next_item.evaluation.ranking import MISSED, rank_cases
+from recbole_ext.next_item.evaluation.ranking import MISSED, Asking, rank_targets
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.settings import METRICS
 from tests.support import CASES, CPU, FixedScores, Recorder, in_memory, load_case, settings_for, small_model, write_file
@@ -59,9 +59,9 @@ def test_list_metrics_are_left_out_when_there_are_too_few_items():
 
 
 @pytest.mark.parametrize("name", ["tied-scores", "tied-scores-reordered"])
-def test_a_tie_counts_against_the_target_in_any_row_order(name):
+def test_a_tie_can_count_against_the_target_in_any_row_order(name):
     shutil.copy(CASES / "tied-scores" / f"{name}.inter", write_file("toy", ""))
-    got = outcome(np.ones(14), load_dataset(settings_for()), Protocol("full"), topk=[5])
+    got = outcome(np.ones(14), load_dataset(settings_for()), Protocol("full"), topk=[5], equal_scores="against_target")
     assert (got.metrics["hit@5"], got.ranking.ranks.tolist()) == (0, [13] * 4)
 
 
@@ -109,11 +109,13 @@ def test_sampling_ends_when_the_target_is_the_only_item():
     )
     | st.builds(Protocol, st.just("full"), st.booleans()),
     rows=st.integers(1, 4),
+    ties=st.sampled_from(["as_listed", "against_target"]),
 )
-def test_ranks_equal_a_plain_count_over_each_cases_candidates(sequences, protocol, rows):
+def test_ranks_equal_a_plain_count_over_each_cases_candidates(sequences, protocol, rows, ties):
     data, scores = in_memory(sequences, 12), torch.tensor([9, 1, 2, 2, 3, 0, 5, 5, 5, -1, 7, 4, 2.0])
-    settings, cases = settings_for(eval_batch_size=rows, MAX_ITEM_LIST_LENGTH=2), data.targets(Split.TEST)
-    [ranking] = rank_cases(FixedScores(scores).scorer(), data, cases, [protocol], settings, CPU, k=2)
+    settings = settings_for(eval_batch_size=rows, MAX_ITEM_LIST_LENGTH=2, equal_scores=ties)
+    cases, as_listed = data.targets(Split.TEST), ties == "as_listed" and not protocol.sampler
+    [ranking] = rank_targets(FixedScores(scores).scorer(), Asking(data, settings, CPU), cases, [protocol], k=2)
     for row, (*history, target) in enumerate(sequences):
         pool = set(range(1, 13))
         if protocol.sampler:
@@ -123,9 +125,8 @@ def test_ranks_equal_a_plain_count_over_each_cases_candidates(sequences, protoco
         assert ranking.candidates[row] == len(pool)
         if protocol.masks and target in history:
             pool.remove(target)
-        assert ranking.ranks[row] == (
-            sum(scores[item] >= scores[target] for item in pool) if target in pool else MISSED
-        )
+        ahead = sum((scores[item], -item * as_listed) >= (scores[target], -target * as_listed) for item in pool)
+        assert ranking.ranks[row] == (ahead if target in pool else MISSED)
         assert [scores[item] for item in ranking.top[row] if item] == sorted(scores[list(pool)], reverse=True)[:2]
 
 
@@ -144,8 +145,8 @@ def test_ranks_without_a_matrix_of_scores_equal_those_with_one(seen_offset, doma
         with monkeypatch.context() as patch:
             patch.setattr(ranking, "_CELL_COST", cost)
             patch.delattr(ranking, unused)
-            ranked = rank_cases(
-                model.scorer(), data, data.targets(Split.TEST), table_protocols(settings), settings, CPU
+            ranked = rank_targets(
+                model.scorer(), Asking(data, settings, CPU), data.targets(Split.TEST), table_protocols(settings)
             )
         found.append([(one.ranks.tolist(), one.candidates.tolist()) for one in ranked])
     assert found[0] == found[1]
