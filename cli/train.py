@@ -18,7 +18,7 @@ from .terminal import TerminalProgress, print_json, print_line, print_tables
     "--model", metavar="NAME", help="See `recx models`; or your own package.module:Class.  [default: STARRec]"
 )
 @click.option("--dataset", metavar="NAME", help="See `recx data list`.")
-@click.option("--preset", metavar="NAME", help="`quick`, `tuned` or `best`; for federated models, `paper`.")
+@click.option("--preset", metavar="NAME", help="`auto`, `quick`, `tuned` or `best`; for federated models, `paper`.")
 @click.option(
     "--benchmark/--no-benchmark",
     default=None,

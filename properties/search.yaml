@@ -18,6 +18,14 @@ HSTU: {n_heads: [1, 2, 4], n_layers: [2, 4, 8], cosine_temperature: [0.05, 0.1]}
 eSASRec: {n_heads: [1, 2, 4], inner_size: [64, 128, 256]}
 BSARec: {filter_weight: [0.1, 0.3, 0.5, 0.7, 0.9], low_frequencies: [1, 3, 5, 7, 9], n_heads: [1, 2, 4]}
 RecentPop: {recent_days: [1, 3, 7, 14, 30, 90, 365]}
+PersonalPop: {own_half_life: [~, 1, 2, 4, 8, 16, 32], recent_days: [1, 7, 30, 365]}
+Trending: {trend_half_life: [15m, 1h, 4h, 1d, 3d, 7d, 14d, 30d, 90d, 365d]}
+TIFUKNN:
+  tifu_neighbours: [100, 300, 900]
+  tifu_basket_decay: [0.7, 0.9, 1.0]
+  tifu_group_decay: [0.5, 0.7, 0.9]
+  tifu_groups: [3, 7]
+  tifu_alpha: [0.1, 0.3, 0.5, 0.7, 0.9]
 ItemKNN: {knn_neighbours: [50, 200, 1000], knn_shrink: [0, 10, 50, 200], knn_decay: [0.5, 0.7, 0.9, 1.0]}
 EASE: {ease_penalty: {low: 10.0, high: 3000.0, log: true}, ease_decay: [0.5, 0.7, 0.9, 1.0]}
 PCTM:

@@ -67,3 +67,9 @@ def by_unit(values: np.ndarray, units: np.ndarray) -> np.ndarray:
     """One number for each unit, whose mean is that of the cases' values and whose spread respects their clustering."""
     index = np.unique(units, return_inverse=True)[1]
     return values.mean() + np.bincount(index, values - values.mean()) * (index.max() + 1) / len(values)
+
+
+def smaller_is_better(metric: str) -> bool:
+    from recbole.evaluator.register import smaller_metrics  # It imports PyTorch and scikit-learn.
+
+    return metric.lower().partition("@")[0] in smaller_metrics

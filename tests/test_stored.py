@@ -42,7 +42,7 @@ def test_a_run_of_the_first_release_scores_recommends_and_resumes(model):
     before, stored = contents(folder := copy(FIRST / model)), result_in(folder)
     run = recbole_ext.load(folder, progress=(progress := Recorder()))
     assert run.evaluate()["test"] == pytest.approx(stored["test"], abs=1e-5)
-    [(_, listed)] = run.recommend_users(["0"], k=3)
+    [(_, listed)] = run.recommend_users(["0"], k=3, keep_seen=False)
     assert {entry.item: entry.score for entry in listed} == pytest.approx(SCORES[model], abs=1e-3)
     assert contents(folder) == before and not progress.warnings
     longer = recbole_ext.resume(folder, {"rounds" if model == "MRFF" else "epochs": 2})["history"]
@@ -54,7 +54,7 @@ def test_a_run_of_the_second_release_gives_its_scores_and_lists(name, own_class)
     before, progress = contents(folder := copy(SECOND / name)), Recorder()
     run = recbole_ext.load(folder, model=own_class, progress=progress)
     assert run.evaluate()["test"] == pytest.approx(ANSWERS[name]["test"], abs=1e-5)
-    for user, listed in run.recommend_users(["u0", "u7"], k=3):
+    for user, listed in run.recommend_users(["u0", "u7"], k=3, keep_seen=False):
         assert {entry.item: entry.score for entry in listed} == pytest.approx(ANSWERS[name]["lists"][user], abs=1e-3)
     assert contents(folder) == before and len(progress.warnings) == (name == "interrupted")
 

@@ -29,12 +29,13 @@ _LEAST_STEPS, _MOST_EPOCHS = 400, 40
 _SLICES, _ALIKE, _LEAST_TARGETS = 20, 0.1, 400_000
 
 
-def _for_networks(entry: registry.Entry, defaults: dict[str, Any]) -> dict[str, Any]:
+def _for_training(entry: registry.Entry) -> dict[str, Any]:
     """A user's class keeps its own defaults, and gets no part that its own methods might leave out."""
-    if entry.origin != "user":
-        return defaults if entry.origin == "recx" else {}
-    if not hasattr(entry.load(), "required_columns"):  # It was written for RecBole.
-        return {}
+    defaults = properties.read("preset/auto.next_item")
+    if entry.origin == "recx":
+        return defaults
+    if entry.origin == "recbole" or not hasattr(entry.load(), "required_columns"):  # Written for RecBole.
+        return {"blend": defaults["blend"]}
     own = own_attributes(entry.load())
     kept = {*own.get("defaults", ()), *(_TERMS if own.keys() & _OWN_LOSS else ())}
     kept |= {"side_features"} if own.keys() & _OWN_INPUTS else set()
@@ -48,19 +49,16 @@ def served_defaults(given: Layer, entry: registry.Entry | None) -> dict[str, Any
     benchmark = given.get("benchmark", record.get("source_format") != "table")
     if str(benchmark).lower() not in ("false", "no", "off", "f", "n", "0"):
         return {}
-    served = properties.read("served")
-    defaults = {"benchmark": False} | served["protocol"]
+    defaults = {"benchmark": False} | properties.read("served")
     if record.get("plan", {}).get("order_by") and "basket" not in record["columns"]:
         defaults["tie_order"] = "file"
-    return (
-        defaults | served["trained"] | _for_networks(entry, served["networks"]) if entry and entry.learns else defaults
-    )
+    return defaults | _for_training(entry) if entry and entry.learns else defaults
 
 
 def with_protocol(data: Dataset, settings: Any) -> Dataset:
     """Chooses what a score means. This depends on the log alone, so that all models on it can be compared."""
     if settings["mask_seen"] == AUTO:
-        share = data.repeat_share(Split.VALID)
+        share = data.repeat_share()
         lists = "leave out" if share < MANY_REPEATS else "may hold"
         reason = f"{share:.1%} of the events repeat an item of the user's history, so lists {lists} such items."
         data = data.with_choice("mask_seen", share < MANY_REPEATS, reason)

@@ -144,7 +144,7 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     tail_ratio: Annotated[Positive, Mark.EVALUATION]
     eval_batch_size: Annotated[Count, Mark.EVALUATION]
     # Of every PackedRecommender
-    preset: Annotated[Annotated[str, one_of("quick", "tuned", "best")] | None, Mark.PROTOCOL]
+    preset: Annotated[Annotated[str, one_of("auto", "quick", "tuned", "best")] | None, Mark.PROTOCOL]
     seen_offset: Annotated[bool, OR_AUTO, Unless("repeat_term", True)]
     repeat_term: Annotated[bool, OR_AUTO]
     trend_term: Annotated[bool, OR_AUTO]

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from recbole.evaluator.register import smaller_metrics
-
 from recbole_ext import registry
 from recbole_ext.errors import BadSetting
 from recbole_ext.runs.checkpoint import State, Weights
+from recbole_ext.significance import smaller_is_better
 from recbole_ext.tasks import task_of
 
 
@@ -23,7 +22,7 @@ class Schedule:
         self._interval, self._patience = settings["eval_step"], settings["stopping_step"]
         self.validates = has_valid_cases and self._interval > 0
         self.metric = settings["valid_metric"].lower()
-        self.smaller_is_better = self.metric.partition("@")[0] in smaller_metrics
+        self.smaller_is_better = smaller_is_better(self.metric)
 
     def is_done(self, state: State) -> bool:
         without_gain = sum(bool(entry["valid"]) for entry in state.history[state.best_epoch :])

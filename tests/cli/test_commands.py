@@ -66,7 +66,7 @@ def test_a_dry_runs_output_is_a_config_file():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["train", "--dataset", "x"], "--model"),
+        (["train", "--model", "Pop"], "--dataset"),
         ([*TRAIN, "--set", "epoch=3"], "Did you mean epochs"),
         ([*TRAIN, "--config", "absent.yaml"], "absent.yaml"),
         ([*TRAIN, "--dataset", "../x"], "--data-path"),

@@ -173,7 +173,7 @@ def test_any_assignment_is_accepted_or_refused_cleanly(key, value):
 @pytest.mark.parametrize("preset", ["quick", "tuned", "best"])
 def test_no_preset_blends_counts_into_pop(preset):
     assert settings_for(model="Pop", preset=preset)["blend"] is None
-    assert settings_for(model="SASRec", preset=preset)["blend"] == "PCTM"
+    assert settings_for(model="SASRec", preset=preset)["blend"] == "learned"
 
 
 def test_a_path_object_is_taken_as_its_text(tmp_path):

@@ -34,8 +34,8 @@ def written(suffix="inter"):
     return [line.split("\t") for line in lines]
 
 
-def loaded():
-    return load_dataset(settings_for())
+def loaded(**settings):
+    return load_dataset(settings_for(**settings))
 
 
 def arrays(name="toy"):

@@ -117,7 +117,7 @@ def test_presplit_rows_that_do_not_continue_each_other_keep_their_histories():
     batch = make_batch(data, one_pass_windows(data, 50), CPU, one_pass=True)
     assert sorted(data.item_tokens[item] for item in batch.targets) == ["b", "d", "z"]
     recbole_ext.train("Pop", "toy", "run")
-    assert list(recbole_ext.load("run").recommend_users()) == [("u", [])]  # Every row's items count as seen.
+    assert list(recbole_ext.load("run").recommend_users(keep_seen=False)) == [("u", [])]  # All rows count as seen.
 
 
 def test_plain_event_files_are_the_split_even_against_time():

@@ -170,7 +170,7 @@ def test_naming_the_title_and_domain_keeps_the_other_columns():
     items = saved("i.csv", "item_id,headline,title,section\n007,Big,small,news\n")
     convert("table", saved("a.csv", CLEAN), "--item-file", items, "--title", "headline", "--item-domain", "section")
     assert written("item")[0][1:] == ["title:token", "item_title:token", "domain:token"]
-    assert (loaded().titles[1], loaded().domain_tokens) == ("Big", ["(none)", "news"])
+    assert (max(loaded().titles), loaded().domain_tokens) == ("Big", ["(none)", "news"])
 
 
 @pytest.mark.parametrize(
@@ -311,7 +311,7 @@ def test_converting_then_loading_returns_the_events(events, form):
             [("user", "item", "time", "name"), *((*e, e[1] + "!") for e in events)]
         )
     convert("table", saved("a.txt", text.getvalue()), "--title", "name")
-    data, expected = loaded(), {}
+    data, expected = loaded(tie_order="file"), {}
     for user, item, _ in sorted(events, key=lambda event: event[2]):
         expected.setdefault(user, []).append(item)
     assert sequences_of(data) == expected

@@ -18,5 +18,5 @@ def train_shop(model="Pop", output="run", **settings):
     recent = ["8\te\t9000000", "9\te\t9000001", "9\td\t9000002"]
     write_file("shop", "\n".join([HEADER, *old, *recent]))
     write_file("shop", ITEM_FILE, "item")
-    recbole_ext.train(model, "shop", output, {"eval_args": {"split": {"RS": [1, 0, 0]}}} | settings)
+    recbole_ext.train(model, "shop", output, {"eval_args": {"split": {"RS": [1, 0, 0]}}, "mask_seen": True} | settings)
     return output

@@ -15,7 +15,8 @@ from tests.support import CASES, HEADER, SMALL, cycles, recx, recx_json, write_f
 def latest():
     """A run that was moved, and whose data set is gone."""
     shutil.copytree(CASES / "recommend-latest", "dataset_atomic/recommend-latest")
-    recbole_ext.train("STARRec", "recommend-latest", "first", SMALL | {"epochs": 1, "MAX_ITEM_LIST_LENGTH": 3})
+    settings = SMALL | {"epochs": 1, "MAX_ITEM_LIST_LENGTH": 3, "mask_seen": True}
+    recbole_ext.train("STARRec", "recommend-latest", "first", settings)
     shutil.rmtree("dataset_atomic")
     return Path("first").rename("moved")
 
@@ -51,7 +52,7 @@ def test_formats_agree(latest):
         (["--history", "a zzz"], "item 'zzz'"),
         (["--history", " "], "empty"),
         (["--user", "one", "nobody", "--format", "csv"], "user 'nobody'"),
-        ([], "one of --user"),
+        ([], "--user"),
     ],
 )
 def test_bad_requests(latest, arguments, message):
@@ -62,7 +63,7 @@ def test_bad_requests(latest, arguments, message):
 def test_users_text_stays_text():
     write_file("toy", f"{HEADER}\nu\tmy item\t1\nu\t=1+1\t2\nu\t-7\t3\n")
     write_file("toy", "item_id:token\ttitle:token\n=1+1\t[bold]\x1b[2Jx\n-7\t@SUM(A1)\n", "item")
-    recbole_ext.train("SASRec", "toy", "run", {"epochs": 1})
+    recbole_ext.train("SASRec", "toy", "run", {"epochs": 1, "mask_seen": True})
     command = ["recommend", "run", "--history", '"my item"']
     assert {record["title"] for record in recx_json(*command)} == {"[bold]\x1b[2Jx", "@SUM(A1)"}
     assert "[bold]\\x1b[2Jx" in recx(*command).stdout

@@ -139,7 +139,7 @@ def test_new_items_are_ranked_by_their_text(shop, model):
     recommend = ["recommend", "run", "--new-items", "new.csv"]
     rows = recx_json(*recommend, "--only-new", "--user", "u0", "u1", "u2", "u3", "-k", 1)
     assert [(row["item"], row["title"]) for row in rows] == [(f"new-{c}", f"{c} thing") for c in COLOURS]
-    assert len(recx_json(*recommend, "--history", "new-red", "-k", 99)) == 43
+    assert len(recx_json(*recommend, "--history", "new-red", "-k", 99, "--mask-seen")) == 43
     assert recbole_ext.load("run", new_items="new.csv").evaluate()["test"] == result["test"]
 
 

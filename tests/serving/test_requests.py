@@ -152,7 +152,7 @@ def test_items_without_stored_columns_are_reported(progress):
     write_sequences("log", [[1, 2, 3, 1]])
     write_file("log", "item_id:token\tprice:float\ni1\t1\ni2\t5\n", "item")
     recbole_ext.train("PCTM", "log", "run")
-    [entry] = recbole_ext.load("run", progress=progress).recommend(["i1"], where="price>0")
+    [entry] = recbole_ext.load("run", progress=progress).recommend(["i1"], where="price>1")
     assert entry.item == "i2" and "1 items have no row" in progress.warnings[-1]
 
 

@@ -63,7 +63,7 @@ def test_bad_requests_get_one_message():
         while True:
             yield b" " * 2**20
 
-    bodies = [{}, {"user": "8", "history": []}, {"user": "8", "k": 0}, {"user": "8", "k": 1001}, {"user": "8", "kk": 1}]
+    bodies = [{}, {"user": "8", "k": 0}, {"user": "8", "k": 1001}, {"user": "8", "kk": 1}]
     bodies += [{"history": ["a"] * 10_001}, {"history": "a b"}, {"user": "8", "times": [1]}, {"user": True}]
     invalid = [{"json": body} for body in bodies] + [
         {"content": '{"user": "8"}', "headers": {"Content-Type": "text/plain"}}

@@ -68,7 +68,7 @@ def test_a_shipped_study_can_be_run(name, monkeypatch):
     for job in (job for job in jobs if job.folder in chosen):
         settings = job.settings | {key: value for key, value in SMALL.items() if job.settings.get(key)}
         task = task_of(settings["model"])
-        data = task.load_data(settings, SILENT)
+        settings = task.settled(settings, data := task.load_data(settings, SILENT))
         if isinstance(task, FederatedTask):
             entry = local_federation(settings, data, CPU).train_round(1)
         elif registry.find(settings["model"]).counting:

@@ -55,7 +55,8 @@ def test_an_unfinished_data_set_does_not_hold_back_the_next_ones_advice(cycle):
     assert recx_json(*command, "--dataset", "other")["advice"][1].startswith("other: Use ")
     shutil.rmtree("studies/s/runs/other")
     write_sequences("other", [[1, 2, 1, 2, 1]] * 5)
-    assert "seen items are kept" in recx(*command, "--dataset", "other", "--dry-run").stderr
+    rows = recx_json(*command, "--dataset", "other")["variants"]
+    assert {row["dataset"]: row["protocol"]["mask_seen"] for row in rows} == {cycle: True, "other": False}
 
 
 def test_a_later_variant_may_lack_the_metric_and_a_dry_run_checks_the_folder(cycle):

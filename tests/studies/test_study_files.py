@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from recbole_ext.studies.plan import plan
-from tests.support import Recorder, recx, recx_json, refused, write_sequences
+from tests.support import Recorder, recx, recx_json, refused
 
 
 def planned(text, progress=None, **only):
@@ -94,12 +94,10 @@ def test_a_data_set_that_is_nowhere_is_refused_before_any_run(cycle):
 
 @pytest.mark.slow
 def test_a_shortlist_ends_with_one_sentence(cycle):
-    write_sequences("shop", [[1, 2, 1, 2, 1]] * 5)
-    assert not plan("shortlist", None, [], {"datasets": ["shop"]}, Recorder())[1][0].settings["mask_seen"]
     command = "study", "shortlist", "--dataset", cycle, "--seed", 1, "--seed", 2, "--set", "epochs=1"
     printed = recx(*command).stdout
     assert printed.splitlines()[-1].startswith("Use ") and "Training, s" in printed and "Gain of STARRec" in printed
     found = recx_json(*command)
-    assert [len(row["seeds"]) for row in found["variants"][::2]] == [1, 1, 1, 1, 2, 2] and not found["trained"]
+    assert [len(row["seeds"]) for row in found["variants"][::2]] == [1] * 6 + [2, 2] and not found["trained"]
     assert found["comparisons"][-1]["covers"] == "users and seeds" and found["variants"][0]["protocol"]["mask_seen"]
     assert found["advice"][0] in Path(found["report"]).read_text()

@@ -19,6 +19,7 @@ from recbole_ext.next_item.evaluation.ranking import Asking, Ranking, rank_targe
 from recbole_ext.next_item.models.interface import Model
 from recbole_ext.next_item.settings import LIST_METRICS, NextItemSettings
 from recbole_ext.progress import SILENT, Progress
+from recbole_ext.significance import smaller_is_better
 
 
 def list_length(settings: NextItemSettings) -> int:
@@ -183,12 +184,8 @@ def outcomes_of(
 
 def validation_score(metrics: dict[str, float], settings: NextItemSettings) -> float:
     """By `valid_metric`, with the sign for which more is better."""
-    from recbole.evaluator.register import smaller_metrics
-
     metric = settings["valid_metric"].lower()
-    return (
-        metrics[metric] * (-1 if metric.partition("@")[0] in smaller_metrics else 1) if metric in metrics else -np.inf
-    )
+    return metrics[metric] * (-1 if smaller_is_better(metric) else 1) if metric in metrics else -np.inf
 
 
 @torch.no_grad()

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from recbole_ext.display import Cell, PValue, Table, shown
+from recbole_ext.significance import smaller_is_better
 from recbole_ext.studies.folder import StudyFolder
 from recbole_ext.studies.report.tables import protocol_note
 from recbole_ext.studies.stats.arms import LEVEL, Scored, paired, same_cases, with_holm
 
+_MARGIN = 0.01  # A faster model is preferred if its validation score is within this share of the best.
 Column = tuple[str, str]  # A data set and a metric.
 Columns = dict[Column, dict[str, Scored]]
 Tests = dict[tuple[Column, str], dict[str, Any]]
@@ -170,41 +172,37 @@ def _evidence(test: dict[str, Any], key: str = "p_unadjusted") -> str:
     return f"(p {'< ' + p[1:] if p[0] == '<' else '= ' + p}, over {test['covers']})"
 
 
-def _sentence(models: list[Scored], valid_metric: str) -> str:
-    """The leader is chosen on validation cases. Its lead is significant if it beats every other model in the test.
+def _choice(models: list[Scored], valid_metric: str) -> tuple[Scored, str]:
+    """By validation scores alone: the best model, or the fastest of those within `_MARGIN` of it. With the reason."""
+    sign = -1 if smaller_is_better(valid_metric) else 1
+    scores = {one.arm.name: sign * (one.arm.validation(valid_metric) or 0) for one in models}
+    best = max(scores.values())
+    close = [one for one in models if scores[one.arm.name] >= best - _MARGIN * abs(best)]
+    chosen = min(close, key=lambda one: one.arm.seconds())
+    if scores[chosen.arm.name] == best:
+        return chosen, f"it is best in validation {valid_metric}"
+    leader = max(scores, key=scores.__getitem__)
+    return chosen, f"it trains faster than {leader}, and is within {_MARGIN:.0%} of it in validation {valid_metric}"
 
-    That needs no correction for many tests, because all of them must be significant. The claim that some other model
-    beats the leader does need one.
-    """
-    sign = -1 if valid_metric == "logloss" else 1
-    best = max(models, key=lambda one: (sign * (one.arm.validation(valid_metric) or 0), -one.arm.seconds()))
-    others = sorted((one for one in models if one is not best), key=lambda one: -one.sign * one.mean())
-    name, against = best.arm.name, with_holm([paired(one, best) for one in others])
-    if test := next((row for row in against if row["significant"] and best.sign * row["difference"] > 0), None):
-        return (
-            f"Use {test['name']}, with care: its {_lead(test)} over {name} is significant at 5% "
-            f"{_evidence(test, 'p_value')}, but {name} was better on validation."
-        )
-    tests = [(one, paired(best, one)) for one in others]
-    close = [(one, test) for one, test in tests if test["p_unadjusted"] >= LEVEL or best.sign * test["difference"] < 0]
-    if not close:
-        second, test = tests[0]
-        lead = f"its {_lead(test)} over the next best, {second.arm.name}"
-        return f"Use {name}: {lead}, is significant at 5% {_evidence(test)}."
-    fastest = min((one for one, _ in close), key=lambda one: one.arm.seconds())
-    is_faster = fastest.arm.seconds() < best.arm.seconds()
-    rival = fastest if is_faster else close[0][0]
-    if shown(best.mean()) == shown(rival.mean()):
-        caveat = f"it is level with {rival.arm.name} in test {best.metric}"
-    elif best.sign * (best.mean() - rival.mean()) > 0:
-        test = paired(best, rival)
-        caveat = f"its {_lead(test)} over {rival.arm.name} could be chance {_evidence(test)}"
-    else:
-        test = next(row for row in against if row["name"] == rival.arm.name)
-        caveat = f"{rival.arm.name} has a {_lead(test)}, which could be chance {_evidence(test, 'p_value')}"
-    if is_faster:
-        return f"Use {rival.arm.name}, which trains faster: {name} is best on validation, but {caveat}."
-    return f"Use {name}: it is best on validation, although {caveat}."
+
+def _test_evidence(chosen: Scored, others: list[Scored]) -> str:
+    """A lead over all others needs no correction for many tests. The claim that any one of them is better does."""
+    others = sorted(others, key=lambda one: -one.sign * one.mean())
+    rival, against = others[0], with_holm([paired(one, chosen) for one in others])
+    if shown(chosen.mean()) == shown(rival.mean()):
+        return f"It is level with {rival.arm.name} in test {chosen.metric}."
+    if chosen.sign * (chosen.mean() - rival.mean()) < 0:
+        verdict = "is significant at 5%" if against[0]["significant"] else "could be chance"
+        return f"{rival.arm.name} has a {_lead(against[0])}, which {verdict} {_evidence(against[0], 'p_value')}."
+    tests = [(one, paired(chosen, one)) for one in others]
+    rival, test = next(((one, test) for one, test in tests if test["p_unadjusted"] >= LEVEL), tests[0])
+    verdict = "is significant at 5%" if test["p_unadjusted"] < LEVEL else "could be chance"
+    return f"Its {_lead(test)} over {rival.arm.name} {verdict} {_evidence(test)}."
+
+
+def _sentence(models: list[Scored], valid_metric: str) -> str:
+    chosen, reason = _choice(models, valid_metric)
+    return f"Use {chosen.arm.name}: {reason}. {_test_evidence(chosen, [one for one in models if one is not chosen])}"
 
 
 def advice(columns: Columns) -> Iterator[str]:

@@ -10,7 +10,7 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 
 from recbole_ext.config.kinds import Mark
-from recbole_ext.config.settings import Settings
+from recbole_ext.config.settings import Settings, keeping_choices
 from recbole_ext.errors import BadSetting, Damaged, NoData, Stale, Unsupported, WriteFailed, some
 from recbole_ext.files import write_json
 from recbole_ext.progress import SILENT, Progress
@@ -96,9 +96,9 @@ def create(folder: Path, settings: Settings, space: Space, data: Data) -> None:
 
 def check(folder: Path, settings: Settings, space: Space, data: Data | None = None) -> Provenance:
     """An earlier search must have the same settings, space and source, and the same data if that is given."""
-    now = _described(settings, space)
     with reading(folder / RECORD):
         before, then = (stored := record(folder))["settings"], Provenance(**stored["provenance"])
+        now = _described(keeping_choices(settings, settings | before, schema_of(settings["model"])), space)
         changed = [key for key, value in before.items() if now["settings"].get(key, value) != value and key != "preset"]
         if data and ((parts := then.data_difference(data[1])) or data[0] != stored["data_fingerprint"]):
             changed.append("version of the data" + (f" ({some(parts)})" if parts else ""))

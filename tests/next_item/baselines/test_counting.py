@@ -8,7 +8,6 @@ import pytest
 
 import recbole_ext
 from recbole_ext.data.dataset import Split
-from recbole_ext.next_item.baselines import counting
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.interface import build_model
 from recbole_ext.next_item.settings import COUNTING
@@ -23,7 +22,7 @@ HISTORY = [3, 7, 3, 9]
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(counting, "_ENTRIES_AT_ONCE", 50)
+    monkeypatch.setattr("recbole_ext.data.pairs._ENTRIES_AT_ONCE", 50)
 
 
 def scores(name, progress=None, **settings):

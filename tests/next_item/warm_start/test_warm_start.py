@@ -120,7 +120,7 @@ def test_settings_come_from_the_earlier_run_and_conflicts_are_named():
     settings = recx_json(*command, "--dry-run", "--set", "epochs=4")
     expected = {"model": "SASRec", "hidden_size": 16, "seed": 7, "lr_schedule_epochs": 4, "show_progress": True}
     assert {key: settings[key] for key in expected} == expected
-    assert recx_json(*command, "--dry-run", "--preset", "tuned", *assignments(seed=1))["blend"] == "PCTM"
+    assert recx_json(*command, "--dry-run", "--preset", "tuned", *assignments(seed=1))["blend"] == "learned"
     conflicts = {
         "need hidden_size 16, not 32; n_heads 2, not 4.": assignments(hidden_size=32, n_heads=4),
         "MAX_ITEM_LIST_LENGTH 12, not 20.": assignments(MAX_ITEM_LIST_LENGTH=20),

@@ -79,33 +79,32 @@ def test_ablations_are_set_against_their_own_base():
 
 
 @pytest.mark.parametrize(
-    ("slow", "start", "end"),
+    ("slow", "choice", "evidence"),
     [
-        (
-            {"mean": 0.6},
-            "Use slow: its lead of 20.0% in test ndcg@10 over the next best, fast, is significant at 5%",
-            "seeds).",
-        ),
-        (
-            {"mean": 0.5005},
-            "Use fast, which trains faster: slow is best on validation, but its lead of 0.1%",
-            "seeds).",
-        ),
-        ({"mean": 0.5, "valid": 0.6}, "Use fast, which trains faster", "it is level with fast in test ndcg@10."),
-        ({"mean": 0.4995}, "Use fast: it is best on validation, although", "seeds)."),
-        ({"mean": 0.6, "valid": 0.3}, "Use slow, with care: its lead of 20.0% ", "fast was better on validation."),
+        ({"mean": 0.6}, "slow: it is best", "Its lead of 20.0% in test ndcg@10 over fast is significant at 5%"),
+        ({"mean": 0.5005}, "fast: it trains faster than slow", "slow has a lead of 0.1% in test ndcg@10, which could"),
+        ({"mean": 0.5, "valid": 0.6}, "slow: it is best", "It is level with fast in test ndcg@10."),
+        ({"mean": 0.4995}, "fast: it is best", "over slow could be chance"),
+        ({"mean": 0.6, "valid": 0.3}, "fast: it is best", "slow has a lead of 20.0% in test ndcg@10, which is sign"),
     ],
 )
-def test_the_advice_prefers_the_cheaper_model_unless_a_lead_is_significant(slow, start, end):
+def test_validation_chooses_and_the_test_only_reports(slow, choice, evidence):
     [sentence] = advice(columns(scored("poor", 0.1, seconds=0), scored("fast", 0.5), scored("slow", seconds=9, **slow)))
-    assert sentence.startswith(start) and sentence.endswith(end)
+    assert sentence.startswith(f"Use {choice}") and evidence in sentence
+
+
+def test_the_advice_takes_the_lowest_score_where_that_is_best():
+    found = columns(scored("even", 0.2, "giniindex@10"), scored("narrow", 0.9, "giniindex@10"))
+    assert next(advice(found)).startswith("Use even")
 
 
 def test_the_advice_ranks_all_models_by_one_validation_metric():
     ours, other = scored("ours", 0.5), scored("other", 0.4, seconds=9)
     other.arm.runs[0].settings["valid_metric"] = "recall@10"
     other.arm.runs[0].result["valid"]["recall@10"] = 0.9
-    assert next(advice(columns(ours, other))).startswith("Use ours: its lead of 25.0%")
+    assert next(advice(columns(ours, other))).startswith(
+        "Use ours: it is best in validation ndcg@10. Its lead of 25.0%"
+    )
     assert next(advice(columns(ours))).startswith("There is no advice")
 
 
