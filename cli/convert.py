@@ -11,7 +11,7 @@ from click.core import ParameterSource
 
 from recbole_ext.convert.request import EVENT_FORMATS, FORMATS, GROUPS, IMAGE_SIZE, OVERLAP, WINDOW, Request
 from recbole_ext.display import counted
-from recbole_ext.errors import some
+from recbole_ext.errors import InputError, some
 from recbole_ext.io.filters import parse_condition
 from recbole_ext.io.names import ROLES, flag
 
@@ -36,15 +36,17 @@ SUMMARIES = {
     "cifar10": "The CIFAR-10 images.",
     "cifar100": "The CIFAR-100 images.",
 }
-_CHOSEN = "recx.convert.format"
+_CHOSEN, _TYPED = "recx.convert.format", "recx.convert.arguments"
 _FILE = click.Path(path_type=Path)
 _KEPT = options.choice("keep", "first", "last")
 _SHARE = click.FloatRange(0, 1, max_open=True)
 _TABLES = tuple(name for name in EVENT_FORMATS if name != "sequences")  # The event formats that have columns.
+_OWN = "table", "sequences"
 _SENSOR_ROLES = ("time", "label")  # Sensor tables have these columns too.
 # The options that only some formats take.
 _ACCEPTED_BY = {
-    ("title", "item_domain", "item_file", "user_file", "valid", "test"): ("table", "sequences"),
+    ("title", "item_domain", "item_file", "user_file", "valid", "test"): _OWN,
+    ("item_key", "user_key", "allow_overlap", "guests", "keep_all_ids"): _OWN,
     (*(role for role in ROLES if role not in _SENSOR_ROLES), "min_rating", "session", "order_by", "keep"): _TABLES,
     ("duplicates", "k_core"): EVENT_FORMATS,
     (*_SENSOR_ROLES, "no_time", "header", "time_format"): (*_TABLES, "sensors"),
@@ -68,7 +70,7 @@ class FormatCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # Click shows the help before it processes any argument.
         name = str(self.make_parser(ctx).parse_args(list(args))[0].get("format")).lower()
-        ctx.meta[_CHOSEN] = name if name in FORMATS else None
+        ctx.meta[_CHOSEN], ctx.meta[_TYPED] = name if name in FORMATS else None, list(args)
         return super().parse_args(ctx, args)
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
@@ -111,6 +113,8 @@ def print_plan(plan: dict[str, Any]) -> None:
         print_line(f"Equal times: {share:.0%} of consecutive events, which form baskets (see --basket and --order-by)")
     if sessions := plan.get("sessions"):
         print_line(f"Sessions: {sessions['rows']:,} rows have no user, and get the id {sessions['prefix']}SESSION")
+    if count := plan.get("unclicked"):
+        print_line(f"Labels: {count:,} rows have 0. Next-item models leave those out, except with --benchmark")
     if types := plan.get("event_types"):
         print_line(f"Event types: {some((f'{name} ({count:,})' for name, count in types.items()), 10)} (see --where)")
     for side, column in plan.get("joined_on", {}).items():
@@ -138,6 +142,12 @@ def _check_options(context: click.Context) -> None:
             raise click.UsageError(f"{flags[key]} must be a number.")
 
 
+def _commands_with(option: str | None, choices: Sequence[str]) -> str:
+    """The command as it was typed, with each value that would settle the question."""
+    typed = ["recx", "convert", *click.get_current_context().meta[_TYPED]]
+    return "".join(f"\n  {shlex.join([*typed, option, choice])}" for choice in choices[:4] if option)
+
+
 def _names(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(",")) if text else ()
 
@@ -153,21 +163,27 @@ def _role_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=_FILE)
 @click.option("--name", required=True, help="The data set's name, for --dataset.")
 @click.option("--output", "--data-path", metavar="DIR", help="Writes DIR/NAME/.  [default: the data path]")
+@click.option("--plan", type=_FILE, help="Convert as an earlier data set was: its conversion.json, or a run of it.")
 @_role_options
-@click.option("--session", metavar="COLUMN", help="Names the user of a row whose user is blank, NA or NULL.")
+@click.option("--session", metavar="COLUMN", help="Stands in for a missing user.  [default: session_id, or --basket]")
+@click.option("--guest", "guests", multiple=True, metavar="ID", help="A user id that stands for anyone. Repeatable.")
+@click.option("--keep-all-ids", is_flag=True, help="Take NA, guest, (not set) and the like as ordinary ids.")
 @click.option("--order-by", multiple=True, metavar="COLUMN", help="Orders events with equal times. Repeatable.")
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Also write this column. Repeatable.")
 @click.option("--no-time", is_flag=True, help="The rows are in order, and have no times.")
 @click.option("--columns", "header", metavar="A,B,C", default="", help="The columns of a file with no header.")
-@click.option("--time-format", help="s, ms, us, ns, excel, dayfirst, monthfirst, yearfirst, or like '%d/%m/%Y %H:%M'.")
+@click.option("--time-format", help="s, ms, us, ns, days, excel, dayfirst, monthfirst, or like '%d/%m/%Y %H:%M'.")
 @options.encoding
 @click.option("--separator", metavar="TEXT", help="Between the events' fields.  [default: one of , ; | :: tab space]")
 @click.option("--item-file", type=_FILE, help="A table about items, such as their titles.")
 @click.option("--user-file", type=_FILE, help="A table about users.")
+@click.option("--item-key", metavar="COLUMN", help="The column of --item-file that has the events' item ids.")
+@click.option("--user-key", metavar="COLUMN", help="The column of --user-file that has the events' user ids.")
 @click.option("--title", metavar="COLUMN", help="Items' titles: in the item file if there is one, else in the events.")
 @click.option("--item-domain", metavar="COLUMN", help="Items' domains, in the item file.")
 @click.option("--valid", type=_FILE, help="Your own validation events.")
 @click.option("--test", type=_FILE, help="Your own test events. SOURCE is then the training data.")
+@click.option("--allow-overlap", is_flag=True, help="Accept held-out rows that are also in an earlier file.")
 @click.option("--where", multiple=True, metavar="CONDITION", help="Keep rows that meet all: 'A=x,y', 'A!=x', 'A>0'.")
 @click.option("--min-rating", type=float, help="Drop rows rated below this.")
 @click.option(
@@ -190,13 +206,16 @@ def _role_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--skip-bad-rows", is_flag=True, help="Count and drop malformed rows or images instead of stopping.")
 @click.option("--force", is_flag=True, help="Replace a data set of this name.")
 @options.as_json
-def convert(output: str | None, header: str, channels: str, no_time: bool, as_json: bool, **given: Any) -> None:
+def convert(
+    output: str | None, plan: Path | None, header: str, channels: str, no_time: bool, as_json: bool, **given: Any
+) -> None:
     """Turn a table, images or a public download into a data set.
 
-    A SOURCE is a file, a folder, or a zip or tar archive. Tables are CSV, TSV, JSON lines, Parquet or Excel.
+    A SOURCE is a file, a folder, or a zip or tar archive. Tables are CSV, TSV, JSON, Parquet or Excel.
     Your own data is a `table` of events, a table of `sensors`, or `images` in one folder for each class.
     """
     from recbole_ext.config.settings import data_folder
+    from recbole_ext.convert.plan import repeating
     from recbole_ext.convert.run import convert as run
 
     _check_options(click.get_current_context())
@@ -205,7 +224,11 @@ def convert(output: str | None, header: str, channels: str, no_time: bool, as_js
     given["separator"] = given["separator"] and given["separator"].replace("\\t", "\t")
     given["where"] = tuple(map(parse_condition, given["where"]))
     request = Request(output=data_folder(output), **given)
-    record = run(request, TerminalProgress())
+    try:
+        record = run(repeating(request, plan) if plan else request, TerminalProgress())
+    except InputError as error:
+        error.advice += _commands_with(error.fields.get("flag"), error.fields.get("choices", ()))
+        raise
     if as_json:
         print_json(record)
         return

@@ -6,10 +6,11 @@ from typing import Any
 
 import click
 
+from recbole_ext.display import Table, protocol_in_full
 from recbole_ext.errors import BadOutput, Unsupported
 
 from . import options
-from .terminal import print_json, print_line, print_rows
+from .terminal import print_json, print_line, print_rows, print_tables
 
 _BY_SUFFIX = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".jsonl": "jsonl", ".json": "json"}
 _NOT_WRITTEN = (".gz", ".bz2", ".xz", ".zst", ".zip", ".xlsx", ".xls", ".tsv")
@@ -18,10 +19,21 @@ row_format = click.option(
 )
 
 
+def _own_files(folder: Path) -> list[Path]:
+    """Of the run, the data set, the study or the search in a folder."""
+    from recbole_ext.io.dataset_files import RECORD, own_files
+    from recbole_ext.runs.folder import Run
+
+    names = RECORD, "study.json", "tuning.json", "best.yaml", "trials.log", "export.json"
+    found = [*own_files(folder), *(folder / name for name in names)]
+    if (run := Run(folder)).settings_file.exists() and run.manifest_file.exists():
+        found += [*run.input_files(), *run.derived_files(), run.last_file, run.digests_file]
+    return found
+
+
 def check_writable(output: Path) -> None:
     """Call this before the work whose result goes there."""
     from recbole_ext.files import is_writable
-    from recbole_ext.runs.folder import Run
 
     target = output.resolve()
     if output.exists() and not output.is_file():
@@ -32,14 +44,13 @@ def check_writable(output: Path) -> None:
         raise BadOutput(f"Cannot write {output}: there is no folder {target.parent}.", path=output)
     if not is_writable(target.parent):
         raise BadOutput(f"Cannot write {output}: the folder {target.parent} is read-only.", path=output)
-    run = Run(target.parent)
-    if run.manifest_file.exists() and target in (
-        *run.input_files(),
-        *run.derived_files(),
-        run.last_file,
-        run.digests_file,
-    ):
-        raise BadOutput(f"{output} is one of a run's own files. Give --output another name.", path=output)
+    if not target.exists():
+        return
+    given = (value for key, value in click.get_current_context().params.items() if key != "output")
+    if any(isinstance(path, Path) and path.is_file() and path.samefile(target) for path in given):
+        raise BadOutput(f"{output} is read by this command too. Give --output another name.", path=output)
+    if target in _own_files(target.parent):
+        raise BadOutput(f"{output} is one of recx's own files in that folder. Give --output another name.", path=output)
 
 
 def _open(run: Path, flags: dict[str, Any]) -> Any:
@@ -220,3 +231,10 @@ def export(run: Path, output: str, as_json: bool, **flags: Any) -> None:
         f"Wrote {output}: {record['items']:,} items and {record['users']:,} users, as vectors of "
         f"{record['dimensions']} numbers. Search by {record['metric']}."
     )
+    if missing := record["not_in_vectors"]:
+        print_line(f"The vectors leave out {'; '.join(missing)}.")
+    if "test" in record:
+        rows = [["the vectors", *record["test"].values()], ["the run", *map(record["test_of_run"].get, record["test"])]]
+        print_tables(
+            [Table("test", f"\nTest ({protocol_in_full(record['protocol'])})", ["Lists of", *record["test"]], rows)]
+        )

@@ -68,7 +68,10 @@ keep_seen = click.option(
     "--keep-seen/--mask-seen", default=None, help="Whether lists may hold a user's earlier items.  [default: as scored]"
 )
 new_items = click.option(
-    "--new-items", metavar="FILE", help="Items with text and no interactions, to rank with the others."
+    "--new-items",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Items with text and no interactions, to rank with the others.",
 )
 rows_output = click.option(
     "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to a .parquet, .csv, .jsonl or .json file."
@@ -116,3 +119,10 @@ def layers(files: tuple[str, ...] = (), assignments: tuple[str, ...] = (), **fla
     from recbole_ext.runs.folder import user_layers
 
     return [*user_layers(files, assignments), given(**flags)]
+
+
+def strict(progress: Any, given: list[Any], files: tuple[str, ...]) -> Any:
+    """`given` is what `layers` has returned. A progress that refuses what --set or a flag gives to no effect."""
+    from recbole_ext.config.settings import Strict
+
+    return Strict(progress, given[len(files) :], given[: len(files)])

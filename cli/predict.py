@@ -69,7 +69,8 @@ def predict(
         raise click.UsageError("A click run takes one table of users and items, and no --client.")
     if table_options:
         raise click.UsageError(f"--{next(iter(table_options)).replace('_', '-')} goes with a sensing run.")
-    pairs = read_pairs(file, columns, encoding, progress)
+    predictor.encoding = encoding
+    pairs = read_pairs(file, columns, predictor.reading())
     probabilities = predictor.predict([pair[0] for pair in pairs], [pair[1] for pair in pairs])
     rows = ((*pair, round(probability, 6)) for pair, probability in zip(pairs, probabilities, strict=True))
     print_rows(("user", "item", "probability"), rows, form)

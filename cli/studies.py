@@ -126,9 +126,8 @@ def tune(trials: int, space: Path | None, output: Path | None, as_json: bool, **
     from recbole_ext.config import yaml_io
     from recbole_ext.studies.tuning import search
 
-    found = search.tune(
-        options.layers(**flags), output, trials, yaml_io.read_mapping(space) if space else None, TerminalProgress()
-    )
+    progress = options.strict(TerminalProgress(), layers := options.layers(**flags), flags["files"])
+    found = search.tune(layers, output, trials, yaml_io.read_mapping(space) if space else None, progress)
     if as_json:
         print_json(found)
         return
@@ -165,9 +164,6 @@ def report(
 
     usual = "markdown" if table and not output else "html"
     form, keys = form or _FORMATS.get(output.suffix.lower() if output else "", usual), [table] if table else []
-    own = "study.json", search.RECORD, search.BEST, search.JOURNAL
-    if output and output.exists() and output.name in own:
-        raise click.UsageError(f"The report would replace {output}. Give --output another name.")
     if output:
         check_writable(output)
     if search.is_one(folder) and (metric or protocol):

@@ -55,8 +55,8 @@ def train(output: str | None, resume: Path | None, dry_run: bool, as_json: bool,
     if resume and flags["model"]:
         distributed.on_rank_zero(lambda: importing.trust(flags["model"]))
     terminal = TerminalProgress()
-    progress = rank_zero_progress(terminal)
     layers = options.layers(**flags)
+    progress = options.strict(rank_zero_progress(terminal), layers, flags["files"])
     stored = Run.open(resume).settings() if resume else None
     settings = amend(stored, layers, Mark.RESUME, progress) if stored else resolve_new_run(layers, progress)
     if dry_run:

@@ -26,7 +26,7 @@ both_releases:
       tifu_alpha: 0.7
       tifu_users: 50000
   - when: {train_mode: "*"}
-    settings: {train_days: ~}
+    settings: {train_days: ~, warm_start_history: false}
   - when: {softmax_samples: "*"}
     settings: {repeat_term: false, trend_term: false, side_features: ~}
   - when: {preset: quick}

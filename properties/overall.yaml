@@ -72,7 +72,7 @@ random_windows: false           # In one pass, cut long histories at a random pl
 learner: adam                   # adam, adamw, sgd, adagrad or rmsprop.
 learning_rate: 0.001
 lr_schedule: constant           # Or cosine: the rate falls to 1% of learning_rate along half a cosine.
-lr_schedule_epochs: ~           # How long that takes. ~ means `epochs`.
+lr_schedule_epochs: ~           # That takes `epochs`, or this many if they are more.
 lr_warmup_epochs: 0.0           # The rate first rises linearly from 0, for this many epochs.
 adam_beta2: 0.999
 weight_decay: 0.0
@@ -83,7 +83,8 @@ eval_step: 1                    # Validate every this many epochs. 0: never, and
 stopping_step: 10               # Stop after this many validations without a gain. 0: never.
 precision: float32              # Or bf16: autocast in training, with the scan and the loss's sums in float32.
 warm_start_from: ~              # A run whose weights training starts from. This is `train --from`.
-warm_start_replay: 0.2          # An epoch then has the events that are new to them, and this share of the others.
+warm_start_history: true        # The run also keeps that run's events from before its own data set begins.
+warm_start_replay: 0.2          # An epoch has the events that are new to the weights, and this share of the others.
 refit: false                    # Afterwards train again on all events, for serving.
 fit_validation: false           # Afterwards train again with the validation events, and test that model.
 

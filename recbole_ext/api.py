@@ -1,14 +1,15 @@
 """The public functions that start, resume and open runs. docs/python.md describes them."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recbole_ext import distributed
 from recbole_ext.config.kinds import Mark
-from recbole_ext.config.settings import Layer
+from recbole_ext.config.settings import Layer, Strict
 from recbole_ext.data.catalogue import data_settings
-from recbole_ext.next_item.warm_start.settings import resolve_new_run
+from recbole_ext.next_item.warm_start.settings import earlier_plan, resolve_new_run
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.folder import Run
 from recbole_ext.runs.lifecycle import create_run, rank_zero_progress, resume_run, train_new_run
@@ -38,8 +39,8 @@ def train(
 
     `dataset` is a name, or a DataFrame of events. `items` and `columns` go with a DataFrame.
     """
-    progress = rank_zero_progress(progress)
-    with data_settings(dataset, items, columns, progress) as data:
+    progress = Strict(rank_zero_progress(progress), [settings or {}])
+    with data_settings(dataset, items, columns, partial(earlier_plan, settings or {}), progress) as data:
         resolved = resolve_new_run([settings or {}, {"model": model, **data}], progress)
         return train_new_run(create_run(resolved, output), progress)
 
@@ -47,7 +48,7 @@ def train(
 @distributed.process_group()
 def resume(run: str | Path, settings: Layer | None = None, *, progress: Progress = SILENT) -> dict[str, Any]:
     """Finish an interrupted run, or lengthen a finished one, and return what result.json holds."""
-    progress = rank_zero_progress(progress)
+    progress = Strict(rank_zero_progress(progress), [settings or {}])
     if settings and "model" in settings:
         distributed.on_rank_zero(lambda: importing.trust(settings["model"]))
     opened = Run.open(Path(run))

@@ -9,13 +9,22 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from recbole_ext.errors import some
+
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)[=+\-@]")
+# Letters, digits, `_`, `-` and `.` alone can call nothing, so an id such as -9dQk_x is written as it is.
+_FORMULA = re.compile(r"(?!(?:-[\w.-]*|\+\d+(?:\.\d+)?)\Z)'*[=+\-@]")
+_IN_NAME = ("mode", "mask_seen", "sampler", "eval_seed", "cases_with_fewer_negatives")
+INERT = "^'+[-=+@]"  # A cell that `csv_text` has put an apostrophe before.
 
 
 def printable(text: str) -> str:
     """`text` with control characters other than the line feed spelt out."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def from_csv(cell: str) -> str:
+    return cell[1:] if re.match(INERT, cell) else cell
 
 
 def csv_text(rows: Iterable[Iterable[object]]) -> str:
@@ -39,6 +48,13 @@ def protocol_name(protocol: dict[str, Any]) -> str:
         return f"{protocol['mode']}, distinct unseen negatives"
     rules = ", RecBole's rules" if protocol.get("sampler") else ""
     return f"{protocol['mode']}{rules}, seen items {'masked' if protocol['mask_seen'] else 'kept'}"
+
+
+def protocol_in_full(protocol: dict[str, Any]) -> str:
+    rest = {
+        key: value if isinstance(value, list) else [value] for key, value in protocol.items() if key not in _IN_NAME
+    }
+    return "; ".join([protocol_name(protocol), *(f"{key}: {some(values)}" for key, values in rest.items())])
 
 
 class PValue(float):

@@ -18,7 +18,8 @@ class RecxError(Exception):
         self.message, self.advice, self.fields = message, advice, fields
 
     def __str__(self) -> str:
-        return f"{self.message} {self.advice}" if self.advice else self.message
+        gap = "" if self.message.endswith("\n") else " "
+        return f"{self.message}{gap}{self.advice}" if self.advice else self.message.rstrip()
 
     @property
     def code(self) -> str:

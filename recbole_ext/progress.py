@@ -1,6 +1,6 @@
 """How the library reports what it is doing. It never prints."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -14,6 +14,10 @@ class Progress:
 
     def warn(self, text: str) -> None:
         """Work goes on, but not quite as the user may expect."""
+
+    def unused(self, keys: Collection[str], text: str) -> None:
+        """These settings have no effect, as the text says."""
+        self.warn(text)
 
     def step(self, entry: dict[str, Any]) -> None:
         """An epoch or a round is saved. `entry` is its part of the result's `history`."""

@@ -59,6 +59,9 @@ class Job(Protocol):
     def fit(self) -> State:
         """Trains from wherever the run stands, and ends with the best weights in the model."""
 
+    def validation(self, state: State) -> dict[str, float]:
+        """After `fit`: what the result would have as `valid`."""
+
     def scores(self, state: State) -> dict[str, Any]:
         """Writes the run's test cases, and returns the task's own part of result.json."""
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +32,7 @@ SMALL = {
     "d_state": 4,
     "train_batch_size": 128,
     "MAX_ITEM_LIST_LENGTH": 12,
+    "ignore_unknown_keys": True,  # Not every model has all of these.
 }
 
 
@@ -68,6 +70,11 @@ def settings_for(dataset="toy", model="SASRec", **overrides):
 
 def load_case(name, progress=None, **overrides):
     return load_dataset(settings_for(name, data_path=str(CASES), **overrides), progress or Progress())
+
+
+def copy_case(name):
+    """The files of a folder under cases/, into the working folder."""
+    shutil.copytree(CASES / name, ".", dirs_exist_ok=True)
 
 
 def write_file(name, text, suffix="inter"):

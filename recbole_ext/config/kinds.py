@@ -138,7 +138,8 @@ Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Probability = Annotated[Number, Field(ge=0, lt=1)]
 Share = Annotated[Number, Field(ge=0, le=1)]
-Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+_AS_TYPED = BeforeValidator(lambda value: getattr(value, "spelling", value))  # See `yaml_io`.
+Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True), _AS_TYPED]
 Texts = Annotated[list[Text], ONE_OR_MORE]
 
 

@@ -36,6 +36,25 @@ class Pinned(dict[str, Any]):
         return all(key in named and str(x).lower() in ("*", str(named[key]).lower()) for key, x in self.when.items())
 
 
+class Strict(Progress):
+    """Refuses a setting that has no effect, if it is in one of the layers that the user has `typed`.
+
+    A file's unused keys get only a warning, because one file often serves several models.
+    """
+
+    def __init__(self, progress: Progress, typed: Iterable[Layer], others: Iterable[Layer] = ()) -> None:
+        self.note, self.warn = progress.note, progress.warn  # type: ignore[method-assign]
+        self.step, self.task = progress.step, progress.task  # type: ignore[method-assign]
+        lenient = named_in([*others, *typed]).get("ignore_unknown_keys") is True
+        self._typed = set() if lenient else {*named_in(typed)}
+        self._typed |= {properties.read("recbole_keys")["synonyms"].get(key, key) for key in self._typed}
+
+    def unused(self, keys: Collection[str], text: str) -> None:
+        if typed := [key for key in keys if key.lower() in self._typed]:
+            raise BadSetting(text, f"Leave out {', '.join(typed)}, or give --ignore-unknown-keys.", unused=typed)
+        self.warn(text)
+
+
 def data_folder(given: str | None) -> Path:
     return Path(given or os.environ.get("RECX_DATA_PATH") or "dataset_atomic").expanduser().absolute()
 
@@ -91,7 +110,7 @@ def layered(layers: Sequence[Layer], schema: Schema, progress: Progress) -> Any:
             schema = schema.in_full()
     changed = [key for key in settings if schema.model and settings[key] != before.get(key)]
     settings = validate(settings, schema, unknown)
-    _warn_of_unused(_unread(changed, settings, schema), progress)
+    _report_unused(_unread(changed, settings, schema), progress)
     for key in schema.marked(Mark.PATH):  # A run must find them from any working folder.
         if settings[key] and Path(settings[key]).expanduser().exists():
             settings[key] = str(Path(settings[key]).expanduser().absolute())
@@ -148,25 +167,25 @@ def _changed(old: Layer, new: Settings, ignored: Collection[str], prefix: str = 
                 yield prefix + key
 
 
-def _unread(keys: Iterable[str], settings: Settings, schema: Schema) -> list[str]:
+def _unread(keys: Iterable[str], settings: Settings, schema: Schema) -> dict[str, str]:
     """Those of the keys that another setting turns off, each with the reason."""
     reasons = {
         key: " and ".join(f"{other} is {json.dumps(value)}".replace('"', "") for other, value in obstacles.items())
         for key in keys
-        if (obstacles := schema.obstacles(key, settings))
+        if settings[key] is not False and (obstacles := schema.obstacles(key, settings))
     }
-    return [f"{key} ({reason})" for key, reason in reasons.items()]
+    return reasons
 
 
-def _warn_of_unused(keys: Sequence[str], progress: Progress) -> None:
-    if keys:
-        progress.warn(f"These settings have no effect here: {', '.join(keys)}.")
+def _report_unused(reasons: Mapping[str, str | None], progress: Progress) -> None:
+    if listed := ", ".join(f"{key} ({reason})" if reason else key for key, reason in reasons.items()):
+        progress.unused(reasons, f"These settings have no effect here: {listed}.")
 
 
 def _apply(settings: Settings, layer: Layer, schema: Schema, progress: Progress, lenient: bool = False) -> Settings:
     """Merge a layer's known keys into `settings`. Warn of those with no effect; return a complaint for each other."""
     spelling, theirs = {key.lower(): key for key in [*schema.kinds, *settings]}, properties.read("recbole_keys")
-    problems, known, unused, ignored, present = {}, {}, [], [], named_in([layer])
+    problems, known, unused, ignored, present = {}, {}, {}, [], named_in([layer])
     for given, value in layer.items():
         name, value = str(given).lower(), str(value) if isinstance(value, Path) else value
         synonym = theirs["synonyms"].get(name, "")  # A file for several models may have both.
@@ -181,7 +200,7 @@ def _apply(settings: Settings, layer: Layer, schema: Schema, progress: Progress,
         elif schema.takes_any_key:
             known[str(given)] = value
         elif name in properties.all_keys():
-            unused.append(f"{given} ({theirs['unused'][name]})" if name in theirs["unused"] else given)
+            unused[str(given)] = theirs["unused"].get(name)
         elif lenient:
             ignored.append(str(given))
         else:
@@ -189,7 +208,7 @@ def _apply(settings: Settings, layer: Layer, schema: Schema, progress: Progress,
             problems[given] = f"{given} is not a setting.{hint} --ignore-unknown-keys goes on without it"
     if ignored:
         progress.warn(f"These keys are not settings, and are ignored: {', '.join(ignored)}.")
-    _warn_of_unused(unused, progress)
+    _report_unused(unused, progress)
     _merge(settings, known, schema.kinds)
     return problems
 

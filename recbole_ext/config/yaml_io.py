@@ -29,6 +29,32 @@ for _side in (_Loader, _Dumper):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
+class _Whole(int):
+    """A number such as 010 or 12:30. A setting that takes text gets its `spelling`."""
+
+    spelling: str
+
+
+class _Fraction(float):
+    """The same for a number such as 1.10."""
+
+    spelling: str
+
+
+def _number(loader: Any, node: yaml.ScalarNode) -> Any:
+    value = yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
+    if str(value) == node.value:
+        return value
+    spelt = _Whole(value) if isinstance(value, int) else _Fraction(value)
+    spelt.spelling = node.value
+    return spelt
+
+
+for _tag, _spelt in {"tag:yaml.org,2002:int": _Whole, "tag:yaml.org,2002:float": _Fraction}.items():
+    _Loader.add_constructor(_tag, _number)
+    _Dumper.add_representer(_spelt, lambda dumper, value: dumper.represent_data(value + 0))
+
+
 def _check(root: yaml.Node, source: str, unique_keys: bool) -> None:
     """Aliases can make a small file expand without bound, and of a repeated key YAML keeps the last in silence."""
     level, seen = [root], 0

@@ -29,12 +29,17 @@ class Request:
     session: str | None = None
     order_by: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
+    guests: tuple[str, ...] = ()
+    keep_all_ids: bool = False
     title: str | None = None
     item_domain: str | None = None
     item_file: Path | None = None
     user_file: Path | None = None
+    item_key: str | None = None
+    user_key: str | None = None
     valid: Path | None = None
     test: Path | None = None
+    allow_overlap: bool = False
     separator: str | None = None
     time_format: str | None = None
     encoding: str | None = None
@@ -49,6 +54,8 @@ class Request:
     size: int | None = None
     skip_bad_rows: bool = False
     force: bool = False
+    usual_time_format: str | None = None  # An earlier file's, which settles a doubt.
+    usual_encoding: str | None = None
     expected_counts: dict[str, int] = field(default_factory=dict)  # Published counts, after a download.
 
 
@@ -60,7 +67,7 @@ class EventFile:
     columns: dict[str, str] = field(default_factory=dict)  # From role to column. '' leaves a role out.
     domain: str | None = None  # The domain of all its rows.
     part: str = ""  # train, valid or test, if the user supplies the split.
-    anonymous_rows: bool = False  # The publisher leaves some user ids out, so such rows are dropped without an error.
+    may_lack_time: bool = False
     label_is_count: bool = False
 
 

@@ -10,6 +10,7 @@ from recbole_ext.convert import images
 from recbole_ext.convert.events import own_tables
 from recbole_ext.convert.events.atomic_files import write_events, write_features
 from recbole_ext.convert.events.rows import count_event_types, filter_events, read_events
+from recbole_ext.convert.plan import Options, for_later_table, stored_options
 from recbole_ext.convert.public import activities, cifar, reviews, video_logs
 from recbole_ext.convert.request import Request
 from recbole_ext.convert.sensors import own_recordings
@@ -81,9 +82,11 @@ def _convert_events(folder: Path, request: Request, space: Workspace) -> dict[st
     space.summary.kept = kept
     counts = {"users": users, "items": items, "interactions": kept}
     _check_counts(counts, request)
-    if unclicked:
+    if 0 < unclicked < kept and request.format == "table":
+        space.summary.plan["unclicked"] = unclicked
+    elif unclicked:
         space.progress.warn(
-            f"{unclicked:,} rows have label 0, and next-item models treat every row as an interaction. "
+            f"{unclicked:,} rows have label 0, and on a benchmark every row is an interaction. "
             "To train on the others only, add --set 'val_interval.label=[1,inf)'."
         )
     with space.progress.task("Writing", None):
@@ -97,6 +100,12 @@ def _convert_events(folder: Path, request: Request, space: Workspace) -> dict[st
 
 
 def _refuse_to_overwrite(folder: Path, request: Request) -> None:
+    sources = filter(None, (*request.sources, request.item_file, request.user_file, request.valid, request.test))
+    for source in (source.resolve() for source in sources):
+        if source in (path.resolve() for path in own_files(folder)):
+            raise BadOutput(
+                f"The new data set would replace its own source {source}.", "Choose another --name.", path=source
+            )
     if own_files(folder) and not request.force:
         raise BadOutput(
             f"{folder} already holds a data set. Replace it with --force, or choose another --name.", path=folder
@@ -129,22 +138,25 @@ def convert(request: Request, progress: Progress = SILENT, naming: str | None = 
         record = {"format": FORMAT, "name": request.name, "source_format": request.format}
         record |= {"sources": space.summary.sources, "columns": space.summary.columns}
         record |= {"encodings": sorted(space.summary.encodings)}
-        record |= space.summary.row_counts() | details
+        record |= space.summary.row_counts() | details | {"options": stored_options(request, space.summary)}
         write_json(finished / RECORD, record)
         _refuse_to_overwrite(folder, request)
         _publish(finished, folder, progress)
     return record
 
 
-def convert_frame(events: Any, items: Any, columns: Mapping[str, str], folder: Path, progress: Progress) -> None:
-    """Writes the data set DATASET into `folder`. `columns` names the column of a role that has no usual name."""
+def convert_frame(
+    events: Any, items: Any, columns: Mapping[str, str], plan: Options | None, folder: Path, progress: Progress
+) -> None:
+    """Writes the data set DATASET into `folder`. `columns` names some roles, above an earlier run's `plan`."""
     if unknown := [role for role in columns if role not in ROLES]:
         raise BadArgument(f"{quoted(unknown[0])} is not the role of a column. The roles are {', '.join(ROLES)}.")
     names = {role: "" if name is None else str(name) for role, name in columns.items()}
     with as_file(events) as source, as_file(source if items is None else items) as about:
         own: dict[str, Any] = {"columns": names, "item_file": None if items is None else about}
         request = Request(format="table", sources=(source,), name=DATASET, output=folder, **own)
-        record = convert(request, progress, _NAMING)
+        header = [str(name) for name in (*events.columns, *events.index.names) if name is not None]
+        record = convert(for_later_table(request, plan, header), progress, _NAMING)
     progress.note("Columns: " + ", ".join(f"{role} from {column}" for role, column in record["columns"].items()))
     for reason, count in record["dropped"].items():
         progress.warn(f"{count:,} rows of the DataFrame were dropped: {reason}.")

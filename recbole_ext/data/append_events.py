@@ -10,16 +10,31 @@ from recbole_ext.data.atomic import Vocabulary
 from recbole_ext.data.dataset import BASKETS, Dataset, Split
 from recbole_ext.display import moment_text
 from recbole_ext.errors import Mismatch, NoData, quoted, some
+from recbole_ext.io.ids import IdIndex
 from recbole_ext.progress import Progress
 
-_OF_ONE_LOG = {":tied", ":periods", ":origins", ":skipped", BASKETS}  # These columns do not hold for the joined events.
+_OF_ONE_LOG = {
+    ":tied",
+    ":periods",
+    ":origins",
+    ":skipped",
+    ":leaked",
+    BASKETS,
+}  # These columns do not hold for the joined events.
 _COUNT_FILTERS = ("user_inter_num_interval", "item_inter_num_interval")
+
+
+def spelt_as(known: Sequence[str], tokens: Sequence[str]) -> list[str]:
+    """Each id as another vocabulary spells it, which may be 12.0 for 12."""
+    index, own = IdIndex(["", *known]), set(tokens)
+    found = (known[place - 1] if (place := index.find(token)) else token for token in tokens)
+    return [token if other in own else other for token, other in zip(tokens, found, strict=True)]
 
 
 def places_in(known: Sequence[str], tokens: Sequence[str], missing: int = -1) -> np.ndarray:
     """The index of each of the `tokens` in another vocabulary."""
     index = {token: place for place, token in enumerate(known)}
-    return np.array([index.get(token, missing) for token in tokens], np.int64)
+    return np.array([index.get(token, missing) for token in spelt_as(known, tokens)], np.int64)
 
 
 def only_events(data: Dataset, keep: np.ndarray) -> Dataset:
@@ -62,17 +77,17 @@ def _later_events(known: Dataset, log: Dataset, name: str, progress: Progress) -
     return later
 
 
-def _check_overlap(known: Dataset, users: np.ndarray, seconds: np.ndarray, name: str, progress: Progress) -> None:
-    """`users` and `seconds` are the log's earlier events of known users. They should end where the run's do."""
+def _check_overlap(known: Dataset, users: np.ndarray, seconds: np.ndarray, name: str) -> None:
+    """`users` and `seconds` are the log's earlier events of known users. They should include each one's last."""
     assert known.seconds is not None
-    ends = np.full((2, known.n_users), -np.inf)
-    np.maximum.at(ends[0], known.event_users(), known.seconds)
-    np.maximum.at(ends[1], users, seconds)
-    both = np.unique(users)
-    if (differing := int((np.abs(ends[0, both] - ends[1, both]) >= 1).sum())) > len(both) / 2:
-        progress.warn(
-            f"For {differing:,} of {len(both):,} users, the earlier events in {name} do not end when the run's do. "
-            "If its time zone or its user ids differ from the run's, these scores are wrong."
+    ends = np.full(known.n_users, -np.inf)
+    np.maximum.at(ends, known.event_users(), known.seconds)
+    both = np.unique(users[ends[users] >= seconds.min(initial=np.inf)])
+    if (differing := len(both) - len(np.unique(users[np.abs(seconds - ends[users]) < 1]))) > len(both) / 2:
+        raise Mismatch(
+            f"For {differing:,} of {len(both):,} users, the earlier events in {name} lack the run's last event, so "
+            "its time zone or its user ids differ from the run's.",
+            "Convert it as the run's data was, with --plan RUN.",
         )
 
 
@@ -86,12 +101,13 @@ def continued(known: Dataset, log: Dataset, settings: Any, progress: Progress) -
     later = _later_events(known, log, name, progress)
     assert known.seconds is not None and log.seconds is not None
     user_ids, item_ids = Vocabulary(known.user_tokens), Vocabulary(known.item_tokens)
-    users, items = user_ids.encode(log.user_tokens)[log.event_users()], item_ids.encode(log.item_tokens)[log.items]
+    users = user_ids.encode(spelt_as(known.user_tokens, log.user_tokens))[log.event_users()]
+    items = item_ids.encode(spelt_as(known.item_tokens, log.item_tokens))[log.items]
     if (items[later] >= known.n_items).all():
         theirs, ours = (some(map(quoted, data.item_tokens[1:4])) for data in (log, known))
         raise Mismatch(f"The run knows no item of the later events. {name} has ids such as {theirs}; the run, {ours}.")
     taken = later | (users >= known.n_users)
-    _check_overlap(known, users[~taken], log.seconds[~taken], name, progress)
+    _check_overlap(known, users[~taken], log.seconds[~taken], name)
     owners = np.concatenate([known.event_users(), users[taken]])
     order = np.argsort(owners, kind="stable")
 

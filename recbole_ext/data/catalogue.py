@@ -8,7 +8,7 @@ import shlex
 import shutil
 import tempfile
 import urllib.parse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -216,8 +216,13 @@ def named_folder(layers: Sequence[Layer], progress: Progress) -> Path:
 
 
 @contextmanager
-def data_settings(dataset: Any, items: Any, columns: Mapping[str, str] | None, progress: Progress) -> Iterator[Layer]:
-    """The settings that name the data. A run stores its data, so a DataFrame's files need not last."""
+def data_settings(
+    dataset: Any, items: Any, columns: Mapping[str, str] | None, plan: Callable[[], Any], progress: Progress
+) -> Iterator[Layer]:
+    """The settings that name the data. A run stores its data, so a DataFrame's files need not last.
+
+    `plan` gives that of an earlier run, or None.
+    """
     if not hasattr(dataset, "ndim") and not hasattr(dataset, "columns"):
         if items is not None or columns:
             raise BadArgument("items and columns go with a DataFrame of events, not with the name of a data set.")
@@ -226,5 +231,5 @@ def data_settings(dataset: Any, items: Any, columns: Mapping[str, str] | None, p
     from recbole_ext.convert.run import DATASET, convert_frame  # Imports DuckDB.
 
     with tempfile.TemporaryDirectory() as own:
-        distributed.on_rank_zero(lambda: convert_frame(dataset, items, columns or {}, Path(own), progress))
+        distributed.on_rank_zero(lambda: convert_frame(dataset, items, columns or {}, plan(), Path(own), progress))
         yield {"dataset": DATASET, "data_path": own}

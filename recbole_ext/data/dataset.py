@@ -21,7 +21,7 @@ TABLES = ("columns", "item_columns", "user_columns")  # Their arrays have a row 
 MANY_REPEATS = 0.05  # From this share of repeats on, lists should keep seen items.
 ITEM_TABLE = "items.json"
 STORED_APART = {"item_table": ITEM_TABLE}  # See `tasks.Task`.
-UNSCORED = ("choices", "titles", "item_table", "merged_fingerprint", "text_report")
+UNSCORED = ("choices", "plan", "titles", "item_table", "merged_fingerprint", "text_report")
 SECONDS, DOMAINS, BASKETS = ":seconds", ":domains", ":baskets"  # The keys of recx's own columns start with a colon.
 
 
@@ -87,6 +87,7 @@ class Dataset:
     text_report: dict[str, Any] = field(default_factory=dict)
     merged_fingerprint: str | None = None  # For a single domain: that of the data which it was taken from.
     choices: dict[str, Any] = field(default_factory=dict)  # For each setting that was `auto`: its value, and why.
+    plan: dict[str, Any] | None = None  # How the log was converted: see `convert.plan`.
     item_table: "ItemTable | None" = None  # A run stores it apart, and reads it only for the rules of a list.
 
     seconds = _Column()  # float64
@@ -97,6 +98,7 @@ class Dataset:
     origins = _Column()  # For a single domain: the event's index in the merged data.
     periods = _Column()  # Where only some types of event are targets: the part that each event falls in.
     skipped = _Column()  # Held-out events that are not scored. A refit still trains on them.
+    leaked = _Column()  # Of those, the ones that a warm start's weights were trained on.
     clicks = _Column()  # 0 or 1, for click models.
     text = _Column("item_columns")  # (items, W) unit rows, or zeros where an item has no text.
     allowed = _Column("item_columns")  # While a run is scored under rules: whether the item may be listed.

@@ -87,7 +87,7 @@ class NamedColumns:
         asked = {name: self._home(name, settings) for name in [*names, *more]}
         self._homes, self._optional = covered | asked, covered.keys() - asked.keys()
         kinds = {name: files[side].types[name.lower()] for name, side in self._homes.items()}
-        self._vocabularies = {name: Vocabulary() for name, kind in kinds.items() if kind.startswith("token")}
+        self.vocabularies = {name: Vocabulary() for name, kind in kinds.items() if kind.startswith("token")}
         self.readers = {}
         for name in [name for name, side in self._homes.items() if side == "inter"]:
             if kinds[name].endswith("_seq"):
@@ -113,7 +113,7 @@ class NamedColumns:
 
     def _read(self, name: str, rows: Rows, column: str) -> np.ndarray:
         try:
-            return self._vocabularies[name].read(rows, column) if name in self._vocabularies else floats(rows, column)
+            return self.vocabularies[name].read(rows, column) if name in self.vocabularies else floats(rows, column)
         except InputError as error:
             self._leave_out(name, error)
             return np.zeros(len(rows.lines))
@@ -122,10 +122,10 @@ class NamedColumns:
         if side == "inter":
             values = data.columns[name]
         else:
-            ids, vocabulary = getattr(data, f"{side}_tokens")[1:], self._vocabularies.get(name, Vocabulary())
+            ids, vocabulary = getattr(data, f"{side}_tokens")[1:], self.vocabularies.get(name, Vocabulary())
             limit = _MOST_OPTIONAL_CELLS if name in self._optional else math.inf
             values = side_column(self._files[side], side, name, ids, vocabulary, self._separator, limit)
-        if name not in self._vocabularies:
+        if name not in self.vocabularies:
             values = as_float32(values, name, SILENT if name in self._optional else progress)
         return values if side == "inter" else np.insert(values, 0, 0, axis=0)
 
@@ -138,7 +138,7 @@ class NamedColumns:
                 tables[side][name] = self._values(data, name, side, progress)
             except InputError as error:
                 self._leave_out(name, error)
-        tokens = {name: vocabulary.tokens for name, vocabulary in self._vocabularies.items() if name in self._homes}
+        tokens = {name: vocabulary.tokens for name, vocabulary in self.vocabularies.items() if name in self._homes}
         columns, items, users = tables.values()
         return replace(data, columns=columns, item_columns=items, user_columns=users, column_tokens=tokens)
 

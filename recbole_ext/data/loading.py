@@ -12,12 +12,13 @@ from recbole_ext.data.baskets import GIVEN, in_basket_order
 from recbole_ext.data.catalogue import has_events, locate
 from recbole_ext.data.dataset import DOMAINS, Dataset, Split
 from recbole_ext.data.domains import with_domains
+from recbole_ext.data.earlier_events import earlier_domains, with_earlier_events, with_earlier_rows
 from recbole_ext.data.events import FILTER_KEYS, Events, apply_filters, read_events
 from recbole_ext.data.features import NamedColumns, item_table
 from recbole_ext.data.settings import LogSettings
 from recbole_ext.data.splits import history_column, read_histories, split
 from recbole_ext.errors import NotFound, Unsupported
-from recbole_ext.io.dataset_files import PARTS, find_file
+from recbole_ext.io.dataset_files import PARTS, conversion_record, find_file, plan_of
 from recbole_ext.progress import SILENT, Progress
 
 
@@ -89,16 +90,20 @@ def load_log(
     own_readers: Callable[[AtomicFile], dict[str, Reader]] = lambda file: {},
     names: Sequence[str] = (),
     by_load_col: bool = False,
+    earlier: Dataset | None = None,
 ) -> Dataset:
     """`own_readers` gives a task's own event columns, and `names` are those that the model asks for.
 
-    With `by_load_col`, the data also gets the columns that RecBole would load.
+    With `by_load_col`, the data also gets the columns that RecBole would load. An `earlier` run's events come first,
+    as far as they are from before the log begins.
     """
-    folder = locate(settings, progress)
+    folder, carried = locate(settings, progress), 0
     files = {suffix: file for suffix in ("user", "item") if (file := open_file(folder, suffix, settings))}
     given, domain, domains = _split_files(folder, settings), settings["DOMAIN_FIELD"] or "", Vocabulary()
     if given and (unused := [key for key in FILTER_KEYS if settings.get(key)]):
-        progress.warn(f"As in RecBole, pre-split files are not filtered, so {', '.join(unused)} has no effect.")
+        progress.unused(
+            unused, f"As in RecBole, pre-split files are not filtered, so {', '.join(unused)} has no effect."
+        )
     if given and history_column(settings) in given[Split.TRAIN].types:
         named, data = NamedColumns(names, files, settings, by_load_col), read_histories(given, settings)
     else:
@@ -114,7 +119,15 @@ def load_log(
         if given:
             events = read_events([*given.values()], settings | {"val_interval": None}, progress, readers, [*given])
         else:
-            events = apply_filters(read_events([log], settings, progress, readers), files, settings, progress)
+            events = read_events([log], settings, progress, readers)
+        if earlier is not None:
+            own = len(events.users)
+            events = with_earlier_events(events, earlier, named.vocabularies | {DOMAINS: domains, GIVEN: baskets})
+            if carried := len(events.users) - own:
+                progress.note(
+                    f"{carried:,} events from before {settings['dataset']} begins are taken over from the earlier run."
+                )
+        events = events if given else apply_filters(events, files, settings, progress)
         if settings["tie_order"] == "basket":
             events = in_basket_order(events, baskets.tokens)
         else:
@@ -127,9 +140,16 @@ def load_log(
             )
     if (codes := data.domains) is None or not codes.any():
         domains = Vocabulary()
-        of_items = domains.encode(item_column(files.get("item"), domain, data.item_tokens, settings))
+        cells = item_column(files.get("item"), domain, data.item_tokens, settings)
+        of_items = domains.encode(earlier_domains(earlier, data.item_tokens, cells) if carried and earlier else cells)
         codes = of_items[data.items] if of_items.any() else of_items
     data = with_domains(data.with_columns(domains=None), codes, domains.tokens)
     titles = item_column(files.get("item"), settings["TITLE_FIELD"], data.item_tokens, settings)
     table = item_table(files.get("item"), data.item_tokens, settings)
-    return named.add_to(replace(data, titles=titles, item_table=table), progress)
+    data = named.add_to(
+        replace(data, titles=titles, item_table=table, plan=plan_of(conversion_record(folder))), progress
+    )
+    if not carried or earlier is None:
+        return data
+    listed = {side: set(files[side].table(files[side].id_column(side), [])) for side in files.keys() - {"inter"}}
+    return with_earlier_rows(data, earlier, listed)

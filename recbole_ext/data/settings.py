@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
+from numbers import Real
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
@@ -31,10 +32,12 @@ def known_encoding(name: str) -> str:
 
 
 def _shares(values: list[Any]) -> list[float]:
-    numbers = len(values) == 3 and all(type(value) in (int, float) and 0 <= value < 1e12 for value in values)
+    numbers = len(values) == 3 and all(
+        isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < 1e12 for value in values
+    )
     if not numbers or not values[0]:
         raise ValueError("should be three shares, such as [0.8, 0.1, 0.1]")
-    return values
+    return [value if type(value) is int else float(value) for value in values]
 
 
 def duration(value: Any) -> float | None:
@@ -52,6 +55,7 @@ def _duration(value: Any) -> str:
 def _time_cuts(values: list[Any]) -> list[Any]:
     if len(values) != 2:
         return _shares(values)
+    values = [str(value) if isinstance(value, date) or hasattr(value, "dtype") else value for value in values]
     if None not in map(duration, values):
         return [value.lower() for value in values]
     try:

@@ -102,7 +102,7 @@ def _by_time_if_possible(data: Dataset, events: Events, settings: LogSettings) -
     elif (span := np.ptp(data.seconds)) < LEAST_REFRESHES * refresh:
         obstacle = f"the log spans only {span / DAY:.2g} days, which is too short for a split by time"
     elif (cases := _fewest_cases(timed := _by_rule(data, events, _SHARES, settings))) < min(
-        _LEAST_CASES, max(1, _fewest_cases(last))
+        _LEAST_CASES, max(1, last.count_cases(last.targets(Split.TEST)))
     ):
         obstacle = f"the log is too short for a split by time, which would leave a part with {cases} cases"
     else:

@@ -78,6 +78,9 @@ class FederatedJob:
         self._federation = Federation(strategy, LocalEngine(strategy, settings), settings, self._progress)
         return self._federation.fit(run.last_file, run.best_file)
 
+    def validation(self, state: State) -> dict[str, float]:
+        return state.history[state.best_epoch - 1]["valid"]
+
     def scores(self, state: State) -> dict[str, Any]:
         return self._scores_of_sites if self._settings["flower_address"] else self._local_scores(state)
 

@@ -1,10 +1,12 @@
 """The files in a data set's folder."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from recbole_ext.errors import BadArgument, Damaged, Unsupported, quoted
+from recbole_ext.io.filters import parse_condition
 
 FORMAT = 1
 RECORD = "conversion.json"  # What `recx convert` did. Hand-made data sets have none.
@@ -39,3 +41,19 @@ def conversion_record(folder: Path) -> dict[str, Any]:
     if newer:
         raise Unsupported(f"{folder} was converted by a newer recx, to a format that this one cannot read. Upgrade it.")
     return record
+
+
+def plan_of(record: dict[str, Any]) -> dict[str, Any] | None:
+    """The options that repeat a conversion. A record without them still has the columns and the conditions."""
+    if "options" in record or not record.get("source_format"):
+        return record.get("options")
+    found, columns = record.get("plan", {}), dict(record.get("columns", {}))
+    if "reading" in record:
+        keys = "columns", "header", "time_format", "subject_from", "where", "skip_bad_rows"
+        own = {"channels": record["channels"], "rate": record["rate"], "window": record["shape"][0]}
+        return {"format": record["source_format"]} | own | {key: record["reading"][key] for key in keys}
+    own = {"session": columns.pop("session", None), "keep": list(found.get("kept", {}).values())}
+    own |= {f"{side}_key": column for side, column in found.get("joined_on", {}).items()}
+    own |= {"where": [asdict(parse_condition(text)) for text in found.get("where", ())]}
+    own |= {"order_by": found.get("order_by", []), "columns": {"time": ""} | columns}
+    return {"format": record["source_format"]} | (own if record["source_format"] == "table" else {})

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import duckdb
 
+from recbole_ext.display import INERT
 from recbole_ext.errors import BadFile, BadRow, InputError, quoted
 from recbole_ext.io import names
 from recbole_ext.io.lines import HEADER_WITHIN
@@ -106,16 +107,17 @@ class Sequences:
                         raise malformed(f"{self.path}, line {number}", problem)
         return bad
 
-    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
+    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool, sample: bool = False) -> int:
         bad = self._write_copy(skip_bad_rows)
         lines = f"""read_csv({sql_path(self._copy)}, auto_detect=false, header=false, delim=chr(31), quote='',
             escape='', columns={{line: 'BIGINT', c0: 'VARCHAR', items: 'VARCHAR'}}, {reader_options()})"""
         repeated = "count(*) > 1 AND bool_or(chr(30) IN items)"
         if found := self._space.rows(f"SELECT c0 FROM {lines} GROUP BY 1 HAVING {repeated} ORDER BY min(line) LIMIT 1"):
-            self._space.progress.warn(
-                f"{self.path}: users such as {quoted(found[0][0])} have several lines, which are joined in order. "
-                "If each line is one event with several columns, use `recx convert table`."
-            )
+            text = f"{self.path}: users such as {quoted(found[0][0])} have several lines"
+            lengths = f"SELECT count(DISTINCT len(string_split(items, chr(30)))) = 1 AND count(*) > 2 FROM {lines}"
+            if self._space.row(lengths)[0]:
+                raise BadFile(f"{text}, and all lines have one length, as a table's do.", "Use `recx convert table`.")
+            self._space.progress.warn(f"{text}, which are joined in order.")
         self._space.rows(
             f"""INSERT INTO {into} SELECT {select_cells(indices, "c{}".format)}
                 FROM (SELECT c0, unnest(string_split(coalesce(items, ''), chr(30))) AS c1 FROM {lines})"""
@@ -190,11 +192,11 @@ class Delimited:
         self._copy = space.new_path()
         self._quote = self._escape = ""
 
-    def _write_copy(self) -> tuple[int, int]:
+    def _write_copy(self, sample: bool) -> tuple[int, int]:
         """Returns how many lines are not empty, and how many of those look like one whole row."""
         non_empty = whole = 0
         with self._copy.open("w", encoding="utf-8", newline="\n") as copy:
-            for first, lines in self._file.blocks(self._space):
+            for first, lines in self._file.blocks(self._space, sample):
                 body = lines[max(0, self._skip + 1 - first) :]
                 if self._terminator:
                     body = [line.rstrip(" ").removesuffix(self._terminator) for line in body]
@@ -219,15 +221,15 @@ class Delimited:
             self._quote, self._escape = '"', "\\" if (quote, escape) == ('"', "\\") else '"'
 
     def _cell(self, index: int) -> str:
-        """Without quoting, a fully quoted cell is still unescaped, as in an atomic file."""
+        """Without quoting, a fully quoted cell is still unescaped. The apostrophe that keeps a formula inert goes."""
         cell = f"c{index}"
-        if self._quote:
-            return cell
-        whole = f"""starts_with({cell}, '"') AND regexp_full_match({cell}, '"([^"]|"")*"')"""
-        return f"""if({whole}, replace({cell}[2:-2], '""', '"'), {cell})"""
+        if not self._quote:
+            whole = f"""starts_with({cell}, '"') AND regexp_full_match({cell}, '"([^"]|"")*"')"""
+            cell = f"""if({whole}, replace({cell}[2:-2], '""', '"'), {cell})"""
+        return f"if(ascii({cell}) = 39 AND regexp_matches({cell}, {literal(INERT)}), ({cell})[2:], {cell})"
 
-    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
-        non_empty, whole = self._write_copy()
+    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool, sample: bool = False) -> int:
+        non_empty, whole = self._write_copy(sample)
         self._sniff(regular=whole == non_empty)
         columns = ", ".join(f"c{index}: 'VARCHAR'" for index in range(len(self.columns)))
         self._space.rows("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
@@ -243,7 +245,7 @@ class Delimited:
         swallowed_lines = read + rejected < whole  # Skipping would lose those lines without a trace.
         if rejected and (not skip_bad_rows or (unclosed and swallowed_lines)):
             raise self._first_reject("error_type = 'UNQUOTED VALUE'" if skip_bad_rows else "true")
-        if read + rejected != non_empty:
+        if read + rejected != non_empty and not sample:
             self._check_record_count(read + rejected, whole, non_empty)
         return rejected
 

@@ -104,7 +104,9 @@ class _Sheet:
 
 
 def _text(value: object) -> str:
-    """A workbook stores every number as a float. Dates and times print in ISO 8601."""
+    """A workbook stores every number as a float, of which it keeps 15 digits. Dates and times print in ISO 8601."""
+    if isinstance(value, float) and abs(value) >= 1e15:
+        return f"{value:.16e}"
     if isinstance(value, float):
         return str(int(value) if value.is_integer() else value)
     return str(value.total_seconds() if isinstance(value, timedelta) else value)
@@ -190,7 +192,7 @@ class Workbook:
         if len(self._sheets) > 1:
             space.note_once(f"{self.path}: the sheets {listed} are read as one table. Hide a sheet to leave it out.")
 
-    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
+    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool, sample: bool = False) -> int:
         for sheet in self._sheets:
             pairs = zip(self._sheets[0].named_columns(), sheet.named_columns(), strict=True)
             cells = {first: f"c{own}" for (_, first), (_, own) in pairs}

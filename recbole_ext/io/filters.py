@@ -6,26 +6,17 @@ A filter that works both on arrays and in DuckDB has its two forms side by side.
 import csv
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from recbole_ext.errors import BadArgument, quoted, some
+from recbole_ext.errors import BadArgument, BadRow, quoted, some
+from recbole_ext.io import values
+from recbole_ext.io.values import DATE, NUMBER, plain
 from recbole_ext.io.workspace import Workspace, literal
 
-BLANKS = " \t\n\xa0"
-NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?"
-DECIMAL_COMMA = r"-?[0-9]+,[0-9][0-9]?"  # A comma before three digits may separate thousands.
-DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
-WHOLE_FLOAT = r"(-?[0-9]+)\.0+"
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _INTERVAL = re.compile(r"\s*([\[(])([^,]+),([^,]+)([\])])\s*")
-
-
-def plain(cell: object) -> str:
-    """A cell as `=` compares it: `1.0` equals `1`, but `007` does not equal `7`. A missing cell is empty."""
-    text = "" if cell is None else str(cell).strip(BLANKS)
-    return whole[1] if (whole := re.fullmatch(WHOLE_FLOAT, text)) else text
 
 
 @dataclass(frozen=True)
@@ -40,26 +31,50 @@ class Condition:
         return f"{self.column}{self.operator}{','.join(self.values)}"
 
     @property
-    def compares_dates(self) -> bool:
-        return self.operator in _COMPARISONS and bool(re.fullmatch(DATE, self.values[0]))
+    def compares(self) -> bool:
+        return self.operator in _COMPARISONS
 
-    def can_compare(self, text: str) -> bool:
-        """Whether a `plain` cell is a number, or starts with a date, as the condition needs."""
-        if self.operator not in _COMPARISONS:
-            return True
-        return bool(re.match(DATE, text) if self.compares_dates else re.fullmatch(f"{NUMBER}|{DECIMAL_COMMA}", text))
+    @property
+    def compares_dates(self) -> bool:
+        return self.compares and bool(re.fullmatch(DATE, self.values[0]))
+
+    def _compared(self, text: str) -> Any:
+        if self.compares_dates:
+            return text[:10] if re.match(DATE, text) else None
+        return float(text) if re.fullmatch(NUMBER, text) else None
 
     def matches(self, cell: object) -> bool:
-        """A cell that is not a number, or does not start with a date, fails a comparison with one."""
+        """`=` ignores letter case, and finds a part between bars. A comparison takes a cell as `respelt` gives it."""
         text = plain(cell)
-        if self.operator not in _COMPARISONS:
-            return (text in self.values) == (self.operator == "=")
-        if not self.can_compare(text):
-            return False
-        compare, value = _COMPARISONS[self.operator], self.values[0]
+        if not self.compares:
+            parts = {text.lower(), *(plain(part).lower() for part in text.split("|"))}
+            return parts.isdisjoint(map(str.lower, self.values)) != (self.operator == "=")
+        value = self._compared(text)
+        return value is not None and _COMPARISONS[self.operator](value, self._compared(self.values[0]))
+
+    def _unreadable(self, cell: str, **fields: str) -> BadRow:
+        kind = "a date" if self.compares_dates else "a number"
+        advice = "Fix it, or drop such rows with --skip-bad-rows." if fields else "Fix it, or leave it blank."
+        return BadRow(f"{quoted(str(self))} cannot be tested, because {quoted(cell)} is not {kind}.", advice, **fields)
+
+    def respelt(self, cells: Collection[str], date_order: str | None) -> dict[str, str]:
+        """A column's numbers or dates in their plain form. A cell without digits is neither, and fails the test."""
+        found = values.as_dates(cells, date_order) if self.compares_dates else values.as_numbers(cells, self.column)
+        for cell in cells:
+            if re.search("[0-9]", cell) and self._compared(found.get(cell, cell)) is None:
+                raise self._unreadable(cell)
+        return found
+
+    def respell(self, space: Workspace, table: str, cell: str, date_order: str | None, skip_bad_rows: bool) -> None:
+        """The same in place, for a column of trimmed text."""
         if self.compares_dates:
-            return compare(text[: len(value)], value)
-        return compare(float(text.replace(",", ".")), float(value))
+            values.respell_dates(space, table, cell, date_order)
+        elif self.compares:
+            values.replace_cells(space, table, cell, values.column_numbers(space, table, cell, self.column))
+        if self.compares and not skip_bad_rows:
+            odd = f"{_comparable(self, cell)} IS NULL AND regexp_matches({cell}, '[0-9]')"
+            for (example,) in space.rows(f"SELECT {cell} FROM {table} WHERE {odd} LIMIT 1"):
+                raise self._unreadable(example, flag="--skip-bad-rows")
 
 
 def parse_condition(text: str) -> Condition:
@@ -70,64 +85,42 @@ def parse_condition(text: str) -> Condition:
             f"--where {quoted(text)} is not a condition such as 'event=view,cart', 'id!=NA' or 'price>0'."
         )
     column, sign, rest = match[1], match[2].replace("==", "="), match[3]
-    values = tuple(map(plain, next(csv.reader([rest], skipinitialspace=True)))) or ("",)
-    if sign in _COMPARISONS and (len(values) > 1 or not re.fullmatch(f"{NUMBER}|{DATE}", values[0])):
+    given = tuple(map(plain, next(csv.reader([rest], skipinitialspace=True)))) or ("",)
+    if sign in _COMPARISONS and (len(given) > 1 or not re.fullmatch(f"{NUMBER}|{DATE}", given[0])):
         raise BadArgument(f"--where {quoted(text)}: {sign} needs one number, or one date such as 2024-01-31.")
-    return Condition(column, sign, values)
-
-
-def _plain(cell: str) -> str:
-    text = f"trim(coalesce({cell}, ''), {literal(BLANKS)})"
-    return rf"regexp_replace({text}, '^{WHOLE_FLOAT}$', '\1')"
-
-
-def sql_number(text: str) -> str:
-    """SQL for the number that `text` spells in digits, or NULL."""
-    number = f"TRY_CAST(replace({text}, ',', '.') AS DOUBLE)"
-    return f"if(regexp_full_match({text}, '{NUMBER}|{DECIMAL_COMMA}'), {number}, NULL)"
+    return Condition(column, sign, given)
 
 
 def _comparable(condition: Condition, cell: str) -> str:
     """SQL for the cell's date or number, which is NULL if it has none."""
-    text = f"trim({cell}, {literal(BLANKS)})"
-    if condition.compares_dates:
-        return f"nullif(regexp_extract({text}, '^{DATE}'), '')"
-    return sql_number(text)
+    return f"nullif(regexp_extract({cell}, '^{DATE}'), '')" if condition.compares_dates else values.sql_number(cell)
 
 
 def sql_test(condition: Condition, cell: str) -> tuple[str, object]:
-    """A test of the text column `cell` that is never NULL, and the value of its one parameter."""
-    if condition.operator in ("=", "!="):
-        return f"(list_contains(?, {_plain(cell)}) = {condition.operator == '='})", list(condition.values)
+    """A test of the column `cell` of trimmed text that is never NULL, and the value of its one parameter."""
+    if not condition.compares:
+        part = values.sql_plain(f"trim(x, {literal(values.BLANKS)})")
+        parts = f"list_transform(string_split({cell}, '|'), lambda x: {part})"
+        texts = f"if('|' IN {cell}, [{cell}] || {parts}, [coalesce({values.sql_plain(cell)}, '')])"
+        found = f"list_has_any(?, list_transform({texts}, lambda x: lower(x)))"
+        return f"({found} = {condition.operator == '='})", [value.lower() for value in condition.values]
     value = condition.values[0] if condition.compares_dates else float(condition.values[0])
     return f"coalesce({_comparable(condition, cell)} {condition.operator} ?, false)", value
 
 
-def _warn_of_spellings(condition: Condition, cell: str, table: str, space: Workspace) -> None:
-    start = f"--where {quoted(str(condition))}:"
-    distinct = f"SELECT {_plain(cell)} AS value FROM (SELECT {cell} FROM {table} GROUP BY 1)"
-    alike = f"FROM ({distinct}) WHERE list_contains(?, lower(value)) OR list_contains(?, value) ORDER BY 1"
-    found = [value for (value,) in space.rows(alike, [v.lower() for v in condition.values], list(condition.values))]
-    if absent := [quoted(value) for value in condition.values if value and value not in found]:
-        common = space.rows(f"SELECT {cell} FROM {table} GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 5")
-        examples = some(quoted(value or "") for (value,) in common)
-        space.progress.warn(f"{start} no row has {some(absent)}. The most common values are {examples}.")
-    elif others := [quoted(value) for value in found if value not in condition.values]:
-        space.progress.warn(f"{start} some rows have {some(others)}, which is another value. Letter case counts.")
-
-
 def warn_of_idle_conditions(conditions: Mapping[str, Condition], table: str, space: Workspace) -> None:
-    """Warn of values that no row has, and of cells that cannot be compared. The keys are columns of `table`."""
+    """Of values that no row has. The keys are columns of `table`."""
     for cell, condition in conditions.items():
-        if condition.operator in ("=", "!="):
-            _warn_of_spellings(condition, cell, table, space)
-            continue
-        start = f"--where {quoted(str(condition))}:"
-        odd = f"{_comparable(condition, cell)} IS NULL AND trim({cell}) <> ''"
-        count, example = space.row(f"SELECT count(*), min({cell}) FROM {table} WHERE {odd}")
-        if count:
-            kind = "a date such as 2024-01-31" if condition.compares_dates else "a number such as 1234.5"
-            space.progress.warn(f"{start} {quoted(example)} is not {kind}. Such rows ({count:,}) are dropped.")
+        absent = []
+        for value in filter(None, () if condition.compares else condition.values):
+            test, parameter = sql_test(Condition("", "=", (value,)), cell)
+            absent += [] if space.rows(f"SELECT 1 FROM {table} WHERE {test} LIMIT 1", parameter) else [quoted(value)]
+        if absent:
+            common = space.rows(f"SELECT {cell} FROM {table} GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 5")
+            examples = some(quoted(value or "") for (value,) in common)
+            space.progress.warn(
+                f"--where {quoted(str(condition))}: no row has {some(absent)}. The most common values are {examples}."
+            )
 
 
 def parse_intervals(value: Any) -> list[tuple[str, float, float, str]]:

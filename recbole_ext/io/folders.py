@@ -76,12 +76,13 @@ class Partitioned:
                 self._values[len(self.columns)] = value
                 self.columns.append(name)
 
-    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
+    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool, sample: bool = False) -> int:
         if self._values.keys().isdisjoint(indices):
-            return self._table.load(into, indices, skip_bad_rows)
+            return self._table.load(into, indices, skip_bad_rows, sample)
         cells = [f"c{place}" for place in range(len(indices))]
         self._space.rows(f"CREATE OR REPLACE TABLE part_cells ({', '.join(f'{cell} VARCHAR' for cell in cells)})")
-        bad = self._table.load("part_cells", [None if i in self._values else i for i in indices], skip_bad_rows)
+        own = [None if index in self._values else index for index in indices]
+        bad = self._table.load("part_cells", own, skip_bad_rows, sample)
         filled = f"trim(concat({', '.join(cells)})) <> ''"  # An empty row stays empty.
         for place, index in enumerate(indices):
             if index is not None and (value := self._values.get(index)):
@@ -115,6 +116,16 @@ def _unpack(archive: Path, folder: Path, wanted: Callable[[str], object]) -> Pat
     return folder
 
 
+def readable_twice(path: Path, folder: Path) -> Path:
+    """A file as it is, or what a pipe holds as a file in the new `folder`."""
+    if not path.is_fifo():
+        return path
+    folder.mkdir()
+    with path.open("rb") as pipe, (folder / path.name).open("wb") as copy:
+        shutil.copyfileobj(pipe, copy)
+    return folder / path.name
+
+
 def expand(sources: Iterable[Path], space: Workspace, wanted: Callable[[str], object] = bool) -> list[Path]:
     """List the files among the sources and in their folders. Only the `wanted` names are unpacked from archives."""
     files = []
@@ -126,5 +137,5 @@ def expand(sources: Iterable[Path], space: Workspace, wanted: Callable[[str], ob
         elif source.is_dir():
             files += list_parts(source, source, space)
         else:
-            files.append(source)
+            files.append(readable_twice(source, space.new_path()))
     return list(dict.fromkeys(files))

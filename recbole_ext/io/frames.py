@@ -1,6 +1,7 @@
 """Between Python and Parquet files: a DataFrame as a file for the one reader, and rows as a file for the user."""
 
 import itertools
+import json
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,29 +9,45 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
+import numpy as np
 import pandas as pd
 
 from recbole_ext.errors import Ambiguous, BadArgument, BadFile, InputError, quoted
 from recbole_ext.files import replacing
+from recbole_ext.io.folders import readable_twice
+from recbole_ext.io.ids import id_text
 from recbole_ext.io.workspace import literal, temporary_workspace
 from recbole_ext.progress import SILENT
 
 _PAGE = 50_000
 
 
+def _text(value: Any) -> str:
+    if isinstance(value, list | tuple | set | dict | np.ndarray):
+        return json.dumps(
+            value, default=lambda x: x.tolist() if hasattr(x, "tolist") else [*x] if isinstance(x, set) else str(x)
+        )
+    return id_text(value)
+
+
 def _readable(column: pd.Series) -> pd.Series:
-    """DuckDB does not know periods, intervals or sparse columns."""
+    """DuckDB does not know periods, intervals or sparse columns. It would round long integers, and forget a zone."""
     if isinstance(column.dtype, pd.SparseDtype):
-        return column.sparse.to_dense()
-    kind = column.dtype.categories.dtype if isinstance(column.dtype, pd.CategoricalDtype) else column.dtype
-    return column.astype("string") if isinstance(kind, pd.PeriodDtype | pd.IntervalDtype) else column
+        column = column.sparse.to_dense()
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = column.astype(object)
+    if column.dtype == object:
+        return column.map(_text, na_action="ignore").astype("string")
+    as_text = isinstance(column.dtype, pd.PeriodDtype | pd.IntervalDtype | pd.DatetimeTZDtype)
+    return column.astype("string") if as_text else column
 
 
 @contextmanager
 def as_file(table: Any) -> Iterator[Path]:
-    """A path as it is, or a DataFrame as a temporary Parquet file. An index that has a name becomes a column."""
+    """A file as it is, or a pipe or a DataFrame as a temporary one. An index that has a name becomes a column."""
     if isinstance(table, str | Path):
-        yield Path(table)
+        with tempfile.TemporaryDirectory() as folder:
+            yield readable_twice(Path(table), Path(folder, "pipe"))
         return
     if not isinstance(table, pd.DataFrame):
         raise BadArgument(f"Give a DataFrame or the path of a table, not {type(table).__name__}.")

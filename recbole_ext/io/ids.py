@@ -1,42 +1,44 @@
-"""From ids as a user gives them to a run's indices."""
+"""From ids as a user gives them to a run's indices, by the rule in `values`."""
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from recbole_ext.display import printable
 from recbole_ext.errors import BadArgument, NotFound, quoted, some
+from recbole_ext.io.values import ROUNDED, ROUNDED_ADVICE, plain
 
 Ids = Any  # A collection of ids or a Series. In rules, also a DataFrame or a Path.
-_WHOLE = re.compile(r"(-?[0-9]+)(?:\.0+)?")
 
 
 class IdIndex:
-    """The users or the items of a run.
-
-    pandas stores whole ids as floats as soon as one is missing, so `12.0` finds `12`, and the reverse, unless the run
-    has both.
-    """
+    """The users or the items of a run. Atomic files may have both `12` and `12.0`, so the exact text comes first."""
 
     def __init__(self, tokens: Sequence[str]) -> None:
         self.size = len(tokens)  # With padding.
         self._places = {token: place for place, token in enumerate(tokens) if place}
 
+    @cached_property
+    def _other_spellings(self) -> dict[str, int]:
+        """With control characters spelt out, as tables and CSV files have them."""
+        odd = (token for token in self._places if token.endswith("0") or not token.isprintable())
+        return {other: self._places[token] for token in odd if (other := plain(printable(token))) != token}
+
     def find(self, token: str) -> int:
         """0 for an unknown id."""
-        if place := self._places.get(token):
-            return place
-        if whole := _WHOLE.fullmatch(token):
-            return self._places.get(whole[1]) or self._places.get(f"{whole[1]}.0", 0)
-        return 0
+        return self._places.get(token) or self._places.get(token := plain(token)) or self._other_spellings.get(token, 0)
 
     def __contains__(self, token: object) -> bool:
         return isinstance(token, str) and self.find(token) > 0
 
 
 def id_text(token: object) -> str:
-    return str(int(token)) if isinstance(token, float | np.floating) and token.is_integer() else str(token)
+    if isinstance(token, float | np.floating) and token.is_integer():
+        return str(int(token)) if np.spacing(np.abs(token)) <= 1 else f"{token:.16e}"
+    return str(token)
 
 
 def id_texts(given: Ids, kind: str) -> list[str]:
@@ -44,16 +46,26 @@ def id_texts(given: Ids, kind: str) -> list[str]:
         raise BadArgument(f"Give a list of {kind} ids, not the text {quoted(given)}.")
     if getattr(given, "ndim", 1) > 1:
         raise BadArgument(f"Give one column of {kind} ids, not a whole table.")
-    if not isinstance(given, Iterable):
+    if not isinstance(given, Iterable) or not getattr(given, "ndim", 1):
         raise BadArgument(f"Give a list of {kind} ids, not {quoted(given)}.")
-    return list(map(id_text, given))
+    tokens = [token.item() if hasattr(token, "detach") else token for token in given]  # A tensor yields tensors.
+    if any(isinstance(token, bool | np.bool_) for token in tokens):
+        raise BadArgument(f"Give {kind} ids, not a mask of True and False. Select the ids with it, as in ids[mask].")
+    return list(map(id_text, tokens))
+
+
+def refuse_rounded(unknown: Iterable[str], kind: str) -> None:
+    """An unknown id may be skipped, but not one that has lost its last digits."""
+    if rounded := next((token for token in unknown if re.fullmatch(ROUNDED, token)), None):
+        raise BadArgument(f"The {kind} id {quoted(rounded)} is a rounded number.", ROUNDED_ADVICE, ids=[rounded])
 
 
 def look_up(tokens: Ids, index: IdIndex, kind: str, advice: str = "", skip: bool = False) -> list[int]:
     """With `skip`, an unknown id gets 0."""
     texts = id_texts(tokens, kind)
     places = list(map(index.find, texts))
-    if not skip and not all(places):
-        unknown = [token for token in dict.fromkeys(texts) if token not in index]
-        raise NotFound(f"This run does not know the {kind} {some(map(quoted, unknown))}.{advice}", ids=unknown)
+    if unknown := list(dict.fromkeys(token for token, place in zip(texts, places, strict=True) if not place)):
+        refuse_rounded(unknown, kind)
+        if not skip:
+            raise NotFound(f"This run does not know the {kind} {some(map(quoted, unknown))}.{advice}", ids=unknown)
     return places

@@ -1,17 +1,20 @@
-"""Files with one JSON object, or one Python literal, on each line. A list in each may hold the events."""
+"""Files of JSON objects or Python literals: one on each line, or a list of them. A list in each may hold the events."""
 
 import ast
 import json
 import re
+import shutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import numpy as np
 
 from recbole_ext.errors import Ambiguous, BadFile, OverLimit, quoted, some
+from recbole_ext.io.lines import open_text
 from recbole_ext.io.table_base import (
     File,
     HeaderScore,
@@ -26,6 +29,7 @@ from recbole_ext.io.workspace import Workspace, literal
 MAX_DEPTH = 100
 MAX_LITERAL = 2**21  # Characters.
 _PYTHON = re.compile(r"""\s*\{\s*(?:'|[ub]['"])""")  # The first key is quoted as only Python does.
+_DOCUMENT = re.compile(r"\s*(?:\[\s*\{|\{[ \t]*\n)")
 _TEXT = re.compile(r""""(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?""")
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{(")], _STEPS[list(b"]})")] = 1, -1
@@ -113,9 +117,9 @@ def parse_record(line: str) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-def numbered_lines(file: File, space: Workspace) -> Iterator[tuple[int, str]]:
+def numbered_lines(file: File, space: Workspace, sample: bool = False) -> Iterator[tuple[int, str]]:
     """Each non-empty line with its number, after a check of its nesting depth."""
-    for first, lines in file.blocks(space):
+    for first, lines in file.blocks(space, sample):
         for number, line in enumerate(lines, first):
             if line.strip():
                 check_depth(file.path, number, line)
@@ -141,6 +145,32 @@ def _pointers(keys: Sequence[str]) -> list[str]:
     return [literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in keys]
 
 
+def write_lines(query: str, space: Workspace) -> File:
+    """A query's one column of JSON, as a file with a value on each line."""
+    lines = f"SELECT translate(#1::VARCHAR, chr(10) || chr(13), '  ') FROM ({query})"
+    options = "FORMAT csv, HEADER false, QUOTE '', ESCAPE '', COMPRESSION none"
+    space.rows(f"COPY ({lines}) TO {literal(path := space.new_path())} ({options})")
+    return File(path, "utf-8")
+
+
+def is_document(file: File) -> bool:
+    """Whether it is a list of objects, or an object that is indented over many lines."""
+    with open_text(file.path, file.codec) as (_, text):
+        return bool(_DOCUMENT.match(text.read(1000)))
+
+
+def document_as_lines(file: File, space: Workspace) -> File:
+    with open_text(file.path, file.codec) as (_, text), (path := space.new_path()).open("w", encoding="utf-8") as copy:
+        copy.write(top := text.read(1000))
+        shutil.copyfileobj(text, copy)
+    form = "array" if top.lstrip().startswith("[") else "unstructured"
+    try:
+        return write_lines(f"FROM read_json_objects({sql_path(path)}, format='{form}')", space)
+    except duckdb.Error as error:
+        reason = re.sub(r'.*?in file ".*?",? ', "", str(error).splitlines()[0])
+        raise BadFile(f"{file.path} is not whole JSON: {reason}", path=file.path) from error
+
+
 class JsonLines:
     """A table whose columns are the keys that occur in the first 1,000 lines.
 
@@ -150,19 +180,22 @@ class JsonLines:
     def __init__(
         self,
         file: File,
-        top: list[str],
         header_score: HeaderScore,
         space: Workspace,
         complete: Callable[[list[str]], object],
+        original: Path | None = None,
     ) -> None:
-        self.path, self._file, self._space, self._copy = file.path, file, space, space.new_path()
-        records = []
-        for number, line in enumerate(top[:1000], 1):
+        """`original` is the user's file, if `file` is a copy of its records as lines."""
+        self.path, self._file, self._space, self._copy = original or file.path, file, space, space.new_path()
+        records, self._unit = [], "record" if original else "line"
+        for number, line in enumerate(file.top()[:1000], 1):
             check_depth(self.path, number, line)
             records.append(parse_record(_as_json(self.path, number, line)) or {})
         self._fields = fields_of(self.path, records)
         if not self._fields:
-            raise BadFile(f"{self.path} is not JSON lines, which has one whole object on each line.", path=self.path)
+            raise BadFile(
+                f"{self.path} is neither a JSON list of objects, nor one object on each line.", path=self.path
+            )
         self._list: Field | None = None
         if not complete([field.name for field in self._fields]):
             self._list, self._fields = event_list(self.path, records, self._fields, header_score)
@@ -171,10 +204,10 @@ class JsonLines:
             space.note_once(f"Each object in the list {name} is read as a row, with the other fields of its line.")
         self.columns = [field.name for field in self._fields]
 
-    def _parse(self, keys: list[str]) -> None:
+    def _parse(self, keys: list[str], sample: bool) -> None:
         """Fill the table `parsed` with each line's `cells` and `events`, and whether it is `whole`."""
         with self._copy.open("w", encoding="utf-8", newline="\n") as copy:
-            for number, line in numbered_lines(self._file, self._space):
+            for number, line in numbered_lines(self._file, self._space, sample):
                 copy.write(f"{number}\x1f{_as_json(self.path, number, line).replace(chr(0x1F), chr(1))}\n")
         cells = f"json_extract_string(text, [{', '.join(_pointers(keys))}])" if keys else "[NULL]"
         lists = [f"json_extract(text, {pointer})" for pointer in _pointers(self._list.keys)] if self._list else ["NULL"]
@@ -186,7 +219,7 @@ class JsonLines:
                     escape='', columns={{line: 'BIGINT', text: 'VARCHAR'}}, {reader_options()})"""
         )
 
-    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
+    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool, sample: bool = False) -> int:
         wanted = [self._fields[index] for index in indices if index is not None]
         outer = [key for field in wanted if not field.in_list for key in field.keys]
         inner = [key for field in wanted if field.in_list for key in field.keys]
@@ -196,10 +229,10 @@ class JsonLines:
             column, keys = ("inner_cells", inner) if field.in_list else ("cells", outer)
             return f"coalesce({', '.join(f'{column}[{keys.index(key) + 1}]' for key in field.keys)})"
 
-        self._parse(outer)
+        self._parse(outer, sample)
         count, first = self._space.row("SELECT count(*), min(line) FROM parsed WHERE NOT whole")
         if count and not skip_bad_rows:
-            raise malformed(f"{self.path}, line {first}", "this is not one whole JSON object")
+            raise malformed(f"{self.path}, {self._unit} {first}", "this is not one whole JSON object")
         rows = "FROM parsed WHERE whole"
         if self._list:
             # An empty list gives one empty row, and a missing list one row without an event, so that both are counted.
@@ -219,6 +252,6 @@ class JsonLines:
                 events = next((record[key] for key in self._list.keys if key in record), None) if self._list else None
                 count = len(events) if isinstance(events, list) else 0
                 if row < max(count, 1):
-                    return f"{self.path}, line {number}" + (f", event {row + 1}" if count else "")
+                    return f"{self.path}, {self._unit} {number}" + (f", event {row + 1}" if count else "")
                 row -= max(count, 1)
         return str(self.path)

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from recbole_ext.errors import BadFile, NoData, OverLimit
 from recbole_ext.progress import SILENT, Progress
@@ -38,46 +38,50 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
         raise BadFile(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.", path=path) from error
 
 
-def encoding_of(path: Path) -> str:
-    """The first of ENCODINGS that fits the first block that is not ASCII."""
+def encoding_of(path: Path, usual: str | None = None) -> str:
+    """The first of ENCODINGS that fits the first block that is not ASCII. An earlier file's replaces the last."""
     from charset_normalizer import from_bytes
 
     with _opened(path) as (_, file):
         blocks = iter(lambda: file.read(_BLOCK) + file.readline(MAX_LINE), b"")
         sample = next((block for block in blocks if not block.isascii()), b"")
     # Padding completes a wide character. The library's own ranking reads some short UTF-8 files as Windows-1252.
-    fits = from_bytes(sample + b"\0" * (-len(sample) % 4), cp_isolation=[*ENCODINGS], threshold=math.inf)
-    found = {name.replace("_", "-") for match in fits for name in match.could_be_from_charset}
-    return next((name for name in ENCODINGS if name in found), ENCODINGS[0])
+    names = [*ENCODINGS] if usual in (None, *ENCODINGS) else [*ENCODINGS[:-1], codecs.lookup(str(usual)).name]
+    fits = from_bytes(sample + b"\0" * (-len(sample) % 4), cp_isolation=names, threshold=math.inf)
+    found = {codecs.lookup(name).name for match in fits for name in match.could_be_from_charset}
+    return next((name for name in names if name in found), ENCODINGS[0])
+
+
+@contextmanager
+def open_text(path: Path, encoding: str, option: str = "--encoding ") -> Iterator[tuple[Any, TextIO]]:
+    """The file as it is stored, and as text. `option` is how the user names another encoding."""
+    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    try:
+        with _opened(path) as (raw, unpacked), io.TextIOWrapper(unpacked, encoding=codec) as file:
+            yield raw, file
+    except UnicodeError as error:
+        likely = encoding_of(path)
+        advice = f"Name its encoding, as in {option}{'cp1252' if likely == encoding else likely}."
+        raise BadFile(f"{path} is not {encoding} text.", advice, path=path, encoding=encoding) from error
 
 
 def read_blocks(
     path: Path, encoding: str = "utf-8", progress: Progress = SILENT, option: str = "--encoding "
 ) -> Iterator[tuple[int, list[str]]]:
-    """Yield the number of a block's first line, and its lines without their ends.
-
-    `option` is how the user names another encoding.
-    """
-    codec, number, position = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding, 1, 0
-    try:
-        with (
-            _opened(path) as (raw, unpacked),
-            io.TextIOWrapper(unpacked, encoding=codec) as file,
-            progress.task(f"Reading {path.name}", path.stat().st_size) as advance,
-        ):
-            while block := file.read(_BLOCK):
-                lines = (block + file.readline(MAX_LINE + 1)).removesuffix("\n").split("\n")
-                if len(lines[-1]) > MAX_LINE:
-                    where = f"{path}, line {number + len(lines) - 1}"
-                    raise OverLimit(f"{where} is longer than the limit of {MAX_LINE:,} characters.", limit=MAX_LINE)
-                yield number, lines
-                advance(raw.tell() - position)
-                number, position = number + len(lines), raw.tell()
-    except UnicodeError as error:
-        advice = (
-            f"Name its encoding, as in {option}{'cp1252' if (likely := encoding_of(path)) == encoding else likely}."
-        )
-        raise BadFile(f"{path} is not {encoding} text.", advice, path=path, encoding=encoding) from error
+    """Yield the number of a block's first line, and its lines without their ends."""
+    number, position = 1, 0
+    with (
+        open_text(path, encoding, option) as (raw, file),
+        progress.task(f"Reading {path.name}", path.stat().st_size) as advance,
+    ):
+        while block := file.read(_BLOCK):
+            lines = (block + file.readline(MAX_LINE + 1)).removesuffix("\n").split("\n")
+            if len(lines[-1]) > MAX_LINE:
+                where = f"{path}, line {number + len(lines) - 1}"
+                raise OverLimit(f"{where} is longer than the limit of {MAX_LINE:,} characters.", limit=MAX_LINE)
+            yield number, lines
+            advance(raw.tell() - position)
+            number, position = number + len(lines), raw.tell()
 
 
 def top_lines(path: Path, encoding: str = "utf-8", option: str = "--encoding ") -> list[str]:

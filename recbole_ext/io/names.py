@@ -19,20 +19,19 @@ class Role:
     """How one kind of column is found in a source table, and how it is written to the .inter file."""
 
     type: Literal["token", "float"]
-    # Groups of names as `names.simplified` spells them. An earlier group wins. Two matches in one group are ambiguous.
+    # Groups of names as `names.simplified` spells them. An earlier group wins. Within one, the values decide.
     usual_names: list[str]
     required: bool = False
     help: str | None = None
 
 
 # A key is the name of the flag and of the written field. It must differ from the other flags of `recx convert`, and
-# from row, ns, part, problem, place, excluded and clock, which `events.py` uses for its own columns.
+# from row, ns, part, problem, place, excluded and clock, which a conversion uses for its own columns.
 ROLES = {
     "user": Role(
         "token",
         [
-            "userid",
-            "uid customerid reviewerid visitorid clientid memberid accountid",
+            "userid uid customerid reviewerid visitorid clientid memberid accountid",
             "user customer reviewer visitor client member username",
             "sessionid session",
         ],
@@ -42,9 +41,9 @@ ROLES = {
     "item": Role(
         "token",
         [
-            "itemid",
             "parentasin",
-            "iid productid movieid asin videoid sku articleid trackid songid bookid isbn businessid gmapid stockcode",
+            "itemid iid productid movieid asin videoid sku articleid trackid songid bookid isbn businessid gmapid "
+            "stockcode",
             "item product movie video article track song book",
             "aid",
         ],
@@ -136,7 +135,8 @@ def pick(
     if len(found) > 1:
         both = " and ".join(quoted(columns[index]) for index in found)
         advice = f"Choose with {flag(role)}."
-        raise Ambiguous(f"{path}: both {both} could be the {role} column.", advice, role=role, flag=flag(role))
+        fields = {"role": role, "flag": flag(role), "choices": [columns[index] for index in found]}
+        raise Ambiguous(f"{path}: both {both} could be the {role} column.", advice, **fields)
     if not found and (given or required):
         listed = some((quoted(column) for column in columns if column), 20)
         if given:

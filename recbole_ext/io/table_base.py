@@ -5,7 +5,7 @@ Text files are first copied to plain UTF-8, so compression and unusual line endi
 """
 
 import glob
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,10 +13,11 @@ from typing import Protocol
 
 from recbole_ext.errors import BadRow, OverLimit
 from recbole_ext.io.lines import MAX_LINE, encoding_of, read_blocks, top_lines
+from recbole_ext.io.values import sql_trimmed
 from recbole_ext.io.workspace import Workspace, literal
 
 LINE_BYTES = 4 * MAX_LINE
-MAX_COLUMNS = 10_000
+MAX_COLUMNS, SAMPLE_ROWS = 10_000, 10_000
 PARQUET, WORKBOOKS, OTHER_SPREADSHEETS = (".parquet", ".pq"), (".xlsx", ".xlsm"), (".xls", ".xlsb", ".ods", ".numbers")
 HeaderScore = Callable[[list[str]], int]  # How many of the wanted columns a row names.
 
@@ -30,6 +31,7 @@ class File:
     header: Sequence[str] = ()  # The columns of a file that has no header.
     separator: str | None = None
     sequences: bool = False  # Each line is a user, and then that user's items.
+    usual_encoding: str | None = None  # That of the training data.
 
     @property
     def is_text(self) -> bool:
@@ -37,11 +39,11 @@ class File:
 
     @cached_property
     def codec(self) -> str:
-        return self.encoding or encoding_of(self.path)
+        return self.encoding or encoding_of(self.path, self.usual_encoding)
 
-    def blocks(self, space: Workspace) -> Iterator[tuple[int, list[str]]]:
+    def blocks(self, space: Workspace, sample: bool = False) -> Iterable[tuple[int, list[str]]]:
         space.summary.encodings.add(self.codec)
-        return read_blocks(self.path, self.codec, space.progress)
+        return [(1, self.top()[:SAMPLE_ROWS])] if sample else read_blocks(self.path, self.codec, space.progress)
 
     def top(self) -> list[str]:
         return top_lines(self.path, self.codec)
@@ -53,8 +55,11 @@ class Table(Protocol):
     path: Path
     columns: list[str]
 
-    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool) -> int:
-        """Append these columns' well-formed rows to the table `into`. Returns how many were malformed."""
+    def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool, sample: bool = False) -> int:
+        """Append these columns' well-formed rows to the table `into`. Returns how many were malformed.
+
+        With `sample`, it may stop after about SAMPLE_ROWS rows.
+        """
 
     def location(self, row: int) -> str:
         """The file and line of the row with this index (counted from 0), for use in a message."""
@@ -82,9 +87,26 @@ def sql_path(path: Path) -> str:
 
 
 def reader_options() -> str:
-    """DuckDB's parallel reader can silently lose or invent rows at the boundary between two buffers."""
+    """DuckDB's parallel reader guesses where a buffer's first row starts. Quoted line breaks can mislead it."""
     return f"parallel=false, max_line_size={LINE_BYTES}, buffer_size={LINE_BYTES}, hive_partitioning=false"
 
 
 def select_cells(indices: Sequence[int | None], cell: Callable[[int], str]) -> str:
     return ", ".join("NULL" if index is None else cell(index) for index in indices)
+
+
+def load_trimmed(
+    table: Table,
+    into: str,
+    cells: Mapping[str, int | None],
+    space: Workspace,
+    skip_bad_rows: bool,
+    sample: bool = False,
+) -> int:
+    """As `Table.load`, into a new table with these `cells`, in which a blank is NULL."""
+    space.rows(f"CREATE OR REPLACE TABLE untrimmed ({', '.join(f'{cell} VARCHAR' for cell in cells)})")
+    bad = table.load("untrimmed", list(cells.values()), skip_bad_rows, sample)
+    trimmed = ", ".join(f"{sql_trimmed(cell)} AS {cell}" for cell in cells)
+    limit = f"LIMIT {SAMPLE_ROWS}" if sample else ""
+    space.rows(f"CREATE OR REPLACE TABLE {into} AS SELECT {trimmed} FROM untrimmed {limit}; DROP TABLE untrimmed")
+    return bad

@@ -7,13 +7,14 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, timedelta
 
 import duckdb
 import pandas as pd
 
 from recbole_ext.errors import Ambiguous, BadArgument, quoted
+from recbole_ext.io.names import simplified
 from recbole_ext.io.workspace import Workspace, literal
 
 _MONTHS = "january february march april may june july august september october november december"
@@ -21,6 +22,7 @@ _MONTH_NUMBERS = {word: n for n, name in enumerate(_MONTHS.split(), 1) for word 
 _FILLER = re.compile(r"\b((mon|tue|wed|thu|fri|sat|sun)[a-z]*|of|at)\b|(?<=\d)(st|nd|rd|th)\b|[年月日]")
 _ORDERS = {"dayfirst": "dmy", "monthfirst": "mdy", "yearfirst": "ymd"}
 _EPOCH = date(1970, 1, 1)
+_SPANS = {"hours": 3600, "days": 86_400, "weeks": 604_800}  # Counted from any start, as in day 1, 2, 3.
 UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _DAY = 86_400 * 10**9
 _EXCEL_1970 = 25_569
@@ -39,8 +41,14 @@ _CLOCK = (
 _NUMBER = "if(contains(time, '_') OR contains(time, 'x'), NULL, TRY_CAST(time AS DOUBLE))"
 
 
-def _ambiguous(text: str, choices: str) -> Ambiguous:
-    return Ambiguous(text, f"Say which with --time-format {choices}.", flag="--time-format")
+def _ambiguous(text: str, *choices: str) -> Ambiguous:
+    return Ambiguous(
+        text, f"Say which with --time-format {' or '.join(choices)}.", flag="--time-format", choices=choices
+    )
+
+
+def day_text(days: int) -> str:
+    return (_EPOCH + timedelta(days)).isoformat()
 
 
 def _interpretations(text: str) -> dict[str, int]:
@@ -61,10 +69,12 @@ def _interpretations(text: str) -> dict[str, int]:
     return options
 
 
-def parse_dates(texts: Iterable[str], order_name: str | None) -> dict[str, int]:
-    """Days since 1970 for those lower-case texts that are dates.
+def parse_dates(
+    texts: Iterable[str], order_name: str | None, usual: str | None = None
+) -> tuple[dict[str, int], str | None]:
+    """Days since 1970 for those lower-case texts that are dates, and the order of day and month if they have one.
 
-    `order_name` is a key of _ORDERS. Without it, the order of day and month is inferred from all texts, never guessed.
+    `order_name` is a key of _ORDERS. Without it, the order is inferred from all texts. The `usual` one settles a doubt.
     """
     days, undecided = {}, {}
     for text in texts:
@@ -74,19 +84,20 @@ def parse_dates(texts: Iterable[str], order_name: str | None) -> dict[str, int]:
         elif options:
             undecided[text] = options
     consistent = [order for order in _ORDERS.values() if all(order in options for options in undecided.values())]
+    order_name = order_name or (usual if _ORDERS.get(usual or "") in consistent else None)
     orders = [_ORDERS[order_name]] if order_name else consistent
-    choices = "dayfirst, monthfirst or yearfirst, or give a pattern such as %d/%m/%Y"
+    names = [name for name, order in _ORDERS.items() if order in orders]
     if not orders:
         examples = {tuple(options): text for text, options in undecided.items() if len(options) == 1} or undecided
         pair = " and ".join(map(quoted, list(examples.values())[:2]))
-        raise _ambiguous(f"The dates {pair} differ in their order of day and month.", choices)
+        raise _ambiguous(f"The dates {pair} differ in their order of day and month.", "dayfirst", "monthfirst")
     for text, options in undecided.items():
         meanings = {options[order] for order in orders if order in options}
         if len(meanings) > 1:
-            raise _ambiguous(f"The date {quoted(text)} is ambiguous, and no other row settles its order.", choices)
+            raise _ambiguous(f"The date {quoted(text)} is ambiguous, and no other row settles its order.", *names)
         if meanings:
             days[text] = meanings.pop()
-    return days
+    return days, names[0] if len(names) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -96,6 +107,7 @@ class Times:
     nanoseconds: str  # An expression over `relation`; NULL where the time cannot be read.
     relation: str = "(SELECT rowid AS row, * FROM raw)"
     description: str = ""  # Completes the words "read as".
+    format: str | None = None  # As --time-format spells it, where a later file's own cells might not show it.
 
 
 def _scaled(factor: int | str) -> str:
@@ -120,7 +132,7 @@ def _refuse_dates_with_year_last(space: Workspace) -> None:
         all_dates, example = space.row(f"SELECT count(*) FILTER ({is_date}) > 0.9 * count(time), max(time) FROM raw")
         if all_dates:
             raise _ambiguous(
-                f"Times such as {quoted(example)} could be dates with the year last, or seconds.", "%d%m%Y, %m%d%Y or s"
+                f"Times such as {quoted(example)} could be dates with the year last, or seconds.", *_YEAR_LAST, "s"
             )
 
 
@@ -146,7 +158,7 @@ def _numbers(space: Workspace, with_dates: bool) -> Times:
         _refuse_dates_with_year_last(space)
     if _EXCEL_1970 < low <= high < 73_050 and not with_dates:
         raise _ambiguous(
-            f"Times from {low:g} to {high:g} could be a spreadsheet's day numbers or seconds.", "excel or s"
+            f"Times from {low:g} to {high:g} could be a spreadsheet's day numbers or seconds.", "excel", "s"
         )
     units = [unit for unit, count in zip(UNITS, recent, strict=True) if count]
     by_size = " ".join(f"WHEN {_recent(factor)} THEN {factor}" for factor in UNITS.values())
@@ -159,7 +171,7 @@ def _numbers(space: Workspace, with_dates: bool) -> Times:
     return _in_unit(next((unit for unit, factor in UNITS.items() if typical * factor < 2**63), "ns"))
 
 
-def _dates(space: Workspace, order_name: str | None, numbers: Times) -> Times:
+def _dates(space: Workspace, order_name: str | None, usual: str | None, numbers: Times) -> Times:
     pieces = f"if({_NUMBER} IS NULL, regexp_extract(lower(time), {literal(_CLOCK)}, {_PARTS}), NULL)"
 
     def number(part: str) -> str:
@@ -170,13 +182,13 @@ def _dates(space: Workspace, order_name: str | None, numbers: Times) -> Times:
     seconds = f"({hour} * 60 + {number('minute')} - {zone}) * 60 + {number('second')}"
     valid = f"{number('hour')} <= if(p.half = '', 24, 12) AND {number('minute')} < 60 AND {number('second')} <= 60"
     space.rows(
-        f"""CREATE TABLE clocks AS
+        f"""CREATE OR REPLACE TABLE clocks AS
             SELECT trim(p.day || ' ' || p.year) AS day, p.zone <> '' AS zoned,
                 if({valid}, ({seconds}) * {10**9} + rpad(p.fraction, 9, '0')::BIGINT, NULL) AS clock
             FROM (SELECT {pieces} AS p FROM raw)"""
     )
     commonest = f"SELECT day FROM clocks WHERE day <> '' GROUP BY day ORDER BY count(*) DESC, day LIMIT {_MAX_DATES}"
-    days = parse_dates([text for (text,) in space.rows(commonest)], order_name)
+    days, order_name = parse_dates([text for (text,) in space.rows(commonest)], order_name, usual)
     frame = pd.DataFrame(days.items(), columns=["text", "days"])
     space.database.register("days", frame.astype({"text": object, "days": "int64"}))
     if space.row("SELECT count(DISTINCT zoned) FROM clocks WHERE day <> ''")[0] > 1:
@@ -186,27 +198,44 @@ def _dates(space: Workspace, order_name: str | None, numbers: Times) -> Times:
     example = max(days, key=lambda text: days[text], default=None)
     dates = f"dates ({quoted(example)} is {_EPOCH + timedelta(days[example]):%d %B %Y})" if example else ""
     description = " and ".join(filter(None, [dates, numbers.description]))
-    return Times(f"coalesce(TRY(days * {_DAY} + clock), {numbers.nanoseconds})", relation, description)
+    return Times(f"coalesce(TRY(days * {_DAY} + clock), {numbers.nanoseconds})", relation, description, order_name)
 
 
-def read_times(space: Workspace, time_format: str | None) -> Times:
-    name = time_format and time_format.lower()
-    if name in UNITS:
+def _in_format(space: Workspace, time_format: str) -> Times:
+    if (name := time_format.lower()) in UNITS:
         return _in_unit(name)
-    if name == "excel":  # A spreadsheet keeps milliseconds at best.
-        days = "TRY_CAST(replace(time, ',', '.') AS DOUBLE)"
-        nanoseconds = f"TRY(round(({days} - {_EXCEL_1970}) * 86400000)::BIGINT * 1000000)"
-        return Times(nanoseconds, description="a spreadsheet's day numbers")
+    if name == "excel" or name in _SPANS:  # A spreadsheet keeps milliseconds at best.
+        count, start = "TRY_CAST(replace(time, ',', '.') AS DOUBLE)", _EXCEL_1970 if name == "excel" else 0
+        nanoseconds = f"TRY(round(({count} - {start}) * {_SPANS.get(name, 86_400)}000)::BIGINT * 1000000)"
+        return Times(nanoseconds, description="a spreadsheet's day numbers" if start else f"numbers of {name}")
+    if "%" in time_format:
+        with suppress(duckdb.Error):
+            space.rows(f"SELECT try_strptime('', {literal(time_format)})")
+            return _by_pattern(time_format)
+    choices = ", ".join([*UNITS, *_SPANS, "excel", *_ORDERS])
+    raise BadArgument(f"--time-format {quoted(time_format)} is not one of {choices}, nor a pattern like %d/%m/%Y.")
+
+
+def _span_in_name(space: Workspace, column: str) -> str | None:
+    """Small numbers under a heading such as `day` or `week_no` count those, and not seconds."""
+    named = re.search(r"(hour|day|date|week)s?(no|num|number|id|index)?$", simplified(column))
+    if named and space.row(f"SELECT max(abs({_NUMBER})) < {_EXCEL_1970} FROM raw")[0]:
+        return named[1].replace("date", "day") + "s"
+    return None
+
+
+def read_times(space: Workspace, time_format: str | None, column: str = "", usual: str | None = None) -> Times:
+    """`column` is the heading. The `usual` format is that of an earlier file, and is used if it fits this one."""
+    name = time_format and time_format.lower()
     if time_format and name not in _ORDERS:
-        if "%" in time_format:
-            with suppress(duckdb.Error):
-                space.rows(f"SELECT try_strptime('', {literal(time_format)})")
-                return _by_pattern(time_format)
-        choices = ", ".join([*UNITS, "excel", *_ORDERS])
-        raise BadArgument(f"--time-format {quoted(time_format)} is not one of {choices}, nor a pattern like %d/%m/%Y.")
+        return replace(_in_format(space, time_format), format=time_format)
+    for likely in filter(None, () if name else (None if usual in _ORDERS else usual, _span_in_name(space, column))):
+        times = read_times(space, likely)
+        if space.row(f"SELECT count({times.nanoseconds}) = count(time) FROM raw")[0]:
+            return times
     texts, numbers = space.row(f"SELECT count(time) - count({_NUMBER}), count({_NUMBER}) FROM raw")
     of_numbers = _numbers(space, with_dates=texts >= numbers) if numbers else Times("NULL")
-    return _dates(space, name, of_numbers) if texts else of_numbers
+    return _dates(space, name, usual, of_numbers) if texts else of_numbers
 
 
 def as_seconds(nanoseconds: str) -> str:

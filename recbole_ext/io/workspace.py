@@ -5,12 +5,12 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recbole_ext.errors import InputError, NoData, ProcessFailed, raise_if_interrupted
-from recbole_ext.progress import Progress
+from recbole_ext.progress import SILENT, Progress
 
 if TYPE_CHECKING:
     import duckdb
@@ -19,6 +19,7 @@ _MEMORY_LIMIT = "1GB"
 _WITHOUT_FLAG = {
     "--skip-bad-rows": "Fix or remove such rows.",
     "--time-format": "Write times as in 2024-01-31 15:30:00.",
+    "--guest": "If so, make that id None. Otherwise save the table, and use `recx convert table --keep-all-ids`.",
     "--columns": "Give it one, such as user,item,time.",
 }
 _MAX_THREADS = 4  # Each thread needs its own buffers within that limit.
@@ -34,6 +35,8 @@ class Summary:
     encodings: set[str] = field(default_factory=set)
     columns: dict[str, str] = field(default_factory=dict)  # From each role that was found to its column.
     plan: dict[str, Any] = field(default_factory=dict)  # What else was decided, such as how times were read.
+    decided: dict[str, Any] = field(default_factory=dict)  # Options that would repeat what was found.
+    spellings: dict[tuple[str, str], str] = field(default_factory=dict)  # Of sensors' labels and wearers, by role.
 
     def nothing_left(self, what: str) -> NoData:
         reasons = "; ".join(f"{count:,} dropped: {reason}" for reason, count in (+self.dropped).items())
@@ -55,7 +58,6 @@ class Workspace:
     folder: Path
     database: "duckdb.DuckDBPyConnection"
     progress: Progress
-    has_flags: bool  # Whether the user can give the flags of `recx convert` that advice names.
     summary: Summary = field(default_factory=Summary)
     partitions: dict[Path, dict[str, str | None]] = field(default_factory=dict)  # The Hive columns of each file.
     _numbers: Iterator[int] = field(default_factory=itertools.count)
@@ -66,9 +68,6 @@ class Workspace:
         if text not in self._noted:
             self._noted.add(text)
             self.progress.note(text)
-
-    def warn(self, text: str, advice: str) -> None:
-        self.progress.warn(f"{text} {advice}" if self.has_flags else text)
 
     def new_path(self) -> Path:
         return self.folder / str(next(self._numbers))
@@ -96,9 +95,9 @@ def workspace(folder: Path, progress: Progress, naming: str | None = None) -> It
     options: dict[str, Any] = {"memory_limit": _MEMORY_LIMIT, **no_extensions}
     try:
         with duckdb.connect(folder / "work.duckdb", config=options) as database:
-            space = Workspace(folder, database, progress, naming is None)
+            space = Workspace(folder, database, progress)
             threads = min(_MAX_THREADS, space.row("SELECT current_setting('threads')")[0])
-            database.execute(f"SET threads = {threads}; SET enable_progress_bar = false")
+            database.execute(f"SET threads = {threads}; SET enable_progress_bar = false; SET TimeZone = 'UTC'")
             database.execute("PRAGMA disable_checkpoint_on_shutdown")
             yield space
     except InputError as error:
@@ -117,3 +116,8 @@ def temporary_workspace(progress: Progress, naming: str | None = None) -> Iterat
     """For work that makes no data set, and so has no staging folder to put its scratch files in."""
     with tempfile.TemporaryDirectory() as folder, workspace(Path(folder, "scratch"), progress, naming) as space:
         yield space
+
+
+def quiet(space: Workspace) -> Workspace:
+    """For a trial, whose warnings are not about the result."""
+    return replace(space, progress=SILENT)

@@ -52,6 +52,8 @@ def served_defaults(given: Layer, entry: registry.Entry | None) -> dict[str, Any
     defaults = {"benchmark": False} | properties.read("served")
     if record.get("plan", {}).get("order_by") and "basket" not in record["columns"]:
         defaults["tie_order"] = "file"
+    if record.get("plan", {}).get("unclicked"):  # An item that was shown and not clicked is no event to predict.
+        defaults["val_interval"] = {"label": "(0,inf)"}
     return defaults | _for_training(entry) if entry and entry.learns else defaults
 
 
@@ -75,7 +77,7 @@ def with_protocol(data: Dataset, settings: Any) -> Dataset:
     return data
 
 
-def _value(data: Dataset, settings: Any, key: str) -> Any:
+def chosen_value(data: Dataset, settings: Any, key: str) -> Any:
     return data.choices[key]["value"] if key in data.choices else settings.get(key)
 
 
@@ -85,7 +87,7 @@ def _terms(data: Dataset, settings: Any) -> Iterator[tuple[str, Any, str]]:
     yield "repeat_term", repeats, "The network learns when a user takes an item again." if repeats else ""
     has_repeat_term = repeats if settings.get("repeat_term") == AUTO else settings.get("repeat_term")
     yield "seen_offset", shared and not has_repeat_term, ""
-    trend = shared and bool(_value(data, settings, "refresh")) and settings.get("loss_type") == "CE"
+    trend = shared and bool(chosen_value(data, settings, "refresh")) and settings.get("loss_type") == "CE"
     reason = "The network reads the trend, so new items can be listed once they have events."
     yield "trend_term", trend, reason if trend else ""
 
@@ -122,7 +124,6 @@ def _schedule(data: Dataset, settings: Any) -> Iterator[tuple[str, Any, str]]:
     epochs = int(np.clip(_WORK // work, *_EPOCHS))
     epochs = max(epochs, min(_MOST_EPOCHS, _LEAST_STEPS * size // max(1, len(targets))))
     yield "epochs", epochs, ""
-    yield "lr_schedule_epochs", epochs if settings.get("epochs") == AUTO else settings.get("epochs"), ""
 
 
 def with_training(data: Dataset, settings: Any) -> Dataset:

@@ -1,5 +1,6 @@
 """From requests for lists to batches: a known user's events, then new events, and then a cart."""
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -74,11 +75,14 @@ class Histories:
             )
         return {column: event_codes(self._data, column, ["" if x is None else id_text(x) for x in events])}
 
-    def columns(self, items: np.ndarray, times: Any, events: Any, has_cart: bool) -> Columns:
+    def columns(self, items: np.ndarray, times: Any, events: Any, baskets: Any, has_cart: bool) -> Columns:
         """Of new events. `items` has 0 for an unknown one, which gets no row."""
         columns = self._event_types(events, items)
         if times is not None:
             columns[SECONDS] = self._seconds(times, len(items))
+        if baskets is not None:
+            starts = [new is None or new != old for old, new in itertools.pairwise([None, *baskets])]
+            columns[BASKETS] = np.cumsum(starts, dtype=np.int64) - 1
         missing = self._required_columns - (set() if has_cart else columns.keys())
         if (items.any() or has_cart) and missing:
             raise Unsupported(f"This model reads {some(sorted(missing))} of each event, so it serves known users only.")
@@ -95,8 +99,9 @@ class Histories:
         """The items and the columns `names` of its new events and its cart. What it does not give is blank."""
         items, given = np.concatenate([query.added, query.cart]), len(query.added)
         baskets = np.minimum(np.arange(len(items)), given)
-        if SECONDS in query.columns and self._settings["tie_order"] == "basket":
-            baskets[:given] = run_numbers(query.columns[SECONDS])
+        keys = query.columns.get(BASKETS, query.columns.get(SECONDS))
+        if keys is not None and self._settings["tie_order"] == "basket":
+            baskets[:given] = run_numbers(keys)
         columns = {BASKETS: -1 - baskets}  # The known events' baskets have other numbers.
         for name in names:
             kind = self._data.model_columns[name].dtype if name != SECONDS else np.dtype(np.float64)
@@ -113,7 +118,7 @@ class Histories:
     def _column_names(self, query: Query) -> frozenset[str]:
         """A new history alone has only the columns that it gives, so a model that needs another says so."""
         own = self._data.model_columns.keys()
-        return frozenset(own if query.user or not len(query.added) else query.columns.keys() | (own & {DOMAINS}))
+        return frozenset(own if query.user or not len(query.added) else own & {*query.columns, DOMAINS})
 
     def _as_data(self, queries: Sequence[Query], names: frozenset[str]) -> Dataset:
         """With a sequence for each query."""

@@ -31,6 +31,7 @@ from recbole_ext.next_item.models.interface import Model, build_model
 from recbole_ext.next_item.settings import COUNTING, NextItemSettings
 from recbole_ext.next_item.task import INITIAL, RANKS, STAGES
 from recbole_ext.next_item.training.loop import Trainer
+from recbole_ext.next_item.training.optimizers import schedule_length
 from recbole_ext.next_item.warm_start.settings import leakage_warnings
 from recbole_ext.next_item.warm_start.weights import WarmStart, warm_start
 from recbole_ext.ops.cpu.matmul import bf16_instructions
@@ -125,7 +126,7 @@ class NextItemJob:
                 "No training event is new to these weights, so each epoch has all events. If you expected new ones, "
                 "check the data set, eval_args.split and val_interval."
             )
-        for warning in leakage_warnings({"warm_start": record, "counts": self._data.counts()}):
+        for warning in leakage_warnings({"warm_start": record}):
             self._progress.warn(warning)
 
     def fit(self) -> State:
@@ -135,13 +136,20 @@ class NextItemJob:
         self._model = self._blended(self._trainer.model, self._data, state.best_weights)
         return state
 
+    def validation(self, state: State) -> dict[str, float]:
+        if not self._blend_report:
+            return state.history[state.best_epoch - 1]["valid"]
+        protocols = [Protocol.of(self._settings, "valid")]
+        return evaluate(self._model, self._data, Split.VALID, protocols, self._settings, self._device)[0].metrics
+
     def _fit_again(self, up_to: Split, epochs: int, stage: str) -> Model:
         """From new initial weights or those of the warm start, for as many epochs as were best on validation."""
         events = "all events" if up_to == Split.TEST else "the training and validation events"
         length = "" if self._trainer.mode == "counting" else f", for {counted(epochs, 'epochs')}"
         self._progress.note(f"Training again on {events}{length}.")
         data, (file, last_file) = self._data.all_for_training(up_to), (self._run.folder / x for x in STAGES[stage])
-        again = _trainer(self._settings | self._trainer.chosen | {"epochs": epochs}, data, self._device, self._progress)
+        shorter = {"epochs": epochs, "lr_schedule_epochs": schedule_length(self._settings)}
+        again = _trainer(self._settings | self._trainer.chosen | shorter, data, self._device, self._progress)
         if self._start:
             self._start.prepare(again, up_to)
         weights = again.fit(last_file).best_weights

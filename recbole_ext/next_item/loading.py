@@ -15,11 +15,10 @@ from recbole_ext.data.domains import single_domain, usual_domains, with_unrelate
 from recbole_ext.data.loading import load_log, open_file
 from recbole_ext.data.splits import LEAVE_ONE_OUT, by_basket, leave_one_out
 from recbole_ext.errors import BadSetting, MissingColumn, NoData, NotFound, quoted, some, suggestion
-from recbole_ext.next_item.choices import with_protocol, with_side_features, with_training
+from recbole_ext.next_item.choices import chosen_value, with_protocol, with_side_features, with_training
 from recbole_ext.next_item.evaluation.protocols import with_chosen_cases
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.next_item.text import with_text
-from recbole_ext.next_item.warm_start.settings import open_earlier
 from recbole_ext.progress import SILENT, Progress
 
 
@@ -133,16 +132,24 @@ def load_dataset(settings: NextItemSettings, progress: Progress = SILENT) -> Dat
     names, by_load_col = wanted_columns(settings) if "model" in settings else ([], False)
     names += optional_columns(settings)
     offers_all = settings.get("side_features") == AUTO
-    data = load_log(settings, progress, names=names, by_load_col=by_load_col or offers_all)
+    earlier = None
+    if "model" in settings and settings.get("warm_start_from"):
+        from recbole_ext.next_item.warm_start.events import EarlierRun  # It needs the task, which needs this module.
+
+        earlier = EarlierRun(settings)
+    history = earlier.history() if earlier else None
+    data = load_log(settings, progress, names=names, by_load_col=by_load_col or offers_all, earlier=history)
     if settings["target_events"] or settings.get("use_events"):
         event_codes(data, settings["EVENT_FIELD"], [])
     data = with_distinct_targets(with_target_events(data, settings) if settings["target_events"] else data)
     data = with_protocol(with_side_features(data, settings, names) if offers_all else data, settings)
-    data = with_chosen_cases(apply_controls(data, settings), settings)
+    data = apply_controls(data, settings)
+    if earlier:
+        data = earlier.without_leaks(data, chosen_value(data, settings, "fit_validation"))
+    data = with_chosen_cases(data, settings)
     if settings["single_domain"]:
         data = single_domain(data, settings["single_domain"])
     data, items = with_training(data, settings), open_file(locate(settings, progress), "item", settings)
     if "model" not in settings or not settings.get("use_text"):
         return data
-    earlier = open_earlier(settings)[0].data(Dataset) if settings["warm_start_from"] else None
-    return with_text(data, items, settings, progress, earlier)
+    return with_text(data, items, settings, progress, earlier.data if earlier else None)

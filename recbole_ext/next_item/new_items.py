@@ -15,7 +15,8 @@ from recbole_ext.data.atomic import AtomicFile, Vocabulary
 from recbole_ext.data.dataset import Columns, Dataset
 from recbole_ext.data.features import side_column
 from recbole_ext.data.loading import item_column
-from recbole_ext.errors import Mismatch, Unsupported, some
+from recbole_ext.errors import Mismatch, Stale, Unsupported, some
+from recbole_ext.io.ids import IdIndex
 from recbole_ext.io.names import simplified
 from recbole_ext.next_item.loading import optional_columns
 from recbole_ext.next_item.settings import NextItemSettings
@@ -25,17 +26,20 @@ from recbole_ext.progress import Progress
 
 @contextmanager
 def _item_file(
-    path: Path, encoding: str | None, settings: NextItemSettings, progress: Progress
+    path: Path, encoding: str | None, plan: dict[str, Any], settings: NextItemSettings, progress: Progress
 ) -> Iterator[tuple[AtomicFile, Any]]:
     """An .item file or any table as an atomic file, with the settings that read it."""
     if ".item" in path.suffixes:
         yield AtomicFile(path, settings), settings
         return
-    from recbole_ext.convert.events.atomic_files import TITLES, table_as_item_file  # Imports DuckDB.
+    from recbole_ext.convert.events.side_tables import TITLES, table_as_item_file  # Imports DuckDB.
+    from recbole_ext.io.table_base import File
 
     with tempfile.TemporaryDirectory() as folder:
         plain: Any = {"ITEM_ID_FIELD": "item_id", "TITLE_FIELD": "title", "encoding": "utf-8", "field_separator": None}
-        file = AtomicFile(table_as_item_file(path, encoding, Path(folder), progress), settings | plain)
+        table = File(path, encoding, usual_encoding=plan.get("usual_encoding"))
+        key = plan.get("item_key") or plan.get("columns", {}).get("item")
+        file = AtomicFile(table_as_item_file(table, key, Path(folder), progress), settings | plain)
         # The conversion calls the first title-like column `title`, whatever the run calls its own.
         names = settings["text_fields"]
         titles = {name for name in names if name == settings["TITLE_FIELD"] or simplified(name) in TITLES}
@@ -72,7 +76,7 @@ def with_new_items(
     """The file's items that the run does not know yet come after the others."""
     if data.text is None or not settings.get("text_in_items", True):
         raise Unsupported("New items need a run whose candidates have text. Train with --set use_text=true.")
-    known, report = set(data.item_tokens), data.text_report
+    known, report = IdIndex(data.item_tokens), data.text_report
     titles, columns = None, {}
     settings = settings | {"encoding": encoding or settings["encoding"]}
     if _is_blank(path):
@@ -84,14 +88,15 @@ def with_new_items(
             )
         vectors = {item: row for item, row in read_matrix(path, settings).items() if item not in known}
     else:
-        with _item_file(path, encoding, settings, progress) as (file, own):
+        with _item_file(path, encoding, data.plan or {}, settings, progress) as (file, own):
             texts = {item: text for item, text in item_texts(file, own).items() if item not in known}
             titles = item_column(file, own["TITLE_FIELD"], list(texts), own)
             columns = _longer_columns(data, file, list(texts), own["seq_separator"], optional_columns(settings))
         encoder = TextEncoder(settings)
         vectors = dict(zip(texts, encoder.encode(list(texts.values()), progress), strict=True)) if texts else {}
         if texts and encoder.revision() != report["revision"]:
-            progress.warn(f"{encoder.name} has changed since this run was trained, so new items may rank badly.")
+            advice = "Restore that version of it, or train a new run."
+            raise Stale(f"{encoder.name} has changed since this run was trained, so its vectors do not fit.", advice)
     if not vectors:
         progress.note(f"{path} has no item that is new to this run and has text, so none is added.")
         return data

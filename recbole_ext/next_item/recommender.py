@@ -16,7 +16,7 @@ from recbole_ext.data.catalogue import data_settings
 from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.data.replay import Replay
 from recbole_ext.data.settings import DAY, duration
-from recbole_ext.errors import BadArgument, BadSetting, InputError, Unsupported, quoted
+from recbole_ext.errors import BadArgument, BadSetting, InputError, NoData, Unsupported, quoted, some
 from recbole_ext.io.ids import Ids, id_text, id_texts, look_up
 from recbole_ext.next_item import vectors
 from recbole_ext.next_item.baselines.simple import trending_scores
@@ -90,11 +90,14 @@ class Recommender(ListingRun):
             return super()._fallback_scores()
         return trending_scores(self._replay, self._replay.now, self._fallback_half_life)
 
-    def _report(self, settings: NextItemSettings, part: Split) -> dict[str, Any]:
+    def _tested_model(self, settings: NextItemSettings, part: Split) -> Model:
         """Refitted weights have seen the held-out events, so they are never scored."""
-        data, protocols = self._trained, [Protocol.of(settings, part.name.lower())]
         *_, weights = (path for trained, path in weight_files(self._run, self._settings).items() if trained < part)
-        model = self._model(weights, data, settings)
+        return self._model(weights, self._trained, settings)
+
+    def _report(self, settings: NextItemSettings, part: Split) -> dict[str, Any]:
+        data, protocols = self._trained, [Protocol.of(settings, part.name.lower())]
+        model = self._tested_model(settings, part)
         if changed := [key for key in EVERY_CASE if settings.get(key) != self._settings.get(key)]:
             if settings["single_domain"]:
                 raise BadSetting(f"{changed[0]} chooses among the cases of all domains, and this run has only one.")
@@ -128,7 +131,7 @@ class Recommender(ListingRun):
         if (allowed := self.allowed(only, exclude, where)) is not None:
             ruled._served = self._served.with_columns(allowed=allowed)
             ruled._trained = self._trained.with_columns(allowed=allowed[: self._trained.n_items])
-        with data_settings(on, None, columns, self._progress) as data:
+        with data_settings(on, None, columns, lambda: self._trained.plan, self._progress) as data:
             place = {key: value for key, value in data.items() if key != "dataset"}
             return OpenedRun.evaluate(ruled, *settings, place, valid=valid, on=data["dataset"])
 
@@ -142,8 +145,9 @@ class Recommender(ListingRun):
         *,
         user: Any = None,
         cart: Ids = None,
+        baskets: Sequence[Any] | None = None,
     ) -> Query:
-        """With `user`, the history follows that user's known events."""
+        """With `user`, the history follows that user's known events. Neighbours with one of `baskets` are a basket."""
         history, cart = (id_texts(() if ids is None else ids, "item") for ids in (history, cart))
         found = np.array(
             look_up([*history, *cart], self._item_index, "item", " --unknown skip skips it.", skip), np.int64
@@ -153,7 +157,7 @@ class Recommender(ListingRun):
             raise BadArgument("The history is empty. Give at least one item id, or --unknown skip for popular items.")
         unknown = tuple(dict.fromkeys(token for token, item in zip([*history, *cart], found, strict=True) if not item))
         items, in_cart = found[: len(history)], np.setdiff1d(found[len(history) :], [0])
-        columns, added = self._histories.columns(items, times, events, bool(len(in_cart))), items[items > 0]
+        columns, added = self._histories.columns(items, times, events, baskets, bool(len(in_cart))), items[items > 0]
         seen = np.concatenate([self._served.items_seen_by(known), added])
         return Query(listing, known, seen, added, columns, in_cart, unknown)
 
@@ -211,7 +215,7 @@ class Recommender(ListingRun):
         else:
             from recbole_ext.serving.request_files import read_histories  # Imports DuckDB.
 
-            named = read_histories(histories, self.encoding, self._item_index, self._progress)
+            named = read_histories(histories, self.reading())
         reads_types = self._settings["EVENT_FIELD"] in (self._settings.get("side_features") or ())
         if not (reads_types or self._settings.get("use_events")) and any("events" in own for _, own in named):
             named = [(name, own | {"events": None}) for name, own in named]
@@ -242,13 +246,29 @@ class Recommender(ListingRun):
         """
         if not registry.find(name := self._settings["model"]).personal:
             raise Unsupported(f"{name} ranks items by popularity alone, so it does not know which are alike.")
-        listing = self.listing(k, False, self.allowed(only, exclude, where))
-        chosen = look_up(self.items if items is None else items, self._item_index, "item")
-        rows = max(1, SCORES_AT_ONCE // self._served.n_items)
+        allowed = self.allowed(only, exclude, where)
+        listing = self.listing(k, False, self._learned if allowed is None else allowed & self._learned)
+        chosen = np.flatnonzero(self._learned).tolist() if items is None else look_up(items, self._item_index, "item")
+        if unlearned := [self._served.item_tokens[item] for item in chosen if not self._learned[item]]:
+            raise NoData(
+                f"This model has no training event of {some(map(quoted, unlearned))}, so it knows nothing alike.",
+                "A run with --refit has learned all its items.",
+                ids=unlearned,
+            )
+        rows = max(
+            1, min(SCORES_AT_ONCE // self._served.n_items, lists.ENTRIES_AT_ONCE // min(k, self._served.n_items))
+        )
         parts = (np.array(chosen[start : start + rows]) for start in range(0, len(chosen), rows))
         nearest = (entries for part in parts for entries in self._nearest(part, listing))
         found = zip((self._served.item_tokens[item] for item in chosen), nearest, strict=True)
         return lists.frame(found, False, "source") if as_frame else found
+
+    @cached_property
+    def _learned(self) -> np.ndarray:
+        """(V) a mask of the items that the served weights know by their events or their text."""
+        data = self._served.all_for_training(max(written_weights(self._run, self._settings)))
+        learned = np.bincount(data.items[data.in_training()], minlength=data.n_items) > 0
+        return learned if data.text is None else learned | data.text.any(1)
 
     def _nearest(self, items: np.ndarray, listing: Listing) -> list[lists.Recommendations]:
         if self._directions is None:
@@ -268,5 +288,16 @@ class Recommender(ListingRun):
         batches = (batch for part in parts for _, batch in self._histories.batches(part, self._serving_model))
         with machine.turn(self._settings):
             return vectors.export(
-                self._serving_model, self._served, batches, self._settings, Path(output), self._progress
+                self._serving_model, self._served, batches, self._settings, Path(output), self._scores_of_vectors
             )
+
+    def _scores_of_vectors(self) -> dict[str, Any]:
+        """The test scores of the lists that inner products alone give, and the run's own."""
+        if not self._trained.counts()["test_cases"] or not self._run.result_file.exists():
+            return {}
+        model, protocols = self._tested_model(self._settings, Split.TEST), [Protocol.of(self._settings, "test")]
+        [outcome] = evaluate(
+            vectors.Products(model), self._trained, Split.TEST, protocols, self._settings, self._device
+        )
+        stored = self._run.result()
+        return {"protocol": stored["protocol"], "test": outcome.metrics, "test_of_run": stored["test"]}

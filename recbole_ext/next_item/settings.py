@@ -119,13 +119,14 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     adam_beta2: Annotated[Probability, Mark.TRAINING, Mark.GRADIENT, Needs("learner", "adam", "adamw")]
     lr_schedule: Annotated[str, one_of("constant", "cosine"), Mark.TRAINING, Mark.GRADIENT]
     lr_warmup_epochs: Annotated[NonNegative, Mark.TRAINING, Mark.GRADIENT]
-    lr_schedule_epochs: Annotated[Count | None, OR_AUTO, Mark.GRADIENT, Needs("lr_schedule", "cosine")]
+    lr_schedule_epochs: Annotated[Count | None, Mark.GRADIENT, Needs("lr_schedule", "cosine")]
     random_windows: Annotated[bool, Mark.TRAINING, Mark.GRADIENT]
     blend: Annotated[Annotated[str, one_of(LEARNED, *COUNTING)] | None, Mark.GRADIENT]
     blend_weight: Annotated[
         Any, kinds.word_or(NonNegative, "a number", "auto"), Mark.GRADIENT, Needs("blend", *COUNTING)
     ]
     warm_start_from: Annotated[Text | None, Mark.PATH, Mark.CONTROL, Mark.PROTOCOL, Mark.GRADIENT]
+    warm_start_history: Annotated[bool, Mark.GRADIENT, Needs("warm_start_from")]
     warm_start_replay: Annotated[Share, Mark.TRAINING, Mark.GRADIENT, Needs("warm_start_from")]
     refit: Annotated[bool, Mark.RESUME]
     fit_validation: Annotated[bool, OR_AUTO, Mark.RESUME, Mark.CONTROL]
@@ -175,7 +176,7 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
 
 
 def check(settings: NextItemSettings) -> Iterator[str]:
-    """Also fills in `lr_schedule_epochs`, and adds the metric that selects the checkpoint to `metrics` and `topk`."""
+    """Also adds the metric that selects the checkpoint to `metrics` and `topk`."""
     yield from log_conflicts(settings)
     width, heads = settings.get("hidden_size"), settings.get("n_heads")
     if isinstance(width, int) and isinstance(heads, int) and heads and width % heads:
@@ -189,8 +190,6 @@ def check(settings: NextItemSettings) -> Iterator[str]:
         yield f"scan_kernel {settings['scan_kernel']} is a kernel, and kernels is reference"
     if settings.get("unrelated_domain") and settings.get("use_text"):
         yield "the items of unrelated_domain have no text. Set use_text to false"
-    if settings.get("lr_schedule") == "cosine":  # A run that is lengthened must keep its schedule.
-        settings["lr_schedule_epochs"] = settings["lr_schedule_epochs"] or settings["epochs"]
     name, _, k = settings["valid_metric"].lower().partition("@")
     settings["metrics"] = list(dict.fromkeys(settings["metrics"] + [one for one in METRICS if one.lower() == name]))
     settings["topk"] = sorted({*settings["topk"], *([int(k)] if k else [])})

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from recbole_ext.data.append_events import places_in
 from recbole_ext.data.atomic import AtomicFile
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.errors import BadFile, Mismatch, NoData, Unsupported, WriteFailed, some
@@ -237,6 +238,9 @@ def text_matrix(
         rows = np.random.default_rng(settings["control_seed"]).permutation(rows)
     matrix = np.zeros((len(tokens), rows.shape[1]), np.float32)
     matrix[[index for index, token in enumerate(tokens) if index and token in vectors]] = rows
+    if earlier is not None and earlier.text is not None:  # An item that has no text now keeps what it had.
+        blank = ~matrix.any(1)
+        matrix[blank] = earlier.text[places_in(earlier.item_tokens, tokens, 0)[blank]]
     return matrix, whitening, report
 
 

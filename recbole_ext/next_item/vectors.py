@@ -1,7 +1,7 @@
 """A model's item and user vectors, for `recx similar` and for a vector database."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,10 @@ from recbole_ext.files import is_writable, staging_folder, write_json
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.blend.base import Blend
 from recbole_ext.next_item.models.base import PackedRecommender
-from recbole_ext.next_item.models.interface import Model
+from recbole_ext.next_item.models.interface import Model, Scorer
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layers import unit_vectors
-from recbole_ext.progress import Progress
+from recbole_ext.ops.scores import ItemTable
 
 FORMAT = 1
 
@@ -38,6 +38,19 @@ def directions(model: Model) -> Tensor | None:
 
 def _user_vectors(network: PackedRecommender, batch: Batch) -> Tensor:
     return network.scored_states(network.encode(batch)).float()
+
+
+class Products(Model):
+    """Scores as a vector database does."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.network: Any = _network(model)
+        self.pools_baskets = model.pools_baskets
+
+    def scorer(self) -> Scorer:
+        items = ItemTable(self.network.scored_items().float())
+        return lambda batch: items(_user_vectors(self.network, batch))
 
 
 def _check_products(network: PackedRecommender, items: Tensor, batch: Batch, name: str) -> None:
@@ -64,9 +77,14 @@ def _left_out(model: Model, network: PackedRecommender, settings: NextItemSettin
 
 @torch.no_grad()
 def export(
-    model: Model, data: Dataset, batches: Iterator[Batch], settings: NextItemSettings, output: Path, progress: Progress
+    model: Model,
+    data: Dataset,
+    batches: Iterator[Batch],
+    settings: NextItemSettings,
+    output: Path,
+    scores: Callable[[], dict[str, Any]],
 ) -> dict[str, Any]:
-    """`batches` hold the users' histories."""
+    """`batches` hold the users' histories. What `scores` gives goes into the record."""
     from recbole_ext.io.frames import write_parquet  # Imports DuckDB.
 
     if (network := _network(model)) is None:
@@ -88,7 +106,7 @@ def export(
 
     record = {"format": FORMAT, "model": settings["model"], "dataset": settings["dataset"], "metric": "inner product"}
     record |= {"dimensions": items.shape[1], "items": data.n_items - 1, "users": data.n_users - 1}
-    record["not_in_vectors"] = missing = list(_left_out(model, network, settings))
+    record |= {"not_in_vectors": list(_left_out(model, network, settings))} | scores()
     with staging_folder(output.absolute()) as folder:
         rows = zip(data.item_tokens[1:], data.titles[1:], items[1:].cpu().numpy(), strict=True)
         write_parquet(folder / "items.parquet", {"item": "VARCHAR", "title": "VARCHAR", "vector": "FLOAT[]"}, rows)
@@ -97,9 +115,4 @@ def export(
         output.mkdir(exist_ok=True)
         for path in folder.iterdir():
             path.replace(output / path.name)
-    if missing:
-        progress.warn(
-            f"Lists from these vectors will differ from the run's, because they leave out {'; '.join(missing)}. "
-            "For the same lists, train with those settings off."
-        )
     return record

@@ -14,6 +14,7 @@ class Board(Progress):
 
     def __init__(self, progress: Progress, run: Run, settings: Settings) -> None:
         self.note, self.warn, self.task = progress.note, progress.warn, progress.task  # type: ignore[method-assign]
+        self.unused = progress.unused  # type: ignore[method-assign]
         self._progress, self._run, self._settings = progress, run, settings
         self._metric = settings["valid_metric"].lower()
         self._folder = run.folder / "log_tensorboard"

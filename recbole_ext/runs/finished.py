@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from recbole_ext.display import from_csv
 from recbole_ext.errors import NoData, NotFound, quoted
 from recbole_ext.runs.folder import Run, reading
 
@@ -67,6 +68,9 @@ class Finished:
         counts = self.result["counts"]
         if row_per_case and len(table) != (expected := counts.get("test_targets", counts["test_cases"])):
             raise ValueError(f"it has {len(table):,} cases, and {self.run.result_file.name} has {expected:,}")
+        for column in ids:
+            marked = table[column].str.startswith("'")
+            table.loc[marked, column] = table.loc[marked, column].map(from_csv)
         return table.sort_values(list(ids), kind="stable")
 
     def require_metric(self, metric: str, without_cases: str) -> None:

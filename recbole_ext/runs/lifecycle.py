@@ -145,7 +145,7 @@ def _complete(run: Run, settings: Any, progress: Progress, outdated: Sequence[Pa
             "best_step": state.best_epoch,
         }
         if not score:
-            return result
+            return result | {"valid": job.validation(state)}
         # A crash may have come after the last checkpoint was written, and before the best one was.
         distributed.on_rank_zero(lambda: save_weights(run.best_file, state.best_weights))
         state.best_weights = {}  # They may hold every client's state.

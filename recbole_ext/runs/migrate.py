@@ -47,7 +47,10 @@ def _layers(first_release: bool) -> list[Record]:
 
 
 def _without_removed(settings: Record) -> Record:
-    return {key: value for key, value in settings.items() if key not in properties.read("format-1")["removed"]}
+    """Format 1 also wrote the number of epochs into a `lr_schedule_epochs` that was not given."""
+    filled = settings.get("lr_schedule_epochs") and settings["lr_schedule_epochs"] == settings.get("epochs")
+    kept = {key: value for key, value in settings.items() if key not in properties.read("format-1")["removed"]}
+    return kept | ({"lr_schedule_epochs": None} if filled else {})
 
 
 def _settings(stored: Record) -> Record:
@@ -157,6 +160,7 @@ def _search(folder: Path, record: Record) -> Record:
         "defaults": _pinned(record.get("settings_version", 1) == 1, [settings]),
         "provenance": _provenance(record),
         "withdrawn": interrupted,
+        "scores_blends": False,  # Its new trials must be scored as its earlier ones were.
     }
 
 

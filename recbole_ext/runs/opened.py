@@ -5,7 +5,7 @@ from typing import Any
 
 from recbole_ext import machine, threads
 from recbole_ext.config.kinds import Mark
-from recbole_ext.config.settings import Layer, data_folder
+from recbole_ext.config.settings import Layer, Strict, data_folder
 from recbole_ext.data.dataset import Split
 from recbole_ext.errors import BadArgument, NoData, Unsupported
 from recbole_ext.progress import Progress
@@ -55,7 +55,7 @@ class OpenedRun:
         if on is not None and valid:
             raise BadArgument("--on scores new data, which has no validation cases. Leave out --valid.")
         lookup = [] if on is None else [{"data_path": None}]  # As for any data set, and not where the run's was.
-        chosen = amend(self._settings, [*lookup, *settings], Mark.EVALUATION, self._progress)
+        chosen = amend(self._settings, [*lookup, *settings], Mark.EVALUATION, Strict(self._progress, settings))
         if on is not None:
             with machine.turn(chosen):
                 return self._report_on(chosen | {"dataset": on, "data_path": str(data_folder(chosen["data_path"]))})

@@ -100,9 +100,10 @@ class SensingTask(FederatedTask):
         data, defaults = load_samples(settings, progress), self.shared_defaults()
         unread = [key for key, value in settings.items() if key in _OF_DIRICHLET and value != defaults[key]]
         if unread and not data.partition.startswith("Dirichlet"):
-            progress.warn(
+            progress.unused(
+                unread,
                 f"The clients are the data's own ({data.partition}), so {', '.join(unread)} has no effect. "
-                "To partition the samples at random, use --set partition=dirichlet."
+                "To partition the samples at random, use --set partition=dirichlet.",
             )
         return data
 

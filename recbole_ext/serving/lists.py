@@ -1,6 +1,7 @@
 """What the runs that recommend items share: ids, rules, the fallback, and the way from scores to lists."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -18,7 +19,7 @@ from recbole_ext.data.domains import find_domain
 from recbole_ext.data.features import ItemTable
 from recbole_ext.data.popularity import recent_popularity
 from recbole_ext.display import counted
-from recbole_ext.errors import BadArgument, Mismatch, quoted, some
+from recbole_ext.errors import BadArgument, InputError, Mismatch, quoted, some
 from recbole_ext.io.ids import IdIndex, Ids, id_texts, look_up
 from recbole_ext.ops.scores import best_items, leave_out
 from recbole_ext.progress import Progress
@@ -29,8 +30,10 @@ from recbole_ext.serving.rules import Allowed, Rules, Where
 if TYPE_CHECKING:
     import pandas as pd
 
+    from recbole_ext.serving.request_files import Reading
+
 _COLUMNS = {"rank": "INTEGER", "item": "VARCHAR", "score": "DOUBLE", "title": "VARCHAR"}
-_QUERIES_AT_ONCE = 4096
+_QUERIES_AT_ONCE, ENTRIES_AT_ONCE = 4096, 2**18
 SCORES_AT_ONCE = 2**22
 
 
@@ -154,38 +157,61 @@ class ListingRun(OpenedRun):
     def _item_index(self) -> IdIndex:
         return IdIndex(self._served.item_tokens)
 
-    def _stored_tables(self) -> Iterator[ItemTable]:
+    @cached_property
+    def _stored_tables(self) -> list[ItemTable]:
+        tables = []
         if self._run.has(path := self._run.folder / ITEM_TABLE):
             table = read_record(path)
-            yield ItemTable(ids=table["ids"], columns=table["columns"])
+            tables.append(ItemTable(ids=table["ids"], columns=table["columns"]))
         if any(self._served.titles):
-            yield ItemTable(ids=self._served.item_tokens, columns={"title": list(self._served.titles)})
+            tables.append(ItemTable(ids=self._served.item_tokens, columns={"title": list(self._served.titles)}))
+        return tables
+
+    def _rules_with(self, fresh: ItemTable | None) -> Rules:
+        date_order = (self._served.plan or {}).get("usual_time_format")
+        return Rules(self._item_index, lambda: self._stored_tables, date_order, fresh)
 
     @cached_property
     def rules(self) -> Rules:
-        return Rules(self._item_index, self._stored_tables)
+        return self._rules_with(None)
+
+    def reading(self) -> "Reading":
+        from recbole_ext.serving.request_files import Reading  # Imports DuckDB.
+
+        return Reading(self._served.plan or {}, self._item_index, self.encoding, self._progress)
+
+    def warm_up(self) -> None:
+        """Reads all that any list needs from the run's folder, and runs each path once."""
+        listing, _ = Listing(10), self._stored_tables
+        self.answer([self.user_query(user, listing) for user in ["", *self.users[:16]]])
+        with suppress(InputError):  # Some models serve known users only.
+            self.answer([self.history_query(listing, True, self.items[:2])])
+            self.answer([self.history_query(listing, True, (), cart=self.items[:2])])
+
+    def knows(self, user: str | None = None, item: str | None = None) -> bool:
+        return (user is None or user in self._user_index) and (item is None or item in self._item_index)
 
     def set_item_table(self, table: Any) -> None:
         """From now on, `where` reads this DataFrame's or file's columns in place of those that the run has stored."""
         from recbole_ext.serving.request_files import read_item_table  # Imports DuckDB.
 
-        rules = Rules(self._item_index, self._stored_tables, read_item_table(table, self.encoding, self._progress))
+        rules = self._rules_with(read_item_table(table, self.reading()))
         if (missing := rules.without_fresh_row()) == len(self.items):
             raise Mismatch(f"The item table has none of this run's items, whose ids are like {some(self.items, 3)}.")
         if missing:
             self._progress.warn(f"{missing:,} items have no row in the item table, and meet no condition on it.")
         self.rules = rules
 
-    def _ids_in_rule(self, given: Ids) -> list[str] | None:
-        if isinstance(given, Path) or getattr(given, "ndim", 1) == 2:
+    def ids_in_rule(self, given: Ids) -> list[str] | None:
+        if isinstance(given, Path) or hasattr(given, "columns"):
             from recbole_ext.serving.request_files import read_ids  # Imports DuckDB.
 
-            return read_ids(given, self.encoding, self._item_index, self._progress)
+            return read_ids(given, self.reading())
         return None if given is None else id_texts(given, "item")
 
     def allowed(self, only: Ids = None, exclude: Ids = None, where: Where = None) -> np.ndarray | None:
         """(V) a mask of the items that the rules leave, or None for no rules. It warns of likely mistakes."""
-        found: Allowed = self.rules.allowed(self._ids_in_rule(only), self._ids_in_rule(exclude), where)
+        found: Allowed = self.rules.allowed(self.ids_in_rule(only), self.ids_in_rule(exclude), where)
         if found.unknown:
             names = some(map(quoted, found.unknown))
             self._progress.warn(f"This run does not know {len(found.unknown):,} items that the rules name: {names}.")
@@ -278,7 +304,9 @@ class ListingRun(OpenedRun):
     def _answer_all(self, named: Iterable[tuple[Any, Query]]) -> Iterator[tuple[Any, Recommendations]]:
         """A batch at a time. At the end it reports what was skipped."""
         named, fallbacks, unknown = iter(named), 0, dict[str, None]()
-        while part := list(islice(named, _QUERIES_AT_ONCE)):
+        for first in named:
+            length = min(first[1].listing.k, self._served.n_items)
+            part = [first, *islice(named, min(_QUERIES_AT_ONCE - 1, ENTRIES_AT_ONCE // length))]
             for (name, query), entries in zip(part, self.answer([query for _, query in part]), strict=True):
                 fallbacks += entries.fallback
                 unknown.update(dict.fromkeys(query.unknown))

@@ -1,5 +1,6 @@
 """Which items a list may hold: allowed ones, blocked ones, and conditions on item columns."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -9,9 +10,10 @@ import numpy as np
 
 from recbole_ext.data.features import Cell, ItemTable
 from recbole_ext.errors import Ambiguous, BadArgument, MissingColumn, quoted, some, suggestion
-from recbole_ext.io.filters import Condition, parse_condition, plain
-from recbole_ext.io.ids import IdIndex
+from recbole_ext.io.filters import Condition, parse_condition
+from recbole_ext.io.ids import IdIndex, refuse_rounded
 from recbole_ext.io.names import named
+from recbole_ext.io.values import as_list, list_marks, plain
 
 Where = str | Sequence[str] | None
 _SPELLINGS = {"true": ("true", "yes", "y", "t", "1"), "false": ("false", "no", "n", "f", "0")}
@@ -48,6 +50,21 @@ def _test(condition: Condition) -> Callable[[Cell], bool]:
     return test
 
 
+def _as_tested(condition: Condition, cells: list[Cell], date_order: str | None) -> list[Cell]:
+    """With plain numbers or dates for a comparison, and otherwise with the parts of a cell that has several."""
+    distinct = dict.fromkeys(x for cell in cells for x in ([cell] if isinstance(cell, str) else cell))
+    if condition.compares:
+        try:
+            found = condition.respelt(distinct, date_order)
+        except Ambiguous as error:
+            error.advice = "Write dates as in 2024-01-31." if "flag" in error.fields else error.advice
+            raise
+        return [found.get(x, x) if isinstance(x, str) else [found.get(part, part) for part in x] for x in cells]
+    marks = "|" if named([condition.column], "title") else list_marks(distinct)
+    parts = {cell: [cell, *map(str, as_list(cell, marks))] for cell in distinct if any(mark in cell for mark in marks)}
+    return [parts.get(cell, cell) if isinstance(cell, str) else cell for cell in cells]
+
+
 def _warnings(condition: Condition, cells: list[Cell], met: np.ndarray) -> Iterator[str]:
     """Signs that a condition and its column are not written alike."""
     distinct = dict.fromkeys(x for cell in cells for x in ([cell] if isinstance(cell, str) else cell))
@@ -55,15 +72,15 @@ def _warnings(condition: Condition, cells: list[Cell], met: np.ndarray) -> Itera
     if not (~met if condition.operator == "!=" else met).any():
         effect = "removes no item by its value" if condition.operator == "!=" else "is true of no item"
         yield f"{name} {effect}. The column has {some(map(quoted, values)) or 'only blanks'}."
-    elif odd := [text for text in values if not condition.can_compare(text)]:
-        kind = "dates such as 2024-01-31" if condition.compares_dates else "numbers such as 1234.5"
-        yield f"{name} compares {kind}, so it is false of {some(map(quoted, odd))}."
+    elif condition.compares:
+        if odd := [text for text in values if not re.search("[0-9]", text)]:
+            yield f"{name} is false of {some(map(quoted, odd))}, which has no digits."
     elif len(condition.values) == 1 and condition.values[0].lower() in _SPELLINGS:
         if odd := [text for text in values if not any(text.lower() in group for group in _SPELLINGS.values())]:
             yield f"{name} takes {some(map(quoted, odd))} as neither true nor false."
-    elif condition.operator in ("=", "!="):
-        present = {"", *_SPELLINGS, *values, *(text.replace("_", " ") for text in values)}
-        if absent := [value for value in condition.values if value not in present]:
+    else:
+        present = {"", *_SPELLINGS, *(text.lower().replace("_", mark) for text in values for mark in "_ ")}
+        if absent := [value for value in condition.values if value.lower() not in present]:
             yield f"{name}: no item has {some(map(quoted, absent))}."
 
 
@@ -87,9 +104,13 @@ class Rules:
     """Turns rules into masks of a run's items. A fresh table's columns take the place of the stored ones."""
 
     def __init__(
-        self, index: IdIndex, stored: Callable[[], Iterable[ItemTable]], fresh: ItemTable | None = None
+        self,
+        index: IdIndex,
+        stored: Callable[[], Iterable[ItemTable]],
+        date_order: str | None,
+        fresh: ItemTable | None = None,
     ) -> None:
-        self._index, self._read_stored, self._size = index, stored, index.size
+        self._index, self._read_stored, self._size, self._date_order = index, stored, index.size, date_order
         self._fresh = _Table(fresh, index) if fresh else None
         self._meeting = lru_cache(maxsize=64)(self._uncached_meeting)
 
@@ -123,6 +144,7 @@ class Rules:
         warnings: list[str] = []
         for condition in conditions:
             table, cells = self._cells(condition.column)
+            cells = _as_tested(condition, cells, self._date_order)
             met = np.fromiter(map(_test(condition), cells), bool, len(cells))
             rows[table] = rows.get(table, True) & met
             warnings += _warnings(condition, cells, met)
@@ -146,4 +168,5 @@ class Rules:
             met, warnings = self._meeting(conditions)
             masks.append(met)
         unknown = [token for token in dict.fromkeys([*(only or ()), *(exclude or ())]) if token not in self._index]
+        refuse_rounded(unknown, "item")
         return Allowed(np.all(masks, axis=0) if masks else None, unknown, warnings)

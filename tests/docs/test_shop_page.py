@@ -18,7 +18,7 @@ def write_invoices():
     """In the layout of Online Retail, with returns, postage and customers who are not known."""
     generator, codes = np.random.default_rng(0), ["85123A", "22423", "POST", *(str(20_000 + n) for n in range(27))]
     rows = []
-    for invoice, when in enumerate(pd.date_range("2011-10-20", "2011-12-09", periods=150, unit="s")):
+    for invoice, when in enumerate(pd.date_range("2011-10-20", "2011-12-09", periods=300, unit="s")):
         customer, quantity = 12_340.0 + invoice % 20 if invoice % 9 else None, 2 if invoice % 17 else -1
         for item in (generator.integers(30) + np.arange(4)) % 30:
             rows.append((str(invoice), codes[item], f"Thing {item}", quantity, when, item, customer))
@@ -48,7 +48,7 @@ def test_the_page_leads_from_a_raw_log_to_next_weeks_model():
                 printed["port"] = start_server(words, stack)
             else:
                 printed[words[0]] = recx(*words).stdout
-    assert "repeats" in printed["data"] and "Differences in ndcg@10" in printed["compare"]
+    assert "the best simple rule" in printed["train"] and "The rest of a cart" in printed["train"]
     lists, prices = duckdb.read_parquet("lists.parquet").df(), pd.read_csv("prices.csv", index_col=0)["price"]
     assert set(lists.groupby("user").size()) == {10}
     assert "POST" not in set(lists["item"]) and prices[lists["item"]].max() < 20

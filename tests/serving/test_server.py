@@ -1,8 +1,10 @@
 import asyncio
+import shutil
 import socket
 from pathlib import Path
 
 import httpx
+import uvicorn
 
 import recbole_ext
 from recbole_ext.serving.http import routes, server
@@ -146,3 +148,56 @@ def test_a_sensing_run_predicts():
     for wrong in ([[1]], [[1], [[1]]], [["a"]], [[None]], [[{}]]):
         assert post(app, "/predict", samples=wrong).status_code == 400
     assert "recx predict" in refused("unsupported", "similar", STORED / "FedAli", "--item", 1)
+
+
+def test_each_file_of_rules_is_read_again_by_itself(monkeypatch):
+    monkeypatch.setattr(routes, "_CHECK_EVERY", 0)
+    (blocked := Path("blocked.txt")).write_text("d\n")
+    (stock := Path("stock.csv")).write_text("item_id,price\na,1\nb,1\nc,9\nd,1\n")
+    app = app_of(train_shop(), progress := Recorder(), exclude=blocked, item_file=stock, where=("price<5",))
+    stock.write_text('item_id,price\na,"1')
+    blocked.write_text("d\na\n")
+    assert items(post(app, user=8)) == "b" and "stock.csv" in progress.warnings[-1]
+    for page in ("<html><body>502 Bad Gateway</body></html>", "upstream timed out"):
+        blocked.write_text(page)
+        assert items(post(app, user=8)) == "b" and "blocked.txt" in progress.warnings[-1]
+    blocked.write_text("")
+    assert items(post(app, user=8)) == "abd"
+
+
+def test_a_server_needs_its_run_folder_only_to_start():
+    app = app_of(train_shop())
+    shutil.rmtree("run")
+    assert items(post(app, user=8, where="in_stock=true")) == "acd" and items(post(app, user="new", k=1)) == "e"
+    run = recbole_ext.load(shutil.copytree(ROOT / "tests" / "stored" / "format-1-55f45b3" / "FedAli", "run"))
+    app = build_app(run, RuleFlags(), Recorder())
+    shutil.rmtree("run")
+    for client in run.clients:
+        assert post(app, "/predict", samples=run._trained.x[:1].tolist(), client=client).status_code == 200
+
+
+def test_click_predictions_find_an_id_by_its_float():
+    app = app_of(STORED / "MRFF")
+    [item] = recbole_ext.load(STORED / "MRFF").items[:1]
+    found = post(app, "/predict", users=["0", "0.0", 0.0], items=[item] * 3).json()
+    assert found["unknown"] == [] and len(set(found["probabilities"])) == 1
+
+
+def test_headers_that_stall_get_an_answer(monkeypatch):
+    monkeypatch.setattr(server, "MAX_SECONDS", 0.05)
+
+    async def ask():
+        config = uvicorn.Config(app_of(train_shop()), http=server._Timely, lifespan="off", log_level="error")
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            serving = asyncio.create_task((own := uvicorn.Server(config)).serve([listener]))
+            answers = []
+            for ending in (b"", b"\r\nConnection: close\r\n\r\n"):
+                reader, writer = await asyncio.open_connection(*listener.getsockname())
+                writer.write(b"GET /health HTTP/1.1\r\nHost: test" + ending)
+                answers.append(await asyncio.wait_for(reader.readline(), 30))
+                writer.close()
+            own.should_exit = True
+            await serving
+        return answers
+
+    assert [line.split()[1] for line in asyncio.run(ask())] == [b"408", b"200"]

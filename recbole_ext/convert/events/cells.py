@@ -2,21 +2,22 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+from recbole_ext.convert.events.roles import Sample
 from recbole_ext.convert.request import EventFile, Request
 from recbole_ext.errors import BadArgument, BadFile, Mismatch, quoted
 from recbole_ext.io import names
-from recbole_ext.io.filters import BLANKS, sql_test, warn_of_idle_conditions
+from recbole_ext.io.filters import sql_test, warn_of_idle_conditions
 from recbole_ext.io.names import ROLES, flag
 from recbole_ext.io.table_base import Table
 from recbole_ext.io.tables import open_table
-from recbole_ext.io.workspace import Workspace, literal
+from recbole_ext.io.values import MISSING_IDS, fill_down, sql_among, sql_plain, sql_trimmed
+from recbole_ext.io.workspace import Workspace
 from recbole_ext.progress import Progress
 
 REQUIRED = [name for name, role in ROLES.items() if role.required]
-MISSING = r"('na', 'n/a', 'nan', 'null', 'none', '-', '\n', '<na>')"  # In lower case. Databases export NULL as \N.
 # In the table `raw`, the suffix keeps a role's name apart from SQL's keywords and from the columns of `times.py`.
 CELLS = {name: f'"{name}"' if name in REQUIRED else f"{name}_cell" for name in ROLES}
 
@@ -28,7 +29,7 @@ class Layout:
     source: EventFile
     table: Table
     roles: dict[str, int | None]  # Those of ROLES, and `clock`, which may hold the other half of a date and time.
-    extras: dict[str, int]  # The columns that other flags name: session, title, where0, order0, keep0, keep1, ...
+    extras: dict[str, int | None]  # The other columns that are read: session, owner, title, where0, order0, keep0, ...
 
     @property
     def columns(self) -> dict[str, str]:
@@ -37,11 +38,11 @@ class Layout:
 
     @property
     def unused(self) -> list[str]:
-        used = {*self.roles.values(), *self.extras.values()}
+        used = {*self.roles.values(), *(index for cell, index in self.extras.items() if cell != "session")}
         return [column for index, column in enumerate(self.table.columns) if column and index not in used]
 
 
-def _extras(table: Table, request: Request) -> dict[str, int]:
+def _extras(table: Table, request: Request) -> dict[str, int | None]:
     wanted = {"session": ("session", request.session), "title": ("title", None if request.item_file else request.title)}
     wanted |= {f"where{n}": ("where", condition.column) for n, condition in enumerate(request.where)}
     wanted |= {f"order{n}": ("order_by", column) for n, column in enumerate(request.order_by)}
@@ -57,34 +58,58 @@ def _other_half(columns: Sequence[str], time: int) -> int | None:
     return next(iter(names.named(columns, other)), None) if other != name else None
 
 
-def open_events(source: EventFile, request: Request, space: Workspace) -> Layout:
+def _own_roles(
+    source: EventFile, table: Table, given: dict[str, str], taken: list[int | None], space: Workspace
+) -> dict[str, int | None]:
+    """The user, the item and the time of the user's own table, and the `owner` of sessions that restart."""
+    sample, pick = Sample(table, space), partial(names.pick, table.path, table.columns, required=True)
+    found = {role: pick(role, given[role]) for role in REQUIRED if given.get(role)}
+    for role in ("user", "item"):
+        found[role] = found[role] if role in found else sample.id_column(role, found.values())
+    user, item = found["user"] or 0, found["item"] or 0
+    sample.refuse_lists(item)
+    if "time" not in given:
+        found["time"] = sample.time_column(user, item, [*taken, user, item], not source.may_lack_time)
+    return found | {"owner": sample.owner_of_sessions(user, found.values())}
+
+
+def open_events(source: EventFile, request: Request, space: Workspace, first: Layout | None = None) -> Layout:
+    """A file with the header of the `first` is read as that is."""
     given = source.columns | request.columns
     header_score = partial(names.roles_found, REQUIRED, given)
     table = open_table(source.file, header_score, space)
+    if first and (table.columns, source.columns) == (first.table.columns, first.source.columns):
+        return replace(first, source=source, table=table)
     if not source.file.header and not header_score(table.columns) and any(map(str.isdigit, table.columns)):
         raise BadFile(
             f"{table.path} seems to have no header.",
             "Name its columns, as in --columns user,item,time.",
             flag="--columns",
         )
-    extras = _extras(table, request)
+    extras, pick = _extras(table, request), partial(names.pick, table.path, table.columns)
     if (clock := names.clock_column(table.columns, given)) is not None:
         given["time"] = "date"
     if request.session and not names.matches(table.columns, "user"):
         given.setdefault("user", request.session)
-    found: dict[str, int | None] = dict.fromkeys(ROLES)
+    taken = [index for cell, index in extras.items() if cell.startswith("order")]  # No rival for the time.
+    found = _own_roles(source, table, given, taken, space) if request.format == "table" else {}
+    extras["owner"] = found.pop("owner", None)
     for role in ROLES:
-        if given.get(role) != "":
-            found[role] = names.pick(table.path, table.columns, role, given.get(role), required=role in REQUIRED)
+        if role not in found:
+            found[role] = None if given.get(role) == "" else pick(role, given.get(role), required=role in REQUIRED)
     if found["user"] == found["item"] or None in (found["user"], found["item"]):
         raise BadArgument("--user and --item must name two different columns.")
     if "event" not in given and list(found.values()).count(found["event"]) > 1:  # As with --item event.
         found["event"] = None
     # A pattern or a unit describes one column. `dayfirst` and the like apply to a joined date too.
     may_join = "time" not in given and (request.time_format or "first").lower().endswith("first")
-    if may_join and found["time"] is not None:
+    if given.get("clock"):
+        clock = pick("time", given["clock"], required=True)
+    elif may_join and found["time"] is not None:
         clock = _other_half(table.columns, found["time"])
-    return Layout(source, table, found | {"clock": clock}, extras)
+    sessions = (index for name in ("sessionid", "session") for index in names.named(table.columns, name))
+    extras.setdefault("session", next(sessions, found["basket"]) if request.format == "table" else None)
+    return Layout(source, table, {role: found[role] for role in ROLES} | {"clock": clock}, dict(sorted(extras.items())))
 
 
 def _conflict(role: str, one: Layout, other: Layout) -> bool:
@@ -98,7 +123,7 @@ def _conflict(role: str, one: Layout, other: Layout) -> bool:
 
 
 def check_agreement(layouts: Sequence[Layout], progress: Progress) -> None:
-    """Refuse files that fill one role from different columns, and warn of a role that only some files have."""
+    """Refuse files that fill one role from different columns, or that do not all have it. A rating may be left out."""
     for role in layouts[0].roles:
         having = [layout for layout in layouts if role in layout.columns]
         option = flag("time" if role == "clock" else role)
@@ -110,10 +135,13 @@ def check_agreement(layouts: Sequence[Layout], progress: Progress) -> None:
             )
         if having and (lacking := next((layout for layout in layouts if role not in layout.columns), None)):
             remedy = f"Name one time column with {option}." if role == "clock" else f"Leave it out with {option} ''."
-            progress.warn(
-                f"{having[0].table.path} has the {role} column {quoted(having[0].columns[role])}, but "
-                f"{lacking.table.path} has none, so its rows have no {role}. {remedy}"
-            )
+            text = f"{having[0].table.path} has the {role} column {quoted(having[0].columns[role])}, but "
+            text += f"{lacking.table.path} has none."
+            if role != "rating":
+                raise Mismatch(
+                    text, remedy, flag=option, choices=[having[0].columns["time"] if role == "clock" else ""]
+                )
+            progress.warn(f"{text} {remedy}")
 
 
 @dataclass(frozen=True)
@@ -123,12 +151,6 @@ class LoadedFile:
     layout: Layout
     first: int
     end: int
-
-
-def _trimmed(cell: str) -> str:
-    """Trimming is slow, and few cells need it."""
-    edge = "ascii({0}) IN (9, 10, 32, 160) OR suffix({0}, ' ') OR suffix({0}, chr(160)) OR suffix({0}, chr(9))"
-    return f"nullif(if({edge.format(cell)}, trim({cell}, {literal(BLANKS)}), {cell}), '')"
 
 
 def _join_clock(space: Workspace) -> None:
@@ -147,27 +169,34 @@ def _join_clock(space: Workspace) -> None:
     space.rows(f"UPDATE cells SET time_ = {day} || ' ' || clock_ WHERE clock_ NOTNULL AND ':' NOT IN {day}")
 
 
-def _name_anonymous_users(space: Workspace) -> None:
-    """Sessions get a prefix with which no user's id starts."""
+def _name_guests(request: Request, space: Workspace) -> int:
+    """A row without a user gets its session as one, after a prefix with which no user's id starts. Returns how many."""
     prefix = "session:"
+    if not space.rows('SELECT 1 FROM raw WHERE "user" ISNULL AND session_cell NOTNULL LIMIT 1') and not request.session:
+        return 0
     while space.rows('SELECT 1 FROM raw WHERE starts_with("user", ?) LIMIT 1', prefix):
         prefix = "_" + prefix
-    session = f"if(lower(session_cell) IN {MISSING}, NULL, ? || session_cell)"
-    anonymous = f'("user" IS NULL OR lower("user") IN {MISSING}) AND excluded IS NULL'
-    space.rows(f'UPDATE raw SET "user" = {session} WHERE {anonymous}', prefix)
-    (rows,) = space.row('SELECT count(*) FROM raw WHERE starts_with("user", ?)', prefix)
+    guests = '"user" ISNULL AND session_cell NOTNULL AND excluded ISNULL'
+    (rows,) = space.row(f'UPDATE raw SET "user" = ? || session_cell WHERE {guests}', prefix)
     space.summary.plan["sessions"] = {"prefix": prefix, "rows": rows}
+    return rows
 
 
 def _create_raw(extras: Sequence[str], request: Request, space: Workspace) -> None:
     """`excluded` is the number of the first condition that a row fails. Such a row's time is not read."""
     tests = [sql_test(condition, f"where{n}_") for n, condition in enumerate(request.where)]
-    cells = CELLS | {extra: f"{extra}_cell" for extra in extras if not extra.startswith("where")}
-    values = {cell: _trimmed(f"{name}_") for name, cell in cells.items()}
+    cells = CELLS | {extra: f"{extra}_cell" for extra in extras if not extra.startswith(("where", "owner"))}
+    values = {cell: f"{name}_" for name, cell in cells.items()}
+    for name in ("user", "item", "session"):
+        missing = [*(() if request.keep_all_ids else MISSING_IDS), *(request.guests if name == "user" else ())]
+        values[cells[name]] = f"if({sql_among(text := sql_plain(f'{name}_'), missing)}, NULL, {text})"
+    values[CELLS["user"]] = f"coalesce({sql_plain('owner_')} || '/', '') || {values[CELLS['user']]}"
+    is_empty = f"coalesce({', '.join(f'{name}_' for name in CELLS)}) ISNULL"
     values[CELLS["time"]] = f"if(excluded IS NULL, {values[CELLS['time']]}, NULL)"
     cases = " ".join(f"WHEN NOT {test} THEN {n}" for n, (test, _) in enumerate(tests))
     space.rows(
-        f"""CREATE TABLE raw AS SELECT excluded, {", ".join(f"{sql} AS {cell}" for cell, sql in values.items())}
+        f"""CREATE TABLE raw AS SELECT excluded, {is_empty} AS is_empty,
+                {", ".join(f"{sql} AS {cell}" for cell, sql in values.items())}
             FROM (SELECT *, {f"CASE {cases} END" if tests else "NULL::INTEGER"} AS excluded FROM cells)""",
         *(value for _, value in tests),
     )
@@ -175,17 +204,33 @@ def _create_raw(extras: Sequence[str], request: Request, space: Workspace) -> No
         space.summary.dropped[f"does not meet {request.where[n]}"] += count
 
 
+def _prepare_conditions(extras: Sequence[str], request: Request, space: Workspace) -> None:
+    if {"time", "basket"} & space.summary.columns.keys():
+        if "basket" in space.summary.columns:
+            fill_down(space, "cells", ["time_", "user_"], "coalesce(basket_, 'row ' || rowid)")
+        of_orders = ["event_", *(f"{cell}_" for cell in extras if cell.startswith(("where", "keep")))]
+        fill_down(space, "cells", of_orders, "coalesce(user_, 'row ' || rowid), time_, basket_")
+    conditions = {f"where{n}_": condition for n, condition in enumerate(request.where)}
+    order = request.time_format or request.usual_time_format
+    for cell, condition in conditions.items():
+        condition.respell(space, "cells", cell, order, request.skip_bad_rows)
+    warn_of_idle_conditions(conditions, "cells", space)
+
+
 def load_cells(layouts: Sequence[Layout], request: Request, space: Workspace) -> list[LoadedFile]:
     summary, extras = space.summary, list(layouts[0].extras)
-    space.rows(f"CREATE TABLE cells ({', '.join(f'{cell}_ VARCHAR' for cell in (*layouts[0].roles, *extras))})")
+    cells = [f"{cell}_" for cell in (*layouts[0].roles, *extras)]
+    space.rows(f"CREATE TABLE untrimmed ({', '.join(f'{cell} VARCHAR' for cell in cells)})")
     loaded, end = [], 0
     for layout in layouts:
         summary.columns = layout.columns | summary.columns
         summary.sources.append(layout.table.path.name)
         indices = [*layout.roles.values(), *layout.extras.values()]
-        summary.dropped["malformed row"] += layout.table.load("cells", indices, request.skip_bad_rows)
-        first, end = end, space.row("SELECT count(*) FROM cells")[0]
+        summary.dropped["malformed row"] += layout.table.load("untrimmed", indices, request.skip_bad_rows)
+        first, end = end, space.row("SELECT count(*) FROM untrimmed")[0]
         loaded.append(LoadedFile(layout, first, end))
+    trimmed = ", ".join(f"{sql_trimmed(cell)} AS {cell}" for cell in cells)
+    space.rows(f"CREATE TABLE cells AS SELECT {trimmed} FROM untrimmed; DROP TABLE untrimmed")
     summary.plan["unused"] = list(dict.fromkeys(column for layout in layouts for column in layout.unused))
     summary.plan["other_names"] = {
         layout.table.path.name: other
@@ -196,10 +241,17 @@ def load_cells(layouts: Sequence[Layout], request: Request, space: Workspace) ->
         summary.columns.setdefault("domain", "the file's name")
     if "clock" in summary.columns:
         _join_clock(space)
-    warn_of_idle_conditions({f"where{n}_": condition for n, condition in enumerate(request.where)}, "cells", space)
+    if request.format == "table":
+        summary.decided["columns"] = dict.fromkeys(ROLES, "") | summary.columns
+    _prepare_conditions(extras, request, space)
     _create_raw(extras, request, space)
     space.rows("DROP TABLE cells")
-    if request.session:
-        summary.columns["session"] = layouts[0].table.columns[layouts[0].extras["session"]]
-        _name_anonymous_users(space)
+    named = {cell: layouts[0].table.columns[at] for cell, at in layouts[0].extras.items() if at is not None}
+    if (_name_guests(request, space) or request.session) and "session" in named:
+        summary.columns["session"] = named["session"]
+        summary.plan["unused"] = [column for column in summary.plan["unused"] if column != named["session"]]
+    if "owner" in named:
+        space.progress.note(
+            f"{summary.columns['user']} restarts for each {named['owner']}, so a user's id is both, as in 7/1."
+        )
     return loaded

@@ -4,11 +4,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from recbole_ext.convert.events.atomic_files import table_features
 from recbole_ext.convert.events.rows import event_titles
+from recbole_ext.convert.events.side_tables import table_features
 from recbole_ext.convert.request import EventFile, Plan, Request
 from recbole_ext.errors import BadArgument, NoData, quoted, some
 from recbole_ext.io.folders import expand
+from recbole_ext.io.names import flag
 from recbole_ext.io.table_base import File
 from recbole_ext.io.workspace import Workspace
 
@@ -18,8 +19,9 @@ def table(paths: list[Path], request: Request, space: Workspace) -> Plan:
         raise BadArgument("--valid needs --test.")
     if request.test and (request.k_core or request.duplicates != "keep"):
         raise BadArgument("--k-core and --duplicates would change your own split, so they cannot be used with --test.")
-    if request.item_domain and not request.item_file:
-        raise BadArgument("--item-domain names a column of --item-file.")
+    for key, side in {"item_domain": "item", "item_key": "item", "user_key": "user"}.items():
+        if getattr(request, key) and not getattr(request, f"{side}_file"):
+            raise BadArgument(f"{flag(key)} names a column of --{side}-file, and there is no --{side}-file.")
 
     def expanded(**options: Path | None) -> dict[str, list[Path]]:
         return {name: expand([path], space) for name, path in options.items() if path}
@@ -35,14 +37,18 @@ def table(paths: list[Path], request: Request, space: Workspace) -> Plan:
     if not main:
         raise NoData("There is no table of events among the sources.")
     parts = {"train" if held_out else "": main} | held_out
-    file = partial(File, encoding=request.encoding, header=request.header, separator=request.separator)
-    events = [EventFile(file(p), part=part) for part, group in parts.items() for p in group]
+    file = partial(File, encoding=request.encoding, usual_encoding=request.usual_encoding)
+    events = [
+        EventFile(file(p, header=request.header, separator=request.separator), part=part)
+        for part, group in parts.items()
+        for p in group
+    ]
 
     features = {}
     for side, group in sides.items():
         if len(group) != 1:
             raise BadArgument(f"--{side}-file takes one table, and this has {len(group)}.")
-        features[side] = partial(table_features, File(group[0], request.encoding), side, request, space)
+        features[side] = partial(table_features, file(group[0]), side, request, space)
     if request.title and "item" not in sides:
         features["item"] = partial(event_titles, space)
     return Plan(events, features)

@@ -2,21 +2,34 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
-from recbole_ext.convert.events.cells import CELLS, MISSING, LoadedFile, check_agreement, load_cells, open_events
-from recbole_ext.convert.events.warnings import warn_of_misreading
+from recbole_ext.convert.events.cells import CELLS, LoadedFile, check_agreement, load_cells, open_events
+from recbole_ext.convert.events.checks import IMPLAUSIBLE, check_events, mark_implausible_times
 from recbole_ext.convert.request import Features, Plan, Request
 from recbole_ext.errors import BadRow, MissingColumn, quoted
 from recbole_ext.io import names
-from recbole_ext.io.filters import sql_number, sql_outside_core
+from recbole_ext.io.filters import sql_outside_core
 from recbole_ext.io.names import flag, optional_roles, reserved_fields
 from recbole_ext.io.table_base import drop_bad_rows, malformed
 from recbole_ext.io.times import Times, read_times
+from recbole_ext.io.values import (
+    MISSING,
+    ROUNDED,
+    ROUNDED_ADVICE,
+    column_numbers,
+    is_number,
+    replace_cells,
+    sql_among,
+    sql_number,
+    sql_token,
+)
 from recbole_ext.io.workspace import Workspace, literal
 
-_AMOUNT = r"-?(0|[1-9]\d{0,14})(,\d\d?|(\.\d+)?([eE][-+]?\d\d?)?)"  # A leading zero or more digits make a code.
+_AMOUNT = r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d\d?)?"  # A leading zero or more digits make a code.
 _BOOLEANS = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
-_EMPTY, _ANONYMOUS = "empty row", "anonymous"
+_EMPTY, _NO_USER, _NO_ITEM = "empty row", "no user id", "no item id"  # Such rows are dropped without an error.
+_ROUNDED = {f"the {role} id is a rounded number": role for role in ("user", "item")}
 _NESTED = {f"the {role} id is an object or a list": role for role in ("user", "item")}
 _IDS = '"user"', "item"
 _FLOATS, _TOKENS = optional_roles("float"), optional_roles("token")
@@ -25,13 +38,21 @@ _MAX_EVENT_TYPES = 100  # Only the most common are recorded.
 
 def _kept_type(column: str, cell: str, space: Workspace) -> str:
     """Numbers are floats, unless the column is named like an id. `COLUMN:token` and `COLUMN:float` decide instead."""
-    present = f"FROM events WHERE lower({cell}) NOT IN {MISSING}"
-    if column.endswith(":float"):
-        if odd := space.rows(f"SELECT {cell} {present} AND isfinite({sql_number(cell)}) IS NOT true LIMIT 1"):
-            raise BadRow(f"--keep {quoted(column)}: {quoted(odd[0][0])} is not a number.")
-        return "float"
-    if column.endswith(":token") or re.search(r"(id|code|no|category)$", names.simplified(column)):
+    present = f"FROM events WHERE NOT {sql_among(cell, MISSING)}"
+    if not column.endswith(":float") and (
+        column.endswith(":token") or re.search(r"(id|code|no|category)$", names.simplified(column))
+    ):
         return "token"
+    odd = f"SELECT DISTINCT {cell} {present} AND {sql_number(cell)} ISNULL"
+    first = [text for (text,) in space.rows(f"{odd} LIMIT 100")]
+    if all(map(is_number, first)) or column.endswith(":float"):
+        numbers = column_numbers(space, "events", cell, column)
+        if column.endswith(":float") or all(text in numbers for (text,) in space.rows(odd)):
+            replace_cells(space, "events", cell, numbers)
+    if column.endswith(":float"):
+        for (text,) in space.rows(f"SELECT {cell} {present} AND isfinite({sql_number(cell)}) IS NOT true LIMIT 1"):
+            raise BadRow(f"--keep {quoted(column)}: {quoted(text)} is not a number.")
+        return "float"
     return "float" if space.row(f"SELECT bool_and(regexp_full_match({cell}, '{_AMOUNT}')) {present}")[0] else "token"
 
 
@@ -44,6 +65,9 @@ def type_kept_columns(request: Request, space: Workspace) -> None:
             name = f"kept_{name}"
         fields[f"{name}:{_kept_type(column, f'keep{number}_cell', space)}"] = column
     space.summary.plan["kept"] = fields
+    space.summary.decided["keep"] = [
+        re.sub(":(token|float)$", "", column) + ":" + field.partition(":")[2] for field, column in fields.items()
+    ]
 
 
 def order_ties(request: Request, timed: bool, space: Workspace) -> None:
@@ -51,6 +75,7 @@ def order_ties(request: Request, timed: bool, space: Workspace) -> None:
     keys = []
     for number, column in enumerate(request.order_by):
         cell = f"order{number}_cell"
+        replace_cells(space, "events", cell, column_numbers(space, "events", cell, column))
         moment = f"coalesce(TRY_CAST({cell} AS TIMESTAMP), TRY_CAST('1970-01-01 ' || {cell} AS TIMESTAMP))"
         value = f"coalesce({sql_number(cell)}, epoch({moment}))"
         count, example = space.row(f"SELECT count(*), min(coalesce({cell}, '')) FROM events WHERE {value} IS NULL")
@@ -79,15 +104,18 @@ def event_titles(space: Workspace) -> Features:
 
 
 def _number(cell: str) -> str:
-    """SQL for a number. A comma is a decimal comma only where it cannot be a thousands separator."""
-    comma = rf"if(regexp_full_match({cell}, '-?\d+,\d\d?'), replace({cell}, ',', '.')::DOUBLE, NULL)"
+    """SQL for a number, or for a word such as `yes` as one."""
     words = " ".join(f"WHEN '{word}' THEN {value}" for word, value in _BOOLEANS.items())
-    return f"coalesce(TRY_CAST({cell} AS DOUBLE), {comma}, CASE lower({cell}) {words} END)"
+    return f"coalesce(TRY_CAST({cell} AS DOUBLE), CASE lower({cell}) {words} END)"
 
 
 def _is_nested(cell: str) -> str:
     """SQL that finds JSON objects and lists, and Parquet's structs. An id such as `[deleted]` is none of these."""
     return f"if(ascii({cell}) IN (91, 123), json_valid({cell}) OR starts_with({cell}, '{{'''), false)"
+
+
+def _is_rounded(cell: str) -> str:
+    return f"if('+' IN {cell} OR '.' IN {cell}, regexp_full_match({cell}, '{ROUNDED}'), false)"
 
 
 def _by_source(loaded: list[LoadedFile], attribute: str) -> str:
@@ -102,19 +130,19 @@ def _interpret(loaded: list[LoadedFile], times: Times, timed: bool, space: Works
     breaks = " OR ".join(f"contains({column}, chr({code}))" for column in _IDS for code in (0, 9, 10, 13))
     values = {role: f"if(isfinite({role}_value), {role}_value, NULL)" for role in _FLOATS}
     tests = {
-        _EMPTY: f"coalesce({', '.join(CELLS.values())}) IS NULL",
-        _ANONYMOUS: f'"user" IS NULL AND {_by_source(loaded, "anonymous_rows")}',
-        "no user id": '"user" IS NULL',
-        "no item id": "item IS NULL",
+        _EMPTY: "is_empty",
+        _NO_ITEM: "item IS NULL",
+        "no time": f"{timed} AND time IS NULL",
+        _NO_USER: '"user" IS NULL',
         "tab or line break in an id": breaks,
         **{problem: _is_nested(CELLS[role]) for problem, role in _NESTED.items()},
-        "no time": f"{timed} AND time IS NULL",
+        **{problem: _is_rounded(CELLS[role]) for problem, role in _ROUNDED.items()},
         "unreadable time": f"{timed} AND ns IS NULL",
     }
     for role in _FLOATS:
-        tests[f"{role} is not a number"] = f"{values[role]} IS NULL AND lower({role}_cell) NOT IN {MISSING}"
+        tests[f"{role} is not a number"] = f"{values[role]} IS NULL AND NOT {sql_among(f'{role}_cell', MISSING)}"
     numbers = [f"{_number(f'{role}_cell')} AS {role}_value" for role in _FLOATS]
-    values |= {role: rf"regexp_replace(nfc_normalize({role}_cell), '[\s\x00]+', ' ', 'g')" for role in _TOKENS}
+    values |= {role: sql_token(f"{role}_cell") for role in _TOKENS}
     values["label"] = f"if({_by_source(loaded, 'label_is_count')}, sign({values['label']}), {values['label']})"
     values["domain"] = f"coalesce({values['domain']}, {_by_source(loaded, 'domain')})"
     extras = [f"{extra}_cell" for extra in loaded[0].layout.extras if extra.startswith(("title", "order", "keep"))]
@@ -129,30 +157,50 @@ def _interpret(loaded: list[LoadedFile], times: Times, timed: bool, space: Works
 
 
 def _refuse_first_bad_row(loaded: list[LoadedFile], space: Workspace) -> None:
-    bad = f"problem NOT IN ('{_EMPTY}', '{_ANONYMOUS}')"
+    bad = f"problem NOT IN {_EMPTY, _NO_USER, _NO_ITEM}"
     if found := space.rows(f"SELECT row, problem FROM events WHERE {bad} ORDER BY row LIMIT 1"):
-        row, problem = found[0]
-        cell_to_show = {"unreadable time": "time"} | _NESTED | {f"{role} is not a number": role for role in _FLOATS}
-        hint, shown = "--session names such a user by the session." if problem == "no user id" else "", ""
-        if role := cell_to_show.get(problem):
+        (row, problem), hint, shown = found[0], "", ""
+        roles = dict.fromkeys(["unreadable time", *IMPLAUSIBLE], "time") | _NESTED | _ROUNDED
+        if role := (roles | {f"{role} is not a number": role for role in _FLOATS}).get(problem):
             (value,) = space.row(f"SELECT {CELLS[role]} FROM raw WHERE rowid = ?", row)
             hint, shown = f"See {'--time-format' if role == 'time' else flag(role)}.", f": {quoted(value)}"
+        if problem in _ROUNDED:
+            hint, shown = (
+                "",
+                f"{shown} in the column {quoted(space.summary.columns[_ROUNDED[problem]])}. {ROUNDED_ADVICE[:-1]}",
+            )
         part = next(part for part in loaded if row < part.end)
         raise malformed(part.layout.table.location(row - part.first), problem + shown, hint, reason=problem)
 
 
-def read_events(plan: Plan, request: Request, space: Workspace) -> None:
-    """Fill `events` (row, user, item, ns, the optional roles, part) with the good rows."""
-    layouts = [open_events(source, request, space) for source in plan.events]
+def read_events(plan: Plan, request: Request, space: Workspace, of_requests: bool = False) -> None:
+    """Fill `events` (row, user, item, ns, the optional roles, part) with the good rows.
+
+    In a file of requests, one user may have most rows. The table `named` then has every user, with the `first` row.
+    """
+    layouts = [first := open_events(plan.events[0], request, space)]
+    layouts += [open_events(source, request, space, first) for source in plan.events[1:]]
     if request.format == "table":  # A public format knows how its files differ.
         check_agreement(layouts, space.progress)
     loaded = load_cells(layouts, request, space)
     timed = "time" in space.summary.columns
     with space.progress.task("Checking rows", None):
-        times = read_times(space, request.time_format or plan.time_format) if timed else Times("row")
+        times, columns = Times("row"), space.summary.columns
+        if timed:
+            time_format = request.time_format or plan.time_format
+            times = read_times(space, time_format, columns["time"], request.usual_time_format)
+            space.summary.decided["usual_time_format"] = times.format or request.usual_time_format
+        for role in columns.keys() & _FLOATS:
+            replace_cells(space, "raw", CELLS[role], column_numbers(space, "raw", CELLS[role], columns[role]))
         _interpret(loaded, times, timed, space)
+        if timed:
+            mark_implausible_times(space)
         if not request.skip_bad_rows:
             _refuse_first_bad_row(loaded, space)
+        if of_requests:
+            space.rows(
+                'CREATE TABLE named AS SELECT "user", min(rowid) AS first FROM raw WHERE "user" NOTNULL GROUP BY 1'
+            )
         drop_bad_rows("events", space)
         space.summary.plan |= {
             "times": {"read_as": times.description} if timed else None,
@@ -162,7 +210,9 @@ def read_events(plan: Plan, request: Request, space: Workspace) -> None:
         type_kept_columns(request, space)
         if request.order_by:
             order_ties(request, timed, space)
-        warn_of_misreading(request, space)
+        check_events(
+            replace(request, keep_all_ids=True) if of_requests else request, [part.end for part in loaded], space
+        )
 
 
 def filter_events(request: Request, space: Workspace) -> None:

@@ -108,6 +108,6 @@ def google_local(paths: list[Path], request: Request, space: Workspace) -> Plan:
     if not reviews:
         raise NoData("There is no file of reviews, such as review-Vermont.json.gz, among the sources.")
     columns = {"item": "gmap_id", "time": "time"}
-    events = [EventFile(File(path, request.encoding), columns, anonymous_rows=True) for path in reviews]
+    events = [EventFile(File(path, request.encoding), columns) for path in reviews]
     items = partial(_metadata_features, metadata, ["gmap_id"], _GOOGLE_FIELDS, request, space)
     return Plan(events, {"item": items} if metadata else {}, time_format="ms")

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from recbole_ext.convert.events.atomic_files import table_features
+from recbole_ext.convert.events.side_tables import table_features
 from recbole_ext.convert.request import EventFile, Features, Plan, Request
 from recbole_ext.errors import Ambiguous, BadFile, NoData, some
 from recbole_ext.io.table_base import File

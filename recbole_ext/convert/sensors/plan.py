@@ -6,10 +6,12 @@ The plan is stored, so that `recx predict` can follow it.
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 from recbole_ext.convert.request import GROUPS
+from recbole_ext.convert.sensors.side_by_side import SideBySide
 from recbole_ext.convert.sensors.windows import MOTION
 from recbole_ext.errors import (
     Ambiguous,
@@ -42,6 +44,7 @@ _USUAL = {
     "device": ["device deviceid", "model phone"],
 }
 _COUNTERS = ("", "id", "index", "idx", "row", "sample", "unnamed0", "arrivaltime", "trial", "session", "recording")
+_CLOCK = re.compile(r"time|date|clock|epoch|elapsed|.*(timestamp|time(fine|s|ms|us|ns)?$)")
 _SENSORS = {"acc": "a|acc|accel|acceleration|accelerometer", "gyro": "g|gyr|gyro|gyroscope"}
 _SPELLINGS = {"m/s/s": "m/s2", "ms-2": "m/s2", "m/sec2": "m/s2", "°/s": "deg/s", "dps": "deg/s", "rad/sec": "rad/s"}
 
@@ -111,11 +114,31 @@ def _refuse_two(table: Table, columns: Sequence[str], role: str, given: str | No
         raise Ambiguous(f"{table.path}: both {both} could be the {role} column. Rename one.")
 
 
+def _side_by_side(files: list[File], given: dict[str, str], space: Workspace) -> Table:
+    parts = [
+        open_sensor_table(file, {"time": given["time"]} if given.get("time") else {}, (), space, labelled=False)
+        for file in files
+    ]
+    return SideBySide([(table, found.roles, found.channels.values()) for table, found in parts], space)
+
+
 def open_sensor_table(
-    file: File, given: dict[str, str], channels: Sequence[str], space: Workspace, *, labelled: bool
+    file: File,
+    given: dict[str, str],
+    channels: Sequence[str],
+    space: Workspace,
+    *,
+    labelled: bool,
+    beside: Sequence[Path] = (),
 ) -> tuple[Table, Columns]:
-    """`given` maps roles to columns ('' omits one). `channels` defaults to MOTION, or else to the unused columns."""
-    table = open_table(file, partial(_header_score, given, channels), space, partial(_has_times, given))
+    """`given` maps roles to columns ('' omits one). `channels` defaults to MOTION, or else to the unused columns.
+
+    `beside` are the files of the other sensors of the same recording.
+    """
+    if beside:
+        table = _side_by_side([file, *(replace(file, path=path) for path in beside)], given, space)
+    else:
+        table = open_table(file, partial(_header_score, given, channels), space, partial(_has_times, given))
     header, roles = table.columns, {}
     if labelled and not file.header and any(re.fullmatch(r"-?\d+[.,]\d+", column) for column in header):
         raise BadFile(
@@ -138,7 +161,9 @@ def open_sensor_table(
     if numeric_only:
         others = {*_COUNTERS, *(name for groups in _USUAL.values() for group in groups for name in group.split())}
         others.update(map(names.simplified, space.partitions.get(file.path, ())))  # Constant within a file.
-        rest = [column for column in free if names.simplified(column) not in others]
+        rest = [
+            column for column in free if (name := names.simplified(column)) not in others and not _CLOCK.match(name)
+        ]
         chosen = _named_channels(table, rest[: MAX_CHANNELS + 1])
     if len(chosen) > MAX_CHANNELS:
         raise OverLimit(

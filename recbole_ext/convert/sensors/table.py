@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -13,9 +14,10 @@ from recbole_ext.convert.sensors.plan import Columns, ReadingPlan
 from recbole_ext.convert.sensors.windows import GAP, NO_LABEL, SECOND, Framing, Piece, Stream, cut
 from recbole_ext.errors import Ambiguous, BadFile, MissingColumn, quoted, some, suggestion
 from recbole_ext.io import names
-from recbole_ext.io.filters import Condition, plain, sql_test
+from recbole_ext.io.filters import Condition, sql_test
 from recbole_ext.io.table_base import Table, drop_bad_rows, malformed
 from recbole_ext.io.times import Times, read_times
+from recbole_ext.io.values import plain, replace_cells
 from recbole_ext.io.workspace import Workspace, literal
 
 _EMPTY = "empty row"
@@ -30,6 +32,11 @@ _MAX_REPEATED_FRACTION = 0.25  # The fraction of a session's rows that may repea
 _MAX_UPSAMPLING = 10
 _MIN_SESSION_ROWS = 16  # If the clock jumps back more often than this on average, the file is taken as shuffled.
 _HOLE = 1.5  # A step of more sampling intervals than this has room for another row.
+
+
+def spelling_key(text: str) -> str:
+    text = re.sub(r"^0+(?=\d+$)", "", plain(unicodedata.normalize("NFKC", text)).rstrip("."))
+    return text.casefold() if len(text) > 1 else text
 
 
 def _exclusion(condition: Condition) -> str:
@@ -62,7 +69,10 @@ class Readings:
         space.summary.sources.append(table.path.name)
         space.summary.dropped["malformed row"] += self._load(columns, plan.skip_bad_rows)
         with space.progress.task("Checking rows", None):
+            for cell, condition in self._conditions.items():
+                condition.respell(space, "raw", cell, plan.time_format, plan.skip_bad_rows)
             self._fix_decimal_commas()
+            self._unify_spellings()
             if columns.numeric_only:
                 self._cells = {cell: name for cell, name in self._cells.items() if self._holds_numbers(cell)}
             if not self._cells:
@@ -94,8 +104,7 @@ class Readings:
 
     def _fix_decimal_commas(self) -> None:
         """Replace decimal commas by points, but only if some comma in the table cannot be a thousands separator."""
-        compared = (cell for cell, condition in self._conditions.items() if condition.operator[0] in "<>")
-        cells = ["time", *self._cells, *compared]
+        cells = ["time", *self._cells]
         proofs = (
             f"(',' IN {c} AND regexp_full_match({c}, '{_COMMA}') AND NOT regexp_full_match({c}, '{_THOUSANDS}'))"
             for c in cells
@@ -104,14 +113,29 @@ class Readings:
             fixed = (f"{c} = if(regexp_full_match({c}, '{_COMMA}'), replace({c}, ',', '.'), {c})" for c in cells)
             self._space.rows(f"UPDATE raw SET {', '.join(fixed)}")
 
+    def _unify_spellings(self) -> None:
+        """`Walk` and `walk` are one class, and `01` and `1` one wearer. Single letters may differ by their case."""
+        for role in ("label", *self.groups):
+            texts = self._space.rows(
+                f'SELECT "{role}" FROM raw WHERE "{role}" NOTNULL GROUP BY 1 ORDER BY count(*) DESC, 1'
+            )
+            usual = {
+                text: self._space.summary.spellings.setdefault((role, spelling_key(text)), plain(text))
+                for (text,) in texts
+            }
+            replace_cells(self._space, "raw", f'"{role}"', usual)
+            for text in (text for text, spelt in usual.items() if plain(text) != spelt):
+                self._space.note_once(f"The {role} {quoted(text)} is read as {quoted(usual[text])}.")
+
     def _holds_numbers(self, cell: str) -> bool:
-        like_a_number = rf"regexp_matches({cell}, '^[-+]?[.]?\d')"
+        like_a_number = rf"regexp_matches({cell}, '^[-+]?[.]?\d') AND NOT regexp_matches({cell}, '\d[-/:]\d')"
         return self._space.row(f"SELECT 2 * count(*) FILTER ({like_a_number}) > count({cell}) FROM raw")[0]
 
     def _named_values(self, cell: str) -> set[str]:
         """Which of the values in the cell's condition some row has."""
         test, values = sql_test(replace(self._conditions[cell], operator="="), cell)
-        return {plain(value) for (value,) in self._space.rows(f"SELECT DISTINCT {cell} FROM raw WHERE {test}", values)}
+        found = self._space.rows(f"SELECT DISTINCT {cell} FROM raw WHERE {test}", values)
+        return {x for x in self._conditions[cell].values for (text,) in found if Condition("", "=", (x,)).matches(text)}
 
     def _tests(self) -> dict[str, tuple[str, str]]:
         """From each problem to its test, and the cell to show with it. A row has the first problem that applies."""

@@ -25,10 +25,11 @@ def with_chosen_cases(data: Dataset, settings: NextItemSettings) -> Dataset:
     """Cold cases go first, so that a user's first or last case is the first or last of those that are left."""
     data, skipped = data.with_columns(skipped=None), np.zeros(len(data.items), bool)
     for part in (Split.VALID, Split.TEST):
-        cases = kept = data.targets(part)
+        cases = data.targets(part)
+        kept = cases if data.leaked is None else cases[~data.leaked[cases]]
         if settings["drop_cold_items"] or settings["drop_cold_users"]:
-            items, users = data.cold(cases)
-            kept = cases[~(items & settings["drop_cold_items"] | users & settings["drop_cold_users"])]
+            items, users = data.cold(kept)
+            kept = kept[~(items & settings["drop_cold_items"] | users & settings["drop_cold_users"])]
         if len(cases) and not len(kept):
             raise NoData(f"Every {part.name.lower()} case is cold, so drop_cold_items and drop_cold_users leave none.")
         if settings["cases_per_user"] != "all":

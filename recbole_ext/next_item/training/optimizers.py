@@ -142,13 +142,17 @@ def limited_decay(settings: NextItemSettings, targets: int) -> float:
     return min(settings["weight_decay"], 1 / (settings["learning_rate"] * steps))
 
 
+def schedule_length(settings: NextItemSettings) -> int:
+    return max(settings.get("lr_schedule_epochs") or 0, settings.get("epochs", 0))
+
+
 def set_learning_rates(optimizer: torch.optim.Optimizer, settings: NextItemSettings, epochs_done: float) -> None:
     """The schedule is a function of the epochs alone, so a checkpoint needs no state for it."""
     warmup, share = settings["lr_warmup_epochs"], 1.0
     if epochs_done < warmup:
         share = epochs_done / warmup
     elif settings["lr_schedule"] == "cosine":
-        elapsed = min(1, (epochs_done - warmup) / max((settings["lr_schedule_epochs"] or 0) - warmup, 1e-9))
+        elapsed = min(1, (epochs_done - warmup) / max(schedule_length(settings) - warmup, 1e-9))
         share = _LAST_SHARE + (1 - _LAST_SHARE) * (1 + math.cos(math.pi * elapsed)) / 2
     for group in optimizer.param_groups:
         group["lr"] = group["peak_lr"] * share

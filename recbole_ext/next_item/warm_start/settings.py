@@ -10,7 +10,7 @@ from recbole_ext.config.kinds import Mark
 from recbole_ext.config.settings import Layer, Settings, named_in
 from recbole_ext.errors import Mismatch, NoData, Unsupported, quoted
 from recbole_ext.progress import Progress
-from recbole_ext.runs.folder import Run
+from recbole_ext.runs.folder import Run, read_record
 from recbole_ext.tasks import resolve, schema_of
 from recbole_ext.user_models import importing
 
@@ -56,7 +56,7 @@ def _inherited(named: Settings) -> Settings:
         importing.trust(model)
     earlier = _open(str(named[KEY]), model)[1]
     schema = schema_of(earlier["model"])
-    own = {*schema.marked(Mark.MACHINE), "dataset", KEY} - {"ignore_unknown_keys"}
+    own = {*schema.marked(Mark.MACHINE), "dataset", KEY, "warm_start_history"} - {"ignore_unknown_keys"}
     settings = {key: value for key, value in earlier.items() if key not in own}
     if named.get("benchmark", earlier["benchmark"]) != earlier["benchmark"]:
         kind = "a benchmark" if earlier["benchmark"] else "a served log"
@@ -65,6 +65,13 @@ def _inherited(named: Settings) -> Settings:
         preset = schema.preset(str(named["preset"]))
         settings |= {key: value for key, value in preset.items() if key in settings}
     return settings | {key: value for key, value in properties.read("warm_start").items() if key in settings}
+
+
+def earlier_plan(given: Layer) -> dict[str, Any] | None:
+    """How the data was converted of the run that these settings start from, if there is one."""
+    if (folder := named_in([given]).get(KEY)) in (None, "None"):
+        return None
+    return read_record(Run.open(Path(folder).expanduser()).vocabulary_file).get("plan")
 
 
 def resolve_new_run(layers: Sequence[Layer], progress: Progress) -> Any:
@@ -79,12 +86,8 @@ def resolve_new_run(layers: Sequence[Layer], progress: Progress) -> Any:
 
 
 def leakage_warnings(result: dict[str, Any]) -> Iterator[str]:
-    """`result` needs only `warm_start` and `counts`."""
     record = result.get("warm_start", {})
     for part, word in {"valid": "validation", "test": "test"}.items():
         if leaked := record.get(f"leaked_{part}_cases"):
-            yield (
-                f"The weights from {record['run']} were trained on {leaked:,} of this run's "
-                f"{result['counts'][f'{part}_cases']:,} {word} cases, so its {word} scores are too high. "
-                "Hold out only events that are later than that run's training events."
-            )
+            effect = "they are left out" if record.get("leaked_cases_left_out") else f"its {word} scores are too high"
+            yield f"The weights from {record['run']} were trained on {leaked:,} {word} cases, so {effect}."

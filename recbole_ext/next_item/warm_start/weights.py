@@ -23,13 +23,12 @@ from recbole_ext.errors import Mismatch
 from recbole_ext.next_item.blend.base import PREFIX
 from recbole_ext.next_item.task import INITIAL, written_weights
 from recbole_ext.next_item.training.loop import Trainer
+from recbole_ext.next_item.warm_start.events import SEEN, EarlierRun
 from recbole_ext.next_item.warm_start.matching import Matching, UnfitTensor
-from recbole_ext.next_item.warm_start.settings import KEY, differences, open_earlier
+from recbole_ext.next_item.warm_start.settings import KEY, differences
 from recbole_ext.progress import Progress
 from recbole_ext.runs.checkpoint import Weights, read_weights, save_weights, section
 from recbole_ext.runs.folder import Run, reading
-
-_SEEN = ":seen"  # Beside the weights: (events) whether they were trained on the event, in any earlier run.
 
 
 @dataclass(frozen=True)
@@ -53,20 +52,22 @@ class WarmStart:
         return self.tensors[max(part for part in self.tensors if part <= up_to)]
 
     def seen(self, up_to: Split) -> np.ndarray:
-        return self._for(up_to)[_SEEN].numpy()
+        return self._for(up_to)[SEEN].numpy()
 
     def prepare(self, trainer: Trainer, up_to: Split) -> None:
         """For a trainer that will train on the parts up to this one."""
-        trainer.model.load_state_dict({name: x for name, x in self._for(up_to).items() if name != _SEEN}, strict=False)
+        trainer.model.load_state_dict({name: x for name, x in self._for(up_to).items() if name != SEEN}, strict=False)
         trainer.new_events = ~self.seen(up_to)
 
     def record(self, data: Dataset, fit_validation: bool) -> dict[str, Any]:
         """What result.json has as `warm_start`."""
         first, tested = self.seen(Split.TRAIN), self.seen(Split.VALID if fit_validation else Split.TRAIN)
+        valid, test = (data.with_columns(skipped=None).targets(part) for part in (Split.VALID, Split.TEST))
         return self.origin | {
             "new_training_events": int((training_events(data) & ~first).sum()),
-            "leaked_valid_cases": int(first[data.targets(Split.VALID)].sum()),
-            "leaked_test_cases": int(tested[data.targets(Split.TEST)].sum()),
+            "leaked_valid_cases": data.count_cases(valid[first[valid]]),
+            "leaked_test_cases": data.count_cases(test[tested[test]]),
+            "leaked_cases_left_out": data.leaked is not None,
         }
 
 
@@ -83,19 +84,16 @@ def _check_text(data: Dataset, earlier: Dataset, folder: str, progress: Progress
 
 
 def _from_earlier_run(model: nn.Module, settings: Any, data: Dataset, progress: Progress) -> WarmStart:
-    (run, then), folder = open_earlier(settings), settings[KEY]
-    earlier = run.data(Dataset)
+    source, folder = EarlierRun(settings), settings[KEY]
+    run, then, earlier, seen = source.run, source.settings, source.data, source.seen(data)
     if not run.result_file.exists():
         progress.warn(f"{folder} is not finished. Training starts from its best weights so far.")
     if edited := run.provenance().source_change(settings["model"]):
         progress.warn(f"{edited} since {folder} was trained. Its weights now run in the changed code.")
-    new_items = len({*data.item_tokens} - {*earlier.item_tokens})
+    new_items = int((places_in(earlier.item_tokens, data.item_tokens) < 0).sum())
     if new_items == data.n_items - 1:
         progress.warn(f"{folder} knows no item of {settings['dataset']}, so every item starts with new weights.")
     _check_text(data, earlier, folder, progress)
-    real_times = not any(one[key] for one in (settings, then) for key in ("randomise_times", "time_scale"))
-    places = same_events(data, earlier, real_times and data.seconds is not None and earlier.seconds is not None)
-    inherited = WarmStart.read(run.folder / INITIAL) if then[KEY] else None
     matching, tensors = Matching(model, settings, data, earlier), {}
     for part, path in written_weights(run, then).items():
         weights = {name: x for name, x in read_weights(path).items() if not name.startswith(PREFIX)}
@@ -106,9 +104,8 @@ def _from_earlier_run(model: nn.Module, settings: Any, data: Dataset, progress: 
             changes = differences(settings, then, keys)
             cause = f" They were trained with {changes}. Undo that change, or leave" if changes else " Leave"
             raise Mismatch(f"The weights of {folder} do not fit this model, in {name}.{cause} out --from.") from None
-        seen = training_events(earlier.all_for_training(part)) | (inherited.seen(part) if inherited else False)
-        tensors[part][_SEEN] = torch.from_numpy(seen[places] & (places >= 0))
-    new_users = len({*data.user_tokens} - {*earlier.user_tokens})
+        tensors[part][SEEN] = torch.from_numpy(seen[part])
+    new_users = int((places_in(earlier.user_tokens, data.user_tokens) < 0).sum())
     return WarmStart(
         tensors, {"run": folder, "dataset": then["dataset"], "new_users": new_users, "new_items": new_items}
     )
@@ -119,20 +116,3 @@ def warm_start(run: Run, model: nn.Module, settings: Any, data: Dataset, progres
     if (run.folder / INITIAL).exists() or run.last_file.exists():
         return WarmStart.read(run.folder / INITIAL)
     return _from_earlier_run(model, settings, data, progress)
-
-
-def same_events(data: Dataset, earlier: Dataset, by_time: bool) -> np.ndarray:
-    """(events) the index of each event in the `earlier` data, or -1.
-
-    Events are the same if user, item and second are. Those that tie on all three are paired in their order.
-    """
-    import pandas as pd
-
-    def keys(of: Dataset) -> Any:
-        users = places_in(earlier.user_tokens, of.user_tokens)[of.event_users()]
-        items = places_in(earlier.item_tokens, of.item_tokens)[of.items]
-        seconds = np.floor(of.seconds + 1e-6) if by_time and of.seconds is not None else 0
-        table = pd.DataFrame({"user": users, "item": items, "second": seconds})
-        return table.assign(occurrence=table.groupby(list(table), sort=False).cumcount())
-
-    return keys(data).merge(keys(earlier).reset_index(), how="left")["index"].fillna(-1).to_numpy(np.int64)

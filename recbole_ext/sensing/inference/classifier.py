@@ -1,5 +1,6 @@
 """A sensing run, ready to label new windows or images."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from functools import cached_property
@@ -73,8 +74,12 @@ class Classifier(OpenedRun):
         self._check_scale(arrays["x"])
         return score_new_data(arrays, self._models(settings), self._progress)
 
+    @cached_property
+    def _served_models(self) -> RunModels:
+        return self._models(self._settings | _AS_PREDICTED)
+
     def _network(self, client: str | None) -> Network:
-        models, model = self._models(self._settings | _AS_PREDICTED), self._settings["model"]
+        models, model = self._served_models, self._settings["model"]
         if client in self._added or (client is None and models.has_global):
             return models.network(client)
         if not self._added:
@@ -115,7 +120,7 @@ class Classifier(OpenedRun):
         check_values(samples, "The samples")
         with machine.turn(self._settings):
             if client not in self._networks:
-                self._networks = {client: self._network(client)}
+                self._networks = {client: copy.deepcopy(self._network(client))}  # Another thread may be using the last.
             network = self._networks[client]
         if len(samples):
             self._check_scale(samples.reshape(-1, *shape))

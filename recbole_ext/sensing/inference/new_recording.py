@@ -11,24 +11,23 @@ import pydantic
 from recbole_ext.convert.images import SUFFIXES
 from recbole_ext.convert.request import GROUPS, TableFlags
 from recbole_ext.convert.sensors.plan import ReadingPlan, check_units, has_channels, is_label, open_sensor_table
-from recbole_ext.convert.sensors.table import Readings, SensorTable
+from recbole_ext.convert.sensors.side_by_side import sensor_files
+from recbole_ext.convert.sensors.table import Readings, SensorTable, spelling_key
 from recbole_ext.convert.sensors.windows import Framing, Piece, Recording, Recordings, window_arrays
-from recbole_ext.errors import BadArgument, BadFile, Mismatch, MissingColumn, quoted, some
+from recbole_ext.errors import BadArgument, BadFile, Damaged, Mismatch, MissingColumn, quoted, some
 from recbole_ext.io import names
 from recbole_ext.io.filters import Condition
-from recbole_ext.io.lines import ENCODINGS
 from recbole_ext.io.table_base import File, Table
 from recbole_ext.io.workspace import Workspace
 from recbole_ext.progress import Progress
 from recbole_ext.sensing.data.samples import Samples
 
 
-def _stored_plan(stored: dict[str, Any] | None, progress: Progress) -> ReadingPlan | None:
+def _stored_plan(stored: dict[str, Any] | None) -> ReadingPlan | None:
     try:
         return pydantic.TypeAdapter(ReadingPlan).validate_python(stored) if stored else None
-    except pydantic.ValidationError:
-        progress.warn("The record of how the training data was read is damaged, so it is not followed.")
-        return None
+    except pydantic.ValidationError as error:
+        raise Damaged("The record of how the training data was read is damaged.", "Convert it again.") from error
 
 
 def _header(file: File, plan: ReadingPlan, progress: Progress) -> tuple[str, ...]:
@@ -84,14 +83,15 @@ def _conditions(table: Table, plan: ReadingPlan, labelled: bool, progress: Progr
 
 
 def _open(path: Path, channels: list[str], plan: ReadingPlan, flags: TableFlags, space: Workspace) -> SensorTable:
-    file = File(path, flags.encoding or (None if plan.encoding in ENCODINGS else plan.encoding))
+    path, *beside = sensor_files(path, space) if path.is_dir() else [path]
+    file = File(path, flags.encoding, usual_encoding=plan.encoding)
     file = replace(file, header=tuple(flags.columns) or _header(file, plan, space.progress))
     unassigned = dict.fromkeys(("time", "label", *GROUPS), "")
-    table, _ = open_sensor_table(file, unassigned, channels, space, labelled=False)
+    table, _ = open_sensor_table(file, unassigned, channels, space, labelled=False, beside=beside)
     roles = _roles(table, plan, flags)
     labelled = flags.label != ""
     where = _conditions(table, plan, labelled, space.progress) if flags.where is None else flags.conditions()
-    table, columns = open_sensor_table(file, roles, channels, space, labelled=False)
+    table, columns = open_sensor_table(file, roles, channels, space, labelled=False, beside=beside)
     if labelled and "label" not in columns.roles:
         listed = some((quoted(column) for column in table.columns if column), 20)
         raise MissingColumn(f"{path} has no label column among {listed}. Name it with --label.", role="label")
@@ -131,13 +131,14 @@ def _pieces(
 ) -> Iterator[tuple[Readings, dict[str, str], Piece, np.ndarray]]:
     """What `SensorTable.pieces` yields, after the table's readings. The windows do not overlap."""
     progress, (window, width), rate = space.progress, data.shape, data.rate
-    if not path.is_file() or path.suffix.lower() in SUFFIXES:
+    if not path.exists() or path.suffix.lower() in SUFFIXES:
         raise BadFile(f"{path} is not a table of sensor readings, which is what this model takes.", path=path)
     if flags.rate is not None and not 1e-5 <= flags.rate <= 1e6:
         raise BadArgument(f"--rate should be a number of rows a second, not {flags.rate}.")
     if flags.rate and (flags.time or flags.time_format):
         raise BadArgument("--rate is for a table without times, so it does not go with --time or --time-format.")
-    plan = _stored_plan(data.reading, progress)
+    plan = _stored_plan(data.reading)
+    space.summary.spellings |= {("label", spelling_key(name)): name for name in data.classes}
     table = _open(path, data.channels, plan or ReadingPlan(), flags, space)
     if len(found := table.readings.channels) != width:
         raise Mismatch(f"The model takes {width} channels, and {path} has {len(found)}: {some(found, 20)}.")
@@ -184,5 +185,5 @@ def read_labelled_recording(path: Path, data: Samples, flags: TableFlags, space:
 
 def check_plans(ours: dict[str, Any] | None, trained: dict[str, Any] | None, name: str, progress: Progress) -> None:
     """Refuse a data set whose tables named other units than the training data's did."""
-    if (first := _stored_plan(ours, progress)) and (second := _stored_plan(trained, progress)):
+    if (first := _stored_plan(ours)) and (second := _stored_plan(trained)):
         check_units(first, second, name, "the training data", progress)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from recbole_ext.data.dataset import Split
-from recbole_ext.errors import Unsupported
+from recbole_ext.errors import NoData, Unsupported
 from recbole_ext.progress import Progress
 from recbole_ext.sensing.data import loading
-from recbole_ext.sensing.data.samples import Arrays, Samples
+from recbole_ext.sensing.data.samples import BY_SAMPLE, Arrays, Samples
 from recbole_ext.sensing.inference.new_samples import in_known_classes
 from recbole_ext.sensing.inference.run_models import RunModels
 from recbole_ext.sensing.strategies.scoring import rounded
@@ -80,6 +80,14 @@ def score_new_data(arrays: Arrays, models: RunModels, progress: Progress) -> dic
     """`protocol`, `counts` and the test scores. The models' settings name the data set."""
     settings, name, total = models.settings, models.settings["dataset"], len(arrays["y"])
     arrays = in_known_classes(arrays, models.data, name, "skip", progress)
+    known, seen = len(arrays["y"]), models.trained_on(_as_samples(arrays, models.data, name).x, added=True)
+    if seen.all():
+        raise NoData(f"Every sample of {name} repeats or overlaps one that the run trained on.", "Leave out --on.")
+    if repeated := int(seen.sum()):
+        progress.warn(
+            f"{repeated:,} of {known:,} samples are left out, because they repeat or overlap training samples."
+        )
+        arrays = {key: values[~seen] if key in ("x", *BY_SAMPLE) else values for key, values in arrays.items()}
     data = _as_samples(arrays, models.data, name)
     own = _own_models(arrays, data, models)
     if not (matrices := _matrices(data, models, own)):
@@ -87,14 +95,9 @@ def score_new_data(arrays: Arrays, models: RunModels, progress: Progress) -> dic
             f"{settings['model']} has no global model, and the clients of {models.run.folder} are at its sites. "
             "Use the run folder at each site."
         )
-    if repeated := int(models.trained_on(data.x, added=True).sum()):
-        progress.warn(
-            f"{repeated:,} of the {len(data.y):,} samples of {name} repeat or overlap samples that the run trained on, "
-            "so these scores are too high for new data. Without --on, only held-out samples are scored."
-        )
     protocol = {"split": "all samples", "mode": "macro-F1", "on": name, "samples": len(data.y)}
     protocol |= {"clients": data.partition, "own_models": f"{len(own):,} of {len(data.client_names):,} clients"}
-    left_out = {"trained_on": repeated, "unknown_labels": total - len(data.y)}
+    left_out = {"trained_on": repeated, "unknown_labels": total - known}
     protocol |= {key: value for key, value in (left_out | {"matching": settings.get("matching")}).items() if value}
     by_client = {
         client: rounded({s: macro_f1(each[client]).mean() for s, each in matrices.items() if client in each}, settings)

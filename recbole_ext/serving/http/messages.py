@@ -4,13 +4,15 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, StrictBool, model_validator
 
+from recbole_ext.io.ids import id_text
+
 MAX_BODY = 4 * 2**20  # Bytes.
-MAX_SECONDS = 5  # For a body to arrive.
+MAX_SECONDS = 5  # For the headers to arrive, and again for the body.
 MAX_K, MAX_HISTORY, MAX_IDS, MAX_CONDITIONS, MAX_TEXT, MAX_PREDICTIONS = 1000, 10_000, 100_000, 20, 1000, 1000
 
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
-Id = Annotated[Text, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
-_AS_LIST = BeforeValidator(lambda value: [value] if type(value) in (str, int) else value)
+Id = Annotated[Text, BeforeValidator(lambda value: id_text(value) if type(value) in (int, float) else value)]
+_AS_LIST = BeforeValidator(lambda value: [value] if type(value) in (str, int, float) else value)
 
 
 class _Request(BaseModel):

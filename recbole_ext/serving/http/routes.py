@@ -1,6 +1,7 @@
 """What each kind of run answers. Each route is tried once as it is added, so that no request waits for a compiler."""
 
 import asyncio
+import stat
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from fastapi.responses import JSONResponse
 
 from recbole_ext.ctr.predictor import ClickPredictor
 from recbole_ext.display import printable
-from recbole_ext.errors import BadArgument, InputError, RecxError
+from recbole_ext.errors import BadArgument, Mismatch, RecxError, quoted, some
 from recbole_ext.progress import Progress
 from recbole_ext.sensing.inference.classifier import Classifier
 from recbole_ext.serving.http.messages import (
@@ -24,7 +25,7 @@ from recbole_ext.serving.http.messages import (
     SampleAnswer,
     SampleRequest,
 )
-from recbole_ext.serving.lists import Listing, ListingRun, Query, Recommendations
+from recbole_ext.serving.lists import ListingRun, Query, Recommendations
 
 _Waiting = list[tuple[Query, "asyncio.Future[Recommendations]"]]
 _CHECK_EVERY = 1.0  # Seconds.
@@ -78,49 +79,56 @@ class RuleFlags:
     keep_seen: bool | None = None
 
 
+def _version(path: Path) -> tuple[int, ...] | None:
+    """None for a file that is gone, and for a pipe, which is read only once."""
+    with suppress(OSError):
+        if stat.S_ISREG((status := path.stat()).st_mode):
+            return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
+
+
 class StandingRules:
-    """If a changed file cannot be read, the earlier rules stay in force."""
+    """Each file is read again when it changes. If it is then faulty, what it said before stays in force."""
 
     def __init__(self, opened: ListingRun, flags: RuleFlags, progress: Progress) -> None:
-        self._opened, self._flags, self._progress, self.keep_seen = opened, flags, progress, flags.keep_seen
+        self._opened, self._where, self._progress, self.keep_seen = opened, flags.where, progress, flags.keep_seen
         opened.encoding = flags.encoding or opened.encoding
-        self._checked, self._versions = time.monotonic(), self._file_versions()
-        self._read()
+        self._files = {key: path for key in ("item_file", "only", "exclude") if (path := getattr(flags, key))}
+        self._checked, self._versions = time.monotonic(), {key: _version(path) for key, path in self._files.items()}
+        if flags.item_file:
+            opened.set_item_table(flags.item_file)
+        self._ids = {key: opened.ids_in_rule(self._files.get(key)) for key in ("only", "exclude")}
+        self._allowed = opened.allowed(**self._ids, where=self._where)
 
-    def _file_versions(self) -> list[tuple[int, ...] | None]:
-        flags, versions = self._flags, list[tuple[int, ...] | None]()
-        for path in filter(None, (flags.only, flags.exclude, flags.item_file)):
-            try:
-                versions.append(((status := path.stat()).st_ino, status.st_size, status.st_mtime_ns))
-            except OSError:
-                versions.append(None)
-        return versions
-
-    def _read(self) -> None:
-        if self._flags.item_file:
-            self._opened.set_item_table(self._flags.item_file)
-        self._allowed = self._opened.allowed(self._flags.only, self._flags.exclude, self._flags.where)
+    def _read_again(self, key: str) -> None:
+        opened, ids, path = self._opened, dict(self._ids), self._files[key]
+        if key == "item_file":
+            opened.set_item_table(path)
+        else:
+            ids[key] = found = opened.ids_in_rule(path) or []
+            if found and not any(opened.knows(item=token) for token in found):  # Such as an error message.
+                raise Mismatch(f"{path} has no item that the run knows, only {some(map(quoted, found), 3)}.")
+        self._allowed, self._ids = opened.allowed(**ids, where=self._where), ids
 
     def allowed(self) -> np.ndarray | None:
         """(V) a mask of the items that may be listed now, or None for all."""
         if time.monotonic() - self._checked >= _CHECK_EVERY:
-            self._checked, before, self._versions = time.monotonic(), self._versions, self._file_versions()
-            if self._versions != before:
+            self._checked, before = time.monotonic(), self._versions
+            self._versions = {key: _version(path) for key, path in self._files.items()}
+            for key in (key for key in self._files if self._versions[key] != before[key]):
                 earlier = self._opened.rules
                 try:
-                    self._read()
-                    self._progress.note("A file of the rules has changed, and was read again.")
+                    self._read_again(key)
+                    self._progress.note(f"{self._files[key]} has changed, and was read again.")
                 except (RecxError, OSError) as error:
                     self._opened.rules = earlier
-                    self._progress.warn(f"{error} The earlier rules stay in force.")
+                    self._progress.warn(f"{error} The earlier rules of that file stay in force.")
         return self._allowed
 
 
 def add_lists(app: FastAPI, opened: ListingRun, standing: StandingRules) -> None:
-    batcher, listing = Batcher(opened), Listing(10)
-    opened.answer([opened.user_query(user, listing) for user in ["", *opened.users[:16]]])
-    with suppress(InputError):  # Some models serve known users only.
-        opened.answer([opened.history_query(listing, True, opened.items[:2])])
+    batcher = Batcher(opened)
+    opened.warm_up()
 
     @app.post("/recommend", response_model=ListAnswer)
     async def recommend(request: ListRequest) -> JSONResponse:
@@ -144,8 +152,6 @@ def add_lists(app: FastAPI, opened: ListingRun, standing: StandingRules) -> None
 
 
 def add_clicks(app: FastAPI, opened: ClickPredictor) -> None:
-    known_users, known_items = set(opened.users), set(opened.items)
-
     @app.post("/predict", response_model=ClickAnswer)
     def predict(request: ClickRequest) -> Any:
         """The probability that each user clicks the item, if it is the next that they are shown."""
@@ -153,10 +159,10 @@ def add_clicks(app: FastAPI, opened: ClickPredictor) -> None:
         users = request.users * len(items) if len(request.users) == 1 else request.users
         if len(users) != len(items):
             raise BadArgument(f"There are {len(users)} users and {len(items)} items. Give pairs, or one user.")
-        known = [place for place, user in enumerate(users) if user in known_users and items[place] in known_items]
+        known = [place for place, user in enumerate(users) if opened.knows(user, items[place])]
         answers = opened.predict([users[place] for place in known], [items[place] for place in known])
         found = dict(zip(known, answers, strict=True))
-        unknown = [x for x in users if x not in known_users] + [x for x in items if x not in known_items]
+        unknown = [x for x in users if not opened.knows(user=x)] + [x for x in items if not opened.knows(item=x)]
         return {"probabilities": list(map(found.get, range(len(items)))), "unknown": list(dict.fromkeys(unknown))}
 
 

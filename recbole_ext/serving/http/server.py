@@ -12,6 +12,7 @@ from fastapi import FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from recbole_ext.ctr.predictor import ClickPredictor
 from recbole_ext.display import printable
@@ -23,6 +24,7 @@ from recbole_ext.serving.http.routes import RuleFlags, StandingRules
 from recbole_ext.serving.lists import ListingRun
 
 _TOO_LARGE = f"The request is larger than the limit of {MAX_BODY:,} bytes."
+_TOO_SLOW = f"The request did not arrive within {MAX_SECONDS} seconds."
 
 
 class _BodyLimit:
@@ -43,8 +45,7 @@ class _BodyLimit:
                 async with asyncio.timeout_at(deadline):
                     return await receive()
             except TimeoutError:
-                text = f"The request did not arrive within {MAX_SECONDS} seconds."
-                raise HTTPException(408, text, {"Connection": "close"}) from None
+                raise HTTPException(408, _TOO_SLOW, {"Connection": "close"}) from None
 
         async def counted() -> Message:
             nonlocal arrived
@@ -55,6 +56,37 @@ class _BodyLimit:
             raise HTTPException(413, _TOO_LARGE)
 
         await self._app(scope, counted, send)
+
+
+class _Timely(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+    """uvicorn would wait for ever for a request's headers."""
+
+    _timer: asyncio.TimerHandle | None = None
+
+    def _watch(self, waiting: bool) -> None:
+        if waiting and not self._timer:
+            self._timer = self.loop.call_later(MAX_SECONDS, self._give_up)
+        elif not waiting and self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _give_up(self) -> None:
+        body = bytes(_refusal(408, _TOO_SLOW).body)
+        head = b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-type: application/json\r\n"
+        self.transport.write(b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body))
+        self.transport.close()
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._watch(True)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._watch(self.cycle is None or self.cycle.response_complete)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._watch(False)
+        super().connection_lost(error)
 
 
 def _refusal(status: int, text: str) -> JSONResponse:
@@ -119,4 +151,5 @@ def serve(opened: Any, flags: RuleFlags, host: str, port: int, threads: int, pro
             progress.warn(f"There is no authentication: anyone who can reach {address} can ask for any user's list.")
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         progress.note(f"Serving on {url} (its OpenAPI page is {url}/docs). Stop with Ctrl-C.")
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off")).run([listener])
+        config = uvicorn.Config(app, http=_Timely, log_level="warning", access_log=False, lifespan="off")
+        uvicorn.Server(config).run([listener])

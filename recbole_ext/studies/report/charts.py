@@ -148,22 +148,21 @@ def _sensitivity(axes: Axes, points: list[tuple[dict[str, Any], dict[str, Any]]]
     handles = []
     for line in lines.values():
         places, rows = zip(*sorted(line, key=lambda point: point[0]), strict=True)
-        means = np.array([row["mean"] for row in rows])
-        ends = np.array([row["interval"] or [row["mean"]] * 2 for row in rows])
-        handles.append(axes.errorbar(places, means, np.abs(ends.T - means), marker="o", capsize=3))
-    axes.set_ylabel(f"test {points[0][1]['metric']}")
+        handles += axes.plot(places, [row["valid"] for row in rows], marker="o")
+    axes.set_ylabel(f"validation {points[0][1]['valid_metric']}")
     if others:
         legend(axes, handles, list(lines))
 
 
 def sensitivity(sweeps: dict[str, Sweep], dataset: str, found: dict[str, Any]) -> Iterator[Chart]:
-    """One chart for each sweep and metric. Single domains have different cases, so they get none."""
-    curves: dict[tuple[str, str], list[Any]] = {}
-    for row in found.get("variants", []):
-        if row["dataset"] == dataset and (sweep := sweeps.get(row["name"])) and "single_domain" not in sweep["values"]:
-            curves.setdefault((sweep["name"], row["metric"]), []).append((sweep["values"], row))
-    for (name, metric), points in curves.items():
-        yield chart(f"Sweep {name}: {metric}", _sensitivity, points, note=_INTERVALS)
+    """One chart for each sweep, of the scores that may choose a value. Single domains have different cases."""
+    curves: dict[str, list[Any]] = {}
+    for row in {row["name"]: row for row in found.get("variants", []) if row["dataset"] == dataset}.values():
+        if row["valid"] is not None and (sweep := sweeps.get(row["name"])) and "single_domain" not in sweep["values"]:
+            curves.setdefault(sweep["name"], []).append((sweep["values"], row))
+    for name, points in curves.items():
+        title = f"Sweep {name}: {points[0][1]['valid_metric']}"
+        yield chart(title, _sensitivity, points, note="Validation scores, as means over seeds.")
 
 
 def _trials(axes: Axes, found: dict[str, Any], key: str | None) -> None:

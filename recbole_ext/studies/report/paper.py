@@ -6,7 +6,7 @@ from typing import Any
 from recbole_ext.display import Cell, PValue, Table, shown
 from recbole_ext.significance import smaller_is_better
 from recbole_ext.studies.folder import StudyFolder
-from recbole_ext.studies.report.tables import protocol_note
+from recbole_ext.studies.report.tables import marked, protocol_note
 from recbole_ext.studies.stats.arms import LEVEL, Scored, paired, same_cases, with_holm
 
 _MARGIN = 0.01  # A faster model is preferred if its validation score is within this share of the best.
@@ -73,7 +73,8 @@ def _table(key: str, title: str, columns: Columns, rows: list[list[Any]], tests:
     missing = " A dash marks a run that is missing or not comparable." if any(None in row for row in rows) else ""
     note = f"{lead} {note}{missing} {protocol_note([*usual.items(), *unusual])}"
     header, groups = ["Model", *(metric for _, metric in columns)], ["", *(dataset for dataset, _ in columns)]
-    return Table(key, title, header, rows, note, groups)
+    improving = {one.arm.name for one in scored if one.arm.still_improving}
+    return marked(Table(key, title, header, rows, note, groups), [row[0] in improving for row in rows])
 
 
 def _proposed(columns: Columns, study: StudyFolder | None) -> list[str]:

@@ -134,7 +134,7 @@ class RunsReport(Report):
             yield paper.paper_table(self._columns, study)
             yield from paper.ablation_tables(self._columns, study)
             if any(arm.name in study.sweeps for arm in self._arms):
-                yield tables.sweep_table(study.sweeps, self._arms, self.comparison)
+                yield tables.sweep_table(study.sweeps, self.comparison)
         if study and study.trials:
             note = (
                 f"Each search had a budget of {study.trials} trials, and ends sooner if it has tried its whole space."

@@ -1,16 +1,15 @@
 """The tables that comparisons and reports show."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from recbole_ext.display import Cell, PValue, Table, protocol_name
-from recbole_ext.errors import some
+from recbole_ext.display import Cell, PValue, Table, protocol_in_full, protocol_name
 from recbole_ext.studies.folder import Sweep
 from recbole_ext.studies.stats.arms import LEVEL, Arm
 
-_USUAL = ("mode", "mask_seen", "sampler", "eval_seed", "cases_with_fewer_negatives")
 _TITLES = {"dataset": "Data set", "name": "Variant", "baseline": "Against", "units": "n"}
 _DIFFERENCES = {
     "comparisons": "",
@@ -18,11 +17,6 @@ _DIFFERENCES = {
     "by_domain": ", by domain",
     "by_switch": ", by whether the target switches domain",
 }
-
-
-def protocol_in_full(protocol: dict[str, Any]) -> str:
-    rest = {key: value if isinstance(value, list) else [value] for key, value in protocol.items() if key not in _USUAL}
-    return "; ".join([protocol_name(protocol), *(f"{key}: {some(values)}" for key, values in rest.items())])
 
 
 def _interval_cells(row: dict[str, Any]) -> list[Any]:
@@ -33,6 +27,20 @@ def _about(rows: list[dict[str, Any]], *keys: str) -> tuple[list[str], list[list
     """The first columns of a table, and each row's cells in them. The metric is among them if there are several."""
     chosen = ["dataset", *(["metric"] if len({row["metric"] for row in rows}) > 1 else []), *keys]
     return [_TITLES.get(key, key.title()) for key in chosen], [[row[key] for key in chosen] for row in rows]
+
+
+def marked(table: Table, improving: Sequence[Any]) -> Table:
+    """With a last column that says, for each row, which runs were still improving. It is left out if none was."""
+    if not any(improving):
+        return table
+    cells = (", ".join(own) if isinstance(own, list) else "yes" if own else "" for own in improving)
+    return replace(
+        table,
+        header=[*table.header, "Still improving"],
+        groups=table.groups and [*table.groups, ""],
+        rows=[[*row, cell] for row, cell in zip(table.rows, cells, strict=True)],
+        note=f"{table.note} A run that is still improving was best at its last step, so its score may be too low.",
+    )
 
 
 def _differences(key: str, title: str, rows: list[dict[str, Any]], *columns: str, lead: str = "") -> Table:
@@ -46,7 +54,8 @@ def _differences(key: str, title: str, rows: list[dict[str, Any]], *columns: str
     note += " the intervals have none."
     if any("seeds" not in row["covers"] for row in rows):
         note += " An interval that does not cover seeds is about these trained models, not about their methods."
-    return Table(key, title, [*header, "Relative", "95% low", "95% high", "Covers", "p", "Significant"], cells, note)
+    header += ["Relative", "95% low", "95% high", "Covers", "p", "Significant"]
+    return marked(Table(key, title, header, cells, note), [row["still_improving"] for row in rows])
 
 
 def protocol_note(protocols: Iterable[tuple[str, dict[str, Any]]]) -> str:
@@ -65,7 +74,7 @@ def _scores(rows: list[dict[str, Any]], metric: str) -> Table:
     names = (row["dataset"] if row["protocol"] == usual[row["dataset"]] else row["name"] for row in rows)
     note = protocol_note(zip(names, (row["protocol"] for row in rows), strict=True))
     header += ["Seeds", "Mean", "SD over seeds", "95% low", "95% high", "Covers"]
-    return Table("scores", f"Test {metric}", header, cells, note)
+    return marked(Table("scores", f"Test {metric}", header, cells, note), [row["still_improving"] for row in rows])
 
 
 def _attention(rows: list[dict[str, Any]]) -> Table:
@@ -155,11 +164,11 @@ def cost_table(arms: Sequence[Arm]) -> Table:
     )
 
 
-def sweep_table(sweeps: dict[str, Sweep], arms: Sequence[Arm], found: dict[str, Any]) -> Table:
+def sweep_table(sweeps: dict[str, Sweep], found: dict[str, Any]) -> Table:
     rows = [row for row in found["variants"] if row["name"] in sweeps]
-    (header, cells), valid = _about(rows, "name"), {(arm.dataset, arm.name): arm.validation() for arm in arms}
+    header, cells = _about(rows, "name")
     for row, own in zip(rows, cells, strict=True):
-        own += [valid[row["dataset"], row["name"]], row["mean"], row["deviation"], *_interval_cells(row)]
+        own += [row["valid"], row["mean"], row["deviation"], *_interval_cells(row)]
     header += ["Validation", "Test", "SD over seeds", "95% low", "95% high", "Covers"]
     note = "Choose a value by its validation score, which is that of the runs' valid_metric, and not by its test score."
     return Table("sweeps", "Sweeps", header, cells, note)

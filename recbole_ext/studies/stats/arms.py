@@ -89,6 +89,14 @@ class Arm:
         scores = [run.result.get("valid", {}).get(metric or self.valid_metric) for run in self.runs]
         return None if None in scores else float(np.mean(scores))
 
+    @property
+    def still_improving(self) -> bool:
+        """Whether a run's best validation score was its last, so that more training might change its test score."""
+        ends = (
+            run.result.get("valid") and run.result.get("best_step") == len(run.result["history"]) for run in self.runs
+        )
+        return registry.find(self.model).learns and any(ends)
+
     def seconds(self) -> float:
         """Of training, for one run."""
         return float(np.mean([sum(entry["train_seconds"] for entry in run.result["history"]) for run in self.runs]))
@@ -168,6 +176,9 @@ class Scored:
             "values": scores.mean(1).tolist(),
             "mean": float(scores.mean()),
             "deviation": self.deviation(),
+            "valid": self.arm.validation(),
+            "valid_metric": self.arm.valid_metric,
+            "still_improving": self.arm.still_improving,
             **self.interval(estimate(scores)),
         }
 
@@ -219,6 +230,7 @@ def paired(ours: Scored, theirs: Scored, mask: np.ndarray | None = None) -> dict
         "relative": found.value / baseline.mean() if baseline.mean() else None,
         **ours.interval(found),
         "p_unadjusted": found.p_value,
+        "still_improving": [one.arm.name for one in (ours, theirs) if one.arm.still_improving],
     }
 
 

@@ -1,4 +1,4 @@
-"""A search for settings with Optuna. A trial ends at its last validation, so no test case is ever scored."""
+"""A search for settings with Optuna. A trial ends with its validation score, so no test case is ever scored."""
 
 import shutil
 from collections.abc import Sequence
@@ -68,9 +68,11 @@ def _try(study: optuna.Study, trial: optuna.Trial, layers: Sequence[Layer], scra
         return f"refused. {error}"
     watcher = _Watcher(trial, settings, progress)
     try:
-        train_new_run(create_run(settings, scratch), watcher, score=False)
-        study.tell(trial, watcher.best)
-        return f"valid {settings['valid_metric'].lower()} {watcher.best:.4f}"
+        valid, score = train_new_run(create_run(settings, scratch), watcher, score=False)["valid"], watcher.best
+        if search_folder.record(scratch.parent)["scores_blends"]:
+            score = valid[settings["valid_metric"].lower()]
+        study.tell(trial, score)
+        return f"valid {settings['valid_metric'].lower()} {score:.4f}"
     except optuna.TrialPruned:
         study.tell(trial, state=TrialState.PRUNED)
         return f"pruned at {watcher.best:.4f}"

@@ -91,7 +91,7 @@ def _described(settings: Settings, space: Space) -> dict[str, Any]:
 def create(folder: Path, settings: Settings, space: Space, data: Data) -> None:
     """`defaults` would hold the fields of `Pinned` layers, and `withdrawn` the numbers of trials that do not count."""
     more = {"data_fingerprint": data[0], "provenance": asdict(data[1]), "defaults": [], "withdrawn": []}
-    write_json(folder / RECORD, _described(settings, space) | more)
+    write_json(folder / RECORD, _described(settings, space) | more | {"scores_blends": True})
 
 
 def check(folder: Path, settings: Settings, space: Space, data: Data | None = None) -> Provenance:
