@@ -109,6 +109,7 @@ def layered(layers: Sequence[Layer], schema: Schema, progress: Progress) -> Any:
         if schema.in_full and any(settings.get(key) != schema.defaults.get(key) for key in untyped):
             schema = schema.in_full()
     changed = [key for key in settings if schema.model and settings[key] != before.get(key)]
+    changed = [key for key in changed if (before.get(key), settings[key]) != (AUTO, False)]  # As a run stores it.
     settings = validate(settings, schema, unknown)
     _report_unused(_unread(changed, settings, schema), progress)
     for key in schema.marked(Mark.PATH):  # A run must find them from any working folder.
@@ -172,7 +173,7 @@ def _unread(keys: Iterable[str], settings: Settings, schema: Schema) -> dict[str
     reasons = {
         key: " and ".join(f"{other} is {json.dumps(value)}".replace('"', "") for other, value in obstacles.items())
         for key in keys
-        if settings[key] is not False and (obstacles := schema.obstacles(key, settings))
+        if (obstacles := schema.obstacles(key, settings))
     }
     return reasons
 

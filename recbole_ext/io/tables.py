@@ -46,8 +46,7 @@ class Parquet:
     def _cell(self, index: int) -> str:
         cell, kind = f"#{index + 1}", self._types[index]
         if kind in _EXACT_BITS:  # A larger number is written so that it cannot pass for an exact id.
-            whole = rf"regexp_replace({cell}::VARCHAR, '\.0$', '')"
-            return f"if(abs({cell}) >= 2 ** {_EXACT_BITS[kind]}, printf('%.16e', {cell}::DOUBLE), {whole})"
+            return f"if(abs({cell}) >= 2 ** {_EXACT_BITS[kind]}, printf('%.16e', {cell}::DOUBLE), {cell}::VARCHAR)"
         return f"to_json({cell})::VARCHAR" if kind.endswith("]") else f"{cell}::VARCHAR"
 
     def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool, sample: bool = False) -> int:

@@ -70,5 +70,5 @@ def realworld_files():
 
 def new_windows(path, shape, channels, rate, progress=SILENT, plan=None, **flags):
     """A new recording's names and windows, for a run whose training data had this form."""
-    trained = SimpleNamespace(shape=shape, channels=list(channels), rate=rate, reading=plan)
+    trained = SimpleNamespace(shape=shape, channels=list(channels), rate=rate, reading=plan, classes=[])
     return unlabelled_samples(Path(path), trained, TableFlags(**flags), progress)

@@ -40,18 +40,19 @@ def test_files_may_spell_a_column_differently_or_lack_an_optional_one():
     files = saved("a.csv", "user,item,time,rating\nu,a,1,5\n"), saved("b.csv", "time,User ID,item\n2,u,b\n")
     assert convert("table", *files)["plan"]["other_names"] == {"b.csv": {"user": "User ID"}}
     assert "--rating ''" in warnings("table", *files)
+    refusal("table", files[1], saved("c.csv", "user,item,time,event\nu,a,1,buy\n"), code="mismatch", flag="--event")
 
 
 def test_one_user_that_stands_for_many():
-    message = warnings("table", CASES / "anonymous-user" / "views.csv")
-    assert "'NA' has 8 of 10 events" in message and "--session session_id" in message
+    assert convert("table", CASES / "anonymous-user" / "views.csv")["plan"]["sessions"]["rows"] == 8
     rows = "".join(f"{user},a,{time}\n" for time, user in enumerate([0] * 60 + list(range(1, 100))))
-    assert "--where 'user!=0'" in warnings("table", saved("a.csv", "user,item,time\n" + rows))
+    refusal("table", path := saved("a.csv", "user,item,time\n" + rows), code="ambiguous", flag="--guest", choices=["0"])
+    assert [convert("table", path, *flags)["kept"] for flags in (["--guest", 0], ["--keep-all-ids"])] == [99, 159]
 
 
-def test_ids_that_differ_only_as_floats():
-    message = warnings("table", CASES / "float-ids-split" / "jan.csv", CASES / "float-ids-split" / "feb.csv")
-    assert "'1' and '1.0'" in message and "'123' and '123.0'" in message
+def test_ids_that_differ_only_as_floats_are_one():
+    convert("table", CASES / "float-ids-split" / "jan.csv", CASES / "float-ids-split" / "feb.csv")
+    assert sequences_of(loaded()) == {"1": ["123", "123"]}
 
 
 def test_objects_and_lists_are_not_ids():
@@ -76,8 +77,8 @@ def test_the_title_is_the_first_that_is_neither_blank_nor_dropped():
 
 def test_tied_times_beside_an_unused_column():
     path = CASES / "date-plus-offset" / "views.csv"
-    message = warnings("table", path)
-    assert "100%" in message and "'timeframe'" in message and "--order-by" in message
+    printed = recx("convert", "table", path, "--name", "toy").stdout
+    assert "100% of consecutive events, which form baskets" in printed and "--order-by" in printed
     assert not warnings("table", path, "--order-by", "timeframe")
     assert sequences_of(loaded())["1"] == ["a", "b", "c"]
 
@@ -117,11 +118,13 @@ def test_a_pattern_describes_the_date_column_alone():
 @pytest.mark.parametrize(("time", "message"), [("0", "before 1971"), ("7000000000", "in the future")])
 def test_implausible_times(time, message):
     rows = "".join(f"u,a,{t}\n" for t in [1706715000, 1706715001, 1706715002, 1706715003, time])
-    assert message in warnings("table", saved("a.csv", "user,item,time\n" + rows))
+    assert message in refusal("table", path := saved("a.csv", "user,item,time\n" + rows), where="a.csv, line 6")
+    assert convert("table", path, "--skip-bad-rows")["kept"] == 4
 
 
 def test_test_rows_that_are_also_training_rows():
     train = saved("all.csv", "user,item,time\nu,a,1\nu,b,2\nv,a,1\nv,c,2\n")
     copied = saved("last.csv", "user,item,time\nu,b,2\nv,c,2\n")
-    assert "2 of the 2 rows of --test are also training rows" in warnings("table", train, "--test", copied)
+    assert "2 of the 2 rows of --test are also training rows" in refusal("table", train, "--test", copied)
+    assert convert("table", train, "--test", copied, "--allow-overlap")["kept"] == 6
     assert not warnings("table", train, "--test", saved("later.csv", "user,item,time\nu,b,3\n"))

@@ -159,7 +159,7 @@ def test_google_local():
     row = {"user_id": "118026874392842649478", "name": "N", "time": 1620085852324, "rating": 5, "gmap_id": "0x1:0x2"}
     meta = {"name": "Farm", "gmap_id": "0x1:0x2", "description": None, "category": ["Gift shop"], "address": "VT"}
     sources = json_gz("review-Vermont.json.gz", row, row | {"user_id": None}), json_gz("meta-Vermont.json.gz", meta)
-    assert convert("google-local", *sources)["dropped"] == {"anonymous": 1}
+    assert convert("google-local", *sources)["dropped"] == {"no user id": 1}
     assert written()[1] == ["118026874392842649478", "0x1:0x2", "5", "1620085852.324"]
     assert written("item")[1] == ["0x1:0x2", "Farm", "Gift_shop", "", "VT"]
 

@@ -115,11 +115,11 @@ def test_a_unit_may_be_spelt_differently_and_a_missing_one_is_pointed_out():
     assert "taken to be in m/s2" in run(first, saved("b.csv", headed()), "--window", 8).stderr
 
 
-@pytest.mark.parametrize(("subject", "other"), [("ANNA", "anna"), ("7", "7.0")])
-def test_labels_and_subjects_that_look_alike_are_pointed_out(subject, other):
+@pytest.mark.parametrize(("subject", "other"), [("ANNA", "anna"), ("7", "7.0"), ("07", "7")])
+def test_labels_and_subjects_in_two_spellings_are_one(subject, other):
     sources = saved("a.csv", headed(subject=subject)), saved("b.csv", headed(subject=other, labels=["1.0", "2.0"]))
-    message = " ".join(run(*sources, "--window", 8).stderr.split())
-    assert "labels '1' and '1.0', '2' and '2.0' look" in message and f"subjects '{subject}' and '{other}'" in message
+    run(*sources, "--window", 8)
+    assert (arrays()["classes"].tolist(), arrays()["subjects"].tolist()) == (["1", "2"], [subject])
 
 
 def test_a_file_at_another_rate_is_pointed_out():

@@ -74,9 +74,10 @@ def test_two_spellings_of_an_accent_are_one_subject():
     assert converted(text)["subjects"].tolist() == ["Zo\xeb"]
 
 
-def test_labels_that_look_alike_are_pointed_out():
+def test_a_label_in_another_letter_case_is_the_same_class():
     source = saved("s.csv", table().replace("walk", "Walk", 1))
-    assert "'Walk' and 'walk'" in recx("convert", "sensors", source, "--name", "toy", "--window", 16).stderr
+    assert "'Walk' is read as 'walk'" in recx("convert", "sensors", source, "--name", "toy", "--window", 16).stderr
+    assert "Walk" not in arrays()["classes"]
 
 
 def test_other_columns_of_numbers_are_channels_and_keep_their_precision():

@@ -28,7 +28,7 @@ def test_taobao():
     path = saved("a.csv", "1,22,2520377,pv,1511544070\n1,23,2520771,buy,1511561733\n1,24,149192,pv,-1553400454\n")
     columns = "--columns", "user,item,category,behavior_type,timestamp"
     refusal("table", path, code="bad_file", flag="--columns")
-    assert "before 1971" in warnings("table", path, *columns)
+    assert "before 1971" in refusal("table", path, *columns)
     convert("table", path, *columns, "--keep", "category", "--where", "timestamp>=1511539200")
     assert written() == [
         ["user_id:token", "item_id:token", "timestamp:float", "event:token", "category:token"],
@@ -44,33 +44,24 @@ def test_sessions_name_anonymous_users():
 
 def test_a_session_never_gets_a_users_id():
     path = saved("a.csv", "user,visit,item,time\nsession:1,9,a,1\n1,9,b,2\n,1,c,3\nNULL,1,d,4\n")
-    refusal("table", path, code="bad_row", where="a.csv, line 4", reason="no user id")
+    assert convert("table", path)["dropped"] == {"no user id": 2}
     convert("table", path, "--session", "visit")
     assert sequences_of(loaded()) == {"session:1": ["a"], "1": ["b"], "_session:1": ["c", "d"]}
-    refusal(
-        "table",
-        saved("a.csv", "user,visit,item,time\nNA,NA,a,1\n"),
-        "--session",
-        "visit",
-        code="bad_row",
-        where="a.csv, line 2",
-        reason="no user id",
-    )
 
 
 def test_rows_that_fail_a_condition_are_not_checked():
-    path = saved("a.csv", "user,item,time,kind\n,,13/13/2024,ad\nu,a,31/01/2024,it's\nu,b,01/31/2024,old\nu,,1,new\n")
-    refusal("table", path, "--where", "kind!=ad,old", code="bad_row", where="a.csv, line 5", reason="no item id")
+    path = saved("a.csv", "user,item,time,kind\n,,13/13/2024,ad\nu,a,31/01/2024,it's\nu,b,01/31/2024,old\nu,c,,new\n")
+    refusal("table", path, "--where", "kind!=ad,old", code="bad_row", where="a.csv, line 5", reason="no time")
     assert convert("table", path, "--where", "kind=it's")["dropped"] == {"does not meet kind=it's": 3}
 
 
 def test_conditions_that_may_not_do_what_was_meant():
-    assert "no row has 'View'" in warnings("table", RETAILROCKET, "--where", "event!=View")
+    assert "no row has 'views'" in warnings("table", RETAILROCKET, "--where", "event!=views")
     mixed = saved("a.csv", "user,item,time,event\nu,a,1,view\nu,b,2,View\n")
-    assert "some rows have 'View'" in warnings("table", mixed, "--where", "event=view")
+    assert convert("table", mixed, "--where", "event=view")["kept"] == 2
     refusal("table", RETAILROCKET, "--where", "evnt=view", code="missing_column", column="evnt")
     refused = refusal("table", RETAILROCKET, "--where", "event>0", code="no_data")
-    assert "is not a number" in refused and "5 dropped: does not meet event>0" in refused
+    assert "5 dropped: does not meet event>0" in refused
 
 
 @pytest.mark.parametrize("cells", [("9", "10"), ("9:00", "10:00"), ("A", "B"), (str(2**62), str(2**62 + 1))])

@@ -5,12 +5,13 @@ from hypothesis import strategies as st
 
 from recbole_ext.errors import BadArgument
 from recbole_ext.io.filters import Condition, parse_condition, sql_test
+from recbole_ext.io.values import BLANKS
 
 DATABASE = duckdb.connect()
 NUMBERS = st.sampled_from(["0", "1", "1.0", "-1.50", "007", "1e3", "1e999", ".5", "+2."])
 DATES = st.sampled_from(["2024-01-31", "2024-02-01"])
 WORDS = st.sampled_from(["", "nan", "inf", "1_0", "2,5", "1,200", "0x1", "a'); --", "2024-01-31 10:00"]) | st.text(
-    "01.e- \t\xa0a٣"
+    "01.e- \t\xa0aA|٣"
 )
 EQUALITIES = st.tuples(st.sampled_from(["=", "!="]), st.lists(NUMBERS | WORDS, min_size=1).map(",".join))
 COMPARISONS = st.tuples(st.sampled_from(["<", "<=", ">", ">="]), NUMBERS | DATES)
@@ -20,6 +21,7 @@ COMPARISONS = st.tuples(st.sampled_from(["<", "<=", ">", ">="]), NUMBERS | DATES
 def test_python_and_sql_agree(parts, cell):
     condition = parse_condition("x" + "".join(parts))
     test, value = sql_test(condition, "x")
+    cell = cell and cell.strip(BLANKS)
     (result,) = DATABASE.execute(f"SELECT {test} FROM (SELECT ?::VARCHAR AS x)", [value, cell]).fetchone()
     assert result is condition.matches(cell)
 
@@ -27,11 +29,11 @@ def test_python_and_sql_agree(parts, cell):
 @pytest.mark.parametrize(
     ("text", "kept", "dropped"),
     [
-        ("x=view, cart", ["view", " cart"], ["View", "", None]),
+        ("x=view, cart", ["View", " cart", "a|cart"], ["views", "", None]),
         ('x="a,b"', ["a,b"], ["a"]),
         ("x!=", ["a"], ["", None]),
         ("x==7", ["7", "7.0", 7.0], ["007"]),
-        ("x>9", ["10", "9.5", "9,5"], ["9", "10,000", "a", None]),
+        ("x>9", ["10", "9.5"], ["9", "a", None]),
         ("x<=2024-01-31", ["2024-01-31 23:00"], ["2024-02-01", "01/01/2024"]),
     ],
 )

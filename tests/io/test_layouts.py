@@ -76,7 +76,7 @@ def test_a_table_of_sequences_gets_advice(separator, flags):
     )
 
 
-@pytest.mark.parametrize("line", ["4", '4 "10 11"', "4 [10, 11]", "4,10,11", "4 10,11"])
+@pytest.mark.parametrize("line", ['4 "10 11"', "4 [10, 11]", "4,10,11", "4 10,11"])
 def test_a_bad_sequence_is_named_or_counted(line):
     path = saved("a.txt", f"{SEQUENCES}\n{line}\n5 10\n")
     refusal("sequences", path, code="bad_row", where="a.txt, line 5")
@@ -85,16 +85,16 @@ def test_a_bad_sequence_is_named_or_counted(line):
 
 
 def test_a_named_user_above_numbers_is_not_a_title():
-    assert convert("sequences", saved("a.txt", "guest 10 11\n" + SEQUENCES))["kept"] == 14
+    assert convert("sequences", saved("a.txt", "ann 10 11\n" + SEQUENCES))["kept"] == 14
 
 
-def test_sequences_ignore_no_flag_and_warn_of_a_table():
+def test_sequences_ignore_no_flag_and_refuse_a_table():
     path = saved("a.txt", SEQUENCES)
     assert "--columns" in refusal("sequences", path, "--columns", "user,item")
     assert "--time-format" in refusal("sequences", path, "--time-format", "s")
     convert("sequences", path, "--item-file", saved("i.csv", "item_id,title\n10,Ten\n"))
     assert written("item")[1] == ["10", "Ten"]
-    assert "recx convert table" in said("sequences", saved("b.txt", "1 10 5 99\n1 11 4 100\n"))
+    assert "recx convert table" in refusal("sequences", saved("b.txt", "1 10 5 99\n1 11 4 100\n2 9 4 101\n"))
 
 
 @pytest.mark.slow
@@ -118,7 +118,7 @@ def test_a_list_of_events_gives_one_row_for_each():
 
 @pytest.mark.parametrize(
     ("events", "where"),
-    [([{"aid": 1, "ts": 1659305000000}, 7], "line 4, event 2: "), (None, "line 4: "), ("x", "line 4: ")],
+    [([{"aid": 1, "ts": 1659305000000}, {"aid": 7}], "line 4, event 2: "), ([{"aid": [1]}], "line 4, event 1: ")],
 )
 def test_a_bad_event_is_named(events, where):
     assert where in refusal(
@@ -240,10 +240,10 @@ def test_a_workbook_keeps_ids_and_dates():
     assert rows() == [["17850", "007", "1291191960"], ["123456789012345", "1.5", "1291248000"]]
     refusal(
         "table",
-        workbook("b.xlsx", Sales=[*sheet, [None, "Total"]]),
+        workbook("b.xlsx", Sales=[*sheet, [None, 1, "Total"]]),
         code="bad_row",
         where="b.xlsx, sheet 'Sales', row 7",
-        reason="no item id",
+        reason="no time",
     )
 
 

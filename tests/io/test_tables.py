@@ -21,8 +21,8 @@ from recbole_ext.next_item.loading import load_dataset
 from tests.convert.support import convert, loaded, refusal, saved, written
 from tests.support import recx, refused, sequences_of, settings_for, target_tokens
 
-CLEAN = "user_id,item_id,rating,timestamp\nu1,007,4.5,30\nu1,1e3,3,10\nu2,1000,,20\nu2,NA,1,5\n"
-ROWS = [["u1", "007", "4.5", "30"], ["u1", "1e3", "3", "10"], ["u2", "1000", "", "20"], ["u2", "NA", "1", "5"]]
+CLEAN = "user_id,item_id,rating,timestamp\nu1,007,4.5,30\nu1,1e3,3,10\nu2,1000,,20\nu2,NB,1,5\n"
+ROWS = [["u1", "007", "4.5", "30"], ["u1", "1e3", "3", "10"], ["u2", "1000", "", "20"], ["u2", "NB", "1", "5"]]
 EXPECTED = [["user_id:token", "item_id:token", "rating:float", "timestamp:float"], *ROWS]
 JSON_LINES = "".join(
     json.dumps({"userId": u, "productId": i, "Stars": float(r) if r else None, "ts": int(t)}) + "\n"
@@ -117,8 +117,6 @@ def test_no_header_and_no_time():
     [
         ("u3,a,1", "does not have the table's 4 fields", "malformed row"),
         ("u3,a,1,2,3", "does not have the table's 4 fields", "malformed row"),
-        (",a,1,2", "no user id", "no user id"),
-        ("Total,,9.5,", "no item id", "no item id"),
         ('u3,"a\tb",1,2', "tab or line break", "tab or line break in an id"),
         ("u3,a,1,", "no time", "no time"),
         ("u3,a,1,soon", "unreadable time: 'soon'", "unreadable time"),
@@ -134,7 +132,7 @@ def test_a_bad_row_is_named_by_its_line_or_counted(row, message, reason):
     assert (record["rows"], record["kept"], record["dropped"]) == (7, 6, {reason: 1})
 
 
-@pytest.mark.parametrize("row", ['{"userId": "u", "productId"', "[1]", '{"userId": "u", "ts": 1}'])
+@pytest.mark.parametrize("row", ['{"userId": "u", "productId"', "[1]", '{"userId": "u", "productId": 1}'])
 def test_a_bad_json_line_is_named_or_counted(row):
     path = saved("a.jsonl", f"{JSON_LINES}\n{row}\n{JSON_LINES}")
     refusal("table", path, code="bad_row", where="a.jsonl, line 6")
@@ -177,7 +175,7 @@ def test_naming_the_title_and_domain_keeps_the_other_columns():
     ("text", "line"),
     [
         (CLEAN.replace("u1,1e3", 'u1,"1e3'), 3),
-        (CLEAN.replace("u1,1e3", 'u1,"1e3').replace("NA", '"NA"'), 3),
+        (CLEAN.replace("u1,1e3", 'u1,"1e3').replace("NB", '"NB"'), 3),
         (CLEAN + 'u3,"cut', 6),
     ],
 )
@@ -194,11 +192,15 @@ def test_an_unclosed_quote_never_swallows_rows(text, line):
         ("a.csv", CLEAN.splitlines()[0], "no data rows"),
         ("a.csv", CLEAN.replace("u1", "\x81").encode("latin-1"), "--encoding"),
         ("a.csv", CLEAN.replace("item_id", "thing"), "--item"),
-        ("a.csv", CLEAN.replace("user_id,item_id,rating", "user,item,customer"), "both 'user' and 'customer'"),
+        (
+            "a.csv",
+            CLEAN.replace("user_id,item_id,rating,timestamp", "user,item,customer,time") + "u1,a,3,9",
+            "both 'user' and 'customer'",
+        ),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:-6], "Cannot read"),
         ("a.csv", CLEAN + "x" * (lines.MAX_LINE * 2), "line 6 is longer than the limit"),
         ("a.jsonl", JSON_LINES + '{"a":' * 100_000, "line 5 is nested deeper than the limit"),
-        ("a.json", json.dumps([{"user": 1}], indent=1), "one whole object on each line"),
+        ("a.json", json.dumps([1, 2], indent=1), "neither a JSON list of objects"),
         ("a.xlsx", "PK", "Save it as CSV"),
         ("a.zip", "PK", "Cannot unpack"),
     ],

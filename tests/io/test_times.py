@@ -97,4 +97,4 @@ def test_times_that_are_not_guessed(times, options, message):
 )
 def test_one_late_day_settles_the_whole_column(days, pattern):
     expected = {day.strftime(pattern).lower(): (day - date(1970, 1, 1)).days for day in [*days, date(2020, 1, 31)]}
-    assert parse_dates(expected, None) == expected
+    assert parse_dates(expected, None)[0] == expected

@@ -129,9 +129,10 @@ def test_logs_that_do_not_continue_the_run():
     for message, (rows, header) in refused.items():
         with pytest.raises(InputError, match=message):
             run.evaluate(on=write_log("new", rows, header))
-    for shift, message in {7200: "time zone", 400 * DAY: "count time alike"}.items():
-        run.evaluate(on=write_log("new", [(*row[:2], row[2] + shift, *row[3:]) for row in days()]))
-        assert message in progress.warnings[-1]
+    with pytest.raises(InputError, match="time zone"):
+        run.evaluate(on=write_log("new", [(*row[:2], row[2] + 7200, *row[3:]) for row in days()]))
+    run.evaluate(on=write_log("new", [(*row[:2], row[2] + 400 * DAY, *row[3:]) for row in days()]))
+    assert "count time alike" in progress.warnings[-1]
 
 
 @pytest.mark.parametrize(

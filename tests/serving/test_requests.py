@@ -99,7 +99,7 @@ def test_files_of_ids_lose_no_id(run, progress):
         "['007', '7']",
         "Artikel;Grund\n12;alt\n",
         ",0\n0,12\n1,13\n",
-        '[{"item": 12}]',
+        "[[12]]",
     ):
         with pytest.raises(InputError, match="on each line"):
             left(run, exclude=written(text))
@@ -121,9 +121,8 @@ def test_histories_in_other_spellings(run, progress):
         ("7,12\n7,13\n", "give it a header"),
         ("user,history,times\nu,7 12,2 1\n", "oldest first"),
         ('{"history": [7, null]}', "not null"),
-        ('[{"history": [7]}]', "should hold text or numbers"),
         ("buyer,item\nu,7\n", "one column named user"),
-        ("user,item\n,7\n", "line 2: no user id. Fix or remove"),
+        ("user,item,time\nu,7,\n", "line 2: no time. Fix or remove"),
         ("user,item,time\nu,7,01/02/2024\n", "2024-01-31"),
     ],
 )
@@ -134,12 +133,12 @@ def test_faulty_histories_get_advice_that_applies(run, text, message):
 
 
 def test_cells_that_a_condition_cannot_read_are_reported(run, progress):
-    rows = ["7,5,1,acme,\"['red', 'big']\"", '12,"1,250.00",5,acme,[]', "13.0,$5,0,other,['big']"]
+    rows = ["7,5,1,acme,\"['red', 'big']\"", '12,"1,250.00",5,acme,[]', "13.0,ask,0,other,['big']"]
     run.set_item_table(written("\n".join(["item,price,in_stock,brand,tags", *rows])))
     for where, expected, warning in [
-        ("price>1", {"7"}, "false of '1,250.00', '$5'"),
+        ("price>1", {"7", "12"}, "false of 'ask'"),
         ("in_stock=true", {"7"}, "'5' as neither"),
-        ("brand!=other,Acme", {"7", "12"}, "no item has 'Acme'"),
+        ("brand!=other,Acne", {"7", "12"}, "no item has 'Acne'"),
     ]:
         assert left(run, where=where) == expected and warning in progress.warnings[-1]
     progress.warnings.clear()

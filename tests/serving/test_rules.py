@@ -43,7 +43,7 @@ def test_conditions_apply_before_the_top_k(shop):
     assert {where: listed("-k", 2, "--where", where) for where in expected} == expected
     assert listed("--where", "in_stock=true", "--where", "price<5") == "a"
     refused("missing_column", "recommend", shop, "--user", 8, "--where", "x=1", column="x")
-    warned = recx("recommend", shop, "--user", 8, "--where", "tags=Fruit").stderr
+    warned = recx("recommend", shop, "--user", 8, "--where", "tags=fruits").stderr
     assert "is true of no item" in warned and "'fruit'" in warned
 
 

@@ -46,7 +46,7 @@ def test_lists_rules_and_fallbacks():
     }
     answer = post(app, history=["a", "zz"], exclude=["b", "yy"], where="tags=fruit")
     assert items(answer) == "cd" and answer.json()["unknown"] == ["zz", "yy"]
-    assert "true of no item" in post(app, user=8, where="tags=Fruit").json()["warnings"][0]
+    assert "true of no item" in post(app, user=8, where="tags=fruits").json()["warnings"][0]
     assert items(post(app, history=["a"], keep_seen=True, only=["a", "c"])) == "ac"
     for body in ({"user": "nobody"}, {"history": []}, {"history": ["zz"]}):
         answer = post(app, k=2, **body)
@@ -120,7 +120,9 @@ def test_standing_rules_follow_their_files(monkeypatch):
     stock.write_text("item,left\na,10\nb,0\nc,1\n")
     assert items(post(app, user=8)) == "ac"
     stock.write_text("item,other\na,1\n")
-    assert items(post(app, user=8, where="left>1")) == "a" and "earlier rules stay" in progress.warnings[-1]
+    assert (
+        items(post(app, user=8, where="left>1")) == "a" and "earlier rules of that file stay" in progress.warnings[-1]
+    )
 
 
 def test_a_port_in_use_is_refused():

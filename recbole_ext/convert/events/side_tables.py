@@ -15,6 +15,7 @@ from recbole_ext.io.workspace import Workspace, workspace
 from recbole_ext.progress import Progress
 
 TITLES = ("title", "name", "itemname", "itemtitle", "productname", "producttitle", "movietitle")
+_LONGEST_LIST = 200  # Characters. A longer cell with a bar is prose.
 LISTS = ("categories", "genres", "tags", "tag")
 
 
@@ -119,21 +120,18 @@ def _field_type(name: str, cell: str, space: Workspace) -> str:
     present = f"FROM features WHERE NOT {values.sql_among(cell, values.MISSING)}"
     if name in ("title", "domain"):
         return "token"
-    space.rows(f"UPDATE features SET {cell} = {values.sql_token(cell)}")
     in_brackets = f"bool_and(starts_with({cell}, '[') AND suffix({cell}, ']'))"
-    if (
-        name in LISTS
-        or space.row(f"SELECT {in_brackets} OR (bool_or('|' IN {cell}) AND max(length({cell})) < 200) {present}")[0]
-    ):
+    has_bars = f"bool_or('|' IN {cell}) AND max(length({cell})) < {_LONGEST_LIST}"
+    if name in LISTS or space.row(f"SELECT {in_brackets} OR ({has_bars}) {present}")[0]:
         return "token_seq"
     odd = f"SELECT DISTINCT {cell} {present} AND NOT regexp_full_match({cell}, '-?(0|[1-9][0-9]*)([.][0-9]+)?')"
-    if not all(values.is_number(text) and not text.isdigit() for (text,) in space.stream(odd)):
-        return "token"
-    values.replace_cells(space, "features", cell, numbers := values.column_numbers(space, "features", cell, name))
-    if not numbers and not space.rows(f"SELECT 1 {present} AND '.' IN {cell} LIMIT 1"):
-        return "token"
-    space.rows(f"UPDATE features SET {cell} = if({values.sql_number(cell)} ISNULL, NULL, {values.sql_plain(cell)})")
-    return "float"
+    if all(values.is_number(text) and not text.isdigit() for (text,) in space.stream(odd)):
+        values.replace_cells(space, "features", cell, numbers := values.column_numbers(space, "features", cell, name))
+        if numbers or space.rows(f"SELECT 1 {present} AND '.' IN {cell} LIMIT 1"):
+            space.rows(f"UPDATE features SET {cell} = NULL WHERE {values.sql_number(cell)} ISNULL")
+            return "float"
+    space.rows(f"UPDATE features SET {cell} = {values.sql_token(cell)}")
+    return "token"
 
 
 def table_features(

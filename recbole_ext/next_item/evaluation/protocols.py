@@ -30,8 +30,10 @@ def with_chosen_cases(data: Dataset, settings: NextItemSettings) -> Dataset:
         if settings["drop_cold_items"] or settings["drop_cold_users"]:
             items, users = data.cold(kept)
             kept = kept[~(items & settings["drop_cold_items"] | users & settings["drop_cold_users"])]
-        if len(cases) and not len(kept):
-            raise NoData(f"Every {part.name.lower()} case is cold, so drop_cold_items and drop_cold_users leave none.")
+            if len(items) and not len(kept):
+                raise NoData(
+                    f"Every {part.name.lower()} case is cold, so drop_cold_items and drop_cold_users leave none."
+                )
         if settings["cases_per_user"] != "all":
             ordered = kept[:: 1 if settings["cases_per_user"] == "first" else -1]
             chosen = ordered[np.unique(data.sequence_users[data.sequence_of(ordered)], return_index=True)[1]]

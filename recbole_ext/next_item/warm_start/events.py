@@ -10,7 +10,6 @@ import safetensors
 from recbole_ext.data.append_events import places_in
 from recbole_ext.data.dataset import ITEM_TABLE, Dataset, Split
 from recbole_ext.data.pairs import training_events
-from recbole_ext.errors import NoData
 from recbole_ext.next_item.task import INITIAL, written_weights
 from recbole_ext.next_item.warm_start.settings import KEY, open_earlier
 from recbole_ext.runs.folder import read_record, reading
@@ -58,14 +57,9 @@ class EarlierRun:
         """A held-out basket is no case if the weights that would score it were trained on any of its events."""
         seen, leaked = self.seen(data), np.zeros(len(data.items), bool)
         tested = seen.get(Split.VALID, seen[Split.TRAIN]) if fit_validation else seen[Split.TRAIN]
-        for part, word, mask in (Split.VALID, "validation", seen[Split.TRAIN]), (Split.TEST, "test", tested):
+        for part, mask in {Split.VALID: seen[Split.TRAIN], Split.TEST: tested}.items():
             baskets = data.basket_of(targets := data.targets(part))
             leaked[targets] = np.isin(baskets, baskets[mask[targets]])
-            if len(targets) and leaked[targets].all():
-                raise NoData(
-                    f"The weights of {self._new[KEY]} were trained on every {word} case.",
-                    "Hold out events that are later than its training events, with eval_args.split.",
-                )
         return data.with_columns(leaked=leaked) if leaked.any() else data
 
 

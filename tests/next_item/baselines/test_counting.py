@@ -11,7 +11,18 @@ from recbole_ext.data.dataset import Split
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.interface import build_model
 from recbole_ext.next_item.settings import COUNTING
-from tests.support import CPU, SMALL, Recorder, assignments, in_memory, recx, recx_json, settings_for, write_sequences
+from tests.support import (
+    CPU,
+    SMALL,
+    Recorder,
+    assignments,
+    in_memory,
+    recx,
+    recx_json,
+    refused,
+    settings_for,
+    write_sequences,
+)
 
 V = 12
 SEQUENCES = [np.random.default_rng(user).integers(1, V + 1, 4 + user % 9).tolist() for user in range(40)]
@@ -90,8 +101,8 @@ def test_a_counting_run_is_like_any_other(name, cycle):
     assert len(recx_json("tune", "--model", name, "--dataset", cycle, "--trials", 2)["trials"]) == 2
     assert "Report" in recx("report", "run").stdout
     for setting in ("epochs=5", "learning_rate=0.1", "ease_penalty=1" if name != "EASE" else "knn_decay=1"):
-        warned = recx("train", "--model", name, "--dataset", cycle, "--set", setting).stderr
-        assert f"no effect here: {setting.partition('=')[0]}" in warned
+        command = "train", "--model", name, "--dataset", cycle, "--set", setting
+        refused("bad_setting", *command, unused=[setting.partition("=")[0]])
 
 
 @pytest.mark.parametrize("model", ["SASRec", "NARM"])

@@ -140,8 +140,8 @@ def test_the_schedule_warms_up_falls_and_resumes_exactly(cycle):
         set_learning_rates(optimizer, settings, done)
         assert optimizer.param_groups[0]["lr"] == pytest.approx(rate)
     write_sequences(cycle, cycles())
-    whole = recbole_ext.train("SASRec", cycle, "whole", options | {"epochs": 5, "lr_schedule_epochs": 4})
-    recbole_ext.train("SASRec", cycle, "short", options)
+    whole = recbole_ext.train("SASRec", cycle, "whole", options | {"epochs": 5})
+    recbole_ext.train("SASRec", cycle, "short", options | {"lr_schedule_epochs": 5})
     assert recbole_ext.resume("short", {"epochs": 5})["history"][-1]["loss"] == whole["history"][-1]["loss"]
 
 

@@ -118,7 +118,7 @@ def test_settings_come_from_the_earlier_run_and_conflicts_are_named():
     first(seed=7, lr_schedule="cosine", show_progress=False)
     command = ["train", "--from", "first", "--dataset", "new"]
     settings = recx_json(*command, "--dry-run", "--set", "epochs=4")
-    expected = {"model": "SASRec", "hidden_size": 16, "seed": 7, "lr_schedule_epochs": 4, "show_progress": True}
+    expected = {"model": "SASRec", "hidden_size": 16, "seed": 7, "lr_schedule": "cosine", "show_progress": True}
     assert {key: settings[key] for key in expected} == expected
     assert recx_json(*command, "--dry-run", "--preset", "tuned", *assignments(seed=1))["blend"] == "learned"
     conflicts = {
@@ -174,20 +174,18 @@ def test_a_sliding_split_leaks_nothing_even_with_a_refit():
     first(refit=True, fit_validation=True)
     record = warm(progress=(progress := Recorder()))["warm_start"]
     assert (record["leaked_valid_cases"], record["leaked_test_cases"]) == (0, 0)
-    assert not [text for text in progress.warnings if "too high" in text]
+    assert not [text for text in progress.warnings if "left out" in text]
 
 
 @pytest.mark.parametrize("header", [COLUMNS, COLUMNS.replace("timestamp", "position")])
-def test_leaks_are_counted_and_pass_on_to_later_runs(header):
+def test_leaked_cases_are_left_out_and_counted_and_pass_on_to_later_runs(header):
     write_log("old", days(0, 24), header)
     write_log("new", days(0, 24)[::-1], header)
     first(eval_args={"split": {"LS": "test_only"}})
     result = warm(progress=(progress := Recorder()), eval_args={"split": {"LS": "valid_and_test"}})
-    cases = result["counts"]["valid_cases"]
-    assert (result["warm_start"]["leaked_valid_cases"], result["warm_start"]["leaked_test_cases"]) == (cases, 0)
-    assert f"trained on {cases} of this run's {cases} validation cases" in progress.warnings[1]
-    assert "No training event is new" in progress.warnings[0]
-    assert "validation scores are too high" in recx("evaluate", "second").stderr
+    cases = result["warm_start"]["leaked_valid_cases"]
+    assert (cases, result["counts"]["valid_cases"], result["warm_start"]["leaked_test_cases"]) == (17, 0, 0)
+    assert f"trained on {cases} validation cases, so they are left out" in progress.warnings[-1]
     assert warm("third", start="second")["warm_start"]["leaked_valid_cases"] == cases
 
 

@@ -259,7 +259,7 @@ def test_new_recordings_are_scored_with_the_runs_classes_statistics_and_clients(
 
     again = run.evaluate(on="waves")
     assert again["protocol"]["trained_on"] == run._trained.counts()["train_targets"]
-    assert "trained on" in progress.warnings[0]
+    assert "are left out, because they repeat or overlap" in progress.warnings[0]
     write_samples(arrays | {"classes": np.array(["run", "swim", "fly"])}, "other")
     assert run.evaluate(on="other")["counts"]["unknown_labels"] == 32 and "'swim'" in progress.warnings[-1]
     write_samples(arrays | {"x": arrays["x"][..., :3]}, "other")
