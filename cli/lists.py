@@ -1,4 +1,4 @@
-"""`recx recommend`, `similar` and `export`. Rows go to standard output, or whole or not at all to a file."""
+"""`recx recommend`, `similar`, `audience` and `export`. Rows are printed, or written whole or not at all."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -113,7 +113,7 @@ def write_rows(types: Mapping[str, str], rows: Iterator[tuple[Any, ...]], form: 
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="Many new histories: a table of events, JSON lines, or one history a line.",
 )
-@click.option("--all-users", is_flag=True)
+@click.option("--all-users", is_flag=True, help="All but the sessions of guests.")
 @options.list_length
 @options.keep_seen
 @click.option(
@@ -124,6 +124,8 @@ def write_rows(types: Mapping[str, str], rows: Iterator[tuple[Any, ...]], form: 
     help="skip: drop unknown items, and give recent popularity to an unknown user or an empty history.",
 )
 @options.rules
+@options.shaping
+@click.option("--explain", is_flag=True, help="Add the column reason.")
 @click.option("--domain", metavar="NAME", help="List only this domain's items.")
 @options.new_items
 @click.option("--only-new", is_flag=True, help="List only items from --new-items.")
@@ -175,7 +177,7 @@ def recommend(
         own = {"user": users[0] if users else None, "cart": in_cart, "times": seconds, "events": types or None}
         found = [(own["user"], opened.recommend(items, **own, **listing, **rules))]
     marked = listing["unknown"] == "skip"
-    write_rows(lists.column_types(marked), lists.rows(found, marked), form, output)
+    write_rows(lists.column_types(marked, explain=listing["explain"]), lists.rows(found, marked), form, output)
 
 
 @click.command()
@@ -215,15 +217,46 @@ def similar(
 
 @click.command()
 @options.run_folder
+@click.argument("more_items", nargs=-1, metavar="")
+@click.option("--item", "items", multiple=True, required=True, metavar="ID...", help="One or more items.")
+@click.option("-k", type=click.IntRange(min=1), default=100, show_default=True, help="Users for each item.")
+@click.option("--keep-seen/--mask-seen", default=None, help="Whether earlier takers count.  [default: as scored]")
+@options.new_items
+@options.encoding
+@row_format
+@options.rows_output
+@options.trusted_model
+@options.device
+@options.as_json
+def audience(
+    run: Path,
+    more_items: tuple[str, ...],
+    items: tuple[str, ...],
+    form: str,
+    output: Path | None,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """List the users who are most likely to take an item."""
+    form = chosen_format(form, as_json, output)
+    from recbole_ext.next_item.service.audience import COLUMNS, rows
+
+    found = _open(run, flags).audience(items + more_items, flags["k"], keep_seen=flags["keep_seen"])
+    write_rows(COLUMNS, rows(found), form, output)
+
+
+@click.command()
+@options.run_folder
 @click.option("--output", required=True, metavar="DIR", help="A new folder for the files.")
+@click.option("--onnx", is_flag=True, help="Also write model.onnx, which makes a user's vector from a history.")
 @options.new_items
 @options.encoding
 @options.trusted_model
 @options.device
 @options.as_json
-def export(run: Path, output: str, as_json: bool, **flags: Any) -> None:
+def export(run: Path, output: str, onnx: bool, as_json: bool, **flags: Any) -> None:
     """Write the vectors of items and users as Parquet, for a vector database."""
-    record = _open(run, flags).export(output)
+    record = _open(run, flags).export(output, onnx)
     if as_json:
         print_json(record)
         return

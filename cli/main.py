@@ -17,9 +17,9 @@ from recbole_ext.user_models import importing
 from .convert import convert
 from .data import data, embed
 from .info import doctor, models
-from .lists import export, recommend, similar
+from .lists import audience, export, recommend, similar
 from .predict import personalize, predict
-from .servers import flower, serve
+from .servers import flower, promote, serve
 from .studies import compare, report, study, tune
 from .train import evaluate, train
 
@@ -64,8 +64,8 @@ def _skip_the_last_collection() -> None:
         gc.freeze()
 
 
-_OF_RUNS = train, evaluate, recommend, similar, export, predict, personalize, serve, study, compare, tune, report
-for command in (*_OF_RUNS, convert, data, embed, flower, models, doctor):
+_OF_RUNS = train, evaluate, recommend, similar, audience, export, predict, personalize, serve, promote
+for command in (*_OF_RUNS, study, compare, tune, report, convert, data, embed, flower, models, doctor):
     main.add_command(command)
 for command in (*main.commands.values(), *data.commands.values()):
     command.short_help = command.get_short_help_str(limit=200)  # The whole first sentence. Click would cut it short.

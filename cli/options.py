@@ -83,6 +83,11 @@ rules = together(  # `take_rules` reads their values.
     click.option("--item-file", type=_FILE, help="A fresh table of item columns, for --where."),
     encoding,
 )
+shaping = together(  # `take_rules` reads these too.
+    click.option("--boost", multiple=True, metavar="CONDITION:FACTOR", help="Multiply the odds of such items."),
+    click.option("--reserve", multiple=True, metavar="CONDITION:N", help="Give such items at least N places."),
+    click.option("--diversity", type=click.FloatRange(0, 1), default=0.0, help="How strongly to avoid alike items."),
+)
 
 
 def take_loading(flags: dict[str, Any]) -> dict[str, Any]:
@@ -93,9 +98,10 @@ def take_loading(flags: dict[str, Any]) -> dict[str, Any]:
 
 def take_rules(opened: Any, flags: dict[str, Any]) -> dict[str, Any]:
     """Removes the rules from `flags`, and gives the opened run its item table. Returns the keywords for its methods."""
-    chosen = {key: value for key in ("only", "exclude", "where") if (value := flags.pop(key))}
+    keys = "only", "exclude", "where", "boost", "reserve", "diversity"
+    chosen = {key: value for key in keys if (value := flags.pop(key, None))}
     table, encoding = flags.pop("item_file"), flags.pop("encoding")
-    if table and "where" not in chosen:
+    if table and not chosen.keys() & {"where", "boost", "reserve"}:
         raise click.UsageError("--item-file gives the columns that --where tests, and there is no --where.")
     if encoding:
         opened.encoding = encoding

@@ -93,6 +93,7 @@ def train(output: str | None, resume: Path | None, dry_run: bool, as_json: bool,
 @click.option("--on", metavar="DATASET", help="Score on new data: a log's later events, or new recordings.")
 @options.data_path
 @options.rules
+@options.shaping
 @options.assignments
 @options.trusted_model
 @options.device
@@ -113,7 +114,8 @@ def evaluate(
     from recbole_ext.api import load
 
     opened = load(run, device=device or "auto", model=model, progress=TerminalProgress())
-    if opened.task.name != "next_item" and any(flags[key] for key in ("only", "exclude", "where", "item_file")):
+    of_lists = "only", "exclude", "where", "item_file", "boost", "reserve", "diversity"
+    if opened.task.name != "next_item" and any(flags[key] for key in of_lists):
         raise click.UsageError("Rules go with a next-item run, whose scores are those of lists.")
     rules = options.take_rules(opened, flags)
     report = opened.evaluate(*options.layers(**flags, eval_args=mode and {"mode": mode}), valid=valid, on=on, **rules)

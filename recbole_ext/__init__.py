@@ -11,6 +11,7 @@ _HOMES = {
     "train": "api",
     "resume": "api",
     "load": "api",
+    "promote": "api",
     "Recommender": "next_item.recommender",
     "ClickPredictor": "ctr.predictor",
     "Classifier": "sensing.inference.classifier",

@@ -1,6 +1,7 @@
 """The public functions that start, resume and open runs. docs/python.md describes them."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -71,3 +72,13 @@ def load(
     if new_items:
         return opened.task.open_with_items(opened, device, progress, Path(new_items), encoding)
     return opened.task.open(opened, device, progress)
+
+
+def promote(
+    run: str | Path, link: str | Path, *, force: bool = False, model: str | None = None, progress: Progress = SILENT
+) -> dict[str, Any]:
+    """Point the link at the run, unless that is worse than the live one. Returns `promoted` and the `reason`."""
+    from recbole_ext.next_item.service import promotion
+
+    opener = partial(load, model=model, progress=progress)
+    return asdict(promotion.promote(Path(run), Path(link), opener, force, progress))

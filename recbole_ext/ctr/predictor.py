@@ -51,6 +51,8 @@ def report_on(run: Run, known: Dataset, settings: Any, device: torch.device, pro
 class ClickPredictor(ListingRun):
     """A click run that gives click probabilities, and lists of the items that a user is likeliest to click."""
 
+    _scale = "probability"
+
     @cached_property
     def _federation(self) -> Federation:
         return best_federation(self._run, self._settings, self._trained, self._device)
@@ -92,7 +94,8 @@ class ClickPredictor(ListingRun):
     def _no_vectors(self, *request: Any, **options: Any) -> NoReturn:
         raise Unsupported("In a federated run, scores come from each user's private model, and not from item vectors.")
 
-    recommend_histories, similar, export = history_query, _no_vectors, _no_vectors
+    recommend_histories = history_query
+    similar = nearest = audience = export = _no_vectors
 
     @cached_property
     def _kinds(self) -> tuple[Tensor, np.ndarray]:

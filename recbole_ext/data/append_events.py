@@ -137,6 +137,14 @@ def continued(known: Dataset, log: Dataset, settings: Any, progress: Progress) -
     return data
 
 
+def with_ids_of(known: Dataset, data: Dataset) -> Dataset:
+    """The events of `data`, numbered as in `known`. Other ids follow. The sequences keep their order."""
+    users, items = Vocabulary(known.user_tokens), Vocabulary(known.item_tokens)
+    owners = users.encode(spelt_as(known.user_tokens, data.user_tokens))[data.sequence_users]
+    own = items.encode(spelt_as(known.item_tokens, data.item_tokens))[data.items]
+    return Dataset(users.tokens, items.tokens, [], owners, data.offsets, own, data.parts, data.split, data.columns)
+
+
 def with_items(data: Dataset, tokens: list[str]) -> Dataset:
     """With these item ids, which start with its own. Nothing is known of the others."""
     more = len(tokens) - data.n_items

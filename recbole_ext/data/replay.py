@@ -3,6 +3,7 @@
 A list is made at a *moment*, and reads only the events before it. Evaluation and serving both read them from here.
 """
 
+import copy
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,6 +22,7 @@ HALF_LIVES = 6  # How many a model reads.
 _LONGEST_HALF_LIFE = 256 * DAY
 _RECENT_REFRESHES = 36  # A transition is recent for this many: six hours at 10m, and five weeks at 1d.
 _LEAST_STEPS = 256  # Without `refresh`, moments are whole days, or this share of a short log.
+_MOST_STOPS, _MOST_CELLS = 256, 2**23  # Of the counts that are kept along the log, and of the numbers in them.
 _MOST_PAIRS = 256  # Two baskets with more pairs of lines than this say little about any one pair.
 
 
@@ -43,20 +45,38 @@ class Transitions(NamedTuple):
 
 
 class _Decayed:
-    """Each item's count under some half-lives. It is quick while the moments ascend, and otherwise starts again."""
+    """Each item's count under some half-lives."""
 
     def __init__(self, seconds: tuple[float, ...], n_items: int) -> None:
         self._rates = np.log(2) / np.array(seconds)[:, None]
-        self._counts, self._moment, self._done = np.zeros((len(seconds), n_items)), -np.inf, 0
+        self.counts, self.moment, self.done = np.zeros((len(seconds), n_items)), -np.inf, 0
 
-    def at(self, moment: float, times: np.ndarray, items: np.ndarray) -> np.ndarray:
-        if moment != self._moment:
-            first, end = self._done if moment > self._moment else 0, int(np.searchsorted(times, moment))
-            self._counts = self._counts * (np.exp(self._rates * (self._moment - moment)) if first else 0)
-            for counts, rate in zip(self._counts, self._rates, strict=True):
-                counts += np.bincount(items[first:end], np.exp(rate * (times[first:end] - moment)), len(counts))
-            self._moment, self._done = moment, end
-        return self._counts
+    def after(self, moment: float, times: np.ndarray, items: np.ndarray) -> "_Decayed":
+        """The counts at a later moment, with these further events. They may be in any order."""
+        later = copy.copy(self)
+        later.moment, later.done = moment, self.done + len(times)
+        later.counts = self.counts * (np.exp(self._rates * (self.moment - moment)) if self.done else 0)
+        for counts, rate in zip(later.counts, self._rates, strict=True):
+            np.add.at(counts, items, np.exp(rate * (times - moment)))
+        return later
+
+
+class Pairs(NamedTuple):
+    """Each event with each line of the basket before it."""
+
+    events: np.ndarray
+    times: np.ndarray
+    sources: np.ndarray
+    items: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def of(cls, data: Dataset, events: np.ndarray, times: np.ndarray) -> "Pairs":
+        baskets = data.basket_of(events)
+        previous, own, end = (data.basket_start(np.maximum(baskets + step, 0)) for step in (-1, 0, 1))
+        sizes = (own - previous) * ((own > data.first_of(events)) & ((own - previous) * (end - own) <= _MOST_PAIRS))
+        events, times, weights = (np.repeat(x, sizes) for x in (events, times, 1 / np.maximum(sizes, 1)))
+        return cls(events, times, data.items[ranges(previous, sizes)], data.items[events], weights)
 
 
 class Replay:
@@ -69,6 +89,7 @@ class Replay:
         self._data, self.refresh = data, None if data.seconds is None else duration(settings["refresh"])
         self.half_lives, self._training_only = half_lives(self.refresh), training_only or not self.refresh
         self._trends: dict[tuple[float, ...], _Decayed] = {}
+        self._stops: dict[tuple[float, ...], list[_Decayed]] = {}
         self._transitions: tuple[float, Any] = np.nan, None
 
     @cached_property
@@ -126,35 +147,83 @@ class Replay:
         trained = self._part_starts[np.maximum(data.parts[targets], Split.TRAIN)]
         return np.maximum(data.seconds[targets] // self.refresh * self.refresh, trained)
 
+    def _counted_on(self, counts: _Decayed, moment: float) -> _Decayed:
+        _, times, items = self._log
+        events = slice(counts.done, np.searchsorted(times, moment))
+        return counts if moment == counts.moment else counts.after(moment, times[events], items[events])
+
+    def _stop_before(self, moment: float, seconds: tuple[float, ...]) -> _Decayed:
+        """Without `refresh`, moments come in any order, so the counts at some evenly spaced events are kept."""
+        stops, times = self._stops.setdefault(seconds, [_Decayed(seconds, self._data.n_items)]), self._log[1]
+        count = 0 if self.refresh else min(_MOST_STOPS, _MOST_CELLS // stops[0].counts.size)
+        moments = times[len(times) * np.arange(1, count) // max(count, 1)] if len(times) else times
+        while len(stops) <= (last := int(np.searchsorted(moments, moment, side="right"))):
+            stops.append(self._counted_on(stops[-1], moments[len(stops) - 1]))
+        return stops[last]
+
     def trend(self, moment: float, seconds: tuple[float, ...] | None = None) -> np.ndarray:
         """(H, V) each item's events before the moment, each halved in weight after every one of H half-lives."""
-        seconds = seconds or self.half_lives
-        if seconds not in self._trends:
-            self._trends[seconds] = _Decayed(seconds, self._data.n_items)
-        return self._trends[seconds].at(moment, *self._log[1:])
+        latest = self._trends.get(seconds := seconds or self.half_lives)
+        if latest is None or latest.moment != moment:
+            stop = self._stop_before(moment, seconds)
+            start = latest if latest and stop.moment <= latest.moment <= moment else stop
+            latest = self._trends[seconds] = self._counted_on(start, moment)
+        return latest.counts
 
     def unreleased(self, moment: float) -> np.ndarray:
         """(V) a mask of the items whose first event has not been counted yet."""
         return self.first_times >= moment
+
+    def _recent_start(self, moment: float) -> float:
+        return moment - _RECENT_REFRESHES * (self.refresh or 0)
+
+    def _recent_pairs(self, moment: float) -> Pairs:
+        events, times, _ = self._log
+        recent = slice(*np.searchsorted(times, [self._recent_start(moment), moment]))
+        return Pairs.of(self._data, events[recent], times[recent])
 
     def transitions(self, moment: float) -> Transitions:
         """There are none without `refresh`."""
         from recbole_ext.ops.sparse_rows import Rows  # Imports PyTorch and Numba.
 
         if moment != self._transitions[0]:
-            data, (events, times, _) = self._data, self._log
-            events = events[slice(*np.searchsorted(times, [moment - _RECENT_REFRESHES * (self.refresh or 0), moment]))]
-            baskets = data.basket_of(events)
-            previous, own, end = (data.basket_start(np.maximum(baskets + step, 0)) for step in (-1, 0, 1))
-            sizes = (own - previous) * ((own > data.first_of(events)) & ((own - previous) * (end - own) <= _MOST_PAIRS))
-            cells = data.items[ranges(previous, sizes)], np.repeat(data.items[events], sizes)
-            weights = np.repeat(1 / np.maximum(sizes, 1), sizes).astype(np.float32)
-            counts = scipy.sparse.csr_array((weights, cells), (data.n_items, data.n_items))
-            self._transitions = (
-                moment,
-                Transitions(Rows.of(counts), counts.sum(1), counts.sum(0) / max(counts.sum(), 1)),
-            )
+            pairs, size = self._recent_pairs(moment), self._data.n_items
+            counts = scipy.sparse.csr_array((pairs.weights, (pairs.sources, pairs.items)), (size, size))
+            shares = counts.sum(0) / max(counts.sum(), 1)
+            self._transitions = moment, Transitions(Rows.of(counts), counts.sum(1), shares)
         return self._transitions[1]
+
+
+class LiveReplay(Replay):
+    """It goes on past the log's end, with the events that a server takes. It is read at `now` alone."""
+
+    def __init__(self, data: Dataset, settings: Mapping[str, Any]) -> None:
+        super().__init__(data, settings)
+        self._end, self._times, self._items = self.now, list[float](), list[int]()
+        pairs = super()._recent_pairs(self.now)
+        self._pairs = pairs._replace(events=np.full(len(pairs.events), -1))  # `events` holds each pair's user.
+
+    def add(self, times: list[float], items: list[int], users: np.ndarray, pairs: Pairs) -> None:
+        """The `pairs` replace all that these users have had, since a late event may come between two others."""
+        self._times += times
+        self._items += items
+        np.minimum.at(self.first_times, np.array(items, np.int64), times)
+        self.now = max(self.now, _after(max(times, default=-np.inf)))
+        start, old = self._recent_start(self.now), self._pairs
+        kept, recent = (old.times >= start) & ~np.isin(old.events, users), pairs.times >= start
+        self._pairs = Pairs._make(np.concatenate([x[kept], y[recent]]) for x, y in zip(old, pairs, strict=True))
+        self._transitions = np.nan, None
+
+    def trend(self, moment: float, seconds: tuple[float, ...] | None = None) -> np.ndarray:
+        if (seconds := seconds or self.half_lives) not in self._trends:
+            super().trend(self._end, seconds)
+        if (done := self._trends[seconds].done - len(self._log[1])) < len(self._times):
+            more = np.array(self._times[done:]), np.array(self._items[done:])
+            self._trends[seconds] = self._trends[seconds].after(self.now, *more)
+        return self._trends[seconds].counts
+
+    def _recent_pairs(self, moment: float) -> Pairs:
+        return self._pairs
 
 
 def by_moment(moments: np.ndarray) -> Iterator[tuple[float, np.ndarray]]:

@@ -19,7 +19,16 @@ class IdIndex:
 
     def __init__(self, tokens: Sequence[str]) -> None:
         self.size = len(tokens)  # With padding.
-        self._places = {token: place for place, token in enumerate(tokens) if place}
+        self._places = {token: place for place, token in enumerate(tokens) if place and token}
+
+    @property
+    def used(self) -> int:
+        """With padding. The places after these are free for new ids."""
+        return len(self._places) + 1
+
+    def add(self, token: str) -> int:
+        self._places[token] = place = self.used
+        return place
 
     @cached_property
     def _other_spellings(self) -> dict[str, int]:

@@ -38,11 +38,13 @@ class Past(NamedTuple):
     firsts: np.ndarray
     ends: np.ndarray
 
-    def last_baskets(self) -> tuple[np.ndarray, np.ndarray]:
+    def cells(self) -> tuple[np.ndarray, np.ndarray]:
         """Rows and items."""
-        sizes = self.ends - self.data.history_end(self.ends - 1)
-        items = self.data.items[ranges(self.ends - sizes, sizes)]
-        return np.repeat(np.arange(len(sizes)), sizes), items.astype(np.int64)
+        sizes = self.ends - self.firsts
+        return np.repeat(np.arange(len(sizes)), sizes), self.data.items[ranges(self.firsts, sizes)].astype(np.int64)
+
+    def last_baskets(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._replace(firsts=self.data.history_end(self.ends - 1)).cells()
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,8 @@ class Batch:
     replay: Replay | None = None  # The counts that move,
     moments: np.ndarray | None = None  # (M) and the times as of which they are read.
     folds: np.ndarray | None = None  # (M) of validation cases, for what was fitted on some and is scored on others.
-    left_out: Tensor | None = None  # (V) a mask of the items that the list may not hold.
+    left_out: Tensor | None = None  # (V) or (M, V): a mask of the items that the lists may not hold.
+    favoured: tuple[Tensor, ...] = ()  # Masks (V) of items that may be listed in spite of low scores.
     is_cart: bool = False  # Whether the last basket is unfinished, and its rest is predicted.
 
     @property

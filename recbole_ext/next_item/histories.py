@@ -23,7 +23,7 @@ from recbole_ext.next_item.evaluation.ranking import tiles
 from recbole_ext.next_item.loading import event_codes, wanted_columns
 from recbole_ext.next_item.models.interface import Model
 from recbole_ext.next_item.settings import NextItemSettings
-from recbole_ext.serving.lists import Query
+from recbole_ext.serving.lists import Listing, Query
 
 _MOST_SECONDS = 1e11  # The year 5138 or, in milliseconds, 1973.
 
@@ -35,6 +35,14 @@ def _as_seconds(times: Any, length: int) -> np.ndarray:
         if is_sound and np.asarray(times).dtype.kind != "M":  # A datetime would become a count of its own unit.
             return seconds
     raise BadArgument(f"Give {length} times in epoch seconds, one for each item of the history, oldest first.")
+
+
+def _left_out(listings: Sequence[Listing]) -> torch.Tensor | None:
+    """(V) if the lists share their rules, and otherwise (M, V)."""
+    masks = [listing.left_out for listing in listings]
+    if (first := next((mask for mask in masks if mask is not None), None)) is None or all(x is first for x in masks):
+        return first
+    return torch.stack([torch.zeros_like(first) if mask is None else mask for mask in masks])
 
 
 class Histories:
@@ -52,13 +60,13 @@ class Histories:
         return usual_domains(self._data)
 
     @cached_property
-    def _end(self) -> float:
+    def end(self) -> float:
         """The time of the log's last event. New events without times happen then."""
         return 0.0 if self._data.seconds is None else float(self._data.seconds.max())
 
     def _seconds(self, times: Any, length: int) -> np.ndarray:
         seconds = _as_seconds(times, length)
-        if (large := np.abs(seconds) > max(_MOST_SECONDS, 10 * abs(self._end))).any():  # Its own may be of any size.
+        if (large := np.abs(seconds) > max(_MOST_SECONDS, 10 * abs(self.end))).any():  # Its own may be of any size.
             raise BadArgument(f"The time {seconds[large][0]:.16g} is too large. Give epoch seconds, not milliseconds.")
         return seconds
 
@@ -88,6 +96,11 @@ class Histories:
             raise Unsupported(f"This model reads {some(sorted(missing))} of each event, so it serves known users only.")
         return rows_of(columns, items > 0)
 
+    def check_live(self) -> None:
+        """A live event has a time and a type, and no other column."""
+        if missing := self._required_columns - {SECONDS, self._settings["EVENT_FIELD"]}:
+            raise Unsupported(f"This model reads {some(sorted(missing))} of each event, so it cannot take --events.")
+
     def _known_events(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The events of the users' last sequences, and how many each has. User 0 has none."""
         served = self._data
@@ -108,7 +121,7 @@ class Histories:
             columns[name] = np.full(len(items), np.nan if kind.kind == "f" else 0, kind)
             columns[name][: len(query.columns.get(name, ()))] = query.columns.get(name, ())
         if SECONDS in names:
-            latest = np.nanmax(columns[SECONDS], initial=self._end)
+            latest = np.nanmax(columns[SECONDS], initial=self.end)
             columns[SECONDS] = np.nan_to_num(columns[SECONDS], nan=latest)
         if DOMAINS in names:
             columns[DOMAINS] = self._usual_domains[items]
@@ -120,7 +133,7 @@ class Histories:
         own = self._data.model_columns.keys()
         return frozenset(own if query.user or not len(query.added) else own & {*query.columns, DOMAINS})
 
-    def _as_data(self, queries: Sequence[Query], names: frozenset[str]) -> Dataset:
+    def as_data(self, queries: Sequence[Query], names: frozenset[str]) -> Dataset:
         """With a sequence for each query."""
         served, users = self._data, np.array([query.user for query in queries])
         events, lengths = self._known_events(users)
@@ -133,6 +146,10 @@ class Histories:
             order, lengths = np.argsort(rows, kind="stable"), np.bincount(rows)
             items = np.concatenate([items, *(x for _, x, _ in new)])[order]
             columns = {key: np.concatenate([x, *(own[key] for *_, own in new)])[order] for key, x in columns.items()}
+        if (swaps := np.array([query.swap for query in queries])).any():
+            rows = np.repeat(np.arange(len(users)), lengths)
+            kept = (items := np.where(items == swaps[rows, 0], swaps[rows, 1], items)) > 0
+            items, columns, lengths = items[kept], rows_of(columns, kept), np.bincount(rows[kept])
         if np.diff(columns[BASKETS]).all():
             del columns[BASKETS]
         offsets, parts = np.append(0, np.cumsum(lengths)), np.zeros(len(items), np.int8)
@@ -142,11 +159,10 @@ class Histories:
         """Some of the queries' places at a time, with a batch that is read at the end of their histories."""
         alike, length = defaultdict(list), self._settings["MAX_ITEM_LIST_LENGTH"]
         for place, query in enumerate(queries):
-            left_out = query.listing.left_out if model.reads_rules else None
-            rules = None if left_out is None else left_out.cpu().numpy().tobytes()
-            alike[self._column_names(query), bool(len(query.cart)), rules].append(place)
-        for (names, is_cart, rules), places in alike.items():
-            data = self._as_data([queries[place] for place in places], names)
+            favoured = tuple(one.condition for one in query.listing.shaping.favoured) if model.reads_rules else ()
+            alike[self._column_names(query), bool(len(query.cart)), favoured].append(place)
+        for (names, is_cart, _), places in alike.items():
+            data = self.as_data([queries[place] for place in places], names)
             windows = windows_before(data, data.offsets[:-1], data.offsets[1:], length, model.pools_baskets)
             for tile in tiles(windows.lengths(data), data.n_items, self._settings, self._device):
                 batch = make_batch(data, windows[tile], self._device, targets=False)
@@ -156,5 +172,8 @@ class Histories:
                     batch = replace(
                         batch, replay=self._replay, moments=self._replay.moments_after(data, windows.end[tile])
                     )
-                left_out = None if rules is None else queries[places[0]].listing.left_out
-                yield places[tile], replace(batch, left_out=left_out, is_cart=is_cart)
+                if model.reads_rules:
+                    listings = [queries[place].listing for place in places[tile]]
+                    favoured_items = tuple(one.items for one in listings[0].shaping.favoured)
+                    batch = replace(batch, left_out=_left_out(listings), favoured=favoured_items)
+                yield places[tile], replace(batch, is_cart=is_cart)

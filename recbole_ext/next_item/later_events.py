@@ -7,7 +7,7 @@ model can list a new item once that has events.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,14 +53,18 @@ def _read(known: Dataset, settings: Any, progress: Progress) -> Dataset:
     log = load_log(reading, progress, names=names, by_load_col=by_load_col)
     if settings["single_domain"]:
         log = append_events.only_events(log, np.asarray(log.domains) == find_domain(log, settings["single_domain"]))
+    return _in_codes_of(known, log, names, settings["dataset"], progress)
+
+
+def _in_codes_of(known: Dataset, log: Dataset, needed: list[str], log_name: str, progress: Progress) -> Dataset:
     columns = {key: values for key, values in log.columns.items() if key not in log.named("columns")}
     for name in known.named("columns"):
         if name not in log.columns or (name in log.column_tokens) != (name in known.column_tokens):
-            if name in names:
-                raise Mismatch(f"The events of {settings['dataset']} have no column {name} of the run's type.")
+            if name in needed:
+                raise Mismatch(f"The events of {log_name} have no column {name} of the run's type.")
         elif name in known.column_tokens:
             codes = append_events.places_in(known.column_tokens[name], log.column_tokens[name])[log.columns[name]]
-            if name in names and (codes < 0).any():
+            if name in needed and (codes < 0).any():
                 progress.warn(f"{(codes < 0).sum():,} events have a new value of {name}, which is read as a blank.")
             columns[name] = codes.clip(0)
         else:
@@ -149,40 +153,62 @@ def _rank_all(cases: _Cases, model: Model, popular: Model, progress: Progress) -
     cases.rank(popular, cases.kinds == _FALLBACK, skip_unknown=False)
 
 
-def report_on(
-    load: Callable[[Dataset], Model],
-    half_life: float,
-    known: Dataset,
-    settings: NextItemSettings,
-    device: torch.device,
-    progress: Progress,
-) -> dict[str, Any]:
-    """`load` gives the run's model for its data `known`. `half_life` is the fallback's. `settings` name the new log."""
-    trained, known = known, known.all_for_training()
+def lists_new_items(settings: NextItemSettings) -> bool:
+    return bool(settings["refresh"]) and registry.find(settings["model"]).origin == "recx"
+
+
+class Served(NamedTuple):
+    """A run as it is served."""
+
+    data: Dataset
+    load: Callable[[Dataset], Model]  # Gives its model for that data, which may have gained items.
+    half_life: float  # Of the fallback.
+    settings: NextItemSettings
+    device: torch.device
+    shaped: Callable[[Model], Model] = lambda model: model
+
+
+def _ranked(served: Served, whole: Dataset, progress: Progress) -> tuple[_Cases, Dataset]:
+    """The test cases of `whole`, whose ids start with the run's. With them, the run's data as the lists knew it."""
+    trained, settings = served.data, served.settings
+    trained = append_events.with_items(trained, whole.item_tokens) if lists_new_items(settings) else trained
+    cases = _Cases(known := trained.all_for_training(), whole, settings, served.device, progress)
+    popular: Any = _Fixed(torch.as_tensor(recent_popularity(known, settings["recent_days"]), device=served.device))
+    if settings["refresh"]:
+        popular = build_model(settings | {"model": "Trending"}, known, served.device)
+        popular.half_life.fill_(served.half_life)
+    _rank_all(cases, served.shaped(served.load(trained)), served.shaped(popular), progress)
+    return cases, known
+
+
+def ranks_on(served: Served, other: Dataset, name: str, progress: Progress) -> Ranking:
+    """Of the test cases of another run's data, which also gives the histories."""
+    known = served.data
+    needed = [column for column in wanted_columns(served.settings)[0] if column in known.columns]
+    whole = append_events.with_ids_of(known, _in_codes_of(known, other, needed, name, progress))
+    whole = whole.with_columns(domains=None, shown_domains=None) if known.domains is None else whole
+    return _ranked(served, _with_usual_domains(known, whole, progress), progress)[0].ranking
+
+
+def report_on(served: Served, progress: Progress) -> dict[str, Any]:
+    """The settings name the new log."""
+    known, settings = served.data.all_for_training(), served.settings
     whole = append_events.continued(known, _read(known, settings, progress), settings, progress)
     whole, counts = _with_usual_domains(known, whole, progress), append_events.later_counts(known, whole)
     if types := settings["target_events"]:
         wanted = np.isin(whole.columns[settings["EVENT_FIELD"]], event_codes(known, settings["EVENT_FIELD"], types))
         whole = replace(whole, parts=np.where(wanted, whole.parts, Split.CONTEXT).astype(np.int8))
     whole = with_chosen_cases(with_distinct_targets(whole), settings)
-    if settings["refresh"] and registry.find(settings["model"]).origin == "recx":
-        trained, known = (append_events.with_items(data, whole.item_tokens) for data in (trained, known))
-    cases = _Cases(known, whole, settings, device, progress)
     counts |= {
-        "test_cases": cases.ranking.count_cases(),
+        "test_cases": len(np.unique(case_numbers(whole, whole.targets(Split.TEST), settings))),
         "first_events": int((whole.parts[whole.offsets[:-1]] == Split.TEST).sum()),
     }
     progress.note(append_events.COUNTS_IN_WORDS.format(**counts))
     if counts["first_events"]:
         progress.note(f"{counts['first_events']:,} of them are a user's first event, which is never a case.")
-    if not len(cases.events):
+    if not counts["test_cases"]:
         raise NoData(f"No later event of {settings['dataset']} is a target that follows an event of the same user.")
-    popular: Any = _Fixed(torch.as_tensor(recent_popularity(known, settings["recent_days"]), device=device))
-    if settings["refresh"]:
-        popular = build_model(settings | {"model": "Trending"}, known, device)
-        popular.half_life.fill_(half_life)
-    _rank_all(cases, load(trained), popular, progress)
-
+    cases, known = _ranked(served, whole, progress)
     by_rank = settings | {"metrics": [name for name in settings["metrics"] if name not in LIST_METRICS]}
     metrics = compute_metrics(cases.ranking, known, by_rank)
     if (ranked := cases.kinds != _UNKNOWN).any():  # The metrics of whole lists are of the cases that were ranked.

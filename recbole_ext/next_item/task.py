@@ -193,6 +193,11 @@ class NextItemTask(Task):
             found = [Table(part, f"{title.removesuffix(')')}, benchmark false)", [part.title(), *names], rows)]
         if baseline := report.get("baseline", {}) if part == "test" else {}:
             found.append(_beside_baseline(report, baseline, names))
+        if options := report.get("options"):
+            columns, recall = list(options["none"]), next((x for x in reversed(names) if "recall" in x), names[0])
+            changes = (f"{own[recall] - options['none'][recall]:+.4f}" for own in options.values())
+            rows = [[name, x, *map(own.get, columns)] for (name, own), x in zip(options.items(), changes, strict=True)]
+            found.append(Table("options", "", ["By option", f"change in {recall}", *columns], rows))
         if kinds := report.get(f"{part}_by_case"):
             rows = [[kind.replace("_", " "), *map(row.get, ["cases", *names])] for kind, row in kinds.items()]
             found.append(Table("by_case", "", ["By kind of case", "cases", *names], rows))

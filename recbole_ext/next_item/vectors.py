@@ -1,5 +1,6 @@
 """A model's item and user vectors, for `recx similar` and for a vector database."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.blend.base import Blend
 from recbole_ext.next_item.models.base import PackedRecommender
 from recbole_ext.next_item.models.interface import Model, Scorer
+from recbole_ext.next_item.service import onnx_encoder
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layers import unit_vectors
 from recbole_ext.ops.scores import ItemTable
@@ -83,6 +85,7 @@ def export(
     settings: NextItemSettings,
     output: Path,
     scores: Callable[[], dict[str, Any]],
+    onnx: bool,
 ) -> dict[str, Any]:
     """`batches` hold the users' histories. What `scores` gives goes into the record."""
     from recbole_ext.io.frames import write_parquet  # Imports DuckDB.
@@ -95,6 +98,8 @@ def export(
         raise BadOutput(f"{output} is not empty. Give --output a new folder.", path=output)
     if not is_writable(output.absolute().parent):
         raise BadOutput(f"Cannot write in {output.absolute().parent}. Give --output a folder in another place.")
+    if onnx:
+        onnx_encoder.check_installed()
     items, first = network.scored_items().float(), next(batches)
     _check_products(network, items, first, settings["model"])
 
@@ -108,6 +113,9 @@ def export(
     record |= {"dimensions": items.shape[1], "items": data.n_items - 1, "users": data.n_users - 1}
     record |= {"not_in_vectors": list(_left_out(model, network, settings))} | scores()
     with staging_folder(output.absolute()) as folder:
+        if onnx:
+            on_cpu = network if items.device.type == "cpu" else copy.deepcopy(network).cpu()
+            record["onnx"] = onnx_encoder.write(on_cpu, data, settings["model"], folder / "model.onnx")
         rows = zip(data.item_tokens[1:], data.titles[1:], items[1:].cpu().numpy(), strict=True)
         write_parquet(folder / "items.parquet", {"item": "VARCHAR", "title": "VARCHAR", "vector": "FLOAT[]"}, rows)
         write_parquet(folder / "users.parquet", {"user": "VARCHAR", "vector": "FLOAT[]"}, user_rows())

@@ -35,6 +35,10 @@ def reference_convolution(signal: Tensor, kernel: Tensor, layout: Layout) -> Ten
 
 @in_float32
 def _long_convolution(signal: Tensor, kernel: Tensor, layout: Layout, circular: bool) -> Tensor:
+    if torch.jit.is_tracing():  # Of one sequence. ONNX has no complex numbers.
+        backs = layout.positions[:, None] - layout.positions
+        taps = kernel[(backs + len(kernel)) % len(kernel)]
+        return ((taps if circular else taps * (backs >= 0)[..., None]) * signal).sum(1)
     if layout.lengths.max() > len(kernel):
         raise ValueError("a sequence is longer than the kernel")
     if fits_kernels(signal):

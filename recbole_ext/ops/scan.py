@@ -23,6 +23,7 @@ from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.precision import in_float32
 
 SCANS = "fused-cpu", "mamba-ssm", "triton", "reference"
+_DOUBLINGS = 12  # Enough for 4,096 tokens.
 _MAX_STATES = 256  # The most states per call on a GPU. It is mamba-ssm's limit, and keeps Triton's states in registers.
 
 
@@ -58,6 +59,8 @@ def scan_name(device: torch.device, wanted: str = "auto") -> str:
 def selective_scan(
     u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, layout: Layout, form: str = "auto"
 ) -> Tensor:
+    if torch.jit.is_tracing():
+        return doubling_scan(u, delta, a, b, c)
     name = scan_name(u.device, form)
     if name == "reference" or u.dtype != torch.float32:
         return reference_scan(u, delta, a, b, c, layout)
@@ -99,6 +102,15 @@ def reference_scan(u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, la
         state = decay * state[: len(u_t)] + (delta_t * u_t)[:, :, None] * b_t[:, None, :]
         outputs.append((state @ c_t[:, :, None]).squeeze(-1))
     return torch.cat(outputs).index_select(0, order.argsort())
+
+
+def doubling_scan(u: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """For one sequence, in steps that do not depend on its length, so that it can be traced."""
+    decay, state = torch.exp(delta[:, :, None] * a), (delta * u)[:, :, None] * b[:, None, :]
+    for reach in (2**step for step in range(_DOUBLINGS)):
+        earlier_decay, earlier = (torch.cat([0 * x[:reach], x[:-reach]]) for x in (decay, state))
+        decay, state = decay * earlier_decay, state + decay * earlier
+    return (state * c[:, None, :]).sum(2)
 
 
 class _FusedScan(torch.autograd.Function):

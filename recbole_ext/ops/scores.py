@@ -138,7 +138,7 @@ class ItemTable:
 
 
 def leave_out(scores: Tensor, items: Tensor | None = None, seen: tuple[Tensor, Tensor] | None = None) -> None:
-    """Sets scores (B, V) to -inf: those of the mask `items` (V), and those at the rows and columns `seen`.
+    """Sets scores (B, V) to -inf: those of the mask `items` (V) or (B, V), and those at the rows and columns `seen`.
 
     Such an item is never in a list, and as a target it is a miss. Evaluation and serving both go through here.
     """

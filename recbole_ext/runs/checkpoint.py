@@ -1,10 +1,17 @@
 """Weights and training state as safetensors files."""
 
+import hashlib
+import itertools
 import json
+import mmap
+import os
+import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -96,3 +103,20 @@ def load_state(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, a
             moments.setdefault(int(index), {})[name] = value
         optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
     return state
+
+
+def share_memory(model: nn.Module, folder: Path) -> None:
+    """Maps the model's tensors from files that are named by their content, so that processes hold them once.
+
+    A tensor whose file cannot be written stays as it is.
+    """
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        if tensor.device.type == "cpu" and tensor.nbytes >= mmap.PAGESIZE:
+            content = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
+            path = folder / hashlib.sha256(content.data).hexdigest()
+            with suppress(OSError):
+                folder.mkdir(exist_ok=True)
+                with tempfile.NamedTemporaryFile(dir=folder) as file, suppress(FileExistsError):
+                    content.tofile(file.name)
+                    os.link(file.name, path)
+                tensor.data = torch.from_numpy(np.memmap(path, np.uint8, "c")).view(tensor.dtype).view(tensor.shape)

@@ -1,13 +1,16 @@
 """What an opened run of any task has: its settings, its data, and the means to score it again."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 from recbole_ext import machine, threads
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.settings import Layer, Strict, data_folder
 from recbole_ext.data.dataset import Split
+from recbole_ext.display import printable
 from recbole_ext.errors import BadArgument, NoData, Unsupported
+from recbole_ext.files import file_digest
 from recbole_ext.progress import Progress
 from recbole_ext.runs.environment import choose_device
 from recbole_ext.runs.folder import Run
@@ -33,8 +36,14 @@ class OpenedRun:
         if edited := run.provenance().source_change(self._settings["model"]):
             progress.warn(f"{edited} since {run.folder} was trained. Its weights now run in the changed code.")
 
+    @cached_property
+    def name(self) -> str:
+        """Identifies the model, by its folder and a digest of its files."""
+        listed = self._run.digests_file if self._run.digests_file.exists() else self._run.best_file
+        return f"{printable(self._run.folder.resolve().name)}@{file_digest(listed)[:8]}"
+
     def about(self) -> dict[str, str]:
-        return {key: self._settings[key] for key in ("model", "dataset")}
+        return {key: self._settings[key] for key in ("model", "dataset")} | {"run": self.name}
 
     def _report(self, settings: Any, part: Split) -> dict[str, Any]:
         raise NotImplementedError

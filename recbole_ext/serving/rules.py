@@ -1,6 +1,7 @@
 """Which items a list may hold: allowed ones, blocked ones, and conditions on item columns."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -90,6 +91,9 @@ class _Table:
     def __init__(self, table: ItemTable, index: IdIndex) -> None:
         self.columns = table["columns"]
         self.items = np.array([index.find(token) for token in table["ids"]], np.int64)
+        self.unmatched = defaultdict[str, list[int]](list)  # The rows of each id that the run does not know.
+        for row in np.flatnonzero(self.items == 0).tolist():
+            self.unmatched[plain(table["ids"][row])].append(row)
 
     def column(self, name: str) -> list[Cell] | None:
         """The conversion puts `item_` before a name that events have too."""
@@ -119,7 +123,13 @@ class Rules:
         return [_Table(table, self._index) for table in self._read_stored()]
 
     def _without_row(self, table: _Table) -> int:
-        return int((np.bincount(table.items, minlength=self._size)[1:] == 0).sum())
+        return int((np.bincount(table.items, minlength=self._size)[1 : self._index.used] == 0).sum())
+
+    def match_new_item(self, token: str) -> None:
+        """The index has gained this item, which the fresh table may already describe."""
+        if self._fresh and (rows := self._fresh.unmatched.pop(token, None)):
+            self._fresh.items[rows] = self._index.find(token)
+            self._meeting.cache_clear()
 
     def without_fresh_row(self) -> int:
         return self._without_row(self._fresh) if self._fresh else 0

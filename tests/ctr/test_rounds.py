@@ -176,7 +176,15 @@ def test_metrics_equal_scikit_learns():
 @pytest.mark.slow
 def test_the_commands_on_a_moved_run():
     trained = recx(
-        "train", "--model", "mrff", "--dataset", "clicks", "--output", "first", *assignments(**TINY, epochs=9)
+        "train",
+        "--model",
+        "mrff",
+        "--dataset",
+        "clicks",
+        "--output",
+        "first",
+        "--ignore-unknown-keys",
+        *assignments(**TINY, epochs=9),
     )
     assert "click rate" in trained.stdout and "federated runs count rounds" in trained.stderr
     shutil.rmtree("dataset_atomic"), Path("first").rename("run")

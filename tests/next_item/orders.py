@@ -6,7 +6,7 @@ import pandas as pd
 from tests.support import recx
 
 START, DAYS = pd.Timestamp("2024-01-01"), 90
-QUICK = {"hidden_size": 16, "inner_size": 32, "d_state": 4, "n_experts": 2, "epochs": 1}
+QUICK = {"hidden_size": 16, "d_state": 4, "n_experts": 2, "epochs": 1}
 
 
 def orders(users=40, count=700, seed=0):

@@ -3,43 +3,23 @@ import shutil
 import socket
 from pathlib import Path
 
-import httpx
 import uvicorn
 
 import recbole_ext
-from recbole_ext.serving.http import routes, server
+from recbole_ext.serving.http import server, standing_rules
 from recbole_ext.serving.http.messages import MAX_BODY
-from recbole_ext.serving.http.routes import RuleFlags
 from recbole_ext.serving.http.server import build_app
 from tests.next_item.shop import train_shop
+from tests.serving.servers import app_of, items, post, service_of, together
 from tests.support import ROOT, SMALL, Recorder, refused, write_sequences
 
 STORED = ROOT / "tests" / "stored" / "format-1"
 
 
-def app_of(run, progress=None, **flags):
-    return build_app(recbole_ext.load(run), RuleFlags(**flags), progress or Recorder())
-
-
-def together(app, path, requests):
-    async def send():
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test") as client:
-            return await asyncio.gather(*(client.request(**{"method": "POST", "url": path} | one) for one in requests))
-
-    return asyncio.run(send())
-
-
-def post(app, path="/recommend", **body):
-    return together(app, path, [{"json": body}])[0]
-
-
-def items(answer):
-    return "".join(entry["item"] for entry in answer.json()["items"])
-
-
 def test_lists_rules_and_fallbacks():
     app = app_of(train_shop())
     assert post(app, user=8, k=1).json() == {
+        "run": recbole_ext.load("run").name,
         "items": [{"item": "a", "title": "Apple", "score": 7.0}],
         "unknown": [],
         "fallback": False,
@@ -100,8 +80,8 @@ def test_tied_items_do_not_depend_on_other_requests():
 
 def test_requests_are_scored_together_and_fail_alone(cycle, monkeypatch):
     recbole_ext.train("HSTU", cycle, "run", {"epochs": 1, "hidden_size": SMALL["hidden_size"]})
-    opened, sizes = recbole_ext.load("run"), []
-    app, answer = build_app(opened, RuleFlags(), Recorder()), opened.answer
+    opened, sizes = (service := service_of("run")).current.opened, []
+    app, answer = build_app(service), opened.answer
     monkeypatch.setattr(opened, "answer", lambda queries: sizes.append(len(queries)) or answer(queries))
     bodies = [{"user": f"u{n}", "k": n + 1, "keep_seen": n % 2 == 0, "exclude": [f"i{n + 1}"]} for n in range(6)]
     bodies += [{"history": ["i1", "i2"], "times": [1, 5]}, {"user": "nobody"}]
@@ -113,7 +93,7 @@ def test_requests_are_scored_together_and_fail_alone(cycle, monkeypatch):
 
 
 def test_standing_rules_follow_their_files(monkeypatch):
-    monkeypatch.setattr(routes, "_CHECK_EVERY", 0)
+    monkeypatch.setattr(standing_rules, "_CHECK_EVERY", 0)
     (stock := Path("stock.csv")).write_text("item,left\na,0\nb,2\nc,1\n")
     app = app_of(train_shop(), progress := Recorder(), item_file=stock, where=("left>0",))
     assert (items(post(app, user=8)), items(post(app, user=8, where="left>1", only=["a", "b", "c"]))) == ("bc", "b")
@@ -135,8 +115,11 @@ def test_a_click_run_predicts_and_lists():
     app, (user, other), (item, *_) = app_of(STORED / "MRFF"), opened.users[:2], opened.items
     answer = post(app, "/predict", users=[user, "nobody", other], items=[item] * 3).json()
     first, third = opened.predict([user, other], [item, item])
-    assert answer == {"probabilities": [first, None, third], "unknown": ["nobody"]}
-    assert post(app, "/predict", users=user, items=["zz"]).json() == {"probabilities": [None], "unknown": ["zz"]}
+    assert answer == {"probabilities": [first, None, third], "unknown": ["nobody"], "run": opened.name}
+    assert post(app, "/predict", users=user, items=["zz"]).json() == answer | {
+        "probabilities": [None],
+        "unknown": ["zz"],
+    }
     assert post(app, "/predict", users=[user, other], items=[item]).status_code == 400
     assert [post(app, user=name).json()["fallback"] for name in (user, "nobody")] == [False, True]
 
@@ -153,7 +136,7 @@ def test_a_sensing_run_predicts():
 
 
 def test_each_file_of_rules_is_read_again_by_itself(monkeypatch):
-    monkeypatch.setattr(routes, "_CHECK_EVERY", 0)
+    monkeypatch.setattr(standing_rules, "_CHECK_EVERY", 0)
     (blocked := Path("blocked.txt")).write_text("d\n")
     (stock := Path("stock.csv")).write_text("item_id,price\na,1\nb,1\nc,9\nd,1\n")
     app = app_of(train_shop(), progress := Recorder(), exclude=blocked, item_file=stock, where=("price<5",))
@@ -172,7 +155,7 @@ def test_a_server_needs_its_run_folder_only_to_start():
     shutil.rmtree("run")
     assert items(post(app, user=8, where="in_stock=true")) == "acd" and items(post(app, user="new", k=1)) == "e"
     run = recbole_ext.load(shutil.copytree(ROOT / "tests" / "stored" / "format-1-55f45b3" / "FedAli", "run"))
-    app = build_app(run, RuleFlags(), Recorder())
+    app = app_of("run")
     shutil.rmtree("run")
     for client in run.clients:
         assert post(app, "/predict", samples=run._trained.x[:1].tolist(), client=client).status_code == 200

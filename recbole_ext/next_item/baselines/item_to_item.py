@@ -23,6 +23,8 @@ _BY_DISTANCE = {"sqrt": lambda d: d**-0.5, "inverse": lambda d: 1 / d, "geometri
 class ItemKNN(CountingModel):
     """The shrunk cosine between two items' sets of users. An item is not its own neighbour."""
 
+    log_scores = False
+
     def entries_per_row(self) -> int:
         return self.settings["knn_neighbours"]
 
@@ -75,6 +77,8 @@ def ease_weights(used: Any, most_items: int, penalty: float, entries: int) -> It
 
 class EASE(CountingModel):
     """Steck's ridge regression of each item on the others (arXiv 1905.03375)."""
+
+    log_scores = False
 
     def entries_per_row(self) -> int:
         return _EASE_ENTRIES

@@ -24,6 +24,8 @@ _NOT_IN_POP = ("use_text", "use_events", "cosine_temperature", "side_features", 
 class Pop(PackedRecommender):
     """An item's vector is its count, and every state is 1."""
 
+    log_scores = False
+
     def __init__(self, config: NextItemSettings, dataset: Any) -> None:
         if unusable := [key for key in _NOT_IN_POP if cast(Any, config)[key]]:
             raise BadSetting(f"Pop only counts items, so it cannot use {unusable[0]}.")

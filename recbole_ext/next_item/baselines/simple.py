@@ -99,6 +99,8 @@ class Trending(_WithHalfLife):
 class PersonalPop(_WithHalfLife):
     """The user's own count of baskets with the item. Recent best sellers break ties, and fill the list."""
 
+    log_scores = False
+
     def scorer_with(self, half_life: float) -> Scorer:
         def best_sellers(replay: Replay, moment: float) -> ndarray:
             """Between 0 and 1."""
@@ -129,6 +131,8 @@ class TIFUKNN(CountingModel):
 
     Its matrix has a row for each user.
     """
+
+    log_scores = False
 
     def _vectors(self, past: Past) -> Any:
         """(M, V) sparse. Where the baskets do not divide evenly, the later groups have one more."""

@@ -31,7 +31,7 @@ from recbole_ext.ops.scores import best_items, leave_out
 from recbole_ext.ops.sparse_rows import Mixes, StoredRows, add_sums, sums_at
 
 # How many candidates each scorer names.
-_BY_NETWORK, _OWN, _BY_TREND, _BY_TRANSITIONS, _BY_CART = 100, 150, 20, 30, 60
+_BY_NETWORK, _OWN, _BY_TREND, _BY_TRANSITIONS, _BY_CART, _FAVOURED = 100, 150, 20, 30, 60, 30
 _TABLES = ("next", "soon_after", "soon_before", "together")
 _CART_TABLES = ("same_basket", "cart_ease")
 _ENTRIES, _WINDOW, _SOON, _DECAY = 256, 10, 3 * DAY, 0.7
@@ -132,17 +132,21 @@ class Scorers(nn.Module):
         values, items = (x.cpu().numpy() for x in best_items(scores, _BY_NETWORK))
         keys = (np.arange(len(items))[:, None] << 32 | items)[items > 0]
         ruled_out = batch.left_out if unreleased is None or batch.left_out is None else batch.left_out & ~unreleased
-        if ruled_out is not None and ruled_out[1:].any():
-            keys, kept = _top(scores, _BY_NETWORK, ruled_out), kept.masked_fill(ruled_out[seen[1]], -torch.inf)
+        if ruled_out is not None and ruled_out[..., 1:].any():
+            keys = _top(scores, _BY_NETWORK, ruled_out)
+            kept = kept.masked_fill(ruled_out.expand_as(scores)[seen], -torch.inf)
+        for mask in batch.favoured:
+            of_own = (own.rows << 32 | own.items)[mask.cpu().numpy()[own.items]]
+            keys = np.concatenate([keys, _top(scores.clone(), _FAVOURED, ~mask), of_own])
         scores[seen] = kept
         return keys, np.where(items > 0, values, np.where(items > 0, values, np.inf).min(1, keepdims=True))
 
     def _by_counts(self, batch: Batch, own: OwnItems, mixes: tuple[Mixes, ...]) -> Iterator[ndarray]:
         """Keys of candidates."""
         (_, latest, near), left_out = mixes, None if batch.left_out is None else batch.left_out.cpu()
-        allowed = np.ones(len(own.rows), bool) if left_out is None else ~left_out.numpy()[own.items]
         order = np.lexsort((-own.decayed(16), own.rows))
-        order = order[allowed[order]]
+        if left_out is not None:
+            order = order[~left_out.expand(len(batch.at), -1).numpy()[own.rows[order], own.items[order]]]
         starts = run_starts(own.rows[order])
         order = order[np.arange(len(order)) - np.repeat(starts, np.diff(starts, append=len(order))) < _OWN]
         yield own.rows[order] << 32 | own.items[order]
@@ -153,8 +157,12 @@ class Scorers(nn.Module):
                     sums, batch.replay.transitions(batch.moments[0]).rows, latest._replace(weights=100 * latest.weights)
                 )
             for moment, rows in by_moment(batch.moments):
-                trends = torch.from_numpy(batch.replay.trend(moment)[0:3:2].astype(np.float32))
-                yield (rows[:, None] << 32 | _top(trends, _BY_TREND, left_out, 0) & 2**32 - 1).ravel()
+                trends = batch.replay.trend(moment)[0:3:2]
+                by_row = left_out is not None and left_out.ndim > 1
+                for alike in rows[:, None] if by_row else [rows]:
+                    mask = left_out[alike[0]] if by_row and left_out is not None else left_out
+                    best = _top(torch.from_numpy(trends.astype(np.float32)), _BY_TREND, mask, 0) & 2**32 - 1
+                    yield (alike[:, None] << 32 | best).ravel()
         yield _top(torch.from_numpy(sums), _BY_TRANSITIONS, left_out, 0)
         if batch.is_cart:
             sums = add_sums(np.zeros_like(sums), self._table("cart_ease").rows(), latest)

@@ -48,7 +48,7 @@ class eSASRec(PackedRecommender):
 
     def encode(self, batch: Batch) -> Tensor:
         layout = batch.layout
-        backwards = layout.tensor(layout.lengths - 1)[layout.rows] - layout.positions
+        backwards = layout.positions[layout.last][layout.rows] - layout.positions
         x = self.dropout(self.embed_batch(batch) + self.position_embedding(backwards))
         for layer in self.layers:
             x = layer(x, layout, batch.at if layer is self.layers[-1] else None)

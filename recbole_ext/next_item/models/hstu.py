@@ -42,8 +42,11 @@ def time_buckets(batch: Batch, from_target: bool) -> list[Tensor]:
         asked[layout.offsets[1:] - 1] = batch.target_columns[SECONDS][ends]
     found = []
     for tokens, _ in layout.for_attention.host_buckets:
-        gaps = np.abs(asked[tokens][:, :, None] - batch.seconds[tokens][:, None, :]).astype(np.float32)
-        classes = np.minimum(np.log(np.maximum(gaps, 1)) / _BUCKET_WIDTH, _TIME_BUCKETS - 1)
+        gaps: Any = abs(asked[tokens][:, :, None] - batch.seconds[tokens][:, None, :])
+        if torch.jit.is_tracing():  # The times are then a tensor.
+            found.append((gaps.float().clamp(min=1).log() / _BUCKET_WIDTH).clamp(max=_TIME_BUCKETS - 1).long())
+            continue
+        classes = np.minimum(np.log(np.maximum(gaps.astype(np.float32), 1)) / _BUCKET_WIDTH, _TIME_BUCKETS - 1)
         found.append(layout.tensor(classes.astype(np.int64)))
     return found
 
@@ -65,10 +68,12 @@ class HSTUBlock(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout, times: list[Tensor], at: Tensor | None) -> Tensor:
         """(T, D) to (T, D), or to (M, D) at the given tokens."""
-        gate, *parts = F.silu(self.projection(F.layer_norm(x, x.shape[1:], eps=self.eps))).chunk(4, dim=1)
+        gate, *parts = F.silu(self.projection(F.layer_norm(x, [self.output.out_features], eps=self.eps))).chunk(
+            4, dim=1
+        )
         buckets, outputs = (heads_first(part.unflatten(1, (self.heads, -1)), layout) for part in parts), []
         for index, (value, query, key) in enumerate(zip(*buckets, strict=True)):
-            places = torch.arange(query.shape[2], device=x.device)
+            places = torch.arange(layout.for_attention.buckets[index].tokens.shape[1], device=x.device)
             together, most = layout.for_attention.buckets[index].together, len(self.by_distance) - 1
             bias = self.by_distance[(places[:, None] - places).abs().clamp_(max=most)]
             if self.by_time is not None:
@@ -76,7 +81,7 @@ class HSTUBlock(nn.Module):
             weights = F.silu(query @ key.mT + bias).tril()
             outputs.append(((weights if together is None else weights * together) @ value).transpose(1, 2))
         mixed = pick(layout.for_attention.collect(outputs).flatten(1), at) / self.divisor
-        gated = pick(gate, at) * F.layer_norm(mixed, mixed.shape[1:], eps=self.eps)
+        gated = pick(gate, at) * F.layer_norm(mixed, [self.output.in_features], eps=self.eps)
         return pick(x, at) + self.output(self.dropout(gated))
 
 

@@ -57,6 +57,9 @@ class FourierFilter(nn.Module):
 
     def kernel(self) -> Tensor:
         """(L, E)."""
+        if torch.jit.is_tracing():  # ONNX has no complex numbers, so this becomes a constant.
+            bins = self.weight.detach().numpy() @ np.array([1, 1j])
+            return torch.from_numpy(np.fft.irfft(bins, self.length, axis=0).astype(np.float32))
         return torch.fft.irfft(torch.view_as_complex(self.weight), self.length, dim=0)
 
     def forward(self, signal: Tensor, batch: Batch) -> Tensor:

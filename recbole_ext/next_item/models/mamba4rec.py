@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recbole_ext.arrays import ranges
 from recbole_ext.config.kinds import CountOrZero, Probability
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.base import PackedRecommender
@@ -52,9 +50,9 @@ def partly_reversed(layout: Layout, kept: int) -> Tensor:
 
     The authors' code reverses padded slots, so that short histories are read out from padding alone.
     """
-    position = ranges(np.zeros_like(layout.lengths), layout.lengths)
-    flipped = np.repeat(layout.lengths - kept, layout.lengths)
-    return layout.tensor(np.arange(len(position)) + np.where(position < flipped, flipped - 1 - 2 * position, 0))
+    position, lasts = layout.positions, layout.last[layout.rows]
+    flipped = position[lasts] + 1 - kept
+    return lasts - position[lasts] + torch.where(position < flipped, flipped - 1 - position, position)
 
 
 class GatedMamba(nn.Module):

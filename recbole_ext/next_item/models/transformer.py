@@ -135,8 +135,9 @@ class LinearAttention(SelfAttention):
         """(T, D) to (T, D). There are no attention maps to bias or to record."""
         query, key, value = self.split_heads(x)
         query, key = (F.normalize(F.elu(side), dim=-1, eps=1e-8) for side in (query, key))
+        width = self.output.in_features // self.heads
         # A running sum of k vᵀ, read by q, is a scan that never decays.
-        steps, no_decay = torch.ones_like(value[:, 0]), value.new_zeros(value.shape[2], value.shape[2])
+        steps, no_decay = torch.ones_like(x[:, :width]), x.new_zeros(width, width)
         heads = zip(query.unbind(1), key.unbind(1), value.unbind(1), strict=True)
         sums = [selective_scan(v, steps, no_decay, k, q, layout, self.scan_kernel) for q, k, v in heads]
         return self.output(torch.cat(sums, 1) * self.scale)

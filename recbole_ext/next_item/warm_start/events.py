@@ -12,7 +12,7 @@ from recbole_ext.data.dataset import ITEM_TABLE, Dataset, Split
 from recbole_ext.data.pairs import training_events
 from recbole_ext.next_item.task import INITIAL, written_weights
 from recbole_ext.next_item.warm_start.settings import KEY, open_earlier
-from recbole_ext.runs.folder import read_record, reading
+from recbole_ext.runs.folder import Run, read_record, reading
 
 SEEN = ":seen"  # Beside initial weights: (events) whether they were trained on the event, in any earlier run.
 _OTHER_TIMES = ("randomise_times", "time_scale")
@@ -20,8 +20,9 @@ _OTHER_EVENTS = (*_OTHER_TIMES, "unrelated_domain", "single_domain", "holdout_it
 
 
 class EarlierRun:
-    def __init__(self, settings: Any) -> None:
-        (self.run, self.settings), self._new = open_earlier(settings), settings
+    def __init__(self, settings: Any, run: Run | None = None) -> None:
+        """`settings` are the new run's. They name the earlier one, unless that is given."""
+        (self.run, self.settings), self._new = (run, run.settings()) if run else open_earlier(settings), settings
 
     @cached_property
     def data(self) -> Dataset:
@@ -38,20 +39,24 @@ class EarlierRun:
 
     def _inherited(self, part: Split) -> Any:
         """What the weights that it started from had seen."""
-        if not self.settings[KEY]:
+        if not self.settings.get(KEY):
             return False
         with reading(path := self.run.folder / INITIAL), safetensors.safe_open(path, "np") as file:
             names = [f"{own.name}/{SEEN}" for own in Split if own <= part]
             return file.get_tensor([name for name in names if name in file.keys()][-1])  # noqa: SIM118
 
-    def seen(self, data: Dataset) -> dict[Split, np.ndarray]:
-        """For each of its models, by the last part that it was trained on: a mask of the events of `data`."""
-        real_times = not any(one[key] for one in (self._new, self.settings) for key in _OTHER_TIMES)
+    def seen(self, data: Dataset, with_validation: bool = False) -> dict[Split, np.ndarray]:
+        """For each of its models, by the last part that it was trained on: a mask of the events of `data`.
+
+        `with_validation` counts the events on which the epoch and the blend were chosen too.
+        """
+        real_times = not any(one.get(key) for one in (self._new, self.settings) for key in _OTHER_TIMES)
         places = same_events(data, self.data, real_times and data.seconds is not None and self.data.seconds is not None)
-        return {
-            part: (training_events(self.data.all_for_training(part)) | self._inherited(part))[places] & (places >= 0)
-            for part in written_weights(self.run, self.settings)
-        }
+        found = {}
+        for part in written_weights(self.run, self.settings):
+            own = training_events(self.data.all_for_training(max(part, Split.VALID) if with_validation else part))
+            found[part] = (own | self._inherited(part))[places] & (places >= 0)
+        return found
 
     def without_leaks(self, data: Dataset, fit_validation: bool) -> Dataset:
         """A held-out basket is no case if the weights that would score it were trained on any of its events."""

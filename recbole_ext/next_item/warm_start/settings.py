@@ -79,6 +79,8 @@ def resolve_new_run(layers: Sequence[Layer], progress: Progress) -> Any:
     named = named_in(layers)
     if named.get(KEY) in (None, "None"):
         return resolve([{"model": DEFAULT_MODEL}, *layers], progress)
+    if (folder := Path(str(named[KEY])).expanduser()).is_symlink():  # `recx promote` will repoint it.
+        named = named_in(layers := [*layers, {KEY: str(folder.resolve())}])
     inherited = distributed.on_rank_zero(lambda: _inherited(named))
     settings = resolve([inherited, *layers, {"model": inherited["model"]}], progress)
     distributed.on_rank_zero(lambda: open_earlier(settings))  # A conflict is reported before any data is loaded.

@@ -1,6 +1,8 @@
 """The requests and answers of the server, with their limits. The OpenAPI page is made from these."""
 
-from typing import Annotated, Self
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, StrictBool, model_validator
 
@@ -9,6 +11,7 @@ from recbole_ext.io.ids import id_text
 MAX_BODY = 4 * 2**20  # Bytes.
 MAX_SECONDS = 5  # For the headers to arrive, and again for the body.
 MAX_K, MAX_HISTORY, MAX_IDS, MAX_CONDITIONS, MAX_TEXT, MAX_PREDICTIONS = 1000, 10_000, 100_000, 20, 1000, 1000
+MAX_EVENTS = 10_000
 
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Id = Annotated[Text, BeforeValidator(lambda value: id_text(value) if type(value) in (int, float) else value)]
@@ -19,7 +22,25 @@ class _Request(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class ListRequest(_Request):
+Conditions = Annotated[list[Text], Field(max_length=MAX_CONDITIONS), _AS_LIST]
+
+
+class RuledRequest(_Request):
+    k: int = Field(10, ge=1, le=MAX_K, strict=True)
+    only: list[Id] | None = Field(None, max_length=MAX_IDS, description="List only these items.")
+    exclude: list[Id] | None = Field(None, max_length=MAX_IDS, description="Never list these items.")
+    where: Conditions | None = Field(None, description="Conditions on item columns, such as in_stock=true.")
+
+
+class SimilarRequest(RuledRequest):
+    item: Id
+
+
+def _spelt(amounts: Any) -> Any:
+    return [f"{condition}:{amount}" for condition, amount in amounts.items()] if isinstance(amounts, dict) else amounts
+
+
+class ListRequest(RuledRequest):
     """Give a known user, a history or a cart, or several of them."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"history": ["a", "b"], "k": 5}]})
@@ -30,14 +51,12 @@ class ListRequest(_Request):
     )
     times: list[FiniteFloat] | None = Field(None, max_length=MAX_HISTORY, description="Their epoch seconds.")
     events: list[Id] | None = Field(None, max_length=MAX_HISTORY, description="Their event types.")
-    k: int = Field(10, ge=1, le=MAX_K, strict=True)
     cart: list[Id] | None = Field(None, max_length=MAX_HISTORY, description="List the rest of a basket with these.")
     keep_seen: StrictBool | None = Field(None, description="By default, as the server or the run has it.")
-    only: list[Id] | None = Field(None, max_length=MAX_IDS, description="List only these items.")
-    exclude: list[Id] | None = Field(None, max_length=MAX_IDS, description="Never list these items.")
-    where: Annotated[list[Text], Field(max_length=MAX_CONDITIONS), _AS_LIST] | None = Field(
-        None, description="Conditions on item columns, such as in_stock=true."
-    )
+    boost: Annotated[Conditions, BeforeValidator(_spelt)] | None = Field(None, description="Such as brand=Acme:2.")
+    reserve: Annotated[Conditions, BeforeValidator(_spelt)] | None = Field(None, description="Such as new=true:1.")
+    diversity: float | None = Field(None, ge=0, le=1, strict=True)
+    explain: StrictBool = Field(False, description="Give each item a reason.")
     domain: Text | None = None
 
     @model_validator(mode="after")
@@ -53,9 +72,41 @@ class Entry(BaseModel):
     item: str
     title: str
     score: float
+    reason: str = Field("", description="Only with explain.")
 
 
-class ListAnswer(BaseModel):
+class _Answer(BaseModel):
+    run: str = Field(description="Identifies the model that answered.")
+
+
+def _epoch_seconds(value: Any) -> Any:
+    with suppress(ValueError, OverflowError):
+        if isinstance(value, str) and "-" in value[1:]:
+            moment = datetime.fromisoformat(value)
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return value
+
+
+class NewEvent(_Request):
+    user: Id
+    item: Id
+    time: Annotated[FiniteFloat, BeforeValidator(_epoch_seconds)] | None = Field(
+        None, description="Epoch seconds, or as in 2024-01-31T15:30:00Z. By default, now."
+    )
+    event: Id | None = Field(None, description="Its type, such as view or purchase.")
+    id: Id | None = Field(None, description="An event whose id is known is not added again.")
+
+
+class EventsRequest(_Request):
+    events: list[NewEvent] = Field(max_length=MAX_EVENTS)
+
+
+class EventsAnswer(_Answer):
+    added: int
+    duplicates: int
+
+
+class ListAnswer(_Answer):
     items: list[Entry]
     unknown: list[str] = Field(description="The item ids in the request that the run does not know.")
     fallback: bool = Field(description="Whether the list is of recent popularity, because nothing else was known.")
@@ -69,7 +120,7 @@ class ClickRequest(_Request):
     items: Annotated[list[Id], Field(max_length=MAX_PREDICTIONS), _AS_LIST]
 
 
-class ClickAnswer(BaseModel):
+class ClickAnswer(_Answer):
     probabilities: list[float | None] = Field(description="null for a pair with an unknown user or item.")
     unknown: list[str]
 
@@ -86,5 +137,5 @@ class Label(BaseModel):
     probability: float
 
 
-class SampleAnswer(BaseModel):
+class SampleAnswer(_Answer):
     predictions: list[Label]

@@ -1,179 +1,123 @@
-"""What each kind of run answers. Each route is tried once as it is added, so that no request waits for a compiler."""
+"""What each kind of run answers."""
 
 import asyncio
-import stat
-import time
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
-from recbole_ext.ctr.predictor import ClickPredictor
 from recbole_ext.display import printable
-from recbole_ext.errors import BadArgument, Mismatch, RecxError, quoted, some
-from recbole_ext.progress import Progress
-from recbole_ext.sensing.inference.classifier import Classifier
-from recbole_ext.serving.http.messages import (
-    ClickAnswer,
-    ClickRequest,
-    ListAnswer,
-    ListRequest,
-    SampleAnswer,
-    SampleRequest,
-)
-from recbole_ext.serving.lists import ListingRun, Query, Recommendations
+from recbole_ext.errors import BadArgument, NoData, NotFound, Unsupported
+from recbole_ext.serving.http import messages
+from recbole_ext.serving.http.service import Loaded, Service
+from recbole_ext.serving.journal import Event
+from recbole_ext.serving.lists import Query, Recommendations
+from recbole_ext.serving.rules import Allowed
 
-_Waiting = list[tuple[Query, "asyncio.Future[Recommendations]"]]
-_CHECK_EVERY = 1.0  # Seconds.
+ABOUT = "recx.about"  # In a request's scope: what the request log says of it, beside its path and status.
 
 
-class Batcher:
-    """No request waits for others to arrive.
-
-    Scoring runs on the event loop. In a thread, each of its many small operations would wait for the GIL.
-    """
-
-    def __init__(self, opened: ListingRun) -> None:
-        self._opened = opened
-        self._waiting: _Waiting = []
-
-    async def answer(self, query: Query) -> Recommendations:
-        loop = asyncio.get_running_loop()
-        if not self._waiting:
-            loop.call_soon(self._flush)
-        self._waiting.append((query, future := loop.create_future()))
-        return await future
-
-    def _flush(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        self._settle([(query, future) for query, future in waiting if not future.cancelled()])
-
-    def _settle(self, waiting: _Waiting) -> None:
-        """After a failure the requests are tried one by one, so that none fails for another's fault."""
-        try:
-            answers = self._opened.answer([query for query, _ in waiting])
-        except Exception as error:
-            if len(waiting) == 1:
-                waiting[0][1].set_exception(error)
-            else:
-                for one in waiting:
-                    self._settle([one])
-        else:
-            for (_, future), answer in zip(waiting, answers, strict=True):
-                future.set_result(answer)
+def _current(service: Service, request: Request) -> Loaded:
+    loaded = service.current
+    request.scope[ABOUT] = {"run": loaded.name}
+    loaded.catch_up()
+    return loaded
 
 
-@dataclass(frozen=True)
-class RuleFlags:
-    """As `recx serve` takes them."""
-
-    only: Path | None = None
-    exclude: Path | None = None
-    where: tuple[str, ...] = ()
-    item_file: Path | None = None
-    encoding: str | None = None
-    keep_seen: bool | None = None
+def _allowed(loaded: Loaded, body: messages.RuledRequest) -> Allowed:
+    """By the standing rules and the request's own."""
+    always, own = loaded.standing.allowed(), loaded.opened.rules.allowed(body.only, body.exclude, body.where)
+    return own._replace(items=always if own.items is None else own.items if always is None else own.items & always)
 
 
-def _version(path: Path) -> tuple[int, ...] | None:
-    """None for a file that is gone, and for a pipe, which is read only once."""
-    with suppress(OSError):
-        if stat.S_ISREG((status := path.stat()).st_mode):
-            return status.st_ino, status.st_size, status.st_mtime_ns
-    return None
+def _listed(found: Recommendations, rules: Allowed, request: Request) -> JSONResponse:
+    about = request.scope[ABOUT]
+    about |= {"items": [entry.item for entry in found], "fallback": found.fallback}
+    answer = {
+        "items": [entry._asdict() | {"score": round(entry.score, 6)} for entry in found],
+        "unknown": list(dict.fromkeys([*found.unknown, *rules.unknown])),
+        "fallback": found.fallback,
+        "run": about["run"],
+    }
+    return JSONResponse(answer | ({"warnings": list(map(printable, rules.warnings))} if rules.warnings else {}))
 
 
-class StandingRules:
-    """Each file is read again when it changes. If it is then faulty, what it said before stays in force."""
+def add_lists(app: FastAPI, service: Service) -> None:
+    flags = service.options.rules
 
-    def __init__(self, opened: ListingRun, flags: RuleFlags, progress: Progress) -> None:
-        self._opened, self._where, self._progress, self.keep_seen = opened, flags.where, progress, flags.keep_seen
-        opened.encoding = flags.encoding or opened.encoding
-        self._files = {key: path for key in ("item_file", "only", "exclude") if (path := getattr(flags, key))}
-        self._checked, self._versions = time.monotonic(), {key: _version(path) for key, path in self._files.items()}
-        if flags.item_file:
-            opened.set_item_table(flags.item_file)
-        self._ids = {key: opened.ids_in_rule(self._files.get(key)) for key in ("only", "exclude")}
-        self._allowed = opened.allowed(**self._ids, where=self._where)
-
-    def _read_again(self, key: str) -> None:
-        opened, ids, path = self._opened, dict(self._ids), self._files[key]
-        if key == "item_file":
-            opened.set_item_table(path)
-        else:
-            ids[key] = found = opened.ids_in_rule(path) or []
-            if found and not any(opened.knows(item=token) for token in found):  # Such as an error message.
-                raise Mismatch(f"{path} has no item that the run knows, only {some(map(quoted, found), 3)}.")
-        self._allowed, self._ids = opened.allowed(**ids, where=self._where), ids
-
-    def allowed(self) -> np.ndarray | None:
-        """(V) a mask of the items that may be listed now, or None for all."""
-        if time.monotonic() - self._checked >= _CHECK_EVERY:
-            self._checked, before = time.monotonic(), self._versions
-            self._versions = {key: _version(path) for key, path in self._files.items()}
-            for key in (key for key in self._files if self._versions[key] != before[key]):
-                earlier = self._opened.rules
-                try:
-                    self._read_again(key)
-                    self._progress.note(f"{self._files[key]} has changed, and was read again.")
-                except (RecxError, OSError) as error:
-                    self._opened.rules = earlier
-                    self._progress.warn(f"{error} The earlier rules of that file stay in force.")
-        return self._allowed
-
-
-def add_lists(app: FastAPI, opened: ListingRun, standing: StandingRules) -> None:
-    batcher = Batcher(opened)
-    opened.warm_up()
-
-    @app.post("/recommend", response_model=ListAnswer)
-    async def recommend(request: ListRequest) -> JSONResponse:
+    @app.post("/recommend", response_model=messages.ListAnswer)
+    async def recommend(body: messages.ListRequest, request: Request) -> JSONResponse:
         """The next items. Unknown items are skipped. An unknown user or an empty history gets recent popularity."""
-        always = standing.allowed()
-        own = opened.rules.allowed(request.only, request.exclude, request.where)
-        given = [mask for mask in (always, own.items) if mask is not None]
-        allowed = np.all(given, axis=0) if given else None
-        keep_seen = standing.keep_seen if request.keep_seen is None else request.keep_seen
-        listing = opened.listing(request.k, keep_seen, allowed, domain=request.domain)
-        if request.user is not None and request.history is None and request.cart is None:
-            query = opened.user_query(request.user, listing)
+        opened = (loaded := _current(service, request)).opened
+        rules, diversity = _allowed(loaded, body), flags.diversity if body.diversity is None else body.diversity
+        reserve = flags.reserve if body.reserve is None else body.reserve
+        shaping, warnings = opened.shaping(flags.boost if body.boost is None else body.boost, reserve, diversity)
+        keep_seen = flags.keep_seen if body.keep_seen is None else body.keep_seen
+        listing = opened.listing(body.k, keep_seen, rules.items, False, body.domain, shaping, body.explain)
+        if body.user is not None and body.history is None and body.cart is None:
+            query = opened.user_query(body.user, listing)
         else:
-            new = request.history, request.times, request.events
-            query = opened.history_query(listing, True, *new, user=request.user, cart=request.cart)
-        found = await batcher.answer(query)
-        items = [{"item": item, "title": title, "score": round(score, 6)} for item, title, score in found]
-        unknown = list(dict.fromkeys([*found.unknown, *own.unknown]))
-        warnings = {"warnings": list(map(printable, own.warnings))} if own.warnings else {}
-        return JSONResponse({"items": items, "unknown": unknown, "fallback": found.fallback, **warnings})
+            new = body.history, body.times, body.events
+            query = opened.history_query(listing, True, *new, user=body.user, cart=body.cart)
+        found = await loaded.batcher.answer(query)
+        request.scope[ABOUT]["user"] = body.user
+        service.metrics.note_list(
+            body.user if loaded.journal else None, (entry.item for entry in found), found.fallback
+        )
+        return _listed(found, rules._replace(warnings=[*rules.warnings, *warnings]), request)
+
+    @app.post("/similar", response_model=messages.ListAnswer)
+    async def similar(body: messages.SimilarRequest, request: Request) -> JSONResponse:
+        """The items that are most like one. An item that the model has not learned gets recent popularity."""
+        opened = (loaded := _current(service, request)).opened
+        rules = _allowed(loaded, body)
+        try:
+            [(_, found)] = opened.nearest([body.item], body.k, rules.items)
+        except (NotFound, NoData):
+            others = opened.rules.allowed(None, [body.item], None).items
+            listing = opened.listing(body.k, True, others if rules.items is None else others & rules.items)
+            found = await loaded.batcher.answer(
+                Query(listing, unknown=() if opened.knows(item=body.item) else (body.item,))
+            )
+        return _listed(found, rules, request)
+
+    @app.post("/events", response_model=messages.EventsAnswer)
+    async def events(body: messages.EventsRequest, request: Request) -> JSONResponse:
+        """The answer comes once they are on the disk. After an error, none of them has been added."""
+        if not (journal := (loaded := _current(service, request)).journal):
+            raise Unsupported("This server has nowhere to keep events. Start it with --events FILE.")
+        given = [Event(one.user, one.item, one.time, one.event, one.id) for one in body.events]
+        added, file = journal.append(list(loaded.opened.live.completed(given)))
+        await asyncio.to_thread(journal.sync, file)
+        service.metrics.events.inc(added)
+        request.scope[ABOUT] |= {"added": added, "duplicates": len(given) - added}
+        return JSONResponse(request.scope[ABOUT])
 
 
-def add_clicks(app: FastAPI, opened: ClickPredictor) -> None:
-    @app.post("/predict", response_model=ClickAnswer)
-    def predict(request: ClickRequest) -> Any:
+def add_clicks(app: FastAPI, service: Service) -> None:
+    @app.post("/predict", response_model=messages.ClickAnswer)
+    def predict(body: messages.ClickRequest, request: Request) -> Any:
         """The probability that each user clicks the item, if it is the next that they are shown."""
-        items = request.items
-        users = request.users * len(items) if len(request.users) == 1 else request.users
+        opened, items = _current(service, request).opened, body.items
+        users = body.users * len(items) if len(body.users) == 1 else body.users
         if len(users) != len(items):
             raise BadArgument(f"There are {len(users)} users and {len(items)} items. Give pairs, or one user.")
         known = [place for place, user in enumerate(users) if opened.knows(user, items[place])]
         answers = opened.predict([users[place] for place in known], [items[place] for place in known])
         found = dict(zip(known, answers, strict=True))
         unknown = [x for x in users if not opened.knows(user=x)] + [x for x in items if not opened.knows(item=x)]
-        return {"probabilities": list(map(found.get, range(len(items)))), "unknown": list(dict.fromkeys(unknown))}
+        probabilities = list(map(found.get, range(len(items))))
+        return {"probabilities": probabilities, "unknown": list(dict.fromkeys(unknown)), "run": opened.name}
 
 
-def add_samples(app: FastAPI, opened: Classifier) -> None:
-    opened.warm_up()
-
-    @app.post("/predict", response_model=SampleAnswer)
-    def predict(request: SampleRequest) -> Any:
+def add_samples(app: FastAPI, service: Service) -> None:
+    @app.post("/predict", response_model=messages.SampleAnswer)
+    def predict(body: messages.SampleRequest, request: Request) -> Any:
         """Each sample's most probable class."""
+        opened = _current(service, request).opened
         try:
-            samples = np.array(request.samples, np.float64)
+            samples = np.array(body.samples, np.float64)
         except (ValueError, TypeError, OverflowError):
             raise BadArgument("The samples should be nested lists of numbers, all of one shape.") from None
-        return {"predictions": [one._asdict() for one in opened.predict(samples, request.client)]}
+        return {"predictions": [one._asdict() for one in opened.predict(samples, body.client)], "run": opened.name}

@@ -1,26 +1,37 @@
-"""The HTTP application around the routes: its limit on bodies, its errors, and its socket."""
+"""The HTTP application around the routes: its key, its limits, its errors and its log."""
 
 import asyncio
-import ipaddress
+import hmac
+import json
+import multiprocessing
+import os
 import socket
+import threading
+import time
+import urllib.parse
+from collections.abc import Callable, Collection
 from importlib import metadata
+from io import FileIO
+from pathlib import Path
 from typing import Any
 
 import torch
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from recbole_ext import machine
 from recbole_ext.ctr.predictor import ClickPredictor
 from recbole_ext.display import printable
-from recbole_ext.errors import BadOutput, InputError, RecxError, Unsupported, some
+from recbole_ext.errors import InputError, RecxError, WriteFailed, some
+from recbole_ext.files import writing
 from recbole_ext.progress import Progress
 from recbole_ext.serving.http import routes
 from recbole_ext.serving.http.messages import MAX_BODY, MAX_SECONDS
-from recbole_ext.serving.http.routes import RuleFlags, StandingRules
+from recbole_ext.serving.http.service import Options, Service
 from recbole_ext.serving.lists import ListingRun
 
 _TOO_LARGE = f"The request is larger than the limit of {MAX_BODY:,} bytes."
@@ -104,52 +115,116 @@ async def _invalid(_: Request, error: Any) -> JSONResponse:
 
 
 async def _failed(_: Request, error: Exception) -> JSONResponse:
-    return _refusal(400 if isinstance(error, InputError) else 500, str(error))
+    return _refusal(
+        400 if isinstance(error, InputError) else 507 if isinstance(error, WriteFailed) else 500, str(error)
+    )
 
 
-def build_app(opened: Any, flags: RuleFlags, progress: Progress) -> FastAPI:
-    """An application that is already warmed up."""
-    about = f"This server has no authentication. A request may have {MAX_BODY:,} bytes."
+class _Front:
+    """Checks the key, names the run in a header, and counts and logs each request."""
+
+    def __init__(self, app: ASGIApp, service: Service, paths: Collection[str], log: FileIO | None) -> None:
+        self._app, self._service, self._paths, self._log, self._log_fails = app, service, paths, log, False
+        self._key = service.options.key and service.options.key.encode(errors="surrogateescape")
+
+    def _is_allowed(self, scope: Scope) -> bool:
+        if not self._key or scope["path"] == "/health":
+            return True
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._key)
+
+    def _record(self, scope: Scope, status: int, seconds: float) -> None:
+        path, metrics = scope["path"] if scope["path"] in self._paths else "other", self._service.metrics
+        metrics.requests.labels(path, status).inc()
+        metrics.seconds.labels(path).observe(seconds)
+        if self._log:
+            entry = {"time": round(time.time(), 3), "path": path, "status": status, "seconds": round(seconds, 5)}
+            try:
+                self._log.write(json.dumps(entry | scope[routes.ABOUT]).encode() + b"\n")
+                self._log_fails = False
+            except OSError as error:
+                if not self._log_fails:
+                    self._service.progress.warn(f"Requests are answered, but not logged: {error.strerror}.")
+                self._log_fails = True
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, status, scope[routes.ABOUT] = time.perf_counter(), 500, {"run": self._service.current.name}
+
+        async def with_run(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                name = urllib.parse.quote(scope[routes.ABOUT]["run"], safe="@").encode()
+                status, message["headers"] = message["status"], [*message["headers"], (b"x-recx-run", name)]
+            await send(message)
+
+        try:
+            if self._is_allowed(scope):
+                await self._app(scope, receive, with_run)
+            else:
+                refusal = _refusal(401, "Send the server's key in the header Authorization: Bearer KEY.")
+                refusal.headers["WWW-Authenticate"] = "Bearer"
+                await refusal(scope, receive, with_run)
+        finally:
+            self._record(scope, status, time.perf_counter() - started)
+
+
+def _opened_log(path: Path) -> FileIO:
+    with writing(path):
+        return FileIO(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def build_app(service: Service) -> FastAPI:
+    about = "Send the key as a bearer token." if service.options.key else "This server has no authentication."
+    about += f" A request may have {MAX_BODY:,} bytes."
     app = FastAPI(title="recx", version=metadata.version("recbole-ext"), description=about, redoc_url=None)
-    app.add_middleware(_BodyLimit)
     app.add_exception_handler(RequestValidationError, _invalid)
     app.add_exception_handler(RecxError, _failed)
-    if isinstance(opened, ListingRun):
-        routes.add_lists(app, opened, StandingRules(opened, flags, progress))
-    elif flags != RuleFlags():
-        raise Unsupported("Rules go with a run that lists items, and this is a sensing run.")
-    else:
-        routes.add_samples(app, opened)
-    if isinstance(opened, ClickPredictor):
-        routes.add_clicks(app, opened)
+    (routes.add_lists if isinstance(service.current.opened, ListingRun) else routes.add_samples)(app, service)
+    if isinstance(service.current.opened, ClickPredictor):
+        routes.add_clicks(app, service)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
         """The server listens only once it is warmed up, so any answer means that it is ready."""
-        return {"status": "ok", **opened.about()}
+        return {"status": "ok", **service.current.opened.about()}
 
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        """In Prometheus's text format."""
+        service.current.catch_up()
+        return Response(service.metrics.text(), media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    log = _opened_log(service.options.request_log) if service.options.request_log else None
+    app.add_middleware(_BodyLimit)
+    app.add_middleware(_Front, service=service, paths={getattr(route, "path", "") for route in app.routes}, log=log)
     return app
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, TypeError) as error:
-        raise BadOutput(f"Cannot listen on {host}, port {port}: {error}. See --host and --port.") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Otherwise each answer is delayed.
-    return listener
+class _Server(uvicorn.Server):
+    """Between requests too, it takes in the other workers' events. A worker stops when its parent is gone."""
+
+    service: Service
+
+    async def on_tick(self, counter: int) -> bool:
+        self.service.current.catch_up()
+        parent = multiprocessing.parent_process()
+        return await super().on_tick(counter) or bool(parent and not parent.is_alive())
 
 
-def serve(opened: Any, flags: RuleFlags, host: str, port: int, threads: int, progress: Progress) -> None:
-    """Until the process is interrupted or terminated."""
-    torch.set_num_threads(threads)
-    progress.note("Warming up.")
-    app = build_app(opened, flags, progress)
-    with _listen(host, port) as listener:
-        address, port = listener.getsockname()[:2]
-        if not ipaddress.ip_address(address).is_loopback:
-            progress.warn(f"There is no authentication: anyone who can reach {address} can ask for any user's list.")
-        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
-        progress.note(f"Serving on {url} (its OpenAPI page is {url}/docs). Stop with Ctrl-C.")
-        config = uvicorn.Config(app, http=_Timely, log_level="warning", access_log=False, lifespan="off")
-        uvicorn.Server(config).run([listener])
+def work(
+    load: Callable[[Path], Any], options: Options, progress: Progress, listen: Callable[[], socket.socket]
+) -> None:
+    """Warms up, calls `listen`, and answers until the process is interrupted or terminated."""
+    torch.set_num_threads(options.threads)
+    machine.prepare_for_training()
+    app = build_app(service := Service(load, options, progress))
+    config = uvicorn.Config(app, http=_Timely, ws="none", log_level="warning", access_log=False, lifespan="off")
+    server, stopped = _Server(config), threading.Event()
+    server.service, follower = service, threading.Thread(target=service.follow, args=(stopped,), daemon=True)
+    with listen() as listener:
+        follower.start()
+        try:
+            server.run([listener])
+        finally:
+            stopped.set()
+            follower.join()

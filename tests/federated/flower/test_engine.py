@@ -77,7 +77,8 @@ def grid(monkeypatch, tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_every_strategy_gives_the_local_engines_weights_across_a_resume(model, options, grid):
-    dataset, options = "waves" if "prototypes" in options else "clicks", options | {"rounds": 3, "valid_share": 0.3}
+    dataset, more = ("waves", {"valid_share": 0.3}) if "prototypes" in options else ("clicks", {})
+    options = options | more | {"rounds": 3}
     local = recbole_ext.train(model, dataset, "local", options)
     recbole_ext.train(model, dataset, "flower", options | {"engine": "flower", "rounds": 2})
     result = recbole_ext.resume("flower", {"rounds": 3})

@@ -16,7 +16,7 @@ from recbole_ext.sensing.inference.new_samples import mean_squares, scale_warnin
 from tests.convert.sensing_files import new_windows
 from tests.convert.support import arrays, convert, saved
 from tests.sensing.support import TINY
-from tests.support import Recorder, recx, recx_json, refused, settings_for
+from tests.support import Recorder, raises, recx, recx_json, refused, settings_for
 
 HEADER = ["sample_clock", "member_no", "label", "Acc X (m/s2)", "Acc Y (m/s2)", "Acc Z (m/s2)"]
 FLAGS = ["--time", "sample_clock", "--time-format", "ms", "--subject", "member_no", "--rate", 50, "--window", 16]
@@ -87,7 +87,8 @@ def test_without_a_plan_the_assumptions_are_stated_and_flags_replace_them():
     older = {"channels": record["channels"]}
     warnings = read(source, older)[2]
     assert "50 rows a second" in warnings and "'member_no'" in warnings and "--subject" in warnings
-    assert "damaged" in read(source, older | {"reading": {"columns": 3}})[2]
+    with raises("damaged"):
+        read(source, older | {"reading": {"columns": 3}})
     names, _, warnings = read(source, older, time="sample_clock", time_format="ms", subject="member_no")
     assert names == read(source, record)[0] and not warnings
 

@@ -1,0 +1,1 @@
+"""What a next-item run does in service, beside plain lists."""
