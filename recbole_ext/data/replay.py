@@ -3,6 +3,7 @@
 A list is made at a *moment*, and reads only the events before it. Evaluation and serving both read them from here.
 """
 
+import bisect
 import copy
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -152,13 +153,20 @@ class Replay:
         events = slice(counts.done, np.searchsorted(times, moment))
         return counts if moment == counts.moment else counts.after(moment, times[events], items[events])
 
-    def _stop_before(self, moment: float, seconds: tuple[float, ...]) -> _Decayed:
+    @cached_property
+    def _stop_moments(self) -> list[float]:
         """Without `refresh`, moments come in any order, so the counts at some evenly spaced events are kept."""
-        stops, times = self._stops.setdefault(seconds, [_Decayed(seconds, self._data.n_items)]), self._log[1]
-        count = 0 if self.refresh else min(_MOST_STOPS, _MOST_CELLS // stops[0].counts.size)
-        moments = times[len(times) * np.arange(1, count) // max(count, 1)] if len(times) else times
-        while len(stops) <= (last := int(np.searchsorted(moments, moment, side="right"))):
-            stops.append(self._counted_on(stops[-1], moments[len(stops) - 1]))
+        times, count = self._log[1], min(_MOST_STOPS, _MOST_CELLS // (HALF_LIVES * self._data.n_items))
+        return (
+            [] if self.refresh or not len(times) else times[len(times) * np.arange(1, count) // max(count, 1)].tolist()
+        )
+
+    def _stop_before(self, moment: float, seconds: tuple[float, ...]) -> _Decayed:
+        if seconds not in self._stops:
+            self._stops[seconds] = [_Decayed(seconds, self._data.n_items)]
+        stops, last = self._stops[seconds], bisect.bisect_right(self._stop_moments, moment)
+        while len(stops) <= last:
+            stops.append(self._counted_on(stops[-1], self._stop_moments[len(stops) - 1]))
         return stops[last]
 
     def trend(self, moment: float, seconds: tuple[float, ...] | None = None) -> np.ndarray:

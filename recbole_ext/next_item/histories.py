@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from recbole_ext import registry
 from recbole_ext.arrays import ranges, run_numbers
 from recbole_ext.data.dataset import BASKETS, DOMAINS, SECONDS, Columns, Dataset, rows_of
 from recbole_ext.data.domains import usual_domains
@@ -50,6 +51,7 @@ class Histories:
 
     def __init__(self, data: Dataset, replay: Replay, settings: NextItemSettings, device: torch.device) -> None:
         self._data, self._replay, self._settings, self._device = data, replay, settings, device
+        self._is_built_in = registry.find(settings["model"]).origin == "recx"
 
     @cached_property
     def _required_columns(self) -> set[str]:
@@ -128,10 +130,10 @@ class Histories:
         order = np.lexsort((items, baskets))
         return items[order], rows_of(columns, order)
 
-    def _column_names(self, query: Query) -> frozenset[str]:
+    def _column_names(self, query: Query, takes_blanks: bool) -> frozenset[str]:
         """A new history alone has only the columns that it gives, so a model that needs another says so."""
         own = self._data.model_columns.keys()
-        return frozenset(own if query.user or not len(query.added) else own & {*query.columns, DOMAINS})
+        return frozenset(own if takes_blanks or query.user or not len(query.added) else own & {*query.columns, DOMAINS})
 
     def as_data(self, queries: Sequence[Query], names: frozenset[str]) -> Dataset:
         """With a sequence for each query."""
@@ -158,9 +160,10 @@ class Histories:
     def batches(self, queries: Sequence[Query], model: Model) -> Iterator[tuple[list[int], Batch]]:
         """Some of the queries' places at a time, with a batch that is read at the end of their histories."""
         alike, length = defaultdict(list), self._settings["MAX_ITEM_LIST_LENGTH"]
+        takes_blanks = self._is_built_in and not getattr(getattr(model, "trained", model), "needs_times", False)
         for place, query in enumerate(queries):
             favoured = tuple(one.condition for one in query.listing.shaping.favoured) if model.reads_rules else ()
-            alike[self._column_names(query), bool(len(query.cart)), favoured].append(place)
+            alike[self._column_names(query, takes_blanks), bool(len(query.cart)), favoured].append(place)
         for (names, is_cart, _), places in alike.items():
             data = self.as_data([queries[place] for place in places], names)
             windows = windows_before(data, data.offsets[:-1], data.offsets[1:], length, model.pools_baskets)

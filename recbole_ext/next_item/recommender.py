@@ -287,7 +287,7 @@ class Recommender(ListingRun):
         if not len(found) and user is None and not skip:
             raise BadArgument("The history is empty. Give at least one item id, or --unknown skip for popular items.")
         unknown = tuple(dict.fromkeys(token for token, item in zip([*history, *cart], found, strict=True) if not item))
-        items, in_cart = found[: len(history)], np.setdiff1d(found[len(history) :], [0])
+        items, in_cart = found[: len(history)], np.array(sorted({*found[len(history) :]} - {0}), np.int64)
         columns, added = self._histories.columns(items, times, events, baskets, bool(len(in_cart))), items[items > 0]
         seen = np.concatenate([self._served.items_seen_by(known), added])
         query = Query(listing, known, seen, added, columns, in_cart, unknown)

@@ -142,7 +142,9 @@ def leave_out(scores: Tensor, items: Tensor | None = None, seen: tuple[Tensor, T
 
     Such an item is never in a list, and as a target it is a miss. Evaluation and serving both go through here.
     """
-    if items is not None:
+    if items is not None and items.ndim > 1 and items.device.type == "cpu":  # Such masks are mostly empty.
+        np.copyto(scores.numpy(), -np.inf, where=items.numpy())
+    elif items is not None:
         scores.clamp_(max=torch.where(items, -torch.inf, torch.inf))  # Several times as fast as `masked_fill_`.
     if seen is not None:
         scores.index_put_(seen, scores.new_full((), -torch.inf))

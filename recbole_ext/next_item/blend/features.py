@@ -3,7 +3,8 @@
 No feature of an item depends on the other candidates, so rules change which items are listed, and not their scores.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,8 @@ _ENTRIES, _WINDOW, _SOON, _DECAY = 256, 10, 3 * DAY, 0.7
 _CART_ITEMS, _CART_PENALTY = 4096, 50.0
 _LOWEST = -30.0  # A network's score counts as at most this far below its best.
 _WEIGHTINGS = 3
+_KEPT_TRENDS = 2**20  # Moments times items.
+_Trends = Callable[[float], ndarray]
 FEATURES = 4 + (1 + OWN_FEATURES) + (HISTORY_FEATURES + 2) + (HALF_LIVES + 5) + 1 + _WEIGHTINGS * (len(_TABLES) + 1) + 2
 
 
@@ -73,6 +76,19 @@ def _top(scores: Tensor, count: int, left_out: Tensor | None, least: float = -np
     leave_out(scores, left_out)
     values, items = (x.cpu().numpy() for x in best_items(scores, count))
     return (np.arange(len(items))[:, None] << 32 | items)[(values > least) & (items > 0)]
+
+
+def _trending(trends: ndarray, rows: ndarray, left_out: Tensor | None) -> Iterator[ndarray]:
+    """Keys of the best items of some trends (H, V), for the `rows` of one moment."""
+
+    def best(mask: Tensor | None) -> ndarray:
+        return _top(torch.from_numpy(trends.astype(np.float32)), _BY_TREND, mask, 0) & 2**32 - 1
+
+    if left_out is None or left_out.ndim == 1:
+        yield (rows[:, None] << 32 | best(left_out)).ravel()
+        return
+    usual, masks = best(None), left_out.numpy()
+    yield from (row << 32 | (best(left_out[row]) if masks[row, usual].any() else usual) for row in rows)
 
 
 class Scorers(nn.Module):
@@ -141,7 +157,7 @@ class Scorers(nn.Module):
         scores[seen] = kept
         return keys, np.where(items > 0, values, np.where(items > 0, values, np.inf).min(1, keepdims=True))
 
-    def _by_counts(self, batch: Batch, own: OwnItems, mixes: tuple[Mixes, ...]) -> Iterator[ndarray]:
+    def _by_counts(self, batch: Batch, own: OwnItems, mixes: tuple[Mixes, ...], trend_at: _Trends) -> Iterator[ndarray]:
         """Keys of candidates."""
         (_, latest, near), left_out = mixes, None if batch.left_out is None else batch.left_out.cpu()
         order = np.lexsort((-own.decayed(16), own.rows))
@@ -157,22 +173,19 @@ class Scorers(nn.Module):
                     sums, batch.replay.transitions(batch.moments[0]).rows, latest._replace(weights=100 * latest.weights)
                 )
             for moment, rows in by_moment(batch.moments):
-                trends = batch.replay.trend(moment)[0:3:2]
-                by_row = left_out is not None and left_out.ndim > 1
-                for alike in rows[:, None] if by_row else [rows]:
-                    mask = left_out[alike[0]] if by_row and left_out is not None else left_out
-                    best = _top(torch.from_numpy(trends.astype(np.float32)), _BY_TREND, mask, 0) & 2**32 - 1
-                    yield (alike[:, None] << 32 | best).ravel()
+                yield from _trending(trend_at(moment)[0:3:2], rows, left_out)
         yield _top(torch.from_numpy(sums), _BY_TRANSITIONS, left_out, 0)
         if batch.is_cart:
             sums = add_sums(np.zeros_like(sums), self._table("cart_ease").rows(), latest)
             yield _top(torch.from_numpy(sums), _BY_CART, left_out, 0)
 
-    def _moving(self, replay: Replay, moments: ndarray, rows: ndarray, items: ndarray, latest: Mixes) -> ndarray:
+    def _moving(
+        self, replay: Replay, trend_at: _Trends, moments: ndarray, rows: ndarray, items: ndarray, latest: Mixes
+    ) -> ndarray:
         """(N, HALF_LIVES + 5) the trends, how busy the log is, the item's age, and its recent transitions."""
         out = np.zeros((len(rows), HALF_LIVES + 5), np.float32)
         for moment, cells in by_moment(moments[rows]) if self._timed else ():
-            trend, own = replay.trend(moment), items[cells]
+            trend, own = trend_at(moment), items[cells]
             out[cells, :HALF_LIVES] = log_trend(trend[:, own]).T / 2
             out[cells, HALF_LIVES] = np.log1p(trend[0].sum()) / 2
             out[cells, HALF_LIVES + 1] = log_time(moment - replay.first_times[own])
@@ -204,11 +217,12 @@ class Scorers(nn.Module):
         """`scores` (M, V) are the network's. They become relative to its best unseen item, and -inf if left out."""
         assert batch.replay and batch.moments is not None
         own, mixes = OwnItems(batch.past, batch.moments), _history_mixes(batch)
+        trend_at = lru_cache(max(1, _KEPT_TRENDS // self._n_items))(batch.replay.trend)
         keys, anchors = self._by_network(batch, scores, own)
         anchors = np.nan_to_num(anchors, posinf=0)
         scores -= batch.layout.tensor(anchors[:, :1])
         anchors = anchors - anchors[:, :1]
-        keys = np.sort(np.concatenate([keys, *self._by_counts(batch, own, mixes)]))
+        keys = np.sort(np.concatenate([keys, *self._by_counts(batch, own, mixes, trend_at)]))
         keys = keys[run_starts(keys)]
         network = scores[batch.layout.tensor(keys >> 32), batch.layout.tensor(keys & 2**32 - 1)].cpu().numpy()
         keys, network = keys[network > -np.inf], network[network > -np.inf].clip(_LOWEST, -_LOWEST)
@@ -229,7 +243,12 @@ class Scorers(nn.Module):
         if batch.is_cart:
             same, ease = (sums_at(self._table(x).rows(), latest, rows, items, self._n_items) for x in _CART_TABLES)
             of_cart = np.hstack([np.log1p(10 * same), np.arcsinh(100 * ease)])
-        parts = [of_network, of_own, of_history[rows], self._moving(batch.replay, batch.moments, rows, items, latest)]
+        parts = [
+            of_network,
+            of_own,
+            of_history[rows],
+            self._moving(batch.replay, trend_at, batch.moments, rows, items, latest),
+        ]
         parts += [self.repeat_odds.cpu().numpy()[items, None], np.log1p(4 * np.hstack(tables))]
         parts += [self._text_cosines(rows, items, everything), of_cart]
         return Candidates(rows, items, np.concatenate(parts, axis=1, dtype=np.float32))
