@@ -4,6 +4,7 @@ import asyncio
 
 from recbole_ext.serving.lists import ListingRun, Query, Recommendations
 
+_TURNS = 4  # Of the event loop before a batch: the last answers go out, and the requests that have come are read.
 _Waiting = list[tuple[Query, "asyncio.Future[Recommendations]"]]
 
 
@@ -20,11 +21,14 @@ class Batcher:
     async def answer(self, query: Query) -> Recommendations:
         loop = asyncio.get_running_loop()
         if not self._waiting:
-            loop.call_soon(self._flush)
+            loop.call_soon(self._flush, _TURNS)
         self._waiting.append((query, future := loop.create_future()))
         return await future
 
-    def _flush(self) -> None:
+    def _flush(self, turns: int) -> None:
+        if turns:
+            asyncio.get_running_loop().call_soon(self._flush, turns - 1)
+            return
         waiting, self._waiting = self._waiting, []
         self._settle([(query, future) for query, future in waiting if not future.cancelled()])
 

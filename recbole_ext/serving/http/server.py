@@ -31,7 +31,7 @@ from recbole_ext.files import writing
 from recbole_ext.progress import Progress
 from recbole_ext.serving.http import routes
 from recbole_ext.serving.http.messages import MAX_BODY, MAX_SECONDS
-from recbole_ext.serving.http.service import Options, Service
+from recbole_ext.serving.http.service import Options, Service, sweep
 from recbole_ext.serving.lists import ListingRun
 
 _TOO_LARGE = f"The request is larger than the limit of {MAX_BODY:,} bytes."
@@ -221,6 +221,7 @@ def work(
     config = uvicorn.Config(app, http=_Timely, ws="none", log_level="warning", access_log=False, lifespan="off")
     server, stopped = _Server(config), threading.Event()
     server.service, follower = service, threading.Thread(target=service.follow, args=(stopped,), daemon=True)
+    sweep()
     with listen() as listener:
         follower.start()
         try:

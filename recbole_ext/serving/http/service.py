@@ -1,5 +1,6 @@
 """The run that answers now. It follows the link, and takes in the file of events."""
 
+import gc
 import shutil
 import threading
 import time
@@ -43,6 +44,13 @@ def _version(run: Path) -> Version:
     with suppress(OSError):
         return folder, Run(folder).result_file.stat().st_mtime
     return folder, None
+
+
+def sweep() -> None:
+    """Frees a run that is no longer served. Later collections skip what is left, and so do not delay requests."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 class Loaded:
@@ -93,6 +101,7 @@ class Service:
         self.metrics = Metrics(lambda: (self.current.name, self.current.version[1]), options.shared is not None)
         self.current: Loaded = Loaded(self, _version(options.run), None)
         self._failures: dict[Version, float] = {}
+        self._loads = 1
 
     def _replace(self, version: Version) -> bool:
         if time.monotonic() < self._failures.get(version, 0):
@@ -107,7 +116,7 @@ class Service:
             self.metrics.reloads.labels("failed").inc()
             self.progress.warn(f"{version[0]} cannot be served, so {self.current.name} goes on. {error}")
             return False
-        earlier, self.current = self.current, loaded
+        earlier, self.current, self._loads = self.current, loaded, self._loads + 1
         self.metrics.reloads.labels("done").inc()
         if earlier.name != loaded.name:
             self.progress.note(f"Now serving {loaded.name}.")
@@ -124,5 +133,9 @@ class Service:
     def follow(self, stopped: threading.Event) -> None:
         """For a thread of its own."""
         torch.set_num_threads(self.options.threads)
+        swept = self._loads
         while not stopped.wait(_LOOK_EVERY):
+            if swept != self._loads:  # The earlier run's last requests have been answered by now.
+                swept = self._loads
+                sweep()
             self.look()

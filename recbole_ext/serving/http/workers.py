@@ -20,6 +20,7 @@ from recbole_ext.progress import Progress
 Work = Callable[[Path | None, Callable[[], socket.socket]], None]  # It gets the workers' folder, and a way to listen.
 _SPAWN = multiprocessing.get_context("spawn")  # OpenMP does not survive a fork.
 _RESTART_AFTER = 1.0  # Seconds.
+_BACKLOG = 2048
 
 
 def _cannot_listen(host: str, port: int, error: Exception) -> BadOutput:
@@ -39,11 +40,12 @@ def check_exposure(host: str, port: int, is_guarded: bool) -> None:
         )
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def _bound(host: str, port: int, among_others: bool = False) -> socket.socket:
     """It does not listen yet, so a client is refused, and does not wait, while the run is loaded."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Otherwise each answer is delayed.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, among_others)
     try:
         listener.bind((host, port))
     except (OSError, TypeError) as error:
@@ -54,9 +56,11 @@ def _bound(host: str, port: int) -> socket.socket:
 
 def _in_worker(work: Work, shared: Path, listener: socket.socket, parent: Connection) -> None:
     def listen() -> socket.socket:
-        listener.listen()
+        """Linux spreads connections evenly over several sockets. On one, the first worker to wake would take all."""
+        host, port = listener.getsockname()[:2]
+        (own := _bound(host, port, among_others=True) if sys.platform == "linux" else listener).listen(_BACKLOG)
         parent.send(None)
-        return listener
+        return own
 
     with suppress(KeyboardInterrupt, BrokenPipeError):
         try:
@@ -111,11 +115,17 @@ def serve(work: Work, host: str, port: int, count: int, progress: Progress) -> N
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # It is sent to ask for a reload, which comes by itself.
     with _bound(host, port) as listener:
 
-        def listen() -> socket.socket:
-            listener.listen()
+        def announce() -> None:
             address, chosen = listener.getsockname()[:2]
             url = f"http://{f'[{address}]' if ':' in address else address}:{chosen}"
             progress.note(f"Serving on {url} (its OpenAPI page is {url}/docs). Stop with Ctrl-C.")
+
+        def listen() -> socket.socket:
+            try:
+                listener.listen(_BACKLOG)
+            except OSError as error:  # Another server has started there meanwhile.
+                raise _cannot_listen(host, port, error) from error
+            announce()
             return listener
 
         progress.note("Warming up.")
@@ -128,7 +138,7 @@ def serve(work: Work, host: str, port: int, count: int, progress: Progress) -> N
             workers = _Workers(work, Path(folder), listener)
             try:
                 workers.start(count)
-                listen()
+                announce()
                 workers.keep(count, progress)
             finally:
                 workers.stop()
