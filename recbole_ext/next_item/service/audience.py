@@ -13,7 +13,7 @@ from torch import Tensor
 from recbole_ext.data.dataset import Dataset, Split
 
 COLUMNS = {"item": "VARCHAR", "rank": "INTEGER", "user": "VARCHAR", "score": "DOUBLE"}
-_HALF_LIFE = 0.25  # As a share of the log's span.
+_HALF_LIFE = 0.5  # As a share of the log's span. It was chosen on an earlier month of Online Retail.
 
 
 class Prospect(NamedTuple):
