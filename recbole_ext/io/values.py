@@ -15,7 +15,8 @@ from recbole_ext.errors import Ambiguous, quoted
 from recbole_ext.io.workspace import Workspace, literal
 
 BLANKS = " \t\n\xa0"
-MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "-", r"\n", "<na>")  # In lower case. \N is a database's NULL.
+_SHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
+MISSING = ("na", "n/a", "nan", "null", "none", "-", r"\n", "<na>", *_SHEET_ERRORS)  # Lower case. \N is SQL's NULL.
 MISSING_IDS = (*MISSING, "guest", "anonymous", "unknown", "undefined", "(not set)")
 NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?"
 DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
@@ -118,7 +119,7 @@ def replace_cells(space: Workspace, table: str, cell: str, spellings: Mapping[st
 def column_numbers(space: Workspace, table: str, cell: str, column: str) -> dict[str, str]:
     """`as_numbers` for a column of trimmed text. Only the cells that are in doubt leave the database."""
     distinct = f"SELECT DISTINCT {cell} FROM {table} WHERE"
-    odd = space.rows(rf"{distinct} TRY_CAST({cell} AS DOUBLE) IS NULL AND regexp_matches({cell}, '\d')")
+    odd = space.rows(rf"{distinct} TRY_CAST({cell} AS DOUBLE) IS NULL AND regexp_matches({cell}, '\pN')")
     grouped = rf"regexp_full_match({cell}, '[-+]?[1-9]\d?\d?\.\d\d\d')"
     if odd:
         odd += space.rows(f"{distinct} {grouped}")

@@ -98,6 +98,7 @@ def workspace(folder: Path, progress: Progress, naming: str | None = None) -> It
             space = Workspace(folder, database, progress)
             threads = min(_MAX_THREADS, space.row("SELECT current_setting('threads')")[0])
             database.execute(f"SET threads = {threads}; SET enable_progress_bar = false; SET TimeZone = 'UTC'")
+            database.execute("SET disabled_optimizers = 'in_clause'")  # It makes a join, which reorders the rows.
             database.execute("PRAGMA disable_checkpoint_on_shutdown")
             yield space
     except InputError as error:

@@ -2,7 +2,6 @@ import re
 import subprocess
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import duckdb
 import httpx
@@ -11,16 +10,18 @@ import pandas as pd
 import pytest
 
 from tests.docs.pages import commands
+from tests.serving.servers import until
 from tests.support import recx
 
 
 def write_invoices():
     """In the layout of Online Retail, with returns, postage and customers who are not known."""
     generator, codes = np.random.default_rng(0), ["85123A", "22423", "POST", *(str(20_000 + n) for n in range(27))]
-    rows = []
-    for invoice, when in enumerate(pd.date_range("2011-10-20", "2011-12-09", periods=300, unit="s")):
+    rows, starts = [], {}
+    for invoice, when in enumerate(pd.date_range("2011-10-20", "2011-12-09", periods=600, unit="s")):
         customer, quantity = 12_340.0 + invoice % 20 if invoice % 9 else None, 2 if invoice % 17 else -1
-        for item in (generator.integers(30) + np.arange(4)) % 30:
+        starts[customer] = starts.get(customer, generator.integers(30)) + 4 * (quantity > 0)  # No simple rule sees it.
+        for item in (starts[customer] + np.arange(4)) % 30:
             rows.append((str(invoice), codes[item], f"Thing {item}", quantity, when, item, customer))
     columns = ["InvoiceNo", "StockCode", "Description", "Quantity", "InvoiceDate", "UnitPrice", "CustomerID"]
     duckdb.from_df(pd.DataFrame(rows, columns=columns)).write_parquet("online-retail.parquet")
@@ -34,7 +35,7 @@ def start_server(words, stack):
 
 
 @pytest.mark.slow
-def test_the_page_leads_from_a_raw_log_to_next_weeks_model():
+def test_the_page_leads_from_a_raw_log_to_the_nightly_job():
     write_invoices()
     printed = {}
     with ExitStack() as stack:
@@ -48,9 +49,11 @@ def test_the_page_leads_from_a_raw_log_to_next_weeks_model():
                 printed["port"] = start_server(words, stack)
             else:
                 printed[words[0]] = recx(*words).stdout
+        health = f"http://127.0.0.1:{printed['port']}/health"
+        until(lambda: httpx.get(health, trust_env=False).json()["run"].startswith("2011-12-02@"))
     assert "the best simple rule" in printed["train"] and "The rest of a cart" in printed["train"]
     lists, prices = duckdb.read_parquet("lists.parquet").df(), pd.read_csv("prices.csv", index_col=0)["price"]
     assert set(lists.groupby("user").size()) == {10}
     assert "POST" not in set(lists["item"]) and prices[lists["item"]].max() < 20
     assert len(answer["items"]) == 3 and answer["unknown"] == ["no-such-item"] and not answer["fallback"]
-    assert "week-2 after" in printed["evaluate"] and Path("runs/week-2/refit.safetensors").exists()
+    assert "week-2 after" in printed["evaluate"] and "neither was fitted on" in printed["promote"]

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import threading
-import time
 from pathlib import Path
 
 import httpx
@@ -16,7 +15,7 @@ import recbole_ext
 from recbole_ext.serving.http.server import build_app
 from tests.next_item.orders import QUICK, orders
 from tests.next_item.shop import train_shop
-from tests.serving.servers import app_of, get, items, listed, post, running, service_of
+from tests.serving.servers import app_of, get, items, listed, post, running, service_of, until
 from tests.support import Recorder, recx, recx_json, refused
 
 FRAME = orders()
@@ -111,13 +110,6 @@ def test_similar_items_over_http():
     assert listed(post(app, "/similar", item="a", where="tags=fruit")) == expected == ["c", "d"]
     answer = post(app, "/similar", item="zz", k=1).json()
     assert answer["fallback"] and answer["unknown"] == ["zz"]
-
-
-def until(condition, seconds=120):
-    end = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.05)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from dataclasses import replace
 from recbole_ext.convert.events.cells import CELLS, LoadedFile, check_agreement, load_cells, open_events
 from recbole_ext.convert.events.checks import IMPLAUSIBLE, check_events, mark_implausible_times
 from recbole_ext.convert.request import Features, Plan, Request
-from recbole_ext.errors import BadRow, MissingColumn, quoted
+from recbole_ext.errors import Ambiguous, BadRow, MissingColumn, quoted
 from recbole_ext.io import names
 from recbole_ext.io.filters import sql_outside_core
 from recbole_ext.io.names import flag, optional_roles, reserved_fields
@@ -33,6 +33,7 @@ _ROUNDED = {f"the {role} id is a rounded number": role for role in ("user", "ite
 _NESTED = {f"the {role} id is an object or a list": role for role in ("user", "item")}
 _IDS = '"user"', "item"
 _FLOATS, _TOKENS = optional_roles("float"), optional_roles("token")
+_MOSTLY = 0.9
 _MAX_EVENT_TYPES = 100  # Only the most common are recorded.
 
 
@@ -53,7 +54,14 @@ def _kept_type(column: str, cell: str, space: Workspace) -> str:
         for (text,) in space.rows(f"SELECT {cell} {present} AND isfinite({sql_number(cell)}) IS NOT true LIMIT 1"):
             raise BadRow(f"--keep {quoted(column)}: {quoted(text)} is not a number.")
         return "float"
-    return "float" if space.row(f"SELECT bool_and(regexp_full_match({cell}, '{_AMOUNT}')) {present}")[0] else "token"
+    is_amount = f"regexp_full_match({cell}, '{_AMOUNT}')"
+    other, share = space.row(
+        f"SELECT min({cell}) FILTER (NOT {is_amount}), avg(({is_amount} AND '.' IN {cell})::INT) {present}"
+    )
+    if other and share > _MOSTLY:
+        advice = f"Fix that cell, or take the column as text with --keep {column}:token."
+        raise Ambiguous(f"--keep {quoted(column)} has amounts, but also {quoted(other)}.", advice, column=column)
+    return "token" if other or share is None else "float"
 
 
 def type_kept_columns(request: Request, space: Workspace) -> None:
