@@ -6,6 +6,7 @@ restarted server and a newly loaded run all have the same events.
 
 import fcntl
 import json
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -31,10 +32,11 @@ class Event(NamedTuple):
 
 
 def _parsed(line: bytes) -> Event | None:
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
+    with suppress(ValueError, LookupError, TypeError, OverflowError, RecursionError):
         record = dict(json.loads(line))
         kind, key = (None if record.get(name) is None else str(record[name]) for name in ("event", "id"))
-        return Event(plain(record["user"]), plain(record["item"]), float(record["time"]), kind, key)
+        user, item, when = plain(record["user"]), plain(record["item"]), float(record["time"])
+        return Event(user, item, when, kind, key) if user and item and math.isfinite(when) else None
     return None
 
 

@@ -63,6 +63,7 @@ class LiveEvents:
         ]
         self._of_orders = len(data.items) >= _LINES_PER_ORDER * (len(data.basket_bounds) - 1)
         self._dated, self._log_end = histories.end > 3650 * DAY, histories.end
+        self._stamped = histories.end  # The last time that was given to an event without one.
         self._numbers: dict[str, int] = {}  # Of new users. They follow the run's.
         self._by_user: dict[int, list[tuple[float, int, int, bool]]] = {}  # Time, item, type, and whether it counts.
         self._uncounted: list[tuple[float, int]] = []
@@ -81,13 +82,13 @@ class LiveEvents:
     def completed(self, events: Sequence[Event]) -> Iterator[Event]:
         """With plain ids and with times. Events that come without times are one order, or one after another."""
         clock = time.time()
-        now = max(clock, self._histories.end + _STEP) if self._log_end > clock else clock
+        now = max(clock, self._stamped + _STEP)
         for place, event in enumerate(events):
             user, item, when = plain(event.user), plain(event.item), event.time
             self._check_id(user, self._users, "user")
             self._check_id(item, self._items, "item")
             if when is None:
-                when = round(now - (0 if self._of_orders else _STEP * (len(events) - 1 - place)), 6)
+                when = self._stamped = round(now + (0 if self._of_orders else _STEP * place), 6)
             elif when > (clock + _MOST_AHEAD if self._log_end <= clock else 10 * self._log_end):
                 raise BadArgument(f"The time {when:.16g} is in the future. Give epoch seconds, not milliseconds.")
             elif self._dated and when < 365 * DAY:

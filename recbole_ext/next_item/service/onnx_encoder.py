@@ -133,7 +133,7 @@ def write(network: Any, data: Dataset, name: str, path: Path) -> dict[str, Any]:
             if np.linalg.norm(found - wanted) > _TOLERANCE * np.linalg.norm(wanted):
                 raise ValueError(f"its vector for a history of {length} items is another")
     except Exception as error:  # Tracing runs any model's code, and ONNX Runtime has errors of its own.
-        reason = str(error).partition("\n")[0][:200]
+        reason = str(error).partition("\n")[0][:200] or "it needs other inputs"
         advice = "ONNX takes encoders that read item ids, baskets and, in HSTU, times. Leave out --onnx."
         raise Unsupported(f"The encoder of {name} cannot be written as ONNX ({reason}).", advice) from error
     return {"file": path.name, "inputs": names, "output": "vector"}

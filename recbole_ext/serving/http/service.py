@@ -138,4 +138,5 @@ class Service:
             if swept != self._loads:  # The earlier run's last requests have been answered by now.
                 swept = self._loads
                 sweep()
-            self.look()
+            with suppress(OSError):  # Such as a message to a terminal that is closed.
+                self.look()
