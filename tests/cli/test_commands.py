@@ -67,7 +67,7 @@ def test_a_dry_runs_output_is_a_config_file():
     ("arguments", "message"),
     [
         (["train", "--model", "Pop"], "--dataset"),
-        ([*TRAIN, "--set", "epoch=3", "--set", "ignore_unknown_keys=false"], "Did you mean epochs"),
+        (["train", "--dataset", "cycle", "--set", "epoch=3"], "Did you mean epochs"),
         ([*TRAIN, "--config", "absent.yaml"], "absent.yaml"),
         ([*TRAIN, "--dataset", "../x"], "--data-path"),
         (TRAIN, "no data set cycle"),

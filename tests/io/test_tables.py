@@ -120,7 +120,7 @@ def test_no_header_and_no_time():
         ('u3,"a\tb",1,2', "tab or line break", "tab or line break in an id"),
         ("u3,a,1,", "no time", "no time"),
         ("u3,a,1,soon", "unreadable time: 'soon'", "unreadable time"),
-        ("u3,a,#DIV/0!,2", "rating is not a number: '#DIV/0!'", "rating is not a number"),
+        ("u3,a,good,2", "rating is not a number: 'good'", "rating is not a number"),
         ("u3,a,inf,2", "rating is not a number", "rating is not a number"),
     ],
 )

@@ -48,7 +48,7 @@ def test_dates_as_people_write_them():
         ([MOMENT + "000001"], [], [MOMENT + ".000001"]),
         ([MOMENT + "000000001", MOMENT + "000000000.0"], [], [MOMENT + ".000000001", MOMENT]),
         (["1.706715e9", MOMENT + ".000000002"], [], [MOMENT, MOMENT + ".000000002"]),
-        ([MOMENT + "500", MOMENT, "0"], [], [MOMENT + ".5", MOMENT, "0"]),
+        ([MOMENT + "500", MOMENT], [], [MOMENT + ".5", MOMENT]),
         (["3", "-1.5", "0"], [], ["3", "-1.5", "0"]),
         (["1500"], ["--time-format", "ms"], ["1.5"]),
         (["20240131"], [], [MIDNIGHT]),

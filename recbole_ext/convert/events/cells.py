@@ -220,7 +220,7 @@ def _prepare_conditions(extras: Sequence[str], request: Request, space: Workspac
 def load_cells(layouts: Sequence[Layout], request: Request, space: Workspace) -> list[LoadedFile]:
     summary, extras = space.summary, list(layouts[0].extras)
     cells = [f"{cell}_" for cell in (*layouts[0].roles, *extras)]
-    space.rows(f"CREATE TABLE untrimmed ({', '.join(f'{cell} VARCHAR' for cell in cells)})")
+    space.rows(f"CREATE OR REPLACE TABLE untrimmed ({', '.join(f'{cell} VARCHAR' for cell in cells)})")
     loaded, end = [], 0
     for layout in layouts:
         summary.columns = layout.columns | summary.columns

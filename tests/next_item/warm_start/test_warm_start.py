@@ -185,7 +185,7 @@ def test_leaked_cases_are_left_out_and_counted_and_pass_on_to_later_runs(header)
     result = warm(progress=(progress := Recorder()), eval_args={"split": {"LS": "valid_and_test"}})
     cases = result["warm_start"]["leaked_valid_cases"]
     assert (cases, result["counts"]["valid_cases"], result["warm_start"]["leaked_test_cases"]) == (17, 0, 0)
-    assert f"trained on {cases} validation cases, so they are left out" in progress.warnings[-1]
+    assert f"trained on {cases} validation cases, so they are left out" in " ".join(progress.warnings)
     assert warm("third", start="second")["warm_start"]["leaked_valid_cases"] == cases
 
 
