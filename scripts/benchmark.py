@@ -32,7 +32,15 @@ TARGETS = {
 }
 PRECISION_EPOCHS, RANKED_CASES = 20, 8192
 # A smaller and shorter `tuned`, chosen on the validation cases.
-WHOLE_RUN = {"preset": "tuned", "epochs": 32, "eval_step": 32, "softmax_samples": 1024, "d_state": 8, "n_experts": 1}
+WHOLE_RUN = {
+    "preset": "tuned",
+    "blend": "PCTM",
+    "epochs": 32,
+    "eval_step": 32,
+    "softmax_samples": 1024,
+    "d_state": 8,
+    "n_experts": 1,
+}
 WHOLE_RUN |= {"precision": "bf16"}
 WHOLE_RUN_SCORE = 0.0611
 NOTES = {

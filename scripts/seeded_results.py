@@ -27,7 +27,12 @@ PACKED_MODELS += ["LinRec", "SIGMA", "Pop"]
 STRATEGIES = ["FedAli", "FedAvg", "FedProx", "FedPer", "MOON", "FedProto", "FedPAC", "LocalOnly", "Centralised"]
 RUNS: list[tuple[str, str, dict[str, Any], dict[str, Any]]] = [
     *((model, "log", NEXT_ITEM, {}) for model in PACKED_MODELS + RECBOLE_MODELS),
-    ("STARRec", "log", NEXT_ITEM, {"preset": "tuned", "softmax_samples": 8, "eval_step": 1, "refit": True}),
+    (
+        "STARRec",
+        "log",
+        NEXT_ITEM,
+        {"preset": "tuned", "blend": "PCTM", "mask_seen": True, "softmax_samples": 8, "eval_step": 1, "refit": True},
+    ),
     ("STARRec", "log", NEXT_ITEM, {"use_text": True, "loss_type": "BPR", "holdout_items": 0.2}),
     ("M2Rec", "log", NEXT_ITEM, {"filter_mode": "time", "randomise_times": True}),
     ("AutoCDSR", "log", NEXT_ITEM, {"backbone": "BERT4Rec", "corrupt_domains": 0.3}),
@@ -80,6 +85,7 @@ def _without_measurements(value: Any) -> Any:
 def all_results(root: Path) -> dict[str, Any]:
     windows, results = write_data(root), {}
     for index, (model, dataset, shared, own) in enumerate(RUNS):
+        shared = shared | {"ignore_unknown_keys": True}  # Not every model reads all of these.
         settings = shared | own | {"data_path": str(root), "text_vectors": str(root / "text.npz"), "tensorboard": False}
         result = recbole_ext.train(model, dataset, root / f"run-{index}", settings)
         run = recbole_ext.load(root / f"run-{index}")
