@@ -90,6 +90,9 @@ shaping = together(  # `take_rules` reads these too.
 )
 
 
+RULE_KEYS = "only", "exclude", "where", "boost", "reserve", "diversity"
+
+
 def take_loading(flags: dict[str, Any]) -> dict[str, Any]:
     """Removes from `flags` what says how to open a run, and returns the keywords for `load`. The encoding stays."""
     taken = {key: flags.pop(key) for key in ("new_items", "model", "device")}
@@ -98,8 +101,7 @@ def take_loading(flags: dict[str, Any]) -> dict[str, Any]:
 
 def take_rules(opened: Any, flags: dict[str, Any]) -> dict[str, Any]:
     """Removes the rules from `flags`, and gives the opened run its item table. Returns the keywords for its methods."""
-    keys = "only", "exclude", "where", "boost", "reserve", "diversity"
-    chosen = {key: value for key in keys if (value := flags.pop(key, None))}
+    chosen = {key: value for key in RULE_KEYS if (value := flags.pop(key, None))}
     table, encoding = flags.pop("item_file"), flags.pop("encoding")
     if table and not chosen.keys() & {"where", "boost", "reserve"}:
         raise click.UsageError("--item-file gives the columns that --where tests, and there is no --where.")

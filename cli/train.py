@@ -114,8 +114,7 @@ def evaluate(
     from recbole_ext.api import load
 
     opened = load(run, device=device or "auto", model=model, progress=TerminalProgress())
-    of_lists = "only", "exclude", "where", "item_file", "boost", "reserve", "diversity"
-    if opened.task.name != "next_item" and any(flags[key] for key in of_lists):
+    if opened.task.name != "next_item" and any(flags[key] for key in (*options.RULE_KEYS, "item_file")):
         raise click.UsageError("Rules go with a next-item run, whose scores are those of lists.")
     rules = options.take_rules(opened, flags)
     report = opened.evaluate(*options.layers(**flags, eval_args=mode and {"mode": mode}), valid=valid, on=on, **rules)

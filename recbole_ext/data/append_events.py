@@ -79,9 +79,7 @@ def _later_events(known: Dataset, log: Dataset, name: str, progress: Progress) -
 
 def _check_overlap(known: Dataset, users: np.ndarray, seconds: np.ndarray, name: str) -> None:
     """`users` and `seconds` are the log's earlier events of known users. They should include each one's last."""
-    assert known.seconds is not None
-    ends = np.full(known.n_users, -np.inf)
-    np.maximum.at(ends, known.event_users(), known.seconds)
+    ends = known.last_times()
     both = np.unique(users[ends[users] >= seconds.min(initial=np.inf)])
     if (differing := len(both) - len(np.unique(users[np.abs(seconds - ends[users]) < 1]))) > len(both) / 2:
         raise Mismatch(

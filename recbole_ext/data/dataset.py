@@ -194,6 +194,13 @@ class Dataset:
         """(events) each event's user."""
         return np.repeat(self.sequence_users, np.diff(self.offsets))
 
+    def last_times(self) -> np.ndarray:
+        """(users) the time of each user's last event, or -inf if there is none."""
+        ends = np.full(self.n_users, -np.inf)
+        if self.seconds is not None:
+            np.maximum.at(ends, self.event_users(), self.seconds)
+        return ends
+
     def first_of(self, events: np.ndarray) -> np.ndarray:
         """The first event of each event's sequence."""
         return self.offsets[self.sequence_of(events)]
@@ -224,7 +231,7 @@ class Dataset:
         """(events) whether the item is in the event's history."""
         if self.baskets is None:
             return ~self.first_sightings
-        baskets = np.repeat(np.arange(len(self.basket_bounds) - 1), np.diff(self.basket_bounds))
+        baskets = self._basket_numbers[:-1]
         order = stable_order([self.items])  # The lines of one item in one basket are then neighbours.
         leaders = np.where(first_of_each_pair(baskets, self.items)[order], np.arange(len(order)), 0)
         repeated = np.empty(len(order), bool)

@@ -23,7 +23,7 @@ from recbole_ext.next_item import vectors
 from recbole_ext.next_item.baselines.comparison import best_baseline
 from recbole_ext.next_item.baselines.simple import trending_scores
 from recbole_ext.next_item.blend.loading import load_model
-from recbole_ext.next_item.evaluation.evaluate import Outcome, evaluate
+from recbole_ext.next_item.evaluation.evaluate import Outcome, evaluate, known_at_test
 from recbole_ext.next_item.evaluation.protocols import EVERY_CASE, Protocol, with_chosen_cases
 from recbole_ext.next_item.evaluation.ranking import Ranking
 from recbole_ext.next_item.evaluation.scores import checked_scores
@@ -223,7 +223,7 @@ class Recommender(ListingRun):
     def ranks_of(self, other: "Recommender", part: Split) -> Ranking:
         """Of the other run's test cases, by this run's model that was trained up to `part`."""
         served = self._as_served(weight_files(self._run, self._settings)[part], self._as_listed)
-        data = other.data.all_for_training(Split.VALID) if other.settings["fit_validation"] else other.data
+        data = known_at_test(other.data, other.settings)
         with machine.turn(self._settings):
             return ranks_on(served, data, other.settings["dataset"], self._progress)
 

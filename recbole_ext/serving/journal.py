@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from recbole_ext.errors import BadFile, BadOutput
-from recbole_ext.files import writing
+from recbole_ext.files import open_private, writing
 from recbole_ext.io.values import plain
 from recbole_ext.progress import Progress
 
@@ -49,7 +49,7 @@ class Journal:
         self._named: int | None = None  # The file whose entry in its folder is known to be on the disk.
         if path.exists() and not path.is_file():
             raise BadOutput(f"{path} is not a plain file, so it cannot keep the events.", path=path)
-        with writing(path), self._opened() as file:
+        with writing(path), open_private(self._path, "a+") as file:
             first = os.pread(file.fileno(), _LONGEST_LINE, 0).partition(b"\n")
             if not _parsed(first[0]) and (first[1] or not _START.startswith(first[0][: len(_START)])):
                 raise BadFile(f"{path} holds other data than a server's events. Give --events a new file.", path=path)
@@ -63,10 +63,6 @@ class Journal:
                     starts += [offset] * (number % LEAST_HELD == 0)
                 self._offset = starts[max(0, len(starts) - 2)]
                 self._read_to(file, size)
-
-    def _opened(self) -> FileIO:
-        """Only its owner may read a new file."""
-        return FileIO(self._path, "a+", opener=lambda path, flags: os.open(path, flags, 0o600))
 
     @contextmanager
     def _locked(self, file: FileIO) -> Iterator[int]:
@@ -96,14 +92,14 @@ class Journal:
         with suppress(OSError):  # The next write reports it.
             status = self._path.stat()
             if (status.st_ino, status.st_size) != (self._inode, self._offset):
-                with self._opened() as file, self._locked(file) as size:
+                with open_private(self._path, "a+") as file, self._locked(file) as size:
                     self._read_to(file, size)
         events, self._unread = self._unread, []
         return events
 
     def append(self, events: Sequence[Event]) -> tuple[int, FileIO]:
         """All or none of the events whose ids are new. Returns their number, and the file for `sync`."""
-        with writing(self._path), self._opened() as file, self._locked(file) as size:
+        with writing(self._path), open_private(self._path, "a+") as file, self._locked(file) as size:
             self._read_to(file, size)
             firsts: dict[str | int, Event] = {}
             for place, event in enumerate(events):

@@ -83,9 +83,14 @@ class Favour(NamedTuple):
         return f"{self.condition}:{self.amount:g}"
 
 
+def as_texts(given: Any) -> Any:
+    """A mapping from conditions to amounts, as the command line spells them. Anything else stays as it is."""
+    return [f"{key}:{value}" for key, value in given.items()] if isinstance(given, Mapping) else given
+
+
 def favours(kind: str, given: Amounts, rules: Rules, device: torch.device, warnings: list[str]) -> Iterator[Favour]:
     """`kind` is boost or reserve."""
-    texts: Any = [f"{key}:{value}" for key, value in given.items()] if isinstance(given, Mapping) else given or ()
+    texts = as_texts(given) or ()
     for text in [texts] if isinstance(texts, str) or not isinstance(texts, Iterable) else texts:
         match = re.fullmatch(r"(.+):\s*(\d*\.?\d+(?:[eE][-+]?\d+)?)\s*", str(text))
         if not match or not 1e-9 <= (amount := float(match[2])) <= 1e9 or (kind == "reserve" and amount % 1):

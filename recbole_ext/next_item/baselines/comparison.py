@@ -12,6 +12,7 @@ from recbole_ext.next_item.evaluation.evaluate import (
     asking_for,
     by_repeat,
     evaluate,
+    known_at_test,
     outcomes_of,
     validation_score,
 )
@@ -53,7 +54,7 @@ def best_baseline(tested: Outcome, data: Dataset, settings: NextItemSettings, de
         [tried[name]] = evaluate(model, data, Split.VALID, [Protocol.of(settings, "valid")], settings, device)
         chosen |= own
     best = max(names, key=lambda name: validation_score(tried[name].metrics, settings))
-    known = data.all_for_training(Split.VALID) if settings["fit_validation"] else data
+    known = known_at_test(data, settings)
     model, own = fitted(settings | chosen | {"model": best}, known, device)
     [outcome] = evaluate(model, data, Split.TEST, [tested.protocol], settings, device)
     metric = comparable(settings["valid_metric"])
@@ -82,9 +83,7 @@ def cart_report(model: Model, data: Dataset, settings: NextItemSettings, device:
 
     askings = cart_askings(model, asking_for(model, data, Split.TEST, by_rank, device), Split.TEST)
     flat = {"model": "EASE", "ease_decay": 1.0, "ease_items": min(settings["ease_items"], _MOST_EASE_ITEMS)}
-    ease, _ = fitted(
-        settings | flat, data.all_for_training(Split.VALID) if settings["fit_validation"] else data, device
-    )
+    ease, _ = fitted(settings | flat, known_at_test(data, settings), device)
     alone = cart_askings(ease, asking_for(ease, data, Split.TEST, by_rank, device), Split.TEST)["visitor"]
     return {
         "cases": len(alone.data.sequence_users),

@@ -131,9 +131,13 @@ class Outcome:
         return report
 
 
-def asking_for(model: Model, data: Dataset, part: Split, settings: NextItemSettings, device: torch.device) -> Asking:
+def known_at_test(data: Dataset, settings: NextItemSettings) -> Dataset:
     """A model that is scored on the test part may have been fitted on the validation part too."""
-    known = data.all_for_training(Split.VALID) if part == Split.TEST and settings["fit_validation"] else data
+    return data.all_for_training(Split.VALID) if settings["fit_validation"] else data
+
+
+def asking_for(model: Model, data: Dataset, part: Split, settings: NextItemSettings, device: torch.device) -> Asking:
+    known = known_at_test(data, settings) if part == Split.TEST else data
     replay = Replay(known, settings) if model.reads_trend or settings["refresh"] else None
     return Asking(data, settings, device, model.pools_baskets, replay)
 

@@ -50,9 +50,7 @@ class LiveEvents:
         """`ids` are those of the users and of the items. New items get the free places among the latter."""
         self._data, (self._users, self._items), self._histories, self._settings = data, ids, histories, settings
         self._replay = replay if isinstance(replay, LiveReplay) else None
-        self._ends = np.full(data.n_users, -np.inf)
-        if data.seconds is not None:
-            np.maximum.at(self._ends, data.event_users(), data.seconds)
+        self._ends = data.last_times()
         self._column = settings["EVENT_FIELD"] if settings["EVENT_FIELD"] in data.columns else None
         self._codes = {token: code for code, token in enumerate(data.column_tokens.get(self._column or "", ()))}
         plan = data.plan or {}

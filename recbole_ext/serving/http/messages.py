@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, StrictBool, model_validator
 
 from recbole_ext.io.ids import id_text
+from recbole_ext.serving.shaping import as_texts
 
 MAX_BODY = 4 * 2**20  # Bytes.
 MAX_SECONDS = 5  # For the headers to arrive, and again for the body.
@@ -36,10 +37,6 @@ class SimilarRequest(RuledRequest):
     item: Id
 
 
-def _spelt(amounts: Any) -> Any:
-    return [f"{condition}:{amount}" for condition, amount in amounts.items()] if isinstance(amounts, dict) else amounts
-
-
 class ListRequest(RuledRequest):
     """Give a known user, a history or a cart, or several of them."""
 
@@ -53,8 +50,8 @@ class ListRequest(RuledRequest):
     events: list[Id] | None = Field(None, max_length=MAX_HISTORY, description="Their event types.")
     cart: list[Id] | None = Field(None, max_length=MAX_HISTORY, description="List the rest of a basket with these.")
     keep_seen: StrictBool | None = Field(None, description="By default, as the server or the run has it.")
-    boost: Annotated[Conditions, BeforeValidator(_spelt)] | None = Field(None, description="Such as brand=Acme:2.")
-    reserve: Annotated[Conditions, BeforeValidator(_spelt)] | None = Field(None, description="Such as new=true:1.")
+    boost: Annotated[Conditions, BeforeValidator(as_texts)] | None = Field(None, description="Such as brand=Acme:2.")
+    reserve: Annotated[Conditions, BeforeValidator(as_texts)] | None = Field(None, description="Such as new=true:1.")
     diversity: float | None = Field(None, ge=0, le=1, strict=True)
     explain: StrictBool = Field(False, description="Give each item a reason.")
     domain: Text | None = None

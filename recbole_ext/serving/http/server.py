@@ -4,7 +4,6 @@ import asyncio
 import hmac
 import json
 import multiprocessing
-import os
 import socket
 import threading
 import time
@@ -27,7 +26,7 @@ from recbole_ext import machine
 from recbole_ext.ctr.predictor import ClickPredictor
 from recbole_ext.display import printable
 from recbole_ext.errors import InputError, RecxError, WriteFailed, some
-from recbole_ext.files import writing
+from recbole_ext.files import open_private, writing
 from recbole_ext.progress import Progress
 from recbole_ext.serving.http import routes
 from recbole_ext.serving.http.messages import MAX_BODY, MAX_SECONDS
@@ -170,7 +169,7 @@ class _Front:
 
 def _opened_log(path: Path) -> FileIO:
     with writing(path):
-        return FileIO(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600))
+        return open_private(path, "a")
 
 
 def build_app(service: Service) -> FastAPI:
