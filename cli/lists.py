@@ -248,17 +248,28 @@ def audience(
 @click.command()
 @options.run_folder
 @click.option("--output", required=True, metavar="DIR", help="A new folder for the files.")
-@click.option("--onnx", is_flag=True, help="Also write model.onnx, which makes a user's vector from a history.")
+@click.option("--onnx", is_flag=True, help="Write model.onnx: a history's encoder, a classifier or a click model.")
+@click.option("--client", metavar="NAME", help="In a federated run: this client's or user's own model.")
 @options.new_items
 @options.encoding
 @options.trusted_model
 @options.device
 @options.as_json
-def export(run: Path, output: str, onnx: bool, as_json: bool, **flags: Any) -> None:
-    """Write the vectors of items and users as Parquet, for a vector database."""
-    record = _open(run, flags).export(output, onnx)
+def export(run: Path, output: str, onnx: bool, client: str | None, as_json: bool, **flags: Any) -> None:
+    """Write the vectors of items and users as Parquet, for a vector database; or a federated model as ONNX."""
+    from recbole_ext.api import load
+
+    opened: Any = load(run, **options.take_loading(flags))
+    if client is not None and opened.task.name == "next_item":
+        raise click.UsageError("--client goes with a federated run. users.parquet has every user's vector.")
+    record = opened.export(output, onnx, **options.given(client=client))
     if as_json:
         print_json(record)
+        return
+    if "client" in record:
+        whose, file = "shared model" if client is None else f"model of {client}", record["onnx"]
+        print_line(f"Wrote the {whose} to {Path(output, file['file'])}. export.json beside it describes the data.")
+        print_line(f"It takes {', '.join(file['inputs'])}, and gives {file['output']}.")
         return
     print_line(
         f"Wrote {output}: {record['items']:,} items and {record['users']:,} users, as vectors of "

@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from recbole_ext.user_models import importing
+
 from .terminal import TerminalProgress
 
 
@@ -49,8 +51,15 @@ offline = click.option("--offline", is_flag=True, default=None, help="Never down
 ignore_unknown_keys = click.option(
     "--ignore-unknown-keys", is_flag=True, default=None, help="Warn of keys that are not settings, and go on."
 )
-trusted_model = click.option(
-    "--model", metavar="MODULE:CLASS", help="Allow importing the run's model, if it is not built in."
+trusted_model = together(
+    click.option("--model", metavar="MODULE:CLASS", help="Allow importing the run's model, if it is not built in."),
+    click.option(
+        "--network",
+        metavar="MODULE:CLASS",
+        expose_value=False,
+        callback=lambda context, option, name: importing.trust(name),
+        help="The same for a sensing run's network.",
+    ),
 )
 row_format = click.option("--format", "form", type=choice("table", "csv", "jsonl"), default="table")
 metrics = click.option(

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from recbole_ext.errors import Unsupported
+from recbole_ext.user_models import importing
 
 from . import options
 from .terminal import TerminalProgress, print_json, print_line, print_rows, print_tables
@@ -37,6 +38,7 @@ def table_keywords(flags: dict[str, Any]) -> dict[str, Any]:
 @sensor_table_options
 @options.encoding
 @options.row_format
+@options.trusted_model
 @options.device
 @options.as_json
 def predict(
@@ -52,10 +54,10 @@ def predict(
     from recbole_ext.serving.request_files import read_pairs
 
     progress, form = TerminalProgress(), "json" if as_json else form
-    encoding = layout.pop("encoding")
+    encoding, model = layout.pop("encoding"), layout.pop("model")
     columns = options.given(user=layout.pop("user"), item=layout.pop("item"))
     table_options = table_keywords(layout)
-    predictor = load(run, device=device or "auto", progress=progress)
+    predictor = load(run, device=device or "auto", model=model, progress=progress)
     if isinstance(predictor, Recommender):
         raise Unsupported(f"{run} ranks items, and gives no click probabilities. Use `recx recommend`.")
     if not isinstance(predictor, ClickPredictor):
@@ -87,6 +89,7 @@ def predict(
 @click.option("--label", metavar="COLUMN", help="A sensor table's labels.  [default: as in the training data]")
 @sensor_table_options
 @options.encoding
+@options.trusted_model
 @options.device
 @options.as_json
 def personalize(
@@ -102,6 +105,7 @@ def personalize(
     from recbole_ext.sensing.task import added_table
     from recbole_ext.tasks import task_of
 
+    importing.trust(flags.pop("model"))
     model = Run.open(run).settings()["model"]
     if task_of(model).name != "sensing":
         raise Unsupported(f"{run} is a run of {model}. Only a run that labels windows or images can be personalized.")
@@ -112,5 +116,9 @@ def personalize(
         print_json(record)
         return
     print_line(f"{model} with the new client {client}: {output}")
-    print_line(f"Trained for {record['epochs']} epochs at the learning rate {record['learning_rate']:g}.\n")
+    if record["epochs"]:
+        print_line(f"Trained for {record['epochs']} epochs at the learning rate {record['learning_rate']:g}.")
+    print_line(
+        f"The client has the {record['kept']} model, which scores {record['after']:.2f} on its held-out samples.\n"
+    )
     print_tables([added_table({client: record})])

@@ -11,6 +11,8 @@ import click
 
 from recbole_ext.display import protocol_in_full
 from recbole_ext.errors import BadOutput, Unsupported
+from recbole_ext.federated.flower.connection import Connection, require_flower
+from recbole_ext.user_models import importing
 
 from . import options
 from .terminal import TerminalProgress, print_json, print_line
@@ -120,7 +122,8 @@ def flower() -> None:
 @_insecure
 def link(host: str, port: int, allowed: tuple[Path, ...], insecure: bool, **files: Any) -> None:
     """Run the coordinator's SuperLink, until Ctrl-C."""
-    from recbole_ext.federated.flower.processes import Certificates, serve_link
+    require_flower()
+    from recbole_ext.federated.flower.link import Certificates, serve_link
 
     if any(files.values()) != all(files.values()):
         raise click.UsageError("--root-certificates, --certificate and --key go together.")
@@ -135,13 +138,20 @@ def link(host: str, port: int, allowed: tuple[Path, ...], insecure: bool, **file
 @_authority
 @click.option("--key", type=_FILE, help="This site's private key.")
 @_insecure
+@options.trusted_model
 @options.settings(options.device)
 def node(
     address: str, output: Path, name: str | None, authority: Path | None, key: Path | None, insecure: bool, **flags: Any
 ) -> None:
-    """Run a site's SuperNode on its own data, until Ctrl-C. Settings given here win over the server's."""
-    from recbole_ext.federated.flower.processes import connection, serve_node, site_settings
+    """Run a site's node on its own data, until Ctrl-C. Settings given here win over the server's.
 
-    server = connection(address, str(authority) if authority else None, insecure)
-    settings = site_settings(options.layers(**flags), TerminalProgress())
-    serve_node(server, output, name or settings["dataset"], settings, key)
+    It runs only built-in models, and the classes that this user has allowed with --model and --network.
+    """
+    require_flower()
+    from recbole_ext.federated.flower.node import serve_node
+    from recbole_ext.federated.flower.site_folder import site_settings
+
+    server, progress = Connection.to(address, authority, insecure), TerminalProgress()
+    importing.trust(flags.pop("model"))
+    settings = site_settings(options.layers(**flags), progress)
+    serve_node(server, output, name or settings["dataset"], settings, key, progress)

@@ -65,7 +65,9 @@ def study(name: str, output: Path | None, jobs: int, shard: slice, dry_run: bool
         page = str(report.write()) if is_writable(folder.path) else None
         summary |= report.comparison | {"report": page, "advice": report.advice}
         if not as_json:
-            first = ("paper", "cost") if folder.advice else ("scores", "comparisons", "transfer")
+            first = (
+                ("paper", "overview", "cost") if folder.advice else ("scores", "overview", "comparisons", "transfer")
+            )
             print_tables([table for key in (*first, "not_compared") for table in report.tables() if table.key == key])
             print_line("\n\n".join([f"\nReport: {page or 'see `recx report --output`'}", *report.advice]))
     elif not as_json:

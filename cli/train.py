@@ -17,6 +17,7 @@ from .terminal import TerminalProgress, print_json, print_line, print_tables
 @click.option(
     "--model", metavar="NAME", help="See `recx models`; or your own package.module:Class.  [default: STARRec]"
 )
+@click.option("--network", metavar="NAME", help="For sensing: convolutions, transformer, or your own module:Class.")
 @click.option("--dataset", metavar="NAME", help="See `recx data list`.")
 @click.option("--preset", metavar="NAME", help="`auto`, `quick`, `tuned` or `best`; for federated models, `paper`.")
 @click.option(
@@ -52,8 +53,8 @@ def train(output: str | None, resume: Path | None, dry_run: bool, as_json: bool,
 
     if resume and flags["warm_start_from"]:
         raise click.UsageError("--from starts a new run, so it does not go with --resume.")
-    if resume and flags["model"]:
-        distributed.on_rank_zero(lambda: importing.trust(flags["model"]))
+    if resume:
+        distributed.on_rank_zero(lambda: importing.trust(flags["model"], flags["network"]))
     terminal = TerminalProgress()
     layers = options.layers(**flags)
     progress = options.strict(rank_zero_progress(terminal), layers, flags["files"])

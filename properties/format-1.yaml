@@ -8,7 +8,7 @@ removed: [preset_version]
 
 both_releases:
   - when: {}
-    settings: {kernels: auto}
+    settings: {kernels: auto, tracker: tensorboard, log_wandb: false, wandb_project: recbole}
   - when: {tie_order: "*"}
     settings: {BASKET_FIELD: ~}
   - when: {mask_seen: "*"}
@@ -29,6 +29,26 @@ both_releases:
     settings: {train_days: ~, warm_start_history: false}
   - when: {softmax_samples: "*"}
     settings: {repeat_term: false, trend_term: false, side_features: ~}
+  - when: {head_size: "*", partition: "*"}
+    settings:
+      mean_of: [personalization, generalization, global]
+      baseline: false
+      network: transformer
+      derived_channels: false
+      label_smoothing: 0.0
+      server_adam: false
+      local_learning_rate: 0.05
+      lr_decay_round: ~
+      rounds: 60
+      eval_step: 5
+      n_layers: 2
+      local_epochs: 2
+      train_batch_size: 64
+      learning_rate: 0.003
+  - when: {partition: "*", dataset: digits}
+    settings: {rounds: 30}
+  - when: {bank_merge: "*"}
+    settings: {score_matching: sinkhorn}
   - when: {preset: quick}
     settings:
       learner: adamw

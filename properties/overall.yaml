@@ -7,6 +7,9 @@ reproducibility: true           # Ask PyTorch for deterministic algorithms on th
 kernels: auto                   # reference: plain PyTorch and NumPy in place of every compiled kernel. It is slow.
 show_progress: true
 tensorboard: true               # Log to the folder log_tensorboard in the run.
+tracker: tensorboard            # mlflow or wandb logs there too.
+log_wandb: false                # RecBole's way to say `tracker: wandb`.
+wandb_project: recbole
 checkpoint_dir: runs            # Where a run goes when --output is not given.
 ignore_unknown_keys: false      # Warn of a key that is not a setting, in place of refusing it.
 

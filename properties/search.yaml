@@ -43,12 +43,13 @@ ctr:
   embedding_size: [4, 8, 16]
 MRFF: {n_groups: [2, 4, 6, 8], balance_weight: [0.001, 0.01, 0.1]}
 
-sensing:
-  learning_rate: {low: 0.0003, high: 0.01, log: true}
+sensing:                        # Not local_epochs or rounds: every model does the same local work.
+  learning_rate: {low: 0.001, high: 0.03, log: true}
+  local_learning_rate: {low: 0.01, high: 0.2, log: true}
   dropout_prob: {low: 0.0, high: 0.3, step: 0.1}
-  local_epochs: [1, 2, 5]
 FedAli: {alp_beta: [0.1, 0.2, 0.5], prototypes: [32, 64, 256], prototype_decay: [0.9, 0.95, 0.999]}
 FedProx: {proximal_weight: {low: 0.001, high: 1.0, log: true}}
+Ditto: {proximal_weight: {low: 0.01, high: 3.0, log: true}}
 MOON: {contrast_weight: {low: 0.1, high: 10.0, log: true}}
 FedProto: {prototype_weight: {low: 0.1, high: 10.0, log: true}}
 FedPAC: {prototype_weight: {low: 0.1, high: 10.0, log: true}}

@@ -50,8 +50,7 @@ def train(
 def resume(run: str | Path, settings: Layer | None = None, *, progress: Progress = SILENT) -> dict[str, Any]:
     """Finish an interrupted run, or lengthen a finished one, and return what result.json holds."""
     progress = Strict(rank_zero_progress(progress), [settings or {}])
-    if settings and "model" in settings:
-        distributed.on_rank_zero(lambda: importing.trust(settings["model"]))
+    distributed.on_rank_zero(lambda: importing.trust(*map((settings or {}).get, ("model", "network"))))
     opened = Run.open(Path(run))
     return resume_run(opened, amend(opened.settings(), [settings or {}], Mark.RESUME, progress), progress)
 
@@ -63,11 +62,11 @@ def load(
     new_items: str | Path | None = None,
     encoding: str | None = None,
     model: str | None = None,
+    network: str | None = None,
     progress: Progress = SILENT,
 ) -> "Recommender | ClickPredictor | Classifier":
-    """Open a run folder. `encoding` is that of `new_items`. `model` allows the import of the user's own class."""
-    if model:
-        importing.trust(model)
+    """Open a run folder. `encoding` is that of `new_items`. `model` and `network` allow a user's own classes."""
+    importing.trust(model, network)
     opened = Run.open(Path(run))
     if new_items:
         return opened.task.open_with_items(opened, device, progress, Path(new_items), encoding)

@@ -9,12 +9,29 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from recbole_ext.errors import some
-
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # Letters, digits, `_`, `-` and `.` alone can call nothing, so an id such as -9dQk_x is written as it is.
 _FORMULA = re.compile(r"(?!(?:-[\w.-]*|\+\d+(?:\.\d+)?)\Z)'*[=+\-@]")
 _IN_NAME = ("mode", "mask_seen", "sampler", "eval_seed", "cases_with_fewer_negatives")
+_PHRASES = {  # For the keys of a protocol. A bar parts the words for true from those for false.
+    "split": "the split is {}",
+    "clients": "the clients are {}",
+    "test_share": "the last {} are for the test",
+    "valid_share": "the last {} of the rest are for validation",
+    "matching": "prototypes are matched by {}",
+    "past_labels": "predictions read the user's earlier labels|predictions read no earlier labels",
+    "benchmark": "RecBole's protocol|the defaults for served lists",
+    "tie_order": "events at one time are ordered by {}",
+    "refresh": "counts are refreshed every {}",
+    "repeats": "masked repeats count as {}",
+    "candidates": "the candidates are chosen by {}",
+    "allowed_items": "the rules allow {} items",
+    "on": "the data set is {}",
+    "samples": "{} samples",
+    "own_models": "{} have their own model",
+    "trained_on": "{} samples are left out as trained on",
+    "unknown_labels": "{} samples are left out for unknown labels",
+}
 INERT = "^'+[-=+@]"  # A cell that `csv_text` has put an apostrophe before.
 
 
@@ -50,11 +67,31 @@ def protocol_name(protocol: dict[str, Any]) -> str:
     return f"{protocol['mode']}{rules}, seen items {'masked' if protocol['mask_seen'] else 'kept'}"
 
 
+def _listed(value: Any) -> str:
+    *first, last = [str(one) for one in (value if isinstance(value, list) else [value])] or [""]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def _phrase(key: str, value: Any) -> str:
+    if key == "threshold":
+        return "a click is " + _listed([f"a {column} of at least {least:g}" for column, least in value.items()])
+    if key == "clients" and value.startswith("Dirichlet"):
+        return f"the clients are a random partition by {value}"
+    if key == "clients" and value not in ("at each site", "one"):
+        return f"one client for each {_listed(value.split(' x '))}"
+    if key in ("past_labels", "benchmark"):
+        return _PHRASES[key].split("|")[not value]
+    if key.startswith("holdout_") and isinstance(value, list):
+        return f"the {key.removeprefix('holdout_')} held out are {_listed(value)}"
+    if key in _PHRASES:
+        return _PHRASES[key].format(f"{100 * value:g}%" if key.endswith("_share") else _listed(value))
+    return f"{key} is {'on' if value is True else _listed(value)}"
+
+
 def protocol_in_full(protocol: dict[str, Any]) -> str:
-    rest = {
-        key: value if isinstance(value, list) else [value] for key, value in protocol.items() if key not in _IN_NAME
-    }
-    return "; ".join([protocol_name(protocol), *(f"{key}: {some(values)}" for key, values in rest.items())])
+    """In words. A control that has none here keeps the name of its setting."""
+    rest = (_phrase(key, value) for key, value in protocol.items() if key not in _IN_NAME)
+    return "; ".join([protocol_name(protocol), *rest])
 
 
 class PValue(float):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from recbole_ext import compat
-from recbole_ext.errors import NotFound, Unsupported, quoted, suggestion
+from recbole_ext.errors import BadModel, NotFound, Unsupported, quoted, suggestion
 from recbole_ext.user_models import importing
 
 NEXT_ITEM = "recbole_ext.next_item.task:NextItemTask"
@@ -22,17 +22,41 @@ class Entry:
     target: str  # module:Class
     summary: str
     origin: Literal["recx", "recbole", "user"] = "recx"
-    task: str = NEXT_ITEM
+    listed_task: str = NEXT_ITEM
     counting: bool = False  # Whether it is fitted in one step, with no gradients.
+    seeded: bool = False  # Whether a seed changes it, although it is a counting model.
     learns: bool = True  # Whether it has weights that training changes.
     personal: bool = True  # Whether it relates items to other items.
 
+    @property
+    def task(self) -> str:
+        """A user's class is imported for this, and says it in `recx_task`."""
+        return getattr(self.load(), "recx_task", NEXT_ITEM) if self.origin == "user" else self.listed_task
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether no seed changes it."""
+        return self.counting and not self.seeded
+
     def load(self) -> Any:
         if self.origin == "user":
-            return importing.import_class(self.target)
+            return _users_model(self.target)
         if self.origin == "recbole":
             compat.import_sequential_models()
         return pkgutil.resolve_name(self.target)
+
+
+def _users_model(target: str) -> Any:
+    if not hasattr(found := importing.import_class(target), "recx_task"):
+        from recbole.model.abstract_recommender import SequentialRecommender
+
+        if not issubclass(found, SequentialRecommender):
+            raise BadModel(
+                f"{target} is not a subclass of RecBole's SequentialRecommender, or of recbole_ext's SensingStrategy "
+                "or ClickModel. For a sensing network, use --network.",
+                model=target,
+            )
+    return found
 
 
 def _ours(package: str, *rows: tuple[str, str], **shared: Any) -> tuple[Entry, ...]:
@@ -74,7 +98,7 @@ COUNTING_MODELS = _ours(
     learns=False,
 )
 CLICK_MODELS = tuple(
-    Entry(name, f"recbole_ext.ctr.mrff:{target}", summary, task=CLICKS)
+    Entry(name, f"recbole_ext.ctr.mrff:{target}", summary, listed_task=CLICKS)
     for name, target, summary in (
         ("MRFF", "MRFF", "Federated clicks, with private and group feed-forward layers (arXiv 2412.16969)"),
         *((f"Fed{name}", "MRFF", f"Federated clicks by one shared {name}") for name in ("SASRec", "HSTU", "LLaMA")),
@@ -87,12 +111,21 @@ SENSING_MODELS = _ours(
     ("fedavg:FedAvg", "Federated activities or images, by averaged weights"),
     ("baselines:FedProx", "FedAvg with a proximal term"),
     ("baselines:FedPer", "FedAvg with a private head"),
+    ("baselines:Ditto", "FedAvg, and on each client a personal model that stays near the server's"),
+    ("baselines:SCAFFOLD", "FedAvg with control variates, which correct the clients' drift"),
     ("baselines:MOON", "FedAvg with a contrast between the server's features and the client's last ones"),
     ("baselines:FedProto", "Private weights, and shared mean features of the classes"),
     ("baselines:FedPAC", "A shared encoder, shared mean features, and a mix of heads for each client"),
     ("baselines:LocalOnly", "FedAvg's control: each client learns alone"),
     ("baselines:Centralised", "FedAvg's control: one model on all the samples"),
-    task=SENSING,
+    listed_task=SENSING,
+) + _ours(
+    "sensing.strategies",
+    ("fedridge:FedRidge", "Federated activities or images in one round, by ridge regression on random convolutions"),
+    listed_task=SENSING,
+    counting=True,
+    seeded=True,
+    learns=False,
 )
 RECBOLE_MODELS = tuple(
     Entry(name, f"recbole.model.sequential_recommender.{name.lower()}:{name}", "RecBole's own, on prefixes", "recbole")

@@ -21,7 +21,7 @@ from recbole_ext.config.schema import Schema, UsualModelSettings
 from recbole_ext.config.settings import Layer, amended, layered, named_in, open_choices, required, restored, with_values
 from recbole_ext.errors import Unsupported
 from recbole_ext.progress import SILENT, Progress
-from recbole_ext.user_models.importing import require_trust
+from recbole_ext.user_models import importing
 
 if TYPE_CHECKING:
     import numpy as np
@@ -73,6 +73,9 @@ class Task(ABC):
     step_key: str  # The setting that counts steps: epochs or rounds.
     unit: str  # What paired tests are made over: users or clients.
     property_files: tuple[str, ...]  # The defaults that its built-in models share.
+    class_keys: tuple[str, ...] = ("model",)  # The settings that may name a user's own class.
+    equal_in_studies: tuple[str, ...] = ()  # Two models are compared fairly only if these settings are the same.
+    overview_note = ""  # What the columns of `overview` mean.
     Settings: type
     Data: type[RunData]
 
@@ -97,6 +100,8 @@ class Task(ABC):
 
     def model_defaults(self, entry: registry.Entry, given: Layer | None = None) -> dict[str, Any]:
         """Beside overall.yaml. They may depend on what the user has `given`."""
+        if entry.origin == "user":
+            return self.class_defaults(entry.load().__mro__[::-1])
         return self.shared_defaults() | properties.read(f"model/{entry.name}")
 
     def preset(self, name: str, entry: registry.Entry | None) -> dict[str, Any]:
@@ -147,7 +152,15 @@ class Task(ABC):
 
     def class_defaults(self, classes: Iterable[type]) -> dict[str, Any]:
         """What a user's class gets from these classes among its bases. Later ones win."""
-        return {key: value for base in classes for key, value in vars(base).get("defaults", {}).items()}
+        found = self.shared_defaults()
+        for base in classes:
+            built_in = base.__module__.startswith("recbole_ext.")
+            found |= properties.read(f"model/{base.__name__}") if built_in else vars(base).get("defaults", {})
+        return found
+
+    def shortlist(self, folder: Path, given: Layer) -> str | None:
+        """The shipped study that compares this task's models, if a data set is for this task and not for next items."""
+        return None
 
     @abstractmethod
     def load_data(self, settings: Any, progress: Progress) -> RunData: ...
@@ -178,6 +191,14 @@ class Task(ABC):
 
     @abstractmethod
     def tables(self, report: dict[str, Any], part: str) -> list[Table]: ...
+
+    def overview(self, run: Finished) -> dict[str, float | None]:
+        """What a study's table shows of a run, by column. Without any, the study has no such table."""
+        return {}
+
+    def built_in_baseline(self, run: Finished) -> Finished | None:
+        """A baseline that needs no run of its own, on this run's cases."""
+        return None
 
     def has_cases(self, result: dict[str, Any]) -> bool:
         return bool(result.get("test")) and "protocol" in result
@@ -215,8 +236,21 @@ def resolve(layers: Sequence[Layer], progress: Progress = SILENT) -> Any:
     return layered(layers, schema_of(required(named, "model"), named, quick=True), progress)
 
 
+def users_classes(settings: Layer) -> dict[str, str]:
+    """By the settings that name them."""
+    named = {key: str(settings.get(key)) for key in task_of(str(settings.get("model"))).class_keys}
+    return {key: name for key, name in named.items() if importing.is_users(name)}
+
+
+def trust(settings: Layer) -> None:
+    """The user has given these settings, and so allows the classes that they name."""
+    importing.trust(*users_classes(settings).values())
+
+
 def restore(stored: Layer) -> Any:
-    require_trust(model := str(stored.get("model")))
+    importing.require_trust(model := str(stored.get("model")))
+    for key, name in users_classes(stored).items():
+        importing.require_trust(name, key)
     return restored(stored, schema_of(model))
 
 

@@ -13,8 +13,8 @@ import torch
 from benchmarks.synthetic import planted_groups, write_log
 from sklearn.metrics import adjusted_rand_score
 
+from recbole_ext.ctr.averaging import MEMBERSHIP
 from recbole_ext.ctr.data import load_clicks
-from recbole_ext.ctr.training import MEMBERSHIP
 from recbole_ext.data.dataset import Split
 from recbole_ext.federated.job import local_federation
 from recbole_ext.federated.rounds import Federation
@@ -33,13 +33,13 @@ VARIANTS: dict[str, dict[str, Any]] = {
 def guessed_groups(federation: Federation, noise: float) -> float:
     """How often the first block's group follows from an upload's weights alone: the nearest group's, as broadcast."""
     cast(Any, federation.settings)["laplace_noise"] = noise
-    names, right = [name for name in federation.server if name.startswith("blocks.0.group_ffn")], []
+    names = [name for name in federation.server if name.startswith("blocks.0.group_ffn")]
     known = torch.cat([federation.server[name].flatten(1) for name in names], 1)
-    for upload in federation.engine.train(federation.strategy.broadcast(federation.server, 0), np.arange(USERS)):
-        groups = upload.metadata["groups"][:, 0]
-        sent = known[groups] + torch.cat([upload.updates[name].flatten(1) for name in names], 1)
-        right.append(torch.cdist(sent, known).argmin(1) == groups)
-    return torch.cat(right).float().mean().item()
+    strategy, private = cast(Any, federation.strategy), federation.engine.snapshot()
+    upload, _ = strategy.upload(strategy.broadcast(federation.server, 0), np.arange(USERS), private)
+    groups = upload.metadata["groups"][:, 0]
+    sent = known[groups] + torch.cat([upload.updates[name].flatten(1) for name in names], 1)
+    return (torch.cdist(sent, known).argmin(1) == groups).float().mean().item()
 
 
 def trained(folder: str, rounds: int, **options: object) -> tuple[Federation, dict[str, Any]]:
@@ -53,7 +53,7 @@ def trained(folder: str, rounds: int, **options: object) -> tuple[Federation, di
 def measures(federation: Federation, last: dict[str, Any]) -> list[float]:
     """The adjusted Rand index and the largest group in each of the two blocks, the switching, and the test AUC."""
     truth, auc = np.arange(USERS) * GROUPS // USERS, federation.strategy.score(federation.reports(Split.TEST))["auc"]
-    indices = [adjusted_rand_score(truth, found) for found in federation.server[MEMBERSHIP].T]
+    indices = [adjusted_rand_score(truth, found) for found in federation.engine.snapshot()[MEMBERSHIP].T]
     return [*indices, *map(max, last["group_shares"]), last["group_switching"], auc]
 
 

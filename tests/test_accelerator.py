@@ -91,7 +91,7 @@ def test_click_clients_train_without_reading_back(options):
     strategy = ClickStrategy(on_cpu.settings, on_cpu.strategy.data, META)
     private = {name: value.expand(4, *value.shape) for name, value in strategy.initial_private().items()}
     with Operations():
-        upload, _ = strategy.train(strategy.broadcast(strategy.initial_server(), 1), np.arange(4), private)
+        upload, _ = strategy.upload(strategy.broadcast(strategy.initial_server(), 1), np.arange(4), private)
     assert upload.loss.is_meta
 
 
@@ -102,7 +102,7 @@ def test_fedali_clients_train_without_reading_back(options):
     strategy = FedAli(on_cpu.settings, on_cpu.strategy.data, META)
     private = {name: value[None] for name, value in strategy.initial_private().items()}
     with Operations():
-        upload, _ = strategy.train(strategy.broadcast(strategy.initial_server(), 2), np.arange(1), private)
+        upload, _ = strategy.upload(strategy.broadcast(strategy.initial_server(), 2), np.arange(1), private)
     assert upload.loss.is_meta
 
 

@@ -1,1 +1,1 @@
-# This model has no settings beyond those of federated.yaml and sensing.yaml.
+server_adam: false              # There is only one client.

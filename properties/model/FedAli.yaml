@@ -1,9 +1,10 @@
 prototypes: 64                  # The number of prototypes in the first block. Each later block has half as many.
 alp_beta: 0.2                   # The weight of the prototype when it is mixed with a token.
-alp_rescale: false              # A control: give ALP's output the length √hidden_size, in place of 1.
+alp_rescale: false              # A control: give ALP's output the length √width, in place of 1.
 prototype_decay: 0.95           # The decay of the banks' exponential moving average. 1 freezes them.
                                 # Short runs need less than the paper's 0.999, or the banks stay random.
-matching: sinkhorn              # Or cosine, with which a prediction does not depend on the rest of its batch.
+matching: sinkhorn              # In training. Or cosine, with which a token ignores the rest of its batch.
+score_matching: cosine          # In the main scores. `recx predict` always uses cosine. Or sinkhorn, as in the paper.
 sinkhorn_epsilon: 0.05
 sinkhorn_iterations: 3
 fused_sinkhorn: true            # Use recx's faster Sinkhorn. false uses POT. Changes only speed.

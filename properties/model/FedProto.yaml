@@ -1,1 +1,2 @@
 prototype_weight: 1.0
+server_adam: false              # The server has no weights.

@@ -1,5 +1,11 @@
 # FedAli's settings as published (arXiv 2411.10595), for it and for its baselines.
 rounds: 200
+eval_step: 5
+network: transformer
+derived_channels: false
+server_adam: false
+lr_decay_round: ~
+label_smoothing: 0.0
 local_epochs: 5
 train_batch_size: 64
 learning_rate: 0.0001

@@ -9,6 +9,8 @@ variants:
   FedAli:
   FedProx: {model: FedProx}
   MOON: {model: MOON}
+  SCAFFOLD: {model: SCAFFOLD}
+  Ditto: {model: Ditto}
   FedPer: {model: FedPer}
   FedProto: {model: FedProto}
   FedPAC: {model: FedPAC}

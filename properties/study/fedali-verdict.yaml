@@ -12,10 +12,20 @@ datasets:
   20 local epochs: {<<: *common, local_epochs: 20, rounds: 320, eval_step: 4}
 seeds: [1, 2, 3]
 metric: [generalization, personalization, global, unseen_generalization]
-settings: {model: FedAli}
+settings:                       # A small transformer, trained as in the paper.
+  model: FedAli
+  network: transformer
+  n_layers: 2
+  derived_channels: false
+  server_adam: false
+  learning_rate: 0.003
+  lr_decay_round: ~
+  label_smoothing: 0.0
+  train_batch_size: 64
+  mean_of: [personalization, generalization, global]
 proposed: FedAli
 variants:
   FedAvg: {model: FedAvg}
-  FedAli:
-  normalisation only: {alp_beta: 0}
-  rescaled: {alp_rescale: true}
+  FedAli: &paper {score_matching: sinkhorn}
+  normalisation only: {<<: *paper, alp_beta: 0}
+  rescaled: {<<: *paper, alp_rescale: true}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from recbole_ext.config.settings import data_folder
+from recbole_ext.ctr.cases import PRIOR_EVENTS
 from recbole_ext.ctr.settings import ClickSettings
 from recbole_ext.data.atomic import AtomicFile, Reader, Rows, floats, in_shared_vocabulary
 from recbole_ext.data.catalogue import locate
@@ -20,9 +21,8 @@ from recbole_ext.ops.layout import to_device
 from recbole_ext.progress import SILENT, Progress
 
 _NEAR_UNIQUE = 0.5  # A column with more distinct values than this share of its rows is a name, not a category.
-PRIOR_EVENTS = 5  # A click rate is smoothed as if by this many events.
-_DECAYS = (0.9, 0.6)
-SUMMARIES = 1 + len(_DECAYS)
+DECAYS = (0.9, 0.6)
+SUMMARIES = 1 + len(DECAYS)
 
 
 def _label_reader(file: AtomicFile, settings: ClickSettings) -> dict[str, Reader]:
@@ -162,14 +162,14 @@ class ClickSummaries:
     def __init__(self, clicks: np.ndarray) -> None:
         centred = np.concatenate([[0], clicks - 0.5])
         self._sums = np.cumsum(centred)
-        self._averages = [scipy.signal.lfilter([1 - decay], [1, -decay], centred) for decay in _DECAYS]
+        self._averages = [scipy.signal.lfilter([1 - decay], [1, -decay], centred) for decay in DECAYS]
 
     def over(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
         """(..., SUMMARIES) for the events from `start` up to but not including `end`."""
         rate = 0.5 + (self._sums[end] - self._sums[start]) / (end - start + PRIOR_EVENTS)
         averages = (
             2 * (run[end] - decay ** (end - start) * run[start])
-            for run, decay in zip(self._averages, _DECAYS, strict=True)
+            for run, decay in zip(self._averages, DECAYS, strict=True)
         )
         return np.stack([np.log(rate / (1 - rate)), *averages], axis=-1).astype(np.float32)
 

@@ -62,7 +62,7 @@ class ClientWeights:
         """A layer norm or, for a module with no bias, an RMS norm."""
         scale = self(f"{name}.weight")[:, None]
         if f"{name}.bias" in self:
-            return torch.addcmul(self(f"{name}.bias")[:, None], F.layer_norm(x, x.shape[-1:], eps=EPS), scale)
+            return torch.addcmul(self(f"{name}.bias")[:, None], F.layer_norm(x, [int(x.shape[-1])], eps=EPS), scale)
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + EPS) * scale
 
     def look_up(self, name: str, rows: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ class ClientWeights:
         table = self(f"{name}.weight")
         if len(table) > 1:
             rows = rows + table.shape[1] * torch.arange(len(table), device=rows.device).view(-1, *[1] * (rows.ndim - 1))
-        return table.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        return table.flatten(0, 1).index_select(0, rows.flatten()).view(*rows.shape, table.shape[-1])
 
 
 def no_dropout(x: Tensor) -> Tensor:
@@ -82,6 +82,11 @@ class KeyedDropout:
 
     def __init__(self, keys: np.ndarray, p: float) -> None:
         self._keys, self._p, self._calls = torch.as_tensor(keys), p, 0
+
+    def seeds(self) -> list[int]:
+        """A new seed for each client, for modules that draw their own random numbers."""
+        self._calls += 1
+        return [key + self._calls for key in self._keys.tolist()]
 
     def __call__(self, x: Tensor) -> Tensor:
         self._calls += 1

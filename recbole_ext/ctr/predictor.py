@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,15 +12,17 @@ from torch import Tensor
 
 from recbole_ext import machine
 from recbole_ext.ctr.data import load_clicks
+from recbole_ext.ctr.export import export_user
 from recbole_ext.ctr.layers import ClientWeights
 from recbole_ext.ctr.strategy import ClickStrategy
 from recbole_ext.data import append_events
 from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.errors import BadArgument, NoData, Unsupported
-from recbole_ext.federated.job import best_federation
+from recbole_ext.federated.job import best_federation, build_strategy
 from recbole_ext.federated.rounds import Federation, LocalEngine
 from recbole_ext.io.ids import look_up
 from recbole_ext.progress import Progress
+from recbole_ext.runs.checkpoint import read_weights, section
 from recbole_ext.runs.folder import Run
 from recbole_ext.serving.lists import ListingRun, Query
 
@@ -95,7 +98,21 @@ class ClickPredictor(ListingRun):
         raise Unsupported("In a federated run, scores come from each user's private model, and not from item vectors.")
 
     recommend_histories = history_query
-    similar = nearest = audience = export = _no_vectors
+    similar = nearest = audience = _no_vectors
+
+    def export(self, output: str | Path, onnx: bool = True, client: str | None = None) -> dict[str, Any]:
+        """Writes a user's model as model.onnx. Without `client`, it is a new user's, with initial private weights."""
+        with machine.turn(self._settings), torch.random.fork_rng(devices=[]):
+            strategy: Any = build_strategy(self._settings, self._trained, torch.device("cpu"))
+            stored, user = read_weights(self._run.best_file), 0
+            private = {name: value[None] for name, value in strategy.initial_private().items()}
+            if client is not None:
+                self.task.require_cases(self._run, self._settings)
+                [user] = look_up([client], self._user_index, "user")
+                private = {name: value[user - 1 : user] for name, value in section(stored, "clients/").items()}
+            about = {"model": self._settings["model"], "dataset": self._settings["dataset"], "client": client}
+            weights = section(stored, "server/"), private
+            return export_user(strategy.model, weights, user, self._trained, about, Path(output), onnx)
 
     @cached_property
     def _kinds(self) -> tuple[Tensor, np.ndarray]:

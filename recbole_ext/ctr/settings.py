@@ -72,7 +72,7 @@ def check(settings: ClickSettings) -> Iterator[str]:
         yield "proximal_weight needs federation: federated and local_epochs above 1, as it is zero in the first step"
     if settings["local_epochs"] > 1 and settings["federation"] == "central":
         yield "federation central has no clients, so it has no use for local_epochs. A round is one epoch"
-    if settings["model"] == "FedNCF" and (
+    if settings.get("model") == "FedNCF" and (
         changed := [k for k, value in _NOT_IN_NCF.items() if settings.get(k) != value]
     ):
         yield f"FedNCF has no sequence blocks, so it has no use for {', '.join(changed)}"

@@ -1,14 +1,19 @@
 """The click prediction task."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from recbole_ext.config.settings import Layer
+from recbole_ext.ctr.cases import PREDICTIONS, auc_by_case, log_losses, recalibrated
+from recbole_ext.ctr.click_rate import ClickRate
 from recbole_ext.ctr.data import load_clicks, shared_vocabulary, site_data
 from recbole_ext.ctr.settings import ClickSettings, check
 from recbole_ext.data.catalogue import has_events
 from recbole_ext.data.dataset import STORED_APART, UNSCORED, Dataset
+from recbole_ext.data.loading import open_file
 from recbole_ext.display import Table
 from recbole_ext.errors import NotFound, quoted
 from recbole_ext.federated.task import FederatedTask
@@ -16,42 +21,7 @@ from recbole_ext.progress import Progress
 from recbole_ext.runs.finished import Cases, Finished, ids_digest
 from recbole_ext.runs.folder import Run
 
-_LEAST = 1e-15  # A probability is kept this far from 0 and 1, as in RecBole's LogLoss.
-PREDICTIONS = "predictions.csv"
 _RECALIBRATED = "recalibrated_logloss"
-
-
-def log_losses(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return -np.log(np.where(labels == 1, probabilities, 1 - probabilities).clip(min=_LEAST))
-
-
-def _log_odds(probabilities: np.ndarray) -> np.ndarray:
-    return np.log(probabilities.clip(min=_LEAST)) - np.log((1 - probabilities).clip(min=_LEAST))
-
-
-def platt_scaling(probabilities: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
-    """The slope and the intercept. The default L2 penalty keeps the slope finite where the labels are separable."""
-    from sklearn.linear_model import LogisticRegression  # It takes a second.
-
-    fitted = LogisticRegression().fit(_log_odds(probabilities)[:, None], labels)
-    return float(fitted.coef_[0, 0]), float(fitted.intercept_[0])
-
-
-def recalibrated(probabilities: np.ndarray, slope: float, intercept: float) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -slope * _log_odds(probabilities) - intercept))
-
-
-def auc_by_case(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """One number for each case, with the AUC as their mean and DeLong's variance."""
-    import scipy.stats  # It takes a second.
-
-    clicked, ranks = labels == 1, scipy.stats.rankdata(probabilities)
-    placements = np.empty(len(labels))
-    for side in (clicked, ~clicked):  # The share of the other side that lies below.
-        placements[side] = (ranks[side] - scipy.stats.rankdata(probabilities[side])) / (~side).sum()
-    placements[~clicked] = 1 - placements[~clicked]
-    auc = placements[clicked].mean()
-    return auc + (placements - auc) / np.where(clicked, clicked.mean(), 1 - clicked.mean())
 
 
 class ClickTask(FederatedTask):
@@ -59,6 +29,10 @@ class ClickTask(FederatedTask):
 
     name, unit, property_files, cases_file = "ctr", "users", ("federated", "ctr"), PREDICTIONS
     Settings, Data = ClickSettings, Dataset
+    overview_note = (
+        "Accuracy is that of predicting a click where its probability is above one half. The worst tenth is that of "
+        "the users. Sent is what all clients upload in a whole run."
+    )
     stored_apart, unscored = STORED_APART, UNSCORED
     check, reads, site_data = staticmethod(check), staticmethod(has_events), staticmethod(site_data)
 
@@ -95,6 +69,23 @@ class ClickTask(FederatedTask):
                 ["  95% interval of model minus click rate", *(span(f"{metric}_minus_click_rate") for metric in names)],
             ]
         return [Table(part, "", [f"{part.title()} ({protocol['split']}, logged labels)", *names], rows)]
+
+    def shortlist(self, folder: Path, given: Layer) -> str | None:
+        """A log is for clicks if it has labels, or if the user says how to make them."""
+        layout = {key: given[key] for key in ("encoding", "field_separator") if key in given}
+        settings: Any = self.schema().defaults | layout
+        has_labels = (file := open_file(folder, "inter", settings)) and "label" in file.types
+        return "shortlist-clicks" if has_labels or given.keys() & {"threshold", "label_field"} else None
+
+    def built_in_baseline(self, run: Finished) -> Finished | None:
+        return ClickRate(run.run.folder) if run.has_cases else None
+
+    def overview(self, run: Finished) -> dict[str, float | None]:
+        cases = run.cases("logloss")
+        by_user = np.sort(np.bincount(cases.units, cases.values) / np.bincount(cases.units))
+        own = {"accuracy": float((cases.values < np.log(2)).mean())}
+        own["logloss of the worst tenth"] = float(by_user[len(by_user) * 9 // 10 :].mean())
+        return {name: run.result["test"].get(name) for name in ("auc", "logloss")} | own | super().overview(run)
 
     def default_metric(self, run: Finished) -> str:
         return "auc" if "auc" in run.result["test"] else "logloss"

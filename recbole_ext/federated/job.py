@@ -6,6 +6,7 @@ import torch
 
 from recbole_ext import machine
 from recbole_ext.data.dataset import Split
+from recbole_ext.errors import Unsupported
 from recbole_ext.federated.flower.launch import check_engine, fit_on_flower
 from recbole_ext.federated.rounds import Federation, LocalEngine, schedule_of
 from recbole_ext.federated.settings import FederatedSettings, PrivacySettings, privacy_warnings
@@ -54,8 +55,10 @@ class FederatedJob:
         check_engine(settings)
         machine.prepare_for_training()
         environment.check_weights(lambda chosen, where: build_strategy(chosen, data, where).model, 2, settings, device)
-        self._run, self._settings, self._progress = run, settings, progress
+        self._run, self._settings, self._progress, self._device = run, settings, progress, device
         self._strategy = strategy = build_strategy(settings, data, device)
+        if settings["flower_address"] and strategy.not_at_sites:
+            raise Unsupported(f"{settings['model']} cannot run on real sites, because {strategy.not_at_sites}.")
         self.schedule = schedule_of(settings, data)
         private = sum(value.nbytes for value in strategy.initial_private().values()) * strategy.n_clients
         copies = 1 if device.type == "cuda" else 2  # A checkpoint has another copy, on the CPU.
@@ -69,7 +72,7 @@ class FederatedJob:
             self._progress.warn(warning)
         strategy.prepare(run, self._progress)
         if settings["engine"] == "flower":
-            self._scores_of_sites = fit_on_flower(run, settings, self._progress)
+            self._scores_of_sites = fit_on_flower(run, settings, strategy, self._progress)
         if settings["flower_address"]:
             current, state = read_state(run.last_file)
             self.schedule.conclude(state, lambda: current)
@@ -87,11 +90,10 @@ class FederatedJob:
     def _local_scores(self, state: State) -> dict[str, Any]:
         strategy, federation = self._strategy, self._federation
         strategy.save_cases(reports := federation.reports(Split.TEST), self._run)
-        scores = federation.test_scores(reports, state)
-        scores |= strategy.calibrated(lambda: federation.reports(Split.VALID), reports)
+        scores = strategy.describe(reports, Split.TEST) | strategy.further_scores(reports, federation.reports)
         if strategy.reports_last_round:
-            if state.best_epoch < len(state.history):
+            if is_earlier := state.best_epoch < len(state.history):
                 federation.restore(read_state(self._run.last_file)[0])
-                reports = federation.reports(Split.TEST)
-            scores["test_last_round"] = strategy.score(reports)
-        return scores
+            scores["test_last_round"] = federation.score(Split.TEST) if is_earlier else scores["test"]
+        task = federated_task_of(self._settings["model"])
+        return scores | federation.details(state) | task.baseline(self._settings, strategy.data, self._device)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recbole_ext.federated.messages import Tensors
 from recbole_ext.federated.settings import PrivacySettings
-from recbole_ext.federated.strategy import Tensors
 
 ROUNDS_ALLOWED = "rounds_allowed"  # In the history entry of every round with Gaussian noise.
 _NOT_COVERED = (
@@ -21,8 +21,13 @@ _NOT_COVERED = (
 
 
 def secret_generator() -> np.random.Generator:
-    """The source of all noise and of the Poisson sample. Its seed comes from the operating system and is never kept."""
-    return np.random.default_rng(secrets.randbits(128))
+    """The source of all noise and of the Poisson sample. It is the stream cipher ChaCha20.
+
+    Its key comes from the operating system and is never kept.
+    """
+    from randomgen import ChaCha
+
+    return np.random.Generator(ChaCha(key=secrets.randbits(256), rounds=20))
 
 
 def poisson_sample(clients: np.ndarray, fraction: float) -> np.ndarray:

@@ -1,32 +1,37 @@
 """The one round loop, and the engine that simulates every client in this process."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from recbole_ext.data.dataset import Split
-from recbole_ext.errors import NotFinite
+from recbole_ext.errors import NotFinite, some
+from recbole_ext.federated.messages import (
+    ANSWERED,
+    LOSS,
+    MEBIBYTES,
+    USED,
+    Broadcast,
+    Report,
+    Tensors,
+    Totals,
+    finite_rows,
+)
 from recbole_ext.federated.privacy import ROUNDS_ALLOWED, poisson_sample
 from recbole_ext.federated.settings import FederatedSettings
-from recbole_ext.federated.strategy import (
-    Broadcast,
-    Engine,
-    Report,
-    Strategy,
-    Tensors,
-    Upload,
-    finite_rows,
-    size_in_bytes,
-)
+from recbole_ext.federated.strategy import Engine, Strategy
+from recbole_ext.ops.layout import to_device
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.checkpoint import State, read_state, save_weights, section, write_state
 from recbole_ext.runs.folder import reading
-from recbole_ext.runs.schedule import Schedule
+from recbole_ext.runs.schedule import VALIDATED_WITHOUT, Schedule
 from recbole_ext.tasks import RunData
 
+TRAINED_WITHOUT = "trained_without"  # In a round's entry: the sites that took no part in it.
 _DROPOUT_STREAM = 1
 
 
@@ -42,26 +47,36 @@ class LocalEngine:
 
     def _batches(self, clients: np.ndarray) -> Iterator[tuple[np.ndarray, Tensors]]:
         for start in range(0, len(clients), size := self._settings["clients_at_once"]):
-            some = clients[start : start + size]
-            yield some, self.private_of(some)
+            batch = clients[start : start + size]
+            yield batch, self.private_of(batch)
 
     def private_of(self, clients: np.ndarray) -> Tensors:
         return {name: value[clients - self._hosted.start] for name, value in self._private.items()}
 
-    def train(self, broadcast: Broadcast, clients: np.ndarray) -> Iterator[Upload]:
+    def train(self, broadcast: Broadcast, clients: np.ndarray, advance: Callable[[float], None]) -> Totals:
         generator = np.random.default_rng([self._settings["seed"], broadcast.round, _DROPOUT_STREAM])
-        draws = generator.random(self._strategy.n_clients)
-        for some, private in self._batches(clients[draws[clients] >= self._settings["client_dropout"]]):
-            upload, trained = self._strategy.train(broadcast, some, private)
-            finite = finite_rows(trained, like=upload.loss)  # A client whose step failed keeps its old state.
+        draws, totals = generator.random(self._strategy.n_clients), Totals()
+        for batch, private in self._batches(clients[draws[clients] >= self._settings["client_dropout"]]):
+            trained = self._strategy.train(broadcast, batch, private, totals)
+            finite = finite_rows(trained)  # A client whose step failed keeps its old state.
             for name, value in trained.items():
-                self._private[name][upload.clients[finite] - self._hosted.start] = value[finite]
-            yield upload
+                self._private[name][to_device(batch - self._hosted.start, value.device)[finite]] = value[finite]
+            advance(len(batch))
+        return totals
 
     def report(self, broadcast: Broadcast, part: Split) -> list[Report]:
         trainable = self._strategy.trainable[np.isin(self._strategy.trainable, self._hosted)]
         everyone = np.concatenate([trainable, np.setdiff1d(np.array(self._hosted, np.int64), trainable)])
-        return [self._strategy.report(broadcast, some, private, part) for some, private in self._batches(everyone)]
+        return [self._strategy.report(broadcast, batch, private, part) for batch, private in self._batches(everyone)]
+
+    def tally(self, broadcast: Broadcast, part: Split) -> Tensors:
+        return self._strategy.tally(reports) if (reports := self.report(broadcast, part)) else {}
+
+    def score(self, broadcast: Broadcast, part: Split) -> dict[str, float]:
+        return self._strategy.score(self.report(broadcast, part))
+
+    def absent(self) -> list[str]:
+        return []
 
     def keep(self, round_: int) -> None:
         """There is nothing to keep, because a snapshot holds all private state."""
@@ -86,7 +101,7 @@ class Federation:
         self, strategy: Strategy, engine: Engine, settings: FederatedSettings, progress: Progress = SILENT
     ) -> None:
         self.strategy, self.engine, self.settings, self.progress = strategy, engine, settings, progress
-        self.server = strategy.initial_server()
+        self.server, self._schedule = strategy.initial_server(), schedule_of(settings, strategy.data)
 
     def snapshot(self) -> Tensors:
         server = {f"server/{name}": value.to("cpu", copy=True) for name, value in self.server.items()}
@@ -97,7 +112,15 @@ class Federation:
         self.engine.restore(section(snapshot, "clients/"))
 
     def reports(self, part: Split) -> list[Report]:
+        """Only where the clients are in this process."""
+        assert isinstance(self.engine, LocalEngine)
         return self.engine.report(self.strategy.broadcast(self.server, 0), part)
+
+    def score(self, part: Split) -> dict[str, float]:
+        return self.engine.score(self.strategy.broadcast(self.server, 0), part)
+
+    def _validation_tally(self, server: Tensors) -> Tensors:
+        return self.engine.tally(self.strategy.broadcast(server, 0), Split.VALID)
 
     def _sample(self, round_: int) -> np.ndarray:
         """A fixed number of clients, or Poisson sampling where the privacy accountant assumes that."""
@@ -111,53 +134,53 @@ class Federation:
         """Returns the round's entry in the history."""
         started, asked = time.perf_counter(), self._sample(round_)
         broadcast = self.strategy.broadcast(self.server, round_)
-        aggregation = self.strategy.aggregation(self.server, round_)
-        answered, used, bytes_up, loss = 0, 0, 0, 0.0
-        with self.progress.task(f"Round {round_} of at most {self.settings['rounds']}", len(asked)) as advance:
-            for upload in self.engine.train(broadcast, asked):
-                finite = finite_rows(upload.updates, upload.metadata, like=upload.loss)
-                answered, used = answered + len(finite), used + int(finite.sum())
-                bytes_up += size_in_bytes(upload)
-                loss += upload.loss[finite].double().sum().item()
-                aggregation.add(upload if finite.all() else upload[finite])
-                advance(len(finite))
+        with self.progress.task(f"Round {round_} of at most {self._schedule.steps}", len(asked)) as advance:
+            totals, absent = self.engine.train(broadcast, asked, advance), self.engine.absent()
+        answered, used = round(totals.number(ANSWERED)), round(totals.number(USED))
         if answered and not used:
             raise NotFinite(f"Every client sent NaN or infinite values in round {round_}. Try a lower learning_rate.")
-        self.server, logs = aggregation.finish()
+        validate = self._validation_tally if self._schedule.validates else None
+        self.server, logs = self.strategy.next_server(self.server, totals, round_, validate)
         if self.settings.get("noise_multiplier"):
             logs[ROUNDS_ALLOWED] = self.settings["rounds"]
         return {
             "step": round_,
-            "loss": loss / used if used else None,
+            "loss": totals.number(LOSS) / used if used and LOSS in totals.sums else None,
             "clients": used,
             "dropped_out": len(asked) - answered,
             "not_finite": answered - used,
-            "bytes_up": bytes_up,
-            "bytes_down": size_in_bytes(broadcast) * len(asked),
+            "bytes_up": round(totals.number(MEBIBYTES) * 2**20),
+            "bytes_down": broadcast.size_in_bytes() * len(asked),
+            **({TRAINED_WITHOUT: absent} if absent else {}),
             **logs,
             "train_seconds": round(time.perf_counter() - started, 4),
         }
 
-    def test_scores(self, reports: list[Report], state: State, clients: list[str] | None = None) -> dict[str, Any]:
-        """The task's part of result.json."""
-        scores = self.strategy.describe(reports, Split.TEST, clients) | self.strategy.details(state.history)
-        return scores | {"engine": self.settings["engine"]}
+    def _validate(self, entry: dict[str, Any]) -> dict[str, float]:
+        scores = self.score(Split.VALID)
+        if absent := self.engine.absent():
+            entry[VALIDATED_WITHOUT] = absent
+        return scores
+
+    def details(self, state: State) -> dict[str, Any]:
+        """What result.json has beside the scores."""
+        return self.strategy.details(state.history) | {"engine": self.settings["engine"]}
 
     def fit(self, last_file: Path, best_file: Path) -> State:
         """Train, or go on from `last_file`. Server and clients end with the best round's state."""
-        state, schedule = State(), schedule_of(self.settings, self.strategy.data)
+        state, schedule = State(), self._schedule
         if last_file.exists():
             current, state = read_state(last_file)
             with reading(last_file):
                 self.restore(current)
-            if schedule.resume(state, lambda: self.strategy.score(self.reports(Split.VALID))):
+            if schedule.resume(state, lambda: self._validate(state.history[-1])):
                 write_state(last_file, current, state)
             del current
         saved_rounds, saved_best = len(state.history), state.best_epoch
         while not schedule.is_done(state):
             self.engine.keep(state.best_epoch)
             entry = self.train_round(round_ := len(state.history) + 1)
-            entry["valid"] = schedule.validation(round_, lambda: self.strategy.score(self.reports(Split.VALID)))
+            entry["valid"] = schedule.validation(round_, partial(self._validate, entry))
             if improved := schedule.record(state, entry):
                 state.best_weights = self.snapshot()
             if schedule.is_done(state) or not round_ % self.settings["rounds_per_checkpoint"]:
@@ -179,6 +202,7 @@ class Federation:
 def _summary(entry: dict[str, Any], improved: bool) -> str:
     parts = [f"{entry['clients']:,} clients", f"{entry['train_seconds']:.1f} s"]
     parts += [f"{entry[key]:,} {key.replace('_', ' ')}" for key in ("dropped_out", "not_finite") if entry[key]]
-    parts += [f"loss {entry['loss']:.4f}"] if entry["clients"] else []
+    parts += [f"loss {entry['loss']:.4f}"] if entry["loss"] is not None else []
+    parts += [f"validated without {some(entry[VALIDATED_WITHOUT])}"] if VALIDATED_WITHOUT in entry else []
     parts += [f"valid {name} {round(value, 4)}" for name, value in entry["valid"].items()]
     return f"Round {entry['step']}: {', '.join(parts)}{' (best)' if improved and entry['valid'] else ''}"

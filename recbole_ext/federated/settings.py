@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from recbole_ext import distributed
+from recbole_ext import distributed, registry
 from recbole_ext.config.kinds import (
     Count,
     Mark,
@@ -16,18 +16,20 @@ from recbole_ext.config.kinds import (
     Share,
     Size,
     Text,
+    Unless,
     one_of,
 )
 from recbole_ext.config.schema import RunSettings
 
 _DEFAULT_DELTA = 1e-5
+_IN_ONE_ROUND = [entry.name for entry in registry.ALL_MODELS if entry.counting]
 
 
 class FederatedSettings(RunSettings):
     """The rounds, and the engine that runs them."""
 
     preset: Annotated[Annotated[str, one_of("paper")] | None, Mark.PROTOCOL]
-    rounds: Annotated[Count, Mark.RESUME]
+    rounds: Annotated[Count, Mark.RESUME, Unless("model", *_IN_ONE_ROUND)]
     rounds_per_checkpoint: Annotated[Count, Mark.MACHINE, Mark.RESUME]
     client_fraction: Annotated[Share, Field(gt=0)]
     client_dropout: Probability

@@ -26,6 +26,7 @@ class FederatedTask(Task):
     """With `flower_address`, `load_data` gives the vocabulary that the sites share."""
 
     step_key = "rounds"
+    equal_in_studies: tuple[str, ...] = ("valid_metric", "rounds", "local_epochs", "client_fraction")
     input_files: tuple[str, ...] = (SITES,)
     site_settings: Mapping[str, Any] = MappingProxyType({})  # What a real site uses in place of the server's values.
 
@@ -41,6 +42,10 @@ class FederatedTask(Task):
 
     @abstractmethod
     def cases_by(self, run: Finished, metric: str) -> Cases: ...
+
+    def baseline(self, settings: Any, data: Any, device: torch.device) -> dict[str, Any]:
+        """The part of a simulated run's result that comes from another, simple model."""
+        return {}
 
     def job(self, run: Run, settings: Any, data: Any, device: torch.device, progress: Progress) -> Job:
         from recbole_ext.federated.job import FederatedJob
@@ -60,8 +65,12 @@ class FederatedTask(Task):
             raise BadArgument(f"{run.run.folder} has only one protocol. Leave out --protocol.", flag="--protocol")
         return self.cases_by(run, metric)
 
+    def overview(self, run: Finished) -> dict[str, float | None]:
+        return {"Sent, MB": sum(entry["bytes_up"] for entry in run.result["history"]) / 1e6}
+
     def summary(self, result: dict[str, Any], settings: Any) -> Iterator[str]:
         yield f"Round {result['best_step']} of {len(result['history'])} is kept."
+        yield from result["warnings"] if "lost_sites" in result else ()
         if privacy := result.get("privacy"):
             budget = "" if privacy["epsilon"] is None else f"epsilon {privacy['epsilon']} at delta {privacy['delta']}, "
             yield f"Privacy guarantee: {budget}{privacy['guarantee']}"

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from recbole_ext.data.dataset import Dataset
-from recbole_ext.errors import BadOutput, Unsupported
-from recbole_ext.files import is_writable, staging_folder, write_json
+from recbole_ext.errors import Unsupported
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.blend.base import Blend
 from recbole_ext.next_item.models.base import PackedRecommender
@@ -20,8 +19,7 @@ from recbole_ext.next_item.service import onnx_encoder
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.ops.layers import unit_vectors
 from recbole_ext.ops.scores import ItemTable
-
-FORMAT = 1
+from recbole_ext.runs.export import FORMAT, ONNX_FILE, check_output, exporting
 
 
 def _network(model: Model) -> PackedRecommender | None:
@@ -94,12 +92,7 @@ def export(
         raise Unsupported(
             f"{settings['model']} has no item vectors that recx can export. Use `recx recommend --output`."
         )
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise BadOutput(f"{output} is not empty. Give --output a new folder.", path=output)
-    if not is_writable(output.absolute().parent):
-        raise BadOutput(f"Cannot write in {output.absolute().parent}. Give --output a folder in another place.")
-    if onnx:
-        onnx_encoder.check_installed()
+    check_output(output, onnx)
     items, first = network.scored_items().float(), next(batches)
     _check_products(network, items, first, settings["model"])
 
@@ -112,15 +105,11 @@ def export(
     record = {"format": FORMAT, "model": settings["model"], "dataset": settings["dataset"], "metric": "inner product"}
     record |= {"dimensions": items.shape[1], "items": data.n_items - 1, "users": data.n_users - 1}
     record |= {"not_in_vectors": list(_left_out(model, network, settings))} | scores()
-    with staging_folder(output.absolute()) as folder:
+    with exporting(output, record) as folder:
         if onnx:
             on_cpu = network if items.device.type == "cpu" else copy.deepcopy(network).cpu()
-            record["onnx"] = onnx_encoder.write(on_cpu, data, settings["model"], folder / "model.onnx")
+            record["onnx"] = onnx_encoder.write(on_cpu, data, settings["model"], folder / ONNX_FILE)
         rows = zip(data.item_tokens[1:], data.titles[1:], items[1:].cpu().numpy(), strict=True)
         write_parquet(folder / "items.parquet", {"item": "VARCHAR", "title": "VARCHAR", "vector": "FLOAT[]"}, rows)
         write_parquet(folder / "users.parquet", {"user": "VARCHAR", "vector": "FLOAT[]"}, user_rows())
-        write_json(folder / "export.json", record)
-        output.mkdir(exist_ok=True)
-        for path in folder.iterdir():
-            path.replace(output / path.name)
     return record

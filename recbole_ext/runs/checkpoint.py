@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from recbole_ext.files import replacing
 from recbole_ext.runs.folder import explaining, reading
+from recbole_ext.runs.migrate import tensor_name
 
 Weights = dict[str, Tensor]
 
@@ -51,7 +52,7 @@ def save_weights(path: Path, weights: Weights, **metadata: str) -> None:
 
 def read_weights(path: Path) -> Weights:
     with reading(path):
-        return safetensors.torch.load_file(path)
+        return {tensor_name(name): value for name, value in safetensors.torch.load_file(path).items()}
 
 
 def load_weights(path: Path, model: nn.Module) -> None:
@@ -73,7 +74,7 @@ def write_state(path: Path, current: Weights, state: State) -> None:
 
 def read_state(path: Path) -> tuple[Weights, State]:
     with reading(path), safetensors.safe_open(path, "pt") as file:
-        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        tensors = {tensor_name(name): file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         current = {name: value for name, value in tensors.items() if not name.startswith("best/")}
         state = State(**json.loads(file.metadata()["state"]), best_weights=section(tensors, "best/"))
     if state.best_epoch and not state.best_weights:  # They were the current ones, and are not stored twice.

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from recbole_ext import registry
 from recbole_ext.display import from_csv
 from recbole_ext.errors import NoData, NotFound, quoted
 from recbole_ext.runs.folder import Run, reading
@@ -47,6 +48,7 @@ class Finished:
             raise NoData(f"{folder} is not finished: it has no result.json. Go on with `recx train --resume`.")
         self.result, self.settings = self.run.result(), self.run.stored_settings()
         self.provenance, self.task = self.run.provenance(), self.run.task
+        self.entry = registry.find(str(self.settings.get("model")))
 
     @property
     def has_cases(self) -> bool:

@@ -30,7 +30,8 @@ from recbole_ext.errors import BadOutput, Damaged, NotFound, Unsupported, some
 from recbole_ext.files import file_digest, make_folder, staging_folder, write_atomically, write_json, writing
 from recbole_ext.runs.migrate import FORMAT, migrate
 from recbole_ext.runs.provenance import Provenance
-from recbole_ext.tasks import RunData, Task, restore, task_of
+from recbole_ext.tasks import RunData, Task, all_tasks, restore, task_of
+from recbole_ext.user_models import importing
 
 _LOCK, _PARTIAL = ".lock", ".*.partial"
 _RESTORE = "Restore it from a copy, or train a new run."
@@ -122,7 +123,12 @@ class Run:
 
     @cached_property
     def task(self) -> Task:
-        return task_of(str(self.stored_settings().get("model")))
+        """A user's class is not imported for this, unless the run has stored nothing yet."""
+        if importing.is_users(model := str(self.stored_settings().get("model"))) and self.manifest_file.exists():
+            with explaining(self.manifest_file):
+                return {task.name: task for task in all_tasks()}[self.manifest["task"]]
+        importing.require_trust(model)
+        return task_of(model)
 
     def _data_files(self) -> list[Path]:
         apart = (self.folder / name for name in self.task.stored_apart.values())
@@ -239,7 +245,7 @@ class Run:
         write_json(self.vocabulary_file, texts, indent=None)
         write_atomically(self.events_file, safetensors.numpy.save(arrays))
         manifest = {"format": FORMAT, "data_fingerprint": data.fingerprint(), "threads": threads}
-        manifest["chosen"] = list(self.task.choices(data))
+        manifest |= {"task": self.task.name, "chosen": list(self.task.choices(data))}
         self.save_records(settings, **manifest, versions=machine.versions(), provenance=asdict(provenance))
 
     def save_result(self, result: dict[str, Any]) -> dict[str, Any]:

@@ -18,11 +18,10 @@ from recbole_ext.config.settings import Settings, keeping_choices
 from recbole_ext.errors import BadSetting, Damaged, InputError, RecxError, Stale
 from recbole_ext.io.dataset_files import check_name
 from recbole_ext.progress import CURRENT, SILENT, Progress
-from recbole_ext.runs.board import Board
 from recbole_ext.runs.folder import Run, locked, reading
 from recbole_ext.runs.provenance import Digests, input_digests, provenance_of
-from recbole_ext.tasks import RunData, schema_of, task_of
-from recbole_ext.user_models import importing
+from recbole_ext.runs.trackers import Trackers
+from recbole_ext.tasks import RunData, schema_of, task_of, trust, users_classes
 from recbole_ext.user_models.source import source_digests
 
 
@@ -86,7 +85,7 @@ def rank_zero_progress(progress: Progress) -> Progress:
 
 def create_run(settings: Settings, output: str | Path | None) -> Run:
     check_name(settings["dataset"])
-    distributed.on_rank_zero(lambda: importing.trust(settings["model"]))
+    distributed.on_rank_zero(lambda: trust(settings))
     return distributed.on_rank_zero(lambda: Run.create(settings, Path(output) if output else None))
 
 
@@ -106,12 +105,12 @@ def _store(run: Run, settings: Settings, data: RunData, inputs: Digests, outdate
     elif run.last_file.exists():
         run.save_records(settings)
     else:  # Until the first checkpoint nothing depends on the source, so a class that failed may be corrected.
-        provenance = replace(run.provenance(), source=source_digests(settings["model"]))
+        provenance = replace(run.provenance(), source=source_digests(users_classes(settings)))
         run.save_records(settings, provenance=asdict(provenance))
     return int(run.manifest["threads"])
 
 
-def _complete(run: Run, settings: Any, progress: Progress, outdated: Sequence[Path], score: bool) -> dict[str, Any]:
+def _complete(run: Run, settings: Any, progress: Trackers, outdated: Sequence[Path], score: bool) -> dict[str, Any]:
     """A new run and a resumed one are the same here. No file changes until nothing has refused."""
     import torch  # It takes seconds, so the run's folder is made first.
 
@@ -131,6 +130,7 @@ def _complete(run: Run, settings: Any, progress: Progress, outdated: Sequence[Pa
     with distributed.synchronised_errors(), advice_on_failure(settings):
         job = task.job(run, settings, data, device, progress)
     threads = distributed.on_rank_zero(lambda: _store(run, settings, data, inputs, outdated, torch.get_num_threads()))
+    distributed.on_rank_zero(lambda: progress.start(settings))
     for note in data.notes():
         progress.note(note)
     if not job.schedule.validates:
@@ -156,14 +156,14 @@ def _complete(run: Run, settings: Any, progress: Progress, outdated: Sequence[Pa
 
 
 @contextmanager
-def _reporting(run: Run, settings: Settings, progress: Progress) -> Iterator[Board]:
-    board, token = Board(progress, run, settings), CURRENT.set(progress)
+def _reporting(run: Run, settings: Settings, progress: Progress) -> Iterator[Trackers]:
+    trackers, token = Trackers(progress, run, settings), CURRENT.set(progress)
     try:
         with machine.kernels_of(settings):
-            yield board
+            yield trackers
     finally:
         CURRENT.reset(token)
-        board.close()
+        trackers.close()
 
 
 def train_new_run(run: Run, progress: Progress, score: bool = True) -> dict[str, Any]:
@@ -173,8 +173,8 @@ def train_new_run(run: Run, progress: Progress, score: bool = True) -> dict[str,
     """
     with _writing(run):
         try:
-            with _reporting(run, settings := distributed.on_rank_zero(run.settings), progress) as board:
-                return _complete(run, settings, board, (), score)
+            with _reporting(run, settings := distributed.on_rank_zero(run.settings), progress) as trackers:
+                return _complete(run, settings, trackers, (), score)
         except RecxError as error:
             if not distributed.rank():
                 kept = [run.last_file, *run.derived_files()] if isinstance(error, InputError) else [run.manifest_file]
@@ -190,8 +190,8 @@ def resume_run(run: Run, settings: Any, progress: Progress) -> dict[str, Any]:
         progress.note(f"{run.folder} is already finished.")
         warnings = run.task.warnings(result := run.result())
     else:
-        with _writing(run), _reporting(run, settings, progress) as board:
-            warnings = (result := _complete(run, settings, board, outdated, True))["warnings"]
+        with _writing(run), _reporting(run, settings, progress) as trackers:
+            warnings = (result := _complete(run, settings, trackers, outdated, True))["warnings"]
     for warning in warnings:
         progress.warn(warning)
     return result

@@ -17,6 +17,7 @@ import safetensors.numpy
 from recbole_ext.config import properties, yaml_io
 from recbole_ext.config.settings import Pinned
 from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.errors import RecxError
 from recbole_ext.files import file_digest
 from recbole_ext.runs.provenance import data_digests
 from recbole_ext.user_models.importing import folder_of
@@ -109,6 +110,12 @@ def _void_privacy(folder: Path) -> Record:
     return {"privacy": privacy, "warnings": [f"This run has no privacy guarantee, because {reason}. {advice}"]}
 
 
+def _model(folder: Path) -> str:
+    with suppress(*_DAMAGE, RecxError):
+        return str(yaml_io.read_mapping(folder / "settings.yaml")["model"])
+    return ""
+
+
 def _manifest(folder: Path, record: Record) -> Record:
     provenance = _provenance(record)
     if not provenance["data"] and (data := _stored_data(folder)):
@@ -116,7 +123,13 @@ def _manifest(folder: Path, record: Record) -> Record:
         provenance["data"] = data_digests(arrays, {name: x for name, x in data[1].items() if name.endswith("_tokens")})
     settings = _without_removed(record.get("settings", {}))
     chosen = {"chosen": ["mask_seen"]}  # A study may have chosen it, and recorded that for itself.
-    return record | {"provenance": provenance, "settings": settings, "fixed_results": _void_privacy(folder)} | chosen
+    task = {"task": "next_item"} if ":" in _model(folder) else {}  # A user's class could have no other.
+    return (
+        record
+        | {"provenance": provenance, "settings": settings, "fixed_results": _void_privacy(folder)}
+        | chosen
+        | task
+    )
 
 
 def _result(folder: Path, record: Record) -> Record:
@@ -160,12 +173,18 @@ def _search(folder: Path, record: Record) -> Record:
         "defaults": _pinned(record.get("settings_version", 1) == 1, [settings]),
         "provenance": _provenance(record),
         "withdrawn": interrupted,
+        "keeps_space": "partition" in settings,  # The default space of sensing models was another.
         "scores_blends": False,  # Its new trials must be scored as its earlier ones were.
     }
 
 
 _STEPS = {"run.json": _manifest, "result.json": _result, "digests.json": _digests, "study.json": _study}
 _STEPS["tuning.json"] = _search
+
+
+def tensor_name(stored: str) -> str:
+    """Format 1 kept each click client's groups on the server."""
+    return stored.replace("server/kept: group membership", "clients/group membership")
 
 
 def migrate(path: Path, content: Record | None) -> Record | None:

@@ -12,7 +12,7 @@ from recbole_ext.config.settings import data_folder
 from recbole_ext.data.catalogue import available
 from recbole_ext.errors import some
 from recbole_ext.files import file_digest
-from recbole_ext.tasks import RunData, schema_of, task_of
+from recbole_ext.tasks import RunData, schema_of, task_of, users_classes
 from recbole_ext.user_models.source import edited_files, source_digests
 
 Digests = dict[str, str]
@@ -28,8 +28,8 @@ class Provenance:
 
     def source_change(self, model: str) -> str | None:
         """The start of a sentence, if the class is no longer as it was."""
-        edited = edited_files(model, self.source)
-        return f"The source of {model} ({some(edited)}) has changed" if edited else None
+        edited = [f"{name} ({some(files)})" for name, files in edited_files(model, self.source).items()]
+        return f"The source of {' and '.join(edited)} has changed" if edited else None
 
     def data_difference(self, other: "Provenance") -> list[str]:
         """The parts that both have, and that differ because the files did. Settings alone can change a part too."""
@@ -70,4 +70,5 @@ def provenance_of(settings: Mapping[str, Any], data: RunData, inputs: Digests) -
     """
     (arrays, texts), unscored = data.stored(), task_of(settings["model"]).unscored
     parts = data_digests(arrays, {name: value for name, value in texts.items() if name not in unscored})
-    return Provenance(inputs or input_digests(settings), parts, source_digests(settings["model"]))  # After a download.
+    inputs = inputs or input_digests(settings)  # After a download.
+    return Provenance(inputs, parts, source_digests(users_classes(settings)))

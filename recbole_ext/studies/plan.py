@@ -50,7 +50,8 @@ class Search:
         if not search_folder.is_one(self.folder):
             return None
         settings = resolve(self.layers)
-        space, found = search_space(settings, self.layers, self.space), search_folder.summary(self.folder)
+        space = search_folder.space_of(self.folder, settings, self.layers, self.space)
+        found = search_folder.summary(self.folder)
         made = search_folder.check(self.folder, settings, space)
         if (done := len(found["trials"])) > self.trials:
             raise Stale(
@@ -119,7 +120,7 @@ class Layering:
 
     def _file_layers(self, file: Path, model: str, study: list[Layer], dataset: str) -> tuple[Layer, Layer]:
         """What goes below and above the study's settings. A file from `recx tune` must not change the protocol."""
-        content, own = read_settings(file), searchable(model)
+        own = searchable(model, named_in([*study, content := read_settings(file)]))
         if (tuned_on := content.get("dataset", dataset)) != dataset:
             self.progress.warn(f"{file} is for the data set {tuned_on}, and is used on {dataset}.")
         if str(content.get("model", model)).lower() != model.lower():
@@ -250,7 +251,7 @@ def _design(study: spec.StudyFile, variants: dict[str, Variant], source: Path) -
         "proposed": proposed,
         "bases": {name: one.base.name for name, one in variants.items() if one.base},
         "sweeps": {name: one.sweep for name, one in variants.items() if one.sweep},
-        "once": [name for name, one in variants.items() if registry.find(one.model).counting],
+        "once": [name for name, one in variants.items() if registry.find(one.model).is_fixed],
         "advice": study.advice,
     }
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from recbole_ext.config.settings import Layer
+from recbole_ext.config.properties import files_in
+from recbole_ext.config.settings import Layer, named_in
 from recbole_ext.data import catalogue
 from recbole_ext.data.catalogue import available, locate
-from recbole_ext.errors import BadSetting, InputError, NoData, some
+from recbole_ext.errors import BadArgument, BadSetting, InputError, NoData, some
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.folder import Run
 from recbole_ext.studies import spec
@@ -17,7 +18,9 @@ from recbole_ext.studies.folder import StudyFolder
 from recbole_ext.studies.plan import Job, plan
 from recbole_ext.studies.runner import run_jobs
 from recbole_ext.studies.staleness import is_finished, refuse_another_budget, refuse_stale_runs
-from recbole_ext.tasks import task_of
+from recbole_ext.tasks import all_tasks, task_of
+
+_SHORTLIST, _OF_NEXT_ITEMS = "shortlist", "shortlist-next-item"
 
 
 def _is_here(job: Job) -> bool:
@@ -79,6 +82,11 @@ def _check_variants(jobs: Sequence[Job], progress: Progress) -> None:
         raise BadSetting("\n".join(faults))
 
 
+def _shortlist_for(dataset: str, layers: Sequence[Layer], progress: Progress) -> str:
+    folder, given = catalogue.named_folder([*layers, {"dataset": dataset}], progress), named_in(layers)
+    return next(filter(None, (task.shortlist(folder, given) for task in all_tasks())), _OF_NEXT_ITEMS)
+
+
 @dataclass(frozen=True)
 class Study:
     """The arguments of `recx study`."""
@@ -89,9 +97,23 @@ class Study:
     only: dict[str, Sequence[Any]]
     shard: slice
 
+    def _source(self, progress: Progress) -> tuple[str, Path | None]:
+        """The study and its folder. `shortlist` stands for that of the data's task, unless its folder has another."""
+        if self.name.lower() != _SHORTLIST or Path(self.name).is_file():
+            return self.name, self.output
+        output = self.output or Path("studies", _SHORTLIST)
+        if StudyFolder.is_one(output):
+            shipped = (name for name in files_in("study") if name.startswith(f"{_SHORTLIST}-"))
+            titles = {spec.read(spec.find(name)).title: name for name in shipped}
+            return titles.get(StudyFolder.open(output).title, _OF_NEXT_ITEMS), output
+        found = {_shortlist_for(dataset, self.layers, progress) for dataset in self.only.get("datasets", ())}
+        if len(found) > 1:
+            raise BadArgument("These data sets are for different tasks. Give each its own shortlist and --output.")
+        return found.pop() if found else _OF_NEXT_ITEMS, output
+
     def _checked(self, progress: Progress) -> tuple[StudyFolder, list[Job], list[Job]]:
         """The folder, the runs of all shards, and those of this shard that are not finished."""
-        folder, planned = plan(self.name, self.output, self.layers, self.only, progress)
+        folder, planned = plan(*self._source(progress), self.layers, self.only, progress)
         folder.check_place()
         refuse_another_budget(folder, planned)
         refuse_stale_runs(folder, planned, progress)
@@ -117,7 +139,7 @@ class Study:
         """Returns the folder, and a summary. `at_once` is how many runs may train at a time."""
         folder, planned, waiting = self._checked(progress)
         jobs = planned[self.shard]
-        at_once = at_once or min(spec.read(spec.find(self.name)).jobs, os.cpu_count() or 1)
+        at_once = at_once or min(spec.read(spec.find(self._source(SILENT)[0])).jobs, os.cpu_count() or 1)
         folder.save()
         progress.note(
             f"Study folder: {folder.path}. {len(jobs) - len(waiting)} of {len(jobs)} runs are already finished."

@@ -15,7 +15,7 @@ from recbole_ext.progress import Progress, Relay
 from recbole_ext.runs.folder import Run
 from recbole_ext.runs.lifecycle import create_run, resume_run, train_new_run
 from recbole_ext.studies.plan import Job, Search
-from recbole_ext.user_models import importing
+from recbole_ext.tasks import trust
 
 # torch._dynamo comes with the first optimiser.
 _PRELOADED = ["recbole_ext.next_item.job", "torch._dynamo", __name__, "recbole_ext.studies.preload"]
@@ -51,7 +51,7 @@ def _work(job: Job | Search, index: int) -> str | None:
         if isinstance(job, Search):
             job.run(progress)
         elif Run(job.folder).settings_file.exists():
-            importing.trust(job.settings["model"])
+            trust(job.settings)
             resume_run(Run.open(job.folder), job.settings, progress)
         else:
             train_new_run(create_run(job.settings, job.folder), progress)

@@ -12,8 +12,7 @@ from recbole_ext.runs.folder import Run
 from recbole_ext.runs.provenance import Digests, input_digests, provenance_of
 from recbole_ext.studies.folder import StudyFolder
 from recbole_ext.studies.plan import Job
-from recbole_ext.tasks import schema_of, task_of
-from recbole_ext.user_models import importing
+from recbole_ext.tasks import schema_of, task_of, trust
 
 _WAY_OUT = "Rename the variant, delete that folder, or use another --output."
 
@@ -41,7 +40,7 @@ def is_finished(job: Job) -> bool:
         raise Stale(
             f"{job.folder} was trained without the whole search that the study now has. {_WAY_OUT}", what="search"
         )
-    importing.trust(job.settings["model"])
+    trust(job.settings)
     changed, unit = _changed_settings(job), task_of(job.settings["model"]).step_key
     if job.settings[unit] == AUTO and unit in changed:
         raise Stale(f"{job.folder} was given its number of {unit}, and the study now says auto. {_WAY_OUT}", what=unit)
@@ -62,7 +61,7 @@ def _data_change(job: Job, run: Run) -> list[str]:
 def _check_variant(jobs: Sequence[Job], inputs: Digests) -> None:
     """The jobs differ in their seeds alone, so one load serves all that were made from the same files."""
     model, checked = jobs[0].settings["model"], [inputs]
-    importing.trust(model)
+    trust(jobs[0].settings)
     for job in jobs:
         _changed_settings(job)
         made = (run := Run(job.folder)).provenance()

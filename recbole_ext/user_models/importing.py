@@ -44,8 +44,6 @@ def describe(error: BaseException) -> str:
 
 def import_class(model: str) -> Any:
     compat.import_sequential_models()
-    from recbole.model.abstract_recommender import SequentialRecommender
-
     if str(Path.cwd()) not in sys.path:  # Last, so that it shadows nothing.
         sys.path.append(str(Path.cwd()))
     _packages.add(_package_of(model))
@@ -53,8 +51,8 @@ def import_class(model: str) -> Any:
         found = pkgutil.resolve_name(model)
     except Exception as error:  # The user's module can fail in any way.
         raise BadModel(f"Cannot import {model}: {describe(error)}", model=model) from error
-    if not (isinstance(found, type) and issubclass(found, SequentialRecommender)):
-        raise BadModel(f"{model} is not a subclass of RecBole's SequentialRecommender.", model=model)
+    if not isinstance(found, type):
+        raise BadModel(f"{model} is not a class.", model=model)
     return found
 
 
@@ -70,23 +68,22 @@ def folder_of(model: str) -> Path | None:
     return Path(_record(model).read_text(encoding="utf-8")) if _record(model).exists() else None
 
 
-def trust(model: str) -> None:
-    """The user has named this model."""
-    if not is_users(model):
-        return
-    import_class(model)
-    if is_writable(_record(model).parent):
-        _record(model).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(_record(model), str(folder_of(model)))
-    else:
-        _unrecorded.add(model)
+def trust(*names: str | None) -> None:
+    """The user has named these classes. Other names are skipped."""
+    for name in (name for name in names if name and is_users(name)):
+        import_class(name)
+        if is_writable(_record(name).parent):
+            _record(name).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(_record(name), str(folder_of(name)))
+        else:
+            _unrecorded.add(name)
 
 
-def require_trust(model: str) -> None:
-    """A run names this model."""
+def require_trust(model: str, key: str = "model") -> None:
+    """A run names this class in the setting `key`."""
     if not is_users(model) or model in _unrecorded:
         return
-    flag, package = f"--model {model}", _package_of(model)
+    flag, package = f"--{key} {model}", _package_of(model)
     if not _record(model).exists():
         raise BadModel(f"This run needs the code in {model}. If you trust it, allow that with {flag}.", model=model)
     if package not in sys.modules:

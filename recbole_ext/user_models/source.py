@@ -9,6 +9,7 @@ from pathlib import Path
 from recbole_ext.files import file_digest
 from recbole_ext.user_models import importing
 
+_OF = " of "  # Between a file and its class, where that is not the model.
 _LIBRARIES = {"recbole_ext", "recbole", "site-packages", "dist-packages"}
 
 
@@ -37,10 +38,8 @@ def _files(module: str, root: Path, own_package: str) -> Iterator[Path]:
                 yield path
 
 
-def source_digests(model: str) -> dict[str, str]:
+def _digests_of(model: str) -> dict[str, str]:
     """By file: the class's module, and the modules beside it that it imports or inherits from."""
-    if not importing.is_users(model):
-        return {}
     module = model.partition(":")[0]
     waiting = [module, *(base.__module__ for base in importing.import_class(model).__mro__)]
     root, found = importing.folder_of(model), {}
@@ -52,8 +51,21 @@ def source_digests(model: str) -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
-def edited_files(model: str, recorded: Mapping[str, str]) -> list[str]:
-    """The recorded files that now differ. There are none if this user has never named the class."""
-    if not recorded or not (root := importing.folder_of(model)):
-        return []
-    return [name for name, then in recorded.items() if not (root / name).is_file() or file_digest(root / name) != then]
+def source_digests(classes: Mapping[str, str]) -> dict[str, str]:
+    """Of the user's classes, which are given by their settings."""
+    return {
+        file + ("" if key == "model" else _OF + name): digest
+        for key, name in classes.items()
+        for file, digest in _digests_of(name).items()
+    }
+
+
+def edited_files(model: str, recorded: Mapping[str, str]) -> dict[str, list[str]]:
+    """By class, the recorded files that now differ. There are none of a class that this user has never named."""
+    edited: dict[str, list[str]] = {}
+    for key, then in recorded.items():
+        file, _, name = key.partition(_OF)
+        root = importing.folder_of(name or model)
+        if root and (not (root / file).is_file() or file_digest(root / file) != then):
+            edited.setdefault(name or model, []).append(file)
+    return edited

@@ -6,9 +6,10 @@ import torch
 from sklearn.metrics import log_loss
 
 import recbole_ext
+from recbole_ext.ctr.averaging import MEMBERSHIP
+from recbole_ext.ctr.cases import platt_scaling, recalibrated
 from recbole_ext.ctr.layers import ClientWeights, no_dropout
-from recbole_ext.ctr.task import platt_scaling, recalibrated
-from recbole_ext.ctr.training import MEMBERSHIP, fresh_adam_step
+from recbole_ext.ctr.training import fresh_adam_step
 from recbole_ext.errors import BadSetting
 from scripts.benchmarks.synthetic import planted_groups, write_log
 from tests.ctr.support import TINY, federation, one_upload
@@ -80,7 +81,7 @@ def test_the_centred_gate_keeps_every_group_in_use(tmp_path):
         fed = federation(gate_centring=centring, embedding_size=16, dropout_prob=0.1, past_labels=False)
         history = [fed.train_round(round_) for round_ in range(1, 41)]
         largest[centring] = np.mean([np.max(entry["group_shares"]) for entry in history[-10:]])
-        assert (fed.server[MEMBERSHIP] >= 0).all()
+        assert (fed.engine.snapshot()[MEMBERSHIP] >= 0).all()
     assert largest[True] < 0.45 < largest[False]
 
 

@@ -39,10 +39,10 @@ def test_the_papers_parameter_counts(name, options, total, active):
     assert sum(size // 4 if model.sequence_users[key] == "group" else size for key, size in sizes.items()) == active
 
 
-def test_a_parameter_with_no_owner_is_refused():
+def test_a_private_part_that_the_model_lacks_is_refused():
     fed = federation()
-    fed.strategy.model.stray = torch.nn.Linear(1, 1)
-    with pytest.raises(BadModel, match=r"stray\.weight is neither"):
+    fed.strategy.model.private = ("stray",)
+    with pytest.raises(BadModel, match="'stray', which is no module"):
         fed.strategy.model.classify(fed.settings)
 
 

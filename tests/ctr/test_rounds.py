@@ -11,12 +11,14 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import recbole_ext
 from recbole_ext import InputError
-from recbole_ext.ctr.strategy import click_metrics
-from recbole_ext.ctr.training import MEMBERSHIP, SERVER_ONLY, SHARES
+from recbole_ext.ctr.averaging import MEMBERSHIP
+from recbole_ext.ctr.scores import click_metrics, tally, tally_metrics
+from recbole_ext.ctr.training import SHARES
 from recbole_ext.errors import NotFinite
+from recbole_ext.federated.messages import SERVER_ONLY
 from recbole_ext.federated.privacy import with_gaussian_noise
 from scripts.benchmarks.synthetic import planted_groups, write_log
-from tests.ctr.support import BACKBONES, TINY, federation, one_upload
+from tests.ctr.support import BACKBONES, TINY, federation, one_upload, server_after
 from tests.support import assignments, recx, recx_json, refused, without_timing
 
 
@@ -68,16 +70,32 @@ def test_each_group_takes_its_members_mean():
     fed = federation(server_adam=False)
     groups = torch.tensor([[0, 1], [0, 1], [2, 1], [2, 1], [2, 3], [0, 1]])
     upload = replace(one_upload(fed), metadata={"groups": groups})
-    fed.server[MEMBERSHIP][:6] = torch.tensor([0, 1])
-    aggregation = fed.strategy.aggregation(fed.server, 1)
-    aggregation.add(upload[torch.arange(2)]), aggregation.add(upload[torch.arange(2, 6)])
-    server, logs = aggregation.finish()
+    server, logs = server_after(fed, upload[torch.arange(2)], upload[torch.arange(2, 6)])
     name = "blocks.0.group_ffn.up.weight"
     torch.testing.assert_close(server[name][2], fed.server[name][2] + upload.updates[name][2:5].mean(0))
     assert torch.equal(server[name][[1, 3]], fed.server[name][[1, 3]])
     name = "item_embedding.weight"
     torch.testing.assert_close(server[name], fed.server[name] + upload.updates[name].mean(0))
-    assert logs == {"group_shares": [[0.5, 0, 0.5, 0], [0, 0.8333, 0, 0.1667]], "group_switching": 0.3333}
+    assert logs == {"group_shares": [[0.5, 0, 0.5, 0], [0, 0.8333, 0, 0.1667]], "group_switching": None}
+
+
+def test_switching_is_the_share_of_the_clients_choices_that_changed():
+    fed = federation(gate_learning_rate=50.0)
+    fed.train_round(1)
+    before, entry = fed.engine.snapshot()[MEMBERSHIP], fed.train_round(2)
+    changed = (before != fed.engine.snapshot()[MEMBERSHIP]).float().mean().item()
+    assert changed > 0 and entry["group_switching"] == pytest.approx(changed, abs=1e-4)
+
+
+@pytest.mark.parametrize("rate", [0.5, 0.01])
+def test_the_histograms_of_two_sites_give_the_pooled_scores(rate):
+    generator = np.random.default_rng(0)
+    probabilities = 1 / (1 + (1 / rate - 1) * np.exp(generator.normal(size=4000)))
+    labels = (generator.random(4000) < probabilities).astype(np.int8)
+    first, second = (tally(probabilities[rows], labels[rows]) for rows in (slice(900), slice(900, None)))
+    found = tally_metrics({name: first[name] + second[name] for name in first}, 9)
+    assert found["auc"] == pytest.approx(roc_auc_score(labels, probabilities), abs=1e-3)
+    assert found["logloss"] == pytest.approx(log_loss(labels, probabilities))
 
 
 def test_absent_and_broken_clients_are_left_out_and_counted():
@@ -118,7 +136,7 @@ def test_epsilon_is_near_the_gaussian_mechanisms_own_bound():
 @pytest.mark.slow
 def test_a_run_cut_at_any_write_resumes_to_the_same_result(monkeypatch):
     options, calls = TINY | {"rounds": 3, "client_fraction": 0.7, "client_dropout": 0.1}, []
-    monkeypatch.setattr("recbole_ext.ctr.strategy._RESAMPLES", 3)
+    monkeypatch.setattr("recbole_ext.ctr.scores._RESAMPLES", 3)
     whole = recbole_ext.train("MRFF", "clicks", "whole", options)
     for number in range(4, 10):
 

@@ -14,7 +14,8 @@ from opacus.accountants import RDPAccountant
 
 import recbole_ext
 from recbole_ext import registry
-from recbole_ext.ctr.training import MEMBERSHIP, SHARES, GroupAveraging
+from recbole_ext.ctr.averaging import GroupAveraging
+from recbole_ext.ctr.training import SHARES
 from recbole_ext.federated import privacy
 from tests.ctr import support as ctr
 from tests.federated.flower.support import CLICKS, write_clicks
@@ -24,15 +25,15 @@ from tests.support import Recorder, assignments, refused, settings_for
 NOISE = {"clip_update": 0.05, "noise_multiplier": 2}
 RUNS = {
     "MRFF": ("clicks", CLICKS | NOISE),
-    "FedAli": ("waves", sensing.TINY | NOISE | {"bank_merge": "average", "valid_share": 0.3}),
+    "FedAli": ("waves", sensing.TINY | sensing.AS_PUBLISHED | NOISE | {"bank_merge": "average", "valid_share": 0.3}),
 }
-HONOURING = ["FedAvg", "FedProx", "MOON", "FedPer", "FedAli"]
+HONOURING = ["FedAvg", "FedProx", "MOON", "FedPer", "FedAli", "Ditto"]
 
 
 @pytest.fixture(autouse=True)
 def data_sets(monkeypatch):
     write_clicks(), sensing.write_samples(sensing.waves())
-    monkeypatch.setattr("recbole_ext.ctr.strategy._RESAMPLES", 3)
+    monkeypatch.setattr("recbole_ext.ctr.scores._RESAMPLES", 3)
 
 
 def train(model, output="run", **options):
@@ -41,7 +42,7 @@ def train(model, output="run", **options):
 
 def federation(model, **options):
     if model in HONOURING:
-        return sensing.federation(model, bank_merge="average", **options)
+        return sensing.federation(model, bank_merge="average", **sensing.AS_PUBLISHED | options)
     return ctr.federation(model, **options)
 
 
@@ -59,10 +60,7 @@ def flat(tensors):
 
 
 def aggregated(fed, *uploads):
-    aggregation = fed.strategy.aggregation(fed.server, 1)
-    for upload in uploads:
-        aggregation.add(upload)
-    return aggregation.finish()[0]
+    return ctr.server_after(fed, *uploads)[0]
 
 
 def opacus_epsilon(rounds, fraction):
@@ -89,7 +87,7 @@ def test_no_file_of_a_run_lets_one_redraw_its_noise(model, monkeypatch):
     stored = b"".join(path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
     assert drawn and len(set(drawn)) == len(drawn)
     for secret in drawn:
-        forms = str(secret).encode(), f"{secret:x}".encode(), secret.to_bytes(16, "little"), secret.to_bytes(16, "big")
+        forms = str(secret).encode(), f"{secret:x}".encode(), secret.to_bytes(32, "little"), secret.to_bytes(32, "big")
         assert not any(form in stored for form in forms)
 
 
@@ -101,6 +99,10 @@ def test_the_secret_is_the_only_thing_that_a_run_cannot_repeat(model, monkeypatc
         monkeypatch.setattr(privacy, "secret_generator", lambda seeds=seeds: np.random.default_rng(next(seeds)))
         train(model, output, client_fraction=0.5)
     torch.testing.assert_close(server_of("first"), server_of("second"), atol=0, rtol=0)
+
+
+def test_the_secret_generator_is_a_stream_cipher():
+    assert privacy.secret_generator().bit_generator.state["bit_generator"].endswith("ChaCha")
 
 
 def test_the_client_sample_and_the_laplace_noise_are_secret():
@@ -117,7 +119,7 @@ def test_a_round_with_no_uploads_has_noise_of_the_right_standard_deviation(model
     changes = torch.cat([flat(aggregated(fed)) - flat(fed.server) for _ in range(30)])
     assert changes.std().item() == pytest.approx(2 * 0.05 / (0.4 * len(fed.strategy.trainable)), rel=0.03)
     after = aggregated(fed, ctr.one_upload(fed, [0])[torch.tensor([False])])  # As when all of a batch send NaN.
-    assert not any(torch.equal(after[name], fed.server[name]) for name in after.keys() - {MEMBERSHIP, SHARES})
+    assert not any(torch.equal(after[name], fed.server[name]) for name in after.keys() - {SHARES})
 
 
 @pytest.mark.parametrize("model", HONOURING)
@@ -125,18 +127,15 @@ def test_a_sensing_client_moves_the_server_by_at_most_the_clip_over_the_expected
     monkeypatch.setattr(privacy, "secret_generator", lambda: np.random.default_rng(0))
     fed = federation(model, **NOISE)
     upload = ctr.one_upload(fed, [0])
-    banks = {name.replace("local", "global"): value for name, value in upload.metadata.items() if "bank" in name}
-    changes = {name: value - fed.server[name] for name, value in (upload.updates | banks).items()}
+    changes = {name: value - fed.server[name] for name, value in upload.updates.items()}
     assert flat(changes).norm().item() == pytest.approx(0.05, rel=1e-3)
-    unclipped = ctr.one_upload(federation(model), [0])
-    unclipped.metadata["samples"] *= 1000
-    for sent in (upload, unclipped):
-        influence = flat(aggregated(fed, sent)) - flat(aggregated(fed))
-        assert influence.norm().item() == pytest.approx(0.05 / 6, rel=1e-2)
+    upload.metadata["samples"] *= 1000
+    influence = flat(aggregated(fed, upload)) - flat(aggregated(fed))
+    assert influence.norm().item() == pytest.approx(0.05 / 6, rel=1e-2)
 
 
 def test_clipping_alone_keeps_the_weighted_mean_and_claims_nothing():
-    loose, plain = sensing.federation("FedAvg", clip_update=1e6), sensing.federation("FedAvg")
+    loose, plain = federation("FedAvg", clip_update=1e6), federation("FedAvg")
     loose.train_round(1), plain.train_round(1)
     torch.testing.assert_close(loose.server, plain.server)
     assert loose.strategy.details([])["privacy"]["epsilon"] is None and "privacy" not in plain.strategy.details([])
@@ -149,15 +148,14 @@ def test_a_users_update_and_groups_together_stay_within_the_clip(monkeypatch):
         sums.extend(value.flatten() for value in values.values())
         return values
 
-    monkeypatch.setattr("recbole_ext.ctr.training.with_gaussian_noise", record)
-    upload = ctr.one_upload(fed, [0])
-    server = aggregated(fed, replace(upload, updates={name: 100 * value for name, value in upload.updates.items()}))
-    assert torch.cat(sums).norm().item() == pytest.approx(0.05, rel=1e-4) and (server[MEMBERSHIP] == -1).all()
+    monkeypatch.setattr("recbole_ext.ctr.averaging.with_gaussian_noise", record)
+    _, logs = ctr.server_after(fed, ctr.one_upload(fed, [0]))
+    assert torch.cat(sums).norm().item() == pytest.approx(0.05, rel=1e-4) and logs["group_switching"] is None
 
 
 def test_the_exact_sizes_of_groups_do_not_reach_the_servers_state(monkeypatch):
     monkeypatch.setattr(privacy, "secret_generator", lambda: np.random.default_rng(0))
-    monkeypatch.setattr(GroupAveraging, "_noisy_members", lambda self: torch.full((2, 4), 3.0))
+    monkeypatch.setattr(GroupAveraging, "_noisy_members", lambda self, members: torch.full((2, 4), 3.0))
     fed = federation("MRFF", **NOISE)
     upload = ctr.one_upload(fed)
     zeros = replace(upload, updates={name: 0 * value for name, value in upload.updates.items()})

@@ -78,7 +78,7 @@ def outcome(command):
 @pytest.mark.parametrize("make", [next_item, clicks, sensing])
 def test_every_command_gives_the_right_result_or_names_the_damaged_file(make, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    monkeypatch.setattr("recbole_ext.ctr.strategy._RESAMPLES", 5)
+    monkeypatch.setattr("recbole_ext.ctr.scores._RESAMPLES", 5)
     make("other", 2)
     serve, longer = make("whole", 1)
     readers = [["evaluate", "run"], serve, ["compare", "whole", "run"], ["report", "run", "--format", "csv"]]

@@ -7,8 +7,18 @@ from recbole_ext.federated.job import local_federation
 from recbole_ext.sensing.data.loading import load_samples
 from tests.support import CPU, settings_for
 
-TINY = {"hidden_size": 16, "inner_size": 16, "head_size": 16, "prototypes": 8, "rounds": 2, "eval_step": 1}
+TINY = {
+    "hidden_size": 16,
+    "n_layers": 2,
+    "baseline": False,
+    "head_size": 16,
+    "prototypes": 8,
+    "rounds": 2,
+    "eval_step": 1,
+}
 TINY |= {"local_epochs": 1, "train_batch_size": 16, "ignore_unknown_keys": True}  # Only FedAli has prototypes.
+TINY |= {"baseline": False, "ridge_kernels": 32}
+AS_PUBLISHED = {"network": "transformer", "inner_size": 16, "derived_channels": False, "server_adam": False}
 
 
 def waves(subjects=3, positions=2, each=12, length=32):

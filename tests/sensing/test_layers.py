@@ -12,11 +12,11 @@ from torch.nn import functional as F
 from recbole_ext import ALP
 from recbole_ext.ops.transport import best_prototypes, best_tokens, fused_plan, plain_plan, pot_plan
 from recbole_ext.sensing.data.loading import load_samples
-from recbole_ext.sensing.models.network import LightConvolution, Network
 from recbole_ext.sensing.models.pretraining import MaskedAutoencoder
+from recbole_ext.sensing.models.transformer import LightConvolution
 from recbole_ext.sensing.strategies.fedali import k_means
 from recbole_ext.sensing.task import SensingTask
-from tests.sensing.support import TINY
+from tests.sensing.support import AS_PUBLISHED, TINY
 from tests.support import assert_same_values_and_gradients, settings_for
 
 
@@ -148,7 +148,7 @@ def network_of(settings, shape, classes):
 @pytest.mark.parametrize(("model", "alone"), [("FedAvg", True), ("FedAli", True), ("FedAli", False)])
 def test_only_sinkhorn_lets_batch_mates_change_the_logits(shape, model, alone):
     torch.manual_seed(0)
-    settings = settings_for("waves", model, **TINY, matching="cosine" if alone else "sinkhorn")
+    settings = settings_for("waves", model, **TINY | AS_PUBLISHED, score_matching="cosine" if alone else "sinkhorn")
     network, x = network_of(settings, shape, 3).eval(), draw(6, *shape)
     assert torch.allclose(network(x), torch.cat([network(one[None]) for one in x]), atol=1e-5) == alone
 
@@ -157,18 +157,18 @@ def test_the_papers_sizes():
     plain, aligned = (network_of(settings_for("waves", m, preset="paper"), (128, 6), 6) for m in ("FedAvg", "FedAli"))
     base, with_glu = (sum(weight.numel() for weight in network.parameters()) for network in (plain, aligned))
     assert (base, with_glu - base, sum(alp.local_bank.numel() for alp in aligned.alps)) == (1_445_918, 444_672, 774_144)
-    assert Network(settings_for("cifar10", "FedAvg", preset="paper"), (32, 32, 3), 10).patches.count == 64
+    assert network_of(settings_for("waves", "FedAvg", preset="paper"), (32, 32, 3), 10).patches.count == 64
 
 
 def test_each_sensor_fills_its_own_half_of_a_token():
-    patches, x = Network(settings_for("waves", "FedAvg", **TINY), (32, 6), 3).patches, draw(1, 32, 6)
+    patches, x = network_of(settings_for("waves", "FedAvg", **TINY | AS_PUBLISHED), (32, 6), 3).patches, draw(1, 32, 6)
     changed = patches.embed(patches.cut(x * torch.tensor([1, 1, 1, 2, 2, 2]))) != patches.embed(patches.cut(x))
     assert not changed[..., :8].any() and changed[..., 8:].all()
 
 
 def test_the_autoencoder_never_sees_what_it_must_guess():
-    settings, x = settings_for("waves", "FedAvg", **TINY), draw(1, 32, 6).requires_grad_()
-    predictions, truth = MaskedAutoencoder(Network(settings, (32, 6), 3), settings).eval()(x)
+    settings, x = settings_for("waves", "FedAvg", **TINY | AS_PUBLISHED), draw(1, 32, 6).requires_grad_()
+    predictions, truth = MaskedAutoencoder(network_of(settings, (32, 6), 3), settings).eval()(x)
     seen, hidden = (torch.autograd.grad(y.square().sum(), x, retain_graph=True)[0] != 0 for y in (predictions, truth))
     assert predictions.shape == (1, 4, 24) and torch.equal(seen, ~hidden)
 

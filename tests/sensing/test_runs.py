@@ -10,8 +10,8 @@ from PIL import Image
 import recbole_ext
 from recbole_ext import registry
 from recbole_ext.data.dataset import Split
+from recbole_ext.sensing.cases import confusion, macro_f1
 from recbole_ext.sensing.data.loading import load_samples
-from recbole_ext.sensing.task import macro_f1
 from tests.sensing.support import TINY, waves, write_samples
 from tests.support import ROOT, Recorder, assignments, recx, recx_json, refused, settings_for, without_timing
 
@@ -24,7 +24,7 @@ def train(folder="run", model="FedAli", **settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [entry.name for entry in registry.SENSING_MODELS])
+@pytest.mark.parametrize("model", [entry.name for entry in registry.SENSING_MODELS if entry.learns])
 def test_every_strategy_learns_resumes_exactly_and_scores_again(model):
     whole = train("whole", model)
     assert whole["test"]["personalization"] > 90 and ("global" in whole["test"]) == (model not in NO_GLOBAL)
@@ -50,7 +50,13 @@ def test_the_scores_follow_from_each_clients_confusion_matrices():
         expected = macro_f1(stack.sum(0)) if "global" in score else macro_f1(stack).mean()
         assert result["test"][score] == pytest.approx(expected, abs=0.006) and expected < 100
         assert result["test_confusion"][score] == stack.sum(0).tolist()
+        right = 100 * np.trace(stack, axis1=1, axis2=2) / stack.sum((1, 2))  # The clients are equally large.
+        assert result["test_accuracy"][score] == pytest.approx(right.mean(), abs=0.006)
+        assert result["test_worst_tenth"][score] == pytest.approx(macro_f1(stack).min(), abs=0.006)
     assert not any("unseen" in name for name in result["valid"])
+    assert result["test"]["mean"] == pytest.approx(
+        (result["test"]["personalization"] + result["test"]["generalization"]) / 2, abs=0.011
+    )
 
 
 @pytest.mark.slow
@@ -87,7 +93,10 @@ def test_predictions_ignore_order_and_come_from_the_model_asked_for():
     assert [one.probability for one in run.predict(arrays["x"][order])] == pytest.approx(np.array(chances)[order], 1e-5)
     assert run.predict(arrays["x"][7:8])[0].probability == pytest.approx(chances[7], 1e-5)
     assert run.predict(arrays["x"][7:8], "2/leg")[0].probability != pytest.approx(chances[7], 1e-5)
-    assert recx_json("evaluate", "run", "--set", "matching=cosine")["test"] == result["test_cosine"]
+    assert recx_json("evaluate", "run", "--set", "score_matching=sinkhorn")["test"] == result["test_sinkhorn"]
+    tested = load_samples(settings_for("waves", "FedAli", **LEARNS)).parts == Split.TEST
+    predicted = [run.classes.index(label) for label in np.array(labels)[tested]]
+    assert confusion(arrays["y"][tested], np.array(predicted), 3).tolist() == result["test_confusion"]["global"]
 
     np.save("new.npy", arrays["x"][:3])
     assert [row["label"] for row in recx_json("predict", "run", "new.npy")] == list(labels[:3])

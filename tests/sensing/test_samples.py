@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 from recbole_ext.data.dataset import Split
+from recbole_ext.sensing.cases import confusion, macro_f1
 from recbole_ext.sensing.data.loading import load_samples, without_overlaps
-from recbole_ext.sensing.task import SensingTask, confusion, macro_f1
+from recbole_ext.sensing.task import SensingTask
 from tests.sensing.support import waves, write_samples
 from tests.support import Recorder, recx, recx_json, settings_for
 
@@ -88,8 +89,11 @@ def test_labels_as_text_and_names_in_capitals_give_the_same_clients():
         ({}, ["--set", "holdout_devices=s3"], "differ by device"),
         ({}, ["--set", "holdout_positions=[arm, leg]"], "nothing to train on"),
         ({}, ["--set", "partition=dirichlet"], "Lower n_clients"),
-        ({}, ["--set", "hidden_size=12"], "multiple of 8"),
+        ({}, ["--set", "hidden_size=12", "--network", "transformer"], "multiple of 8"),
         ({}, ["--set", "patch_size=64"], "into 1 patches"),
+        ({}, ["--network", "lstm"], "convolutions, transformer, or your own"),
+        ({}, ["--network", "convolutions", "--set", "n_heads=4"], "n_heads (network is convolutions)"),
+        ({}, ["--network", "convolutions", "--set", "pretrain_epochs=1"], "needs network: transformer"),
         ({}, ["--model", "SASRec"], "holds windows or images"),
         ({}, ["--dataset", "ml-100k"], "is an interaction log"),
     ],

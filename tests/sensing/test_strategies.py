@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 
 from recbole_ext.data.dataset import Split
-from recbole_ext.federated.strategy import BY_CLIENT, size_in_bytes
+from recbole_ext.federated.messages import BY_CLIENT
 from recbole_ext.sensing.strategies.baselines import COUNTS, MEANS, contrast, head_shares
-from tests.sensing.support import federation, waves, write_samples
+from tests.sensing.support import AS_PUBLISHED, federation, waves, write_samples
 
 
 def trained(model, rounds=2, **options):
@@ -22,7 +22,7 @@ def trained(model, rounds=2, **options):
 
 def uploads(fed, round_=1, clients=range(6)):
     clients = np.array(clients)
-    return fed.strategy.train(fed.strategy.broadcast(fed.server, round_), clients, fed.engine.private_of(clients))[0]
+    return fed.strategy.upload(fed.strategy.broadcast(fed.server, round_), clients, fed.engine.private_of(clients))[0]
 
 
 def same(first, second):
@@ -31,7 +31,7 @@ def same(first, second):
 
 def test_the_server_weighs_clients_by_their_training_samples():
     write_samples({name: v[30:] if len(v) == 216 else v for name, v in waves().items()})
-    fed = federation("FedAvg")
+    fed = federation("FedAvg", server_adam=False)
     upload = uploads(fed)
     fed.train_round(1)
     sizes = np.bincount(fed.strategy.data.clients[fed.strategy.data.training_rows()])
@@ -52,9 +52,41 @@ def test_fedprox_keeps_clients_near_the_server():
         return sum((value - fed.server[name]).square().sum() for name, value in uploads(fed).updates.items())
 
     assert (
-        drift(federation("FedProx", proximal_weight=50, local_epochs=4))
+        drift(federation("FedProx", proximal_weight=15, local_epochs=4))
         < drift(federation("FedAvg", local_epochs=4)) / 4
     )
+
+
+def test_the_server_runs_pytorchs_adam_on_the_clients_mean_change_at_falling_rates():
+    fed, name = federation("FedAvg", lr_decay_round=2), "head.up.weight"
+    weight, settings = fed.server[name].clone().requires_grad_(), fed.settings
+    optimizer = torch.optim.Adam([weight], betas=(0.9, 0.99), eps=1e-6)
+    for round_, factor in ((1, 1), (2, 1), (3, 2 / 3), (4, 2 / 4)):
+        change = uploads(fed, round_).updates[name].double().mean(0) - fed.server[name]
+        weight.grad = -change.float() / (factor * settings["local_learning_rate"])
+        optimizer.param_groups[0]["lr"] = factor * settings["learning_rate"]
+        optimizer.step(), fed.train_round(round_)
+        torch.testing.assert_close(fed.server[name], weight.detach())
+
+
+def test_dittos_server_is_fedavgs_and_its_personal_models_stay_nearer_with_more_weight():
+    def distance(fed):
+        return (fed.engine.snapshot()["head.up.weight"] - fed.server["head.up.weight"]).norm()
+
+    loose, tight = (trained("Ditto", 3, proximal_weight=weight, local_epochs=3) for weight in (0, 10))
+    plain = trained("FedAvg", 3, local_epochs=3)
+    assert same(loose, plain) and same(tight, plain) and distance(tight) < distance(loose) / 2
+
+
+def test_scaffolds_controls_are_the_papers_second_option_and_the_server_has_their_mean():
+    fed, name, steps = trained("SCAFFOLD", 1), "head.up.weight", 2
+    assert all(torch.equal(value, fed.server[key]) for key, value in trained("FedAvg", 1).server.items())
+    own, server = fed.engine.snapshot()[control := f"control of {name}"], fed.server
+    change = uploads(fed, 2).updates[name] - server[name]
+    fed.train_round(2)
+    expected = own - server[control] - change / (steps * fed.settings["local_learning_rate"])
+    torch.testing.assert_close(fed.engine.snapshot()[control], expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(fed.server[control], expected.mean(0), atol=1e-5, rtol=1e-4)
 
 
 def test_moons_term_is_ln_2_when_its_references_coincide():
@@ -70,14 +102,14 @@ def test_private_weights_never_travel(model, encoder, head):
     fed = federation(model)
     upload = uploads(fed)
     for sent in (upload.updates | upload.metadata, fed.strategy.broadcast(fed.server, 1).tensors):
-        assert ("norm.weight" in sent, any("head" in name for name in sent)) == (encoder, head)
+        assert ("encoder.norm.weight" in sent, any("head" in name for name in sent)) == (encoder, head)
 
 
 def test_fedproto_weighs_class_means_by_their_counts_and_starts_as_local_training():
     fed = federation("FedProto")
     metadata = uploads(fed).metadata
     fed.train_round(1)
-    expected = np.average(metadata[MEANS][:, 1], axis=0, weights=metadata[COUNTS][:, 1])
+    expected = metadata["class sums"][:, 1].sum(0) / metadata[COUNTS][:, 1].sum()
     np.testing.assert_allclose(fed.server[MEANS][1], expected, atol=1e-6)
     alone = trained("LocalOnly", 1)
     torch.testing.assert_close(fed.engine.snapshot(), alone.engine.snapshot())
@@ -104,13 +136,13 @@ def test_fedpac_changes_the_heads_of_those_who_took_part():
 
 
 def test_fedalis_first_round_leaves_the_glu_alone_and_later_ones_reset_the_local_bank():
-    fed, glu, bank = federation(prototype_decay=1), "blocks.0.alp.glu.weight", "blocks.0.alp.{}_bank"
+    fed, glu, bank = federation(**AS_PUBLISHED, prototype_decay=1), "blocks.0.alp.glu.weight", "blocks.0.alp.{}_bank"
     first = uploads(fed, 1)
     assert (first.updates[glu] == fed.server[glu]).all()
-    assert not torch.equal(first.metadata[bank.format("local")][0], fed.server[bank.format("global")])
+    assert not torch.equal(first.updates[bank.format("global")][0], fed.server[bank.format("global")])
     second = uploads(fed, 2)
     assert (second.updates[glu] != fed.server[glu]).any()
-    assert (second.metadata[bank.format("local")] == fed.server[bank.format("global")]).all()
+    assert (second.updates[bank.format("global")] == fed.server[bank.format("global")]).all()
 
 
 @pytest.mark.parametrize(
@@ -132,8 +164,15 @@ def test_each_ablation_changes_the_training(change):
 
 def test_at_the_papers_sizes_the_upload_is_1_84_times_fedavgs():
     write_samples(waves(subjects=2, positions=1, each=2, length=128))
-    sizes = {"hidden_size": 192, "inner_size": 384, "head_size": 1024, "prototypes": 2048, "preset": "paper"}
-    ours, theirs = (size_in_bytes(uploads(federation(model, **sizes), clients=[0])) for model in ("FedAli", "FedAvg"))
+    sizes = {
+        "hidden_size": 192,
+        "inner_size": 384,
+        "head_size": 1024,
+        "prototypes": 2048,
+        "n_layers": 6,
+        "preset": "paper",
+    }
+    ours, theirs = (uploads(federation(model, **sizes), clients=[0]).size_in_bytes() for model in ("FedAli", "FedAvg"))
     assert ours / theirs == pytest.approx(1.84, abs=0.01)
 
 

@@ -20,6 +20,8 @@ from tests.support import CPU, Recorder, cycles, write_file
 
 SMALL = {"hidden_size": 24, "inner_size": 16, "head_size": 16, "d_state": 4, "prototypes": 4, "n_clients": 3}
 SMALL |= {"local_epochs": 1, "min_client_samples": 10, "tensorboard": False, "ease_items": 64, "uniform_negatives": 4}
+SMALL |= {"ridge_kernels": 16}
+SHORTLISTS = {"shortlist-next-item": "ml-1m", "shortlist-sensing": "dsads", "shortlist-clicks": "kuaisar-r"}
 
 
 def write_stand_in(name, entry):
@@ -48,7 +50,9 @@ def write_stand_in(name, entry):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", files_in("study"))
 def test_a_shipped_study_can_be_run(name, monkeypatch):
-    folder, jobs = plan(name, None, [], {"datasets": ["ml-1m"]} if name == "shortlist" else {}, told := Recorder())
+    folder, jobs = plan(
+        name, None, [], {"datasets": [SHORTLISTS[name]]} if name in SHORTLISTS else {}, told := Recorder()
+    )
     assert not told.warnings
     assert len(folder.seeds) >= 3 and len({job.folder for job in jobs}) == len(jobs)
     datasets, entries = {job.settings["dataset"] for job in jobs}, catalogue.entries()
@@ -75,4 +79,4 @@ def test_a_shipped_study_can_be_run(name, monkeypatch):
             entry = {"loss": train_new_run(create_run(settings, job.folder), SILENT)["test"]["ndcg@10"]}
         else:
             entry = Trainer(settings, data, CPU).train_epoch(1)
-        assert np.isfinite(entry["loss"]), job.title
+        assert np.isfinite(entry["loss"] or entry["ridge_penalty"]), job.title

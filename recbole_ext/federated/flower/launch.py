@@ -1,73 +1,39 @@
-"""Hands a run to Flower, and follows it. The round loop runs in the ServerApp, beside the SuperLink."""
+"""Runs a federation's rounds on Flower: with real sites, or with a SuperLink and nodes that it starts on loopback."""
 
-import json
 import os
 import tempfile
-import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from recbole_ext import errors
 from recbole_ext.errors import ProcessFailed
-from recbole_ext.federated.flower import processes
-from recbole_ext.federated.flower.processes import LOOPBACK, Service
-from recbole_ext.federated.flower.site_folder import SITE_VARIABLE, SiteFolder
+from recbole_ext.federated.flower.connection import LOOPBACK, Connection, require_flower, secret_file, split_address
+from recbole_ext.federated.flower.processes import Service, free_port
+from recbole_ext.federated.flower.site_folder import SiteFolder
 from recbole_ext.federated.settings import FederatedSettings
+from recbole_ext.federated.strategy import Strategy
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
 
-EVENTS = "events.jsonl"  # The ServerApp's reports, one [kind, content] on each line.
-# Flower reads this without running it, and looks for assignments to both names.
-_APP = "from recbole_ext.federated.flower import apps\nserver_app = apps.server_app\nclient_app = apps.client_app\n"
 _MOST_RESTARTS = 3
+
+
+def _connection(settings: FederatedSettings) -> Connection:
+    return Connection.to(str(settings["flower_address"]), settings["flower_certificates"], settings["flower_insecure"])
 
 
 def check_engine(settings: FederatedSettings) -> None:
     """Refuse a missing Flower or a bad address, before the run stores anything."""
     if settings["engine"] == "flower":
-        processes.require_flower()
+        require_flower()
     if settings["flower_address"]:
-        processes.connection(settings["flower_address"], settings["flower_certificates"], settings["flower_insecure"])
-
-
-def shard_folder(scratch: Path, index: int) -> Path:
-    return scratch / f"site-{index + 1}"
-
-
-def _write_app(scratch: Path, run: Run) -> Path:
-    """A Flower app that holds no code of its own: every site has recx installed."""
-    import tomli_w
-
-    config = {"run": str(run.folder.absolute()), "scratch": str(scratch), "launcher": os.getpid()}
-    components = {"serverapp": "recx_app:server_app", "clientapp": "recx_app:client_app"}
-    app = {"publisher": "recx", "components": components, "config": config}
-    project = {"name": "recx", "version": "1.0.0", "description": "recx", "license": "", "dependencies": []}
-    (folder := scratch / "app").mkdir()
-    (folder / "pyproject.toml").write_text(tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}}))
-    (folder / "recx_app.py").write_text(_APP)
-    return folder
-
-
-def _start_on_loopback(scratch: Path, run: Run, count: int, stack: ExitStack) -> tuple[str, list[Service]]:
-    """The address, and the SuperLink followed by the nodes."""
-    port = processes.free_port()
-    services, address = [processes.start_link(scratch / "link", LOOPBACK, port, ["--insecure"])], f"{LOOPBACK}:{port}"
-    stack.callback(services[0].close, 0)
-    services[0].wait_for_port(LOOPBACK, port)
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, (os.cpu_count() or 1) // count))
-    for index in range(count):
-        site = SiteFolder.for_shard(shard_folder(scratch, index), run, index, count)
-        variables = {SITE_VARIABLE: str(site.path), "OMP_NUM_THREADS": threads}
-        link = processes.connection(address, None, False)
-        services.append(processes.start_node(site.path / "flower", link, variables, None, logged=True))
-        stack.callback(services[-1].close, 0)
-    return address, services
+        _connection(settings)
 
 
 def _keep_running(services: list[Service], restarts: list[Service], progress: Progress) -> None:
+    """The first is the SuperLink."""
     for index, service in enumerate(services):
         if not service.is_running():
             if not index or restarts.count(service) == _MOST_RESTARTS:
@@ -77,40 +43,49 @@ def _keep_running(services: list[Service], restarts: list[Service], progress: Pr
             service.start()
 
 
-def _follow(events: Path, services: list[Service], timeout: float, stack: ExitStack, progress: Progress) -> Any:
-    server, read, deadline = None, 0, time.monotonic() + timeout
-    restarts: list[Service] = []
-    while True:
-        gone = server is not None and not server.is_running()  # Asked first, so that its last events are read.
-        lines = events.read_bytes()[read:].split(b"\n")[:-1]
-        read += sum(len(line) + 1 for line in lines)
-        for kind, text in map(json.loads, lines):
-            if kind == "started":
-                with suppress(psutil.NoSuchProcess):
-                    stack.callback(processes.kill, server := psutil.Process(text))
-            elif kind == "done":
-                return text
-            elif kind in ("note", "warn", "step"):
-                getattr(progress, kind)(text)
-            else:
-                raise getattr(errors, text[0])(text[1])
-        if gone:
-            raise ProcessFailed("Flower's ServerApp ended before the run did. Go on with `recx train --resume`.")
-        if server is None and time.monotonic() > deadline:
-            raise ProcessFailed("Flower's ServerApp did not start. `recx train` must run on the SuperLink's machine.")
-        _keep_running(services, restarts, progress)
-        time.sleep(0.2)
+def _on_loopback(
+    scratch: Path, folders: list[SiteFolder], stack: ExitStack, progress: Progress
+) -> tuple[Any, Callable[[], None]]:
+    """A grid of new nodes, and a function that restarts any that have stopped."""
+    from recbole_ext.federated.flower.server_app import grid_of
+
+    port, secret = free_port(), scratch / "secret"
+    threads = {
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, (os.cpu_count() or 1) // len(folders)))
+    }
+    services = [Service("link", port, secret, scratch / "link.log", {})]
+    stack.callback(services[0].close)
+    services[0].wait_for(secret)
+    for folder in folders:
+        services.append(Service("node", port, folder.path, folder.path / "node.log", threads))
+        stack.callback(services[-1].close)
+    progress.note(f"Started a SuperLink at {LOOPBACK}:{port}, and {len(folders)} nodes.")
+    grid = stack.enter_context(grid_of(Connection(f"{LOOPBACK}:{port}", True), secret.read_bytes()))
+    return grid, partial(_keep_running, services, [], progress)
 
 
-def fit_on_flower(run: Run, settings: FederatedSettings, progress: Progress) -> dict[str, Any]:
-    """Run the rounds on Flower, which writes the checkpoints. If the sites are real, it returns their test scores."""
-    with tempfile.TemporaryDirectory(prefix="recx-flower-", ignore_cleanup_errors=True) as name, ExitStack() as stack:
-        scratch, address = Path(name), settings["flower_address"]
-        services: list[Service] = []
-        if not address:
-            address, services = _start_on_loopback(scratch, run, settings["flower_sites"], stack)
-            progress.note(f"Started a SuperLink at {address}, and {settings['flower_sites']} SuperNodes.")
-        link = processes.connection(address, settings["flower_certificates"], settings["flower_insecure"])
-        (scratch / EVENTS).touch()
-        processes.flwr(scratch / "flwr", link, "run", str(_write_app(scratch, run)))
-        return _follow(scratch / EVENTS, services, min(300, 60 + settings["flower_timeout"]), stack, progress)
+def _of_coordinator(settings: FederatedSettings, stack: ExitStack) -> Any:
+    from recbole_ext.federated.flower.server_app import grid_of
+
+    link = _connection(settings)
+    if not (secret := secret_file(port := split_address(link.address)[1])).exists():
+        raise ProcessFailed(
+            f"This user has no SuperLink on port {port} of this machine.",
+            "Start `recx flower link` as the same user, with the same RECX_HOME. Then use `recx train --resume`.",
+        )
+    return stack.enter_context(grid_of(link, secret.read_bytes()))
+
+
+def fit_on_flower(run: Run, settings: FederatedSettings, strategy: Strategy, progress: Progress) -> dict[str, Any]:
+    """Writes the run's checkpoints. If the sites are real, it returns their test scores."""
+    from recbole_ext.federated.flower import server
+
+    with ExitStack() as stack:
+        if settings["flower_address"]:
+            return server.deploy(_of_coordinator(settings, stack), run, settings, strategy, progress)
+        name = stack.enter_context(tempfile.TemporaryDirectory(prefix="recx-flower-", ignore_cleanup_errors=True))
+        count = settings["flower_sites"]
+        folders = [SiteFolder.for_shard(Path(name, f"site-{index + 1}"), run, index, count) for index in range(count)]
+        grid, watch = _on_loopback(Path(name), folders, stack, progress)
+        server.simulate(grid, run, settings, strategy, folders, watch, progress)
+    return {}

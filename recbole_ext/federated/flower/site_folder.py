@@ -1,13 +1,19 @@
-"""A node's files. Flower starts a new process for each message, so all that a site remembers is here."""
+"""A node's files. All that a site must remember is here, so its node may stop at any time."""
 
 import secrets
 from pathlib import Path
 from typing import Any
 
+from recbole_ext import registry
+from recbole_ext.config.settings import Layer, layered
+from recbole_ext.data.catalogue import named_folder
+from recbole_ext.errors import BadArgument
+from recbole_ext.federated.task import FederatedTask
 from recbole_ext.files import write_json
+from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run, read_record, reading
+from recbole_ext.tasks import all_tasks, task_of
 
-SITE_VARIABLE = "RECX_SITE"  # Tells a ClientApp its folder.
 FORMAT = 1
 _RECORD = "site.json"
 
@@ -63,3 +69,15 @@ class States:
     def keep_only(self, *rounds: int) -> None:
         for path in {self.path(found) for found in self._rounds()} - {self.as_of(round_) for round_ in rounds}:
             path.unlink()
+
+
+def site_settings(layers: list[Layer], progress: Progress) -> dict[str, Any]:
+    """The settings that a site gives itself, checked. The server chooses the model, so any model's are accepted."""
+    given = {str(key).lower() for layer in layers for key in layer} | {"data_path"}
+    if of_server := sorted(given & {"noise_multiplier", "privacy_delta"}):
+        raise BadArgument(f"The server adds the Gaussian noise, so give {of_server[0]} to `recx train`, not to a node.")
+    folder = named_folder(layers, progress)
+    task = next(task for task in all_tasks() if isinstance(task, FederatedTask) and task.reads(folder))
+    models = [entry for entry in registry.ALL_MODELS if isinstance(task_of(entry.name), type(task))]
+    settings = layered(layers, task.schema(models), progress)
+    return {key: value for key, value in settings.items() if key.lower() in given}

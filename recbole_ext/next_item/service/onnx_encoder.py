@@ -4,10 +4,8 @@ The model's own code is traced, on a layout of one sequence whose length is a te
 Runtime on other histories, and is kept only if it gives the model's vectors.
 """
 
-import warnings
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recbole_ext import machine
 from recbole_ext.data.dataset import BASKETS, SECONDS, Dataset
-from recbole_ext.errors import Unsupported
 from recbole_ext.next_item.batches import Batch, Lines, make_batch, windows_before
 from recbole_ext.ops.layout import Bucket, Layout
-
-_OPSET, _TOLERANCE = 17, 2e-3
+from recbole_ext.runs.export import write_onnx
 
 
 class _OneHistory(Layout):
@@ -94,46 +89,14 @@ def _expected(network: Any, inputs: dict[str, np.ndarray]) -> np.ndarray:
     ].numpy()
 
 
-def _threshold(graph: Any, x: Any, limit: Any, value: Any) -> Any:
-    limit, value = (graph.op("CastLike", number, x) for number in (limit, value))
-    return graph.op("Where", graph.op("Greater", x, limit), x, value)
-
-
-def _swap_last_axes(graph: Any, x: Any) -> Any:
-    return graph.op("Einsum", x, equation_s="...ij->...ji")
-
-
-def check_installed() -> None:
-    if not (find_spec("onnx") and find_spec("onnxruntime")):
-        raise Unsupported("--onnx needs more packages. Install them with: pip install 'recbole-ext[onnx]'")
-
-
-@torch.no_grad()
 def write(network: Any, data: Dataset, name: str, path: Path) -> dict[str, Any]:
     """`network` is on the CPU. Returns what export.json says of the file."""
-    import onnxruntime
-
-    names = [
-        "items",
-        *["baskets"] * (data.baskets is not None and network.pools_baskets),
-        *["times"] * network.needs_times,
-    ]
-    example = tuple(map(torch.from_numpy, _history(5, data, names, 0).values()))
-    torch.onnx.register_custom_op_symbolic("aten::threshold", _threshold, _OPSET)
-    torch.onnx.register_custom_op_symbolic("aten::mT", _swap_last_axes, _OPSET)
-    try:
-        with warnings.catch_warnings(action="ignore"), machine.kernels_of({"kernels": "reference"}):
-            axes = {one: {0: "events"} for one in names}
-            options: Any = {"input_names": names, "output_names": ["vector"], "dynamic_axes": axes, "dynamo": False}
-            torch.onnx.export(_Encoder(network, names).eval(), example, path, opset_version=_OPSET, **options)
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        for length in (1, 2, 7, network.max_seq_length, 2 * network.max_seq_length + 3):
-            inputs = _history(length, data, names, length)
-            found, wanted = session.run(None, inputs)[0], _expected(network, inputs)
-            if np.linalg.norm(found - wanted) > _TOLERANCE * np.linalg.norm(wanted):
-                raise ValueError(f"its vector for a history of {length} items is another")
-    except Exception as error:  # Tracing runs any model's code, and ONNX Runtime has errors of its own.
-        reason = str(error).partition("\n")[0][:200] or "it needs other inputs"
-        advice = "ONNX takes encoders that read item ids, baskets and, in HSTU, times. Leave out --onnx."
-        raise Unsupported(f"The encoder of {name} cannot be written as ONNX ({reason}).", advice) from error
-    return {"file": path.name, "inputs": names, "output": "vector"}
+    has_baskets = data.baskets is not None and network.pools_baskets
+    names = ["items", *["baskets"] * has_baskets, *["times"] * network.needs_times]
+    lengths = 1, 2, 7, network.max_seq_length, 2 * network.max_seq_length + 3
+    checks = ((inputs := _history(length, data, names, length), _expected(network, inputs)) for length in lengths)
+    axes: dict[str, dict[int, str]] = {one: {0: "events"} for one in names} | {"vector": {}}
+    advice = "ONNX takes encoders that read item ids, baskets and, in HSTU, times. Leave out --onnx."
+    return write_onnx(
+        _Encoder(network, names), _history(5, data, names, 0), checks, axes, path, f"The encoder of {name}", advice
+    )

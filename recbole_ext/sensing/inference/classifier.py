@@ -20,6 +20,7 @@ from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.folder import Run
 from recbole_ext.runs.opened import OpenedRun
 from recbole_ext.sensing.data.samples import Samples, check_values
+from recbole_ext.sensing.inference.export import export_classifier
 from recbole_ext.sensing.inference.new_samples import (
     in_known_classes,
     labelled_samples,
@@ -61,7 +62,8 @@ class Classifier(OpenedRun):
 
     def _report(self, settings: Any, part: Split) -> dict[str, Any]:
         federation = best_federation(self._run, settings, self._trained, self._device)
-        report = federation.strategy.describe(federation.reports(part), part)
+        report = federation.strategy.describe(reports := federation.reports(part), part)
+        report |= federation.strategy.further_scores(reports, federation.reports) if part == Split.TEST else {}
         del federation  # It holds every client's state.
         if self._added and part == Split.TEST:
             models = self._models(settings | _AS_PREDICTED)
@@ -131,6 +133,13 @@ class Classifier(OpenedRun):
                 best = network(torch.from_numpy(part).to(self._device)).softmax(1).max(1)
             predictions += map(Prediction, (self.classes[i] for i in best.indices.tolist()), best.values.tolist())
         return predictions
+
+    def export(self, output: str | Path, onnx: bool = True, client: str | None = None) -> dict[str, Any]:
+        """Writes the global model, or a client's, as model.onnx. Returns what export.json beside it holds."""
+        with machine.turn(self._settings):
+            network = copy.deepcopy(self._network(client)).cpu()
+            record = {"model": self._settings["model"], "dataset": self._settings["dataset"], "client": client}
+            return export_classifier(network, self._trained, record, Path(output), onnx)
 
     def predict_file(
         self, path: str | Path, client: str | None = None, encoding: str | None = None, **table: Any

@@ -9,12 +9,12 @@ import numpy as np
 from recbole_ext.data.dataset import Split
 from recbole_ext.errors import NoData, Unsupported
 from recbole_ext.progress import Progress
+from recbole_ext.sensing.cases import macro_f1
 from recbole_ext.sensing.data import loading
 from recbole_ext.sensing.data.samples import BY_SAMPLE, Arrays, Samples
 from recbole_ext.sensing.inference.new_samples import in_known_classes
 from recbole_ext.sensing.inference.run_models import RunModels
-from recbole_ext.sensing.strategies.scoring import rounded
-from recbole_ext.sensing.task import macro_f1
+from recbole_ext.sensing.strategies.scoring import rounded, scored_matching
 
 Matrices = dict[str, dict[str, np.ndarray]]  # By score and client: a confusion matrix for each model that was scored.
 
@@ -98,7 +98,7 @@ def score_new_data(arrays: Arrays, models: RunModels, progress: Progress) -> dic
     protocol = {"split": "all samples", "mode": "macro-F1", "on": name, "samples": len(data.y)}
     protocol |= {"clients": data.partition, "own_models": f"{len(own):,} of {len(data.client_names):,} clients"}
     left_out = {"trained_on": repeated, "unknown_labels": total - known}
-    protocol |= {key: value for key, value in (left_out | {"matching": settings.get("matching")}).items() if value}
+    protocol |= {key: value for key, value in (left_out | {"matching": scored_matching(settings)}).items() if value}
     by_client = {
         client: rounded({s: macro_f1(each[client]).mean() for s, each in matrices.items() if client in each}, settings)
         for client in data.client_names
@@ -113,6 +113,8 @@ def score_new_data(arrays: Arrays, models: RunModels, progress: Progress) -> dic
         "test_confusion": {score: np.sum([*each.values()], (0, 1)).tolist() for score, each in matrices.items()},
     }
     if settings.get("matching") == "sinkhorn":
-        models.network(None).match_by("cosine")
-        report["test_cosine"] = rounded(_scores(_matrices(data, models, own)), settings)
+        for matching in ("cosine", "sinkhorn"):
+            models.network(None).match_by(matching)
+            again = matrices if matching == protocol["matching"] else _matrices(data, models, own)
+            report[f"test_{matching}"] = rounded(_scores(again), settings)
     return report

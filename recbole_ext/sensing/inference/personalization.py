@@ -15,22 +15,20 @@ from recbole_ext.data.dataset import Split
 from recbole_ext.errors import Ambiguous, BadArgument, BadOutput, NoData, NotFinite, quoted, some
 from recbole_ext.federated.job import build_strategy
 from recbole_ext.federated.settings import protections
-from recbole_ext.federated.strategy import Broadcast
 from recbole_ext.files import replacing, staging_folder, write_atomically, write_json
 from recbole_ext.progress import SILENT, Progress
-from recbole_ext.runs.checkpoint import Weights
+from recbole_ext.runs.checkpoint import Weights, snapshot
 from recbole_ext.runs.finished import Finished
 from recbole_ext.runs.folder import Run, reading
+from recbole_ext.sensing.cases import macro_f1
 from recbole_ext.sensing.data import loading
 from recbole_ext.sensing.data.samples import Arrays, Samples
 from recbole_ext.sensing.inference.run_models import AddedClient, RunModels, one_client, repeats, write_added
 from recbole_ext.sensing.models.network import Network
 from recbole_ext.sensing.strategies import scoring
-from recbole_ext.sensing.strategies.fedavg import FedAvg
-from recbole_ext.sensing.task import PRETRAINED, macro_f1
+from recbole_ext.sensing.strategies.base import ClassifierStrategy
+from recbole_ext.sensing.task import PRETRAINED
 
-_EPOCHS = 50
-_FINE_TUNING = 10  # A trained model is tuned at a rate this many times lower than the run's, or it forgets too much.
 _SPLIT: Any = {"test_share": 0.3, "valid_share": 0.0}
 _FEW_CASES = 30  # With fewer, one sample moves a score by several points.
 
@@ -100,20 +98,33 @@ def _require_enough(data: Samples, source: Path) -> None:
         )
 
 
-def _trained_weights(data: Samples, models: RunModels, epochs: int, rate: float) -> Weights:
+def _trained(request: Request, data: Samples, models: RunModels) -> tuple[Weights, dict[str, Any]]:
     """What the server does not hold starts from the run's initial weights, as it did for every other client."""
     run, device, rows = models.run, models.device, data.training_rows()
-    strategy = cast(FedAvg, build_strategy(models.settings, models.data, device))
-    if models.settings["pretrain_epochs"]:
+    strategy = cast(ClassifierStrategy, build_strategy(models.settings, models.data, device))
+    if models.settings.get("pretrain_epochs"):
         with reading(path := run.folder / PRETRAINED):
             path.stat()  # `prepare` would write it again.
         strategy.prepare(run, SILENT)
-    server = {name: value.to(device) for name, value in models.server.items()}
+    server, round_ = {name: value.to(device) for name, value in models.server.items()}, run.result()["best_step"] + 1
     x, y = scoring.inputs(strategy.model, data, rows), torch.from_numpy(data.y[rows]).to(device)
-    weights = strategy.fit_new_client(Broadcast(run.result()["best_step"] + 1, server), x, y, epochs, rate)
+    weights, how = strategy.fit_new_client(server, round_, x, y, request.epochs, request.learning_rate)
     if not all(value.isfinite().all() for value in weights.values()):
         raise NotFinite("Training gave NaN or infinite weights. Try a lower --learning-rate.")
-    return weights
+    return weights, how
+
+
+def _better(client: AddedClient, models: RunModels) -> tuple[AddedClient, dict[str, Any]]:
+    """The client with the global model, if that is better on the held-out samples than their own. And the scores."""
+    scores = held_out_scores(client, models)
+    before, trained = scores["before"], scores["after"]
+    found = {"trained": trained, "helped": None if before is None else trained > before}
+    if models.has_global and trained < before:
+        return replace(client, weights=snapshot(models.network(None))), scores | found | {
+            "after": before,
+            "kept": "global",
+        }
+    return client, scores | found | {"kept": "personal"}
 
 
 def held_out_scores(client: AddedClient, models: RunModels) -> dict[str, Any]:
@@ -131,7 +142,7 @@ def held_out_scores(client: AddedClient, models: RunModels) -> dict[str, Any]:
 
 
 def _warnings(record: dict[str, Any], data: Samples, models: RunModels) -> Iterator[str]:
-    cases, before, after = record["counts"]["test_cases"], record["before"], record["after"]
+    cases, before, after = record["counts"]["test_cases"], record["before"], record["trained"]
     if missing := record["missing_classes"]:
         yield (
             f"The recording lacks the classes {some(map(quoted, missing), 20)}. The new model may never give these "
@@ -146,8 +157,8 @@ def _warnings(record: dict[str, Any], data: Samples, models: RunModels) -> Itera
     if repeated := models.trained_on(data.x, added=False).sum():
         yield f"{repeated:,} of the samples repeat or overlap samples that the run trained on, so scores are too high."
     if record["helped"] is False:
-        advice = " To use the global model, leave out --client in `recx predict`." if models.has_global else ""
-        yield f"Personalizing did not help: the held-out score is {after:.2f}, and was {before:.2f} before.{advice}"
+        kept = " The client keeps the global model." if record["kept"] == "global" else ""
+        yield f"Personalizing did not help: the held-out score is {after:.2f}, and was {before:.2f} before.{kept}"
     if used := protections(models.settings):
         yield (
             f"No privacy guarantee covers the new client: its model is trained without {' or '.join(used)}, and the "
@@ -175,12 +186,11 @@ def add_client(request: Request, arrays: Arrays, models: RunModels, progress: Pr
     """Returns the client's record. The new folder appears whole or not at all."""
     data, output = _split(request, arrays, models.data, progress), request.output.resolve()
     _require_enough(data, request.source)
-    usual_rate = models.settings["learning_rate"] / (_FINE_TUNING if models.has_global else 1)
-    epochs, rate = request.epochs or _EPOCHS, request.learning_rate or float(f"{usual_rate:.6g}")
     with staging_folder(output) as staging:
         with progress.task("Personalizing", None):
-            client = AddedClient(_trained_weights(data, models, epochs, rate), data, {})
-        scores, counts, sizes = held_out_scores(client, models), data.counts(), _class_sizes(data, Split.TRAIN)
+            weights, how = _trained(request, data, models)
+        client, scores = _better(AddedClient(weights, data, {}), models)
+        counts, sizes = data.counts(), _class_sizes(data, Split.TRAIN)
         record = {
             "client": request.client,
             "source": request.source.resolve().name,
@@ -191,10 +201,8 @@ def add_client(request: Request, arrays: Arrays, models: RunModels, progress: Pr
             },
             "counts": {key: counts[key] for key in ("samples", "train_targets", "test_cases", "unused")},
             "missing_classes": [name for name, size in zip(data.classes, sizes, strict=True) if not size],
-            "epochs": epochs,
-            "learning_rate": rate,
+            **how,
             **scores,
-            "helped": None if scores["before"] is None else scores["after"] > scores["before"],
         }
         record["warnings"] = warnings = list(_warnings(record, data, models))
         _write_run(models.run, Run(staging), [*models.added.values(), replace(client, record=record)])

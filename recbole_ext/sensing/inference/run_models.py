@@ -14,7 +14,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from recbole_ext.federated.strategy import select
+from recbole_ext.federated.messages import select
 from recbole_ext.runs.checkpoint import Weights, read_weights, save_weights, section
 from recbole_ext.runs.folder import Run, explaining, reading
 from recbole_ext.sensing.data.samples import Samples
@@ -123,8 +123,8 @@ class RunModels:
         with explaining(self.run.best_file):
             if client is None:
                 return self.network_with(strategy.global_weights(self.server))
-            own = select(self._private, self.data.client_names.index(client))
-            return self.network_with(strategy.client_weights(self.server, own))
+            index = self.data.client_names.index(client)
+            return self.network_with(strategy.weights_of(index, self.server, select(self._private, index)))
 
     def confusion(self, network: Network, data: Samples, rows: np.ndarray) -> np.ndarray:
         return scoring.confusion_of(network, data, rows, self.settings["eval_seed"])

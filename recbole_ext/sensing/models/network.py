@@ -1,151 +1,78 @@
-"""The classifier: HART for windows (B, T, C), and a ViT for images (B, H, W, C). Tokens are (B, Z, D)."""
+"""What every classifier of windows (B, T, C) or images (B, H, W, C) has: its inputs, an encoder and a head."""
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from recbole_ext.errors import BadSetting, OverLimit
-from recbole_ext.ops.layers import Dropout, FeedForward
+from recbole_ext.errors import BadModel
+from recbole_ext.ops.layers import FeedForward
+from recbole_ext.sensing.data.samples import Samples
 from recbole_ext.sensing.models.alp import ALP
 from recbole_ext.sensing.settings import SensingSettings
+from recbole_ext.user_models import importing
 
-NORM_EPS = 1e-6
-_KERNELS = 4
-AlpOfBlock = Callable[[int], ALP | None]
-MOST_TOKENS = 1024
-_KERNEL_LENGTHS = 3, 7, 15, 31  # By block. Later blocks keep the last.
+AlpOfBlock = Callable[[int, int], ALP | None]  # From a block's index and its width.
+_GAIN = 20  # Deviations above a twentieth of a standard deviation are compressed.
 
 
-class DropPath(nn.Dropout):
-    """Stochastic depth: drops a residual branch for whole samples."""
+def no_alp(block: int, width: int) -> None:
+    return None
+
+
+class Inputs(nn.Module):
+    """Adds channels to standardised windows. Images stay as they are.
+
+    If the channels come in threes, each three are taken for a sensor's axes, and the length of their vector is added.
+    It does not change when the sensor is turned. With `movements`, every channel comes once more, as the asinh of its
+    deviation from its mean in the window. Small movements then count beside large ones.
+    """
+
+    offset: Tensor
+    weight: Tensor
+
+    def __init__(self, data: Samples, lengths: bool, movements: bool) -> None:
+        super().__init__()
+        is_window, channels = len(data.shape) == 2, data.shape[-1]
+        self.sensors = channels // 3 if lengths and is_window and not channels % 3 else 0
+        self.movements = movements and is_window
+        self.shape = (*data.shape[:-1], (channels + self.sensors) * (1 + self.movements))
+        if self.sensors:  # A length is measured in the axes' mean standard deviation, from its root mean square.
+            variances = np.square(data.deviation, dtype=np.float64).reshape(-1, 3)
+            weight = np.eye(self.sensors).repeat(3, 0) * (variances / variances.mean(1, keepdims=True)).reshape(-1, 1)
+            offset = data.mean / data.deviation
+            for name, value in (("offset", offset), ("weight", weight), ("usual", np.sqrt((1 + offset**2) @ weight))):
+                self.register_buffer(name, torch.tensor(value, dtype=torch.float32), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * super().forward(x.new_ones(len(x), 1, 1)) if self.training and self.p else x
+        if self.sensors:
+            x = torch.cat([x, ((x + self.offset).square() @ self.weight).sqrt() - self.get_buffer("usual")], -1)
+        if self.movements:
+            deviations = _GAIN * (x - x.mean(1, keepdim=True))
+            size = deviations.abs()  # This is asinh. PyTorch's own is ten times slower, and cannot be exported.
+            x = torch.cat([x, (size + (size.square() + 1).sqrt()).log() * deviations.sign() / 2], -1)
+        return x
 
 
-class Attention(nn.Module):
-    """Multi-head self-attention among the tokens of each sample."""
-
-    def __init__(self, width: int, heads: int, head_width: int, dropout: float) -> None:
-        super().__init__()
-        self.heads, self.scale = heads, head_width**-0.5
-        self.inputs, self.output = nn.Linear(width, 3 * heads * head_width), nn.Linear(heads * head_width, width)
-        self.dropout = Dropout(dropout)
-
-    def forward(self, x: Tensor) -> Tensor:
-        query, key, value = self.inputs(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).contiguous()
-        weights = self.dropout((query @ key.mT * self.scale).softmax(-1))
-        return self.output((weights @ value).transpose(1, 2).flatten(2))
-
-
-class LightConvolution(nn.Module):
-    """Same-padded and depthwise, along the tokens of each sample. Four softmax kernels share the channels."""
-
-    def __init__(self, length: int) -> None:
-        super().__init__()
-        self.kernels = nn.Parameter(nn.init.xavier_uniform_(torch.empty(_KERNELS, length)))
-
-    def forward(self, x: Tensor) -> Tensor:
-        count, length = x.shape[1], self.kernels.shape[1]
-        places = torch.arange(count, device=x.device)
-        taps = places - places[:, None] + length // 2 + count  # With so few tokens, a banded matrix is fastest.
-        bands = F.pad(self.kernels.softmax(1), (count, count))[:, taps]
-        return torch.einsum("kts,bskc->btkc", bands, x.unflatten(2, (_KERNELS, -1))).flatten(2)
-
-
-class SensorMixer(nn.Module):
-    """HART's token mixer: attention on the first and last quarters of the channels, and a convolution on the rest."""
-
-    def __init__(self, width: int, heads: int, kernel: int, dropout: float) -> None:
-        super().__init__()
-        self.quarter = width // 4
-        self.first, self.last = (Attention(self.quarter, heads, self.quarter, dropout) for _ in range(2))
-        self.convolution = LightConvolution(kernel)
-
-    def forward(self, x: Tensor, drop: nn.Module) -> Tensor:
-        first, middle, last = x.split([self.quarter, 2 * self.quarter, self.quarter], dim=-1)
-        return torch.cat([drop(self.first(first)), drop(self.convolution(middle)), drop(self.last(last))], dim=-1)
-
-
-class Block(nn.Module):
-    """A pre-norm transformer block: HART's, or a ViT's if it has no convolution `kernel`."""
-
-    def __init__(self, settings: SensingSettings, kernel: int | None, drop_path: float, alp: ALP | None = None) -> None:
-        super().__init__()
-        width, heads, dropout = settings["hidden_size"], settings["n_heads"], settings["dropout_prob"]
-        self.mixer_norm, self.feed_forward_norm = (nn.LayerNorm(width, eps=NORM_EPS) for _ in range(2))
-        self.alp = alp
-        self.mixer = (
-            SensorMixer(width, heads, kernel, dropout) if kernel else Attention(width, heads, width // heads, dropout)
-        )
-        self.feed_forward = FeedForward(width, settings["inner_size"], "swish", dropout)
-        self.drop = DropPath(drop_path)
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.alp(self.mixer_norm(x)) if self.alp else self.mixer_norm(x)
-        x = x + (self.mixer(y, self.drop) if isinstance(self.mixer, SensorMixer) else self.drop(self.mixer(y)))
-        return x + self.drop(self.feed_forward(self.feed_forward_norm(x)))
-
-
-def initialise(model: nn.Module) -> None:
-    """Glorot weights and zero biases, as in Keras."""
-    for module in model.modules():
-        if isinstance(module, nn.Linear):
-            nn.init.xavier_uniform_(module.weight)
-            nn.init.zeros_(module.bias)
-
-
-class Patches(nn.Module):
-    """Cuts samples into Z patches of P values, and embeds those. Ragged edges are padded with zeros."""
-
-    def __init__(self, shape: tuple[int, ...], settings: SensingSettings) -> None:
-        super().__init__()
-        self.is_image, width = len(shape) == 3, settings["hidden_size"]
-        self.size = settings["patch_size"] or -(-max(shape[:-1]) // (settings["image_patches"] if self.is_image else 8))
-        self.count, self.values = self.cut(torch.empty(0, *shape)).shape[1:]
-        if not 1 < self.count <= MOST_TOKENS:
-            raise OverLimit(
-                f"patch_size {self.size} cuts a sample of shape {shape} into {self.count:,} patches. "
-                f"Choose one that gives 2 to {MOST_TOKENS:,}."
-            )
-        sensors = 2 if not self.is_image and shape[-1] == 6 else 1  # Each sensor fills its own half of the width.
-        self.maps = nn.ModuleList(nn.Linear(self.values // sensors, width // sensors) for _ in range(sensors))
-        self.positions = nn.Parameter(torch.empty(self.count, width).uniform_(-0.05, 0.05))
-
-    def cut(self, x: Tensor) -> Tensor:
-        """Samples to (B, Z, P), with the channels outermost in a patch."""
-        if not self.is_image:
-            return F.pad(x, (0, 0, 0, -x.shape[1] % self.size)).unfold(1, self.size, self.size).flatten(2)
-        x = F.pad(x, (0, 0, 0, -x.shape[2] % self.size, 0, -x.shape[1] % self.size))
-        return x.unfold(1, self.size, self.size).unfold(2, self.size, self.size).flatten(3).flatten(1, 2)
-
-    def embed(self, patches: Tensor) -> Tensor:
-        """(..., P) to (..., D), without positions."""
-        parts = patches.chunk(len(self.maps), dim=-1)
-        return torch.cat([linear(part) for linear, part in zip(self.maps, parts, strict=True)], dim=-1)
+def head_of(settings: SensingSettings, width: int, data: Samples) -> FeedForward:
+    return FeedForward(width, settings["head_size"], "swish", settings["dropout_prob"], outputs=len(data.classes))
 
 
 class Network(nn.Module):
-    """Patches, transformer blocks and a head. `alp` gives the alignment layer of each block, if it has one."""
+    """A subclass makes the encoder and the head."""
 
-    def __init__(
-        self, settings: SensingSettings, shape: tuple[int, ...], n_classes: int, alp: AlpOfBlock = lambda block: None
-    ) -> None:
+    head: nn.Module
+    width: int  # Of the features.
+    samples_at_once = 128  # When nothing is trained.
+
+    def __init__(self, data: Samples, lengths: bool, movements: bool | None = None) -> None:
         super().__init__()
-        self.alignment_layer = alp
-        width, depth = settings["hidden_size"], settings["n_layers"]
-        self.patches = Patches(shape, settings)
-        if width % (multiple := settings["n_heads"] if self.patches.is_image else 8):
-            raise BadSetting(f"hidden_size {width} should be a multiple of {multiple} for this data.")
-        self.blocks = nn.Sequential()
-        for index in range(depth):
-            kernel = None if self.patches.is_image else _KERNEL_LENGTHS[min(index, len(_KERNEL_LENGTHS) - 1)]
-            self.blocks.append(Block(settings, kernel, settings["drop_path"] * index / max(1, depth - 1), alp(index)))
-        self.norm = nn.LayerNorm(width, eps=NORM_EPS)
-        self.head = FeedForward(width, settings["head_size"], "swish", settings["dropout_prob"], outputs=n_classes)
-        initialise(self)
+        self.inputs = Inputs(data, lengths, lengths if movements is None else movements)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.head.parameters()).device
 
     @property
     def alps(self) -> list[ALP]:
@@ -155,10 +82,46 @@ class Network(nn.Module):
         for alp in self.alps:
             alp.matching = matching
 
+    def encode(self, x: Tensor) -> Tensor:
+        """Samples with their derived channels to (B, D)."""
+        raise NotImplementedError
+
     def features(self, x: Tensor) -> Tensor:
-        """Normalised samples to (B, D)."""
-        return self.norm(self.blocks(self.patches.embed(self.patches.cut(x)) + self.patches.positions)).mean(1)
+        """Standardised samples to (B, D)."""
+        return self.encode(self.inputs(x))
 
     def forward(self, x: Tensor) -> Tensor:
-        """Normalised samples to logits (B, classes)."""
+        """Standardised samples to logits (B, classes)."""
         return self.head(self.features(x))
+
+
+class AnyEncoder(Network):
+    """Around a module that is built as `Class(config, shape)`, and that maps samples to features.
+
+    An alignment layer takes a sample's features for one token. Its output is added to them, as in a transformer block.
+    """
+
+    def __init__(self, kind: type, settings: SensingSettings, data: Samples, alp: AlpOfBlock = no_alp) -> None:
+        super().__init__(data, settings["derived_channels"])
+        name, shape = settings["network"], self.inputs.shape
+        if not issubclass(kind, nn.Module):
+            raise BadModel(f"The network {name} is not a subclass of torch.nn.Module.", model=name)
+        try:
+            self.encoder = kind(settings, shape)
+            with torch.no_grad():
+                found = self.encoder.eval()(torch.zeros(2, *shape))
+        except Exception as error:  # The user's class can fail in any way.
+            text = f"The network {name} failed on samples of the shape {shape}: {importing.describe(error)}"
+            raise BadModel(text, model=name) from error
+        if not isinstance(found, Tensor) or found.ndim != 2 or len(found) != 2:
+            what = f"the shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
+            raise BadModel(
+                f"The network {name} should give features (B, D), and gave {what} for 2 samples.", model=name
+            )
+        self.width = width = found.shape[1]
+        self.head, layer = head_of(settings, width, data), alp(0, width)
+        self.alignment = layer and nn.Sequential(nn.LayerNorm(width), layer, nn.Linear(width, width))
+
+    def encode(self, x: Tensor) -> Tensor:
+        features = self.encoder(x)
+        return features + self.alignment(features) if self.alignment else features

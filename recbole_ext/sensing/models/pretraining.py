@@ -11,7 +11,7 @@ from recbole_ext.errors import Mismatch, NotFinite
 from recbole_ext.progress import Progress
 from recbole_ext.sensing.data.loading import load_samples
 from recbole_ext.sensing.data.samples import Samples
-from recbole_ext.sensing.models.network import NORM_EPS, Block, Network, initialise
+from recbole_ext.sensing.models.transformer import NORM_EPS, Block, Transformer, initialise
 from recbole_ext.sensing.settings import HOLDOUTS, SensingSettings
 
 _DECODER_KERNELS = 3, 7, 7, 15
@@ -26,7 +26,7 @@ def _rows(x: Tensor, index: Tensor) -> Tensor:
 class MaskedAutoencoder(nn.Module):
     """The network as an encoder of the visible patches, and a decoder that fills in the hidden ones."""
 
-    def __init__(self, network: Network, settings: SensingSettings) -> None:
+    def __init__(self, network: Transformer, settings: SensingSettings) -> None:
         super().__init__()
         width, patches = settings["hidden_size"], network.patches
         self.hidden = min(patches.count - 1, max(1, int(settings["mask_ratio"] * patches.count)))
@@ -39,7 +39,7 @@ class MaskedAutoencoder(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The predictions and the true values of some random patches, (B, hidden, P) each."""
-        patches, cut = self.network.patches, self.network.patches.cut(x)
+        patches, cut = self.network.patches, self.network.patches.cut(self.network.inputs(x))
         order = torch.rand(cut.shape[:2], device=x.device).argsort(1)
         hidden, shown = order[:, : self.hidden], order[:, self.hidden :].sort(1).values
         encoded = self.network.norm(self.network.blocks(patches.embed(_rows(cut, shown)) + patches.positions[shown]))
@@ -57,14 +57,14 @@ def _unlabelled(data: Samples, settings: SensingSettings, progress: Progress) ->
     other = load_samples(settings | changes, progress)
     if other.shape != data.shape:
         raise Mismatch(f"pretrain_dataset has samples of shape {other.shape}, and these have {data.shape}.")
-    return replace(other, mean=data.mean, deviation=data.deviation)
+    return replace(other, classes=data.classes, mean=data.mean, deviation=data.deviation)
 
 
-def pretrain(network: Network, data: Samples, settings: SensingSettings, progress: Progress) -> list[float]:
+def pretrain(network: Transformer, data: Samples, settings: SensingSettings, progress: Progress) -> list[float]:
     """Trains the encoder and its banks on training samples. Returns each epoch's loss."""
     data = _unlabelled(data, settings, progress)
-    device, light = network.patches.positions.device, settings | {"dropout_prob": _DROPOUT, "drop_path": _DROPOUT}
-    learner = Network(light, data.shape, network.head.down.out_features, network.alignment_layer)
+    device, light = network.device, settings | {"dropout_prob": _DROPOUT, "drop_path": _DROPOUT}
+    learner = Transformer(light, data, network.alignment_layer)
     learner.load_state_dict(network.state_dict())
     model = MaskedAutoencoder(learner, light).to(device).train()
     optimizer = torch.optim.Adam(model.parameters(), settings["pretrain_learning_rate"], fused=True)

@@ -7,11 +7,14 @@ from pydantic import Field
 from torch import Tensor
 
 from recbole_ext.config.kinds import Count, Mark, Needs, Number, Share, Size, one_of
+from recbole_ext.data.dataset import Split
+from recbole_ext.federated.messages import Report, Tensors, Upload, join
 from recbole_ext.federated.settings import protections
-from recbole_ext.federated.strategy import Tensors
+from recbole_ext.federated.strategy import Reports
 from recbole_ext.sensing.models.alp import ALP
 from recbole_ext.sensing.settings import SensingSettings
-from recbole_ext.sensing.strategies.fedavg import SAMPLES, ClientContext, FedAvg
+from recbole_ext.sensing.strategies.fedavg import ClientContext, FedAvg
+from recbole_ext.sensing.strategies.scoring import scored_matching
 
 _MOST_STEPS, _TOLERANCE = 300, 1e-4
 _DISTANCES_AT_ONCE = 2**22
@@ -55,6 +58,9 @@ class FedAliSettings(SensingSettings):
     alp_rescale: bool
     prototype_decay: Share
     matching: Annotated[str, one_of("sinkhorn", "cosine"), Mark.EVALUATION]
+    score_matching: Annotated[
+        str, one_of("cosine", "sinkhorn"), Mark.EVALUATION, Mark.PROTOCOL, Needs("matching", "sinkhorn")
+    ]
     sinkhorn_epsilon: Annotated[Number, Field(ge=0.03)]  # Below that, exp(-cost / epsilon) leaves float32's range.
     sinkhorn_iterations: Annotated[Count, Field(le=1000), Needs("matching", "sinkhorn")]
     fused_sinkhorn: Annotated[bool, Needs("matching", "sinkhorn")]
@@ -71,9 +77,10 @@ class FedAli(FedAvg):
     Settings = FedAliSettings
     settings: FedAliSettings
 
-    def alignment_layer(self, block: int) -> ALP:
+    def alignment_layer(self, block: int, width: int) -> ALP:
         options: dict[str, Any] = {option: self.settings.get(key) for option, key in _ALP_OPTIONS.items()}
-        return ALP(self.settings["hidden_size"], max(1, self.settings["prototypes"] >> block), **options)
+        options["matching"] = scored_matching(self.settings)
+        return ALP(width, max(1, self.settings["prototypes"] >> block), **options)
 
     @property
     def _banks(self) -> dict[str, str]:
@@ -81,12 +88,12 @@ class FedAli(FedAvg):
         return {name: name.replace("local_bank", "global_bank") for name in self.weights if name.endswith("local_bank")}
 
     def is_shared(self, name: str) -> bool:
-        return not name.endswith("_bank")
+        return not name.endswith(("local_bank", "global_bank"))
 
     def initial_server(self) -> Tensors:
         """A clipped change is measured from the global bank, which must then start where the local banks do."""
         clips = protections(self.settings)
-        banks = {name: self._initial[local if clips else name].clone() for local, name in self._banks.items()}
+        banks = {name: self.initial_weights[local if clips else name].clone() for local, name in self._banks.items()}
         return super().initial_server() | banks
 
     def initial_private(self) -> Tensors:
@@ -96,32 +103,41 @@ class FedAli(FedAvg):
         return server | {local: server[name] for local, name in self._banks.items()}
 
     def starting_weights(self, context: ClientContext) -> Tensors:
-        keeps_bank = context.broadcast.round == 1 or self.settings["keep_local_bank"]
-        server = context.broadcast.tensors
+        keeps_bank = context.round == 1 or self.settings["keep_local_bank"]
+        server = context.server
         return context.private | (server if keeps_bank else self.global_weights(server))
 
     def fit(self, context: ClientContext) -> Tensor:
         """The first round only fills the banks: its prototypes are not yet mixed in."""
         for alp in self.model.alps:
-            alp.beta = self.settings["alp_beta"] if context.broadcast.round > 1 else 0.0
+            alp.beta, alp.matching = self.settings["alp_beta"] if context.round > 1 else 0.0, self.settings["matching"]
         loss = super().fit(context)
         for alp in self.model.alps:
-            alp.beta = self.settings["alp_beta"]
+            alp.beta, alp.matching = self.settings["alp_beta"], scored_matching(self.settings)
         return loss
 
-    def metadata(self, context: ClientContext) -> Tensors:
-        return {name: self.weights[name].clone() for name in self._banks}
-
-    def averaged_metadata(self) -> dict[str, str]:
-        return self._banks
+    def uploads(self, context: ClientContext) -> Tensors:
+        return super().uploads(context) | {name: self.weights[local] for local, name in self._banks.items()}
 
     def unit_of_change(self, name: str) -> float:
         """A prototype's norm is about the root of its width. Unscaled, the banks would use up nearly the whole clip."""
-        return self.settings["hidden_size"] ** 0.5 if name.endswith("_bank") else 1.0
+        return self.weights[name].shape[1] ** 0.5 if name.endswith("global_bank") else 1.0
 
-    def combine(self, server: Tensors, metadata: Tensors) -> Tensors:
-        shares, merged = metadata[SAMPLES] / metadata[SAMPLES].sum(), {}
-        for local, name in self._banks.items():
-            mean, points = torch.tensordot(shares, metadata[local], 1), metadata[local].flatten(0, 1)
-            merged[name] = k_means(points, mean) if self.settings["bank_merge"] == "kmeans" else mean
-        return merged
+    def rows(self, upload: Upload) -> Tensors:
+        """(C·K, D) for each bank. k-means needs every prototype, and not whose it is."""
+        clustered = self._banks.values() if self.settings["bank_merge"] == "kmeans" else ()
+        return {name: upload.updates[name].flatten(0, 1) for name in clustered}
+
+    def combine_rows(self, server: Tensors, rows: list[Tensors]) -> Tensors:
+        """From the averaged banks. The prototypes are sorted, so that their order of arrival changes no rounding."""
+        return {name: k_means(points[points[:, 0].argsort()], server[name]) for name, points in join(rows).items()}
+
+    def further_scores(self, test: list[Report], reports: Reports) -> dict[str, Any]:
+        """The test scores under each matching."""
+        if self.settings["matching"] != "sinkhorn":
+            return {}
+        scored = self.settings["score_matching"]
+        self.model.match_by(other := "cosine" if scored == "sinkhorn" else "sinkhorn")
+        found = {f"test_{scored}": self.score(test), f"test_{other}": self.score(reports(Split.TEST))}
+        self.model.match_by(scored)
+        return found

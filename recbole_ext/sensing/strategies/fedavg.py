@@ -1,9 +1,9 @@
-"""FedAvg (McMahan et al., AISTATS 2017), and the base of the other sensing strategies.
+"""FedAvg (McMahan et al., AISTATS 2017), and the base of every sensing strategy that trains by gradient.
 
 A client's private state is its model after its last training. The client's scores come from that model.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,27 +13,33 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recbole_ext.data.dataset import Split
-from recbole_ext.display import csv_text
+from recbole_ext.errors import BadModel, BadSetting, quoted
+from recbole_ext.federated.messages import Broadcast, Report, Tensors, Totals, Upload, select, stack
 from recbole_ext.federated.privacy import clipped, expected_uploads, guarantee, with_gaussian_noise, with_laplace_noise
-from recbole_ext.federated.settings import PrivacySettings, protections
-from recbole_ext.federated.strategy import Aggregation, Broadcast, Report, Tensors, Upload, client_keys, join, select
-from recbole_ext.files import write_atomically
+from recbole_ext.federated.settings import protections
+from recbole_ext.federated.strategy import MOMENTS, adam_step, client_keys
 from recbole_ext.ops.layout import to_device
 from recbole_ext.progress import Progress
-from recbole_ext.runs.checkpoint import load_weights, save_weights, snapshot
+from recbole_ext.runs.checkpoint import load_weights, save_weights, section, snapshot
 from recbole_ext.runs.folder import Run
 from recbole_ext.sensing.data.samples import Samples
 from recbole_ext.sensing.models.alp import ALP
-from recbole_ext.sensing.models.network import Network
+from recbole_ext.sensing.models.convolutions import Convolutions
+from recbole_ext.sensing.models.network import AnyEncoder, Network
 from recbole_ext.sensing.models.pretraining import pretrain
+from recbole_ext.sensing.models.transformer import Transformer
 from recbole_ext.sensing.settings import SensingSettings
 from recbole_ext.sensing.strategies import scoring
-from recbole_ext.sensing.task import CONFUSION, PRETRAINED
+from recbole_ext.sensing.strategies.base import ClassifierStrategy
+from recbole_ext.sensing.task import PRETRAINED
+from recbole_ext.user_models import importing
 
-SAMPLES, CLIENTS = "samples", "clients"  # Among the metadata: (C) how many each client trained on, and its index.
+SAMPLES = "samples"  # Among the summands: how many a client trained on.
 TRAINED = "has trained"  # In the private state. Until it has, a client answers with the server's weights.
-_ADAM_EPS = 1e-7
-_SAMPLES_AT_ONCE = 256
+_UPLOADS, _SUMMANDS = "uploads/", "summands/"  # Among the totals.
+_ADAM_EPS, _SERVER_BETAS, _SERVER_EPS = 1e-7, (0.9, 0.99), 1e-6
+_NEW_CLIENT_EPOCHS = 50
+_FINE_TUNING = 10  # A trained model is tuned at a rate this many times lower than the run's, or it forgets too much.
 # What the privacy guarantee does not cover.
 _POOLED_STATISTICS = "the mean and standard deviation of all training samples, which are treated as public"
 _SEVERAL_CLIENTS = "a person as a whole, if their positions or devices are separate clients"
@@ -41,292 +47,295 @@ _SEVERAL_CLIENTS = "a person as a whole, if their positions or devices are separ
 Penalty = Callable[[Tensor, Tensor], Tensor]  # From a batch's features (B, D) and rows (B) to a term of the loss.
 
 
-class WeightedAveraging:
-    """One round's mean of the uploads, weighted by the clients' numbers of training samples."""
-
-    def __init__(self, server: Tensors, combine: Callable[[Tensors, Tensors], Tensors]) -> None:
-        """`combine` takes the averaged state and all the uploads' metadata, and returns what else changes."""
-        self._server, self._combine = server, combine
-        self._sums: Tensors = {}
-        self._metadata: list[Tensors] = []
-
-    def add(self, upload: Upload) -> None:
-        if len(upload.clients):
-            self._metadata.append(upload.metadata | {CLIENTS: upload.clients})
-            for name, value in upload.updates.items():
-                weighted = torch.tensordot(upload.metadata[SAMPLES].double(), value.double(), 1)
-                self._sums[name] = weighted + self._sums.get(name, 0)
-
-    def finish(self) -> tuple[Tensors, dict[str, Any]]:
-        if not self._metadata:
-            return self._server, {}
-        order = torch.cat([part[CLIENTS] for part in self._metadata]).argsort()  # Not that of their arrival.
-        names = list(self._metadata[0])
-        metadata = {name: torch.cat([part.pop(name) for part in self._metadata])[order] for name in names}
-        server = self._server | {name: (total / metadata[SAMPLES].sum()).float() for name, total in self._sums.items()}
-        return server | self._combine(server, metadata), {}
-
-
 @dataclass(frozen=True)
 class ClientContext:
-    """What one client has in one round: the server's message, its private state, and its training samples."""
+    """What one client has in one round: the server's tensors, its private state, and its training samples."""
 
     client: int
-    broadcast: Broadcast
+    round: int
+    server: Tensors
     private: Tensors
     x: Tensor
     y: Tensor
 
 
-class FedAvg:
-    """Clients train the whole network, and the server averages their weights by their numbers of samples."""
+class FedAvg(ClassifierStrategy):
+    """Clients train the whole network, and the server averages their weights by their numbers of samples.
 
-    has_global = True  # Does the server hold a whole model?
+    This is `recbole_ext.SensingStrategy`. docs/own-federated.md describes its hooks.
+    """
+
     reports_last_round = True
 
     def __init__(self, settings: SensingSettings, data: Samples, device: torch.device) -> None:
-        self.data, self.settings, self.device = data, settings, device
-        self.model = Network(settings, data.shape, len(data.classes), self.alignment_layer).to(device)
-        self.weights = self.model.state_dict()  # Views of the one network, which serves every client in turn.
-        self.n_clients, self.n_targets = len(data.client_names), len(data.training_rows())
-        self.trainable = np.unique(data.clients[data.training_rows()])
-        self._initial = {name: value.clone() for name, value in self.weights.items()}
+        super().__init__(settings, data, device)
+        self.parameters = {name: value for name, value in self.model.named_parameters() if value.requires_grad}
+        self.initial_weights = self._copied(self.weights)
+        if (used := protections(settings)) and type(self).summands is not FedAvg.summands:
+            reason = "its summands are not clipped and get no noise"
+            raise BadSetting(f"{settings['model']} cannot honour {', '.join(used)}, because {reason}.", invalid=used)
 
-    # What a strategy may change.
-
-    def alignment_layer(self, block: int) -> ALP | None:
-        return None
+    # The hooks of a client, in the order in which a round calls them.
 
     def is_shared(self, name: str) -> bool:
         """Is this weight uploaded and averaged?"""
         return True
 
+    def initial_private(self) -> Tensors:
+        return self.initial_weights | {TRAINED: torch.zeros((), device=self.device)}
+
     def starting_weights(self, context: ClientContext) -> Tensors:
-        return context.private | self._shared(context.broadcast.tensors)
+        return context.private | self._shared(context.server)
 
     def penalty(self, context: ClientContext) -> Penalty | None:
         """An extra term of the client's loss. The network holds the starting weights when this is called."""
         return None
 
+    def before_step(self, context: ClientContext) -> None:
+        """The gradients of a batch are in `parameters`, and may be changed."""
+
     def fit(self, context: ClientContext) -> Tensor:
-        """Train the network, and return the mean loss."""
-        epochs, rate = self.settings["local_epochs"], self.settings["learning_rate"]
-        return self.train_locally(context, self.model, epochs, rate, self.penalty(context))
+        """Trains the network, and returns the mean loss."""
+        return self.train_locally(context, self.penalty(context))
 
-    def metadata(self, context: ClientContext) -> Tensors:
-        """What a trained client sends beside its shared weights."""
+    def uploads(self, context: ClientContext) -> Tensors:
+        """What the server averages, under the names that it has there."""
+        return self._shared(self.weights)
+
+    def summands(self, context: ClientContext) -> Tensors:
+        """What the server needs beside that. It gets only their sums over the clients."""
         return {}
 
-    def combine(self, server: Tensors, metadata: Tensors) -> Tensors:
-        """The parts of the server's state that are computed from all the clients' metadata."""
+    def remember(self, context: ClientContext) -> Tensors:
+        """The parts of the private state that change. The weights among them are the client's own model."""
+        return self.weights
+
+    # The hooks of the server.
+
+    def initial_server(self) -> Tensors:
+        shared = self._shared(self.initial_weights)
+        return shared | {MOMENTS + name: x.new_zeros(2, *x.shape) for name, x in shared.items() if self._by_sgd(name)}
+
+    def combine(self, server: Tensors, sums: Tensors) -> Tensors:
+        """The parts of the server's state that change beside the averaged weights. `sums` has `samples` too."""
         return {}
 
-    def averaged_metadata(self) -> dict[str, str]:
-        """Maps metadata that is clipped with the weights, and averaged with them under noise, to the server's name."""
+    # Hooks for the few built-in strategies that need more.
+
+    def alignment_layer(self, block: int, width: int) -> ALP | None:
+        return None
+
+    def rows(self, upload: Upload) -> Tensors:
+        """What the server needs of each client, and cannot have as a sum."""
+        return {}
+
+    def combine_rows(self, server: Tensors, rows: list[Tensors]) -> Tensors:
         return {}
 
     def unit_of_change(self, name: str) -> float:
         """A change of this tensor of the server is divided by this number before clipping and noise."""
         return 1.0
 
-    def global_weights(self, server: Tensors) -> Tensors:
-        return server
-
     def training_rows(self, client: int) -> np.ndarray:
         return self.data.rows(Split.TRAIN, client)
 
-    # On the server.
+    # For hooks to call.
+
+    def client_weights(self, server: Tensors, private: Tensors) -> Tensors:
+        """A client's own model."""
+        return server | private if private.get(TRAINED) else private | self.global_weights(server)
+
+    def train_locally(
+        self,
+        context: ClientContext,
+        penalty: Penalty | None = None,
+        *,
+        part: nn.Module | None = None,
+        epochs: int | None = None,
+        speed: float = 1.0,
+    ) -> Tensor:
+        """Trains the network or a `part` of it, at `speed` times the usual rates. Returns the mean loss."""
+        chosen, epochs = {*(part or self.model).parameters()}, epochs or self.settings["local_epochs"]
+        for value in self.parameters.values():
+            value.requires_grad_(value in chosen).grad = None
+        optimizers = self._optimizers(speed * self._decay(context.round))
+        self.model.train()
+        total, smoothing = torch.zeros((), device=self.device), self.settings["label_smoothing"]
+        for rows in self._batches(len(context.y), epochs):
+            features = self.model.features(context.x[rows])
+            loss = F.cross_entropy(self.model.head(features), context.y[rows], label_smoothing=smoothing)
+            loss = loss + penalty(features, rows) if penalty else loss
+            loss.backward()
+            self.before_step(context)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            total += loss.detach() * len(rows)
+        return total / (epochs * len(context.y))
+
+    # Training on a client.
+
+    def build_network(self) -> Network:
+        if (name := self.settings["network"]) == "transformer":
+            return Transformer(self.settings, self.data, self.alignment_layer)
+        kind = Convolutions if name == "convolutions" else importing.import_class(name)
+        return AnyEncoder(kind, self.settings, self.data, self.alignment_layer)
 
     def prepare(self, run: Run, progress: Progress) -> None:
-        if self.settings["pretrain_epochs"]:
+        if self.settings["pretrain_epochs"] and isinstance(self.model, Transformer):
             if not (path := run.folder / PRETRAINED).exists():
                 pretrain(self.model, self.data, self.settings, progress)
                 save_weights(path, snapshot(self.model))
             load_weights(path, self.model)
-            self._initial = {name: value.clone() for name, value in self.weights.items()}
+            self.initial_weights = self._copied(self.weights)
+
+    @staticmethod
+    def _copied(tensors: Tensors) -> Tensors:
+        return {name: value.detach().clone() for name, value in tensors.items()}
 
     def _shared(self, weights: Tensors) -> Tensors:
         return {name: weights[name] for name in self.weights if self.is_shared(name)}
 
+    def _by_sgd(self, name: str) -> bool:
+        """Whether clients train this weight by SGD, and the server by Adam. Clients train the others by Adam."""
+        return self.settings["server_adam"] and name in self.parameters and self.is_shared(name)
+
+    def _decay(self, round_: int) -> float:
+        """It does not depend on `rounds`, so a lengthened run equals one that was always that long."""
+        return min(1.0, (self.settings["lr_decay_round"] or round_) / round_)
+
+    def _optimizers(self, factor: float) -> list[torch.optim.Optimizer]:
+        trained = {name: value for name, value in self.parameters.items() if value.requires_grad}
+        found: list[torch.optim.Optimizer] = []
+        if by_sgd := [value for name, value in trained.items() if self._by_sgd(name)]:
+            found.append(torch.optim.SGD(by_sgd, factor * self.settings["local_learning_rate"], fused=True))
+        if by_adam := [value for name, value in trained.items() if not self._by_sgd(name)]:
+            found.append(torch.optim.Adam(by_adam, factor * self.settings["learning_rate"], eps=_ADAM_EPS, fused=True))
+        return found
+
+    def _batches(self, count: int, epochs: int) -> Iterable[Tensor]:
+        """The batches have nearly equal sizes, because a last batch of one sample would get a full step."""
+        for _ in range(epochs):
+            order = to_device(torch.randperm(count), self.device)
+            yield from order.tensor_split(-(-count // self.settings["train_batch_size"]))
+
+    def _client_round(self, context: ClientContext) -> tuple[Tensor, Tensors, Tensors, Tensors]:
+        """The client's loss, uploads, summands and private state."""
+        key = client_keys(self.settings["seed"], context.round, np.array([context.client]))[0]
+        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            torch.manual_seed(int(key))
+            self.load(self.starting_weights(context))
+            loss = self.fit(context)
+            uploads, summands = self._copied(self.uploads(context)), self._copied(self.summands(context))
+            changed = self._copied(self.remember(context)) | {TRAINED: torch.ones_like(loss)}
+        if lost := sorted(changed.keys() - context.private.keys() - self.weights.keys() - {TRAINED}):
+            raise BadModel(f"`remember` gives {quoted(lost[0])}, so `initial_private` must give it too.")
+        return loss, uploads, summands | {SAMPLES: context.y.new_tensor(len(context.y))}, context.private | changed
+
+    def fit_new_client(
+        self, server: Tensors, round_: int, x: Tensor, y: Tensor, epochs: int | None, rate: float | None
+    ) -> tuple[Tensors, dict[str, Any]]:
+        """It trains as in one more round, but longer, and by Adam alone."""
+        usual = self.settings["learning_rate"] / (_FINE_TUNING if self.has_global else 1)
+        how: Any = {"local_epochs": epochs or _NEW_CLIENT_EPOCHS, "learning_rate": rate or float(f"{usual:.6g}")}
+        private = self.client_weights(server, self.initial_private())
+        self.settings = self.settings | how | {"server_adam": False, "lr_decay_round": None}
+        self.load(self._client_round(ClientContext(0, round_, server, private, x, y))[3])
+        return snapshot(self.model), {"epochs": how["local_epochs"], "learning_rate": how["learning_rate"]}
+
+    def upload(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors) -> tuple[Upload, Tensors]:
+        """The clients' upload, and their new private state."""
+        results, server = [], broadcast.tensors
+        for row, client in enumerate(clients):
+            rows = self.training_rows(client)
+            x, y = scoring.inputs(self.model, self.data, rows), torch.from_numpy(self.data.y[rows]).to(self.device)
+            results.append(
+                self._client_round(ClientContext(client, broadcast.round, server, select(private, row), x, y))
+            )
+        losses, uploads, summands, states = zip(*results, strict=True)
+        upload = Upload(to_device(clients, self.device), stack(uploads), torch.stack(losses), stack(summands))
+        if protections(self.settings):
+            changes = with_laplace_noise(self._changes(server, upload), self.settings["laplace_noise"])
+            upload = replace(upload, updates=self._moved(server, clipped(changes, self.settings["clip_update"])))
+        return upload, {name: torch.stack([state[name] for state in states]) for name in private}
+
+    # Summing at a site, and the server's step.
+
     def _changes(self, server: Tensors, upload: Upload) -> Tensors:
         """(C, ...) how far each client's upload is from the server's state."""
-        sent = upload.updates | {name: upload.metadata[own] for own, name in self.averaged_metadata().items()}
-        return {name: (value - server[name]) / self.unit_of_change(name) for name, value in sent.items()}
+        return {name: (value - server[name]) / self.unit_of_change(name) for name, value in upload.updates.items()}
 
     def _moved(self, server: Tensors, changes: Tensors) -> Tensors:
         return {name: server[name] + change * self.unit_of_change(name) for name, change in changes.items()}
 
-    def initial_server(self) -> Tensors:
-        return self._shared(self._initial)
-
-    def broadcast(self, server: Tensors, round_: int) -> Broadcast:
-        return Broadcast(round_, server)
-
-    def aggregation(self, server: Tensors, round_: int) -> Aggregation:
+    def train(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, totals: Totals) -> Tensors:
+        """Under Gaussian noise a site sums the clipped changes without weights, and nothing else."""
+        upload, trained = self.upload(broadcast, clients, private)
+        if not len((upload := totals.admit(upload)).clients):
+            return trained
         if self.settings["noise_multiplier"]:
-            expected = expected_uploads(self.settings, len(self.trainable))
-            return NoisyAveraging(server, self._changes, self._moved, expected, self.settings)
-        return WeightedAveraging(server, self.combine)
+            totals.add({_UPLOADS + name: x.sum(0) for name, x in self._changes(broadcast.tensors, upload).items()})
+            return trained
+        sizes = upload.metadata[SAMPLES].double()
+        totals.add({_UPLOADS + name: torch.tensordot(sizes, x.double(), 1) for name, x in upload.updates.items()})
+        totals.add({_SUMMANDS + name: x.double().sum(0) for name, x in upload.metadata.items()})
+        totals.rows += [rows] if (rows := self.rows(upload)) else []
+        return trained
 
-    def score(self, reports: list[Report]) -> dict[str, float]:
-        return scoring.scores(reports, self.settings)
+    def _noisy_means(self, server: Tensors, sums: Tensors) -> Tensors:
+        """A round with no uploads gets its noise too, so the names come from the hook and not from the sums."""
+        nothing = torch.empty(0, device=self.device)
+        names = self.uploads(ClientContext(0, 0, server, self.initial_private(), nothing, nothing))
+        sums = {name: sums.get(name, torch.zeros_like(server[name])).float() for name in names}
+        expected = expected_uploads(self.settings, len(self.trainable))
+        return self._moved(server, {name: x / expected for name, x in with_gaussian_noise(sums, self.settings).items()})
 
-    def describe(self, reports: list[Report], part: Split, clients: list[str] | None = None) -> dict[str, Any]:
-        return scoring.describe(reports, self.data, self.settings, part, clients or self.data.client_names)
+    def next_server(
+        self, server: Tensors, totals: Totals, round_: int, validate: Any
+    ) -> tuple[Tensors, dict[str, Any]]:
+        uploads, sums = section(totals.sums, _UPLOADS), section(totals.sums, _SUMMANDS)
+        if self.settings["noise_multiplier"]:
+            means = self._noisy_means(server, uploads)
+        elif sums:
+            means = {name: total / sums[SAMPLES] for name, total in uploads.items()}
+        else:
+            return server, {}
+        new, decay = server | {name: mean.to(server[name]) for name, mean in means.items()}, self._decay(round_)
+        for name in filter(self._by_sgd, means):
+            gradient = ((server[name] - means[name]) / (decay * self.settings["local_learning_rate"])).to(server[name])
+            key, rate = MOMENTS + name, decay * self.settings["learning_rate"]
+            new[key], step = adam_step(server[key], gradient, rate, round_, _SERVER_BETAS, _SERVER_EPS)
+            new[name] = server[name] + step
+        changed = self.combine(new, sums) | (self.combine_rows(new, totals.rows) if totals.rows else {})
+        if lost := sorted(changed.keys() - server.keys()):
+            raise BadModel(f"`combine` gives {quoted(lost[0])}, so `initial_server` must give it too.")
+        return new | {name: value.to(server[name]) for name, value in changed.items()}, {}
 
-    def calibrated(self, valid: Callable[[], list[Report]], test: list[Report]) -> dict[str, Any]:
-        return {}
+    # Scores.
+
+    def weights_of(self, client: int, server: Tensors, private: Tensors) -> Tensors:
+        return self.client_weights(server, private)
+
+    def _report_one(self, server: Tensors, client: int, private: Tensors, part: Split) -> Tensors:
+        of_client, of_server = scoring.scored_rows(self.data, client, part)
+        models = [(self.client_weights(server, private), of_client)]
+        matrices = {}
+        for weights, scored in models + ([(self.global_weights(server), of_server)] if self.has_global else []):
+            self.load(weights)
+            for name, rows in scored.items():
+                matrices[name] = scoring.confusion_of(self.model, self.data, rows, self.settings["eval_seed"])
+        return {name: torch.from_numpy(value) for name, value in matrices.items()} | {"client": torch.tensor(client)}
+
+    def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Split) -> Report:
+        each = [self._report_one(broadcast.tensors, c, select(private, row), part) for row, c in enumerate(clients)]
+        return Report(stack(each))
 
     def details(self, history: list[dict[str, Any]]) -> dict[str, Any]:
-        details: dict[str, Any] = {"parameters": sum(weight.numel() for weight in self.model.parameters())}
+        details = super().details(history)
         if protections(self.settings):
             pooled = [] if self.settings["flower_address"] else [_POOLED_STATISTICS]
             details["privacy"] = guarantee(self.settings, history, "client", [*pooled, _SEVERAL_CLIENTS])
         return details
 
-    def save_cases(self, reports: list[Report], run: Run) -> None:
-        rows = scoring.confusion_rows(reports, self.data.client_names, self.data.classes)
-        write_atomically(run.folder / CONFUSION, csv_text(rows))
 
-    # On clients.
-
-    def initial_private(self) -> Tensors:
-        return self._initial | {TRAINED: torch.zeros((), device=self.device)}
-
-    def load(self, weights: Tensors) -> None:
-        for name in self.weights.keys() & weights.keys():
-            self.weights[name].copy_(weights[name])
-
-    def client_weights(self, server: Tensors, private: Tensors) -> Tensors:
-        return server | private if private.get(TRAINED) else private | self.global_weights(server)
-
-    @torch.no_grad()
-    def features(self, x: Tensor) -> Tensor:
-        """(N, D) without dropout."""
-        return torch.cat([self.model.eval().features(part) for part in x.split(_SAMPLES_AT_ONCE)])
-
-    def train_locally(
-        self, context: ClientContext, part: nn.Module, epochs: int, rate: float, penalty: Penalty | None
-    ) -> Tensor:
-        """Train one part of the network with a new Adam optimiser, and return the mean loss."""
-        self.model.train().requires_grad_(False)
-        optimizer = torch.optim.Adam(part.requires_grad_().parameters(), rate, eps=_ADAM_EPS, fused=True)
-        total = torch.zeros((), device=self.device)
-        for rows in self._batches(len(context.y), epochs):
-            features = self.model.features(context.x[rows])
-            loss = F.cross_entropy(self.model.head(features), context.y[rows])
-            loss = loss + penalty(features, rows) if penalty else loss
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            total += loss.detach() * len(rows)
-        return total / (epochs * len(context.y))
-
-    def _batches(self, count: int, epochs: int) -> Iterable[Tensor]:
-        """The batches have nearly equal sizes, because Adam would take a full step on a last batch of one sample."""
-        for _ in range(epochs):
-            order = to_device(torch.randperm(count), self.device)
-            yield from order.tensor_split(-(-count // self.settings["train_batch_size"]))
-
-    def _fit_from_start(self, context: ClientContext) -> Tensor:
-        key = client_keys(self.settings["seed"], context.broadcast.round, np.array([context.client]))[0]
-        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
-            torch.manual_seed(int(key))
-            self.load(self.starting_weights(context))
-            return self.fit(context)
-
-    def fit_new_client(self, broadcast: Broadcast, x: Tensor, y: Tensor, epochs: int, rate: float) -> Tensors:
-        """The weights of a client that joins after the last round, and trains once on normalised samples `x`."""
-        private = self.client_weights(broadcast.tensors, self.initial_private())
-        self.settings = self.settings | {"local_epochs": epochs, "learning_rate": rate}
-        self._fit_from_start(ClientContext(0, broadcast, private, x, y))
-        return snapshot(self.model)
-
-    def _train_one(self, broadcast: Broadcast, client: int, private: Tensors) -> tuple[Tensors, Tensors, Tensor]:
-        rows = self.training_rows(client)
-        x, y = scoring.inputs(self.model, self.data, rows), torch.from_numpy(self.data.y[rows]).to(self.device)
-        context = ClientContext(client, broadcast, private, x, y)
-        loss = self._fit_from_start(context)
-        weights = {name: value.clone() for name, value in self.weights.items()} | {TRAINED: torch.ones_like(loss)}
-        return weights, self.metadata(context) | {SAMPLES: y.new_tensor(len(y))}, loss
-
-    def _protected(self, server: Tensors, upload: Upload) -> Upload:
-        """The upload after its change of the server's state has got Laplace noise and been clipped."""
-        changes = with_laplace_noise(self._changes(server, upload), self.settings["laplace_noise"])
-        sent = self._moved(server, clipped(changes, self.settings["clip_update"]))
-        metadata = upload.metadata | {own: sent.pop(name) for own, name in self.averaged_metadata().items()}
-        return replace(upload, updates=sent, metadata=metadata)
-
-    def train(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors) -> tuple[Upload, Tensors]:
-        results = [self._train_one(broadcast, client, select(private, row)) for row, client in enumerate(clients)]
-        each_weights, metadata, losses = zip(*results, strict=True)
-        weights, indices = _stacked(each_weights), torch.as_tensor(clients, device=self.device)
-        upload = Upload(indices, self._shared(weights), torch.stack(losses), _stacked(metadata))
-        if protections(self.settings):
-            upload = self._protected(broadcast.tensors, upload)
-        return upload, {name: weights[name] for name in private}
-
-    def _confusion(self, rows: np.ndarray) -> np.ndarray:
-        return scoring.confusion_of(self.model, self.data, rows, self.settings["eval_seed"])
-
-    def _matrices(self, server: Tensors, client: int, private: Tensors, part: Split) -> dict[str, np.ndarray]:
-        data, unseen, nothing = self.data, self.data.unseen[client], np.empty(0, np.int64)
-        own, others = data.rows(part, client), data.pooled_rows(part, unseen=True)
-        by_client = {"personalization": own, "generalization": data.pooled_rows(part), "unseen_generalization": others}
-        self.load(self.client_weights(server, private))
-        matrices = {name: self._confusion(nothing if unseen else rows) for name, rows in by_client.items()}
-        if self.has_global:
-            self.load(self.global_weights(server))
-            matrices["global"] = self._confusion(nothing if unseen else own)
-            matrices["unseen_global"] = self._confusion(own if unseen else nothing)
-        return matrices
-
-    def _report_one(self, server: Tensors, client: int, private: Tensors, part: Split) -> Tensors:
-        matrices = self._matrices(server, client, private, part)
-        if part == Split.TEST and any(alp.matching == "sinkhorn" for alp in self.model.alps):
-            self.model.match_by("cosine")
-            again = self._matrices(server, client, private, part)
-            self.model.match_by("sinkhorn")
-            matrices |= {scoring.COSINE + name: value for name, value in again.items()}
-        return {name: torch.from_numpy(value) for name, value in matrices.items()} | {"client": torch.tensor(client)}
-
-    def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Split) -> Report:
-        """A confusion matrix for each client and score."""
-        each = [self._report_one(broadcast.tensors, c, select(private, row), part) for row, c in enumerate(clients)]
-        return Report(_stacked(each))
-
-    def outgoing(self, reports: list[Report]) -> Report:
-        return Report(join([report.values for report in reports]))
-
-
-def _stacked(rows: Sequence[Tensors]) -> Tensors:
-    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
-
-
-class NoisyAveraging:
-    """One round's unweighted sum of clipped changes, with Gaussian noise, over the expected number of uploads.
-
-    Nothing else in an upload reaches the server's state, and a round with no uploads gets its noise too.
-    """
-
-    def __init__(
-        self,
-        server: Tensors,
-        changes: Callable[[Tensors, Upload], Tensors],
-        moved: Callable[[Tensors, Tensors], Tensors],
-        expected: float,
-        settings: PrivacySettings,
-    ) -> None:
-        """`changes` turns an upload into each client's change of the server's state, and `moved` applies a change."""
-        self._server, self._changes, self._moved = server, changes, moved
-        self._expected, self._settings = expected, settings
-        self._sums = {name: torch.zeros_like(value) for name, value in server.items()}
-
-    def add(self, upload: Upload) -> None:
-        # A site can override its settings, so the guarantee does not rely on the clients' own clipping.
-        for name, change in clipped(self._changes(self._server, upload), self._settings["clip_update"]).items():
-            self._sums[name] += change.sum(0)
-
-    def finish(self) -> tuple[Tensors, dict[str, Any]]:
-        sums = with_gaussian_noise(self._sums, self._settings)
-        return self._moved(self._server, {name: total / self._expected for name, total in sums.items()}), {}
+SensingStrategy = FedAvg

@@ -8,32 +8,34 @@ from torch import Tensor
 
 from recbole_ext.data.dataset import Split
 from recbole_ext.errors import NotFinite
-from recbole_ext.federated.strategy import Report, join
+from recbole_ext.federated.messages import Report, Tensors, join
 from recbole_ext.ops.layout import to_device
+from recbole_ext.sensing.cases import accuracy, confusion, macro_f1, worst_tenth
 from recbole_ext.sensing.data.samples import Samples
 from recbole_ext.sensing.models.network import Network
 from recbole_ext.sensing.settings import HOLDOUTS, SensingSettings
-from recbole_ext.sensing.task import confusion, macro_f1
 
-SCORES = ("personalization", "generalization", "global")
-COSINE = "cosine "  # In a report, this prefix marks the scores of the same models with cosine matching.
 _SINKHORN_BATCH = 32  # As in the authors' code. Matching depends on it.
-_TOKENS_AT_ONCE = 4096
+_KINDS = ("personalization", "generalization", "unseen_generalization", "global", "unseen_global")
+
+
+def best_classes(logits: Tensor) -> np.ndarray:
+    """(..., classes) to (...)."""
+    best = logits.max(-1)
+    if best.values.isnan().any():
+        raise NotFinite("The model's predictions hold NaN, so they cannot be scored. Try a lower learning_rate.")
+    return best.indices.cpu().numpy()
 
 
 @torch.no_grad()
 def predict(network: Network, data: Samples, rows: np.ndarray, seed: int) -> np.ndarray:
     """Predict in shuffled batches: neighbouring rows share labels, which Sinkhorn matching could leak."""
     network.eval()
-    balanced = any(alp.matching == "sinkhorn" for alp in network.alps)
-    size = _SINKHORN_BATCH if balanced else max(1, _TOKENS_AT_ONCE // network.patches.count)
+    size = _SINKHORN_BATCH if any(alp.matching == "sinkhorn" for alp in network.alps) else network.samples_at_once
     order, predictions = np.random.default_rng(seed).permutation(len(rows)), np.empty(len(rows), np.int64)
     if len(rows):
         batches = np.array_split(rows[order], -(-len(rows) // size))
-        best = torch.cat([network(inputs(network, data, batch)) for batch in batches]).max(1)
-        if best.values.isnan().any():
-            raise NotFinite("The model's predictions hold NaN, so they cannot be scored. Try a lower learning_rate.")
-        predictions[order] = best.indices.cpu().numpy()
+        predictions[order] = best_classes(torch.cat([network(inputs(network, data, batch)) for batch in batches]))
     return predictions
 
 
@@ -42,64 +44,93 @@ def confusion_of(network: Network, data: Samples, rows: np.ndarray, seed: int) -
 
 
 def inputs(network: Network, data: Samples, rows: np.ndarray) -> Tensor:
-    return to_device(data.normalised(data.x[rows]), network.patches.positions.device)
+    return to_device(data.normalised(data.x[rows]), network.device)
 
 
-def _joined(reports: list[Report], cosine: bool = False) -> dict[str, np.ndarray]:
-    """For each score, the confusion matrices of all clients, sorted by client."""
+def scored_rows(data: Samples, client: int, part: Split) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """By score: the rows for the client's own model, and the client's share of the rows for the global model."""
+    unseen, own, nothing = data.unseen[client], data.rows(part, client), np.empty(0, np.int64)
+    pooled = {"generalization": data.pooled_rows(part), "unseen_generalization": data.pooled_rows(part, unseen=True)}
+    of_client = {name: nothing if unseen else rows for name, rows in ({"personalization": own} | pooled).items()}
+    return of_client, {"global": nothing if unseen else own, "unseen_global": own if unseen else nothing}
+
+
+def _joined(reports: list[Report]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The clients in ascending order, and for each score their confusion matrices."""
     values = join([report.values for report in reports])
-    names = [name for name in values if name.startswith(COSINE) == cosine or name == "client"]
-    order = values["client"].argsort()
-    return {name.removeprefix(COSINE): values[name][order].numpy() for name in names}
+    clients, order = values["client"].sort()
+    return clients.numpy(), {name: values[name][order].numpy() for name in _KINDS if name in values}
 
 
-def _by_client(matrices: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {name: macro_f1(value) for name, value in matrices.items() if name != "client"}
+def tally(reports: list[Report]) -> Tensors:
+    """For each score: the summed confusion matrix, and sums and a histogram of the clients' scores."""
+    found = {}
+    for name, matrices in _joined(reports)[1].items():
+        each = macro_f1(scored := matrices[matrices.any((1, 2))])
+        found[f"{name}/confusion"] = matrices.sum(0)
+        found[f"{name}/sums"] = np.array([len(each), each.sum(), np.square(each).sum(), accuracy(scored).sum()])
+        found[f"{name}/histogram"] = np.bincount(each.round().astype(np.int64), minlength=101)
+    return {name: torch.from_numpy(value) for name, value in found.items()}
+
+
+def _measures(sums: Tensors) -> dict[str, dict[str, Any]]:
+    """By measure and score. The server's model is scored on the pooled cases, and each client's counts the same."""
+    found: dict[str, dict[str, Any]] = {key: {} for key in ("f1", "deviation", "worst_tenth", "accuracy", "confusion")}
+    for name in (name for name in _KINDS if f"{name}/sums" in sums and sums[f"{name}/sums"][0]):
+        matrix, totals, histogram = (sums[f"{name}/{key}"].cpu().numpy() for key in ("confusion", "sums", "histogram"))
+        (mean, square, right), pooled = totals[1:] / totals[0], name.endswith("global")
+        found["f1"][name], found["accuracy"][name] = (macro_f1(matrix), accuracy(matrix)) if pooled else (mean, right)
+        found["deviation"][name] = np.sqrt(max(0, square - mean**2))
+        found["worst_tenth"][name] = worst_tenth(np.arange(101).repeat(histogram))
+        found["confusion"][name] = matrix.tolist()
+    return found
 
 
 def rounded(values: dict[str, Any], settings: SensingSettings) -> dict[str, float]:
     return {name: round(float(v), settings["metric_decimal_place"]) for name, v in values.items() if np.isfinite(v)}
 
 
-def scores(reports: list[Report], settings: SensingSettings, cosine: bool = False) -> dict[str, float]:
-    """The server's model is scored on the pooled cases, and the clients' models each count the same."""
-    matrices, found = _joined(reports, cosine), {}
-    for name, each in _by_client(matrices).items():
-        if np.isfinite(each).any():
-            found[name] = macro_f1(matrices[name].sum(0)) if name.endswith("global") else np.nanmean(each)
-    main = [found[name] for name in SCORES if name in found]
+def scores(sums: Tensors, settings: SensingSettings) -> dict[str, float]:
+    found = _measures(sums)["f1"]
+    main = [found[name] for name in settings["mean_of"] if name in found]
     return rounded(found | ({"mean": np.mean(main)} if main else {}), settings)
 
 
-def describe(
-    reports: list[Report], data: Samples, settings: SensingSettings, part: Split, names: list[str]
-) -> dict[str, Any]:
-    """The protocol, the scores, each client's scores with their standard deviation, and the confusion matrices."""
+def describe_tally(sums: Tensors, data: Samples, settings: SensingSettings, part: Split) -> dict[str, Any]:
     protocol = {"split": "in order, within each client and class", "mode": "macro-F1", "clients": data.partition}
-    keys = "test_share", "valid_share", "matching", *HOLDOUTS
-    options = {key: value for key in keys if (value := settings.get(key))}
-    matrices = _joined(reports)
-    each = {name: values for name, values in _by_client(matrices).items() if np.isfinite(values).any()}
-    by_client = {
-        names[client]: rounded({name: values[row] for name, values in each.items()}, settings)
-        for row, client in enumerate(matrices["client"])
-    }
-    key, cosine = part.name.lower(), scores(reports, settings, cosine=True)
+    options = {key: settings.get(key) for key in ("test_share", "valid_share", "matching", *HOLDOUTS)}
+    options["matching"] = scored_matching(settings)
+    key, measures = part.name.lower(), _measures(sums)
     return {
-        "protocol": protocol | options,
-        key: scores(reports, settings),
+        "protocol": protocol | {name: value for name, value in options.items() if value},
+        key: scores(sums, settings),
         "classes": data.classes,
-        **({f"{key}_cosine": cosine} if cosine else {}),
-        f"{key}_by_client": by_client,
-        f"{key}_deviation": rounded({name: np.nanstd(values) for name, values in each.items()}, settings),
-        f"{key}_confusion": {name: matrices[name].sum(0).tolist() for name in each},
+        **{f"{key}_{name}": rounded(measures[name], settings) for name in ("deviation", "worst_tenth", "accuracy")},
+        f"{key}_confusion": measures["confusion"],
     }
+
+
+def scored_matching(settings: SensingSettings) -> Any:
+    """How alignment layers match in the main scores. None if the model has no such layers."""
+    return settings.get("score_matching") if settings.get("matching") == "sinkhorn" else settings.get("matching")
+
+
+def describe(reports: list[Report], data: Samples, settings: SensingSettings, part: Split) -> dict[str, Any]:
+    """With each client's scores. They also give the worst tenth exactly, where a histogram rounds to whole points."""
+    (clients, matrices), key = _joined(reports), part.name.lower()
+    each = {name: macro_f1(own) for name, own in matrices.items() if own.any()}
+    by_client = {
+        data.client_names[client]: rounded({name: values[row] for name, values in each.items()}, settings)
+        for row, client in enumerate(clients)
+    }
+    worst = rounded({name: worst_tenth(values[np.isfinite(values)]) for name, values in each.items()}, settings)
+    own = {f"{key}_worst_tenth": worst, f"{key}_by_client": by_client}
+    return describe_tally(tally(reports), data, settings, part) | own
 
 
 def confusion_rows(reports: list[Report], names: list[str], classes: list[str]) -> list[tuple[object, ...]]:
     """Every client's matrices as a table of their cells that are not zero."""
-    matrices = _joined(reports)
-    clients = matrices.pop("client")
+    clients, matrices = _joined(reports)
     cells = [
         (names[clients[row]], score, classes[truth], classes[predicted], int(counts[row, truth, predicted]))
         for score, counts in matrices.items()

@@ -105,9 +105,11 @@ def overview(arms: Sequence[Arm], found: dict[str, Any]) -> Iterator[Chart]:
     """For the arms of one data set: intervals and learning curves."""
     for kind, key, title in (("variants", "mean", "Scores"), ("comparisons", "difference", "Paired differences")):
         own = [row for row in found.get(kind, []) if row["dataset"] == arms[0].dataset]
-        for metric in (metrics := dict.fromkeys(row["metric"] for row in own)):
-            rows = [row for row in own if row["metric"] == metric]
-            named = f"{title}: {metric}" if len(metrics) > 1 else title
+        groups = dict.fromkeys((row["metric"], row.get("baseline")) for row in own)
+        for metric, baseline in groups:
+            rows = [row for row in own if (row["metric"], row.get("baseline")) == (metric, baseline)]
+            named = f"{title} from {baseline}" if len({other for _, other in groups}) > 1 else title
+            named += f": {metric}" if len({other for other, _ in groups}) > 1 else ""
             yield chart(
                 named,
                 _intervals,
@@ -256,7 +258,7 @@ def own_pictures(run: Finished) -> Iterator[Chart]:
     crossing = ("cross_domain_attention", "penalty_weight", "gradient_cosine")
     if keys := [key for key in crossing if any(key in entry for entry in result["history"])]:
         yield chart("Cross-domain attention and the penalty's weight", _logged, run, keys)
-    if ":" in str(result.get("model")):  # A user's class.
+    if run.entry.origin == "user" and run.task.step_key == "epochs":  # Only there can a class log values.
         charted = (*_IN_EVERY_ENTRY, *crossing, "expert_load", "group_shares")
         for key in dict.fromkeys(key for entry in result["history"] for key in entry if key not in charted):
             yield chart(f"Logged value {key}", _own_value, run, key)

@@ -80,10 +80,11 @@ def _table(key: str, title: str, columns: Columns, rows: list[list[Any]], tests:
 def _proposed(columns: Columns, study: StudyFolder | None) -> list[str]:
     """The study's choice; or else the variants that are the user's own classes; or else the last variant."""
     models = {name: one.arm.model for column in columns.values() for name, one in column.items()}
+    variants = [name for name in models if not study or name in study.variants]
     if study and study.proposed:
         return [name for name in study.proposed if name in models]
     own = [name for name, model in models.items() if ":" in model]
-    return own if 0 < len(own) < len(models) else list(models)[1:][-1:]
+    return own if 0 < len(own) < len(variants) else variants[1:][-1:]
 
 
 def _budget(columns: Columns, study: StudyFolder) -> str:
@@ -133,21 +134,11 @@ def paper_table(columns: Columns, study: StudyFolder | None) -> Table:
     return _table("paper", "Test scores", columns, rows, tests, note)
 
 
-def _families(columns: Columns, study: StudyFolder) -> dict[str, list[str]]:
-    """Each full model's ablations: those that are `like` it or, if none says so, the later variants of its model."""
-    everyone = {name: one for column in columns.values() for name, one in column.items() if not one.cases[0].part_of}
-    families: dict[str, list[str]] = {}
-    for name, one in everyone.items():
-        first = next(other for other in everyone if everyone[other].arm.model == one.arm.model)
-        base = study.bases.get(name, name) if study.bases else first
-        if base != name and base in everyone and name not in study.sweeps:
-            families.setdefault(base, []).append(name)
-    return families
-
-
-def ablation_tables(columns: Columns, study: StudyFolder) -> list[Table]:
-    tables = []
-    for base, names in _families(columns, study).items():
+def ablation_tables(columns: Columns, study: StudyFolder, bases: dict[str, str]) -> list[Table]:
+    """`bases` has each ablation's full model."""
+    tables, scored = [], _names(columns)
+    for base in dict.fromkeys(bases.values()):
+        names = [name for name in scored if bases.get(name) == base]
         own = {key: column for key, column in _only(columns, [base, *names]).items() if base in column}
         tests = _tests(
             (key, column[name], column[base]) for key, column in own.items() for name in names if name in column

@@ -18,7 +18,7 @@ from recbole_ext.studies.report import paper, tables
 from recbole_ext.studies.report.formats import as_html
 from recbole_ext.studies.report.paper import advice
 from recbole_ext.studies.stats.arms import Arm, study_arms
-from recbole_ext.studies.stats.comparison import Comparison, metric_names
+from recbole_ext.studies.stats.comparison import Comparison, full_models, metric_names
 from recbole_ext.studies.tuning import search_folder
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class Report:
             for title, own in self._settings().items()
         ]
         with reading(self.folder / "result.json"):
-            charts = self._all_charts()
+            charts = list(self._all_charts())
             return page(advice=self.advice, first_tables=first, charts=charts, other_tables=others, settings=settings)
 
     def write(self, path: Path | None = None, key: str | None = None) -> Path:
@@ -101,7 +101,8 @@ class RunsReport(Report):
         if study:
             self.title, self._arms = study.title, study_arms(study)
             metrics, protocol = metrics or [study.metric or ""], protocol or study.protocol
-            self.above_charts = ("paper", "cost") if study.advice else ("paper", "ablation", "scores", "comparisons")
+            rest = ("cost",) if study.advice else ("ablation", "scores", "comparisons")
+            self.above_charts = ("paper", "overview", *rest)
             if missing := len(study.unfinished()):
                 self.warnings.append(f"Runs left out because they are not finished: {missing:,}.")
         else:
@@ -109,10 +110,13 @@ class RunsReport(Report):
             self._arms = [Arm(str(run.result.get("dataset")), str(run.result.get("model")), [run])]
             self.title, self.above_charts = f"{self._arms[0].name} on {self._arms[0].dataset}", ("scores", "protocols")
         self.above_charts = (*self.above_charts, "protocols") if not self._has_cases and study else self.above_charts
-        found = Comparison(self._arms, metric_names(metrics), protocol, strict=False) if self._has_cases else None
+        self._bases = bases = full_models(self._arms, study) if study else {}
+        found = Comparison(self._arms, metric_names(metrics), protocol, False, bases) if self._has_cases else None
         self.comparison, self._columns = (found.record(), found.columns()) if found else ({}, {})
         self.not_compared = self.comparison.get("not_compared", [])
-        self.warnings += self.comparison.get("warnings", [])
+        runs = (run for arm in self._arms for run in arm.runs)
+        own = (f"{run.run.folder}: {text}" for run in runs for text in run.task.warnings(run.result))
+        self.warnings += self.comparison["warnings"] if found else own
         self.advice = list(advice(paper.main_columns(self._columns, study))) if study and study.advice else []
 
     @property
@@ -132,7 +136,8 @@ class RunsReport(Report):
             yield from tables.comparison_tables(self.comparison)
         if (study := self._study) and self._columns:
             yield paper.paper_table(self._columns, study)
-            yield from paper.ablation_tables(self._columns, study)
+            yield from paper.ablation_tables(self._columns, study, self._bases)
+            yield from tables.overview_tables(self._arms)
             if any(arm.name in study.sweeps for arm in self._arms):
                 yield tables.sweep_table(study.sweeps, self.comparison)
         if study and study.trials:

@@ -1,6 +1,6 @@
 """The tables that comparisons and reports show."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -106,9 +106,13 @@ def comparison_tables(found: dict[str, Any]) -> list[Table]:
 
 def _by_protocol(result: dict[str, Any]) -> dict[str, dict[str, float]]:
     rows = {protocol_name(report["protocol"]): report["test"] for report in result.get("protocols", [])}
-    others = {"test_cosine": "cosine matching", "test_last_round": "last round", "test_click_rate": "click rate alone"}
+    others = {"test_cosine": "cosine matching", "test_sinkhorn": "Sinkhorn matching", "test_last_round": "last round"}
+    others["test_click_rate"] = "click rate alone"
+    others.pop(f"test_{result.get('protocol', {}).get('matching')}", None)  # Those are the main scores.
     own = protocol_name(result["protocol"]) if "protocol" in result else "this site"
     further = {f"{own}, {title}": result[key] for key, title in others.items() if key in result}
+    if "test_accuracy" in result:
+        further["accuracy"] = result["test_accuracy"]
     return rows or {own: result["test"]} | further
 
 
@@ -129,6 +133,26 @@ def protocol_table(arms: Sequence[Arm]) -> Table:
     rows.sort(key=lambda row: order.index((row[0], row[1])))
     header = ["Data set", "Protocol", "Variant", *names]
     return Table("protocols", "Test scores by protocol", header, rows, "Means over seeds.")
+
+
+def overview_tables(arms: Sequence[Arm]) -> Iterator[Table]:
+    """For each task that has one: all that tells its methods apart, side by side."""
+    for name in dict.fromkeys(arm.runs[0].task.name for arm in arms):
+        own = [arm for arm in arms if arm.runs[0].task.name == name]
+        found = [[run.task.overview(run) for run in arm.runs] for arm in own]
+        if columns := list(found[0][0]):
+            rows = [
+                [arm.dataset, arm.name, *(_mean([seed[column] for seed in seeds]) for column in columns)]
+                for arm, seeds in zip(own, found, strict=True)
+            ]
+            note = f"Means over seeds. {own[0].runs[0].task.overview_note}"
+            yield Table(
+                "overview", "All test scores, and the bytes sent", ["Data set", "Variant", *columns], rows, note
+            )
+
+
+def _mean(values: Sequence[Any]) -> float | None:
+    return None if None in values else float(np.mean(values))
 
 
 def runs_table(arms: Sequence[Arm]) -> Table:
@@ -153,8 +177,15 @@ def cost_table(arms: Sequence[Arm]) -> Table:
             arm.runs[0].result.get("parameters"),
         )
         seconds = round(arm.seconds()) if arm.seconds() >= 1 else Cell("<1")
-        rows.append([arm.dataset, arm.name, seconds, arm.runs[0].result.get("threads"), round(memory), size or None])
+        threads = arm.runs[0].result.get("threads")
+        rows.append([arm.dataset, arm.name, seconds, threads, round(memory) or None, size or None])
     header = ["Data set", "Variant", "Training, s", "Threads", "Peak MB", "Parameters"]
+    if all("bytes_up" in entry for arm in arms for entry in arm.runs[0].result["history"]):
+        header += ["Sent, MB", "Received, MB"]
+        for arm, row in zip(arms, rows, strict=True):
+            row += [
+                sum(entry[key] for entry in arm.runs[0].result["history"]) / 1e6 for key in ("bytes_up", "bytes_down")
+            ]
     return Table(
         "cost",
         "Cost of one run",

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext import registry
 from recbole_ext.config.kinds import Mark
 from recbole_ext.errors import Mismatch, NoData, quoted, some
 from recbole_ext.runs.finished import Cases, Finished
@@ -61,6 +60,10 @@ def run_warnings(runs: Sequence[Finished], cases: Sequence[Cases], baseline: Fin
                 yield f"{runs[0].run.folder} and {run.run.folder} are pooled as seeds, but differ in {key}."
     if what := _provenance_difference(runs[0], baseline):
         yield f"{runs[0].run.folder} and {baseline.run.folder} differ in {what}."
+    ours, theirs = runs[0].settings, baseline.settings
+    unequal = [key for key in baseline.task.equal_in_studies if ours.get(key) != theirs.get(key)]
+    if unequal and ours["model"] != theirs["model"] and runs[0].entry.learns and baseline.entry.learns:
+        yield f"{ours['model']} and {theirs['model']} differ in {some(unequal)}, and not only in their methods."
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ class Arm:
     @property
     def is_fixed(self) -> bool:
         """Whether it has one run, which no other seed would change."""
-        return len(self.runs) == 1 and registry.find(self.model).counting
+        return len(self.runs) == 1 and self.runs[0].entry.is_fixed
 
     @property
     def valid_metric(self) -> str:
@@ -95,7 +98,7 @@ class Arm:
         ends = (
             run.result.get("valid") and run.result.get("best_step") == len(run.result["history"]) for run in self.runs
         )
-        return registry.find(self.model).learns and any(ends)
+        return self.runs[0].entry.learns and any(ends)
 
     def seconds(self) -> float:
         """Of training, for one run."""
@@ -103,13 +106,18 @@ class Arm:
 
 
 def study_arms(study: StudyFolder) -> list[Arm]:
-    """The study's arms that have at least one finished run."""
+    """The study's arms that have at least one finished run, and any baseline that their task scores without a run."""
     arms = []
     for dataset in study.datasets:
+        own = []
         for variant in study.variants:
             folders = (study.run_folder(dataset, variant, seed) for seed in study.seeds_of(variant))
             if runs := [Finished(folder) for folder in folders if (folder / "result.json").exists()]:
-                arms.append(Arm(dataset, variant, runs))
+                own.append(Arm(dataset, variant, runs))
+        baseline = own[0].runs[0].task.built_in_baseline(own[0].runs[0]) if own else None
+        if baseline and baseline.entry.name not in study.variants:
+            own.append(Arm(dataset, baseline.entry.name, [baseline]))
+        arms += own
     if not arms:
         raise NoData(f"{study.path} has no finished run.")
     return arms

@@ -1,7 +1,7 @@
 """Variants against a baseline on the same test cases, and merged domains against one domain alone."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -81,7 +81,11 @@ def metric_names(given: str | Sequence[str] | None) -> list[str]:
 class Comparison:
     """Within a data set, each later arm against the first. Unless `strict`, what cannot be paired is only listed."""
 
-    def __init__(self, arms: Sequence[Arm], metrics: Sequence[str], protocol: str | None, strict: bool) -> None:
+    def __init__(
+        self, arms: Sequence[Arm], metrics: Sequence[str], protocol: str | None, strict: bool, bases: Mapping[str, str]
+    ) -> None:
+        """An arm that `bases` names is set against that earlier arm instead."""
+        self._bases = bases
         self.scored: list[Scored] = []
         self._refused: dict[tuple[str, str], str] = {}
         self._pairs: list[tuple[Scored, Scored]] = []
@@ -100,7 +104,10 @@ class Comparison:
         self.warnings |= dict.fromkeys(run_warnings(ours.arm.runs, ours.cases, first.runs[0]))
         self.scored.append(ours)
         if ours.arm is not first:
-            baseline = next(one for one in self.scored if one.arm is first and one.metric == ours.metric)
+            column = self.columns()[ours.arm.dataset, ours.metric]
+            baseline = column.get(self._bases.get(ours.arm.name, "")) or next(
+                one for one in self.scored if one.arm is first and one.metric == ours.metric
+            )
             self._pairs.append(on_common_cases(ours, baseline))
 
     def columns(self) -> dict[tuple[str, str], dict[str, Scored]]:
@@ -134,6 +141,14 @@ def _with_holm_by_metric(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [row for metric in metrics for row in with_holm([row for row in rows if row["metric"] == metric])]
 
 
+def full_models(arms: Sequence[Arm], study: StudyFolder) -> dict[str, str]:
+    """From each ablation to the variant that it is `like` or, if none says so, to the first variant of its model."""
+    whole = {arm.name: arm.model for arm in arms if not arm.runs[0].settings.get("single_domain")}
+    first = {model: name for name, model in reversed(whole.items())}
+    bases = {name: study.bases.get(name, name) if study.bases else first[model] for name, model in whole.items()}
+    return {name: base for name, base in bases.items() if base != name and base in whole and name not in study.sweeps}
+
+
 def _baseline_first(arms: list[Arm], baseline: str | None) -> list[Arm]:
     if baseline is not None and baseline not in (names := dict.fromkeys(arm.name for arm in arms)):
         raise NotFound(f"There is no finished {quoted(baseline)}, only {some(names, 20)}.", name=baseline)
@@ -155,9 +170,10 @@ def compare(
         runs = [Finished(folder) for folder in folders]
         arms = [Arm(str(run.result.get("dataset")), str(run.run.folder), [run]) for run in runs]
         arms = sorted(_baseline_first(arms, baseline), key=lambda arm: arm.name != baseline) if baseline else arms
-        return Comparison(arms, metric_names(metric), protocol, strict=True).record()
+        return Comparison(arms, metric_names(metric), protocol, strict=True, bases={}).record()
     if len(folders) > 1:
         raise BadArgument("A study is compared alone. To set its runs beside others, name their folders.")
     study = StudyFolder.open(folders[0])
     arms = _baseline_first(study_arms(study), baseline)
-    return Comparison(arms, metric_names(metric or study.metric), protocol or study.protocol, strict=False).record()
+    metrics, bases = metric_names(metric or study.metric), {} if baseline else full_models(arms, study)
+    return Comparison(arms, metrics, protocol or study.protocol, strict=False, bases=bases).record()

@@ -28,9 +28,10 @@ from recbole_ext.runs.folder import is_empty, locked
 from recbole_ext.runs.lifecycle import create_run, train_new_run
 from recbole_ext.runs.provenance import input_digests
 from recbole_ext.runs.schedule import Schedule
+from recbole_ext.runs.trackers import UNTRACKED
 from recbole_ext.studies.tuning import search_folder
 from recbole_ext.studies.tuning.search_folder import BEST, JOURNAL, RECORD, STUDY_NAME, counted, open_journal
-from recbole_ext.studies.tuning.spaces import Space, as_given, search_space, starting_point, untried_point
+from recbole_ext.studies.tuning.spaces import Space, as_given, starting_point, untried_point
 from recbole_ext.tasks import resolve, schema_of
 
 _UNPRUNED_TRIALS, _UNPRUNED_VALIDATIONS = 3, 3
@@ -51,8 +52,8 @@ class _Watcher(Progress):
 
     def step(self, entry: dict[str, Any]) -> None:
         self._schedule.record(self._state, entry)
-        self._schedule.conclude(self._state, dict)
         if entry["valid"]:
+            self._schedule.conclude(self._state, dict)
             self._trial.report(self.best, sum(bool(past["valid"]) for past in self._state.history))
         if entry["valid"] and not self._schedule.is_done(self._state) and self._trial.should_prune():
             raise optuna.TrialPruned
@@ -62,7 +63,7 @@ def _try(study: optuna.Study, trial: optuna.Trial, layers: Sequence[Layer], scra
     """Tells the study how the trial went, and returns that in words."""
     shutil.rmtree(scratch, ignore_errors=True)
     try:
-        settings = resolve([*layers, as_given(trial), {"tensorboard": False}])
+        settings = resolve([*layers, as_given(trial), UNTRACKED])
     except InputError as error:  # Each value is valid, so these do not go together.
         study.tell(trial, state=TrialState.FAIL)
         return f"refused. {error}"
@@ -151,7 +152,7 @@ def tune(
         settings = resolve(
             layers := [*(Pinned(**layer) for layer in search_folder.record(folder)["defaults"]), *layers]
         )
-    space = search_space(settings, layers, own_space)
+    space = search_folder.space_of(folder, settings, layers, own_space)
     data, is_new = search_folder.data_now(settings, progress), not folder.exists()
     if search_folder.is_one(folder) and (folder / BEST).exists() and not is_writable(folder):
         search_folder.check(folder, settings, space, data)

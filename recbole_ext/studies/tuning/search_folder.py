@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,14 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 
 from recbole_ext.config.kinds import Mark
-from recbole_ext.config.settings import Settings, keeping_choices
+from recbole_ext.config.settings import Layer, Settings, keeping_choices
 from recbole_ext.errors import BadSetting, Damaged, NoData, Stale, Unsupported, WriteFailed, some
 from recbole_ext.files import write_json
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.folder import read_record, reading
 from recbole_ext.runs.migrate import FORMAT
 from recbole_ext.runs.provenance import Provenance, input_digests, provenance_of
-from recbole_ext.studies.tuning.spaces import Space, as_given
+from recbole_ext.studies.tuning.spaces import Space, as_given, search_space
 from recbole_ext.tasks import schema_of, task_of
 
 RECORD, BEST, JOURNAL = "tuning.json", "best.yaml", "trials.log"
@@ -79,6 +80,13 @@ def data_now(settings: Settings, progress: Progress = SILENT) -> Data:
 
 def record(folder: Path) -> dict[str, Any]:
     return read_record(folder / RECORD)
+
+
+def space_of(folder: Path, settings: Settings, layers: Sequence[Layer], own: Layer | None) -> Space:
+    """What is searched. A search that began under another default space keeps that."""
+    if own is None and is_one(folder) and (stored := record(folder)).get("keeps_space"):
+        return {key: optuna.distributions.json_to_distribution(text) for key, text in stored["space"].items()}
+    return search_space(settings, layers, own)
 
 
 def _described(settings: Settings, space: Space) -> dict[str, Any]:

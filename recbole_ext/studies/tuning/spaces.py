@@ -13,7 +13,8 @@ from recbole_ext.config import properties
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.settings import Layer, Settings, named_in
 from recbole_ext.errors import BadModel, BadSetting, InputError, quoted, suggestion
-from recbole_ext.tasks import resolve, schema_of, task_of
+from recbole_ext.tasks import resolve, schema_of, task_of, users_classes
+from recbole_ext.user_models import importing
 
 Space = dict[str, BaseDistribution]
 _MOST_VALUES, _RANDOM_DRAWS = 5000, 100
@@ -68,17 +69,17 @@ def _distribution(key: str, given: Any, current: Any, widen: bool) -> tuple[Base
         raise BadSetting(f"The search for {key} is {quoted(given)}, and should be {form}.") from None
 
 
-def searchable(model: str) -> set[str]:
+def searchable(model: str, given: Layer) -> set[str]:
     """The settings of a model and of its training, but none that changes what a score means."""
-    schema, own = schema_of(model, quick=True), task_of(model).model_defaults(registry.find(model))
+    schema, own = schema_of(model, given, quick=True), task_of(model).model_defaults(registry.find(model), given)
     return {*schema.marked(Mark.TRAINING), *own} - {*schema.marked(Mark.PROTOCOL)}
 
 
-def _declared(entry: registry.Entry) -> Layer:
+def _declared(name: str) -> Layer:
     """The attribute `search_space` of a user's class."""
-    declared = getattr(entry.load(), "search_space", {}) if entry.origin == "user" else {}
+    declared = getattr(importing.import_class(name), "search_space", {})
     if not isinstance(declared, dict):
-        raise BadModel(f"The search_space of {entry.name} should be a dict such as {{'n_layers': [1, 2]}}.")
+        raise BadModel(f"The search_space of {name} should be a dict such as {{'n_layers': [1, 2]}}.")
     return {key: list(value) if isinstance(value, tuple) else value for key, value in declared.items()}
 
 
@@ -91,12 +92,17 @@ def search_space(settings: Settings, layers: Sequence[Layer], own: Layer | None)
         given = {*named_in(layers)}
         given |= {properties.read("recbole_keys")["synonyms"].get(key, "") for key in given}
         shipped = properties.read("search")
-        wanted = shipped[task_of(entry.name).name] | shipped.get(entry.name, {})
-        wanted = {key: value for key, value in wanted.items() if key in settings} | dict(_declared(entry))
+        wanted, schema = (
+            shipped[task_of(entry.name).name] | shipped.get(entry.name, {}),
+            schema_of(entry.name, quick=True),
+        )
+        wanted = {key: x for key, x in wanted.items() if key in settings and not schema.obstacles(key, settings)}
+        for name in users_classes(settings).values():
+            wanted |= _declared(name)
         wanted = {key: value for key, value in wanted.items() if value is not None and str(key).lower() not in given}
     if not entry.learns and not entry.counting:
         raise NothingToSearch(f"{entry.name} has nothing to tune.")
-    allowed, space = searchable(entry.name), {}
+    allowed, space = searchable(entry.name, settings), {}
     for name, values in wanted.items():
         if not (key := spelling.get(str(name).lower())):
             raise BadSetting(f"{entry.name} has no setting {quoted(name)}.{suggestion(str(name), settings)}")

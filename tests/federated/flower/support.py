@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -20,7 +21,10 @@ def write_clicks(name="clicks", users=range(12)):
 
 
 def write_click_sites():
-    write_clicks("a", range(5)), write_clicks("b", range(5, 12)), write_clicks("agreed")
+    """Either a and b, or a, c and d, have all the users."""
+    for name, users in {"a": range(5), "b": range(5, 12), "c": range(5, 8), "d": range(8, 12)}.items():
+        write_clicks(name, users)
+    write_clicks("agreed")
     Path("dataset_atomic/agreed/agreed.inter").unlink()
     Path("dataset_atomic/b/b.item").unlink()
 
@@ -28,7 +32,10 @@ def write_click_sites():
 def write_sensing_sites(training):
     """The public sample is the training rows of all, so the statistics are those of the simulation."""
     arrays = waves()
-    for name, rows in {"a": arrays["subject"] < 2, "b": arrays["subject"] >= 2, "agreed": training}.items():
+    subjects = {"a": [1], "b": [2, 3], "c": [2], "d": [3]}
+    for name, rows in (
+        {name: np.isin(arrays["subject"], x) for name, x in subjects.items()} | {"agreed": training}
+    ).items():
         kept = ("x", "y", "classes") if name == "agreed" else arrays
         write_samples({key: arrays[key][rows] if len(arrays[key]) == 216 else arrays[key] for key in kept}, name)
 
@@ -39,7 +46,7 @@ def assert_same_weights(first, second, prefix=""):
     assert names
     for name in names:
         # The keys' bias has no gradient but rounding, which Adam scales up to a full step.
-        if not name.endswith("inputs.bias"):
+        if not name.endswith(("inputs.bias", "key_value.bias")):
             torch.testing.assert_close(
                 ours[name], theirs[name], atol=1e-4, rtol=1e-3, msg=lambda text, n=name: f"{n}: {text}"
             )

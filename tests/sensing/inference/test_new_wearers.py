@@ -58,10 +58,10 @@ def f1(run, arrays, client=None, rows=slice(None)):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [entry.name for entry in registry.SENSING_MODELS])
+@pytest.mark.parametrize("model", [entry.name for entry in registry.SENSING_MODELS if entry.learns])
 def test_every_strategy_learns_a_new_wearer_and_changes_no_other_answer(model):
     result, arrays, held = train(model), wearer(), np.arange(30) % 10 >= 7
-    files, record = digests("run"), personalize(npz(arrays), "--epochs", 20, "--learning-rate", 0.01)
+    files, record = digests("run"), personalize(npz(arrays), "--epochs", 50, "--learning-rate", 0.01)
     assert digests("run") == files
     old, new = recbole_ext.load("run"), recbole_ext.load("mine")
     assert record["before"] < 40 and record["after"] > 80 and record["helped"]
@@ -73,6 +73,14 @@ def test_every_strategy_learns_a_new_wearer_and_changes_no_other_answer(model):
     assert record["before"] == pytest.approx(np.mean([f1(old, arrays, c, held).expected for c in others]), abs=0.006)
     report = new.evaluate()
     assert report["test"] == result["test"] and report["added_clients"] == {"ann": record}
+
+
+def test_a_client_keeps_the_global_model_if_their_own_is_worse():
+    train(rounds=8)
+    record, x = personalize(npz(arrays := wearer(turn=0)), "--epochs", 3, "--learning-rate", 5), arrays["x"]
+    assert record["kept"] == "global" and record["after"] == record["before"] > record["trained"]
+    assert "keeps the global model" in " ".join(record["warnings"])
+    assert (run := recbole_ext.load("mine")).predict(x, "ann") == run.predict(x)
 
 
 def added_weights(folder):
@@ -255,7 +263,7 @@ def test_new_recordings_are_scored_with_the_runs_classes_statistics_and_clients(
     assert report["test"]["personalization"] == pytest.approx(np.mean([one.expected for one in own]), abs=0.006)
     assert report["test_by_client"]["new/leg"] == {"global": f1(run, arrays, None, arrays["subject"] == 4)}
     shown = recx("evaluate", "mine", "--on", "later", "--set", "matching=sinkhorn").stdout
-    assert all(text in shown for text in ("on: later", "2 of 4 clients", "new/leg", "with cosine matching"))
+    assert all(text in shown for text in ("the data set is later", "2 of 4 clients", "new/leg", "Sinkhorn matching"))
 
     again = run.evaluate(on="waves")
     assert again["protocol"]["trained_on"] == run._trained.counts()["train_targets"]

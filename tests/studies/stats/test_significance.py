@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from recbole_ext.ctr.task import auc_by_case
+from recbole_ext.ctr.cases import auc_by_case
 from recbole_ext.significance import by_unit, estimate, holm
 
 
