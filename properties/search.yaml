@@ -49,6 +49,7 @@ sensing:                        # Not local_epochs or rounds: every model does t
   dropout_prob: {low: 0.0, high: 0.3, step: 0.1}
 FedAli: {alp_beta: [0.1, 0.2, 0.5], prototypes: [32, 64, 256], prototype_decay: [0.9, 0.95, 0.999]}
 FedProx: {proximal_weight: {low: 0.001, high: 1.0, log: true}}
+FedRidge: {ridge_kernels: [384, 768, 1536]}
 Ditto: {proximal_weight: {low: 0.01, high: 3.0, log: true}}
 MOON: {contrast_weight: {low: 0.1, high: 10.0, log: true}}
 FedProto: {prototype_weight: {low: 0.1, high: 10.0, log: true}}

@@ -6,6 +6,7 @@ import os
 import platform
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -96,3 +97,16 @@ def prepare_for_training() -> None:
         library, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3  # From malloc.h.
         library.mallopt(mmap_threshold, 32 * 2**20)  # The most that it allows.
         library.mallopt(trim_threshold, 128 * 2**20)
+
+
+def end_with(pid: int) -> None:
+    """Ends this process when the process `pid` ends, however that does."""
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(pid)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

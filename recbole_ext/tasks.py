@@ -65,6 +65,9 @@ class Job(Protocol):
     def scores(self, state: State) -> dict[str, Any]:
         """Writes the run's test cases, and returns the task's own part of result.json."""
 
+    def close(self) -> None:
+        """Ends any processes that it has started."""
+
 
 class Task(ABC):
     """Everything that differs between next-item recommendation, click prediction and sensing."""

@@ -39,10 +39,11 @@ class Operations(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def meta_as_device(monkeypatch):
-    """It has no autocast, and PyTorch does not list it among the devices with a fused Adam."""
+    """It has no autocast, and PyTorch does not list it among the devices with fused optimisers."""
     monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: nullcontext())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *args: False)
-    monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *args, **kwargs: None)
+    for name in ("torch.optim.adam", "torch.optim.sgd"):
+        monkeypatch.setattr(sys.modules[name], "_device_dtype_check_for_fused", lambda *args, **kwargs: None)
 
 
 def second_step(settings, data):

@@ -1,5 +1,7 @@
 """The one federated job. It serves every federated task, on the local engine and on Flower."""
 
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from recbole_ext.federated.rounds import Federation, LocalEngine, schedule_of
 from recbole_ext.federated.settings import FederatedSettings, PrivacySettings, privacy_warnings
 from recbole_ext.federated.strategy import Strategy
 from recbole_ext.federated.task import federated_task_of
+from recbole_ext.federated.workers import WorkerEngine, worker_count
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs import environment
 from recbole_ext.runs.checkpoint import State, read_state, read_weights
@@ -56,6 +59,7 @@ class FederatedJob:
         machine.prepare_for_training()
         environment.check_weights(lambda chosen, where: build_strategy(chosen, data, where).model, 2, settings, device)
         self._run, self._settings, self._progress, self._device = run, settings, progress, device
+        self._stack = ExitStack()
         self._strategy = strategy = build_strategy(settings, data, device)
         if settings["flower_address"] and strategy.not_at_sites:
             raise Unsupported(f"{settings['model']} cannot run on real sites, because {strategy.not_at_sites}.")
@@ -78,8 +82,19 @@ class FederatedJob:
             self.schedule.conclude(state, lambda: current)
             return state
         # If Flower has run the rounds, this only loads its checkpoint.
-        self._federation = Federation(strategy, LocalEngine(strategy, settings), settings, self._progress)
+        self._federation = Federation(strategy, self._engine(), settings, self._progress)
         return self._federation.fit(run.last_file, run.best_file)
+
+    def _engine(self) -> LocalEngine:
+        strategy, settings, device = self._strategy, self._settings, self._device
+        if (count := worker_count(strategy, settings, device)) == 1:
+            return LocalEngine(strategy, settings)
+        engine = WorkerEngine(strategy, settings, count, partial(build_strategy, settings, strategy.data, device))
+        self._stack.callback(engine.close)
+        return engine
+
+    def close(self) -> None:
+        self._stack.close()
 
     def validation(self, state: State) -> dict[str, float]:
         return state.history[state.best_epoch - 1]["valid"]
@@ -95,5 +110,8 @@ class FederatedJob:
             if is_earlier := state.best_epoch < len(state.history):
                 federation.restore(read_state(self._run.last_file)[0])
             scores["test_last_round"] = federation.score(Split.TEST) if is_earlier else scores["test"]
+        if isinstance(federation.engine, WorkerEngine):
+            scores["peak_memory_mb"] = federation.engine.peak_memory_mb()
+        self.close()
         task = federated_task_of(self._settings["model"])
         return scores | federation.details(state) | task.baseline(self._settings, strategy.data, self._device)

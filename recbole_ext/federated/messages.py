@@ -23,6 +23,7 @@ class Broadcast:
 
     round: int
     tensors: Tensors
+    options: dict[str, str] = field(default_factory=dict)  # How to score, where that is not as the settings say.
 
     def size_in_bytes(self) -> int:
         """What one client receives."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -53,11 +54,20 @@ class LocalEngine:
     def private_of(self, clients: np.ndarray) -> Tensors:
         return {name: value[clients - self._hosted.start] for name, value in self._private.items()}
 
+    def _train(self, broadcast: Broadcast, clients: np.ndarray, totals: Totals) -> Iterator[tuple[np.ndarray, Tensors]]:
+        """Each batch of clients, with its new private state."""
+        for batch, private in self._batches(clients):
+            yield batch, self._strategy.train(broadcast, batch, private, totals)
+
+    def _report(self, broadcast: Broadcast, clients: np.ndarray, part: Split) -> list[Report]:
+        return [self._strategy.report(broadcast, batch, private, part) for batch, private in self._batches(clients)]
+
     def train(self, broadcast: Broadcast, clients: np.ndarray, advance: Callable[[float], None]) -> Totals:
         generator = np.random.default_rng([self._settings["seed"], broadcast.round, _DROPOUT_STREAM])
         draws, totals = generator.random(self._strategy.n_clients), Totals()
-        for batch, private in self._batches(clients[draws[clients] >= self._settings["client_dropout"]]):
-            trained = self._strategy.train(broadcast, batch, private, totals)
+        for batch, trained in self._train(
+            broadcast, clients[draws[clients] >= self._settings["client_dropout"]], totals
+        ):
             finite = finite_rows(trained)  # A client whose step failed keeps its old state.
             for name, value in trained.items():
                 self._private[name][to_device(batch - self._hosted.start, value.device)[finite]] = value[finite]
@@ -67,7 +77,7 @@ class LocalEngine:
     def report(self, broadcast: Broadcast, part: Split) -> list[Report]:
         trainable = self._strategy.trainable[np.isin(self._strategy.trainable, self._hosted)]
         everyone = np.concatenate([trainable, np.setdiff1d(np.array(self._hosted, np.int64), trainable)])
-        return [self._strategy.report(broadcast, batch, private, part) for batch, private in self._batches(everyone)]
+        return self._report(broadcast, everyone, part)
 
     def tally(self, broadcast: Broadcast, part: Split) -> Tensors:
         return self._strategy.tally(reports) if (reports := self.report(broadcast, part)) else {}
@@ -111,10 +121,10 @@ class Federation:
         self.server = {name: snapshot[f"server/{name}"].to(value, copy=True) for name, value in self.server.items()}
         self.engine.restore(section(snapshot, "clients/"))
 
-    def reports(self, part: Split) -> list[Report]:
+    def reports(self, part: Split, **options: str) -> list[Report]:
         """Only where the clients are in this process."""
         assert isinstance(self.engine, LocalEngine)
-        return self.engine.report(self.strategy.broadcast(self.server, 0), part)
+        return self.engine.report(replace(self.strategy.broadcast(self.server, 0), options=options), part)
 
     def score(self, part: Split) -> dict[str, float]:
         return self.engine.score(self.strategy.broadcast(self.server, 0), part)

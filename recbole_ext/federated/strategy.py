@@ -15,13 +15,14 @@ from recbole_ext.runs.folder import Run
 from recbole_ext.tasks import RunData
 
 MOMENTS = SERVER_ONLY + "moments of "  # (2, ...) those of the server's Adam, for one weight.
-Reports = Callable[[Split], list[Report]]
+Reports = Callable[..., list[Report]]  # From a part, and from keywords that become the broadcast's options.
 
 
 class Strategy(ABC):
     """A federated algorithm: what the server and the clients compute, and how their scores are reported."""
 
     reports_last_round = False  # Whether a result has the test scores of the last round, beside those of the best.
+    one_by_one = False  # Whether it computes one client at a time, so that several processes are faster than threads.
     not_at_sites: str | None = None  # Why the server would need more of real sites than their totals.
     model: nn.Module
     data: RunData

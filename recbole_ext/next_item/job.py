@@ -136,6 +136,9 @@ class NextItemJob:
         self._model = self._blended(self._trainer.model, self._data, state.best_weights)
         return state
 
+    def close(self) -> None:
+        """It starts no processes."""
+
     def validation(self, state: State) -> dict[str, float]:
         if not self._blend_report:
             return state.history[state.best_epoch - 1]["valid"]

@@ -6,7 +6,7 @@ Under torchrun all ranks make the same calls, and rank 0 writes and reports.
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -136,7 +136,11 @@ def _complete(run: Run, settings: Any, progress: Trackers, outdated: Sequence[Pa
     if not job.schedule.validates:
         progress.warn("Nothing is validated, so training runs to its end and keeps the last weights.")
     deterministic = settings["reproducibility"] and device.type == "cpu"
-    with advice_on_failure(settings), repeatable(max(1, threads // distributed.local_size()), deterministic):
+    with (
+        closing(job),
+        advice_on_failure(settings),
+        repeatable(max(1, threads // distributed.local_size()), deterministic),
+    ):
         state = job.fit()
         result: dict[str, Any] = {key: settings[key] for key in ("model", "dataset", "seed")}
         result |= {

@@ -50,7 +50,7 @@ def test_commands_flags_and_settings_exist(page):
         keys = {re.split(r"[.=]", value)[0].lower() for flag, value in itertools.pairwise(rest) if flag == "--set"}
         assert keys <= all_keys() or ("--model" in rest and ":" in rest[rest.index("--model") + 1]), words
         if words[0] == "study" and rest and re.fullmatch(r"[a-z0-9-]+", rest[0]):
-            assert rest[0] in files_in("study"), words
+            assert rest[0] in {*files_in("study"), "shortlist"}, words
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 import recbole_ext
-from recbole_ext.runs.board import Board
+from recbole_ext.runs.trackers import Trackers
 from tests.sensing.support import TINY, waves, write_samples
 from tests.support import SMALL, raises, refused, without_timing
 
@@ -35,7 +35,7 @@ def test_the_last_epoch_can_be_the_best_wherever_the_run_ends(cycle, average, mo
     three = train("three", 3)
     assert three["best_step"] == 3 and recbole_ext.load("three").evaluate(valid=True)["valid"] == three["valid"]
     with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
-        patches.setattr(Board, "step", interrupt)
+        patches.setattr(Trackers, "step", interrupt)
         train("shortened", 9)
     with raises("bad_setting", invalid=["epochs"]):
         recbole_ext.resume("shortened", {"epochs": 2})
@@ -47,7 +47,7 @@ def test_the_last_epoch_can_be_the_best_wherever_the_run_ends(cycle, average, mo
 def test_a_full_disk_under_tensorboard_is_one_message(cycle):
     resource = pytest.importorskip("resource")
     recbole_ext.train("Pop", cycle, "run", {"epochs": 1, "stopping_step": 0, "topk": list(range(1, 11))})
-    limits, step = resource.getrlimit(resource.RLIMIT_FSIZE), Board.step
+    limits, step = resource.getrlimit(resource.RLIMIT_FSIZE), Trackers.step
 
     def without_room(self, entry):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
@@ -57,7 +57,7 @@ def test_a_full_disk_under_tensorboard_is_one_message(cycle):
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(Board, "step", without_room)
+        patches.setattr(Trackers, "step", without_room)
         messages = refused("write_failed", "train", "--resume", "run", "--set", "epochs=3")
     assert messages.count("Error") == 1 and "log_tensorboard" in messages and "Traceback" not in messages
     assert len(recbole_ext.resume("run")["history"]) == 3 and Path("run/result.json").exists()

@@ -78,8 +78,8 @@ def test_a_run_has_one_round_and_its_scores_are_those_of_its_predictions():
         assert 100 * f1_score(arrays["classes"][data.y[rows]], labels, average="macro") == pytest.approx(
             expected, abs=0.006
         )
-    own, shared = (run.predict(arrays["x"][:1], client)[0].probability for client in ("1/arm", None))
-    assert own != pytest.approx(shared, abs=1e-6)
+    mixed = (arrays["x"][:6] + arrays["x"][12:18]) / 2
+    assert run.predict(mixed, "1/arm") != run.predict(mixed)
 
 
 def test_test_samples_change_nothing_that_it_chooses():

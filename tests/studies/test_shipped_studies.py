@@ -79,4 +79,4 @@ def test_a_shipped_study_can_be_run(name, monkeypatch):
             entry = {"loss": train_new_run(create_run(settings, job.folder), SILENT)["test"]["ndcg@10"]}
         else:
             entry = Trainer(settings, data, CPU).train_epoch(1)
-        assert np.isfinite(entry["loss"] or entry["ridge_penalty"]), job.title
+        assert np.isfinite(entry.get("ridge_penalty", entry["loss"])), job.title

@@ -99,7 +99,7 @@ def test_a_cross_domain_study_in_shards_survives_a_failure_and_keeps_text_as_tex
 def test_federated_studies_go_through_the_same_commands():
     write_clicks(), write_samples(waves())
     write_study(datasets=["clicks"], settings=CLICKS, variants=["FedSASRec", "MRFF"], seeds=[1])
-    [row] = recx_json("study", "s.yaml", "--output", "clicks")["comparisons"]
+    row, _ = recx_json("study", "s.yaml", "--output", "clicks")["comparisons"]
     assert (row["metric"], row["units"]) == ("auc", 12) and any(
         "group 4" in text for text in pictures("clicks/report.html")
     )

@@ -40,8 +40,8 @@ from recbole_ext.errors import BadArgument, BadFile, BadOutput, ProcessFailed
 from recbole_ext.federated.flower import secure
 from recbole_ext.federated.flower.connection import HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, Connection
 from recbole_ext.federated.flower.exchange import ROWS, SUMS, Arrays, Packet
-from recbole_ext.federated.flower.processes import end_with
 from recbole_ext.federated.flower.site_folder import SiteFolder
+from recbole_ext.machine import end_with
 from recbole_ext.progress import Progress
 
 _BUSY_PAUSE, _IDLE_PAUSE, _BUSY_SECONDS = 0.05, 1.0, 30  # A node asks for work less often when there has been none.

@@ -7,7 +7,6 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ import psutil
 
 from recbole_ext.errors import ProcessFailed, RecxError
 from recbole_ext.federated.flower.connection import LOOPBACK, Connection
+from recbole_ext.machine import end_with
 
 _START_SECONDS = 120
 
@@ -23,19 +23,6 @@ _START_SECONDS = 120
 def free_port() -> int:
     with socket.create_server((LOOPBACK, 0)) as server:
         return server.getsockname()[1]
-
-
-def end_with(pid: int) -> None:
-    """Ends this process when the process `pid` ends, however that does."""
-
-    def watch() -> None:
-        with suppress(psutil.NoSuchProcess):
-            process = psutil.Process(pid)
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.2)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 class Service:

@@ -250,8 +250,11 @@ class FedPAC(FedProto):
         return context.server if context.server[COUNTS].any() else _means(super().summands(context))
 
     def fit(self, context: ClientContext) -> Tensor:
+        """The head learns faster than the encoder. Beside the encoder's SGD, its Adam is fast enough already."""
         network, penalty = self.model, self.penalty(context)
-        self.train_locally(context, part=network.head, epochs=1, speed=_HEAD_RATE)
+        self.train_locally(
+            context, part=network.head, epochs=1, speed=1 if self.settings["server_adam"] else _HEAD_RATE
+        )
         encoder = nn.ModuleList(part for part in network.children() if part is not network.head)
         return self.train_locally(context, penalty, part=encoder)
 

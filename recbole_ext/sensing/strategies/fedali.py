@@ -2,13 +2,14 @@
 
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from recbole_ext.config.kinds import Count, Mark, Needs, Number, Share, Size, one_of
 from recbole_ext.data.dataset import Split
-from recbole_ext.federated.messages import Report, Tensors, Upload, join
+from recbole_ext.federated.messages import Broadcast, Report, Tensors, Upload, join
 from recbole_ext.federated.settings import protections
 from recbole_ext.federated.strategy import Reports
 from recbole_ext.sensing.models.alp import ALP
@@ -132,12 +133,14 @@ class FedAli(FedAvg):
         """From the averaged banks. The prototypes are sorted, so that their order of arrival changes no rounding."""
         return {name: k_means(points[points[:, 0].argsort()], server[name]) for name, points in join(rows).items()}
 
+    def report(self, broadcast: Broadcast, clients: np.ndarray, private: Tensors, part: Split) -> Report:
+        self.model.match_by(broadcast.options.get("matching") or scored_matching(self.settings))
+        return super().report(broadcast, clients, private, part)
+
     def further_scores(self, test: list[Report], reports: Reports) -> dict[str, Any]:
         """The test scores under each matching."""
         if self.settings["matching"] != "sinkhorn":
             return {}
         scored = self.settings["score_matching"]
-        self.model.match_by(other := "cosine" if scored == "sinkhorn" else "sinkhorn")
-        found = {f"test_{scored}": self.score(test), f"test_{other}": self.score(reports(Split.TEST))}
-        self.model.match_by(scored)
-        return found
+        other = "cosine" if scored == "sinkhorn" else "sinkhorn"
+        return {f"test_{scored}": self.score(test), f"test_{other}": self.score(reports(Split.TEST, matching=other))}

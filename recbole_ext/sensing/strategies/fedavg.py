@@ -65,7 +65,7 @@ class FedAvg(ClassifierStrategy):
     This is `recbole_ext.SensingStrategy`. docs/own-federated.md describes its hooks.
     """
 
-    reports_last_round = True
+    reports_last_round = one_by_one = True
 
     def __init__(self, settings: SensingSettings, data: Samples, device: torch.device) -> None:
         super().__init__(settings, data, device)
@@ -208,7 +208,7 @@ class FedAvg(ClassifierStrategy):
         trained = {name: value for name, value in self.parameters.items() if value.requires_grad}
         found: list[torch.optim.Optimizer] = []
         if by_sgd := [value for name, value in trained.items() if self._by_sgd(name)]:
-            found.append(torch.optim.SGD(by_sgd, factor * self.settings["local_learning_rate"], fused=True))
+            found.append(torch.optim.SGD(by_sgd, factor * self.settings["local_learning_rate"], foreach=True))
         if by_adam := [value for name, value in trained.items() if not self._by_sgd(name)]:
             found.append(torch.optim.Adam(by_adam, factor * self.settings["learning_rate"], eps=_ADAM_EPS, fused=True))
         return found

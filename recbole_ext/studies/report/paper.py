@@ -79,12 +79,12 @@ def _table(key: str, title: str, columns: Columns, rows: list[list[Any]], tests:
 
 def _proposed(columns: Columns, study: StudyFolder | None) -> list[str]:
     """The study's choice; or else the variants that are the user's own classes; or else the last variant."""
-    models = {name: one.arm.model for column in columns.values() for name, one in column.items()}
-    variants = [name for name in models if not study or name in study.variants]
+    arms = {name: one.arm for column in columns.values() for name, one in column.items()}
+    models = {name: arm.model for name, arm in arms.items() if arm.runs[0].entry.target}  # No built-in baseline.
     if study and study.proposed:
         return [name for name in study.proposed if name in models]
     own = [name for name, model in models.items() if ":" in model]
-    return own if 0 < len(own) < len(variants) else variants[1:][-1:]
+    return own if 0 < len(own) < len(models) else list(models)[1:][-1:]
 
 
 def _budget(columns: Columns, study: StudyFolder) -> str:

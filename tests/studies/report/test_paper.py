@@ -8,12 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from recbole_ext import registry
 from recbole_ext.display import PValue, Table, shown
 from recbole_ext.runs.finished import Cases
 from recbole_ext.studies.folder import StudyFolder
 from recbole_ext.studies.report.formats import as_html, as_text
 from recbole_ext.studies.report.paper import ablation_tables, advice, paper_table
 from recbole_ext.studies.stats.arms import Arm, Scored
+from recbole_ext.studies.stats.comparison import full_models
 
 USERS = np.random.default_rng(0).normal(0, 0.1, 400)
 
@@ -24,6 +26,7 @@ def scored(name, mean, metric="ndcg@10", model="SASRec", valid=None, seconds=1, 
     run = SimpleNamespace(
         settings={"model": model, "valid_metric": metric}, result=result, task=SimpleNamespace(unit="users")
     )
+    run.entry = registry.find(model)
     noise = np.random.default_rng(list(name.encode())).normal(0, 0.02, (3, len(USERS))) + USERS
     values = noise - noise.mean(1, keepdims=True) + mean + np.array([[-0.001], [0], [0.001]])
     cases = [Cases(row, np.arange(len(row)), {"mode": "full"}, "", {"data or split": split}) for row in values]
@@ -72,8 +75,9 @@ def test_the_caption_names_who_is_missing_and_who_had_no_search():
 
 def test_ablations_are_set_against_their_own_base():
     found = columns(scored("GRU", 0.1, model="GRU4Rec"), scored("full", 0.5), scored("less", 0.45), scored("same", 0.5))
+    arms = [one.arm for one in found["d", "ndcg@10"].values()]
     for design in ({"bases": {"less": "full", "same": "full"}}, {}):
-        [table] = ablation_tables(found, study(**design))
+        [table] = ablation_tables(found, study(**design), full_models(arms, study(**design)))
         assert [shown(row[1]) for row in table.rows[:3]] == ["0.5000 ± 0.0010", "0.4500 ± 0.0010†", "-10.0%"]
         assert not table.rows[3][1].mark
 

@@ -46,7 +46,8 @@ def test_a_federated_search_starts_from_the_defaults_and_leaves_given_settings_a
         "tune", "--model", "FedAli", "--dataset", "waves", "--trials", 2, *assignments(**TINY, valid_share=0.3)
     )
     assert found["trials"][0]["settings"] == {
-        "learning_rate": 0.003,
+        "learning_rate": 0.01,
+        "local_learning_rate": 0.05,
         "dropout_prob": 0.1,
         "alp_beta": 0.2,
         "prototype_decay": 0.95,
