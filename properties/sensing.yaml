@@ -1,4 +1,5 @@
 # What all sensing models share. A model's file is applied on top of this.
+rounds: 120
 eval_step: 10
 stopping_step: 0
 clients_at_once: 1

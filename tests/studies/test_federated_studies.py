@@ -28,7 +28,7 @@ def test_every_sensing_network_is_tuned_for_the_same_score_with_the_same_local_w
             & search_space(settings, [{"model": entry.name, "dataset": "waves"}], None).keys()
         )
         found.add((settings["valid_metric"], *settings["mean_of"], settings["local_epochs"], settings["rounds"]))
-    assert found == {("mean", "personalization", "generalization", 1, 100)}
+    assert found == {("mean", "personalization", "generalization", 1, 120)}
 
 
 @pytest.mark.slow

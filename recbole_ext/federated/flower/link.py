@@ -5,6 +5,7 @@ parts, with a secret for the Control and Runtime APIs, and without the process t
 """
 
 import secrets
+import signal
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -130,5 +131,6 @@ def serve_link(
             with open_private(path, "x") as file:
                 file.write(secret.encode())
         stack.callback(path.unlink, missing_ok=True)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that this clean-up is done.
         progress.note(f"The SuperLink is ready at {f'[{host}]' if ':' in host else host}:{port}.")
         uvicorn.Server(config).run([listener])
