@@ -31,6 +31,7 @@ TWO_DOMAINS = {"unrelated_domain": True}
 FAMILIES: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("STARRec", "Mamba4Rec", "SASRec", "BERT4Rec", "GRU4Rec", "LinRec", "SIGMA")},
     **{name: {} for name in ("HSTU", "eSASRec", "BSARec", "PCTM", "NARM", "MRFF", "FedNCF", "FedAli", "FedAvg")},
+    **{name: {} for name in ("SCAFFOLD", "Ditto")},  # Every sensing run trains FedRidge too, as its baseline.
     "STARRec in bf16, with a preset": {"preset": "quick", "precision": "bf16", "lr_schedule_epochs": 2},
     "M2Rec": {"use_text": False},
     "AutoCDSR": TWO_DOMAINS,

@@ -150,6 +150,18 @@ def test_a_search_of_the_second_release_goes_on():
 
 
 @pytest.mark.slow
+def test_a_sensing_search_of_the_second_release_keeps_its_network_and_its_space():
+    command = ["tune", "--model", "FedAvg", "--dataset", "digits", *assignments(rounds=1, n_clients=3, hidden_size=8)]
+    found = recx_json(*command, "--output", copy(SECOND / "sensing-tuning"), "--trials", 2)
+    assert [[*trial["settings"]] for trial in found["trials"]] == [
+        ["learning_rate", "dropout_prob", "local_epochs"]
+    ] * 2
+    for best in (found["file"], SECOND / "sensing-tuning" / "best.yaml"):
+        settings = recx_json("train", "--config", best, "--dry-run")
+        assert (settings["network"], settings["server_adam"], settings["rounds"]) == ("transformer", False, 1)
+
+
+@pytest.mark.slow
 def test_a_private_run_of_the_first_release_has_no_guarantee_even_after_more_rounds():
     folder = copy(FIRST / "private")
     assert result_in(folder)["privacy"]["epsilon"] > 0

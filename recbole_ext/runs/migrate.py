@@ -178,6 +178,15 @@ def _search(folder: Path, record: Record) -> Record:
     }
 
 
+def _best(searched: Record, best: Record) -> Record:
+    """It names only what differs from the defaults. What was tuned for a sensing network is of no use with another."""
+    layers = [layer for layer in _layers(False) if "partition" in layer["when"] and Pinned(**layer).applies(searched)]
+    earlier = {key: value for layer in layers for key, value in layer["settings"].items()}
+    return {key: x for key, x in earlier.items() if key not in ("baseline", "local_learning_rate")} | _without_removed(
+        best
+    )
+
+
 _STEPS = {"run.json": _manifest, "result.json": _result, "digests.json": _digests, "study.json": _study}
 _STEPS["tuning.json"] = _search
 
@@ -196,7 +205,7 @@ def migrate(path: Path, content: Record | None) -> Record | None:
     if path.name == "settings.yaml" and "metric_decimal_place" in content and "kernels" not in content:  # A run's.
         return _settings(content)
     if path.name == "best.yaml" and _raw(folder / "tuning.json").get("format") == 1:
-        return _without_removed(content)
+        return _best(_raw(folder / "tuning.json").get("settings", {}), content)
     if path.name in _STEPS and content.get("format", 1) == 1:
         record = _STEPS[path.name](folder, content) | {"format": FORMAT}
         return {key: value for key, value in record.items() if key != "settings_version"}

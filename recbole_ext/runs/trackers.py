@@ -76,6 +76,7 @@ class _MLflow:
 
     def __init__(self, run: Run, settings: Settings, known: str | None) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # Else it refuses a folder that the user has named.
         import mlflow
 
         self._client = client = mlflow.MlflowClient()
