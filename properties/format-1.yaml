@@ -17,6 +17,7 @@ both_releases:
       refresh: ~
       equal_scores: against_target
       valid_cases: ~
+      test_cases: ~
       trend_half_life: auto
       own_half_life: auto
       tifu_neighbours: 300
@@ -26,7 +27,7 @@ both_releases:
       tifu_alpha: 0.7
       tifu_users: 50000
   - when: {train_mode: "*"}
-    settings: {train_days: ~, warm_start_history: false}
+    settings: {checkpoint_steps: 1000, train_days: ~, warm_start_history: false}
   - when: {softmax_samples: "*"}
     settings: {repeat_term: false, trend_term: false, side_features: ~}
   - when: {head_size: "*", partition: "*"}

@@ -67,7 +67,8 @@ single_domain: ~                # Train on this domain's events alone, and score
 target_events: ~                # Such as [purchase]: predict only these types of event. The others are history.
 MAX_ITEM_LIST_LENGTH: 50        # The most history that a network reads: in baskets, or in events where there are none.
 epochs: 300
-train_batch_size: 2048          # Targets per step.
+train_batch_size: 2048          # Targets per step. Under torchrun, each rank takes this many.
+checkpoint_steps: 1000          # A long epoch is also saved after every this many steps.
 train_mode: auto                # one_pass (causal models only), prefix, or auto for the faster valid one.
 train_days: ~                   # Train only on the targets of this many last days. Earlier events are still history.
 shuffle: true
@@ -125,7 +126,8 @@ eval_args:
   mode: {valid: full, test: full}  # full, uniN or popN. One word sets both.
 mask_seen: false                # true takes a user's earlier items out of lists. auto: unless 5% of events are repeats.
 equal_scores: as_listed         # A target that ties ranks where a list has it. Or against_target: after all its equals.
-valid_cases: ~                  # Validate on a fixed sample of at most this many cases.
+valid_cases: auto               # Validate on a fixed sample of at most this many cases. auto: all, but 20,000 in a huge log.
+test_cases: auto                # The same for the test, where auto takes 100,000.
 drop_cold_items: false          # Do not score a validation or test case whose target has no training event.
 drop_cold_users: false          # Nor one whose user has none.
 cases_per_user: all             # Score all of a user's validation and test events, or only the first or the last.

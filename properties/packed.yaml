@@ -1,7 +1,8 @@
 # What all of recx's own models share. A model's file is applied on top of this.
 preset: ~                       # quick, tuned, or best with item text: settings from the folder `preset`.
 loss_type: CE                   # CE: softmax over all items. BPR: one uniform negative.
-softmax_samples: auto           # About this many sampled items in the softmax; or full. auto: 4096 past 100,000 items.
+softmax_samples: auto           # About this many sampled items in the softmax; or full. sampled: from 2048 up, by the
+                                # catalogue's size. auto: full up to 100,000 items, and then as sampled but from 4096.
 uniform_negatives: ~            # In place of that: this many uniform negatives for each target, with no correction.
 cosine_temperature: ~           # Scores are cosines divided by this, such as 0.05. ~ means dot products.
 seen_offset: false              # Learn an offset for the scores of items in the user's earlier history.

@@ -69,6 +69,27 @@ def gather(value: Value) -> list[Value]:
     return values
 
 
+def union(indices: Any) -> Any:
+    """The distinct values of all ranks' tensors (N), in ascending order. None is negative, and N may differ."""
+    import torch
+
+    own, longest = indices.unique(), indices.new_zeros(size())
+    longest[rank()] = len(own)
+    _group.get().all_reduce(longest)
+    padded = [indices.new_full((int(longest.max()),), -1) for _ in range(size())]
+    _group.get().all_gather(padded, torch.cat([own, padded[0][len(own) :]]))
+    found = torch.cat(padded).unique()
+    return found[found >= 0]
+
+
+def add_up(array: Any) -> None:
+    """In place: a NumPy array becomes the sum of all ranks' arrays."""
+    if size() > 1 and array.size:
+        import torch
+
+        _group.get().all_reduce(torch.from_numpy(array))
+
+
 @contextmanager
 def synchronised_errors() -> Iterator[None]:
     """All ranks leave the block at once, and if one is refused all raise. The block must not talk to other ranks."""

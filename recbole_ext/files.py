@@ -45,6 +45,12 @@ def writable_cache() -> Path:
     return cache_folder() if is_writable(cache_folder()) else Path(_temporary_cache().name)
 
 
+def scratch_folder() -> Path:
+    """For large temporary files. The system's own folder for those is often held in memory."""
+    make_folder(folder := writable_cache() / "scratch")
+    return folder
+
+
 @functools.lru_cache(maxsize=256)
 def _digest(path: Path, *version: int) -> str:
     with path.open("rb") as file:

@@ -31,10 +31,10 @@ def main() -> None:
         layers = user_layers(assignments=[*options.assignments, *own])
         settings = resolve([*layers, {"model": name, "dataset": options.dataset}])
         trainer = Trainer(settings, load_dataset(settings), torch.device("cpu"))
-        whole = trainer.windows[np.random.default_rng(0).permutation(len(trainer.windows))]
-        trainer.windows = whole[whole.n_targets.cumsum() <= TARGETS]
+        whole = trainer.epochs.windows[np.random.default_rng(0).permutation(len(trainer.epochs.windows))]
+        trainer.epochs.windows = whole[whole.n_targets.cumsum() <= TARGETS]
         trainers.append(trainer)
-        scales.append(whole.n_targets.sum() / trainer.windows.n_targets.sum())
+        scales.append(whole.n_targets.sum() / trainer.epochs.windows.n_targets.sum())
     turns = [[trainer.train_epoch(turn + 1)["train_seconds"] for trainer in trainers] for turn in range(TURNS)]
     epochs = np.min(turns, axis=0) * scales
     for model, seconds in zip(options.models[:-1], epochs, strict=False):

@@ -10,7 +10,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from recbole_ext.arrays import groups
 from recbole_ext.ctr.strategy import ClickStrategy
 from recbole_ext.next_item.models import mamba
 from recbole_ext.next_item.training.loop import Trainer
@@ -48,11 +47,11 @@ def meta_as_device(monkeypatch):
 
 def second_step(settings, data):
     trainer, sums = Trainer(settings, data, META), {}
-    windows = trainer.windows[next(groups(trainer.windows.n_targets, settings["train_batch_size"]))]
+    share = trainer.epochs.steps(1, 0, np.random.default_rng(0))[0]
     trainer.model.train()
-    trainer.train_step(windows, sums)
+    trainer.train_step(share, sums)
     with Operations() as operations:
-        trainer.train_step(windows, sums)
+        trainer.train_step(share, sums)
     assert sums["loss"].is_meta
     return operations.count
 

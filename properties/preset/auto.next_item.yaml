@@ -12,7 +12,7 @@ lr_warmup_epochs: 0.2
 weight_decay: 0.5
 weight_decay_epochs: 3.5
 random_windows: true
-softmax_samples: 2048
+softmax_samples: sampled
 uniform_negatives: ~
 stopping_step: 4
 seen_offset: auto

@@ -7,7 +7,7 @@ lr_warmup_epochs: 1
 weight_decay: 0.6
 weight_decay_epochs: 3.5
 weight_average: 0.99
-softmax_samples: 2048
+softmax_samples: sampled
 uniform_negatives: ~
 random_windows: true
 seen_offset: true

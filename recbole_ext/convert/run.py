@@ -1,5 +1,6 @@
 """Runs a conversion: reads the sources, writes to a staging folder, and moves the complete result into place."""
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from recbole_ext.convert.sensors import own_recordings
 from recbole_ext.convert.sensors.windows import window_arrays
 from recbole_ext.errors import BadArgument, BadOutput, Mismatch, quoted
 from recbole_ext.files import staging_folder, write_json
-from recbole_ext.io.dataset_files import FORMAT, RECORD, check_name, own_files
+from recbole_ext.io.dataset_files import FORMAT, RECORD, arrays_folder, check_name, own_files
 from recbole_ext.io.folders import expand
 from recbole_ext.io.frames import as_file
 from recbole_ext.io.names import ROLES
@@ -117,6 +118,7 @@ def _publish(finished: Path, folder: Path, progress: Progress) -> None:
     if not folder.exists():
         finished.rename(folder)
         return
+    shutil.rmtree(arrays_folder(folder), ignore_errors=True)
     for old in own_files(folder):
         old.unlink()
         if not (finished / old.name.removesuffix(".gz")).exists():

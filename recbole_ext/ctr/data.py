@@ -1,6 +1,7 @@
 """The data of click models: labels and features, and each client's batches."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -56,7 +57,7 @@ def feature_codes(values: list[str], known: list[str]) -> np.ndarray:
 
 
 def feature_columns(
-    file: AtomicFile | None, side: str, tokens: list[str], settings: ClickSettings
+    file: AtomicFile | None, side: str, tokens: Sequence[str], settings: ClickSettings
 ) -> dict[str, list[str]]:
     """Each feature's value for each token. Of a list of tokens, the first counts."""
     setting, wanted = f"{side}_features", settings["item_features"] if side == "item" else settings["user_features"]
@@ -84,7 +85,7 @@ def load_clicks(settings: ClickSettings, progress: Progress = SILENT) -> Dataset
         raise BadSetting(f"{settings['model']} needs a label for every event, which pre-split histories do not have.")
     most = settings["max_feature_values"]
 
-    def coded(side: str, tokens: list[str]) -> dict[str, np.ndarray]:
+    def coded(side: str, tokens: Sequence[str]) -> dict[str, np.ndarray]:
         columns = feature_columns(open_file(folder, side, settings), side, tokens, settings)
         return {name: feature_codes(values, most_frequent(values, most)) for name, values in columns.items()}
 

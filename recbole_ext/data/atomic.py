@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from recbole_ext import mapped
 from recbole_ext.data.settings import LogSettings
 from recbole_ext.errors import BadFile, BadRow, InputError, Mismatch, MissingColumn, quoted, some, suggestion
+from recbole_ext.io.ids import ids_at
 from recbole_ext.io.lines import HEADER_WITHIN, read_blocks, top_lines
 from recbole_ext.progress import SILENT, Progress
 
@@ -178,13 +180,14 @@ class Vocabulary:
         return list(self._index)
 
 
-def renumber(indices: np.ndarray, tokens: list[str]) -> tuple[np.ndarray, list[str]]:
+def renumber(indices: np.ndarray, tokens: Any) -> tuple[np.ndarray, Any]:
     """Drop the tokens that no longer occur, and keep the order of the rest."""
-    used = np.zeros(len(tokens), bool)
-    used[indices] = used[0] = True
+    used = mapped.each(lambda counts: counts > 0, mapped.tally(indices, len(tokens)))
+    used[0] = True
     if used.all():
         return indices, tokens
-    return (np.cumsum(used, dtype=np.int32) - 1)[indices], [tokens[i] for i in np.flatnonzero(used)]
+    places = mapped.running_sums(used, np.int32)
+    return mapped.each(lambda own: places[own] - 1, indices), ids_at(tokens, mapped.where(np.asarray, used))
 
 
 def exact_numbers(rows: Rows, column: str) -> tuple[np.ndarray, np.ndarray]:

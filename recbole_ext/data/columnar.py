@@ -1,28 +1,68 @@
-"""Whole columns of a large atomic file, read by DuckDB. `AtomicFile.rows` is the reference.
+"""Whole columns of a large atomic file, read by DuckDB in bounded memory. `AtomicFile.rows` is the reference.
 
 It takes regular files only: tab-separated UTF-8 with the header on top, and no cell that needs cleaning or a message.
 """
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from recbole_ext.data.atomic import AtomicFile, Rows
-from recbole_ext.errors import raise_if_interrupted
+from recbole_ext import mapped
+from recbole_ext.data.atomic import AtomicFile
+from recbole_ext.errors import ProcessFailed, raise_if_interrupted
+from recbole_ext.files import scratch_folder
+from recbole_ext.io.ids import MappedIds
 
 LEAST_BYTES = 2**23  # Below this, importing DuckDB and pandas takes longer than it saves.
-_MOST_THREADS, _VECTORS_AT_ONCE, _FIRST_TABLE_SIZE = 8, 128, 2**16
-Coded = tuple[np.ndarray, Rows]  # Each row's index into a column's distinct cells, and those in order of appearance.
+_MOST_THREADS, _VECTORS_AT_ONCE, _FIRST_TABLE_SIZE = 8, 256, 2**16
+_MB_PER_THREAD = 160
+
+
+class Coded(NamedTuple):
+    """A column of text."""
+
+    codes: np.ndarray  # Each row's index into the cells.
+    cells: MappedIds  # The blank, and then the other distinct cells in order of appearance.
+    has_blank: bool
 
 
 class IrregularError(Exception):
     """The file must be read line by line."""
 
 
+class _HasFractionsError(Exception):
+    """The numbers must be read as decimals."""
+
+
+class _Coder:
+    """Numbers a column's cells by their hashes. The `keys` ascend, and are those of the distinct `texts`."""
+
+    def __init__(self, keys: np.ndarray, texts: np.ndarray) -> None:
+        self._keys, self._texts = keys, texts
+        self._codes = mapped.each(lambda own: -(own != b"").astype(np.int32), texts)  # -1 until it has appeared.
+        self._cells = mapped.Growing()
+        self._cells.append(np.zeros(1, texts.dtype))
+
+    def codes(self, hashes: np.ndarray) -> np.ndarray:
+        import pandas as pd
+
+        local, distinct = pd.factorize(hashes, size_hint=_FIRST_TABLE_SIZE)
+        places, order = np.empty(len(distinct), np.int64), np.argsort(distinct)
+        places[order] = np.searchsorted(self._keys, distinct[order])  # In order, the search stays in the cache.
+        new = places[self._codes[places] < 0]
+        self._codes[new] = self._cells.rows + np.arange(len(new))
+        self._cells.append(self._texts[new])
+        return self._codes[places][local]
+
+    def coded(self, codes: np.ndarray) -> Coded:
+        return Coded(codes, MappedIds(self._cells.array()), self._cells.rows == len(self._keys))
+
+
 class RegularFile:
-    """It is never held, but scanned: for each row's numbers and hashes, for the distinct cells, and for decimals."""
+    """It is never held, but scanned: once for the distinct cells, and once for each row's hashes and number."""
 
     def __init__(self, file: AtomicFile, database: Any) -> None:
         self._file, self._database = file, database
@@ -31,59 +71,51 @@ class RegularFile:
         table = database.read_csv(str(file.path.absolute()), columns=columns, hive_partitioning=False, **options)
         table.select(", ".join(f"coalesce({name}, '') AS {name}" for name in columns)).create_view("file")
 
-    def _arrays(self, expressions: list[str]) -> list[np.ndarray]:
-        """A part at a time, or DuckDB would hold a second copy of the whole result."""
-        result = self._database.execute(f"SELECT {', '.join(expressions)} FROM file")
-        buffers, kinds = [bytearray() for _ in expressions], []  # A bytearray grows in place.
+    def _blocks(self, query: str) -> Iterator[list[np.ndarray]]:
+        result = self._database.execute(query)
         while len(frame := result.fetch_df_chunk(_VECTORS_AT_ONCE)):
-            kinds = list(frame.dtypes)
-            for buffer, name in zip(buffers, frame, strict=True):
-                buffer.extend(np.ascontiguousarray(frame[name]).data)
-        if not kinds:
-            raise IrregularError
-        return [np.frombuffer(buffer, kind) for buffer, kind in zip(buffers, kinds, strict=True)]
+            yield [np.array(frame[name]) for name in frame]
 
-    def _distinct(self, cells: list[str]) -> Iterator[dict[str, np.ndarray]]:
-        """For each column, its distinct `cell`s and their hashes."""
+    def _distinct(self, cell: str) -> list[np.ndarray]:
+        """A column's hashes in ascending order, and its cells."""
+        odd = rf"""regexp_matches({cell}, '["\r\x00]|^ | $')"""
+        width, irregular = self._database.execute(f"SELECT max(strlen({cell})), bool_or({odd}) FROM cells").fetchone()
+        if width is None or irregular:
+            raise IrregularError
+        found = self._blocks(f"SELECT hash({cell}), {cell} FROM cells WHERE {cell} NOTNULL ORDER BY 1")
+        kind = f"S{max(width, 1)}"
+        keys, texts = mapped.joined_columns((key, np.array(list(map(str.encode, own)), kind)) for key, own in found)
+        if mapped.count(np.equal, keys[1:], keys[:-1]):  # Two cells have one hash.
+            raise IrregularError
+        return [keys, texts]
+
+    def _rows(self, cells: list[str], coders: list[_Coder], numbers: list[str]) -> Iterator[list[np.ndarray]]:
+        for block in self._blocks(f"SELECT {', '.join([*(f'hash({cell})' for cell in cells), *numbers])} FROM file"):
+            if block[len(cells)].min() < 0:
+                raise _HasFractionsError if len(numbers) == 1 else IrregularError
+            yield [*map(_Coder.codes, coders, block), *block[len(cells) :]]
+
+    def read(self, names: list[str], number: str) -> tuple[dict[str, Coded], np.ndarray, np.ndarray | None]:
+        """The columns `names`; and the column `number` as `atomic.exact_numbers` gives it, if it has no signs.
+
+        The fractions are None if all numbers are whole.
+        """
+        cells, time = [f"c{self._file.index[name]}" for name in names], f"c{self._file.index[number]}"
         listed = ", ".join(cells)
         self._database.execute(f"CREATE TABLE cells AS SELECT {listed} FROM file GROUP BY GROUPING SETS ({listed})")
-        for cell in cells:
-            query = f"SELECT {cell} AS cell, hash({cell}) AS key FROM cells WHERE {cell} IS NOT NULL"
-            yield self._database.execute(query).fetchnumpy()
+        coders = [_Coder(*self._distinct(cell)) for cell in cells]
         self._database.execute("DROP TABLE cells")
-
-    def read(self, names: list[str], number: str) -> tuple[dict[str, Coded], np.ndarray, np.ndarray]:
-        """The columns `names`; and the column `number` as `columns.exact_numbers` gives it, if it has no signs."""
-        import pandas as pd
-
-        cells, time = [f"c{self._file.index[name]}" for name in names], f"c{self._file.index[number]}"
-        whole = f"if(regexp_full_match({time}, '[0-9]{{1,18}}'), {time}::BIGINT, -1) AS whole"
-        wholes, *hashes = self._arrays([whole, *(f"hash({cell})" for cell in cells)])
-        has_fractions, numbered, coded = wholes.min() < 0, [], {}
-        if has_fractions:
-            del wholes  # They are read again at the end.
-        while hashes:
-            codes, keys = pd.factorize(hashes.pop(0), size_hint=_FIRST_TABLE_SIZE)
-            numbered.append((codes := codes.astype(np.int32), keys))
-        for name, (codes, keys), distinct in zip(names, numbered, self._distinct(cells), strict=True):
-            if len(distinct["key"]) != len(keys):  # Two cells have one hash.
-                raise IrregularError
-            texts = distinct["cell"][pd.Index(distinct["key"]).get_indexer(keys)].tolist()
-            joined = "\t".join(["", *texts, ""])
-            if any(odd in joined for odd in ('"', "\r", "\t ", " \t")):
-                raise IrregularError
-            coded[name] = codes, Rows(self._file.path, np.zeros(len(texts), np.int64), {name: texts})
-        wholes, fractions = self._decimals(time) if has_fractions else (wholes, np.zeros(len(wholes)))
-        return coded, wholes, fractions
-
-    def _decimals(self, cell: str) -> tuple[np.ndarray, np.ndarray]:
-        whole = f"if(regexp_full_match({cell}, '[0-9]{{1,18}}([.][0-9]*)?'), split_part({cell}, '.', 1)::BIGINT, -1)"
-        wholes, fractions = self._arrays(
-            [whole, f"coalesce(try_cast('0.' || split_part({cell}, '.', 2) AS DOUBLE), 0)"]
-        )
-        if wholes.min() < 0:
-            raise IrregularError
-        return wholes, fractions
+        whole = f"if(regexp_full_match({time}, '[0-9]{{1,18}}'), {time}::BIGINT, -1)"
+        decimals = [
+            f"if(regexp_full_match({time}, '[0-9]{{1,18}}([.][0-9]*)?'), split_part({time}, '.', 1)::BIGINT, -1)",
+            f"coalesce(try_cast('0.' || split_part({time}, '.', 2) AS DOUBLE), 0)",
+        ]
+        try:
+            *codes, wholes = mapped.joined_columns(self._rows(cells, coders, [whole]))
+            fractions = None
+        except _HasFractionsError:
+            *codes, wholes, fractions = mapped.joined_columns(self._rows(cells, coders, decimals))
+        return dict(zip(names, map(_Coder.coded, coders, codes), strict=True)), wholes, fractions
 
 
 @contextmanager
@@ -96,10 +128,16 @@ def regular_file(file: AtomicFile) -> Iterator[RegularFile]:
 
     options: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     try:
-        with duckdb.connect(config=options | {"temp_directory": ""}) as database:
+        with (
+            tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch,
+            duckdb.connect(config=options | {"temp_directory": scratch}) as database,
+        ):
             threads = min(_MOST_THREADS, database.sql("SELECT current_setting('threads')").fetchall()[0][0])
             database.execute(f"SET threads = {threads}; SET enable_progress_bar = false")
+            database.execute(f"SET memory_limit = '{_MB_PER_THREAD * max(threads, 2)}MB'")
             yield RegularFile(file, database)
+    except duckdb.IOException as error:
+        raise ProcessFailed(f"Reading {file.path} failed: {str(error).splitlines()[0]}") from error
     except duckdb.Error as error:
         raise IrregularError from error
     except RuntimeError as error:

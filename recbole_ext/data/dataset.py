@@ -1,22 +1,29 @@
 """Ordered, split events, stored once and flat."""
 
 import hashlib
+import itertools
 import json
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
+from recbole_ext import mapped
 from recbole_ext.arrays import first_of_each_pair, ranges, stable_order
+from recbole_ext.io.ids import MappedIds
 
 if TYPE_CHECKING:
     from recbole_ext.data.features import ItemTable
     from recbole_ext.ops.seen import Repeats
 
 _STORED_USERS = "owners"  # The name of `sequence_users` in a run's file.
+_USER_IDS, _USER_ORDER = "user_ids", "user_order"  # The arrays of `MappedIds` there.
 Columns = dict[str, np.ndarray]
+Value = TypeVar("Value")
 TABLES = ("columns", "item_columns", "user_columns")  # Their arrays have a row for each event, item and user.
 MANY_REPEATS = 0.05  # From this share of repeats on, lists should keep seen items.
 ITEM_TABLE = "items.json"
@@ -59,15 +66,37 @@ class _Column:
         return getattr(data, self.table).get(self.key)
 
 
+def _derived(*sources: str) -> Callable[[Callable[["Dataset"], Value]], cached_property[Value]]:
+    """A property that is computed once for all copies of a `Dataset` that share the arrays with these names."""
+
+    def decorate(method: Callable[["Dataset"], Value]) -> cached_property[Value]:
+        @wraps(method)
+        def shared(data: "Dataset") -> Value:
+            return mapped.remembered(method, [getattr(data, name) for name in sources], lambda: method(data))
+
+        return cached_property(shared)
+
+    return decorate
+
+
+def _as_json(tokens: Sequence[str]) -> Iterator[str]:
+    """What `json.dumps` makes of their list, in pieces."""
+    for span in mapped.spans(len(tokens)):
+        yield (", " if span.start else "[") + json.dumps(list(tokens[span]))[1:-1]
+    yield "]"
+
+
 @dataclass(frozen=True, eq=False)
 class Dataset:
     """S sequences of events, end to end. An event is named by its index, and id 0 is padding.
 
     A user has one sequence, except in pre-split files whose histories do not continue each other. A sequence is made
     of baskets, and an event's history is the baskets before its own. Without `baskets`, each event is one.
+
+    The arrays of a large log are mapped from files, so whatever reads all events goes through `mapped` or `shards`.
     """
 
-    user_tokens: list[str]
+    user_tokens: Sequence[str]  # A list, or `MappedIds`.
     item_tokens: list[str]
     titles: list[str]  # By item; '' where there is none.
     sequence_users: np.ndarray  # (S) each sequence's user, ascending.
@@ -142,23 +171,54 @@ class Dataset:
     def domain_items(self) -> np.ndarray:
         """(domains, items) whether the item has an event in the domain."""
         member = np.zeros((len(self.domain_tokens), self.n_items), bool)
-        member[self.domains, self.items] = True
+        for domains, items in mapped.blocks(self.domains, self.items):
+            member[domains, items] = True
         member[:, 0] = False
         return member
 
-    @cached_property
+    def _of_rows(self, sequences: Any, offsets: np.ndarray, events: Any) -> "Dataset":
+        own: Any = {"items": self.items[events], "parts": self.parts[events], "columns": rows_of(self.columns, events)}
+        return replace(self, sequence_users=self.sequence_users[sequences], offsets=offsets, **own)
+
+    def of_sequences(self, sequences: np.ndarray) -> "Dataset":
+        """With these sequences alone, in memory."""
+        lengths = self.offsets[sequences + 1] - self.offsets[sequences]
+        return self._of_rows(sequences, np.append(0, np.cumsum(lengths)), ranges(self.offsets[sequences], lengths))
+
+    def sample(self) -> "Dataset":
+        """Itself or, if it is large, evenly spaced sequences that fit in memory."""
+        step = math.ceil(len(self.items) / mapped.LARGE)
+        return self.of_sequences(np.arange(0, len(self.sequence_users), step)) if self.is_large else self
+
+    @property
+    def is_large(self) -> bool:
+        return mapped.is_large(len(self.items)) and len(self.sequence_users) > 1
+
+    def shards(self) -> Iterator["Dataset"]:
+        """Consecutive sequences, as many as fit in memory. A log that is not large is its own only shard."""
+        if not self.is_large:
+            return iter([self])
+        return (self._of_rows(own, at - at[0], slice(at[0], at[-1])) for own, at in mapped.shards(self.offsets))
+
+    def by_shard(self, function: Callable[["Dataset"], np.ndarray]) -> np.ndarray:
+        """`function(self)`, for one that looks at each sequence alone."""
+        return mapped.joined(map(function, self.shards()))
+
+    @_derived("offsets", "baskets")
     def basket_bounds(self) -> np.ndarray:
         """(baskets + 1) where each basket starts."""
-        starts = np.ones(len(self.items) + 1, bool)
+        starts = mapped.full(len(self.items) + 1, True, bool)
         if self.baskets is not None:
-            starts[1:-1] = self.baskets[1:] != self.baskets[:-1]
+            np.not_equal(self.baskets[1:], self.baskets[:-1], out=starts[1:-1])
             starts[self.offsets] = True
-        return np.flatnonzero(starts)
+        return mapped.where(np.asarray, starts)
 
-    @cached_property
+    @_derived("offsets", "baskets")
     def _basket_numbers(self) -> np.ndarray:
         """(events + 1)"""
-        return np.repeat(np.arange(len(self.basket_bounds)), np.append(np.diff(self.basket_bounds), 1))
+        starts = mapped.full(len(self.items) + 1, False, bool)
+        starts[self.basket_bounds[1:]] = True
+        return mapped.running_sums(starts)
 
     def basket_of(self, events: np.ndarray) -> np.ndarray:
         """Baskets are numbered through all sequences."""
@@ -171,28 +231,44 @@ class Dataset:
         """The first event of each event's basket."""
         return self.basket_start(self.basket_of(events))
 
-    def _without_history(self) -> np.ndarray:
-        firsts = self.offsets[:-1]
-        return ranges(firsts, self.basket_start(self.basket_of(firsts) + 1) - firsts)
+    @_derived("offsets", "baskets")
+    def _has_history(self) -> np.ndarray:
+        """(events)"""
+        mask = mapped.full(len(self.items), True, bool)
+        for (firsts,) in mapped.blocks(self.offsets[:-1]):
+            mask[ranges(firsts, self.basket_start(self.basket_of(firsts) + 1) - firsts)] = False
+        return mask
+
+    def in_part(self, part: Split) -> np.ndarray:
+        """A mask of its events."""
+        return mapped.each(lambda parts: parts == int(part), self.parts)
+
+    def time_span(self, first: Split, last: Split) -> tuple[float, float]:
+        """The earliest and the latest time of the events in these parts and in those between them."""
+        start, end = np.inf, -np.inf
+        for parts, seconds in mapped.blocks(self.parts, self.seconds):
+            own = seconds[(parts >= int(first)) & (parts <= int(last))]
+            start, end = own.min(initial=start), own.max(initial=end)
+        return start, end
 
     def targets(self, part: Split) -> np.ndarray:
         """The events of a part that have a history. Those of one basket are one case."""
-        mask = self.parts == part
-        mask[self._without_history()] = False
-        if part > Split.TRAIN and self.skipped is not None:
-            mask &= ~self.skipped
-        return np.flatnonzero(mask)
+
+        def wanted(parts: np.ndarray, has_history: np.ndarray, skipped: np.ndarray | None) -> np.ndarray:
+            return (parts == int(part)) & (has_history if skipped is None else has_history & ~skipped)
+
+        return mapped.where(wanted, self.parts, self._has_history, self.skipped if part > Split.TRAIN else None)
 
     def count_cases(self, targets: np.ndarray) -> int:
         """`targets` ascend."""
-        return int(np.count_nonzero(np.diff(self.basket_of(targets), prepend=-1)))
+        return mapped.count_runs(self.basket_of, targets)
 
     def sequence_of(self, events: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.offsets, events, side="right") - 1
 
     def event_users(self) -> np.ndarray:
         """(events) each event's user."""
-        return np.repeat(self.sequence_users, np.diff(self.offsets))
+        return self.by_shard(lambda shard: np.repeat(shard.sequence_users, np.diff(shard.offsets)))
 
     def last_times(self) -> np.ndarray:
         """(users) the time of each user's last event, or -inf if there is none."""
@@ -218,25 +294,31 @@ class Dataset:
     @cached_property
     def train_counts(self) -> np.ndarray:
         """(items) how often each item occurs in the training events."""
-        return np.bincount(self.items[self.parts == Split.TRAIN], minlength=self.n_items)
+        return mapped.tally(self.items, self.n_items, self.in_part(Split.TRAIN))
 
-    @cached_property
-    def first_sightings(self) -> np.ndarray:
-        """(events) whether it is its sequence's first event of that item."""
+    def _is_first_sighting(self) -> np.ndarray:
         sequences = np.repeat(np.arange(len(self.sequence_users), dtype=np.int32), np.diff(self.offsets))
         return first_of_each_pair(sequences, self.items)
 
-    @cached_property
+    @_derived("offsets", "items")
+    def first_sightings(self) -> np.ndarray:
+        """Each sequence's first event of each item."""
+        return mapped.where(np.asarray, self.by_shard(Dataset._is_first_sighting))
+
+    def _is_repeated(self) -> np.ndarray:
+        firsts = self._is_first_sighting()
+        if self.baskets is None:
+            return ~firsts
+        order = stable_order([self.items])  # The lines of one item in one basket are then neighbours.
+        leaders = np.where(first_of_each_pair(self._basket_numbers[:-1], self.items)[order], np.arange(len(order)), 0)
+        repeated = np.empty(len(order), bool)
+        repeated[order] = ~firsts[order[np.maximum.accumulate(leaders)]]
+        return repeated
+
+    @_derived("offsets", "items", "baskets")
     def repeated(self) -> np.ndarray:
         """(events) whether the item is in the event's history."""
-        if self.baskets is None:
-            return ~self.first_sightings
-        baskets = self._basket_numbers[:-1]
-        order = stable_order([self.items])  # The lines of one item in one basket are then neighbours.
-        leaders = np.where(first_of_each_pair(baskets, self.items)[order], np.arange(len(order)), 0)
-        repeated = np.empty(len(order), bool)
-        repeated[order] = ~self.first_sightings[order[np.maximum.accumulate(leaders)]]
-        return repeated
+        return self.by_shard(Dataset._is_repeated)
 
     @cached_property
     def seen_index(self) -> "Repeats":
@@ -247,19 +329,28 @@ class Dataset:
 
     def in_training(self) -> np.ndarray:
         """A mask of the training events. It has those of every type, also where only some types are targets."""
-        return (self.parts if self.periods is None else self.periods) == Split.TRAIN
+        return mapped.each(
+            lambda parts: parts == Split.TRAIN.value, self.parts if self.periods is None else self.periods
+        )
 
     def cold(self, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Two masks of these events: those whose item has no training event, and those whose user has none."""
         items, users, training = np.ones(self.n_items, bool), np.ones(self.n_users, bool), self.in_training()
-        items[self.items[training]] = users[self.event_users()[training]] = False
-        return items[self.items[events]], users[self.sequence_users[self.sequence_of(events)]]
+        for own, mask in mapped.blocks(self.items, training):
+            items[own[mask]] = False
+        for sequences, at in mapped.shards(self.offsets):
+            users[np.repeat(self.sequence_users[sequences], np.diff(at))[training[at[0] : at[-1]]]] = False
+        return mapped.each(lambda own: items[self.items[own]], events), mapped.take(users, self.users_of(events))
+
+    def users_of(self, events: np.ndarray) -> np.ndarray:
+        return mapped.each(lambda own: self.sequence_users[self.sequence_of(own)], events)
 
     def repeat_share(self, up_to: Split = Split.TEST) -> float:
         """Of the events that have a history, in the parts up to this one: the share whose item is in it."""
-        counted = self.parts <= up_to
-        counted[self._without_history()] = False
-        return round(float((self.repeated & counted).sum() / max(1, counted.sum())), 4)
+        counted = mapped.each(lambda parts, has_history: (parts <= up_to) & has_history, self.parts, self._has_history)
+        return round(
+            mapped.count(np.logical_and, self.repeated, counted) / max(1, mapped.count(np.asarray, counted)), 4
+        )
 
     def select(self, keep: np.ndarray) -> "Dataset":
         """With only the events in the mask `keep`, which must leave every sequence at least one."""
@@ -272,13 +363,16 @@ class Dataset:
         def joined(parts: np.ndarray) -> np.ndarray:
             return np.where((parts > Split.TRAIN) & (parts <= up_to), Split.TRAIN, parts).astype(np.int8)
 
-        periods = None if self.periods is None else joined(self.periods)
-        return replace(self, parts=joined(self.parts)).with_columns(periods=periods)
+        periods = None if self.periods is None else mapped.each(joined, self.periods)
+        return replace(self, parts=mapped.each(joined, self.parts)).with_columns(periods=periods)
 
     def stored(self) -> tuple[dict[str, np.ndarray], dict[str, object]]:
         """recx's own columns are stored by their names, and named ones as `table/name`."""
         values = {name: getattr(self, name) for name in self.__dataclass_fields__}
         values = {_STORED_USERS if name == "sequence_users" else name: x for name, x in values.items()}
+        if isinstance(users := self.user_tokens, MappedIds):
+            texts = users.texts.view(np.uint8).reshape(len(users), -1)
+            values |= {"user_tokens": None, _USER_IDS: texts, _USER_ORDER: users.order}
         for table in TABLES:
             values |= {key[1:] if key[0] == ":" else f"{table}/{key}": x for key, x in values.pop(table).items()}
         return stored_fields(values | {"column_tokens": self.column_tokens or None, "choices": self.choices or None})
@@ -286,6 +380,9 @@ class Dataset:
     @classmethod
     def from_stored(cls, arrays: dict[str, Any], texts: dict[str, Any]) -> Self:
         tables: dict[str, Any] = {table: {} for table in TABLES}
+        if _USER_IDS in (arrays := dict(arrays)):
+            ids = arrays.pop(_USER_IDS)
+            tables["user_tokens"] = MappedIds(ids.view(f"S{ids.shape[1]}")[:, 0], arrays.pop(_USER_ORDER))
         for key, array in arrays.items():
             if "/" in key:
                 table, _, name = key.partition("/")
@@ -298,16 +395,17 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """Changes with the ids, the order, the baskets, the split, the domains or the clicks."""
-        digest = hashlib.sha256(json.dumps([self.user_tokens, self.item_tokens]).encode())
-        optional = (array for array in (self.domains, self.clicks, self.skipped) if array is not None)
+        digest, bounds = hashlib.sha256(), None if self.baskets is None else self.basket_bounds
+        for text in itertools.chain(["["], _as_json(self.user_tokens), [", "], _as_json(self.item_tokens), ["]"]):
+            digest.update(text.encode())
+        optional = (array for array in (self.domains, self.clicks, self.skipped, bounds) if array is not None)
         for array in (self.sequence_users, self.offsets, self.items, self.parts, *optional):
-            digest.update(array.astype("<i8").data)
-        if self.baskets is not None:
-            digest.update(self.basket_bounds.astype("<i8").data)
+            for (block,) in mapped.blocks(array):
+                digest.update(block.astype("<i8").data)
         return digest.hexdigest()
 
     def _users_among(self, events: np.ndarray) -> int:
-        return int(np.count_nonzero(np.bincount(self.sequence_users[self.sequence_of(events)])))
+        return int(np.count_nonzero(mapped.tally(self.users_of(events), self.n_users)))
 
     def counts(self) -> dict[str, int]:
         train, valid, test = (self.targets(part) for part in (Split.TRAIN, Split.VALID, Split.TEST))
@@ -323,7 +421,7 @@ class Dataset:
             "users_without_valid_case": users - self._users_among(valid),
             "users_without_test_case": users - self._users_among(test),
             "cold_test_cases": int(cold_items.sum()),  # In data with baskets, these are targets.
-            "cold_user_test_cases": self.count_cases(test[cold_users]),
+            "cold_user_test_cases": self.count_cases(mapped.compress(test, cold_users)),
         }
 
     def notes(self) -> list[str]:

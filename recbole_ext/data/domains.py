@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from recbole_ext import mapped
 from recbole_ext.data.atomic import renumber
 from recbole_ext.data.dataset import DOMAINS, Dataset, Split, rows_of
 from recbole_ext.errors import BadSetting, NotFound, OverLimit, quoted, some, suggestion
@@ -13,7 +14,7 @@ MAX_DOMAINS = 1000
 
 def with_domains(data: Dataset, indices: np.ndarray, tokens: list[str]) -> Dataset:
     """`indices` has each event's place in `tokens`, whose first is the blank. Domains are numbered from 0."""
-    used = np.flatnonzero(np.bincount(indices))
+    used = np.flatnonzero(mapped.tally(indices, len(tokens)))
     if not used.any():
         return data
     if len(used) > MAX_DOMAINS:
@@ -23,7 +24,8 @@ def with_domains(data: Dataset, indices: np.ndarray, tokens: list[str]) -> Datas
             limit=MAX_DOMAINS,
         )
     names = [tokens[index] or "(none)" for index in used]
-    return replace(data, domain_tokens=names).with_columns(domains=np.searchsorted(used, indices).astype(np.int16))
+    domains = mapped.each(lambda own: np.searchsorted(used, own).astype(np.int16), indices)
+    return replace(data, domain_tokens=names).with_columns(domains=domains)
 
 
 def find_domain(data: Dataset, name: str) -> int:
@@ -37,8 +39,10 @@ def find_domain(data: Dataset, name: str) -> int:
 
 def usual_domains(data: Dataset) -> np.ndarray:
     """(items) the domain that models are most often shown for each item."""
-    shown = data.model_columns[DOMAINS]
-    pairs, counts = np.unique(data.items.astype(np.int64) * MAX_DOMAINS + shown, return_counts=True)
+    pairs, counts = np.zeros((2, 0), np.int64)
+    for items, shown in mapped.blocks(data.items, data.model_columns[DOMAINS]):
+        pairs, places = np.unique(np.append(pairs, items.astype(np.int64) * MAX_DOMAINS + shown), return_inverse=True)
+        counts = np.bincount(places, np.append(counts, np.ones(len(items))))
     pairs = pairs[np.lexsort((counts, pairs // MAX_DOMAINS))]
     last = np.append(np.diff(pairs // MAX_DOMAINS) > 0, True)
     usual = np.zeros(data.n_items, np.int16)

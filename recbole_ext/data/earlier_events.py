@@ -7,10 +7,9 @@ import numpy as np
 
 from recbole_ext.data.append_events import places_in, spelt_as
 from recbole_ext.data.atomic import Vocabulary
-from recbole_ext.data.baskets import GIVEN
 from recbole_ext.data.dataset import DOMAINS, Dataset, Split
 from recbole_ext.data.domains import usual_domains
-from recbole_ext.data.events import Events
+from recbole_ext.data.events import GIVEN, Events
 from recbole_ext.data.features import ItemTable
 
 
@@ -35,7 +34,7 @@ def with_earlier_events(events: Events, earlier: Dataset, vocabularies: Mapping[
     """`vocabularies` are those of the log's token columns, which gain the earlier values."""
     if not len(rows := _lacking(events, earlier)):
         return events
-    users, items = Vocabulary(events.user_tokens), Vocabulary(events.item_tokens)
+    users, items, names = map(Vocabulary, (events.user_tokens, events.item_tokens, events.basket_tokens))
     old_users = users.encode(spelt_as(events.user_tokens, earlier.user_tokens))[earlier.event_users()[rows]]
     old_items = items.encode(spelt_as(events.item_tokens, earlier.item_tokens))[earlier.items[rows]]
     tokens = earlier.column_tokens | {DOMAINS: earlier.domain_tokens}
@@ -44,7 +43,7 @@ def with_earlier_events(events: Events, earlier: Dataset, vocabularies: Mapping[
         old = earlier.columns.get(name)
         if name == GIVEN:
             baskets, old = np.unique(earlier.basket_of(rows), return_inverse=True)
-            old = vocabularies[name].encode([f"\t{basket}" for basket in baskets])[old]
+            old = names.encode([f"\t{basket}" for basket in baskets])[old]
         elif old is None or (name in tokens) != (name in vocabularies):
             old = np.full(len(rows), np.nan if new.dtype.kind == "f" else 0)
         else:
@@ -60,7 +59,7 @@ def with_earlier_events(events: Events, earlier: Dataset, vocabularies: Mapping[
     ids = np.concatenate([old_users, events.users]), np.concatenate([old_items, events.items])
     wanted = np.append(np.ones(len(rows), bool), events.wanted)
     parts = None if events.parts is None else np.append(np.full(len(rows), Split.TRAIN, np.int8), events.parts)
-    return Events(users.tokens, items.tokens, *ids, order, times, wanted, parts, columns)
+    return Events(users.tokens, items.tokens, *ids, order, times, wanted, parts, columns, names.tokens)
 
 
 def earlier_domains(earlier: Dataset, tokens: list[str], given: list[str]) -> list[str]:

@@ -2,21 +2,25 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from recbole_ext import mapped
 from recbole_ext.arrays import first_of_each_pair
 from recbole_ext.data.atomic import AtomicFile, Reader, Rows, Vocabulary, exact_numbers, floats
-from recbole_ext.data.columnar import IrregularError, regular_file
+from recbole_ext.data.columnar import Coded, IrregularError, regular_file
 from recbole_ext.data.settings import LogSettings
 from recbole_ext.errors import BadSetting, InputError, MissingColumn, NoData, some, suggestion
 from recbole_ext.io import filters
+from recbole_ext.io.ids import MappedIds
 from recbole_ext.progress import Progress
 
-_POSITION, _CHUNK = "position", 2**20
+_POSITION = "position"
+GIVEN = ":basket_ids"  # Among the columns of `Events`: the codes of the basket column, with 0 for a blank.
 # Epoch times of 1973 to 5138 are told apart by size: (least value, units per second).
 _UNITS = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3), (0, 1))
 FILTER_KEYS = ("rm_dup_inter", "val_interval", "user_inter_num_interval", "item_inter_num_interval")
@@ -26,7 +30,7 @@ FILTER_KEYS = ("rm_dup_inter", "val_interval", "user_inter_num_interval", "item_
 class Events:
     """Arrays have one entry per row, in file order."""
 
-    user_tokens: list[str]
+    user_tokens: Sequence[str]
     item_tokens: list[str]
     users: np.ndarray
     items: np.ndarray
@@ -35,29 +39,38 @@ class Events:
     wanted: np.ndarray  # False where `val_interval` refuses the row.
     parts: np.ndarray | None = None  # Where the user brings the split.
     columns: dict[str, np.ndarray] = field(default_factory=dict)
+    basket_tokens: Sequence[str] = ("",)  # What the codes in the column GIVEN stand for.
 
-    def _arrays(self) -> dict[int, np.ndarray]:
+    def _arrays(self) -> list[np.ndarray]:
         """Each once, by its identity."""
-        return {id(x): x for x in (*vars(self).values(), *self.columns.values()) if isinstance(x, np.ndarray)}
+        named = (*vars(self).values(), *self.columns.values())
+        return list({id(x): x for x in named if isinstance(x, np.ndarray)}.values())
 
-    def select(self, rows: np.ndarray) -> "Events":
-        selected = {key: value[rows] for key, value in self._arrays().items()}
-        arrays = {name: selected[id(value)] for name, value in vars(self).items() if id(value) in selected}
-        return replace(self, **arrays, columns={name: selected[id(value)] for name, value in self.columns.items()})
+    def _with_arrays(self, arrays: Iterable[np.ndarray]) -> "Events":
+        new = dict(zip(map(id, self._arrays()), arrays, strict=True))
+        named: dict[str, Any] = {name: new[id(value)] for name, value in vars(self).items() if id(value) in new}
+        return replace(self, **named, columns={name: new[id(value)] for name, value in self.columns.items()})
 
-    def reorder(self, rows: np.ndarray) -> None:
-        """In place, so that only one array is held twice at a time."""
-        for array in self._arrays().values():
-            array[:] = array[rows]
+    def select(self, mask: np.ndarray) -> "Events":
+        return self._with_arrays(mapped.compress(x, mask) for x in self._arrays())
+
+    def reordered(self, rows: np.ndarray) -> "Events":
+        return self._with_arrays(x[rows] for x in self._arrays())
+
+    def user_by_user(self, arrange: Callable[["Events"], "Events"]) -> "Events":
+        """What `arrange` makes of them. It gets all rows of some users at a time, by the users' codes."""
+        parts = map(arrange, map(self._with_arrays, mapped.groups(self.users, self._arrays())))
+        first = next(parts)
+        return first._with_arrays(mapped.joined_columns(part._arrays() for part in itertools.chain([first], parts)))
 
     def per_second(self) -> float:
         typical = 0 if self.times is None else abs(np.median(self.times[:: max(1, len(self.times) // 10_000)]))
         return next(per_second for least, per_second in _UNITS if typical >= least)
 
     def seconds(self) -> np.ndarray | None:
-        if self.times is None or (self.times.dtype.kind == "f" and self.per_second() == 1):
+        if self.times is None or ((unit := self.per_second()) == 1 and self.times.dtype.kind == "f"):
             return self.times
-        return self.times / self.per_second()
+        return mapped.each(lambda times: times / unit, self.times)
 
 
 def passes_value_filters(file: AtomicFile, rows: Rows, settings: LogSettings) -> np.ndarray:
@@ -81,22 +94,43 @@ def filtered_columns(file: AtomicFile, settings: LogSettings) -> list[str]:
     return [name.lower() for name in settings["val_interval"] or () if name.lower() in file.types]
 
 
-def _from_columns(file: AtomicFile, settings: LogSettings, readers: Mapping[str, Reader], order: str) -> Events:
-    """The fast form of `read_events`. Filters and readers see each distinct cell once."""
+def _by_cell(file: AtomicFile, name: str, column: Coded, read: Callable[[Rows], np.ndarray]) -> np.ndarray:
+    """Each row's value, from a function that sees each distinct cell once."""
+
+    def of_cells(texts: np.ndarray) -> np.ndarray:
+        return read(Rows(file.path, np.zeros(len(texts), np.int64), {name: list(MappedIds(texts))}))
+
+    values = mapped.each(of_cells, column.cells.texts[not column.has_blank :])
+    return mapped.each(lambda codes: values[codes - (not column.has_blank)], column.codes)
+
+
+def _from_columns(
+    file: AtomicFile, settings: LogSettings, readers: Mapping[str, Reader], order: str, basket: str | None
+) -> Events:
+    """The fast form of `read_events`."""
     user, item, filtered = file.id_column("user"), file.id_column("item"), filtered_columns(file, settings)
     of_readers = {key: file.require(reader.column, reader.setting) for key, reader in readers.items()}
+    names = dict.fromkeys([user, item, *filtered, *of_readers.values(), *([basket] if basket else [])])
     with regular_file(file) as regular:
-        coded, wholes, fractions = regular.read([*dict.fromkeys([user, item, *filtered, *of_readers.values()])], order)
-    user_tokens, item_tokens = (coded[name][1].columns[name] for name in (user, item))
-    if user == item or not all(map(str.strip, itertools.chain(user_tokens, item_tokens))):
+        coded, wholes, fractions = regular.read([*names], order)
+    ids = coded[user], coded[item]
+    if user == item or any(one.has_blank or not all(map(str.strip, one.cells[1:])) for one in ids):
         raise IrregularError
-    wanted = np.ones(len(wholes), bool)
-    for codes, cells in (coded[name] for name in filtered):
-        wanted &= passes_value_filters(file, cells, settings)[codes]
-    columns = {key: readers[key].read(coded[name][1], name)[coded[name][0]] for key, name in of_readers.items()}
-    users, items = (coded.pop(name)[0] + 1 for name in (user, item))
+    wanted = mapped.full(len(wholes), True, bool)
+    for name in filtered:
+        wanted &= _by_cell(file, name, coded[name], lambda rows: passes_value_filters(file, rows, settings))
+    columns = {
+        key: _by_cell(file, name, coded[name], lambda rows: readers[key].read(rows, name))  # noqa: B023
+        for key, name in of_readers.items()
+    }
+    held: Any = (lambda cells: cells) if mapped.is_large(len(wholes)) else list
     key, times = _order_and_times(wholes, fractions, order == settings["TIME_FIELD"].lower())
-    return Events(["", *user_tokens], ["", *item_tokens], users, items, key, times, wanted, columns=columns)
+    events = Events(
+        held(ids[0].cells), list(ids[1].cells), ids[0].codes, ids[1].codes, key, times, wanted, None, columns
+    )
+    if not basket:
+        return events
+    return replace(events, columns=columns | {GIVEN: coded[basket].codes}, basket_tokens=held(coded[basket].cells))
 
 
 def read_events(
@@ -104,15 +138,17 @@ def read_events(
     settings: LogSettings,
     progress: Progress,
     readers: Mapping[str, Reader],
+    basket: str | None,
     parts: Sequence[int] = (),
 ) -> Events:
     """`parts` gives each file's part, where the user brings the split. Such files need no column of order."""
-    users, items, time = Vocabulary(), Vocabulary(), settings["TIME_FIELD"].lower()
+    users, items, baskets, time = Vocabulary(), Vocabulary(), Vocabulary(), settings["TIME_FIELD"].lower()
     order = next((name for name in (time, _POSITION) if name in files[0].types), None if parts else time)
     if order and order in files[0].types and not parts:
         with suppress(IrregularError, InputError), progress.task(f"Reading {files[0].path.name}", None):
-            return _from_columns(files[0], settings, readers, order)  # Otherwise the lines below give the message.
-    blocks: dict[str, list[np.ndarray]] = defaultdict(list)
+            return _from_columns(files[0], settings, readers, order, basket)  # Or the lines below give the message.
+    readers = {**readers, **({GIVEN: Reader(basket, "BASKET_FIELD", baskets.read)} if basket else {})}
+    blocks: dict[str, mapped.Growing] = defaultdict(mapped.Growing)
     for index, file in enumerate(files):
         user, item = file.id_column("user"), file.id_column("item")
         names = [user, item, *filtered_columns(file, settings)]
@@ -137,22 +173,23 @@ def read_events(
         if blank:
             progress.warn(f"{file.path}: dropped {len(blank):,} rows with no user or no item: lines {some(blank)}.")
 
-    arrays = {name: np.concatenate(blocks.pop(name)) for name in list(blocks)}
+    arrays: dict[str, Any] = {name: blocks.pop(name).array() for name in list(blocks)}
     wholes, fractions = arrays.pop("wholes"), arrays.pop("fractions")
     if not len(wholes):
         raise NoData(f"{files[0].path} has no interactions.")
     order_key, times = _order_and_times(wholes, fractions, order == time)
     columns = {name: arrays.pop(f"column {name}") for name in readers}
-    return Events(users.tokens, items.tokens, order=order_key, times=times, columns=columns, **arrays)
+    arrays |= {"order": order_key, "times": times, "columns": columns, "basket_tokens": baskets.tokens}
+    return Events(users.tokens, items.tokens, **arrays)
 
 
 def _order_and_times(
-    wholes: np.ndarray, fractions: np.ndarray, are_times: bool
+    wholes: np.ndarray, fractions: np.ndarray | None, are_times: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The fields `order` and `times` of `Events`. They take over the memory of the arguments."""
-    if not fractions.any():
+    if fractions is None or not fractions.any():
         return wholes, wholes if are_times else None
-    parts = [slice(start, start + _CHUNK) for start in range(0, len(wholes), _CHUNK)]
+    parts = list(mapped.spans(len(wholes)))
     largest = max(-int(wholes.min()), int(wholes.max())) + 1
     for scale in (10**digits for digits in (3, 6, 9) if largest * 10**digits < 2**63):
         if all((np.round(fractions[part] * scale) / scale == fractions[part]).all() for part in parts):
@@ -160,19 +197,30 @@ def _order_and_times(
                 key = wholes[part] * scale + np.round(fractions[part] * scale).astype(np.int64)
                 fractions[part], wholes[part] = fractions[part] + wholes[part], key
             return wholes, fractions if are_times else None
-    ascending = np.lexsort((fractions, wholes))
-    rises = (np.diff(wholes[ascending]) != 0) | (np.diff(fractions[ascending]) != 0)
-    key = np.zeros_like(wholes)
-    key[ascending[1:]] = np.cumsum(rises)
-    return key, wholes + fractions if are_times else None
+    key, before = mapped.full(len(wholes), 0, np.int64), 0
+    for own, rest, rows in mapped.groups(wholes, [wholes, fractions, mapped.arange(len(wholes))]):
+        ascending = np.lexsort((rest, own))
+        ranks = np.cumsum(np.append(False, (np.diff(own[ascending]) != 0) | (np.diff(rest[ascending]) != 0)))
+        key[rows[ascending]], before = before + ranks, before + ranks[-1] + 1
+    return key, mapped.each(np.add, wholes, fractions) if are_times else None
 
 
-def _listed(file: AtomicFile, key: str, tokens: list[str], settings: LogSettings) -> np.ndarray:
+def _listed(file: AtomicFile, key: str, tokens: Sequence[str], settings: LogSettings) -> np.ndarray:
     """Which tokens have a row in a side file that passes the value filters."""
     listed = set()
     for rows in file.rows([key, *filtered_columns(file, settings)]):
         listed.update(rows.select(passes_value_filters(file, rows, settings)).columns[key])
     return np.fromiter(map(listed.__contains__, tokens), bool, len(tokens))
+
+
+def _without_duplicates(events: Events, keep_first: bool) -> np.ndarray:
+    """A mask of each user's first or last event of each item."""
+    mask = mapped.full(len(events.users), False, bool)
+    arrays = events.users, events.items, events.order, mapped.arange(len(mask))
+    for users, items, order, rows in mapped.groups(events.users, arrays):
+        by_time = np.argsort(order, kind="stable")[:: 1 if keep_first else -1]
+        mask[rows[by_time]] = first_of_each_pair(users[by_time], items[by_time])
+    return mask
 
 
 def apply_filters(events: Events, files: Mapping[str, AtomicFile], settings: LogSettings, progress: Progress) -> Events:
@@ -193,10 +241,7 @@ def apply_filters(events: Events, files: Mapping[str, AtomicFile], settings: Log
         return events.select(mask)
 
     if settings["rm_dup_inter"]:
-        by_time = np.argsort(events.order, kind="stable")[:: 1 if settings["rm_dup_inter"] == "first" else -1]
-        mask = np.empty(len(by_time), bool)
-        mask[by_time] = first_of_each_pair(events.users[by_time], events.items[by_time])
-        events = keep(mask, "rm_dup_inter")
+        events = keep(_without_duplicates(events, settings["rm_dup_inter"] == "first"), "rm_dup_inter")
     events = keep(events.wanted, "val_interval")
     for side in ("user", "item"):
         file = files.get(side)
@@ -204,7 +249,7 @@ def apply_filters(events: Events, files: Mapping[str, AtomicFile], settings: Log
         if file and settings["filter_inter_by_user_or_item"] and (loaded or filtered_columns(file, settings)):
             ids, tokens = (events.users, events.user_tokens) if side == "user" else (events.items, events.item_tokens)
             listed = _listed(file, file.id_column(side), tokens, settings)
-            events = keep(listed[ids], f"filter_inter_by_user_or_item with {file.path.name}")
+            events = keep(mapped.take(listed, ids), f"filter_inter_by_user_or_item with {file.path.name}")
     mask = filters.k_core(
         events.users, events.items, settings["user_inter_num_interval"], settings["item_inter_num_interval"]
     )

@@ -11,6 +11,7 @@ from typing import TypedDict
 
 import numpy as np
 
+from recbole_ext import mapped
 from recbole_ext.data.atomic import AtomicFile, Reader, Rows, Vocabulary, floats
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.settings import LogSettings
@@ -24,13 +25,15 @@ _LONGEST = 200  # Characters in the mean cell of a column that a run keeps. Long
 
 def as_float32(values: np.ndarray, name: str, progress: Progress) -> np.ndarray:
     """As in RecBole, a missing number becomes the mean of the others."""
-    known = values[np.isfinite(values)]
+    known = mapped.each(lambda own: own[np.isfinite(own)], flat := values.reshape(-1))
     if len(known) < values.size:
         progress.warn(f"{values.size - len(known):,} values of {name} are missing, and are replaced by its mean.")
-        values = np.where(np.isfinite(values), values, known.mean() if len(known) else 0)
-    if np.abs(known).max(initial=0) > 2**24 and (known.astype(np.float32) != known).any():
+        mean = known.mean() if len(known) else 0
+        flat = mapped.each(lambda own: np.where(np.isfinite(own), own, mean), flat)
+    is_large = max(known.max(initial=0), -known.min(initial=0)) > 2**24
+    if is_large and mapped.count(lambda own: own.astype(np.float32) != own, known):
         progress.warn(f"{name} has large numbers, which models get rounded to float32. Subtract an offset from them.")
-    return values.astype(np.float32)
+    return mapped.each(lambda own: own.astype(np.float32), flat).reshape(values.shape)
 
 
 def side_column(

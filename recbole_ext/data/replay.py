@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
+from recbole_ext import mapped
 from recbole_ext.arrays import ranges
 from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.data.settings import DAY, duration
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 HALF_LIVES = 6  # How many a model reads.
 _LONGEST_HALF_LIFE = 256 * DAY
 _RECENT_REFRESHES = 36  # A transition is recent for this many: six hours at 10m, and five weeks at 1d.
+_MOST_RECENT = 2**22  # Events. Of more, only the latest give transitions.
 _LEAST_STEPS = 256  # Without `refresh`, moments are whole days, or this share of a short log.
 _MOST_STOPS, _MOST_CELLS = 256, 2**23  # Of the counts that are kept along the log, and of the numbers in them.
 _MOST_PAIRS = 256  # Two baskets with more pairs of lines than this say little about any one pair.
@@ -57,8 +59,9 @@ class _Decayed:
         later = copy.copy(self)
         later.moment, later.done = moment, self.done + len(times)
         later.counts = self.counts * (np.exp(self._rates * (self.moment - moment)) if self.done else 0)
-        for counts, rate in zip(later.counts, self._rates, strict=True):
-            np.add.at(counts, items, np.exp(rate * (times - moment)))
+        for own_times, own_items in mapped.blocks(times, items):
+            for counts, rate in zip(later.counts, self._rates, strict=True):
+                np.add.at(counts, own_items, np.exp(rate * (own_times - moment)))
         return later
 
 
@@ -96,12 +99,15 @@ class Replay:
     @cached_property
     def _log(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The counted events in time order, with their times and their items."""
-        data = self._data
-        events = np.flatnonzero(data.parts == Split.TRAIN if self._training_only else data.parts != Split.CONTEXT)
-        if data.seconds is None:
-            return events, np.zeros(len(events)), data.items[events]
-        events = events[np.argsort(data.seconds[events], kind="stable")]
-        return events, data.seconds[events], data.items[events]
+        data, last = self._data, Split.TRAIN if self._training_only else Split.TEST
+
+        def in_order() -> tuple[np.ndarray, ...]:
+            events = mapped.where(lambda parts: (parts >= Split.TRAIN.value) & (parts <= int(last)), data.parts)
+            times = mapped.full(len(events), 0, float) if data.seconds is None else mapped.take(data.seconds, events)
+            times, events, items = mapped.sorted_rows(times, events, mapped.take(data.items, events))
+            return events, times, items
+
+        return mapped.remembered((Replay, last), [data.parts, data.seconds, data.items], in_order)
 
     @cached_property
     def start(self) -> float:
@@ -116,7 +122,8 @@ class Replay:
     def first_times(self) -> np.ndarray:
         """(V) when each item's first counted event is."""
         first = np.full(self._data.n_items, np.inf)
-        np.minimum.at(first, self._log[2], self._log[1])
+        for items, times in mapped.blocks(self._log[2], self._log[1]):
+            np.minimum.at(first, items, times)
         return first
 
     @cached_property
@@ -124,9 +131,8 @@ class Replay:
         """(parts) when each part begins, if it follows all earlier ones in time. A model is trained then."""
         data, starts = self._data, np.full(Split.TEST + 1, -np.inf)
         for part in (Split.VALID, Split.TEST) if data.seconds is not None else ():
-            assert data.seconds is not None
-            end = data.seconds.max(where=(data.parts < part) & (data.parts != Split.CONTEXT), initial=-np.inf)
-            starts[part] = _after(end) if end < data.seconds.min(where=data.parts == part, initial=np.inf) else -np.inf
+            end = data.time_span(Split.TRAIN, Split(part - 1))[1]
+            starts[part] = _after(end) if end < data.time_span(part, part)[0] else -np.inf
         return starts
 
     def moments_after(self, data: Dataset, ends: np.ndarray) -> np.ndarray:
@@ -187,7 +193,8 @@ class Replay:
 
     def _recent_pairs(self, moment: float) -> Pairs:
         events, times, _ = self._log
-        recent = slice(*np.searchsorted(times, [self._recent_start(moment), moment]))
+        first, end = np.searchsorted(times, [self._recent_start(moment), moment])
+        recent = slice(max(first, end - _MOST_RECENT), end)
         return Pairs.of(self._data, events[recent], times[recent])
 
     def transitions(self, moment: float) -> Transitions:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from recbole_ext import mapped
 from recbole_ext.config.kinds import AUTO
 from recbole_ext.data.atomic import AtomicFile, Vocabulary
 from recbole_ext.data.dataset import Dataset, Split
-from recbole_ext.data.events import Events
 from recbole_ext.data.settings import DAY, LogSettings, duration
 from recbole_ext.display import moment_text
 from recbole_ext.errors import BadSetting, NoData
@@ -48,75 +48,74 @@ def by_ratio(offsets: np.ndarray, ratios: list[float]) -> np.ndarray:
     return np.repeat(np.tile(np.arange(3, dtype=np.int8), len(targets)), counts.T.ravel())
 
 
-def by_time(events: Events, cuts: list[float] | list[str]) -> np.ndarray:
-    """One pair of cuts for all users. Equal times stay together.
+def by_time(seconds: np.ndarray | None, order: np.ndarray, cuts: list[float] | list[str]) -> np.ndarray:
+    """One pair of cuts for all users. Equal times stay together, and `order` sorts the events exactly.
 
     `cuts` are three shares of the events, two dates, or the durations of validation and test at the end of the log.
     """
-    seconds = events.seconds()
     if seconds is None:
         raise BadSetting("A split by global time needs timestamps, and this data has only positions.")
     if lengths := [length for length in map(duration, cuts) if length is not None]:
-        valid, test = (seconds > seconds.max() - length for length in (sum(lengths), lengths[1]))
-        if valid.all():
+        key, (valid, test) = seconds, (seconds.max() - length for length in (sum(lengths), lengths[1]))
+        if seconds.min() > valid:
             raise NoData(
                 f"The events span {np.ptp(seconds) / DAY:.3g} days, so holding out {cuts[0]} and {cuts[1]} leaves "
                 "none for training. Shorten eval_args.split, or check that the times are epoch times."
             )
     elif isinstance(cuts[0], str):
         moments = (datetime.fromisoformat(str(cut)) for cut in cuts)
-        valid, test = (seconds >= moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() for moment in moments)
+        starts = [moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() for moment in moments]
+        key, (valid, test) = seconds, np.nextafter(starts, -np.inf)
     else:
         sizes = np.round(np.cumsum(cuts)[:2] / np.sum(cuts) * len(seconds)).astype(np.int64)
-        last = np.maximum(sizes - 1, 0)
-        valid, test = (events.order > limit for limit in np.partition(events.order, last)[last])
-    return valid.astype(np.int8) + test
+        key, (valid, test) = order, mapped.ranked(order, np.maximum(sizes - 1, 0).tolist())
+    return mapped.each(lambda own: (own > valid).astype(np.int8) + (own > test), key)
 
 
 def by_basket(data: Dataset, rule: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """Each event's part, by a `rule` that takes the sequences' offsets and gives each basket a part."""
+    """Each event's part, by a `rule` that takes some sequences' offsets and gives each of their baskets a part."""
     if data.baskets is None:
-        return rule(data.offsets)
-    return np.repeat(rule(data.basket_of(data.offsets)), np.diff(data.basket_bounds))
+        return data.by_shard(lambda shard: rule(shard.offsets))
+    return data.by_shard(lambda shard: np.repeat(rule(shard.basket_of(shard.offsets)), np.diff(shard.basket_bounds)))
 
 
-def _by_rule(data: Dataset, events: Events, rule: dict[str, Any], settings: LogSettings) -> Dataset:
+def _by_rule(data: Dataset, order: np.ndarray, rule: dict[str, Any], settings: LogSettings) -> Dataset:
     [(kind, value)] = rule.items()
     if kind == "LS":
         return replace(data, split=LEAVE_ONE_OUT, parts=by_basket(data, partial(leave_one_out, mode=value)))
     detail = "/".join(cut if isinstance(cut, str) else f"{cut:g}" for cut in value)
     if kind == "RS" and settings["eval_args"]["group_by"] == "user":
         return replace(data, split=f"ratio {detail}", parts=by_basket(data, partial(by_ratio, ratios=value)))
-    return replace(data, split=f"time {detail}", parts=by_time(events, value))
+    return replace(data, split=f"time {detail}", parts=by_time(data.seconds, order, value))
 
 
 def _fewest_cases(data: Dataset) -> int:
     return min(data.count_cases(data.targets(part)) for part in (Split.TRAIN, Split.VALID, Split.TEST))
 
 
-def _by_time_if_possible(data: Dataset, events: Events, settings: LogSettings) -> Dataset:
+def _by_time_if_possible(data: Dataset, order: np.ndarray, settings: LogSettings) -> Dataset:
     """A split by time trains on the past alone, as a served model does."""
-    last, refresh = _by_rule(data, events, _LAST, settings), duration(settings.get("refresh")) or DAY
+    last, refresh = _by_rule(data, order, _LAST, settings), duration(settings.get("refresh")) or DAY
     if data.seconds is None:
         obstacle = "the log has no dates"
     elif (span := np.ptp(data.seconds)) < LEAST_REFRESHES * refresh:
         obstacle = f"the log spans only {span / DAY:.2g} days, which is too short for a split by time"
-    elif (cases := _fewest_cases(timed := _by_rule(data, events, _SHARES, settings))) < min(
+    elif (cases := _fewest_cases(timed := _by_rule(data, order, _SHARES, settings))) < min(
         _LEAST_CASES, max(1, last.count_cases(last.targets(Split.TEST)))
     ):
         obstacle = f"the log is too short for a split by time, which would leave a part with {cases} cases"
     else:
-        valid, test = (moment_text(data.seconds[timed.parts >= part].min()) for part in (Split.VALID, Split.TEST))
+        valid, test = (moment_text(timed.time_span(part, Split.TEST)[0]) for part in (Split.VALID, Split.TEST))
         reason = f"The split is by time, as the lists will be used: validation from {valid}, and test from {test}."
         return timed.with_choice("eval_args.split", _SHARES, reason)
     held = "events" if data.baskets is None else "baskets"
     return last.with_choice("eval_args.split", _LAST, f"Each user's last two {held} are held out, because {obstacle}.")
 
 
-def split(data: Dataset, events: Events, settings: LogSettings) -> Dataset:
-    """With each event's part, and the split's name. `events` are those of the data, in the same order."""
+def split(data: Dataset, order: np.ndarray, settings: LogSettings) -> Dataset:
+    """With each event's part, and the split's name. `order` is that of `Events`."""
     rule: Any = settings["eval_args"]["split"]
-    return _by_time_if_possible(data, events, settings) if rule == AUTO else _by_rule(data, events, rule, settings)
+    return _by_time_if_possible(data, order, settings) if rule == AUTO else _by_rule(data, order, rule, settings)
 
 
 class _Row(NamedTuple):
@@ -212,6 +211,9 @@ def with_recent_targets(data: Dataset, days: float | None) -> Dataset:
         return data
     if data.seconds is None:
         raise BadSetting("train_days needs timestamps, and this data has none.", invalid=["train_days"])
-    training = data.parts == Split.TRAIN
-    old = training & (data.seconds <= data.seconds.max(where=training, initial=-np.inf) - days * DAY)
-    return replace(data, parts=np.where(old, Split.CONTEXT, data.parts).astype(np.int8))
+    start = data.time_span(Split.TRAIN, Split.TRAIN)[1] - days * DAY
+
+    def parts(own: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+        return np.where((own == Split.TRAIN) & (seconds <= start), np.int8(Split.CONTEXT), own)
+
+    return replace(data, parts=mapped.each(parts, data.parts, data.seconds))

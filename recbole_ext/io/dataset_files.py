@@ -30,6 +30,11 @@ def own_files(folder: Path) -> list[Path]:
     return [path for path in (folder / f"{folder.name}.npz", *paths) if path.is_file()]
 
 
+def arrays_folder(folder: Path) -> Path:
+    """See `data.prepared`."""
+    return folder / f"{folder.name}.arrays"
+
+
 def conversion_record(folder: Path) -> dict[str, Any]:
     """Empty for a hand-made data set. It refuses a newer format."""
     path = folder / RECORD

@@ -8,6 +8,7 @@ import operator
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from recbole_ext.errors import BadArgument, BadRow, quoted, some
@@ -150,17 +151,14 @@ def in_intervals(intervals: Any, numbers: Any) -> Any:
 
 def k_core(users: Any, items: Any, user_interval: object, item_interval: object) -> Any:
     """A mask of the events left when users and items with counts outside the intervals go, repeatedly."""
-    import numpy as np  # --help does without it.
+    from recbole_ext import mapped  # --help does without NumPy.
 
-    alive = np.ones(len(users), bool)
+    alive, before = mapped.full(len(users), True, bool), -1
     sides = [(ids, interval) for ids, interval in ((users, user_interval), (items, item_interval)) if interval]
-    while sides:
-        survivors = alive.copy()
-        for ids, interval in sides:
-            survivors &= in_intervals(interval, np.bincount(ids[alive], minlength=ids.max(initial=0) + 1))[ids]
-        if np.array_equal(survivors, alive):
-            break
-        alive = survivors
+    while sides and before != (before := int(alive.sum())):
+        counts = [mapped.tally(ids, int(ids.max(initial=0)) + 1, alive) for ids, _ in sides]
+        for (ids, interval), own in zip(sides, counts, strict=True):
+            alive &= mapped.take(mapped.each(partial(in_intervals, interval), own), ids)
     return alive
 
 

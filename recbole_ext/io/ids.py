@@ -1,12 +1,14 @@
 """From ids as a user gives them to a run's indices, by the rule in `values`."""
 
+import bisect
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from recbole_ext import mapped
 from recbole_ext.display import printable
 from recbole_ext.errors import BadArgument, NotFound, quoted, some
 from recbole_ext.io.values import ROUNDED, ROUNDED_ADVICE, plain
@@ -14,17 +16,66 @@ from recbole_ext.io.values import ROUNDED, ROUNDED_ADVICE, plain
 Ids = Any  # A collection of ids or a Series. In rules, also a DataFrame or a Path.
 
 
+class MappedIds(Sequence[str]):
+    """The users or the baskets of a large log, as UTF-8 of one width. As a list they might not fit in memory."""
+
+    def __init__(self, texts: np.ndarray, order: np.ndarray | None = None) -> None:
+        self.texts = texts
+        if order is not None:
+            self.order = order
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def __getitem__(self, place: Any) -> Any:
+        return MappedIds(self.texts[place]) if isinstance(place, slice) else self.texts[place].decode()
+
+    def __iter__(self) -> Iterator[str]:
+        return (text.decode() for (block,) in mapped.blocks(self.texts) for text in block.tolist())
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        """As `in_name_order` gives it."""
+        texts, places = mapped.sorted_rows(self.texts, mapped.arange(len(self)))
+        lengths = mapped.each(lambda block: np.array([len(text.decode()) for text in block.tolist()], np.int32), texts)
+        return mapped.sorted_rows(lengths, places)[1]
+
+    def get(self, token: str) -> int | None:
+        """The id's place."""
+        at = bisect.bisect_left(self.order, _by_name(token), key=lambda place: _by_name(self[place]))
+        return int(self.order[at]) if at < len(self) and self[self.order[at]] == token else None
+
+
+def _by_name(token: str) -> tuple[int, str]:
+    return len(token), token
+
+
+def in_name_order(tokens: Sequence[str]) -> np.ndarray:
+    """Their places by length and then alphabetically, so that 9 comes before 10, and the blank first."""
+    if isinstance(tokens, MappedIds):
+        return tokens.order
+    return np.array(sorted(range(len(tokens)), key=lambda place: _by_name(tokens[place])))
+
+
+def ids_at(tokens: Any, places: np.ndarray) -> Any:
+    """Of the same type as the `tokens`."""
+    if isinstance(tokens, MappedIds):
+        return MappedIds(mapped.take(tokens.texts, places))
+    return [tokens[place] for place in places.tolist()]
+
+
 class IdIndex:
     """The users or the items of a run. Atomic files may have both `12` and `12.0`, so the exact text comes first."""
 
     def __init__(self, tokens: Sequence[str]) -> None:
         self.size = len(tokens)  # With padding.
-        self._places = {token: place for place, token in enumerate(tokens) if place and token}
+        self._mapped = tokens if isinstance(tokens, MappedIds) else None
+        self._places = {} if self._mapped else {token: place for place, token in enumerate(tokens) if place and token}
 
     @property
     def used(self) -> int:
         """With padding. The places after these are free for new ids."""
-        return len(self._places) + 1
+        return len(self._places) + (self.size if self._mapped else 1)
 
     def add(self, token: str) -> int:
         self._places[token] = place = self.used
@@ -33,12 +84,16 @@ class IdIndex:
     @cached_property
     def _other_spellings(self) -> dict[str, int]:
         """With control characters spelt out, as tables and CSV files have them."""
-        odd = (token for token in self._places if token.endswith("0") or not token.isprintable())
-        return {other: self._places[token] for token in odd if (other := plain(printable(token))) != token}
+        known = zip(self._mapped, range(self.size), strict=True) if self._mapped else self._places.items()
+        odd = ((token, place) for token, place in known if token.endswith("0") or not token.isprintable())
+        return {other: place for token, place in odd if (other := plain(printable(token))) != token}
+
+    def _exact(self, token: str) -> int | None:
+        return self._places.get(token) or (self._mapped.get(token) if self._mapped else None)
 
     def find(self, token: str) -> int:
         """0 for an unknown id."""
-        return self._places.get(token) or self._places.get(token := plain(token)) or self._other_spellings.get(token, 0)
+        return self._exact(token) or self._exact(token := plain(token)) or self._other_spellings.get(token, 0)
 
     def __contains__(self, token: object) -> bool:
         return isinstance(token, str) and self.find(token) > 0

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext import registry
+from recbole_ext import distributed, mapped, registry
 from recbole_ext.config import properties
 from recbole_ext.config.kinds import AUTO
 from recbole_ext.config.settings import Layer, data_folder
@@ -100,15 +100,16 @@ def _days_worth_training(data: Dataset) -> float | None:
     targets = data.targets(Split.TRAIN)
     if data.seconds is None or not data.split.startswith("time") or len(targets) < 2 * _LEAST_TARGETS:
         return None
-    slices = np.array_split(targets[np.argsort(data.seconds[targets], kind="stable")], _SLICES)
+    times, items = mapped.sorted_rows(mapped.take(data.seconds, targets), mapped.take(data.items, targets))
+    slices = np.array_split(items, _SLICES)
 
     def overlap(a: np.ndarray, b: np.ndarray) -> float:
-        return np.minimum(*(np.bincount(data.items[x], minlength=data.n_items) / len(x) for x in (a, b))).sum()
+        return np.minimum(*(mapped.tally(x, data.n_items) / len(x) for x in (a, b))).sum()
 
     latest, same = slices[-1][::2], slices[-1][1::2]
     alike = (index for index, own in enumerate(slices) if overlap(own[1::2], latest) >= _ALIKE * overlap(same, latest))
     first = min(next(alike), int(_SLICES * (1 - _LEAST_TARGETS / len(targets))))
-    return float(f"{(data.seconds[latest[-1]] - data.seconds[slices[first][0]]) / DAY:.2g}") if first else None
+    return float(f"{(times[-1] - times[sum(map(len, slices[:first]))]) / DAY:.2g}") if first else None
 
 
 def _schedule(data: Dataset, settings: Any) -> Iterator[tuple[str, Any, str]]:
@@ -119,7 +120,7 @@ def _schedule(data: Dataset, settings: Any) -> Iterator[tuple[str, Any, str]]:
         yield "train_days", days, reason if days else ""
     targets = with_recent_targets(data, days).targets(Split.TRAIN)
     size = int(np.clip(2 ** round(math.log2(max(1, len(targets)) / _STEPS_PER_EPOCH)), *_BATCH_SIZES))
-    yield "train_batch_size", size, ""
+    yield "train_batch_size", size if data.is_large else max(1, size // distributed.size()), ""  # It is each rank's.
     work = 1 + data.count_cases(targets) + len(targets) // 4  # A basket's softmax costs about as much as four lines.
     epochs = int(np.clip(_WORK // work, *_EPOCHS))
     epochs = max(epochs, min(_MOST_EPOCHS, _LEAST_STEPS * size // max(1, len(targets))))
@@ -137,8 +138,8 @@ def _is_useful(data: Dataset, table: str, name: str) -> bool:
     values = data.named(table)[name]
     if values.dtype.kind == "f":
         return values.ndim == 1 and np.ptp(values[table != "columns" :]) > 0
-    distinct = len(np.unique(values[table != "columns" :]))
-    return 1 < distinct <= max(_FEW_VALUES, len(values) // _ROWS_PER_VALUE[table])
+    distinct = np.count_nonzero(mapped.tally(values[table != "columns" :].reshape(-1), len(data.column_tokens[name])))
+    return 1 < int(distinct) <= max(_FEW_VALUES, len(values) // _ROWS_PER_VALUE[table])
 
 
 def with_side_features(data: Dataset, settings: Any, needed: list[str]) -> Dataset:

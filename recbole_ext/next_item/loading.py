@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from recbole_ext import registry
+from recbole_ext import mapped, registry
 from recbole_ext.config.kinds import AUTO
 from recbole_ext.data.baskets import with_distinct_targets
 from recbole_ext.data.catalogue import locate
@@ -52,14 +52,14 @@ def with_target_events(data: Dataset, settings: NextItemSettings) -> Dataset:
     """Events of other types become history only. `periods` keeps the part that each would have had."""
     column, split = settings["EVENT_FIELD"], data.choices.get("eval_args.split", {}).get("value")
     codes = event_codes(data, column, settings["target_events"] or ())
-    if not (is_target := np.isin(data.columns[column], codes)).any():
+    if not (is_target := mapped.each(lambda own: np.isin(own, codes), data.columns[column])).any():
         raise NoData("No event of the types in target_events is left after the filters.")
     periods = data.parts
     if data.split == LEAVE_ONE_OUT:
-        periods = _last_targets_held_out(data, is_target, (split or settings["eval_args"]["split"])["LS"])
-    return replace(data, parts=np.where(is_target, periods, Split.CONTEXT).astype(np.int8)).with_columns(
-        periods=periods
-    )
+        mode = (split or settings["eval_args"]["split"])["LS"]
+        periods = data.by_shard(lambda own: _last_targets_held_out(own, np.isin(own.columns[column], codes), mode))
+    parts = mapped.each(lambda wanted, own: np.where(wanted, own, np.int8(Split.CONTEXT)), is_target, periods)
+    return replace(data, parts=parts).with_columns(periods=periods)
 
 
 def randomised_times(data: Dataset, generator: np.random.Generator) -> np.ndarray:

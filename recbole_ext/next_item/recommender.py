@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext import machine, registry
+from recbole_ext import machine, mapped, registry
 from recbole_ext.config.settings import Layer
 from recbole_ext.data.append_events import with_items
 from recbole_ext.data.catalogue import data_settings
@@ -411,7 +411,7 @@ class Recommender(ListingRun):
     def _learned(self) -> np.ndarray:
         """(V) a mask of the items that the served weights know by their events or their text."""
         data = self._counted()
-        learned = np.bincount(data.items[data.in_training()], minlength=data.n_items) > 0
+        learned = mapped.tally(data.items, data.n_items, data.in_training()) > 0
         return learned if data.text is None else learned | data.text.any(1)
 
     def _nearest(self, items: np.ndarray, listing: Listing) -> list[lists.Recommendations]:

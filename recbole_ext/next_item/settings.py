@@ -36,6 +36,7 @@ LEARNED = "learned"  # The value of `blend` for the learned one.
 _BY_GRADIENT = Unless("model", *COUNTING)
 _KNN, _EASE, _PCTM = (Needs(("model", "blend"), name) for name in ("ItemKNN", "EASE", "PCTM"))
 _TIFU = Needs(("model", "blend"), "TIFUKNN")
+_Cases = Annotated[Any, kinds.word_or(Count | None, "a count", "auto"), Mark.EVALUATION]
 _TEXT, _MAMBA = Needs("use_text"), Needs("use_mamba")
 
 
@@ -107,6 +108,7 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     epochs: Annotated[Count, OR_AUTO, Mark.RESUME, _BY_GRADIENT]
     stopping_step: Annotated[CountOrZero, Mark.RESUME, Needs("eval_step"), _BY_GRADIENT]
     train_batch_size: Annotated[Size, OR_AUTO, Mark.TRAINING, Mark.GRADIENT]
+    checkpoint_steps: Annotated[Count, Mark.RESUME, Mark.MACHINE, _BY_GRADIENT]
     train_mode: Annotated[str, one_of("auto", "one_pass", "prefix"), Mark.GRADIENT]
     train_days: Annotated[Positive | None, OR_AUTO, Mark.TRAINING, Mark.GRADIENT]
     shuffle: Annotated[bool, Mark.GRADIENT]
@@ -133,7 +135,8 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     # Evaluation
     mask_seen: Annotated[bool, OR_AUTO, Mark.EVALUATION]
     equal_scores: Annotated[str, one_of("as_listed", "against_target"), Mark.EVALUATION]
-    valid_cases: Annotated[Count | None, Mark.EVALUATION]
+    valid_cases: _Cases
+    test_cases: _Cases
     drop_cold_items: Annotated[bool, Mark.EVALUATION]
     drop_cold_users: Annotated[bool, Mark.EVALUATION]
     cases_per_user: Annotated[str, one_of("all", "first", "last"), Mark.EVALUATION]
@@ -153,7 +156,10 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     cosine_temperature: Positive | None
     uniform_negatives: Annotated[Count | None, Mark.SIZE]
     softmax_samples: Annotated[
-        Any, kinds.word_or(Count, "a count", "auto", "full"), Unless("uniform_negatives"), Needs("loss_type", "CE")
+        Any,
+        kinds.word_or(Count, "a count", "auto", "sampled", "full"),
+        Unless("uniform_negatives"),
+        Needs("loss_type", "CE"),
     ]
     embedding_noise: Annotated[NonNegative, Mark.CONTROL, Mark.EVALUATION]
     use_events: bool

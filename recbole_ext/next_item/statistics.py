@@ -8,12 +8,14 @@ import numpy as np
 import scipy.sparse
 from sklearn.utils.extmath import randomized_svd
 
+from recbole_ext import mapped
 from recbole_ext.arrays import ranges
 from recbole_ext.data import catalogue
 from recbole_ext.data.catalogue import available, built_in, locate
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.loading import open_file
 from recbole_ext.errors import NotFound, quoted
+from recbole_ext.io.ids import IdIndex
 from recbole_ext.next_item.evaluation.protocols import cold_notes, repeats_advice
 from recbole_ext.next_item.loading import load_dataset
 from recbole_ext.next_item.settings import NextItemSettings
@@ -131,17 +133,20 @@ def _order_notes(ties: dict[str, Any] | None) -> Iterator[str]:
 def _domains(data: Dataset) -> dict[str, dict[str, int]]:
     if data.domains is None:
         return {}
-    users = data.event_users()
-    found = {}
-    for domain, count in enumerate(np.bincount(data.domains).tolist()):
-        people, items = len(np.unique(users[data.domains == domain])), int(data.domain_items[domain].sum())
+    users, found = np.zeros(len(data.domain_tokens), int), {}
+    for shard in data.shards():
+        pairs = np.unique(shard.event_users().astype(np.int64) * len(users) + np.asarray(shard.domains))
+        users += np.bincount(pairs % len(users), minlength=len(users))
+    for domain, count in enumerate(mapped.tally(data.domains, len(users)).tolist()):
+        people, items = int(users[domain]), int(data.domain_items[domain].sum())
         found[data.domain_tokens[domain]] = {"users": people, "items": items, "interactions": count}
     return {name: counts for name, counts in found.items() if counts["interactions"]}
 
 
 def describe(settings: NextItemSettings, user: str | None, with_spectrum: bool, progress: Progress) -> dict[str, Any]:
     data, folder = load_dataset(settings, progress), locate(settings, progress)
-    lengths = np.diff(data.offsets)
+    lengths, sample = mapped.each(np.subtract, data.offsets[1:], data.offsets[:-1]), data.sample()
+    quantiles = mapped.ranked(lengths, (int(q * (len(lengths) - 1)) for q in _QUANTILES.values()))
     items = open_file(folder, "item", settings)
     texts = item_texts(items, settings)
     report: dict[str, Any] = {
@@ -150,10 +155,9 @@ def describe(settings: NextItemSettings, user: str | None, with_spectrum: bool, 
         "counts": (counts := data.counts()),
         "split": data.split,
         "tie_order": settings["tie_order"],
-        "lengths": {name: int(np.quantile(lengths, q, method="lower")) for name, q in _QUANTILES.items()}
-        | {"mean": round(float(lengths.mean()), 2)},
+        "lengths": dict(zip(_QUANTILES, map(int, quantiles), strict=True)) | {"mean": round(float(lengths.mean()), 2)},
         "repeats": {"share": data.repeat_share(), "advice": repeats_advice(data.repeat_share())},
-        "tied_timestamps": (ties := _ties(data, settings["tie_order"] != "basket")),
+        "tied_timestamps": (ties := _ties(sample, settings["tie_order"] != "basket")),
         "notes": [*cold_notes(counts), *_order_notes(ties)],
         "choices": data.choices,
         "domains": _domains(data),
@@ -165,9 +169,9 @@ def describe(settings: NextItemSettings, user: str | None, with_spectrum: bool, 
     if entry := catalogue.entries().get(settings["dataset"]):
         report |= {"credit": entry.credit, "terms": entry.terms}
     if with_spectrum:
-        report["spectrum"] = spectrum(data)
+        report["spectrum"] = spectrum(sample)
     if user is not None:
-        if not user or user not in data.user_tokens:
+        if not (place := IdIndex(data.user_tokens).find(user)):
             raise NotFound(f"{settings['dataset']} has no user {quoted(user)}.", name=user)
-        report["sequence"] = [data.item_tokens[data.items[e]] for e in data.events_of(data.user_tokens.index(user))]
+        report["sequence"] = [data.item_tokens[data.items[e]] for e in data.events_of(place)]
     return report

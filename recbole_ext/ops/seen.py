@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recbole_ext.arrays import ranges
+from recbole_ext import mapped
+from recbole_ext.arrays import ranges, stable_order
 from recbole_ext.machine import uses_kernels
 from recbole_ext.ops.cpu.kernel import Bytes, Ints, Longs, kernel
 from recbole_ext.ops.layout import to_device
@@ -64,16 +65,22 @@ class Repeats:
     def __init__(self, items: np.ndarray, offsets: np.ndarray) -> None:
         self._items, self._offsets = items, offsets
 
-    @cached_property
-    def _log(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        items, events = self._items.astype(np.int32), np.arange(len(self._items))
-        keys = np.repeat(self._offsets[:-1], np.diff(self._offsets)).astype(np.int64) << 32 | items
-        order = np.argsort(keys, kind="stable")
+    def _of_shard(self, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        items, events = self._items[offsets[0] : offsets[-1]], np.arange(offsets[-1] - offsets[0])
+        keys = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets)) * (int(items.max(initial=0)) + 1) + items
+        order = stable_order([keys])
         again = np.append(keys[order[1:]] == keys[order[:-1]], False)
-        following, occurrence = np.full(len(items), len(items)), np.empty(len(items))
-        following[order[again]] = order[np.roll(again, 1)]
+        following, occurrence = np.full(len(items), len(self._items)), np.empty(len(items))
+        following[order[again]] = order[np.roll(again, 1)] + np.int64(offsets[0])
         occurrence[order] = events - np.maximum.accumulate(np.where(np.roll(again, 1), 0, events)) + 1
-        return items, following, np.minimum(np.log2(occurrence), COUNTS - 1).astype(np.int8)
+        return following, np.minimum(np.log2(occurrence), COUNTS - 1).astype(np.int8)
+
+    @cached_property
+    def _log(self) -> tuple[np.ndarray, ...]:
+        """The items, each one's next event, and the class of its count so far."""
+        parts = (self._of_shard(offsets) for _, offsets in mapped.shards(self._offsets))
+        found = mapped.remembered(Repeats, [self._items, self._offsets], lambda: mapped.joined_columns(parts))
+        return self._items.astype(np.int32, copy=False), *found
 
     def pairs(self, firsts: np.ndarray, ends: np.ndarray, column_of: np.ndarray) -> Pairs:
         """Row m has the distinct items among the events from firsts[m] up to but not including ends[m].

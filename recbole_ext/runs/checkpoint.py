@@ -26,11 +26,12 @@ Weights = dict[str, Tensor]
 
 @dataclass
 class State:
-    """What training has done so far. Random numbers depend only on seed and epoch, so none are kept."""
+    """What training has done so far. Each epoch is seeded anew, so only a `position` holds random states."""
 
     history: list[dict[str, Any]] = field(default_factory=list)
     best_epoch: int = 0
     best_weights: Weights = field(default_factory=dict)
+    position: dict[str, Any] | None = None  # Where the next epoch stands, if it has begun.
 
 
 def snapshot(model: nn.Module) -> Weights:
@@ -68,8 +69,10 @@ def write_state(path: Path, current: Weights, state: State) -> None:
     """One file holds it all, the best weights too, so that no crash can leave parts that disagree."""
     apart = {} if state.best_weights is current else state.best_weights
     best = {f"best/{name}": value for name, value in apart.items()}
-    record = json.dumps({"history": state.history, "best_epoch": state.best_epoch})
-    save_weights(path, current | best, state=record)
+    record = {"history": state.history, "best_epoch": state.best_epoch}
+    save_weights(
+        path, current | best, state=json.dumps(record | ({"position": state.position} if state.position else {}))
+    )
 
 
 def read_state(path: Path) -> tuple[Weights, State]:

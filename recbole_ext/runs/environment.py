@@ -51,6 +51,26 @@ def seed_all(*keys: int) -> np.random.Generator:
     return np.random.default_rng(derived)
 
 
+def random_state(device: torch.device) -> dict[str, Any]:
+    """Of the generators that `seed_all` seeds, as JSON."""
+    name, key, *rest = np.random.get_state()
+    state = {"python": random.getstate(), "numpy": [name, np.asarray(key).tolist(), *rest]}
+    own = {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
+    return state | {kind: x.numpy().tobytes().hex() for kind, x in (own | {"cpu": torch.get_rng_state()}).items()}
+
+
+def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
+    def of(kind: str) -> torch.Tensor:
+        return torch.frombuffer(bytearray.fromhex(state[kind]), dtype=torch.uint8)
+
+    version, key, normal = state["python"]
+    random.setstate((version, tuple(key), normal))
+    np.random.set_state(tuple(state["numpy"]))
+    torch.set_rng_state(of("cpu"))
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(of(device.type), device)
+
+
 @contextmanager
 def repeatable(threads: int, deterministic: bool) -> Iterator[None]:
     """Sums are split by thread, so a resumed run rounds the same only with as many threads as before."""

@@ -1,4 +1,4 @@
-"""A run's folder. It holds only JSON, YAML, CSV and safetensors, so opening it executes nothing.
+"""A run's folder. It holds only JSON, YAML, CSV, safetensors and plain arrays, so opening it executes nothing.
 
 Nothing here imports PyTorch: a run exists, and can be resumed, a moment after its command starts.
 
@@ -9,6 +9,7 @@ A file is taken off the list before it is changed, so no crash leaves a file wit
 import copy
 import hashlib
 import json
+import re
 import secrets
 import shlex
 import shutil
@@ -23,7 +24,7 @@ from typing import Any, TypeVar
 import filelock
 import safetensors.numpy
 
-from recbole_ext import machine
+from recbole_ext import machine, mapped
 from recbole_ext.config import yaml_io
 from recbole_ext.config.settings import Settings
 from recbole_ext.errors import BadOutput, Damaged, NotFound, Unsupported, some
@@ -34,6 +35,7 @@ from recbole_ext.tasks import RunData, Task, all_tasks, restore, task_of
 from recbole_ext.user_models import importing
 
 _LOCK, _PARTIAL = ".lock", ".*.partial"
+_LARGE_ARRAYS, _ARRAY = "large_arrays", re.compile(r"events-\d+\.npy")
 _RESTORE = "Restore it from a copy, or train a new run."
 Data = TypeVar("Data", bound=RunData)
 
@@ -132,7 +134,12 @@ class Run:
 
     def _data_files(self) -> list[Path]:
         apart = (self.folder / name for name in self.task.stored_apart.values())
-        return [self.vocabulary_file, self.events_file, *apart]
+        listed = (self.folder / name for name in (self.digests() or {}).get("inputs", ()) if _ARRAY.fullmatch(name))
+        return [self.vocabulary_file, self.events_file, *apart, *sorted({*self.folder.glob("events-*.npy"), *listed})]
+
+    def _array_file(self, number: int) -> Path:
+        """Of an array that is too large to load. Runs on one log share such files by hard links."""
+        return self.folder / f"events-{number}.npy"
 
     def input_files(self) -> list[Path]:
         """Those that cannot be made again. A run need not have them all."""
@@ -237,13 +244,20 @@ class Run:
         self.manifest = manifest
         self.list_digests([self.settings_file, self.manifest_file, *self._data_files()])
 
-    def save_data(self, settings: Settings, data: RunData, threads: int, provenance: Provenance) -> None:
+    def write_data(self, settings: Settings, data: RunData) -> None:
         (arrays, texts), self.task = data.stored(), task_of(settings["model"])
+        if large := [name for name, array in arrays.items() if array.ndim and mapped.is_large(len(array))]:
+            texts[_LARGE_ARRAYS] = large
+        for number, name in enumerate(large):
+            mapped.save(self._array_file(number), arrays.pop(name))
         for part, name in self.task.stored_apart.items():
             if content := texts.pop(part, None):
                 write_json(self.folder / name, content, indent=None)
         write_json(self.vocabulary_file, texts, indent=None)
         write_atomically(self.events_file, safetensors.numpy.save(arrays))
+
+    def save_data(self, settings: Settings, data: RunData, threads: int, provenance: Provenance) -> None:
+        self.write_data(settings, data)
         manifest = {"format": FORMAT, "data_fingerprint": data.fingerprint(), "threads": threads}
         manifest |= {"task": self.task.name, "chosen": list(self.task.choices(data))}
         self.save_records(settings, **manifest, versions=machine.versions(), provenance=asdict(provenance))
@@ -256,11 +270,18 @@ class Run:
         return result
 
     def data(self, kind: type[Data]) -> Data:
-        vocabulary = read_record(self.vocabulary_file)
+        vocabulary, large = read_record(self.vocabulary_file), {}
+        for number, name in enumerate(vocabulary.pop(_LARGE_ARRAYS, ())):
+            with reading(path := self._array_file(number)):
+                large[name] = mapped.load(path)
         with reading(self.events_file):
-            arrays: dict[str, Any] = safetensors.numpy.load_file(self.events_file)
-            data = kind.from_stored(arrays, vocabulary)
-            if data.fingerprint() != self.manifest["data_fingerprint"]:
+            data = kind.from_stored(safetensors.numpy.load_file(self.events_file) | large, vocabulary)
+            is_checked = large and self.digests()  # A second pass over a large log would show nothing new.
+            if (
+                self.manifest_file.exists()
+                and not is_checked
+                and data.fingerprint() != self.manifest["data_fingerprint"]
+            ):
                 raise ValueError(f"with {self.vocabulary_file.name}, it does not match {self.manifest_file.name}")
         return data
 
@@ -270,7 +291,7 @@ def explaining(path: Path) -> Iterator[None]:
     """Turns any failure to make sense of a stored file into one message."""
     try:
         yield
-    except (OSError, ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, LookupError, TypeError, RuntimeError, EOFError, safetensors.SafetensorError) as error:
         detail = str(error).partition("\n")[0]
         reason = "missing" if isinstance(error, FileNotFoundError) else f"damaged ({detail})"
         raise Damaged(f"{path} is {reason}.", Run(path.parent).advice_on(path), path=path) from error

@@ -15,7 +15,7 @@ import safetensors
 
 from recbole_ext import distributed, machine
 from recbole_ext.config.settings import Settings, keeping_choices
-from recbole_ext.errors import BadSetting, Damaged, InputError, RecxError, Stale
+from recbole_ext.errors import BadSetting, Damaged, InputError, NotFound, RecxError, Stale
 from recbole_ext.io.dataset_files import check_name
 from recbole_ext.progress import CURRENT, SILENT, Progress
 from recbole_ext.runs.folder import Run, locked, reading
@@ -65,7 +65,8 @@ def outdated_files(run: Run, settings: Mapping[str, Any], progress: Progress) ->
         return None
     task.require_resumable(run)
     if run.last_file.exists() or run.result_file.exists():
-        if settings[unit] < (done := len(json.loads(_check(run.last_file)["state"])["history"])):
+        state = json.loads(_check(run.last_file)["state"])
+        if settings[unit] < (done := len(state["history"]) + ("position" in state)):
             text = f"{run.folder} has already trained {done} {unit}, so {unit} cannot be {settings[unit]}."
             raise BadSetting(text, invalid=[unit])
         if edited:
@@ -110,6 +111,20 @@ def _store(run: Run, settings: Settings, data: RunData, inputs: Digests, outdate
     return int(run.manifest["threads"])
 
 
+def _data(run: Run, settings: Settings, progress: Progress) -> Any:
+    """Rank 0 loads the data of a new run. The other ranks map it from the run's folder."""
+    task, data = task_of(settings["model"]), None
+    with distributed.synchronised_errors():
+        if not run.settings_file.exists():
+            raise NotFound(f"Rank {distributed.rank()} does not find {run.folder}. All hosts must share it.")
+        if not distributed.rank() and not run.manifest_file.exists():
+            data = task.load_data(settings, progress)
+            if distributed.size() > 1:
+                run.write_data(settings, data)
+    with distributed.synchronised_errors():
+        return run.data(task.Data) if data is None else data
+
+
 def _complete(run: Run, settings: Any, progress: Trackers, outdated: Sequence[Path], score: bool) -> dict[str, Any]:
     """A new run and a resumed one are the same here. No file changes until nothing has refused."""
     import torch  # It takes seconds, so the run's folder is made first.
@@ -123,9 +138,7 @@ def _complete(run: Run, settings: Any, progress: Trackers, outdated: Sequence[Pa
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     inputs = distributed.on_rank_zero(lambda: {} if run.manifest_file.exists() else input_digests(settings))
-    data = distributed.on_rank_zero(
-        lambda: run.data(task.Data) if run.manifest_file.exists() else task.load_data(settings, progress)
-    )
+    data = _data(run, settings, progress)
     settings = task.settled(settings, data)
     with distributed.synchronised_errors(), advice_on_failure(settings):
         job = task.job(run, settings, data, device, progress)

@@ -22,7 +22,7 @@ from recbole_ext.data.features import ItemTable
 from recbole_ext.data.popularity import recent_popularity
 from recbole_ext.display import counted
 from recbole_ext.errors import BadArgument, InputError, Mismatch, Unsupported, quoted, some
-from recbole_ext.io.ids import IdIndex, Ids, id_texts, look_up
+from recbole_ext.io.ids import IdIndex, Ids, id_texts, ids_at, look_up
 from recbole_ext.ops.scores import leave_out
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run, read_record
@@ -160,7 +160,7 @@ class ListingRun(OpenedRun):
         self.encoding: str | None = None  # Of the files that rules and histories are read from.
 
     @property
-    def users(self) -> list[str]:
+    def users(self) -> Sequence[str]:
         """The ids of the known users."""
         return self._served.user_tokens[1:]
 
@@ -170,10 +170,13 @@ class ListingRun(OpenedRun):
         return self._served.item_tokens[1 : self._item_index.used]
 
     @cached_property
-    def _customers(self) -> list[str]:
+    def _customers(self) -> Sequence[str]:
         """The users without the sessions of guests. A conversion gives those a prefix that no other id has."""
         prefix = max((found[0] for user in self.users if (found := _GUEST.match(user))), key=len, default=None)
-        return [user for user in self.users if not (prefix and user.startswith(prefix))] or self.users
+        if not prefix:
+            return self.users
+        places = np.flatnonzero(np.fromiter((not user.startswith(prefix) for user in self.users), bool))
+        return ids_at(self.users, places) or self.users
 
     @cached_property
     def _user_index(self) -> IdIndex:
@@ -412,7 +415,7 @@ class ListingRun(OpenedRun):
             chosen = self._customers if users is None else id_texts(users, "user")
             if users is None and (guests := len(self.users) - len(chosen)):
                 self._progress.note(f"The {guests:,} sessions of guests get no lists.")
-            look_up(chosen, self._user_index, "user", self._user_advice, skips(unknown))
+            look_up(() if users is None else chosen, self._user_index, "user", self._user_advice, skips(unknown))
             own = self._listing_for(k, **listing)
             yield from ((user, self.user_query(user, own)) for user in chosen)
 

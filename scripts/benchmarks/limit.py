@@ -15,7 +15,10 @@ def epoch_flops(dataset: str) -> float:
     """With the defaults. There is no padding, masked pair or recomputation in it, nor any element-wise work."""
     settings = resolve([{"model": "STARRec", "dataset": dataset}])
     trainer = Trainer(settings, data := load_dataset(settings), torch.device("cpu"))
-    lengths, targets = trainer.windows.end - trainer.windows.start, int(trainer.windows.n_targets.sum())
+    lengths, targets = (
+        trainer.epochs.windows.end - trainer.epochs.windows.start,
+        int(trainer.epochs.windows.n_targets.sum()),
+    )
     width, layers = settings["hidden_size"], settings["n_layers"]
     products = targets * (trainer.model.softmax_samples or data.n_items - 1) * width
     for name, module in trainer.model.named_modules():

@@ -40,13 +40,13 @@ class SampledEpochs:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._epoch = trainer, 0
-        self._windows = trainer.windows[np.random.default_rng(0).permutation(len(trainer.windows))]
+        self._windows = trainer.epochs.windows[np.random.default_rng(0).permutation(len(trainer.epochs.windows))]
         self._totals = self._windows.n_targets.cumsum()
         self.targets = int(self._totals[-1])
 
     def train(self, targets: int) -> int:
         """On about so many targets. Returns how many."""
-        self._trainer.windows = self._windows[: max(1, int(self._totals.searchsorted(targets, "right")))]
+        self._trainer.epochs.windows = self._windows[: max(1, int(self._totals.searchsorted(targets, "right")))]
         self._epoch += 1
         self._trainer.train_epoch(self._epoch)
-        return int(self._trainer.windows.n_targets.sum())
+        return int(self._trainer.epochs.windows.n_targets.sum())

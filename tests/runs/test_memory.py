@@ -78,7 +78,9 @@ def test_every_models_weights_can_be_counted(entry, monkeypatch):
 def test_a_failed_allocation_is_a_refusal_that_loses_no_checkpoint(cycle, monkeypatch, epoch):
     train_epoch = Trainer.train_epoch
     monkeypatch.setattr(
-        Trainer, "train_epoch", lambda self, now: torch.empty(2**58) if now == epoch else train_epoch(self, now)
+        Trainer,
+        "train_epoch",
+        lambda self, now, *more: torch.empty(2**58) if now == epoch else train_epoch(self, now, *more),
     )
     with pytest.raises(OutOfMemory, match=r"more memory .* Lower "):
         recbole_ext.train("SASRec", cycle, "run", SMALL | {"epochs": 2})

@@ -85,7 +85,7 @@ class CountingTrainer:
     mode = "counting"
 
     def __init__(self, settings: NextItemSettings, data: Dataset, device: torch.device, progress: Progress) -> None:
-        if not (data.parts == Split.TRAIN).any():
+        if not data.train_counts.any():
             raise NoData(f"{settings['dataset']} has no training events to count.")
         self.settings, self.data, self.device, self.progress = settings, data, device, progress
         self.model: Any = build_model(settings, data, device)

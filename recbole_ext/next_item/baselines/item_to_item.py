@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from recbole_ext import machine
 from recbole_ext.data.dataset import Dataset
-from recbole_ext.data.pairs import co_occurrences, row_blocks, transitions, user_item_matrix
+from recbole_ext.data.pairs import Followers, co_occurrences, column_counts, row_blocks, user_item_matrix, with_columns
 from recbole_ext.errors import BadSetting, OutOfMemory
 from recbole_ext.next_item.baselines.counting import CountingModel
 from recbole_ext.progress import Progress
@@ -33,7 +33,7 @@ class ItemKNN(CountingModel):
 
     def count(self, data: Dataset, progress: Progress) -> tuple[ndarray, Iterable[Any]]:
         used = user_item_matrix(data)
-        norms = np.sqrt(used.sum(0))
+        norms = np.sqrt(column_counts(used).astype(np.float32))
 
         def similarities(rows: slice, block: Any) -> Any:
             block = block.tocoo()
@@ -61,9 +61,9 @@ def _precision(used: Any, penalty: float) -> ndarray:
 
 def ease_weights(used: Any, most_items: int, penalty: float, entries: int) -> Iterator[Any]:
     """Blocks of rows of the regression of each column of `used` on the others, with each row's largest entries."""
-    counts, width = used.sum(0), used.shape[1]
+    counts, width = column_counts(used), used.shape[1]
     items = np.sort(np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), most_items)])
-    precision = _precision(used[:, items], penalty)
+    precision = _precision(with_columns(used, items), penalty)
     scale = -1 / precision.diagonal()
     np.fill_diagonal(precision, 0)
     for rows in row_blocks(np.isin(np.arange(width), items) * len(items)):
@@ -88,7 +88,7 @@ class EASE(CountingModel):
 
     def count(self, data: Dataset, progress: Progress) -> tuple[ndarray, Iterable[Any]]:
         used, most = user_item_matrix(data), self.settings["ease_items"]
-        if (known := np.count_nonzero(used.sum(0))) > most:
+        if (known := np.count_nonzero(column_counts(used))) > most:
             progress.warn(f"EASE models the {most:,} most frequent of {known:,} items. See ease_items.")
         return np.zeros(data.n_items), ease_weights(used, most, self.settings["ease_penalty"], _EASE_ENTRIES)
 
@@ -107,6 +107,8 @@ class PCTM(CountingModel):
     def count(self, data: Dataset, progress: Progress) -> tuple[ndarray, Iterable[Any]]:
         settings, size = self.settings, data.n_items - 1
         by_distance, scale = _BY_DISTANCE[settings["pctm_distance"]], size / (settings["pctm_prior"] or size)
-        blocks = transitions(data, np.arange(1, settings["pctm_window"] + 1), lambda _, d: by_distance(d.astype(float)))
+        blocks = Followers(data).at(
+            np.arange(1, settings["pctm_window"] + 1), lambda _, d: by_distance(d.astype(float))
+        )
         popularity = np.log((data.train_counts + 1) / (data.train_counts.sum() + size))
         return settings["pctm_popularity"] * popularity, ((counts * scale).log1p() for counts in blocks)

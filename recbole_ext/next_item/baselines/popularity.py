@@ -47,4 +47,4 @@ class RecentPop(CountingModel):
     def count(self, data: Dataset, progress: Progress) -> tuple[np.ndarray, Iterable[Any]]:
         if data.seconds is None:
             progress.warn("This data has no timestamps, so RecentPop counts all training events, as Pop does.")
-        return np.log1p(recent_counts(data, data.parts == Split.TRAIN, self.settings["recent_days"])), ()
+        return np.log1p(recent_counts(data, data.in_part(Split.TRAIN), self.settings["recent_days"])), ()

@@ -153,10 +153,11 @@ class TIFUKNN(CountingModel):
         return scipy.sparse.csr_array((weights[distinct].astype(np.float32), cells), (len(ends), self.n_items))
 
     def count(self, data: Dataset, progress: Progress) -> tuple[ndarray, Iterable[Any]]:
-        known, most = only_events(data, training_events(data)), self.settings["tifu_users"]
+        known = only_events(sample := data.sample(), training_events(sample))
         chosen = np.flatnonzero(np.diff(known.sequence_users, append=-1))  # Each user's last sequence.
-        if len(chosen) > most:
-            progress.warn(f"TIFUKNN finds neighbours among {most:,} of {len(chosen):,} users. See tifu_users.")
+        users, most = data.n_users - 1 if data.is_large else len(chosen), min(len(chosen), self.settings["tifu_users"])
+        if users > most:
+            progress.warn(f"TIFUKNN finds neighbours among {most:,} of {users:,} users. See tifu_users.")
             chosen = np.sort(np.random.default_rng(self.settings["control_seed"]).permutation(chosen)[:most])
         vectors = self._vectors(Past(known, known.offsets[chosen], known.offsets[chosen + 1])).tocoo()
         cells = known.sequence_users[chosen][vectors.row], vectors.col

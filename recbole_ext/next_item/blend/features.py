@@ -12,14 +12,14 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from recbole_ext import mapped
 from recbole_ext.arrays import ranges, run_starts
 from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.data.pairs import (
+    Followers,
     basket_item_matrix,
     by_root_of_size,
     co_occurrences,
-    training_events,
-    transitions,
     user_item_matrix,
 )
 from recbole_ext.data.replay import HALF_LIVES, Replay, by_moment
@@ -105,27 +105,29 @@ class Scorers(nn.Module):
             self.register_buffer(name, torch.zeros(data.n_items))
 
     def count(self, data: Dataset, with_carts: bool) -> None:
-        times = None if data.seconds is None else data.seconds[data.basket_bounds[:-1]]
+        times = None if data.seconds is None else mapped.take(data.seconds, data.basket_bounds[:-1])
 
         def soon(baskets: ndarray, distances: ndarray) -> ndarray:
             if times is None:
                 return _DECAY ** np.abs(distances)
             return np.exp(-np.abs(times[baskets + distances] - times[baskets]) / _SOON)
 
-        steps = np.arange(1, _WINDOW + 1)
+        steps, followers = np.arange(1, _WINDOW + 1), Followers(data)
         blocks = {
-            "next": transitions(data, steps[:1], lambda _, distances: distances),
-            "soon_after": transitions(data, steps, soon),
-            "soon_before": transitions(data, -steps, soon),
+            "next": followers.at(steps[:1], lambda _, distances: distances),
+            "soon_after": followers.at(steps, soon),
+            "soon_before": followers.at(-steps, soon),
             "together": (block for _, block in co_occurrences(user_item_matrix(data))),
         }
         if with_carts:
-            baskets = basket_item_matrix(data, training_events(data))
+            baskets = basket_item_matrix(data)
             blocks["same_basket"] = (block for _, block in co_occurrences(by_root_of_size(baskets)))
             blocks["cart_ease"] = ease_weights(baskets, _CART_ITEMS, _CART_PENALTY, _ENTRIES)
         for name, own in blocks.items():
             self._table(name).fill(own, data.n_items, _ENTRIES)
-        repeats = np.bincount(data.items[(data.parts == Split.TRAIN) & data.repeated], minlength=data.n_items)
+        repeats = mapped.tally(
+            data.items, data.n_items, mapped.each(np.logical_and, data.in_part(Split.TRAIN), data.repeated)
+        )
         usual = (repeats.sum() + 1) / (data.train_counts.sum() + 1)
         self.repeat_odds.copy_(torch.from_numpy(np.log((repeats + 5 * usual) / (data.train_counts + 5) / usual)))
         self.log_counts.copy_(torch.from_numpy(np.log1p(data.train_counts)))

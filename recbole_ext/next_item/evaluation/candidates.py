@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from recbole_ext import mapped
 from recbole_ext.arrays import ranges
 from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.machine import uses_kernels
@@ -98,16 +99,11 @@ class Candidates:
     def _pool_size(self) -> int:
         return int(self.pool.sum())
 
-    @cached_property
-    def _first_sightings(self) -> np.ndarray:
-        """Each sequence's first event of each item."""
-        return np.flatnonzero(self._data.first_sightings)
-
     def seen(self, cases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Rows and items: each case's whole history, without repeats or items outside the pool."""
         if self._last_seen and np.array_equal(self._last_seen[0], cases):
             return self._last_seen[1]
-        data, sightings = self._data, self._first_sightings
+        data, sightings = self._data, self._data.first_sightings
         start, end = (
             np.searchsorted(sightings, data.first_of(cases)),
             np.searchsorted(sightings, data.history_end(cases)),
@@ -134,13 +130,17 @@ class Candidates:
         if protocol.mode.startswith("uni"):
             return self.pool
         if protocol.sampler == "distinct":
-            events = np.flatnonzero(data.parts == Split.TRAIN)
+            parts = [mapped.where(np.asarray, data.in_part(Split.TRAIN))]
         else:  # RecBole counts the targets of all three parts, and so no user's first event.
             whole = data.with_columns(skipped=None)  # Also those that are not scored.
-            events = np.concatenate([whole.targets(part) for part in (Split.TRAIN, Split.VALID, Split.TEST)])
-        if self._domain is not None and data.domains is not None:
-            events = events[data.domains[events] == self._domain]
-        return np.bincount(data.items[events], minlength=data.n_items) * self.pool
+            parts = [whole.targets(part) for part in (Split.TRAIN, Split.VALID, Split.TEST)]
+
+        def items(events: np.ndarray) -> np.ndarray:
+            return data.items[
+                events if self._domain is None else events[np.asarray(data.domains)[events] == self._domain]
+            ]
+
+        return self.pool * sum(mapped.tally(mapped.each(items, events), data.n_items) for events in parts)
 
     def negatives(self, cases: np.ndarray, protocol: Protocol) -> np.ndarray:
         """(B, N) negatives, with 0 where a slot is empty."""

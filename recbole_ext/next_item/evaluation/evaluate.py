@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from recbole_ext import compat, distributed, machine
+from recbole_ext import compat, distributed, machine, mapped
 from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.data.replay import Replay
 from recbole_ext.next_item.batches import make_batch, prefixes
@@ -49,7 +49,7 @@ def compute_metrics(ranking: Ranking, data: Dataset, settings: NextItemSettings)
     if not contested.any():
         names = [name for name in names if name != "GAUC"]
     if ranking.top.size and ranking.top.all():
-        counts = np.bincount(data.items[data.targets(Split.TRAIN)])  # RecBole counts training targets here.
+        counts = mapped.tally(mapped.take(data.items, data.targets(Split.TRAIN)), data.n_items)  # As RecBole counts.
         inputs.set("rec.items", torch.from_numpy(ranking.top[firsts]))
         inputs.set("data.num_items", data.n_items)
         inputs.set("data.count_items", {item: count for item, count in enumerate(counts.tolist()) if count})

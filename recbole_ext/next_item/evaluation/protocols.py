@@ -1,45 +1,82 @@
 """Which of the held-out events are scored, and what a target is ranked against."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from recbole_ext.config.kinds import Mark
+from recbole_ext import mapped
+from recbole_ext.config.kinds import AUTO, Mark
 from recbole_ext.data.dataset import MANY_REPEATS, Dataset, Split
 from recbole_ext.errors import NoData
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.tasks import schema_of
 
-EVERY_CASE = {"drop_cold_items": False, "drop_cold_users": False, "cases_per_user": "all", "valid_cases": None}
+EVERY_CASE: dict[str, Any] = {"drop_cold_items": False, "drop_cold_users": False, "cases_per_user": "all"}
+EVERY_CASE |= {"valid_cases": None, "test_cases": None}
+# For `auto`: the setting, the part in words, the sample's size, and the most scores that all cases may need.
+_SAMPLES = {
+    Split.VALID: ("valid_cases", "validation", 20_000, 2 * 10**10),
+    Split.TEST: ("test_cases", "test", 100_000, 3 * 10**11),
+}
+_MOST_CASES, _MOST_SHUFFLED = 2 * 10**6, 2**22
 
 
 def sample_of_cases(data: Dataset, targets: np.ndarray, most: int, seed: int) -> np.ndarray:
     """The targets of at most this many cases, which are drawn at random."""
-    baskets = data.basket_of(targets)
-    return targets[np.isin(baskets, np.random.default_rng(seed).permutation(np.unique(baskets))[:most])]
+    if (count := data.count_cases(targets)) <= most:
+        return targets
+    generator, baskets = np.random.default_rng(seed), mapped.each(data.basket_of, targets)
+    chosen = mapped.full(count, False, bool)
+    chosen[generator.choice(count, most, False) if count > _MOST_SHUFFLED else generator.permutation(count)[:most]] = (
+        True
+    )
+    cases = mapped.running_sums(mapped.prepended(False, mapped.each(np.not_equal, baskets[1:], baskets[:-1])))
+    return mapped.compress(targets, mapped.take(chosen, cases))
+
+
+def _outermost(data: Dataset, targets: np.ndarray, first: bool) -> np.ndarray:
+    """Those of each user's first or last case."""
+    users = data.users_of(targets)
+    changes = mapped.where(np.not_equal, users[1:], users[:-1])
+    ends = (0, mapped.each(lambda rows: rows + 1, changes)) if first else (len(users) - 1, changes)
+    chosen = mapped.full(int(data.basket_of(data.offsets[-1])), False, bool)
+    for (rows,) in mapped.blocks(mapped.prepended(*ends)) if len(targets) else ():
+        chosen[data.basket_of(targets[rows])] = True
+    return mapped.each(lambda own: own[chosen[data.basket_of(own)]], targets)
+
+
+def _sampled(data: Dataset, targets: np.ndarray, part: Split, settings: Any) -> tuple[Dataset, np.ndarray]:
+    """Under `auto`, a sample is taken only where ranking all cases would take hours."""
+    key, words, size, most_scores = _SAMPLES[part]
+    if (most := settings[key]) == AUTO:
+        if (count := data.count_cases(targets)) <= max(size, min(_MOST_CASES, most_scores // data.n_items)):
+            return data, targets
+        reason = f"A fixed sample of {size:,} of the {count:,} {words} cases is scored ({key})."
+        data, most = data.with_choice(key, size, reason), size
+    return data, sample_of_cases(data, targets, most, settings["control_seed"]) if most else targets
 
 
 def with_chosen_cases(data: Dataset, settings: NextItemSettings) -> Dataset:
     """Cold cases go first, so that a user's first or last case is the first or last of those that are left."""
-    data, skipped = data.with_columns(skipped=None), np.zeros(len(data.items), bool)
+    choices = {key: choice for key, choice in data.choices.items() if key not in EVERY_CASE}
+    data, skipped = replace(data, choices=choices).with_columns(skipped=None), mapped.full(len(data.items), False, bool)
     for part in (Split.VALID, Split.TEST):
         cases = data.targets(part)
         kept = cases if data.leaked is None else cases[~data.leaked[cases]]
         if settings["drop_cold_items"] or settings["drop_cold_users"]:
             items, users = data.cold(kept)
-            kept = kept[~(items & settings["drop_cold_items"] | users & settings["drop_cold_users"])]
+            items &= settings["drop_cold_items"]
+            users &= settings["drop_cold_users"]
+            kept = mapped.compress(kept, mapped.each(lambda item, user: ~(item | user), items, users))
             if len(items) and not len(kept):
                 raise NoData(
                     f"Every {part.name.lower()} case is cold, so drop_cold_items and drop_cold_users leave none."
                 )
         if settings["cases_per_user"] != "all":
-            ordered = kept[:: 1 if settings["cases_per_user"] == "first" else -1]
-            chosen = ordered[np.unique(data.sequence_users[data.sequence_of(ordered)], return_index=True)[1]]
-            kept = kept[np.isin(data.basket_of(kept), data.basket_of(chosen))]
-        if part == Split.VALID and settings["valid_cases"]:
-            kept = sample_of_cases(data, kept, settings["valid_cases"], settings["control_seed"])
+            kept = _outermost(data, kept, settings["cases_per_user"] == "first")
+        data, kept = _sampled(data, kept, part, settings)
         skipped[cases], skipped[kept] = True, False
     return data.with_columns(skipped=skipped) if skipped.any() else data
 
@@ -89,15 +126,16 @@ class Protocol:
         pool: dict[str, Any] = {} if data.domains is None else {"candidates": settings["candidates"]}
         ties: dict[str, Any] = {"tie_order": settings["tie_order"]} if settings["tie_order"] != "file" else {}
         controls = {key: on for key in schema_of(settings["model"]).marked(Mark.CONTROL) if (on := settings.get(key))}
-        pool |= {key: value for key, usual in EVERY_CASE.items() if (value := settings.get(key, usual)) != usual}
+        for key, usual in EVERY_CASE.items():
+            value = data.choices.get(key, {}).get("value") if settings.get(key) == AUTO else settings.get(key, usual)
+            pool |= {} if value == usual else {key: value}
         if data.allowed is not None:
             pool["allowed_items"] = int(data.allowed[1:].sum())
         if self.masks and data.repeated[data.targets(part)].any():
             pool["repeats"] = "missed"
         if part == Split.VALID:  # Validation scores are of the first model.
             controls.pop("fit_validation", None)
-        else:
-            pool.pop("valid_cases", None)
+        pool.pop("test_cases" if part == Split.VALID else "valid_cases", None)
         ties = ties if settings["benchmark"] else {"benchmark": False} | ties
         if settings["refresh"] and data.seconds is not None:
             ties["refresh"] = settings["refresh"]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -225,7 +224,8 @@ def rank_alternatives(
     `by_products` takes the place of a scorer of one set. With it, no tile of scores is held.
     """
     cases = case_numbers(asking.data, targets, asking.settings)
-    rankings = [Ranking.of_misses(cases, asking.data.n_items, k) for _ in range(count * len(protocols))]
+    shapes = len(cases), len(cases), (len(cases), k)
+    rankings = [Ranking(cases, *(np.zeros(x, np.int64) for x in shapes)) for _ in range(count * len(protocols))]
 
     def scores_of(batch: Batch) -> Iterable[Scores]:
         if by_products:
@@ -235,15 +235,11 @@ def rank_alternatives(
                 return [ProductScores(by_products.table, states, offsets, batch.left_out)]
         return (HeldScores(scores, batch.left_out) for scores in scorer(batch))
 
-    done: Iterable[tuple[np.ndarray, list[Ranking]]] = (
-        (tile.members, [one for x in scores_of(tile.batch) for one in _rank_under_all(x, tile, asking, protocols, k)])
-        for tile in asking.tiles(targets, not by_products, shared=True)
-    )
-    if distributed.size() > 1:
-        with distributed.synchronised_errors():
-            mine = list(done)
-        done = chain(*distributed.gather(mine))
-    for members, parts in done:
-        for ranking, part in zip(rankings, parts, strict=True):
-            ranking.fill(members, part)
+    with distributed.synchronised_errors():
+        for tile in asking.tiles(targets, not by_products, shared=True):
+            parts = (one for x in scores_of(tile.batch) for one in _rank_under_all(x, tile, asking, protocols, k))
+            for ranking, part in zip(rankings, parts, strict=True):
+                ranking.fill(tile.members, part)
+    for values in (x for ranking in rankings for x in (ranking.ranks, ranking.candidates, ranking.top)):
+        distributed.add_up(values)  # Each target is 0 on all ranks but one.
     return rankings

@@ -11,12 +11,13 @@ from recbole.model.abstract_recommender import SequentialRecommender
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from recbole_ext import distributed
 from recbole_ext.config import properties
 from recbole_ext.data.dataset import SECONDS
 from recbole_ext.data.replay import Replay
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.inputs import SideColumns, SideFeatures, TextInItems, own_data, text_of, train_counts
-from recbole_ext.next_item.models.interface import Loss, Model, ProductScorer, Scorer, batch_mean
+from recbole_ext.next_item.models.interface import Loss, Model, ProductScorer, Scorer, batch_mean, is_shared_step
 from recbole_ext.next_item.models.mamba import Mamba
 from recbole_ext.next_item.models.terms import RepeatTerm, SeenOffset, TrendTerm
 from recbole_ext.next_item.settings import NextItemSettings
@@ -35,12 +36,28 @@ from recbole_ext.ops.softmax import (
 )
 
 _MOST_FOR_FULL_SOFTMAX = 100_000
-_AUTO_SAMPLES = 4096
+_LEAST_SAMPLES = {"auto": 4096, "sampled": 2048}
+
+
+def softmax_samples(setting: int | str, n_items: int) -> int | None:
+    """None for the full softmax. The number grows with the root of the catalogue: a million items get 8,192."""
+    if isinstance(setting, int):
+        return setting
+    if setting == "full" or (setting == "auto" and n_items <= _MOST_FOR_FULL_SOFTMAX):
+        return None
+    return max(_LEAST_SAMPLES[setting], 2 ** round(math.log2(8 * math.sqrt(n_items))))
 
 
 def uniform_negatives(targets: Tensor, n_items: int) -> Tensor:
     """For each target, another item. `n_items` counts padding."""
     return (targets - 1 + torch.randint_like(targets, 1, max(2, n_items - 1))) % (n_items - 1) + 1
+
+
+def _sample_for_all_ranks(probabilities: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Rank 0's sample, with every rank's targets. One process would draw the same, and all touch the same rows."""
+    everyones = distributed.union(targets)
+    classes = distributed.union(targets[:0] if distributed.rank() else sample_classes(probabilities, everyones)[0])
+    return classes, torch.searchsorted(classes, targets), -probabilities.index_fill(0, everyones, 1.0)[classes].log()
 
 
 class PackedRecommender(SequentialRecommender, Model):
@@ -77,13 +94,11 @@ class PackedRecommender(SequentialRecommender, Model):
         self.event_type_embedding = nn.Embedding(dataset.num(self._event_field), width) if self._event_field else None
         self.item_embedding = nn.Embedding(self.n_items, width, padding_idx=0)
         self.register_buffer("class_bias", torch.zeros(self.n_items), persistent=False)
-        samples = config["softmax_samples"]
-        if samples == "auto":
-            samples = _AUTO_SAMPLES if self.n_items > _MOST_FOR_FULL_SOFTMAX else "full"
         self._temperature, self._negatives = config["cosine_temperature"], config["uniform_negatives"]
-        self.softmax_samples = None if samples == "full" or self.loss_type != "CE" or self._negatives else samples
+        samples = softmax_samples(config["softmax_samples"], self.n_items)
+        self.softmax_samples = samples = None if self.loss_type != "CE" or self._negatives else samples
         self.seen_offset = SeenOffset() if config["seen_offset"] and not config["repeat_term"] else None
-        probabilities = inclusion_probabilities(train_counts(dataset)[1:], samples) if self.softmax_samples else None
+        probabilities = inclusion_probabilities(train_counts(dataset)[1:], samples) if samples else None
         self.register_buffer("sample_probabilities", probabilities, persistent=False)
         self.item_text = None
         if config["use_text"] and self.text_in_items:
@@ -181,7 +196,7 @@ class PackedRecommender(SequentialRecommender, Model):
             classes, offsets = torch.arange(first, self.n_items, device=bias.device), self.seen_offsets(batch, first)
             table, places, bias = self.scored_items()[first:], targets - first, bias[first:]
         else:
-            sample: Any = sample_classes
+            sample: Any = _sample_for_all_ranks if self.item_embedding.sparse and is_shared_step() else sample_classes
             if is_accelerator(targets.device):
                 sample = partial(sample_fixed_classes, expected=self.softmax_samples or 0)
             drawn, places, correction = sample(self.sample_probabilities, targets - 1)

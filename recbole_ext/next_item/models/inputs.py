@@ -94,12 +94,13 @@ class SideFeatures(nn.Module):
         tables = {table: {x: data.named(table)[x] for x in names if x in data.named(table)} for table in TABLES}
         self._names = {table: list(columns) for table, columns in tables.items()}
         self.features = nn.ModuleDict({table: nn.ModuleList() for table in TABLES})
+        sample = data.sample() if tables["columns"] else data
         for table, columns in tables.items():
             for name, values in columns.items():
-                known = values[data.parts <= Split.TRAIN] if table == "columns" else values[1:]
+                known = sample.columns[name][sample.parts <= Split.TRAIN] if table == "columns" else values[1:]
                 self._of(table).append(_Feature(known, len(data.column_tokens.get(name, ())), width))
         self._items, self._users = (
-            SideColumns(names, {name: torch.from_numpy(x) for name, x in tables[table].items()}) for table in TABLES[1:]
+            SideColumns(names, {name: torch.tensor(x) for name, x in tables[table].items()}) for table in TABLES[1:]
         )
 
     def _of(self, table: str) -> Any:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from recbole_ext import registry
+from recbole_ext import distributed, registry
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.view import model_arguments
 from recbole_ext.next_item.batches import Batch
@@ -125,11 +125,30 @@ def batch_mean(mean: Tensor, count: Tensor | int) -> Tensor:
     return (sums[:-1] / sums[-1]).view_as(mean) + (mean - mean.detach()) * (count / sums[-1] / (fraction or 1))
 
 
+def is_shared_step() -> bool:
+    """Whether other ranks take part in this training step."""
+    return _fraction.get() is not None
+
+
 def weighted_sums(values: list[Tensor]) -> list[Tensor]:
-    """Σ wᵣ·value over the ranks, for each value, in one message."""
+    """Σ wᵣ·value over the ranks, for each value. Of a sparse table, only the rows that any rank has are sent."""
     if (fraction := _fraction.get()) is None:
         return values
-    flat = torch.cat([value.detach().flatten() for value in values]) * fraction
+    rows = [distributed.union(value._indices()[0]) if value.is_sparse else None for value in values]
+
+    def dense(value: Tensor, own: Tensor | None) -> Tensor:
+        if own is None:
+            return value.detach()
+        places, entries = torch.searchsorted(own, value._indices()[0].contiguous()), value._values()
+        return entries.new_zeros(len(own), *entries.shape[1:]).index_add_(0, places, entries)
+
+    parts = list(map(dense, values, rows))
+    flat = torch.cat([part.flatten() for part in parts]) * fraction
     dist.all_reduce(flat)
-    parts = flat.split([value.numel() for value in values])
-    return [part.view(value.shape) for part, value in zip(parts, values, strict=True)]
+    sums = (x.view(part.shape) for x, part in zip(flat.split([part.numel() for part in parts]), parts, strict=True))
+    return [
+        x
+        if own is None
+        else torch.sparse_coo_tensor(own[None], x, value.shape, is_coalesced=True, check_invariants=False)
+        for x, own, value in zip(sums, rows, values, strict=True)
+    ]

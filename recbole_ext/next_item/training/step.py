@@ -5,14 +5,13 @@ If the loss has a penalty, its weight is chosen at each step from the two gradie
 
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from recbole_ext import distributed
-from recbole_ext.next_item.batches import Batch, Windows
+from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.autocdsr import AutoCDSRSettings
 from recbole_ext.next_item.models.interface import Loss, Model, loss_scale, weighted_sums
 from recbole_ext.next_item.settings import NextItemSettings
@@ -82,17 +81,6 @@ def pareto_backward(loss: Loss, model: nn.Module, settings: Any) -> Loss:
     return Loss(total + weight * penalty_loss, loss.logs | logs)
 
 
-def share_of(windows: Windows, least: int) -> tuple[Windows, int]:
-    """This rank's windows of a batch, at least `least` if there are so many, and how many targets they count for.
-
-    A rank that is left with none repeats rank 0's for nothing, since it has to take part in every exchange.
-    """
-    busy, rank = max(1, min(distributed.size(), len(windows) // least)), distributed.rank()
-    if busy > 1:  # Partitioned by size, so that the shares take about as long.
-        windows = windows[np.argsort(windows.start - windows.end, kind="stable")[rank if rank < busy else 0 :: busy]]
-    return windows, int(windows.n_targets.sum()) if rank < busy else 0
-
-
 class _Forward(nn.Module):
     """`batch_loss` as `forward`, which is all that DistributedDataParallel watches.
 
@@ -113,17 +101,21 @@ class _Forward(nn.Module):
 
 
 class Step:
-    """The forward and backward pass of one batch."""
+    """The forward and backward pass of one batch. Of a sparse `table`, only the touched rows are sent."""
 
-    def __init__(self, model: Model, settings: NextItemSettings) -> None:
-        self.model, self.settings, self.ranks = model, settings, distributed.size()
+    def __init__(self, model: Model, settings: NextItemSettings, table: nn.Embedding | None = None) -> None:
+        self.model, self.settings, self.ranks, self._table = model, settings, distributed.size(), table
         self._forward = _Forward(model, settings["precision"] == "bf16")
         self._wrapped: nn.Module = self._forward
-        if self.ranks > 1 and any(weight.requires_grad for weight in model.parameters()):
-            # Many of RecBole's models hold weights that they never use.
-            wrapped = DistributedDataParallel(self._forward, find_unused_parameters=True)
-            wrapped.broadcast_buffers = False  # They may be large tables of text: see `share_buffers`.
-            self._wrapped = wrapped
+        if self.ranks > 1:
+            own = [table.weight.requires_grad_(False)] if table else []  # DistributedDataParallel then leaves it out.
+            if any(weight.requires_grad for weight in model.parameters()):
+                # Many of RecBole's models hold weights that they never use.
+                wrapped = DistributedDataParallel(self._forward, find_unused_parameters=True)
+                wrapped.broadcast_buffers = False  # They may be large tables of text: see `share_buffers`.
+                self._wrapped = wrapped
+            for weight in own:
+                weight.requires_grad_(True)
 
     def backward(self, batch: Batch, fraction: float) -> Loss:
         """Set the gradients to the whole batch's, of whose targets `batch` counts for that fraction."""
@@ -131,10 +123,12 @@ class Step:
             total = self._wrapped(batch)
             if self._forward.loss.penalty is not None:
                 return pareto_backward(self._forward.loss, self.model, self.settings)
-            total.backward(
-                torch.full_like(total, fraction * self.ranks)
-            )  # DistributedDataParallel divides by the ranks.
-            return self._forward.loss
+            total.backward(torch.full_like(total, fraction * self.ranks))  # DistributedDataParallel divides by that.
+        if self._table and self.ranks > 1:
+            assert self._table.weight.grad is not None
+            with loss_scale(1 / self.ranks):
+                [self._table.weight.grad] = weighted_sums([self._table.weight.grad])
+        return self._forward.loss
 
     def share_buffers(self) -> None:
         """Give every rank the running statistics of rank 0, which are the ones that are saved."""

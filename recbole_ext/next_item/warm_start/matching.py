@@ -23,7 +23,7 @@ class UnfitTensor(Exception):
 
 
 def _vocabularies(data: Dataset, settings: Any) -> dict[str, list[str]]:
-    ids = {settings["USER_ID_FIELD"]: data.user_tokens, settings["ITEM_ID_FIELD"]: data.item_tokens}
+    ids = {settings["USER_ID_FIELD"]: list(data.user_tokens), settings["ITEM_ID_FIELD"]: data.item_tokens}
     return ids | {DOMAINS: data.domain_tokens} | data.column_tokens
 
 

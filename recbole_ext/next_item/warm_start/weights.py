@@ -57,7 +57,7 @@ class WarmStart:
     def prepare(self, trainer: Trainer, up_to: Split) -> None:
         """For a trainer that will train on the parts up to this one."""
         trainer.model.load_state_dict({name: x for name, x in self._for(up_to).items() if name != SEEN}, strict=False)
-        trainer.new_events = ~self.seen(up_to)
+        trainer.epochs.prefer(~self.seen(up_to))
 
     def record(self, data: Dataset, fit_validation: bool) -> dict[str, Any]:
         """What result.json has as `warm_start`."""
