@@ -74,8 +74,8 @@ def _convert_events(folder: Path, request: Request, space: Workspace) -> dict[st
     read_events(plan, request, space)
     filter_events(request, space)
     count_event_types(space)
-    # One count at a time: DuckDB can spill a GROUP BY to disk, and needs less memory that way.
-    distinct = 'SELECT count(*) FROM (SELECT "{}" FROM events GROUP BY 1)'
+    # One count at a time, and of hashes: DuckDB can spill a GROUP BY to disk, and needs less memory that way.
+    distinct = 'SELECT count(*) FROM (SELECT 1 FROM events GROUP BY hash("{}"))'
     users, items = (space.row(distinct.format(column))[0] for column in ("user", "item"))
     kept, unclicked = space.row("SELECT count(*), count(*) FILTER (label = 0) FROM events")
     if not kept:

@@ -11,13 +11,15 @@ from recbole_ext import mapped
 from recbole_ext.arrays import first_of_each_pair, run_numbers, run_starts, stable_order
 from recbole_ext.data.dataset import BASKETS, Dataset, Split
 from recbole_ext.data.events import GIVEN, Events
-from recbole_ext.io.ids import ids_at, in_name_order
+from recbole_ext.io.ids import MappedIds, ids_at, in_name_order
 
 
 def by_name(codes: np.ndarray, tokens: Sequence[str]) -> tuple[np.ndarray, Any]:
     """The same ids, numbered in the order of their names."""
-    order = in_name_order(tokens)
-    return mapped.take(mapped.inverse(order), codes), ids_at(tokens, order)
+    ordered = ids_at(tokens, order := in_name_order(tokens))
+    if isinstance(ordered, MappedIds):
+        ordered.order = mapped.arange(len(order))
+    return mapped.take(mapped.inverse(order), codes), ordered
 
 
 def _changes(*keys: np.ndarray) -> np.ndarray:

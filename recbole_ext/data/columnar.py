@@ -18,7 +18,7 @@ from recbole_ext.io.ids import MappedIds
 
 LEAST_BYTES = 2**23  # Below this, importing DuckDB and pandas takes longer than it saves.
 _MOST_THREADS, _VECTORS_AT_ONCE, _FIRST_TABLE_SIZE = 8, 256, 2**16
-_MB_PER_THREAD = 160
+_BUFFER, _MB_PER_THREAD, _MB_PER_COLUMN = 2**22, 70, 30  # A thread has a hash table for each column.
 
 
 class Coded(NamedTuple):
@@ -68,6 +68,7 @@ class RegularFile:
         self._file, self._database = file, database
         columns = {f"c{index}": "VARCHAR" for index in range(file.width)}
         options = {"delimiter": "\t", "quotechar": "", "escapechar": "", "header": True, "auto_detect": False}
+        options |= {"buffer_size": _BUFFER}
         table = database.read_csv(str(file.path.absolute()), columns=columns, hive_partitioning=False, **options)
         table.select(", ".join(f"coalesce({name}, '') AS {name}" for name in columns)).create_view("file")
 
@@ -134,7 +135,8 @@ def regular_file(file: AtomicFile) -> Iterator[RegularFile]:
         ):
             threads = min(_MOST_THREADS, database.sql("SELECT current_setting('threads')").fetchall()[0][0])
             database.execute(f"SET threads = {threads}; SET enable_progress_bar = false")
-            database.execute(f"SET memory_limit = '{_MB_PER_THREAD * max(threads, 2)}MB'")
+            memory = max(threads, 2) * (_MB_PER_THREAD + _MB_PER_COLUMN * max(file.width - 1, 3))
+            database.execute(f"SET memory_limit = '{memory}MB'")
             yield RegularFile(file, database)
     except duckdb.IOException as error:
         raise ProcessFailed(f"Reading {file.path} failed: {str(error).splitlines()[0]}") from error

@@ -81,8 +81,9 @@ def _derived(*sources: str) -> Callable[[Callable[["Dataset"], Value]], cached_p
 
 def _as_json(tokens: Sequence[str]) -> Iterator[str]:
     """What `json.dumps` makes of their list, in pieces."""
-    for span in mapped.spans(len(tokens)):
-        yield (", " if span.start else "[") + json.dumps(list(tokens[span]))[1:-1]
+    yield "["
+    for start in range(0, len(tokens), 2**16):
+        yield (", " if start else "") + json.dumps(list(tokens[start : start + 2**16]))[1:-1]
     yield "]"
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import operator
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -192,9 +193,9 @@ class Delimited:
         self._copy = space.new_path()
         self._quote = self._escape = ""
 
-    def _write_copy(self, sample: bool) -> tuple[int, int]:
-        """Returns how many lines are not empty, and how many of those look like one whole row."""
-        non_empty = whole = 0
+    def _write_copy(self, sample: bool) -> tuple[int, bool]:
+        """Returns how many lines are not empty, and whether any has a quote."""
+        non_empty, has_quotes = 0, False
         with self._copy.open("w", encoding="utf-8", newline="\n") as copy:
             for first, lines in self._file.blocks(self._space, sample):
                 body = lines[max(0, self._skip + 1 - first) :]
@@ -202,11 +203,16 @@ class Delimited:
                     body = [line.rstrip(" ").removesuffix(self._terminator) for line in body]
                 if any(map(str.isspace, body)):
                     body = ["" if line.isspace() else line for line in body]
-                copy.write("\n".join([*body, ""]))
+                copy.write(text := "\n".join([*body, ""]))
                 # In a table of one column, DuckDB reads an empty line as a row.
                 non_empty += len(body) - (body.count("") if len(self.columns) > 1 else 0)
-                whole += list(map(str.count, body, itertools.repeat(self._separator))).count(len(self.columns) - 1)
-        return non_empty, whole
+                has_quotes |= '"' in text
+        return non_empty, has_quotes
+
+    def _whole_lines(self) -> int:
+        """How many lines look like one whole row."""
+        with self._copy.open(encoding="utf-8", newline="\n") as copy:
+            return operator.countOf(map(str.count, copy, itertools.repeat(self._separator)), len(self.columns) - 1)
 
     def _sniff(self, regular: bool) -> None:
         """Detect the quoting. Files separated by commas, semicolons or spaces always use it. Others often contain
@@ -229,7 +235,8 @@ class Delimited:
         return f"if(ascii({cell}) = 39 AND regexp_matches({cell}, {literal(INERT)}), ({cell})[2:], {cell})"
 
     def load(self, into: str, indices: Sequence[int | None], skip_bad_rows: bool, sample: bool = False) -> int:
-        non_empty, whole = self._write_copy(sample)
+        non_empty, has_quotes = self._write_copy(sample)
+        whole = self._whole_lines() if has_quotes else non_empty  # Only quotes can make a row of several lines.
         self._sniff(regular=whole == non_empty)
         columns = ", ".join(f"c{index}: 'VARCHAR'" for index in range(len(self.columns)))
         self._space.rows("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
@@ -237,7 +244,7 @@ class Delimited:
             f"""INSERT INTO {into} SELECT {select_cells(indices, self._cell)} FROM read_csv({sql_path(self._copy)},
                 auto_detect=false, header=false, columns={{{columns}}}, delim={literal(self._separator)},
                 quote={literal(self._quote)}, escape={literal(self._escape)}, comment='',
-                {reader_options()}, store_rejects=true)"""
+                {reader_options(parallel=not has_quotes)}, store_rejects=true)"""
         )
         rejected, unclosed = self._space.row(
             "SELECT count(DISTINCT line), count(*) FILTER (error_type = 'UNQUOTED VALUE') FROM reject_errors"

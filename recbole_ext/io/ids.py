@@ -13,6 +13,7 @@ from recbole_ext.display import printable
 from recbole_ext.errors import BadArgument, NotFound, quoted, some
 from recbole_ext.io.values import ROUNDED, ROUNDED_ADVICE, plain
 
+_AT_ONCE = 2**16
 Ids = Any  # A collection of ids or a Series. In rules, also a DataFrame or a Path.
 
 
@@ -31,13 +32,14 @@ class MappedIds(Sequence[str]):
         return MappedIds(self.texts[place]) if isinstance(place, slice) else self.texts[place].decode()
 
     def __iter__(self) -> Iterator[str]:
-        return (text.decode() for (block,) in mapped.blocks(self.texts) for text in block.tolist())
+        blocks = (self.texts[start : start + _AT_ONCE].tolist() for start in range(0, len(self), _AT_ONCE))
+        return (text.decode() for block in blocks for text in block)
 
     @cached_property
     def order(self) -> np.ndarray:
         """As `in_name_order` gives it."""
         texts, places = mapped.sorted_rows(self.texts, mapped.arange(len(self)))
-        lengths = mapped.each(lambda block: np.array([len(text.decode()) for text in block.tolist()], np.int32), texts)
+        lengths = mapped.each(lambda block: np.fromiter(map(len, MappedIds(block)), np.int32), texts)
         return mapped.sorted_rows(lengths, places)[1]
 
     def get(self, token: str) -> int | None:

@@ -5,7 +5,8 @@ Text files are first copied to plain UTF-8, so compression and unusual line endi
 """
 
 import glob
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +14,13 @@ from typing import Protocol
 
 from recbole_ext.errors import BadRow, OverLimit
 from recbole_ext.io.lines import MAX_LINE, encoding_of, read_blocks, top_lines
-from recbole_ext.io.values import sql_trimmed
+from recbole_ext.io.values import sql_trimmed, sql_untrimmed
 from recbole_ext.io.workspace import Workspace, literal
 
 LINE_BYTES = 4 * MAX_LINE
 MAX_COLUMNS, SAMPLE_ROWS = 10_000, 10_000
 PARQUET, WORKBOOKS, OTHER_SPREADSHEETS = (".parquet", ".pq"), (".xlsx", ".xlsm"), (".xls", ".xlsb", ".ods", ".numbers")
+NO_TEXT = "ENUM('')"  # The type of a column that is always NULL. It acts as text, in one byte for a row and not 16.
 HeaderScore = Callable[[list[str]], int]  # How many of the wanted columns a row names.
 
 
@@ -78,7 +80,7 @@ def check_width(name: object, columns: int) -> None:
 def drop_bad_rows(table: str, space: Workspace) -> None:
     """Count and delete the rows that have a `problem`, and drop the text tables from which `table` was made."""
     bad = f"FROM {table} WHERE problem NOTNULL"
-    space.summary.dropped.update(dict(space.rows(f"SELECT problem, count(*) {bad} GROUP BY 1 ORDER BY 1")))
+    space.summary.dropped.update(dict(space.rows(f"SELECT problem::VARCHAR, count(*) {bad} GROUP BY 1 ORDER BY 1")))
     space.rows(f"DELETE {bad}; DROP TABLE raw; DROP TABLE IF EXISTS clocks")
 
 
@@ -86,13 +88,28 @@ def sql_path(path: Path) -> str:
     return literal(glob.escape(str(path.absolute())))
 
 
-def reader_options() -> str:
+def reader_options(parallel: bool = False) -> str:
     """DuckDB's parallel reader guesses where a buffer's first row starts. Quoted line breaks can mislead it."""
-    return f"parallel=false, max_line_size={LINE_BYTES}, buffer_size={LINE_BYTES}, hive_partitioning=false"
+    return f"parallel={parallel}, max_line_size={LINE_BYTES}, buffer_size={LINE_BYTES}, hive_partitioning=false"
 
 
 def select_cells(indices: Sequence[int | None], cell: Callable[[int], str]) -> str:
     return ", ".join("NULL" if index is None else cell(index) for index in indices)
+
+
+@contextmanager
+def trimming(table: str, cells: Mapping[str, bool], space: Workspace) -> Iterator[None]:
+    """Makes a table of text, for the block to fill. Afterwards its cells are trimmed, and a blank is NULL.
+
+    `cells` says of each whether it may have a value.
+    """
+    kinds = (f"{cell} {'VARCHAR' if present else NO_TEXT}" for cell, present in cells.items())
+    space.rows(f"CREATE OR REPLACE TABLE {table} ({', '.join(kinds)})")
+    yield
+    tests = " OR ".join(["false", *(sql_untrimmed(cell) for cell in cells if cells[cell])])
+    if space.row(f"SELECT count(*) FROM {table} WHERE {tests}")[0]:
+        trimmed = ", ".join(f"{sql_trimmed(cell)} AS {cell}" if cells[cell] else cell for cell in cells)
+        space.rows(f"CREATE OR REPLACE TABLE {table} AS SELECT {trimmed} FROM {table}")
 
 
 def load_trimmed(
@@ -104,9 +121,8 @@ def load_trimmed(
     sample: bool = False,
 ) -> int:
     """As `Table.load`, into a new table with these `cells`, in which a blank is NULL."""
-    space.rows(f"CREATE OR REPLACE TABLE untrimmed ({', '.join(f'{cell} VARCHAR' for cell in cells)})")
-    bad = table.load("untrimmed", list(cells.values()), skip_bad_rows, sample)
-    trimmed = ", ".join(f"{sql_trimmed(cell)} AS {cell}" for cell in cells)
-    limit = f"LIMIT {SAMPLE_ROWS}" if sample else ""
-    space.rows(f"CREATE OR REPLACE TABLE {into} AS SELECT {trimmed} FROM untrimmed {limit}; DROP TABLE untrimmed")
+    with trimming(into, dict.fromkeys(cells, True), space):
+        bad = table.load(into, list(cells.values()), skip_bad_rows, sample)
+        if sample:
+            space.rows(f"DELETE FROM {into} WHERE rowid >= {SAMPLE_ROWS}")
     return bad

@@ -240,6 +240,10 @@ def read_times(space: Workspace, time_format: str | None, column: str = "", usua
 
 def as_seconds(nanoseconds: str) -> str:
     """SQL for exact decimal seconds, with no trailing zeros."""
-    size = f"abs({nanoseconds})"
-    fraction = f"'.' || rtrim(lpad(({size} % {10**9})::VARCHAR, 9, '0'), '0')"
-    return f"if({nanoseconds} < 0, '-', '') || ({size} // {10**9}) || if({size} % {10**9} = 0, '', {fraction})"
+
+    def with_digits(count: int) -> str:
+        units, last_digit = f"{nanoseconds} // {10 ** (9 - count)}", f"{10.0**-count:.{count}f}"
+        return f"(({units})::DECIMAL({max(18, 10 + count)}, 0) * {last_digit})::VARCHAR"
+
+    cases = (f"WHEN {nanoseconds} % {10 ** (9 - count)} = 0 THEN {with_digits(count)}" for count in range(10))
+    return f"CASE {' '.join(cases)} END"

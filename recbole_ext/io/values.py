@@ -53,8 +53,11 @@ def sql_token(text: str) -> str:
 
 
 def sql_among(text: str, words: Iterable[str]) -> str:
-    """In any letter case."""
-    return f"list_contains([{', '.join(literal(word.lower()) for word in words)}]::VARCHAR[], lower({text}))"
+    """In any letter case. A cell that is longer than all words is not looked at."""
+    words = [word.lower() for word in words]
+    longest = max((len(form.encode()) for word in words for form in (word, word.upper())), default=0)
+    among = f"list_contains([{', '.join(map(literal, words))}]::VARCHAR[], lower({text}))"
+    return f"if(strlen({text}) > {longest}, false, {among})"
 
 
 def sql_number(text: str) -> str:
@@ -169,7 +172,12 @@ def fill_down(space: Workspace, table: str, cells: Iterable[str], keys: str) -> 
             space.rows(f"UPDATE {table} SET {cell} = filled FROM {heads} WHERE rowid = later")
 
 
+def sql_untrimmed(cell: str) -> str:
+    """Whether `sql_trimmed` may change the cell. Trimming is slow, and few cells need it."""
+    ends = " OR ".join(f"suffix({cell}, chr({code}))" for code in (32, 160, 9))
+    return f"({cell} < '!' OR prefix({cell}, chr(160)) OR {ends})"
+
+
 def sql_trimmed(cell: str) -> str:
-    """NULL for a blank. Trimming is slow, and few cells need it."""
-    edge = "ascii({0}) IN (9, 10, 32, 160) OR suffix({0}, ' ') OR suffix({0}, chr(160)) OR suffix({0}, chr(9))"
-    return f"nullif(if({edge.format(cell)}, trim({cell}, {literal(BLANKS)}), {cell}), '')"
+    """NULL for a blank."""
+    return f"nullif(if({sql_untrimmed(cell)}, trim({cell}, {literal(BLANKS)}), {cell}), '')"

@@ -92,14 +92,17 @@ def workspace(folder: Path, progress: Progress, naming: str | None = None) -> It
 
     folder.mkdir()
     no_extensions = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    options: dict[str, Any] = {"memory_limit": _MEMORY_LIMIT, **no_extensions}
+    options: dict[str, Any] = {
+        "memory_limit": _MEMORY_LIMIT,
+        "temp_directory": str(folder / "spilled"),
+        **no_extensions,
+    }
     try:
-        with duckdb.connect(folder / "work.duckdb", config=options) as database:
+        with duckdb.connect(config=options) as database:  # In a file, it would compress each table, slowly.
             space = Workspace(folder, database, progress)
             threads = min(_MAX_THREADS, space.row("SELECT current_setting('threads')")[0])
             database.execute(f"SET threads = {threads}; SET enable_progress_bar = false; SET TimeZone = 'UTC'")
             database.execute("SET disabled_optimizers = 'in_clause'")  # It makes a join, which reorders the rows.
-            database.execute("PRAGMA disable_checkpoint_on_shutdown")
             yield space
     except InputError as error:
         if naming and (flag := error.fields.get("flag")):

@@ -5,6 +5,7 @@ an item out of the softmax. The fast forms compute both gradients along with the
 matrix products are in 16 bits: the bias, the log-sum-exp and the sums over tiles stay in float32.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from recbole_ext.ops.layout import joined
 from recbole_ext.ops.precision import in_float32, product_mode, widened
 from recbole_ext.ops.seen import NO_PAIRS, Pairs
 
+_FUSED_FROM = 2**20  # Logits. Fewer stay in the cache, where the plain weighted loss is as quick.
 _TILE_ELEMENTS = 2**26  # Logits held at once on an accelerator: 256 MB.
 
 
@@ -50,6 +52,13 @@ class Offsets(NamedTuple):
         return F.pad(self.amounts[kinds], (0, 1))[order[places]] * (keys[places] == wanted)
 
 
+class GroupBias(NamedTuple):
+    """A term of the logits that all rows of one group share."""
+
+    terms: Tensor  # (G, V)
+    groups: Tensor  # (M)
+
+
 def reference_softmax_loss(
     hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, offsets: Offsets | None = None
 ) -> Tensor:
@@ -65,11 +74,20 @@ def softmax_loss(
     if torch.is_autocast_enabled(device):
         tiles = partial(torch_tiles, products=torch.get_autocast_dtype(device))
     offsets = offsets or Offsets(NO_PAIRS, torch.empty(0))
-    return _TiledLoss.apply(hidden, table, offsets.amounts, targets, bias, offsets, tiles)
+    tiles = partial(tiles, hidden, table, targets, bias, offsets)
+    return _TiledLoss.apply(tiles, len(targets), hidden, table, offsets.amounts)
 
 
-def fused_tiles(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, offsets: Offsets) -> tuple[Tensor, ...]:
-    """The summed loss and its gradients for hidden, table and the offsets' amounts, by the CPU kernel."""
+def fused_tiles(
+    hidden: Tensor,
+    table: Tensor,
+    targets: Tensor,
+    bias: Tensor,
+    offsets: Offsets,
+    weights: Tensor | None = None,
+    by_group: GroupBias | None = None,
+) -> tuple[Tensor, ...]:
+    """The summed loss and its gradients for hidden, table, the offsets' amounts and any terms, by the CPU kernel."""
     if targets.min() < 0 or targets.max() >= len(table):  # The kernel checks no bounds.
         raise IndexError("a target lies outside the item table")
     if hidden.shape != (len(targets), table.shape[1]):
@@ -83,6 +101,10 @@ def fused_tiles(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, of
     losses, dhidden, dtable = torch.empty(len(targets)), torch.empty(rows.shape), torch.zeros(count, *items.shape)
     damounts = torch.zeros(count, len(amounts), dtype=torch.float64)
     starts = np.searchsorted(cells.rows, np.arange(0, len(rows) + 1, softmax.TILE, dtype=np.int32))
+    weights = torch.ones(len(targets)) if weights is None else weights.contiguous()
+    terms, groups = by_group or (torch.empty(0, len(table)), targets)
+    terms = F.pad(terms.T, (0, 0, 0, len(items) - len(table))).contiguous()
+    dterms = torch.zeros(count, *terms.shape)
     mode, words = WORDS if product_mode() else 0, items
     if mode:
         softmax.pack(workers(), items, *items.shape, words := torch.empty(items.shape))
@@ -90,14 +112,16 @@ def fused_tiles(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, of
         count,
         *(rows, items, bias, targets.contiguous(), len(targets), *items.shape),
         *(starts, *cells, amounts.contiguous(), len(amounts)),
+        *(weights, terms, groups.int(), terms.shape[1]),
         *(np.empty_like(cells.rows), np.empty((count, len(items) // softmax.BLOCK + 2), np.int64)),
         torch.empty(count, softmax.scratch_floats(*items.shape)),
-        *(losses, dhidden, dtable, damounts, words, mode),
+        *(losses, dhidden, dtable, damounts, dterms, words, mode),
     )
     for worker in range(1, count):
         dtable[0] += dtable[worker]
-    width = table.shape[1]
-    return losses.sum(), dhidden[: len(hidden), :width], dtable[0, : len(table), :width], damounts.sum(0).float()
+    gradients = dhidden[: len(hidden), : table.shape[1]], dtable[0, : len(table), : table.shape[1]]
+    of_terms = [dterms.sum(0)[: len(table)].T] if by_group else []
+    return (losses * weights).sum(), *gradients, damounts.sum(0).float(), *of_terms
 
 
 @in_float32
@@ -129,18 +153,17 @@ def torch_tiles(
 
 class _TiledLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, table: Tensor, amounts: Tensor, *constants: Any) -> Tensor:
-        targets, bias, offsets, tiles = constants
-        loss, *gradients = tiles(hidden, table, targets, bias, offsets)
+    def forward(ctx: Any, tiles: Callable[[], tuple[Tensor, ...]], total: Any, *inputs: Tensor) -> Tensor:
+        """`tiles` gives a sum of losses and its gradient for each input. The result is that sum over the `total`."""
+        (loss, *gradients), ctx.total = tiles(), total
         ctx.save_for_backward(*gradients)
-        return loss / len(targets)
+        return loss / total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        scale = upstream / len(ctx.saved_tensors[0])
-        needed = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
-        return *(gradient * scale if wanted else None for gradient, wanted in needed), None, None, None, None
+        scale, needed = upstream / ctx.total, zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)
+        return None, None, *(gradient * scale if wanted else None for gradient, wanted in needed)
 
 
 def inclusion_probabilities(counts: Tensor, expected: int) -> Tensor:
@@ -247,13 +270,51 @@ class _FusedLoss(torch.autograd.Function):
         return *(gradient * scale for gradient in ctx.saved_tensors), None, None
 
 
-def weighted_softmax_loss(
-    hidden: Tensor, table: Tensor, rows: Tensor, targets: Tensor, weights: Tensor, bias: Tensor, offsets: Offsets | None
+def reference_weighted_loss(
+    hidden: Tensor,
+    table: Tensor,
+    rows: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    offsets: Offsets | None,
+    by_group: GroupBias | None,
 ) -> Tensor:
-    """The weighted mean cross-entropy of N `targets` in the given `rows`, of which several may be the same.
-
-    It holds all logits. `bias` is (V) or (M, V), and gets a gradient.
-    """
-    logits = widened(hidden @ table.T).add_(bias)
+    logits = widened(hidden @ table.T).add_(
+        by_group.terms.index_select(0, by_group.groups) + bias if by_group else bias
+    )
     log_p = (offsets.added_to(logits) if offsets else logits).log_softmax(1)
     return -(log_p[rows, targets] * weights).sum() / weights.sum()
+
+
+def weighted_softmax_loss(
+    hidden: Tensor,
+    table: Tensor,
+    rows: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    offsets: Offsets | None,
+    by_group: GroupBias | None,
+) -> Tensor:
+    """The weighted mean cross-entropy of N `targets` in the given `rows`, which ascend and leave none out.
+
+    The kernel takes each row's first target. Any other one's loss differs from that only by their two logits.
+    """
+    if len(hidden) * len(table) < _FUSED_FROM or not (fits_products(hidden) and fits_products(table)):
+        return reference_weighted_loss(hidden, table, rows, targets, weights, bias, offsets, by_group)
+    is_first, own = rows.diff(prepend=rows[:1] - 1) > 0, offsets or Offsets(NO_PAIRS, torch.empty(0))
+    firsts, sums = targets[is_first], torch.zeros(len(hidden)).index_add_(0, rows, weights)
+    tiles, terms = (
+        partial(fused_tiles, hidden, table, firsts, bias, own, sums, by_group),
+        by_group[:1] if by_group else (),
+    )
+    loss = _TiledLoss.apply(tiles, weights.sum(), hidden, table, own.amounts, *terms)
+    if is_first.all():
+        return loss
+    rows, others = rows[~is_first], weights[~is_first]
+    rows, columns = rows.repeat(2), torch.cat([firsts[rows], targets[~is_first]])
+    logits = (hidden.index_select(0, rows) * table.index_select(0, columns)).sum(1) + bias[columns]
+    logits = logits + (offsets.at(columns, rows) if offsets else 0)
+    logits = logits + (by_group.terms[by_group.groups[rows], columns] if by_group else 0)
+    return loss + (logits * torch.cat([others, -others])).sum() / weights.sum()

@@ -1,11 +1,18 @@
 """Whole commands, each in a fresh process."""
 
 import os
+import re
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from subprocess import PIPE
+from typing import Self
+
+import psutil
 
 from benchmarks.timing import seconds
 
@@ -19,6 +26,47 @@ def command_seconds(*command: object, **environment: str) -> float:
             sys.exit(done.stderr)
 
     return seconds(run)
+
+
+class Watched:
+    """A recx command, which is killed when the `with` ends. It gets its `seconds` and its `peak_mb` of private memory.
+
+    Private memory is what Linux calls anonymous. It leaves out mapped files, whose pages the system can take back.
+    """
+
+    def __init__(self, *arguments: object) -> None:
+        self.peak_mb, self._started = 0.0, time.perf_counter()
+        self._process = subprocess.Popen([*RECX, *map(str, arguments)], stdout=PIPE, stderr=PIPE, text=True)
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        with suppress(psutil.Error):
+            own = psutil.Process(self._process.pid)
+            while True:
+                sizes = (one.memory_info() for one in (own, *own.children(recursive=True)))
+                self.peak_mb = max(self.peak_mb, sum(x.rss - getattr(x, "shared", 0) for x in sizes) / 2**20)
+                time.sleep(0.02)
+
+    def until(self, pattern: str) -> re.Match[str]:
+        """The first line of its messages that has the pattern."""
+        said = []
+        for line in self._process.stderr or ():
+            if found := re.search(pattern, line):
+                return found
+            said.append(line)
+        sys.exit("".join(said))
+
+    def output(self) -> str:
+        printed, said = self._process.communicate()
+        return sys.exit(said) if self._process.returncode else printed
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds = time.perf_counter() - self._started
+        self._process.kill()
+        self._process.communicate()
 
 
 @contextmanager

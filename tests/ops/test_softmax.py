@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recbole_ext.ops import softmax
+from recbole_ext.ops.seen import Pairs
 from tests.support import assert_same_values_and_gradients, threads
 
 
@@ -63,3 +64,25 @@ def test_classes_of_a_fixed_number_are_those_of_the_plain_sample(items):
     fixed, places, fixed_bias = softmax.sample_fixed_classes(probabilities, targets, 30)
     assert len(fixed) == 1 + min(items, 93) and torch.equal(fixed[places], targets)
     assert torch.equal(fixed[fixed_bias.isfinite()], classes) and torch.equal(fixed_bias[fixed_bias.isfinite()], bias)
+
+
+@pytest.mark.parametrize("extras", [False, True])
+@pytest.mark.parametrize("most_targets", [1, 3])
+def test_the_weighted_loss_of_baskets_agrees_with_its_reference(most_targets, extras, monkeypatch):
+    monkeypatch.setattr(softmax, "_FUSED_FROM", 0)
+    torch.manual_seed(0)
+    rows = torch.arange(210).repeat_interleave(torch.randint(1, most_targets + 1, (210,)))
+    targets, weights, groups = torch.randint(1, 130, rows.shape), torch.rand(len(rows)), torch.randint(5, (210,))
+    bias, cells = torch.randn(130).index_fill(0, torch.tensor(0), -torch.inf), (torch.rand(210, 130) < 0.2).nonzero().T
+    pairs = Pairs(*(x.int().contiguous().numpy() for x in (*cells, torch.randint(4, cells[0].shape))))
+
+    def loss_by(form):
+        def loss(hidden, table, amounts, terms):
+            more = (softmax.Offsets(pairs, amounts), softmax.GroupBias(terms, groups)) if extras else (None, None)
+            return form(hidden, table, rows, targets, weights, bias, *more) + 0 * (amounts.sum() + terms.sum())
+
+        return loss
+
+    inputs = [torch.randn(shape) for shape in ((210, 20), (130, 20), (4,), (5, 130))]
+    forms = softmax.weighted_softmax_loss, softmax.reference_weighted_loss
+    assert_same_values_and_gradients(*map(loss_by, forms), inputs)

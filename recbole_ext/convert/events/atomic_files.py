@@ -45,8 +45,10 @@ def write_events(path: Path, part: str, space: Workspace) -> None:
         token = text(sql_token(cell))
         columns[field] = amount if field.endswith(":float") else token
     selected = ", ".join(f'{sql} AS "{name}"' for name, sql in columns.items())
+    is_shuffled = space.rows("SELECT 1 FROM (SELECT row < lag(row) OVER () AS falls FROM events) WHERE falls LIMIT 1")
+    order = "ORDER BY row" if is_shuffled else ""
     space.rows(
-        f"""COPY (SELECT {selected} FROM (FROM events WHERE part = {literal(part)} ORDER BY row))
+        f"""COPY (SELECT {selected} FROM (FROM events WHERE part = {literal(part)} {order}))
             TO {literal(path)} (FORMAT csv, HEADER, DELIMITER '\t', QUOTE '', ESCAPE '', COMPRESSION none)"""
     )
 

@@ -11,9 +11,9 @@ from recbole_ext.errors import BadArgument, BadFile, Mismatch, quoted
 from recbole_ext.io import names
 from recbole_ext.io.filters import sql_test, warn_of_idle_conditions
 from recbole_ext.io.names import ROLES, flag
-from recbole_ext.io.table_base import Table
+from recbole_ext.io.table_base import Table, trimming
 from recbole_ext.io.tables import open_table
-from recbole_ext.io.values import MISSING_IDS, fill_down, sql_among, sql_plain, sql_trimmed
+from recbole_ext.io.values import MISSING_IDS, fill_down, sql_among, sql_plain
 from recbole_ext.io.workspace import Workspace
 from recbole_ext.progress import Progress
 
@@ -182,22 +182,27 @@ def _name_guests(request: Request, space: Workspace) -> int:
     return rows
 
 
-def _create_raw(extras: Sequence[str], request: Request, space: Workspace) -> None:
+def _create_raw(extras: Sequence[str], has_sessions: bool, request: Request, space: Workspace) -> None:
     """`excluded` is the number of the first condition that a row fails. Such a row's time is not read."""
     tests = [sql_test(condition, f"where{n}_") for n, condition in enumerate(request.where)]
     cells = CELLS | {extra: f"{extra}_cell" for extra in extras if not extra.startswith(("where", "owner"))}
     values = {cell: f"{name}_" for name, cell in cells.items()}
     for name in ("user", "item", "session"):
         missing = [*(() if request.keep_all_ids else MISSING_IDS), *(request.guests if name == "user" else ())]
-        values[cells[name]] = f"if({sql_among(text := sql_plain(f'{name}_'), missing)}, NULL, {text})"
-    values[CELLS["user"]] = f"coalesce({sql_plain('owner_')} || '/', '') || {values[CELLS['user']]}"
+        values[cells[name]] = f"if({sql_among(f'{name}_plain', missing)}, NULL, {name}_plain)"
+    values[CELLS["user"]] = (
+        f"if(owner_ ISNULL, {(own := values[CELLS['user']])}, {sql_plain('owner_')} || '/' || {own})"
+    )
+    values |= {} if has_sessions else {"session_cell": "session_"}
     is_empty = f"coalesce({', '.join(f'{name}_' for name in CELLS)}) ISNULL"
     values[CELLS["time"]] = f"if(excluded IS NULL, {values[CELLS['time']]}, NULL)"
     cases = " ".join(f"WHEN NOT {test} THEN {n}" for n, (test, _) in enumerate(tests))
+    ids = ", ".join(f"{sql_plain(f'{name}_')} AS {name}_plain" for name in ("user", "item", "session"))
     space.rows(
         f"""CREATE TABLE raw AS SELECT excluded, {is_empty} AS is_empty,
                 {", ".join(f"{sql} AS {cell}" for cell, sql in values.items())}
-            FROM (SELECT *, {f"CASE {cases} END" if tests else "NULL::INTEGER"} AS excluded FROM cells)""",
+            FROM (SELECT *, {ids},
+                {f"CASE {cases} END" if tests else "NULL::INTEGER"} AS excluded FROM cells)""",
         *(value for _, value in tests),
     )
     for n, count in space.rows("SELECT excluded, count(*) FROM raw WHERE excluded NOTNULL GROUP BY 1 ORDER BY 1"):
@@ -219,18 +224,17 @@ def _prepare_conditions(extras: Sequence[str], request: Request, space: Workspac
 
 def load_cells(layouts: Sequence[Layout], request: Request, space: Workspace) -> list[LoadedFile]:
     summary, extras = space.summary, list(layouts[0].extras)
-    cells = [f"{cell}_" for cell in (*layouts[0].roles, *extras)]
-    space.rows(f"CREATE OR REPLACE TABLE untrimmed ({', '.join(f'{cell} VARCHAR' for cell in cells)})")
+    found = [layout.roles | layout.extras for layout in layouts]
+    cells = {f"{cell}_": any(own[cell] is not None for own in found) for cell in found[0]}
     loaded, end = [], 0
-    for layout in layouts:
-        summary.columns = layout.columns | summary.columns
-        summary.sources.append(layout.table.path.name)
-        indices = [*layout.roles.values(), *layout.extras.values()]
-        summary.dropped["malformed row"] += layout.table.load("untrimmed", indices, request.skip_bad_rows)
-        first, end = end, space.row("SELECT count(*) FROM untrimmed")[0]
-        loaded.append(LoadedFile(layout, first, end))
-    trimmed = ", ".join(f"{sql_trimmed(cell)} AS {cell}" for cell in cells)
-    space.rows(f"CREATE TABLE cells AS SELECT {trimmed} FROM untrimmed; DROP TABLE untrimmed")
+    with trimming("cells", cells, space):
+        for layout in layouts:
+            summary.columns = layout.columns | summary.columns
+            summary.sources.append(layout.table.path.name)
+            indices = [*layout.roles.values(), *layout.extras.values()]
+            summary.dropped["malformed row"] += layout.table.load("cells", indices, request.skip_bad_rows)
+            first, end = end, space.row("SELECT count(*) FROM cells")[0]
+            loaded.append(LoadedFile(layout, first, end))
     summary.plan["unused"] = list(dict.fromkeys(column for layout in layouts for column in layout.unused))
     summary.plan["other_names"] = {
         layout.table.path.name: other
@@ -244,7 +248,7 @@ def load_cells(layouts: Sequence[Layout], request: Request, space: Workspace) ->
     if request.format == "table":
         summary.decided["columns"] = dict.fromkeys(ROLES, "") | summary.columns
     _prepare_conditions(extras, request, space)
-    _create_raw(extras, request, space)
+    _create_raw(extras, cells["session_"], request, space)
     space.rows("DROP TABLE cells")
     named = {cell: layouts[0].table.columns[at] for cell, at in layouts[0].extras.items() if at is not None}
     if (_name_guests(request, space) or request.session) and "session" in named:

@@ -11,7 +11,7 @@ from recbole_ext.errors import Ambiguous, BadRow, MissingColumn, quoted
 from recbole_ext.io import names
 from recbole_ext.io.filters import sql_outside_core
 from recbole_ext.io.names import flag, optional_roles, reserved_fields
-from recbole_ext.io.table_base import drop_bad_rows, malformed
+from recbole_ext.io.table_base import NO_TEXT, drop_bad_rows, malformed
 from recbole_ext.io.times import Times, read_times
 from recbole_ext.io.values import (
     MISSING,
@@ -93,7 +93,7 @@ def order_ties(request: Request, timed: bool, space: Workspace) -> None:
                 f"Such cells ({count:,}) come after the others, in alphabetical order."
             )
         keys += [value, cell]  # The text separates whole numbers that are too long for a float.
-    first = "ns" if timed else "list_position(['train', 'valid', 'test'], part)"
+    first = "ns" if timed else "list_position(['train', 'valid', 'test'], part::VARCHAR)"
     space.rows(
         f"""CREATE OR REPLACE TABLE events AS
             SELECT * EXCLUDE (place) REPLACE (place AS row, {"ns" if timed else "place"} AS ns)
@@ -153,12 +153,16 @@ def _interpret(loaded: list[LoadedFile], times: Times, timed: bool, space: Works
     values |= {role: sql_token(f"{role}_cell") for role in _TOKENS}
     values["label"] = f"if({_by_source(loaded, 'label_is_count')}, sign({values['label']}), {values['label']})"
     values["domain"] = f"coalesce({values['domain']}, {_by_source(loaded, 'domain')})"
+    values |= {role: f"NULL::{NO_TEXT}" for role in _TOKENS if role not in space.summary.columns}
+    parts = ", ".join(map(literal, dict.fromkeys(part.layout.source.part for part in loaded)))
+    problems = ", ".join(map(literal, [*tests, *IMPLAUSIBLE]))
     extras = [f"{extra}_cell" for extra in loaded[0].layout.extras if extra.startswith(("title", "order", "keep"))]
     optional = ", ".join([*(f'{sql} AS "{role}"' for role, sql in values.items()), *extras])
     space.rows(
         f"""CREATE TABLE events AS
-            SELECT row, "user", item, ns, {optional}, {_by_source(loaded, "part")} AS part,
-                CASE {" ".join(f"WHEN {test} THEN '{reason}'" for reason, test in tests.items())} END AS problem
+            SELECT row, "user", item, ns, {optional}, {_by_source(loaded, "part")}::ENUM({parts}) AS part,
+                CASE {" ".join(f"WHEN {test} THEN '{reason}'" for reason, test in tests.items())} END::ENUM({problems})
+                    AS problem
             FROM (SELECT *, {times.nanoseconds} AS ns, {", ".join(numbers)} FROM {times.relation})
             WHERE excluded IS NULL"""
     )

@@ -206,8 +206,8 @@ class PackedRecommender(SequentialRecommender, Model):
             return softmax_loss(states, table, places, bias, offsets)
         rows = np.arange(len(places)) if batch.target_rows is None else batch.target_rows
         weights = batch.layout.tensor(np.bincount(rows)[rows].astype(np.float32) ** -0.5)
-        bias = self.trend_term.for_loss(batch, classes) + bias if self.trend_term else bias
-        loss = weighted_softmax_loss(states, table, batch.layout.tensor(rows), places, weights, bias, offsets)
+        trend = self.trend_term.for_loss(batch, classes) if self.trend_term else None
+        loss = weighted_softmax_loss(states, table, batch.layout.tensor(rows), places, weights, bias, offsets, trend)
         return loss if batch.target_rows is None or batch.hidden else batch_mean(loss, weights.sum())
 
     def prediction_loss(self, states: Tensor, targets: Tensor | None, batch: Batch | None = None) -> Tensor:

@@ -12,6 +12,7 @@ from recbole_ext.data.settings import DAY
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.own_items import HISTORY_FEATURES, OWN_FEATURES, OwnItems
 from recbole_ext.ops.seen import AGES, COUNTS, Pairs
+from recbole_ext.ops.softmax import GroupBias
 
 _GAIN = 10  # The offset must reach several units within a few epochs, at a learning rate that suits embeddings.
 _TREND_GAIN, _HIDDEN = 3, 32
@@ -89,14 +90,14 @@ class TrendTerm(nn.Module):
             row.copy_(torch.from_numpy(log_trend(replay.trend(start)).T))
         return starts, table.to(self.weights.device)
 
-    def for_loss(self, batch: Batch, classes: Tensor) -> Tensor:
-        """(M, C) for the items `classes`, as of the start of each target's period."""
+    def for_loss(self, batch: Batch, classes: Tensor) -> GroupBias:
+        """For the items `classes`, as of the start of each target's period."""
         starts, table = self._table
         periods = np.searchsorted(starts, _moments(batch, self._replay), side="right").clip(1) - 1
         distinct, rows = map(batch.layout.tensor, np.unique(periods, return_inverse=True))
         cells = (distinct[:, None] * self._n_items + classes).flatten()
         terms = table.flatten(0, 1).index_select(0, cells).to(self.weights.dtype) @ (_TREND_GAIN * self.weights)
-        return terms.view(len(distinct), -1).index_select(0, rows)
+        return GroupBias(terms.view(len(distinct), -1), rows)
 
     def add_to(self, scores: Tensor, batch: Batch) -> Tensor:
         """In place, to scores (M, V)."""

@@ -103,6 +103,10 @@ def cross_entropy(
     kinds: Ints,
     amounts: Floats,
     n_kinds: int,
+    scales: Floats,
+    terms: Floats,
+    groups: Ints,
+    n_groups: int,
     order: Ints,
     all_bounds: Longs,
     scratch: Floats,
@@ -110,6 +114,7 @@ def cross_entropy(
     dhidden: Floats,
     dtables: Floats,
     damounts: Doubles,
+    dterms: Floats,
     words: Floats,
     mode: int,
 ) -> None:
@@ -118,6 +123,9 @@ def cross_entropy(
     hidden is padded to a multiple of TILE rows, `items` to one of BLOCK, and `width` to one of LANES. `rows`, `columns`
     and `kinds` are the cells that get an offset, and `starts` has each tile's first. `order` (cells), `all_bounds`
     (W, blocks + 2) and `scratch` are scratch space. With WORDS in `mode`, the products read `words` from `pack`.
+
+    Each row's gradients are multiplied by its entry in `scales`. Its logits also get the column of `terms`
+    (items, n_groups) that `groups` names, and dterms (W, items, n_groups) gets the gradient of that.
     """
     blocks, dtable = items // BLOCK, dtables + worker * items * width
     weights, bounds = scratch + worker * (items + BLOCK + width + 3) * TILE, all_bounds + worker * (blocks + 2)
@@ -140,10 +148,13 @@ def cross_entropy(
         for r in range(real):
             target = targets[start + r]
             losses[start + r] = dot(states + r * width, table + target * width, width) + bias[target]
+            if n_groups:
+                losses[start + r] += terms[target * n_groups + groups[start + r]]
+                dterms[(worker * items + target) * n_groups + groups[start + r]] -= scales[start + r]
         for cell in range(first, end):
             if columns[cell] == targets[rows[cell]]:
                 losses[rows[cell]] += amounts[kinds[cell]]
-                damounts[worker * n_kinds + kinds[cell]] -= 1
+                damounts[worker * n_kinds + kinds[cell]] -= scales[rows[cell]]
         for r in range(TILE):
             shifts[r] = losses[start + r] * LOG2_E if r < real else np.float32(np.inf)
 
@@ -157,6 +168,10 @@ def cross_entropy(
                 for place in range(bounds[block], bounds[block + 1]):
                     cell = order[place]
                     logits[(columns[cell] - block * BLOCK) * TILE + rows[cell] - start] += amounts[kinds[cell]]
+                for n in range(BLOCK if n_groups else 0):
+                    own, line = terms + (block * BLOCK + n) * n_groups, logits + n * TILE
+                    for r in range(real):
+                        line[r] += own[np.uint32(groups[start + r])]
                 _exponentiate(logits, bias + block * BLOCK, shifts, mode, kept)
                 adding = mode | (ADD * (block > 0))
                 multiply(logits, 1, TILE, by_item + at, width, dstates, width, TILE, width, BLOCK // per_word, adding)
@@ -170,7 +185,7 @@ def cross_entropy(
 
         # The logits' gradient is weight / sum, minus 1 at the target. The division is applied to the smaller matrices.
         for r in range(TILE):
-            peaks[r] = np.float32(1) / sums[r] if r < real else np.float32(0)
+            peaks[r] = scales[start + r] / sums[r] if r < real else np.float32(0)
             for d in range(0, width, LANES):
                 store(other, r * width + d, load(states, r * width + d) * load_splat(peaks, r))
         if mode & WORDS:
@@ -184,10 +199,15 @@ def cross_entropy(
                 at = np.intp(columns[cell]) * TILE + rows[cell] - start
                 weight = bf16_at(weights, at) if mode & WORDS else weights[at]
                 damounts[worker * n_kinds + kinds[cell]] += weight * peaks[rows[cell] - start]
+            for r in range(real if n_groups else 0):  # By row, so that no sum waits for the one before.
+                own = dterms + ((worker * items + block * BLOCK) * n_groups + groups[start + r])
+                for n in range(BLOCK):
+                    at = (block * BLOCK + n) * TILE + r
+                    own[n * n_groups] += (bf16_at(weights, at) if mode & WORDS else weights[at]) * peaks[r]
         for r in range(real):
-            target = targets[start + r] * width
+            target, scale = targets[start + r] * width, load_splat(scales, start + r)
             losses[start + r] = shifts[r] / LOG2_E + np.log(np.float64(sums[r])) - losses[start + r]
             for d in range(0, width, LANES):
                 at = r * width + d
-                store(dstates, at, load(dstates, at) * load_splat(peaks, r) - load(table, target + d))
-                store(dtable, target + d, load(dtable, target + d) - load(states, at))
+                store(dstates, at, load(dstates, at) * load_splat(peaks, r) - scale * load(table, target + d))
+                store(dtable, target + d, load(dtable, target + d) - scale * load(states, at))
