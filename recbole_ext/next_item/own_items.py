@@ -77,4 +77,4 @@ class OwnItems:
         columns += [(ages - usual_gap) * (counts > 1), np.log1p((self._back[first] - back) / gaps) / 2]
         columns += [np.log1p(self.decayed(half_life)) for half_life in _BASKET_HALF_LIVES]
         columns += [np.log1p(self._sums(np.exp2(self._ages / np.float32(-days * DAY)))) for days in _DAY_HALF_LIVES]
-        return np.stack(columns, 1, dtype=np.float32)
+        return np.stack(columns, dtype=np.float32).T

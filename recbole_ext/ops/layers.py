@@ -13,6 +13,7 @@ from recbole_ext.ops.feed_forward import feed_forward
 from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.linear import Linear
 from recbole_ext.ops.precision import in_float32, widened
+from recbole_ext.ops.short_sequences import swish
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -57,6 +58,8 @@ class FeedForward(nn.Module):
         if self.activation is F.gelu and x.ndim == 2 and fits_products(x) and not (self.training and self.dropout.p):
             gates = x.new_ones(len(x), 1)  # One expert that is always on.
             return feed_forward(x, self.up.weight, self.up.bias, self.down.weight, gates) + self.down.bias
+        if self.activation is F.silu:
+            return self.down(swish(self.up(x), self.dropout.p * self.training))
         return self.down(self.dropout(self.activation(self.up(x))))
 
 

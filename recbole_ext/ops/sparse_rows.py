@@ -9,6 +9,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from recbole_ext.arrays import run_starts, stable_order
 from recbole_ext.machine import uses_kernels
 from recbole_ext.ops.cpu.kernel import Floats, Ints, Longs, kernel, workers
 
@@ -45,6 +46,14 @@ class Mixes(NamedTuple):
         kept = (weights > _NEGLIGIBLE).any(1)
         offsets = np.searchsorted(mixes[kept], np.arange(count + 1))
         return cls(offsets, rows[kept].astype(np.int64), np.ascontiguousarray(weights[kept], np.float32))
+
+    def merged(self) -> "Mixes":
+        """The same sums, with each row once in a mix."""
+        mixes, count = np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets)), len(self.offsets) - 1
+        order = stable_order([keys := mixes << 32 | self.rows])
+        starts = run_starts(keys[order])
+        weights = np.add.reduceat(self.weights[order], starts) if len(starts) else self.weights
+        return Mixes.of(mixes[order[starts]], self.rows[order[starts]], weights, count)
 
 
 @kernel
@@ -88,20 +97,28 @@ def _read(
     count: int,
     all_cells: Ints,
     width: int,
+    all_hits: Longs,
     out: Floats,
 ) -> None:
-    """`all_cells` (workers, width) starts at 0. It holds each wanted column's cell, from 1, for one mix at a time."""
-    cell_of = all_cells + worker * width
+    """`all_cells` (workers, width) starts at 0. It holds each wanted column's cell, from 1, for one mix at a time.
+
+    A row's wanted entries are first listed in `all_hits` (workers, width + 1), which needs no branch.
+    """
+    cell_of, hits = all_cells + worker * width, all_hits + worker * (width + 1)
     for mix in range(worker, count, workers):
         for cell in range(bounds[mix], bounds[mix + 1]):
             cell_of[wanted[cell]] = cell + 1
         for term in range(offsets[mix], offsets[mix + 1]):
             if rows[term] < known:
+                found = 0
                 for entry in range(starts[rows[term]], starts[rows[term] + 1]):
-                    cell = cell_of[columns[entry]] - 1
-                    if cell >= 0:
-                        for w in range(weightings):
-                            out[cell * weightings + w] += weights[term * weightings + w] * values[entry]
+                    cell = cell_of[np.uint32(columns[entry])]
+                    hits[found] = entry << 24 | cell - bounds[mix]
+                    found += cell > 0
+                for w in range(weightings):
+                    sums, weight = out + (bounds[mix] - 1) * weightings + w, weights[term * weightings + w]
+                    for hit in range(found if weight else 0):
+                        sums[(hits[hit] & 2**24 - 1) * weightings] += weight * values[hits[hit] >> 24]
         for cell in range(bounds[mix], bounds[mix + 1]):
             cell_of[wanted[cell]] = 0
 
@@ -129,8 +146,8 @@ def sums_at(matrix: Rows, mixes: Mixes, of_mixes: ndarray, columns: ndarray, wid
         return reference_sums(matrix, mixes, width)[:, of_mixes, columns].T
     count, out = len(mixes.offsets) - 1, np.zeros((len(columns), mixes.weights.shape[1]), np.float32)
     cells = np.searchsorted(of_mixes, np.arange(count + 1)), np.ascontiguousarray(columns, np.int64), count
-    scratch = np.zeros((workers(), width), np.int32)
-    _read(len(scratch), *matrix, len(matrix.starts) - 1, *mixes, out.shape[1], *cells, scratch, width, out)
+    scratch, hits = np.zeros((workers(), width), np.int32), np.empty((workers(), width + 1), np.int64)
+    _read(len(scratch), *matrix, len(matrix.starts) - 1, *mixes, out.shape[1], *cells, scratch, width, hits, out)
     return out
 
 

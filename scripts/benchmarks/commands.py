@@ -34,9 +34,13 @@ class Watched:
     Private memory is what Linux calls anonymous. It leaves out mapped files, whose pages the system can take back.
     """
 
-    def __init__(self, *arguments: object) -> None:
+    def __init__(self, *arguments: object, package: Path | None = None) -> None:
+        """`package` is a folder that another version is installed in."""
+        variables = os.environ | ({"PYTHONPATH": str(package), "PYTHONSAFEPATH": "1"} if package else {})
         self.peak_mb, self._started = 0.0, time.perf_counter()
-        self._process = subprocess.Popen([*RECX, *map(str, arguments)], stdout=PIPE, stderr=PIPE, text=True)
+        self._process = subprocess.Popen(
+            [*RECX, *map(str, arguments)], stdout=PIPE, stderr=PIPE, text=True, env=variables
+        )
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
@@ -67,6 +71,14 @@ class Watched:
         self.seconds = time.perf_counter() - self._started
         self._process.kill()
         self._process.communicate()
+
+
+def installed(commit: str, folder: Path) -> Path:
+    """A folder with that commit of this repository, for `Watched`. It uses this environment's libraries."""
+    source = f"git+{Path(__file__).parents[2].as_uri()}@{commit}"
+    options = "--no-deps", "--target", str(target := folder / commit)
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True, capture_output=True)
+    return target
 
 
 @contextmanager

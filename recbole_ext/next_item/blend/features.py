@@ -68,7 +68,7 @@ def _history_mixes(batch: Batch) -> tuple[Mixes, Mixes, Mixes]:
     )
     weights = np.stack([back == 0, _DECAY**back, np.exp(-np.maximum(ages, 0))], 1) / np.sqrt(sizes)[:, None]
     everything, latest, near = (Mixes.of(rows, data.items[events], x, count) for x in (weights, *weights.T[:2]))
-    return everything, latest, near
+    return everything.merged(), latest, near.merged()
 
 
 def _top(scores: Tensor, count: int, left_out: Tensor | None, least: float = -np.inf) -> ndarray:

@@ -55,9 +55,15 @@ class Head(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """(N, FEATURES) to (N, FOLDS). Before it is fitted, it gives the network's own score."""
-        x = ((features - self.mean) * self.scale).clamp_(-8, 8)
-        hidden = torch.addmm(self.inner_bias, x, self.inner).relu_()
-        return features[:, :1] + x @ self.direct + hidden @ torch.block_diag(*self.outer).T
+        return features[:, :1] + self._corrections(self._standardised(features)).T
+
+    def _standardised(self, features: Tensor) -> Tensor:
+        return (features - self.mean).mul_(self.scale).clamp_(-8, 8)
+
+    def _corrections(self, x: Tensor) -> Tensor:
+        """(N, FEATURES) to (FOLDS, N). In this layout, the narrow products are quicker."""
+        hidden = torch.addmm(self.inner_bias[:, None], self.inner.T, x.T).relu_()
+        return torch.addmm(self.direct.T @ x.T, torch.block_diag(*self.outer), hidden)
 
     def fit(self, examples: Examples, seed: int) -> None:
         """By a softmax over each case's candidates."""
@@ -75,7 +81,8 @@ class Head(nn.Module):
             cells, rows = torch.from_numpy(ranges(starts[cases], sizes)), np.repeat(np.arange(len(cases)), sizes)
             places = torch.from_numpy(rows * sizes.max() + ranges(np.zeros_like(sizes), sizes))
             logits = torch.full((FOLDS, len(cases) * sizes.max()), -torch.inf)
-            logits = logits.index_copy(1, places, self(examples.features[cells].float()).T)
+            features = examples.features.index_select(0, cells)
+            logits.index_copy_(1, places, features[:, 0] + self._corrections(self._standardised(features)))
             log_p = logits.view(FOLDS, len(cases), -1).log_softmax(2).flatten(1).index_select(1, places)
             weights = examples.weights[cells] * torch.from_numpy(
                 examples.folds[cases][rows] != np.arange(FOLDS)[:, None]

@@ -62,10 +62,10 @@ class RepeatTerm(nn.Module):
     def forward(self, batch: Batch, column_of: np.ndarray) -> tuple[Pairs, Tensor]:
         """The cells, each of a kind of its own, and their offsets. `column_of` is as for `Batch.seen`."""
         own = OwnItems(batch.past, _moments(batch, self._replay), column_of >= 0)
-        features = batch.layout.tensor(np.hstack([own.features(), own.history_features()[own.rows]]))
-        hidden = torch.addmm(self.inner_bias, features.to(self.inner.dtype), self.inner).relu()
+        features = batch.layout.tensor(np.vstack([own.features().T, own.history_features().T[:, own.rows]]))
+        hidden = torch.addmm(self.inner_bias[:, None], self.inner.T, features.to(self.inner.dtype)).relu_()
         pairs = Pairs(*np.array([own.rows, column_of[own.items], np.arange(len(own.rows))], np.int32))
-        return pairs, (_GAIN * self.constant + 3 * (hidden @ self.outer)).to(self.inner.dtype)
+        return pairs, (_GAIN * self.constant + 3 * (self.outer[None] @ hidden)[0]).to(self.inner.dtype)
 
 
 class TrendTerm(nn.Module):

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recbole_ext.errors import BadSetting, OverLimit
-from recbole_ext.ops.layers import Dropout, FeedForward
+from recbole_ext.ops.layers import FeedForward
+from recbole_ext.ops.short_sequences import attention, convolution
 from recbole_ext.sensing.data.samples import Samples
 from recbole_ext.sensing.models.alp import ALP
 from recbole_ext.sensing.models.network import AlpOfBlock, Network, head_of, no_alp
@@ -31,14 +32,11 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, heads: int, head_width: int, dropout: float) -> None:
         super().__init__()
-        self.heads, self.scale = heads, head_width**-0.5
+        self.heads, self.dropout = heads, dropout
         self.inputs, self.output = nn.Linear(width, 3 * heads * head_width), nn.Linear(heads * head_width, width)
-        self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        query, key, value = self.inputs(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).contiguous()
-        weights = self.dropout((query @ key.mT * self.scale).softmax(-1))
-        return self.output((weights @ value).transpose(1, 2).flatten(2))
+        return self.output(attention(self.inputs(x).unflatten(2, (3, self.heads, -1)), self.dropout * self.training))
 
 
 class LightConvolution(nn.Module):
@@ -49,11 +47,7 @@ class LightConvolution(nn.Module):
         self.kernels = nn.Parameter(nn.init.xavier_uniform_(torch.empty(_KERNELS, length)))
 
     def forward(self, x: Tensor) -> Tensor:
-        count, length = x.shape[1], self.kernels.shape[1]
-        places = torch.arange(count, device=x.device)
-        taps = places - places[:, None] + length // 2 + count  # With so few tokens, a banded matrix is fastest.
-        bands = F.pad(self.kernels.softmax(1), (count, count))[:, taps]
-        return torch.einsum("kts,bskc->btkc", bands, x.unflatten(2, (_KERNELS, -1))).flatten(2)
+        return convolution(x, self.kernels.softmax(1))
 
 
 class SensorMixer(nn.Module):
