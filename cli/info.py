@@ -32,6 +32,7 @@ def doctor(as_json: bool) -> None:
     else:
         facts = {name: value for name, value in report.items() if not isinstance(value, dict)}
         facts |= {"gpus": ", ".join(report["gpus"]) or "none", "memory_gb": str(report["memory_gb"])}
+        facts |= {"unusable_gpus": "; ".join(report["unusable_gpus"])} if "unusable_gpus" in report else {}
         verdicts = {f"{name} kernel": "matches its reference" if ok else "WRONG" for name, ok in checks.items()}
         print_table(["Item", "Found"], (report["versions"] | facts | verdicts).items())
     if not all(checks.values()):

@@ -35,7 +35,8 @@ def process_group() -> Iterator[None]:
     import torch.distributed as dist
 
     if not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_TIMEOUT)
+        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_TIMEOUT)
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     token = _group.set(dist)
     try:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from recbole_ext import machine
 from recbole_ext.config.settings import data_folder
+from recbole_ext.ops import short_sequences
 from recbole_ext.ops.attention import packed_attention
 from recbole_ext.ops.convolution import short_convolution
 from recbole_ext.ops.cpu.kernel import threading_layer
@@ -22,6 +23,7 @@ from recbole_ext.ops.scan import scan_name, scan_problem, selective_scan
 from recbole_ext.ops.scores import ItemTable, best_items
 from recbole_ext.ops.softmax import softmax_loss
 from recbole_ext.ops.transport import fused_plan
+from recbole_ext.runs.environment import cuda_problem
 
 
 def _agrees(function: Callable[..., Tensor], *inputs: Tensor) -> bool:
@@ -51,6 +53,7 @@ def _check_kernels(device: str) -> dict[str, bool]:
         "attention": (partial(packed_attention, layout=layout, causal=True), heads, draw(300, 2, 16), draw(300, 2, 16)),
         "convolution": (partial(short_convolution, layout=layout), x, draw(4, 16)),
         "dropout": (partial(dropout, p=0.5 * (device == "cpu")), x),
+        "short_attention": (partial(short_sequences.attention, p=0), draw(4, 8, 3, 2, 16)),
         "ranking": (lambda x, table: best_items(ItemTable(table.detach())(x.detach()), 5)[0], x, table),
         "sinkhorn": (lambda x, table: fused_plan(table.detach(), x.detach(), 5, 3), x, table),
     }
@@ -59,9 +62,11 @@ def _check_kernels(device: str) -> dict[str, bool]:
 
 def diagnose() -> dict[str, Any]:
     """Versions, hardware, and whether the kernels for this processor, and for a GPU, match their references."""
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    problems = {index: cuda_problem(index) for index in range(torch.cuda.device_count())}
+    gpus = [torch.cuda.get_device_name(index) for index, problem in problems.items() if not problem]
+    unusable, on_gpu = [f"GPU {index}: {x}" for index, x in problems.items() if x], bool(problems) and not problems[0]
     checks = _check_kernels("cpu")
-    if gpus:
+    if on_gpu:
         checks |= {f"cuda_{name}": agrees for name, agrees in _check_kernels("cuda").items()}
     return {
         "versions": machine.versions(),
@@ -70,8 +75,9 @@ def diagnose() -> dict[str, Any]:
         "numba_threading": threading_layer(),
         "memory_gb": machine.memory_gb(),
         "gpus": gpus,
-        "scan": scan_name(torch.device("cuda" if gpus else "cpu")),
-        **({"mamba_ssm": problem} if gpus and (problem := scan_problem(torch.device("cuda"), "mamba-ssm")) else {}),
+        **({"unusable_gpus": unusable} if unusable else {}),
+        "scan": scan_name(torch.device("cuda" if on_gpu else "cpu")),
+        **({"mamba_ssm": problem} if on_gpu and (problem := scan_problem(torch.device("cuda"), "mamba-ssm")) else {}),
         "cpu_bf16": bf16_instructions() or "none",
         "data_path": str(data_folder(None)),
         "checks": checks,

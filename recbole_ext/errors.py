@@ -139,3 +139,8 @@ def raise_if_interrupted(error: RuntimeError) -> None:
     """DuckDB reports Ctrl-C as a RuntimeError."""
     if isinstance(error.__cause__, KeyboardInterrupt) or str(error) == "Query interrupted":
         raise KeyboardInterrupt from error
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, whose message may be long or empty."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -115,6 +115,13 @@ def staging_folder(beside: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def move_folder(staging: Path, folder: Path) -> None:
+    """To a place that is free or an empty folder. Windows renames onto no folder at all."""
+    with suppress(FileNotFoundError):
+        folder.rmdir()
+    staging.replace(folder)
+
+
 def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)

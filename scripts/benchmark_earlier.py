@@ -21,7 +21,6 @@ from benchmarks.table import HEADER, row, share
 from torch.utils.flop_counter import FlopCounterMode
 
 from recbole_ext import machine
-from recbole_ext.data.dataset import Split
 from recbole_ext.federated.job import build_strategy
 from recbole_ext.sensing.data.loading import load_samples
 from recbole_ext.tasks import resolve
@@ -45,7 +44,7 @@ def round_flops(model: str, dataset: str) -> float:
     strategy: Any = build_strategy(settings, data, torch.device("cpu"))
     with machine.kernels_of({"kernels": "reference"}), FlopCounterMode(display=False) as counter:
         strategy.model.train()(torch.zeros(size := settings["train_batch_size"], *data.shape)).sum().backward()
-    return counter.get_total_flops() / size * len(data.rows(Split.TRAIN)) * settings["local_epochs"]
+    return counter.get_total_flops() / size * strategy.n_targets * settings["local_epochs"]
 
 
 def sensing(options: argparse.Namespace, earlier: Path, folder: Path) -> Iterator[str]:

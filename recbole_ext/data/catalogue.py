@@ -107,7 +107,7 @@ def download_home() -> Path:
 
 
 def _download(entry: Entry, paths: Sequence[Path], home: Path, progress: Progress) -> None:
-    from recbole_ext.data.download import CertificateError, download
+    from recbole_ext.data.download import CertificateError, ProxyError, download
 
     for url, path in zip(entry.urls, paths, strict=True):
         if mirror := os.environ.get("RECX_MIRROR"):
@@ -117,6 +117,7 @@ def _download(entry: Entry, paths: Sequence[Path], home: Path, progress: Progres
                 download(url, path, entry.md5.get(path.name), progress)
         except OSError as error:
             advice = _CERTIFICATE_ADVICE if isinstance(error, CertificateError) else "Try again"
+            advice = "Correct or unset it" if isinstance(error, ProxyError) else advice
             raise DownloadFailed(
                 f"Could not download {url}: {error}. {advice}, or by hand: {entry.by_hand(home)}"
             ) from error

@@ -1,6 +1,7 @@
 """One file over HTTP. A download that breaks off goes on where it stopped, also in a later command."""
 
 import hashlib
+import os
 import ssl
 from importlib import metadata
 from pathlib import Path
@@ -12,12 +13,16 @@ import truststore
 from recbole_ext.progress import Progress
 
 _TIMEOUT = 60  # Seconds of silence.
-_ATTEMPTS = 6
+_ATTEMPTS, _LONGEST_WAIT = 6, 300
 _WAIT = tenacity.wait_exponential(max=30)
 
 
 class CertificateError(OSError):
     """The server's certificate was refused, which another attempt would not change."""
+
+
+class ProxyError(OSError):
+    """A proxy variable is wrong, which another attempt would not change."""
 
 
 def _refused_certificate(error: BaseException | None) -> BaseException | None:
@@ -61,13 +66,40 @@ def _attempt(client: httpx.Client, url: str, partial: Path, version: Path, progr
                 step(file.write(chunk))
 
 
-def _transfer(url: str, partial: Path, version: Path, progress: Progress) -> None:
+def _client() -> httpx.Client:
+    """httpx reads every proxy variable here, also those that the request will not need."""
     headers = {"User-Agent": f"recx/{metadata.version('recbole-ext')}", "Accept-Encoding": "identity"}
     certificates = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The operating system's own.
-    retry = tenacity.retry_if_exception(_may_pass)
-    retrying = tenacity.Retrying(stop=tenacity.stop_after_attempt(_ATTEMPTS), wait=_WAIT, retry=retry, reraise=True)
     try:
-        with httpx.Client(headers=headers, timeout=_TIMEOUT, follow_redirects=True, verify=certificates) as client:
+        return httpx.Client(headers=headers, timeout=_TIMEOUT, follow_redirects=True, verify=certificates)
+    except (ValueError, httpx.InvalidURL) as error:
+        reason = str(error).partition(" URL(")[0]  # The address may hold a password.
+        names = ", ".join(sorted(name for name in os.environ if name.lower().endswith("_proxy")))
+        raise ProxyError(f"one of the variables {names} is not understood ({reason})") from error
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    """As long as the server asks for, within a limit."""
+    error = state.outcome and state.outcome.exception()
+    asked = error.response.headers.get("Retry-After", "") if isinstance(error, httpx.HTTPStatusError) else ""
+    return min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else _WAIT(state)
+
+
+def _transfer(url: str, partial: Path, version: Path, progress: Progress) -> None:
+    def size() -> int:
+        return partial.stat().st_size if partial.exists() else 0
+
+    def has_failed_enough(state: tenacity.RetryCallState) -> bool:
+        """The count starts again whenever an attempt gets further than all before it."""
+        nonlocal furthest
+        if size() > furthest:
+            furthest, state.attempt_number = size(), 1
+        return state.attempt_number >= _ATTEMPTS
+
+    furthest, retry = size(), tenacity.retry_if_exception(_may_pass)
+    try:
+        with _client() as client:
+            retrying = tenacity.Retrying(stop=has_failed_enough, wait=_wait, retry=retry, reraise=True)
             retrying(_attempt, client, url, partial, version, progress)
     except httpx.HTTPStatusError as error:
         raise OSError(f"the server answered {error.response.status_code} {error.response.reason_phrase}") from error
@@ -75,7 +107,7 @@ def _transfer(url: str, partial: Path, version: Path, progress: Progress) -> Non
         if refused := _refused_certificate(error):
             reason = getattr(refused, "verify_message", None) or refused
             raise CertificateError(f"the server's certificate was refused ({reason})") from error
-        kept = f"it broke off after {partial.stat().st_size:,} bytes, which are kept: " if partial.exists() else ""
+        kept = f"it broke off after {size():,} bytes, which are kept: " if partial.exists() else ""
         raise OSError(f"{kept}{error}") from error
 
 

@@ -91,6 +91,8 @@ class NextItemJob:
                 raise NoData("fit_validation needs validation cases, and this split has none.")
         if settings.get("precision") == "bf16" and device.type == "cpu" and not bf16_instructions():
             progress.warn("This processor has no bf16 instructions (AVX-512 or AMX), so precision bf16 has no effect.")
+        elif settings.get("precision") == "bf16" and not self._trainer.model.takes_bf16:
+            progress.warn(f"{settings['model']} needs Fourier transforms, which bf16 lacks. It trains in float32.")
         if samples := min(self._trainer.model.softmax_samples or 0, data.n_items - 1):
             progress.note(f"Training uses a sampled softmax of about {samples:,} items. Ranking is not affected.")
         self._start: WarmStart | None = None

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from recbole_ext.ops.cpu import attention
 from recbole_ext.ops.cpu.kernel import workers
@@ -19,6 +20,9 @@ from recbole_ext.ops.dropout import dropout as drop
 from recbole_ext.ops.dropout import new_seed, threshold_of
 from recbole_ext.ops.layout import Layout
 from recbole_ext.ops.precision import in_float32, widened
+
+# Not cuDNN's. With a mask, its gradients in 16 bits can be NaN on Hopper (pytorch/pytorch#196678).
+_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Cosines(NamedTuple):
@@ -137,7 +141,8 @@ def stacked_attention(
         hidden = layout.hidden_keys(index, causal)
         if maps is None and layout.one_bucket:  # On the CPU, dropout's masks must be those of the kernel.
             mask = (hidden if bias is None else hidden + bias[index]).to(q.dtype)
-            outputs.append(F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale).transpose(1, 2))
+            with sdpa_kernel(_BACKENDS):
+                outputs.append(F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale).transpose(1, 2))
             continue
         logits = torch.add(hidden, widened(q @ k.mT), alpha=scale)
         if bias is not None:

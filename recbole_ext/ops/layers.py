@@ -94,7 +94,7 @@ class PackedGRU(nn.GRU):
         for weight in self.parameters():
             nn.init.xavier_uniform_(weight)
 
-    @in_float32  # As in the scan, rounding would build up along a sequence.
+    @in_float32  # As in the scan, rounding would build up along a sequence. cuDNN may still multiply in TF32.
     def over(self, x: Tensor, layout: Layout) -> Tensor:
         """(T, D) to (T, hidden). A bucket's padding is on the right, where it changes no real token."""
         return layout.collect([self(part)[0] for part in layout.spread(x)])

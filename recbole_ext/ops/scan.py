@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recbole_ext import progress
+from recbole_ext.errors import first_line
 from recbole_ext.machine import uses_kernels
 from recbole_ext.ops.cpu import scan
 from recbole_ext.ops.cpu.kernel import workers
@@ -38,14 +40,31 @@ def _mamba_ssm_problem() -> str | None:
     return None
 
 
+@cache
+def _triton_problem() -> str | None:
+    """Its first launch builds an extension, which needs a C compiler and Python's headers. Only a launch can tell."""
+    if not find_spec("triton"):
+        return "Triton is not installed"
+    try:
+        from recbole_ext.ops.cuda.scan import triton_scan
+
+        ones, layout = torch.ones(2, 2, device="cuda"), Layout([2], "cuda")
+        triton_scan(ones, ones, -ones, ones, ones, layout).cpu()
+    except Exception as error:  # The compiler and the driver fail in many ways.
+        problem = f"Triton cannot run a kernel ({first_line(error)})"
+        progress.CURRENT.get().warn(f"{problem}. It needs a C compiler and Python.h, unlike the slow reference scan.")
+        return problem
+    return None
+
+
 def scan_problem(device: torch.device, name: str) -> str | None:
     """Why this form cannot be used on this device, if it cannot."""
     if name in ("auto", "reference"):
         return None
     if device.type != (needed := "cpu" if name == "fused-cpu" else "cuda"):
         return f"it needs --device {needed}"
-    if name == "triton" and not find_spec("triton"):
-        return "Triton is not installed"
+    if name == "triton":
+        return _triton_problem()
     return f"it does not load ({problem})" if name == "mamba-ssm" and (problem := _mamba_ssm_problem()) else None
 
 

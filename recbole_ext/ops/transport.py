@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from recbole_ext.ops.cpu.kernel import Floats, Ints, dot, fits_kernels, kernel
+from recbole_ext.ops.scores import best_items
 
 
 def pot_plan(prototypes: Tensor, tokens: Tensor, epsilon: float, iterations: int) -> Tensor:
@@ -74,7 +75,4 @@ def best_prototypes(plan: Tensor) -> Tensor:
 
 def best_tokens(plan: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """(K, M) to `plan.topk(count)`, in any order."""
-    if count > 1 or not fits_kernels(plan):
-        return plan.topk(count, sorted=False)
-    best = torch.from_numpy(plan.numpy().argmax(1))[:, None]  # NumPy's is vectorised.
-    return plan.gather(1, best), best
+    return best_items(plan, count) if fits_kernels(plan) else plan.topk(count, sorted=False)

@@ -9,21 +9,42 @@ import numpy as np
 import torch
 from torch import nn
 
-from recbole_ext import distributed, machine
+from recbole_ext import distributed, machine, progress
 from recbole_ext.config.kinds import Mark
 from recbole_ext.config.schema import RunSettings
-from recbole_ext.errors import OutOfMemory, Unsupported
+from recbole_ext.errors import OutOfMemory, Unsupported, first_line
 from recbole_ext.tasks import schema_of
 
 _CPU_FAILURES = ("DefaultCPUAllocator", "size calculation overflowed")  # PyTorch has no error class for these.
 
 
+def cuda_problem(index: int) -> str | None:
+    """Why a GPU that PyTorch counts cannot be used. The driver or the card may be too old for this build."""
+    try:
+        torch.ones(2, device=torch.device("cuda", index)).sum().item()
+    except (RuntimeError, AssertionError) as error:
+        return f"{first_line(error).rstrip('.')}. This PyTorch was built for CUDA {torch.version.cuda}"
+    return None
+
+
+def _has_gpu(required: bool) -> bool:
+    if not torch.cuda.device_count():
+        if required:
+            raise Unsupported("PyTorch finds no CUDA device. Use --device cpu, or see `recx doctor`.")
+        return False
+    if problem := cuda_problem(min(distributed.local_rank(), torch.cuda.device_count() - 1)):
+        advice = "An older driver or card needs a build for CUDA 12: see docs/gpu.md."
+        if required:
+            raise Unsupported(f"The GPU cannot be used: {problem}.", advice)
+        progress.CURRENT.get().warn(f"The GPU cannot be used, so the CPU is: {problem}. {advice}")
+    return not problem
+
+
 def choose_device(settings: RunSettings) -> torch.device:
-    if settings["device"] == "cuda" and not torch.cuda.is_available():
-        raise Unsupported("PyTorch finds no CUDA device. Use --device cpu, or see `recx doctor`.")
     if settings["device"] == "mps" and not torch.backends.mps.is_available():
         raise Unsupported("PyTorch finds no mps device. Use --device cpu.")
-    automatic = "cuda" if settings["use_gpu"] and torch.cuda.is_available() else "cpu"
+    wants_gpu = settings["device"] == "cuda" or (settings["device"] == "auto" and settings["use_gpu"])
+    automatic = "cuda" if wants_gpu and _has_gpu(settings["device"] == "cuda") else "cpu"
     device = torch.device(automatic if settings["device"] == "auto" else settings["device"])
     if device.type != "cuda" or distributed.size() == 1:
         return device

@@ -28,7 +28,15 @@ from recbole_ext import machine, mapped
 from recbole_ext.config import yaml_io
 from recbole_ext.config.settings import Settings
 from recbole_ext.errors import BadOutput, Damaged, NotFound, Unsupported, some
-from recbole_ext.files import file_digest, make_folder, staging_folder, write_atomically, write_json, writing
+from recbole_ext.files import (
+    file_digest,
+    make_folder,
+    move_folder,
+    staging_folder,
+    write_atomically,
+    write_json,
+    writing,
+)
 from recbole_ext.runs.migrate import FORMAT, migrate
 from recbole_ext.runs.provenance import Provenance
 from recbole_ext.tasks import RunData, Task, all_tasks, restore, task_of
@@ -104,7 +112,7 @@ class Run:
             for path in sorted(self.folder.rglob("[!.]*")):
                 target = staging / path.relative_to(self.folder)
                 target.mkdir() if path.is_dir() else shutil.copyfile(path, target)
-            staging.replace(folder)
+            move_folder(staging, folder)
         return copy
 
     def _refuse_if_used(self) -> None:

@@ -137,6 +137,7 @@ def _complete(run: Run, settings: Any, progress: Trackers, outdated: Sequence[Pa
         device = choose_device(settings)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
+        progress.note(f"Training on the GPU {torch.cuda.get_device_name(device)}.")
     inputs = distributed.on_rank_zero(lambda: {} if run.manifest_file.exists() else input_digests(settings))
     data = _data(run, settings, progress)
     settings = task.settled(settings, data)

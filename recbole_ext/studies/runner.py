@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -43,8 +44,18 @@ def _start_worker(reports: Any, at_once: int, environment: dict[str, str]) -> No
         torch.set_num_threads(max(1, torch.get_num_threads() // at_once))
 
 
-def _work(job: Job | Search, index: int) -> str | None:
+def _take_gpu(slot: int) -> None:
+    """The jobs that run at once have different slots. With more slots than GPUs, some share one."""
+    import torch
+
+    if (count := torch.cuda.device_count()) > 1:  # Counting them does not start CUDA, so it still reads the variable.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible[slot % count] if any(visible) else str(slot % count)
+
+
+def _work(job: Job | Search, index: int, slot: int) -> str | None:
     """Returns why the job failed, if it did."""
+    _take_gpu(slot)
     _reports.put((index, "started", None))
     progress = Relay(lambda report: _reports.put((index, *report)))
     try:
@@ -62,14 +73,20 @@ def _work(job: Job | Search, index: int) -> str | None:
 
 def run_jobs(jobs: Sequence[Job | Search], at_once: int, progress: Progress) -> dict[str, str]:
     """Returns why each run that failed did so, by its title."""
-    context: Any = multiprocessing.get_context("forkserver")
+    context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     context.set_forkserver_preload(_PRELOADED)
     reports, failures, left = context.SimpleQueue(), {}, len(jobs)
     pool = pebble.ProcessPool(min(at_once, left), 1, _start_worker, [reports, at_once, dict(os.environ)], context)
+    futures: list[Any] = []
+
+    def start_next(slot: int) -> None:
+        if (index := len(futures)) < len(jobs):
+            futures.append(pool.schedule(_work, [jobs[index], index, slot]))
+            futures[index].add_done_callback(lambda _: reports.put((index, "ended", slot)))
+
     try:
-        futures: list[Any] = [pool.schedule(_work, [job, index]) for index, job in enumerate(jobs)]
-        for future in futures:
-            future.add_done_callback(lambda ended: reports.put((futures.index(ended), "ended", None)))
+        for slot in range(min(at_once, left)):
+            start_next(slot)
         while left:
             index, kind, text = reports.get()
             job, left = jobs[index], left - (kind == "ended")
@@ -80,6 +97,7 @@ def run_jobs(jobs: Sequence[Job | Search], at_once: int, progress: Progress) -> 
             elif kind in ("note", "warn"):
                 getattr(progress, kind)(f"  {job.title}: {text}" if at_once > 1 else f"  {text}")
             elif kind == "ended":
+                start_next(text)
                 crash = futures[index].exception()
                 if text := f"Its process ended with status {crash.exitcode}." if crash else futures[index].result():
                     failures[job.title] = text

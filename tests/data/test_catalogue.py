@@ -43,6 +43,12 @@ SHOW = ["data", "show", "amazon-beauty"]
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         name = self.path.lstrip("/")
+        if self.server.busy:
+            self.server.busy -= 1
+            self.send_response(429)
+            self.send_header("Retry-After", "61")
+            self.end_headers()
+            return
         self.server.requests.append(name)
         if name not in self.server.files:
             self.send_error(404)
@@ -68,6 +74,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def server(monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as local:
         local.files, local.requests, local.cuts, local.starts, local.resumes = dict(BEAUTY), [], {}, [], True
+        local.busy = 0
         monkeypatch.setattr(download, "_WAIT", lambda _: 0)
         threading.Thread(target=local.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("RECX_MIRROR", f"http://127.0.0.1:{local.server_port}")
@@ -105,12 +112,32 @@ def test_a_download_that_is_cut_twice_finishes(server, small_beauty, resumes, st
     assert server.starts == starts and server.agent.startswith("recx/")
 
 
+def test_a_download_goes_on_as_long_as_it_gets_further_and_waits_as_it_is_asked(server, small_beauty, monkeypatch):
+    monkeypatch.setattr(download.tenacity.nap.time, "sleep", (waits := []).append)
+    server.cuts, server.busy = {"meta_Beauty.json.gz": 12}, 1
+    assert recx_json(*SHOW)["text"]["coverage"] == 0.05 and 61 in waits
+
+
+@pytest.mark.parametrize(("name", "value"), [("ALL_PROXY", "socks://proxy.invalid"), ("NO_PROXY", "[::1]")])
+def test_a_wrong_proxy_variable_is_named(server, name, value, monkeypatch):
+    monkeypatch.setenv(name, value)
+    monkeypatch.setenv(name.lower(), value)
+    said = refused("download_failed", *SHOW)
+    assert name in said and "by hand" in said and not server.requests
+
+
+def test_a_socks_proxy_does_not_stop_a_download_that_needs_none(server, small_beauty, monkeypatch):
+    monkeypatch.setenv("all_proxy", "socks5://proxy.invalid:1080")
+    assert recx_json(*SHOW)["counts"]["users"] == 60
+
+
 def test_a_later_command_goes_on_with_a_failed_download(server, small_beauty):
-    server.cuts = {"meta_Beauty.json.gz": 6}
-    assert "broke off after 30 bytes" in refused("download_failed", *SHOW)
+    server.cuts, server.resumes = {"meta_Beauty.json.gz": 6}, False
+    assert "broke off after 5 bytes" in refused("download_failed", *SHOW)
     assert not Path("dataset_atomic").exists()
+    server.resumes = True
     assert recx_json(*SHOW)["text"]["coverage"] == 0.05
-    assert server.starts[-1] == 30 and server.requests.count("reviews_Beauty_5.json.gz") == 1
+    assert server.starts[-1] == 5 and server.requests.count("reviews_Beauty_5.json.gz") == 1
 
 
 def test_other_counts_than_the_published_ones_are_refused(server):

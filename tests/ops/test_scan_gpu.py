@@ -122,7 +122,7 @@ def test_mamba_ssm_equals_the_reference(states):
 def test_mamba_ssm_is_used_only_if_its_extension_loads(loads, triton, name, monkeypatch):
     for module in ("selective_scan_cuda", INTERFACE):
         monkeypatch.setitem(sys.modules, module, SimpleNamespace() if module in loads else None)
-    monkeypatch.setattr(scan, "find_spec", lambda _: triton)
+    monkeypatch.setattr(scan, "_triton_problem", lambda: None if triton else "Triton is not installed")
     monkeypatch.setattr(scan, "_mamba_ssm_problem", scan._mamba_ssm_problem.__wrapped__)
     choose, cuda = scan.scan_name, torch.device("cuda")
     assert [choose(torch.device(kind)) for kind in ("cuda", "cpu", "mps")] == [name, "fused-cpu", "reference"]

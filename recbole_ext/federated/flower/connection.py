@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
-from urllib.request import getproxies
 
 from recbole_ext.errors import BadArgument, Unsupported, quoted
 from recbole_ext.files import cache_folder
@@ -66,15 +65,16 @@ class Connection:
 
     @contextmanager
     def proxies(self) -> Iterator[None]:
-        """Make HTTP clients within this. They would send even loopback to the user's proxy, and only that is exempt."""
-        host, before = split_address(self.address)[0], os.environ.get("no_proxy")
-        if is_loopback(host):
-            os.environ["no_proxy"] = ",".join(filter(None, [getproxies().get("no"), host]))
+        """Make HTTP clients within this. On loopback they then see no proxy, so none can stop them."""
+        is_local = is_loopback(split_address(self.address)[0])
+        hidden = {name: os.environ.pop(name) for name in [*os.environ] if is_local and name.lower().endswith("_proxy")}
+        os.environ.update({"no_proxy": "*"} if is_local else {})  # For the system's own settings.
         try:
             yield
         finally:
-            os.environ.pop("no_proxy", None)
-            os.environ.update({} if before is None else {"no_proxy": before})
+            if is_local:
+                del os.environ["no_proxy"]
+            os.environ.update(hidden)
 
 
 def secret_file(port: int) -> Path:

@@ -34,6 +34,7 @@ class PrefixAdapter(Model):
         compat.allow_metrics()
         config = RecBoleConfig(settings | {"device": device})
         self.settings_read = config.read
+        self.takes_bf16 = all(base.__name__ != "FEARec" for base in model_class.__mro__)
         self._dataset = RecBoleDataset(data, config)
         self._transform = construct_transform(config)  # This adds keys that models read.
         self._left_padded, self._suffix = config["INVERSE_ITEM_SEQ"], config["LIST_SUFFIX"]

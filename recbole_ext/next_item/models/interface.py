@@ -59,6 +59,7 @@ class Model(nn.Module):
     pools_baskets = False  # Can it read a basket as one token? Otherwise it gets a token for each event.
     reads_trend = False  # Does it need a batch's `replay` and `moments`?
     reads_rules = False  # Does it need a batch's `left_out`?
+    takes_bf16 = True  # Can it run under autocast?
     log_scores = True  # Is a score the logarithm of the item's odds, up to a constant? Otherwise it is like the odds.
     settings_read: dict[str, None]  # The keys that it has read so far.
     softmax_samples: int | None = None  # None where the loss is not a sampled softmax.

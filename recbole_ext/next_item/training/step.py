@@ -105,7 +105,7 @@ class Step:
 
     def __init__(self, model: Model, settings: NextItemSettings, table: nn.Embedding | None = None) -> None:
         self.model, self.settings, self.ranks, self._table = model, settings, distributed.size(), table
-        self._forward = _Forward(model, settings["precision"] == "bf16")
+        self._forward = _Forward(model, settings["precision"] == "bf16" and model.takes_bf16)
         self._wrapped: nn.Module = self._forward
         if self.ranks > 1:
             own = [table.weight.requires_grad_(False)] if table else []  # DistributedDataParallel then leaves it out.

@@ -15,7 +15,7 @@ from recbole_ext.data.dataset import Split
 from recbole_ext.errors import Ambiguous, BadArgument, BadOutput, NoData, NotFinite, quoted, some
 from recbole_ext.federated.job import build_strategy
 from recbole_ext.federated.settings import protections
-from recbole_ext.files import replacing, staging_folder, write_atomically, write_json
+from recbole_ext.files import move_folder, replacing, staging_folder, write_atomically, write_json
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.runs.checkpoint import Weights, snapshot
 from recbole_ext.runs.finished import Finished
@@ -206,7 +206,7 @@ def add_client(request: Request, arrays: Arrays, models: RunModels, progress: Pr
         }
         record["warnings"] = warnings = list(_warnings(record, data, models))
         _write_run(models.run, Run(staging), [*models.added.values(), replace(client, record=record)])
-        staging.replace(output)
+        move_folder(staging, output)
     for warning in warnings:
         progress.warn(warning)
     return record

@@ -60,12 +60,13 @@ def test_mrff_gives_the_local_weights_though_a_node_is_killed_and_a_proxy_is_set
     assert not psutil.wait_procs(flower_processes(), 10)[1]
 
 
-def test_the_users_own_proxy_exemptions_are_kept_and_a_remote_link_is_not_added(monkeypatch):
-    monkeypatch.delenv("no_proxy", raising=False), monkeypatch.setenv("NO_PROXY", "own.invalid")
+def test_only_a_link_on_loopback_is_reached_without_the_users_proxies(monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", "socks://own.invalid"), monkeypatch.setenv("no_proxy", "[::1]")
+    before = dict(os.environ)
     with Connection("127.0.0.2:9092", True).proxies():
-        assert os.environ["no_proxy"] == "own.invalid,127.0.0.2"
+        httpx.Client().close()  # It would refuse either variable.
     with Connection("hub.invalid:9092", True).proxies():
-        assert "no_proxy" not in os.environ
+        assert os.environ == before
 
 
 @pytest.mark.slow
