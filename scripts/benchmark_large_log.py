@@ -18,7 +18,7 @@ from benchmarks.logs import generate
 from benchmarks.table import HEADER, row
 
 MOST_MB, MOST_GROWTH, LEAST_RATE, LISTS = 4096, 1.3, 0.8, 100
-SAVED = r"step {:,} .* ([\d,]+) targets a second"
+SAVED, BATCH = r"step {:,} .* is saved", 2048  # A large log gets batches of this many targets.
 
 
 class Cost(NamedTuple):
@@ -27,9 +27,13 @@ class Cost(NamedTuple):
     rate: float  # A second: of events, or of lists.
 
 
-def train(step: int, *arguments: object) -> Cost:
+def train(first: int, last: int, *arguments: object) -> Cost:
+    """Its rate is that between two saved steps."""
     with Watched("train", *arguments) as command:
-        rate = float(command.until(SAVED.format(step))[1].replace(",", ""))
+        command.until(SAVED.format(first))
+        started = time.perf_counter()
+        command.until(SAVED.format(last))
+        rate = (last - first) * BATCH / (time.perf_counter() - started)
     return Cost(command.seconds, command.peak_mb, rate)
 
 
@@ -53,8 +57,8 @@ def costs(events: int, items: int, parent: Path | None) -> dict[str, Cost]:
         run, data = Path(folder, "run"), ("--dataset", "log", "--data-path", folder)
         return {
             "Convert": Cost(command.seconds, command.peak_mb, events / command.seconds),
-            "Load, and train 2,000 steps": train(2000, "--model", "STARRec", *data, "--output", run),
-            "Resume for 200 steps": train(2200, "--resume", run, "--set", "checkpoint_steps=200"),
+            "Load, and train 2,000 steps": train(1000, 2000, "--model", "STARRec", *data, "--output", run),
+            "Resume for 200 steps": train(2100, 2200, "--resume", run, "--set", "checkpoint_steps=100"),
             f"Serve {LISTS} lists": serve(run, users),
         }
 

@@ -89,6 +89,8 @@ def _transfer(url: str, partial: Path, version: Path, progress: Progress) -> Non
     def size() -> int:
         return partial.stat().st_size if partial.exists() else 0
 
+    furthest = size()
+
     def has_failed_enough(state: tenacity.RetryCallState) -> bool:
         """The count starts again whenever an attempt gets further than all before it."""
         nonlocal furthest
@@ -96,7 +98,7 @@ def _transfer(url: str, partial: Path, version: Path, progress: Progress) -> Non
             furthest, state.attempt_number = size(), 1
         return state.attempt_number >= _ATTEMPTS
 
-    furthest, retry = size(), tenacity.retry_if_exception(_may_pass)
+    retry = tenacity.retry_if_exception(_may_pass)
     try:
         with _client() as client:
             retrying = tenacity.Retrying(stop=has_failed_enough, wait=_wait, retry=retry, reraise=True)

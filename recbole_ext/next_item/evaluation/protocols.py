@@ -20,6 +20,7 @@ _SAMPLES = {
     Split.VALID: ("valid_cases", "validation", 20_000, 2 * 10**10),
     Split.TEST: ("test_cases", "test", 100_000, 3 * 10**11),
 }
+_MOST_SERVED_SCORES = 2 * 10**10  # A blend is slower than a network, and no published score needs every case.
 _MOST_CASES, _MOST_SHUFFLED = 2 * 10**6, 2**22
 
 
@@ -50,6 +51,7 @@ def _outermost(data: Dataset, targets: np.ndarray, first: bool) -> np.ndarray:
 def _sampled(data: Dataset, targets: np.ndarray, part: Split, settings: Any) -> tuple[Dataset, np.ndarray]:
     """Under `auto`, a sample is taken only where ranking all cases would take hours."""
     key, words, size, most_scores = _SAMPLES[part]
+    most_scores = most_scores if settings["benchmark"] else min(most_scores, _MOST_SERVED_SCORES)
     if (most := settings[key]) == AUTO:
         if (count := data.count_cases(targets)) <= max(size, min(_MOST_CASES, most_scores // data.n_items)):
             return data, targets
