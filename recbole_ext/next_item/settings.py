@@ -108,7 +108,7 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     epochs: Annotated[Count, OR_AUTO, Mark.RESUME, _BY_GRADIENT]
     stopping_step: Annotated[CountOrZero, Mark.RESUME, Needs("eval_step"), _BY_GRADIENT]
     train_batch_size: Annotated[Size, OR_AUTO, Mark.TRAINING, Mark.GRADIENT]
-    checkpoint_steps: Annotated[Count, Mark.RESUME, Mark.MACHINE, _BY_GRADIENT]
+    checkpoint_steps: Annotated[Count, Mark.RESUME, Mark.MACHINE, Mark.GRADIENT]
     train_mode: Annotated[str, one_of("auto", "one_pass", "prefix"), Mark.GRADIENT]
     train_days: Annotated[Positive | None, OR_AUTO, Mark.TRAINING, Mark.GRADIENT]
     shuffle: Annotated[bool, Mark.GRADIENT]

@@ -3,7 +3,7 @@
 import pytest
 
 import recbole_ext
-from recbole_ext.next_item.training import optimizers
+from recbole_ext.next_item.training import sparse_table
 from recbole_ext.ops.cpu.kernel import Kernel
 from tests.federated.flower.support import CLICKS, write_clicks
 from tests.sensing.support import TINY, waves, write_samples
@@ -28,7 +28,7 @@ def forbid_kernels(monkeypatch):
 @pytest.mark.parametrize(("model", "dataset", "settings"), RUNS, ids=[run[0] for run in RUNS])
 def test_a_run_without_kernels(model, dataset, settings, monkeypatch):
     write_sequences("cycle", cycles(items=150)), write_clicks(), write_samples(waves())
-    monkeypatch.setattr(optimizers, "_LAZY_FROM_ITEMS", 1)
+    monkeypatch.setattr(sparse_table, "_FROM_ITEMS", 1)
     fast = recbole_ext.train(model, dataset, "fast", settings)
     forbid_kernels(monkeypatch)
     plain = recbole_ext.train(model, dataset, "plain", settings | {"kernels": "reference"})

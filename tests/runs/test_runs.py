@@ -132,7 +132,7 @@ def test_a_full_disk_is_one_message_and_keeps_the_checkpoint(cycle, monkeypatch)
 def test_a_nan_loss_is_one_message_and_keeps_the_checkpoint(cycle, monkeypatch):
     train("cut", epochs=2), train("whole", epochs=2)
     monkeypatch.setattr(STARRec, "prediction_loss", lambda self, states, *_: states.sum() * torch.nan)
-    with pytest.raises(NotFinite, match=r"NaN or infinite in epoch 3.*epoch 2 is kept"):
+    with pytest.raises(NotFinite, match=r"NaN or infinite in epoch 3.*checkpoint is kept"):
         recbole_ext.resume("cut", {"epochs": 3})
     assert same_weights("last.safetensors") and same_weights("best.safetensors")
 
