@@ -31,17 +31,7 @@ TARGETS = {
     "kuaisar-r": {"federated": 10},
 }
 PRECISION_EPOCHS, RANKED_CASES = 20, 8192
-# A smaller and shorter `tuned`, chosen on the validation cases.
-WHOLE_RUN = {
-    "preset": "tuned",
-    "blend": "PCTM",
-    "epochs": 32,
-    "eval_step": 32,
-    "softmax_samples": 1024,
-    "d_state": 8,
-    "n_experts": 1,
-}
-WHOLE_RUN |= {"precision": "bf16"}
+WHOLE_RUN = {"preset": "quick", "epochs": 8, "eval_step": 8}
 WHOLE_RUN_SCORE = 0.0611
 NOTES = {
     "first": "The first `train` is STARRec on ml-100k for 10 epochs, with an empty cache of kernels.",
