@@ -1,10 +1,11 @@
 """Today's code beside an earlier commit's, with the same settings.
 
+    python scripts/benchmark_earlier.py epochs 55f45b3
     python scripts/benchmark_earlier.py sensing 55f45b3 [--dataset wisdm]
     python scripts/benchmark_earlier.py shop COMMIT online-retail.parquet
 
-`sensing` times rounds of FedAvg and FedAli, and takes the fastest after the first. `shop` converts Online Retail,
-trains with no flag and writes all lists. Both sides first compile their kernels.
+`epochs` times STARRec on Beauty and ML-1M, and `sensing` rounds of FedAvg and FedAli. Each takes the fastest after the
+first. `shop` converts Online Retail, trains with no flag and writes all lists.
 """
 
 import argparse
@@ -32,10 +33,17 @@ AS_RELEASED |= {"server_adam": False, "lr_decay_round": None, "learning_rate": 0
 AS_RELEASED |= {"local_epochs": 2, "train_batch_size": 64}
 
 
-def round_seconds(model: str, dataset: str, output: Path, package: Path | None) -> float:
-    own = () if package else (f"--set={key}={json.dumps(value)}" for key, value in AS_RELEASED.items())
+def step_seconds(model: str, dataset: str, output: Path, package: Path | None, settings: dict[str, Any]) -> float:
+    """Of an epoch or a round. The `settings` are for today's code alone."""
+    own = () if package else (f"--set={key}={json.dumps(value)}" for key, value in settings.items())
     with Watched("train", "--model", model, "--dataset", dataset, "--output", output, *own, package=package) as command:
-        return min([float(command.until(r"^Round \d+: .*?([\d.]+) s")[1]) for _ in range(ROUNDS)][1:])
+        return min([float(command.until(r"^(?:Round|Epoch) \d+: .*?([\d.]+) s")[1]) for _ in range(ROUNDS)][1:])
+
+
+def epochs(options: argparse.Namespace, earlier: Path, folder: Path) -> Iterator[str]:
+    for name in ("amazon-beauty", "ml-1m"):
+        mine, theirs = (step_seconds("STARRec", name, folder / f"{name}{not x}", x, {}) for x in (None, earlier))
+        yield share(f"STARRec epoch, {name}", mine, options.commit, theirs, 1)
 
 
 def round_flops(model: str, dataset: str) -> float:
@@ -49,7 +57,9 @@ def round_flops(model: str, dataset: str) -> float:
 
 def sensing(options: argparse.Namespace, earlier: Path, folder: Path) -> Iterator[str]:
     for model in ("FedAvg", "FedAli"):
-        mine, theirs = (round_seconds(model, options.dataset, folder / f"{model}{not x}", x) for x in (None, earlier))
+        mine, theirs = (
+            step_seconds(model, options.dataset, folder / f"{model}{not x}", x, AS_RELEASED) for x in (None, earlier)
+        )
         yield share(f"A {model} round, {options.dataset}", mine, options.commit, theirs, 0.4)
         flops, rate = round_flops(model, options.dataset), matmul_rate("cpu")
         peer = f"{flops / 1e9:.0f} GFLOP at {rate / 1e9:.0f} a second"
@@ -78,17 +88,19 @@ def shop(options: argparse.Namespace, earlier: Path, folder: Path) -> Iterator[s
     yield share(work, mine, peer, theirs, 0.5, ours["ndcg@10"] >= 0.99 * score["ndcg@10"])
 
 
+WORKS = {"epochs": epochs, "sensing": sensing, "shop": shop}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("work", choices=["sensing", "shop"])
+    parser.add_argument("work", choices=list(WORKS))
     parser.add_argument("commit")
     parser.add_argument("table", type=Path, nargs="?", default="online-retail.parquet")
     parser.add_argument("--dataset", default="wisdm")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         print(HEADER)
-        rows = sensing if options.work == "sensing" else shop
-        for line in rows(options, installed(options.commit, Path(folder)), Path(folder)):
+        for line in WORKS[options.work](options, installed(options.commit, Path(folder)), Path(folder)):
             print(line, flush=True)
 
 

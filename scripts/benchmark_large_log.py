@@ -9,6 +9,7 @@ larger needs about 45 GB of disk in the folder and in RECX_HOME together.
 import argparse
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ def serve(run: Path, users: list[str]) -> Cost:
     return Cost(command.seconds, command.peak_mb, rate)
 
 
-def costs(events: int, items: int, parent: Path | None) -> dict[str, Cost]:
+def costs(events: int, items: int, parent: Path | None) -> Iterator[tuple[str, Cost]]:
     with tempfile.TemporaryDirectory(dir=parent) as folder:
         generate(log := Path(folder, "log.csv"), events, items)
         with log.open() as lines:
@@ -55,12 +56,10 @@ def costs(events: int, items: int, parent: Path | None) -> dict[str, Cost]:
             command.output()
         log.unlink()
         run, data = Path(folder, "run"), ("--dataset", "log", "--data-path", folder)
-        return {
-            "Convert": Cost(command.seconds, command.peak_mb, events / command.seconds),
-            "Load, and train 2,000 steps": train(1000, 2000, "--model", "STARRec", *data, "--output", run),
-            "Resume for 200 steps": train(2100, 2200, "--resume", run, "--set", "checkpoint_steps=100"),
-            f"Serve {LISTS} lists": serve(run, users),
-        }
+        yield "Convert", Cost(command.seconds, command.peak_mb, events / command.seconds)
+        yield "Load, and train 2,000 steps", train(1000, 2000, "--model", "STARRec", *data, "--output", run)
+        yield "Resume for 200 steps", train(2100, 2200, "--resume", run, "--set", "checkpoint_steps=100")
+        yield f"Serve {LISTS} lists", serve(run, users)
 
 
 def main() -> None:
@@ -69,14 +68,14 @@ def main() -> None:
     parser.add_argument("--items", type=int, default=1_000_000)
     parser.add_argument("--folder", type=Path, help="where the files go")
     options = parser.parse_args()
-    peers, large = (costs(events, options.items, options.folder) for events in (options.events // 10, options.events))
+    peers = dict(costs(options.events // 10, options.items, options.folder))
     print(HEADER)
-    for work, mine in large.items():
+    for work, mine in costs(options.events, options.items, options.folder):
         growth, speed = mine.peak_mb / peers[work].peak_mb, mine.rate / peers[work].rate
         cells = (f"{x.seconds:,.0f} s, {x.peak_mb:,.0f} MB, {x.rate:,.0f}/s" for x in (mine, peers[work]))
         met = mine.peak_mb < MOST_MB and growth <= MOST_GROWTH and speed >= LEAST_RATE
         ratios, target = f"{growth:.2f}x the memory, {speed:.2f}x the rate", f"4 GB, {MOST_GROWTH}x, {LEAST_RATE}x"
-        print(row(work, next(cells), next(cells), ratios, target, met))
+        print(row(work, next(cells), next(cells), ratios, target, met), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,12 @@
 It takes regular files only: tab-separated UTF-8 with the header on top, and no cell that needs cleaning or a message.
 """
 
+import math
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +18,10 @@ from recbole_ext.data.atomic import AtomicFile
 from recbole_ext.errors import ProcessFailed, raise_if_interrupted
 from recbole_ext.files import scratch_folder
 from recbole_ext.io.ids import MappedIds
+from recbole_ext.io.workspace import literal
 
 LEAST_BYTES = 2**23  # Below this, importing DuckDB and pandas takes longer than it saves.
+GROUPED_BYTES, _BUFFERED_ROWS = 2**30, 2**19
 _MOST_THREADS, _VECTORS_AT_ONCE, _FIRST_TABLE_SIZE = 8, 256, 2**16
 _BUFFER, _MB_PER_THREAD, _MB_PER_COLUMN = 2**22, 70, 30  # A thread has a hash table for each column.
 
@@ -64,8 +69,8 @@ class _Coder:
 class RegularFile:
     """It is never held, but scanned: once for the distinct cells, and once for each row's hashes and number."""
 
-    def __init__(self, file: AtomicFile, database: Any) -> None:
-        self._file, self._database = file, database
+    def __init__(self, file: AtomicFile, database: Any, scratch: Path) -> None:
+        self._file, self._database, self._scratch = file, database, scratch
         columns = {f"c{index}": "VARCHAR" for index in range(file.width)}
         options = {"delimiter": "\t", "quotechar": "", "escapechar": "", "header": True, "auto_detect": False}
         options |= {"buffer_size": _BUFFER}
@@ -76,6 +81,21 @@ class RegularFile:
         result = self._database.execute(query)
         while len(frame := result.fetch_df_chunk(_VECTORS_AT_ONCE)):
             yield [np.array(frame[name]) for name in frame]
+
+    def _portions(self, cells: list[str]) -> Iterator[str]:
+        """Tables that have these columns' cells, with equal cells in one table.
+
+        DuckDB's memory for a grouping grows with the rows, although it spills. So a huge file is first dealt by hash.
+        """
+        if (count := math.ceil(self._file.path.stat().st_size / GROUPED_BYTES)) == 1:
+            yield "file"
+            return
+        columns = " UNION ALL BY NAME ".join(f"SELECT {cell}, hash({cell}) % {count} AS p FROM file" for cell in cells)
+        options = f"FORMAT parquet, PARTITION_BY p, ROW_GROUP_SIZE {max(2048, _BUFFERED_ROWS // count)}"
+        self._database.execute(f"COPY ({columns}) TO {literal(folder := self._scratch / 'portions')} ({options})")
+        for portion in folder.iterdir():
+            yield f"read_parquet([{', '.join(map(literal, portion.iterdir()))}], hive_partitioning = false)"
+            shutil.rmtree(portion)
 
     def _distinct(self, cell: str) -> list[np.ndarray]:
         """A column's hashes in ascending order, and its cells."""
@@ -103,7 +123,9 @@ class RegularFile:
         """
         cells, time = [f"c{self._file.index[name]}" for name in names], f"c{self._file.index[number]}"
         listed = ", ".join(cells)
-        self._database.execute(f"CREATE TABLE cells AS SELECT {listed} FROM file GROUP BY GROUPING SETS ({listed})")
+        self._database.execute(f"CREATE TABLE cells AS SELECT {listed} FROM file LIMIT 0")
+        for table in self._portions(cells):
+            self._database.execute(f"INSERT INTO cells SELECT {listed} FROM {table} GROUP BY GROUPING SETS ({listed})")
         coders = [_Coder(*self._distinct(cell)) for cell in cells]
         self._database.execute("DROP TABLE cells")
         whole = f"if(regexp_full_match({time}, '[0-9]{{1,18}}'), {time}::BIGINT, -1)"
@@ -137,7 +159,7 @@ def regular_file(file: AtomicFile) -> Iterator[RegularFile]:
             database.execute(f"SET threads = {threads}; SET enable_progress_bar = false")
             memory = max(threads, 2) * (_MB_PER_THREAD + _MB_PER_COLUMN * max(file.width - 1, 3))
             database.execute(f"SET memory_limit = '{memory}MB'")
-            yield RegularFile(file, database)
+            yield RegularFile(file, database, Path(scratch))
     except duckdb.IOException as error:
         raise ProcessFailed(f"Reading {file.path} failed: {str(error).splitlines()[0]}") from error
     except duckdb.Error as error:

@@ -48,6 +48,15 @@ def test_a_large_file_loads_as_a_small_one_does(rows, odd, end, options):
     assert outcome(0, **options) == outcome(2**60, **options)
 
 
+def test_a_huge_file_is_grouped_in_portions(monkeypatch):
+    lines = (f"u{n * n % 31}\ti{n % 13}\t1\t{n}\t{'x' * (n % 3)}\t\n" for n in range(200))
+    write_file("log", f"{HEADER}\n{''.join(lines)}")
+    expected = outcome(2**60)
+    monkeypatch.delattr(AtomicFile, "rows")
+    monkeypatch.setattr(columnar, "GROUPED_BYTES", 200)
+    assert outcome(0) == expected
+
+
 def test_a_regular_file_is_not_read_line_by_line(monkeypatch):
     write_file("log", f"{HEADER}\n" + "".join(f"u\ti{n % 3}\t1\t{9 - n}.5\tx\t\n" for n in range(5)))
     monkeypatch.delattr(AtomicFile, "rows")
