@@ -48,6 +48,8 @@ both_releases:
       learning_rate: 0.003
   - when: {partition: "*", dataset: digits}
     settings: {rounds: 30}
+  - when: {dataset: kuairand-1k}
+    settings: {DOMAIN_FIELD: domain}
   - when: {bank_merge: "*"}
     settings: {score_matching: sinkhorn}
   - when: {preset: quick}

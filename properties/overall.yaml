@@ -120,7 +120,8 @@ pctm_popularity: 0.0            # The paper's λ: the weight of an item's log po
 
 # Evaluation
 eval_args:
-  split: {LS: valid_and_test}   # Leave one out. Or RS: shares per user; TS: shares, dates or [7d, 7d] for all users.
+  split: {LS: valid_and_test}   # Leave one out. Or RS: shares per user; TS: shares, dates or [7d, 7d] for all users;
+                                # US: a column of the users that says train, valid or test.
   group_by: user                # none makes RS the same as TS.
   order: TO                     # Time order: the only one that suits a sequential model.
   mode: {valid: full, test: full}  # full, uniN or popN. One word sets both.

@@ -90,7 +90,7 @@ def _warn_of_overlap(events: Events, progress: Progress) -> None:
         progress.warn(f"{count:,} users have held-out events that are older than events in an earlier file.")
 
 
-def _as_dataset(events: Events, settings: LogSettings, progress: Progress) -> Dataset:
+def _as_dataset(events: Events, user_file: AtomicFile | None, settings: LogSettings, progress: Progress) -> Dataset:
     """`events` are in sequence order."""
     users, user_tokens = renumber(events.users, events.user_tokens)
     items, item_tokens = renumber(events.items, events.item_tokens)
@@ -104,7 +104,7 @@ def _as_dataset(events: Events, settings: LogSettings, progress: Progress) -> Da
     tied[offsets[:-1]] = False
     data = data if events.per_second() == 1 else replace(data, per_second=events.per_second())
     data = data.with_columns(seconds=events.seconds(), tied=tied)
-    return split(data, events.order, settings) if events.parts is None else data
+    return split(data, events.order, user_file, settings) if events.parts is None else data
 
 
 def load_log(
@@ -171,7 +171,7 @@ def _read_log(
                 )
         events = events if given else apply_filters(events, files, settings, progress)
         events = in_basket_order(events) if settings["tie_order"] == "basket" else _in_sequence_order(events, settings)
-        data = _as_dataset(events, settings, progress)
+        data = _as_dataset(events, files.get("user"), settings, progress)
         del events
         if data.split.startswith("time") and (counted := [key for key in FILTER_KEYS[2:] if settings.get(key)]):
             progress.note(

@@ -86,6 +86,7 @@ class _SplitRule(TypedDict, total=False):
     LS: Annotated[str, one_of("valid_and_test", "valid_only", "test_only")]
     RS: Annotated[list[Any], AfterValidator(_shares)]
     TS: Annotated[list[Any], AfterValidator(_time_cuts)]
+    US: Text
 
 
 @_GROUP
@@ -133,7 +134,7 @@ class LogSettings(RunSettings):
 def log_conflicts(settings: LogSettings) -> Iterator[str]:
     split = settings["eval_args"]["split"]
     if split != AUTO and len(split) != 1:
-        yield "eval_args.split takes exactly one of LS, RS and TS"
+        yield "eval_args.split takes exactly one of LS, RS, TS and US"
     by_global_time = split == AUTO or "TS" in split or ("RS" in split and settings["eval_args"]["group_by"] == "none")
     if settings["tie_order"] == "recbole" and by_global_time:
         yield "tie_order recbole rounds times, which would mix the parts of a split by global time"

@@ -17,9 +17,11 @@ from recbole_ext.data.atomic import AtomicFile, Vocabulary
 from recbole_ext.data.dataset import Dataset, Split
 from recbole_ext.data.settings import DAY, LogSettings, duration
 from recbole_ext.display import moment_text
-from recbole_ext.errors import BadSetting, NoData
+from recbole_ext.errors import BadFile, BadSetting, NoData, some
 
 _HELD_OUT = {"valid_and_test": (Split.TEST, Split.VALID), "valid_only": (Split.VALID,), "test_only": (Split.TEST,)}
+_PART_NAMES = {"train": Split.TRAIN, "training": Split.TRAIN, "valid": Split.VALID, "validation": Split.VALID}
+_PART_NAMES["test"] = Split.TEST
 LEAVE_ONE_OUT = "leave-one-out"
 _SHARES, _LAST = {"TS": [0.8, 0.1, 0.1]}, {"LS": "valid_and_test"}  # What `auto` chooses between.
 LEAST_REFRESHES, _LEAST_CASES = 3, 20  # For a split by time.
@@ -72,6 +74,18 @@ def by_time(seconds: np.ndarray | None, order: np.ndarray, cuts: list[float] | l
     return mapped.each(lambda own: (own > valid).astype(np.int8) + (own > test), key)
 
 
+def by_user(data: Dataset, users: AtomicFile | None, column: str) -> np.ndarray:
+    """All events of a user are in the part that a column of the .user file names."""
+    if users is None:
+        raise BadSetting(f"The split US reads the column {column} of the users, and this data has no .user file.")
+    cells = users.table(users.id_column("user"), [users.require(column, "eval_args.split")])
+    named = [_PART_NAMES.get(cells.get(user, ("",))[0].lower()) for user in data.user_tokens[1:]]
+    if wrong := [user for user, part in zip(data.user_tokens[1:], named, strict=True) if part is None]:
+        raise BadFile(f"{users.path}: {column} must be train, valid or test, and is not for {some(wrong)}.")
+    parts = np.array([Split.TRAIN, *named], np.int8)
+    return data.by_shard(lambda shard: parts[shard.event_users()])
+
+
 def by_basket(data: Dataset, rule: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Each event's part, by a `rule` that takes some sequences' offsets and gives each of their baskets a part."""
     if data.baskets is None:
@@ -112,10 +126,14 @@ def _by_time_if_possible(data: Dataset, order: np.ndarray, settings: LogSettings
     return last.with_choice("eval_args.split", _LAST, f"Each user's last two {held} are held out, because {obstacle}.")
 
 
-def split(data: Dataset, order: np.ndarray, settings: LogSettings) -> Dataset:
+def split(data: Dataset, order: np.ndarray, users: AtomicFile | None, settings: LogSettings) -> Dataset:
     """With each event's part, and the split's name. `order` is that of `Events`."""
     rule: Any = settings["eval_args"]["split"]
-    return _by_time_if_possible(data, order, settings) if rule == AUTO else _by_rule(data, order, rule, settings)
+    if rule == AUTO:
+        return _by_time_if_possible(data, order, settings)
+    if "US" in rule:
+        return replace(data, split="by user", parts=by_user(data, users, rule["US"]))
+    return _by_rule(data, order, rule, settings)
 
 
 class _Row(NamedTuple):

@@ -214,13 +214,15 @@ def test_a_download_with_the_right_checksum_survives_wrong_counts(server, monkey
 
 
 def test_a_full_disk_keeps_the_download_and_unread_files_need_no_room(server, monkeypatch):
-    serve_kuairand(server, monkeypatch, "kuairand-1k", ("K/data/video_features_statistic_1k.csv", bytes(5000)))
+    videos = "K/data/video_features_basic_1k.csv", b"video_id,music_type\n0,9.0\n"
+    serve_kuairand(server, monkeypatch, "kuairand-1k", videos, ("K/data/video_features_statistic_1k.csv", bytes(5000)))
     change_entry(monkeypatch, "kuairand-1k", md5={})
     disk = SimpleNamespace(free=10)
     monkeypatch.setattr(folders, "shutil", SimpleNamespace(**vars(shutil) | {"disk_usage": lambda _: disk}))
     assert "The download is kept" in refused("download_failed", "data", "show", "kuairand-1k")
     disk.free = 1000
-    assert list(recx_json("data", "show", "kuairand-1k")["domains"]) == ["4"] and len(server.requests) == 1
+    assert list(recx_json("data", "show", "kuairand-1k")["domains"]) == ["9.0"] and len(server.requests) == 1
+    assert list(recx_json("data", "show", "kuairand-1k", "--set", "DOMAIN_FIELD=domain")["domains"]) == ["4"]
     assert "--domain tab" in catalogue.entries()["kuairand-1k"].by_hand(Path("data"))
 
 

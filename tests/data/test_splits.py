@@ -161,3 +161,24 @@ def test_data_show_warns_of_an_order_of_ties_that_users_share(order, warned):
     shown = recx_json("data", "show", "tied", "--set", f"tie_order={order}")
     assert shown["tied_timestamps"]["same_order"] == pytest.approx(1 if warned else 0.5, abs=0.05)
     assert any("tie_order=shuffle" in note for note in shown["notes"]) == warned
+
+
+def test_a_column_of_the_users_can_give_the_split():
+    rows = [
+        f"{user}\t{item}\t{time}" for user, items in enumerate(["abc", "cab", "bcd"]) for time, item in enumerate(items)
+    ]
+    write_file("log", "\n".join([HEADER, *rows]))
+    rule = {"eval_args": {"split": {"US": "Part"}}}
+    with pytest.raises(BadSetting, match=r"no \.user file"):
+        load_dataset(settings_for("log", **rule))
+    write_file("log", "user_id:token\tpart:token\n2\ttest\n1\tValidation\n0\ttrain\n", "user")
+    data = load_dataset(settings_for("log", **rule))
+    assert [cases(data, part) for part in (Split.TRAIN, Split.VALID, Split.TEST)] == [
+        ["ab", "abc"],
+        ["ca", "cab"],
+        ["bc", "bcd"],
+    ]
+    assert data.train_counts.sum() == 3
+    assert cases(load_dataset(settings_for("log", **rule, cases_per_user="last")), Split.TEST) == ["bcd"]
+    write_file("log", "user_id:token\tpart:token\n2\ttest\n1\tdev\n", "user")
+    assert "is not for 0, 1" in refused("bad_file", "data", "show", "log", "--set", "eval_args.split={US: part}")
