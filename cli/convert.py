@@ -1,5 +1,6 @@
 """`recx convert`. Its help lists the formats, or one format's options."""
 
+import inspect
 import math
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -16,26 +17,9 @@ from recbole_ext.io.filters import parse_condition
 from recbole_ext.io.names import ROLES, flag
 
 from . import options
+from .formats import DESCRIPTIONS
 from .terminal import TerminalProgress, print_json, print_line
 
-SUMMARIES = {
-    "table": "Your own events, with a user, an item and a time in each row.",
-    "sequences": "A user, then that user's items, on each line.",
-    "amazon": "Amazon reviews or ratings of 2014, 2018 or 2023, with their metadata.",
-    "movielens": "A MovieLens release.",
-    "kuairand": "KuaiRand's logs of short videos.",
-    "kuaisar": "KuaiSAR's logs of search and recommendation.",
-    "google-local": "Google Local reviews, with their metadata.",
-    "sensors": "Your own sensor readings, with one time step in each row.",
-    "hhar": "The Heterogeneity Human Activity Recognition recordings.",
-    "realworld": "The RealWorld activity recordings.",
-    "combined": "Several public sets of activity recordings as one.",
-    "hapt": "The UCI recordings of activities and postural transitions.",
-    "dsads": "The Daily and Sports Activities recordings.",
-    "images": "Your own images, in one folder for each class.",
-    "cifar10": "The CIFAR-10 images.",
-    "cifar100": "The CIFAR-100 images.",
-}
 _CHOSEN, _TYPED = "recx.convert.format", "recx.convert.arguments"
 _FILE = click.Path(path_type=Path)
 _KEPT = options.choice("keep", "first", "last")
@@ -80,11 +64,13 @@ class FormatCommand(click.Command):
         if chosen := ctx.meta.get(_CHOSEN):
             formatter.write_paragraph()
             with formatter.indentation():
-                formatter.write_text(f"{SUMMARIES[chosen]} A SOURCE is a file, a folder, or a zip or tar archive.")
+                formatter.write_text(inspect.cleandoc(DESCRIPTIONS[chosen]))
+                formatter.write_paragraph()
+                formatter.write_text("A SOURCE is a file, a folder, or a zip or tar archive.")
             return
         super().format_help_text(ctx, formatter)
         with formatter.section("Formats (`recx convert FORMAT --help` shows a format's options)"):
-            formatter.write_dl([(name, SUMMARIES[name]) for name in FORMATS])
+            formatter.write_dl([(name, DESCRIPTIONS[name].splitlines()[0]) for name in FORMATS])
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         chosen = ctx.meta.get(_CHOSEN)

@@ -38,7 +38,12 @@ def list_(data_path: str | None, as_json: bool) -> None:
 @options.settings(options.offline)
 @options.as_json
 def show(user: str | None, spectrum: bool, as_json: bool, **flags: Any) -> None:
-    """Counts, history lengths, tied times, domains and text, after the settings' filters and split."""
+    """Counts, history lengths, tied times, domains and text, after the settings' filters and split.
+
+    --spectrum gives the power at several periods, in events and in days. `items` asks whether users return to similar
+    items, and `activity` whether they are active. A period is a cycle if its power exceeds that of nearby periods by a
+    quarter, with a margin of three standard errors.
+    """
     from recbole_ext.config.settings import layered
     from recbole_ext.data.catalogue import has_events, named_folder
     from recbole_ext.next_item.statistics import describe
@@ -112,7 +117,11 @@ def _print_spectrum(spectrum: dict[str, Any]) -> None:
 @options.settings(options.offline, options.device)
 @options.as_json
 def embed(output: Path | None, as_json: bool, **flags: Any) -> None:
-    """Encode a data set's item text into the cache. `train` does this itself when it needs to."""
+    """Encode a data set's item text into the cache. `train` does this itself when it needs to.
+
+    Each vector is cached by the content of its text and of the encoder, in text-1.sqlite in recx's cache folder. That
+    file is safe to delete. Downloads follow Hugging Face's own variables, such as HF_HUB_OFFLINE, and not --offline.
+    """
     from recbole_ext.config.settings import layered
     from recbole_ext.data.catalogue import locate
     from recbole_ext.data.loading import open_file

@@ -149,7 +149,15 @@ def recommend(
     as_json: bool,
     **listing: Any,  # k, keep_seen, unknown, only_new, domain, the rules, and how to open the run.
 ) -> None:
-    """List the next items for known users or new histories, or the rest of a cart."""
+    """List the next items for known users or new histories, or the rest of a cart.
+
+    The file of --histories may be a table of events, which is read by the run's plan. It may be a table or JSON lines
+    with `history`, and optional `user`, `times` and `events`. It may also have one history on each line, which is named
+    by its line number. A name is only a label, so the run's own history of that user is not added.
+
+    The file of --new-items is a table with the item id and the run's text_fields. For a run on text_vectors it is a
+    file of vectors.
+    """
     is_new = history is not None or cart is not None
     if (bool(users) or is_new) + bool(histories) + all_users != 1:
         raise click.UsageError("Give --histories, or --all-users, or any of --user, --history and --cart.")
@@ -204,7 +212,11 @@ def similar(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """List the items that are most like the given ones."""
+    """List the items that are most like the given ones.
+
+    The score is the cosine of two items' vectors. Counting models and RecBole's classes have none, so they list what
+    they would recommend after that one item.
+    """
     if bool(items) == all_items or (more_items and not items):
         raise click.UsageError("Give one of --item and --all-items.")
     form = chosen_format(form, as_json, output)
@@ -237,7 +249,11 @@ def audience(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """List the users who are most likely to take an item."""
+    """List the users who are most likely to take an item.
+
+    A user's score is the item's share of their next events, times their number of events, of which the earlier weigh
+    less. Guests are left out.
+    """
     form = chosen_format(form, as_json, output)
     from recbole_ext.next_item.service.audience import COLUMNS, rows
 
@@ -256,7 +272,22 @@ def audience(
 @options.device
 @options.as_json
 def export(run: Path, output: str, onnx: bool, client: str | None, as_json: bool, **flags: Any) -> None:
-    """Write the vectors of items and users as Parquet, for a vector database; or a federated model as ONNX."""
+    """Write the vectors of items and users as Parquet, for a vector database; or a federated model as ONNX.
+
+    A next-item run gives items.parquet (item, title, vector), users.parquet (user, vector) and export.json (format 1).
+    The inner product of two vectors is the network's score. Its model.onnx makes the vector of any history from `items`
+    (int64), oldest first. It also takes `baskets` (int64, from 0 and without gaps) if the log has baskets, and `times`
+    (float64 seconds) for HSTU. Encoders that read event types, domains or M2Rec's real time are refused. Side features
+    of events and users count as blanks.
+
+    A click model takes a user's whole history as `items` (int64) and `clicks` (float32), and `candidates` (int64).
+    Without --client it is a new user's model. An item's number is always its row in items.parquet, from 0.
+
+    A sensing model takes float32 `samples` in the data's own units. Its `probabilities` have a column for each of the
+    `classes` in export.json.
+
+    --onnx needs the extra `onnx`. The file is kept only if ONNX Runtime gives the model's own answers.
+    """
     from recbole_ext.api import load
 
     opened: Any = load(run, **options.take_loading(flags))

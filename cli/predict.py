@@ -47,10 +47,15 @@ def predict(
     """Give a federated run's answers: click probabilities, or labels of windows or images.
 
     FILE is a table of users and items; or a sensor table, an image, a folder of images, or an .npz or .npy file.
+
+    A sensor table is read as the training data was, resampled to its rate, and cut into windows that do not overlap. It
+    needs no labels. There is a warning if a sensor's root mean square is more than three times outside the range of the
+    training samples. That finds g in place of m/s² when the readings include gravity, but it can miss other changes of
+    unit.
     """
     from recbole_ext.api import load
     from recbole_ext.ctr.predictor import ClickPredictor
-    from recbole_ext.next_item.recommender import Recommender
+    from recbole_ext.next_item.service.recommender import Recommender
     from recbole_ext.serving.request_files import read_pairs
 
     progress, form = TerminalProgress(), "json" if as_json else form
@@ -98,6 +103,14 @@ def personalize(
     """Add a new wearer to a finished sensing run, from a short labelled recording. RUN is not changed.
 
     FILE is a sensor table, an .npz file with x, y and classes, or a folder with a folder of images for each class.
+
+    The last 30% of each class are held out for the scores `before` and `after`. At least two classes need three samples
+    each. The client trains for 50 epochs with its strategy's own loss, and uploads nothing. It starts from the global
+    model, at a tenth of the run's learning rate. Where there is none, it starts from the shared part, at the run's
+    rate. Under FedRidge it solves its regression in one step. The client keeps the global model if that is better, and
+    `kept` says which it has.
+
+    The new run cannot be resumed. A privacy guarantee does not cover the new client's model or samples.
     """
     from recbole_ext.api import load
     from recbole_ext.runs.folder import Run

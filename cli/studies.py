@@ -94,7 +94,16 @@ def compare(
     form: str,
     as_json: bool,
 ) -> None:
-    """Test runs against the first, or a study's variants against its first, on the same cases."""
+    """Test runs against the first, or a study's variants against its first, on the same cases.
+
+    Next-item runs have ndcg, recall, hit, mrr, map and precision, at any cut-off. Click runs have auc (by DeLong's
+    method), logloss and recalibrated_logloss. Sensing runs have generalization, personalization, unseen_generalization,
+    accuracy, and global and unseen_global (by the jackknife).
+
+    With --json, each of the `comparisons` has name, baseline, metric, difference, relative, interval, covers, p_value
+    and p_unadjusted. Beside them are variants, by_history_length, by_domain, by_switch, transfer, attention,
+    not_compared and warnings.
+    """
     from recbole_ext.studies.report.formats import as_text
     from recbole_ext.studies.report.tables import comparison_tables
     from recbole_ext.studies.stats import comparison
@@ -124,6 +133,13 @@ def tune(trials: int, space: Path | None, output: Path | None, as_json: bool, **
     """Search for settings on validation data, and write the best as a file for --config.
 
     Run it again to go on. Settings that you give are not searched.
+
+    It uses Optuna's TPE, and prunes a trial that is below the median of earlier ones. The first trial has the current
+    settings, and no settings are tried twice, so a small grid is covered completely. A file for --space has entries
+    such as `n_layers: [1, 2]` and `learning_rate: {low: 0.0003, high: 0.01, log: true}`.
+
+    The folder has tuning.json, Optuna's journal trials.log, and best.yaml. A search does not go on with other settings,
+    another space, changed data or a changed class.
     """
     from recbole_ext.config import yaml_io
     from recbole_ext.studies.tuning import search
@@ -158,7 +174,14 @@ def report(
     protocol: str | None,
     as_json: bool,
 ) -> None:
-    """Write one self-contained page for a run, a study or a search; or print its tables."""
+    """Write one self-contained page for a run, a study or a search; or print its tables.
+
+    A study's tables are paper, ablation, scores, comparisons, by_history_length, by_domain, by_switch, transfer,
+    attention, overview, sweeps, tuning, protocols, runs and cost. A search has best and trials.
+
+    The page has no scripts, and no ids of users or items, but it names sensing clients. LaTeX tables need no package,
+    so a character that pdfLaTeX cannot set is written as its code point.
+    """
     from recbole_ext.files import write_atomically
     from recbole_ext.studies.report.formats import as_text
     from recbole_ext.studies.report.reports import RunsReport, SearchReport

@@ -109,7 +109,18 @@ def evaluate(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Score a run's best weights on its test cases, or on new data. What is not given is as in the run."""
+    """Score a run's best weights on its test cases, or on new data. What is not given is as in the run.
+
+    With --on, a next-item run's served weights are scored on the events after its last one. The data set may hold the
+    whole log or only the new days, and needs timestamps. An unknown target is a miss, and a history with no known item
+    gets the fallback list. `test_by_case` scores these kinds apart. The run's k-core and time filters do not apply, and
+    its other filters do. The run's own item columns, user columns and text are used. A click run leaves out the events
+    of new users and items, and counts them as `left_out`.
+
+    A sensing run scores all samples of that data set. Labels are matched by name, and a client's model is scored on the
+    client or subject of its name. Samples that repeat or overlap the run's training samples are left out, and are
+    counted as `trained_on`. They are found by equal values, so a rounded or resampled copy goes unnoticed.
+    """
     if flags["data_path"] and on is None:
         raise click.UsageError("--data-path says where the data set of --on is. A run has its own test cases.")
     from recbole_ext.api import load

@@ -5,11 +5,11 @@ device: auto                    # auto, cpu, cuda or mps. auto never chooses mps
 use_gpu: true                   # false makes `auto` choose the CPU.
 reproducibility: true           # Ask PyTorch for deterministic algorithms on the CPU.
 kernels: auto                   # reference: plain PyTorch and NumPy in place of every compiled kernel. It is slow.
-show_progress: true
+show_progress: true             # Show bars of progress on a terminal.
 tensorboard: true               # Log to the folder log_tensorboard in the run.
 tracker: tensorboard            # mlflow or wandb logs there too.
 log_wandb: false                # RecBole's way to say `tracker: wandb`.
-wandb_project: recbole
+wandb_project: recbole          # MLflow reads MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME. W&B honours --offline.
 checkpoint_dir: runs            # Where a run goes when --output is not given.
 ignore_unknown_keys: false      # Warn of a key that is not a setting, in place of refusing it.
 
@@ -20,9 +20,9 @@ benchmark: true
 # Reading data
 data_path: ~                    # ~ means RECX_DATA_PATH, else ./dataset_atomic.
 offline: false                  # Never download. RECX_OFFLINE=1 does the same.
-encoding: utf-8
+encoding: utf-8                 # Of the atomic files.
 field_separator: ~              # ~ takes it from the header line.
-seq_separator: " "
+seq_separator: " "              # Between the values of a list.
 USER_ID_FIELD: user_id
 ITEM_ID_FIELD: item_id
 TIME_FIELD: timestamp           # Without this column, order comes from `position`.
@@ -30,7 +30,7 @@ TITLE_FIELD: title              # The column of the .item file that recommendati
 DOMAIN_FIELD: domain            # In the .inter or the .item file. ~ ignores domains.
 BASKET_FIELD: basket            # The column that groups an order's lines. Without it, a basket is the events at one time.
 EVENT_FIELD: event              # The column of event types, for use_events and target_events.
-LIST_SUFFIX: _list
+LIST_SUFFIX: _list              # RecBole's pre-split files have each history in the column item_id_list.
 benchmark_filename: ~           # Your own split: [train, valid, test] reads NAME.train.inter and so on.
 
 # Events of one user at the same time
@@ -46,10 +46,12 @@ filter_inter_by_user_or_item: true  # Drop events whose item or user is not in s
 user_inter_num_interval: ~      # "[5,inf)" here and below gives the 5-core.
 item_inter_num_interval: ~
 
-# Item text, for models with use_text
+# Item text, for models with use_text. Do not use reviews: they can reveal held-out events.
 text_fields: [title, categories, brand, description]  # Columns of the .item file; absent ones are skipped.
-text_encoder: BAAI/bge-large-en-v1.5  # A sentence-transformers model: a hub name or a local folder.
-text_vectors: ~                 # Your own vectors in place of an encoder: an .npz with `ids` and `vectors`.
+text_encoder: BAAI/bge-large-en-v1.5  # A sentence-transformers model: a hub name or a local folder. The default is
+                                # the M2Rec paper's, and has not been run. all-MiniLM-L6-v2 is much quicker on a CPU.
+text_vectors: ~                 # Your own vectors in place of an encoder: an .npz with `ids` and `vectors`,
+                                # or an atomic file with one float_seq column.
 text_components: 256            # Whiten, and keep this many principal axes. ~ leaves the vectors as they are.
 
 # Controls: deliberate changes that test what a model really uses
@@ -60,18 +62,18 @@ unrelated_domain: false         # Mix another user's history into each, as a sec
 permute_domains: false          # Shuffle the domain labels that the model sees. Scoring uses the true ones.
 corrupt_domains: 0.0            # Give this share of those labels another domain.
 holdout_items: 0.0              # Remove the training events of this share of the items.
-control_seed: 2020
+control_seed: 2020              # For the controls that change the data, and for samples of cases.
 
 # Training
 single_domain: ~                # Train on this domain's events alone, and score its cases of the merged split.
 target_events: ~                # Such as [purchase]: predict only these types of event. The others are history.
 MAX_ITEM_LIST_LENGTH: 50        # The most history that a network reads: in baskets, or in events where there are none.
-epochs: 300
+epochs: 300                     # At most. Training stops earlier by stopping_step.
 train_batch_size: 2048          # Targets per step. Under torchrun, each rank takes this many.
 checkpoint_steps: 1000          # A long epoch is also saved after every this many steps.
 train_mode: auto                # one_pass (causal models only), prefix, or auto for the faster valid one.
 train_days: ~                   # Train only on the targets of this many last days. Earlier events are still history.
-shuffle: true
+shuffle: true                   # Shuffle the training windows in each epoch.
 random_windows: false           # In one pass, cut long histories at a random place in each epoch.
 learner: adam                   # adam, adamw, sgd, adagrad or rmsprop.
 learning_rate: 0.001
@@ -93,8 +95,8 @@ refit: false                    # Afterwards train again on all events, for serv
 fit_validation: false           # Afterwards train again with the validation events, and test that model.
 
 # Counting models, alone or in a blend
-blend: ~                        # learned: see docs/baselines.md. Or a counting model, whose scores are then added.
-blend_weight: auto              # Of that counting model. auto chooses it on the validation cases.
+blend: ~                        # learned: see docs/defaults.md. Or a counting model, whose scores are then added.
+blend_weight: auto              # Of that counting model. auto tries ten, with 0, on up to 50,000 validation cases.
 refresh: ~                      # Such as 1d or 10m: how often the trend and the recent transitions take in new events.
 trend_half_life: auto           # Of Trending, such as 15m or 7d. auto chooses it on the validation cases.
 own_half_life: auto             # Of PersonalPop's counts, in baskets. ~ means none.
@@ -135,9 +137,10 @@ cases_per_user: all             # Score all of a user's validation and test even
 candidates: domain              # On cross-domain data: the items of the target's domain, or all.
 sampler: distinct               # Negatives for uniN and popN: distinct and unseen, or by `recbole` rules.
 eval_seed: 2020                 # Draws the negatives. Apart from `seed`, so all runs share them.
-metrics: [Recall, MRR, NDCG, Hit, Precision]
-topk: [10]
-valid_metric: NDCG@10
+metrics: [Recall, MRR, NDCG, Hit, Precision]  # Also MAP, GAUC, ItemCoverage, AveragePopularity, ShannonEntropy,
+                                # GiniIndex and TailPercentage.
+topk: [10]                      # The lengths of the lists that are scored.
+valid_metric: NDCG@10           # It chooses the epoch, and is computed even if metrics or topk leave it out.
 tail_ratio: 0.1                 # For TailPercentage.
 metric_decimal_place: 6
 eval_batch_size: 4096           # The most cases encoded at once. Changes only speed and memory.

@@ -1,6 +1,6 @@
 """recx: fast, trustworthy sequential recommenders on RecBole.
 
-The names in `__all__` are the public API; see docs/python.md. They load on first use, which keeps
+The names in `__all__` are the public API. They load on first use, which keeps
 PyTorch out of `recx --help`.
 """
 
@@ -12,7 +12,7 @@ _HOMES = {
     "resume": "api",
     "load": "api",
     "promote": "api",
-    "Recommender": "next_item.recommender",
+    "Recommender": "next_item.service.recommender",
     "ClickPredictor": "ctr.predictor",
     "Classifier": "sensing.inference.classifier",
     "Prediction": "sensing.inference.classifier",

@@ -1,4 +1,4 @@
-"""The public functions that start, resume and open runs. docs/python.md describes them."""
+"""The public functions that start, resume and open runs."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from recbole_ext.ctr.predictor import ClickPredictor
-    from recbole_ext.next_item.recommender import Recommender
+    from recbole_ext.next_item.service.recommender import Recommender
     from recbole_ext.sensing.inference.classifier import Classifier
 
 
@@ -39,6 +39,9 @@ def train(
     """Train into the new folder `output`, and return what result.json holds.
 
     `dataset` is a name, or a DataFrame of events. `items` and `columns` go with a DataFrame.
+
+    `columns` names the columns that have no usual name, by their roles. `{"time": ""}` says that the rows are in order.
+    Training seeds the global generators of Python, NumPy and PyTorch.
     """
     progress = Strict(rank_zero_progress(progress), [settings or {}])
     with data_settings(dataset, items, columns, partial(earlier_plan, settings or {}), progress) as data:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.stats
 
-CONFIDENCE = 0.95
+CONFIDENCE, LEVEL = 0.95, 0.05  # Of every interval, and of every test.
 _LEAST_P = 1e-300  # A smaller one would be rounded to zero.
 
 

@@ -18,7 +18,7 @@ import recbole_ext
 from recbole_ext.data.dataset import Dataset
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.interface import Scorer, build_model
-from recbole_ext.next_item.recommender import Recommender
+from recbole_ext.next_item.service.recommender import Recommender
 from recbole_ext.runs.folder import Run
 from recbole_ext.tasks import resolve
 

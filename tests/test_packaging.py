@@ -41,5 +41,5 @@ def test_the_wheel_holds_every_source_file_and_trains_outside_the_checkout(cycle
 
 
 def test_the_public_api_is_documented():
-    page = (ROOT / "docs" / "python.md").read_text()
-    assert all(f"`{name}" in page and getattr(recbole_ext, name) for name in recbole_ext.__all__)
+    page = (ROOT / "docs" / "reference" / "python.md").read_text()
+    assert all(f"## {name}\n" in page and getattr(recbole_ext, name) for name in recbole_ext.__all__)

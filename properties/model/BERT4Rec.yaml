@@ -1,3 +1,6 @@
+# RecBole's version drops the oldest item when it predicts, and never trains on a user's last training item. Ours does
+# neither.
+
 hidden_size: 64
 inner_size: 256
 n_layers: 2

@@ -1,3 +1,6 @@
+# Its filter reads later items, so it trains on prefixes, and an epoch is tens of times slower. The paper also trains on
+# an empty history for each user, and recx does not.
+
 # The published settings for Amazon Beauty.
 hidden_size: 64
 n_layers: 2

@@ -1,1 +1,1 @@
-# This model has no settings beyond those of federated.yaml, sensing.yaml and network.yaml.
+# The server weights each upload by the client's number of training samples.

@@ -1,1 +1,1 @@
-# This model has no settings beyond those of federated.yaml, sensing.yaml and network.yaml.
+# A client uploads only its encoder.

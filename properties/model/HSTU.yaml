@@ -1,3 +1,7 @@
+# The published model measures time from the event that it predicts, which tells it whether a new session has begun.
+# recx measures from the latest event. Under `use_target_time`, `recommend` uses the present time. The paper trains on
+# each user's latest window, and counts a batch in users. recx trains on every event.
+
 # The published settings for MovieLens, with a larger hidden size. Its window there is 200.
 hidden_size: 64
 n_layers: 2

@@ -1,3 +1,6 @@
+# It has the authors' normalisation, summed over real earlier items only. Their code also sums over padding and later
+# items.
+
 hidden_size: 128
 inner_size: 256
 n_layers: 2

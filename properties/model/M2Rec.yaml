@@ -1,3 +1,15 @@
+# It adds three things to Mamba4Rec: a learned Fourier filter along the history, frozen item text, and a gate that mixes
+# the text in. The paper's exact form is `filter_mode: circular`, `text_in_items: false` and `text_components: null`.
+# Its candidates then have no text.
+#
+# The circular filter gives the next item nearly as much weight as the current one, so it must train on prefixes.
+# `causal` is the same low-pass kernel without the wrap-around, and trains in one pass. `channel` mixes nothing across
+# positions. `time` is our extension: a damped Fourier sum over real time, and an embedding of each gap. Only `time` can
+# capture daily or weekly cycles. It never sees the target's time, and needs `--times` with `recommend --history`.
+#
+# In the authors' code the id embedding overwrites the gated sum, so the text and the gate get no gradient. That code
+# also looks text up for a batch's first row only, and does not pass one layer's output to the next.
+
 hidden_size: 64
 num_layers: 1
 dropout_prob: 0.3

@@ -1,3 +1,7 @@
+# The block's parameters have the names and shapes of the package `mamba-ssm`, which is not required. The published code
+# of Mamba recommenders draws all linear weights anew and sets all biases to zero, inside Mamba too, so every step size
+# starts near 0.69. That is `mamba_init: recbole`.
+
 hidden_size: 64
 num_layers: 1
 dropout_prob: 0.3

@@ -1,2 +1,3 @@
-# Its settings are in overall.yaml, because any model can be blended with it.
+# The score is ln(1 + the count in the last `recent_days`). It is meant for a split by time.
+
 epochs: 1

@@ -1,3 +1,5 @@
+# It is RecBole's SASRec on packed sequences. A test checks that the two give the same scores from the same weights.
+
 hidden_size: 64
 inner_size: 256
 n_layers: 2

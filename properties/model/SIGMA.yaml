@@ -1,3 +1,6 @@
+# It has the authors' form, but it reverses real items and not padded slots, and each branch reads its own gate. It is
+# not causal, so it trains on prefixes.
+
 hidden_size: 64
 num_layers: 1
 dropout_prob: 0.3

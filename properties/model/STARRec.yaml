@@ -1,3 +1,13 @@
+# Mamba runs beside an attention layer whose logits mix dot products with a thresholded cosine similarity between items.
+# Two learned weights combine the branches, and a dense mixture of experts follows. A diversity loss pushes the routing
+# to be balanced and close to one-hot. Attention makes the model quadratic in the length of a history. The paper is
+# reported to use 4 heads, 8 experts and a learning rate of 0.001.
+#
+# The authors' code has no attention mask, so its scores depend on the padding. It normalises the similarity along the
+# sequence, leaves its one gate uninitialised, feeds all Mamba layers the same input, and has no diversity loss. recx
+# follows the paper in these points. It follows the code in its output gate and in softmax cross-entropy, where the
+# paper states a binary loss.
+
 hidden_size: 64
 n_layers: 1
 n_heads: 2

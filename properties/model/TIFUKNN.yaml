@@ -1,2 +1,4 @@
-# Its settings are in overall.yaml, because any model can be blended with it.
+# By Hu et al. The score is `tifu_alpha` times the user's own vector, plus the rest times the mean vector of the nearest
+# users.
+
 epochs: 1

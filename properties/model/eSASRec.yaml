@@ -1,3 +1,5 @@
+# Positions count from the window's end. The paper trains on each user's latest window, and recx on every event.
+
 # The published settings for Amazon Beauty.
 hidden_size: 64
 inner_size: 256

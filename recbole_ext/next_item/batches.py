@@ -147,10 +147,6 @@ class Batch:
         """(T) from 0, or NO_DOMAIN."""
         return self.columns.get(DOMAINS)
 
-    @property
-    def target_domains(self) -> Tensor | None:
-        return self.target_columns.get(DOMAINS)
-
     @classmethod
     def of_histories(cls, histories: Sequence[Sequence[int]], device: torch.device | str = "cpu") -> "Batch":
         """A batch that is read at the end of each history."""

@@ -157,7 +157,7 @@ class NextItemTask(Task):
         return self.open_with_items(run, device, progress, None, None)
 
     def open_with_items(self, run: Run, device: str, progress: Progress, items: Path | None, encoding: Any) -> Any:
-        from recbole_ext.next_item.recommender import Recommender
+        from recbole_ext.next_item.service.recommender import Recommender
 
         return Recommender(run, device, items, progress, encoding)
 

@@ -9,11 +9,25 @@ import click
 import pytest
 from recbole_ext.cli.main import main
 
-from recbole_ext.config.properties import all_keys, files_in
+from recbole_ext.config.properties import all_keys, files_in, read
+from scripts import write_reference
 from tests.docs.pages import blocks, commands
 from tests.support import HEADER, ROOT, cycles, recx, write_file
 
-PAGES = ["../README.md", *sorted(path.name for path in (ROOT / "docs").glob("*.md"))]
+MANUAL = ["../README.md", *sorted(path.name for path in (ROOT / "docs").glob("*.md"))]
+PAGES = [*MANUAL, "../CONTRIBUTING.md", "../CHANGELOG.md"]
+
+
+def test_the_reference_is_current():
+    """If this fails, run scripts/write_reference.py."""
+    written = {path.name: path.read_text(encoding="utf-8") for path in write_reference.FOLDER.iterdir()}
+    assert written == write_reference.pages()
+
+
+def test_the_reference_has_every_setting():
+    shown = re.findall(r"^\| `(\w+)", "".join(write_reference.pages().values()), re.MULTILINE)
+    assert {key for name in write_reference.SETTINGS for key in read(name)} <= {*shown}
+    assert {key for name in files_in("model") for key in read(f"model/{name}")} <= {*shown}
 
 
 @pytest.mark.slow

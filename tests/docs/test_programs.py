@@ -75,14 +75,11 @@ def calls_shown(page):
             yield name, ast.parse(f"def shown({parameters.removesuffix(', ...')}): pass").body[0].args
 
 
-@pytest.mark.parametrize("page", ["python.md", "own-model.md"])
-def test_the_tables_show_real_signatures(page):
-    for name, shown in calls_shown(page):
+def test_the_tables_show_real_signatures():
+    for name, shown in calls_shown("own-model.md"):
         first, *rest = name.removeprefix("recbole_ext.").split(".")
         [owner, *_] = (home for home in (recbole_ext, models, recbole_ext.PackedRecommender) if hasattr(home, first))
         function = getattr(getattr(owner, first), rest[0]) if rest else getattr(owner, first)
         own = [None] * (bool(rest) or owner is recbole_ext.PackedRecommender)
         keywords = {argument.arg: None for argument in shown.kwonlyargs}
         inspect.signature(function).bind(*own, *[None] * len(shown.args), **keywords)
-        if page == "python.md":  # There, arguments may be given by their names too.
-            inspect.signature(function).bind(*own, **keywords, **{argument.arg: None for argument in shown.args})

@@ -1,4 +1,4 @@
-"""ItemKNN, EASE and PCTM. docs/baselines.md gives their formulas."""
+"""ItemKNN, EASE and PCTM. Their files in properties/model give their formulas."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any

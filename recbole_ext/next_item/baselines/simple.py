@@ -27,7 +27,7 @@ from recbole_ext.next_item.own_items import OwnItems
 from recbole_ext.ops.layout import on_host
 from recbole_ext.ops.sparse_rows import Mixes, add_sums
 from recbole_ext.progress import Progress
-from recbole_ext.significance import estimate
+from recbole_ext.significance import LEVEL, estimate
 
 _TREND_HALF_LIVES = ("7d", "5m", "15m", "1h", "4h", "12h", "1d", "3d", "14d", "30d", "90d", "365d")  # A tie: the first.
 _OWN_HALF_LIVES = (None, 32.0, 16.0, 8.0, 4.0, 2.0, 1.0)
@@ -121,7 +121,7 @@ class PersonalPop(_WithHalfLife):
         if (chosen := self.settings["own_half_life"]) == AUTO:
             scores = _validation_scores(asking, [self.scorer_with(option or np.inf) for option in _OWN_HALF_LIVES])
             best = int(scores.sum(1).argmax())
-            chosen = _OWN_HALF_LIVES[best] if best and estimate(scores[[best]], scores[:1]).p_value < 0.05 else None
+            chosen = _OWN_HALF_LIVES[best] if best and estimate(scores[[best]], scores[:1]).p_value < LEVEL else None
         self.half_life.fill_(chosen or np.inf)
         return {"own_half_life": chosen}
 

@@ -1,6 +1,6 @@
 """M2Rec (arXiv 2505.04445): Mamba4Rec with a Fourier filter, frozen item text and a gate.
 
-This follows the paper. The authors' code has none of the three in working form; see docs/models.md.
+This follows the paper. The authors' code has none of the three in working form; see properties/model/M2Rec.yaml.
 Each filter maps the convolved signal (T, E) to (T, E).
 """
 

@@ -1,6 +1,6 @@
 """STAR-Rec (arXiv 2505.03484): attention beside Mamba, a learned mix of the two, then experts.
 
-docs/models.md lists where this departs from the authors' code, and why.
+properties/model/STARRec.yaml says where this departs from the authors' code, and why.
 """
 
 from collections.abc import Iterator

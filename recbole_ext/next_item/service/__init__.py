@@ -1,1 +1,1 @@
-"""What a next-item run does in service, beside plain lists."""
+"""What a finished next-item run does: lists, live events, later scores, promotion and exports."""

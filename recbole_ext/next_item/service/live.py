@@ -19,7 +19,7 @@ from recbole_ext.io import names
 from recbole_ext.io.filters import Condition
 from recbole_ext.io.ids import IdIndex, refuse_rounded
 from recbole_ext.io.values import MISSING_IDS, plain
-from recbole_ext.next_item.histories import Histories
+from recbole_ext.next_item.service.histories import Histories
 from recbole_ext.next_item.settings import NextItemSettings
 from recbole_ext.serving.journal import Event
 from recbole_ext.serving.lists import Listing, Query

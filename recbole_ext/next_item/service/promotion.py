@@ -13,12 +13,12 @@ from recbole_ext.errors import BadOutput, Damaged, NoData, NotFound, Unsupported
 from recbole_ext.files import make_folder, writing
 from recbole_ext.next_item.baselines.comparison import paired_difference
 from recbole_ext.next_item.evaluation.per_case import case_scores, comparable
-from recbole_ext.next_item.recommender import Recommender
+from recbole_ext.next_item.service.recommender import Recommender
 from recbole_ext.next_item.warm_start.events import EarlierRun
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
+from recbole_ext.significance import LEVEL
 
-_LEVEL = 0.05
 _FORCE = "--force repoints the link without a comparison."
 
 
@@ -65,7 +65,7 @@ def _compare(candidate: Any, live: Any, folder: Path) -> Decision:
     text = f"On {found['cases']:,} cases that neither was fitted on, its {metric} is {found['candidate']:.4f}"
     text += f" and the live run's {found['live']:.4f} (p = {found['difference']['p_value']:.2g}, paired by user)."
     text += f" Against {baseline['model']}, the best simple rule, it has {margin['value']:+.4f} on all its test cases."
-    if found["difference"]["value"] < 0 and found["difference"]["p_value"] < _LEVEL:
+    if found["difference"]["value"] < 0 and found["difference"]["p_value"] < LEVEL:
         return Decision(False, f"The new run is significantly worse than the live one. {text}", scores=scores)
     if margin["value"] < 0:
         return Decision(False, f"The new run is worse than the simple baseline. {text}", scores=scores)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from recbole_ext.errors import Mismatch, NoData, Unsupported
-from recbole_ext.next_item.recommender import Recommender
+from recbole_ext.next_item.service.recommender import Recommender
 from recbole_ext.progress import Progress
 from recbole_ext.runs.folder import Run
 from recbole_ext.serving import journal

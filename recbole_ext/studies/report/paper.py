@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from recbole_ext.display import Cell, PValue, Table, shown
-from recbole_ext.significance import smaller_is_better
+from recbole_ext.significance import LEVEL, smaller_is_better
 from recbole_ext.studies.folder import StudyFolder
 from recbole_ext.studies.report.tables import marked, protocol_note
-from recbole_ext.studies.stats.arms import LEVEL, Scored, paired, same_cases, with_holm
+from recbole_ext.studies.stats.arms import Scored, paired, same_cases, with_holm
 
 _MARGIN = 0.01  # A faster model is preferred if its validation score is within this share of the best.
 Column = tuple[str, str]  # A data set and a metric.

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from recbole_ext.display import Cell, PValue, Table, protocol_in_full, protocol_name
+from recbole_ext.significance import LEVEL
 from recbole_ext.studies.folder import Sweep
-from recbole_ext.studies.stats.arms import LEVEL, Arm
+from recbole_ext.studies.stats.arms import Arm
 
 _TITLES = {"dataset": "Data set", "name": "Variant", "baseline": "Against", "units": "n"}
 _DIFFERENCES = {

@@ -10,10 +10,9 @@ from recbole_ext.config.kinds import Mark
 from recbole_ext.errors import Mismatch, NoData, quoted, some
 from recbole_ext.runs.finished import Cases, Finished
 from recbole_ext.runs.provenance import differing
-from recbole_ext.significance import Estimate, by_unit, estimate, holm
+from recbole_ext.significance import LEVEL, Estimate, by_unit, estimate, holm
 from recbole_ext.studies.folder import StudyFolder
 
-LEVEL = 0.05
 _OF_THE_CASES = ("data or split", "the ids of their test cases", "candidates (repeats)")
 
 

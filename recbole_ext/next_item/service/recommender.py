@@ -1,8 +1,7 @@
-"""A trained run, ready to recommend for known users and new histories, and to be scored again."""
+"""A trained run, ready to recommend for known users and new histories."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,53 +10,47 @@ import torch
 from torch import Tensor
 
 from recbole_ext import machine, mapped, registry
-from recbole_ext.config.settings import Layer
 from recbole_ext.data.append_events import with_items
-from recbole_ext.data.catalogue import data_settings
-from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.replay import LiveReplay, Replay
-from recbole_ext.data.settings import DAY, duration
-from recbole_ext.errors import BadArgument, BadSetting, InputError, NoData, Unsupported, quoted, some
+from recbole_ext.errors import BadArgument, InputError, NoData, Unsupported, quoted, some
 from recbole_ext.io.ids import Ids, id_text, id_texts, look_up
-from recbole_ext.next_item import vectors
-from recbole_ext.next_item.baselines.comparison import best_baseline
 from recbole_ext.next_item.baselines.simple import trending_scores
-from recbole_ext.next_item.blend.loading import load_model
-from recbole_ext.next_item.evaluation.evaluate import Outcome, evaluate, known_at_test
-from recbole_ext.next_item.evaluation.protocols import EVERY_CASE, Protocol, with_chosen_cases
-from recbole_ext.next_item.evaluation.ranking import Ranking
 from recbole_ext.next_item.evaluation.scores import checked_scores
-from recbole_ext.next_item.histories import Histories
-from recbole_ext.next_item.later_events import Served, lists_new_items, ranks_on, report_on
 from recbole_ext.next_item.models.interface import Model, Scorer
-from recbole_ext.next_item.new_items import with_new_items
-from recbole_ext.next_item.service import audience, reasons
+from recbole_ext.next_item.service import audience, reasons, vectors
+from recbole_ext.next_item.service.histories import Histories
+from recbole_ext.next_item.service.later_events import lists_new_items
 from recbole_ext.next_item.service.live import LiveEvents
-from recbole_ext.next_item.service.shaped_scores import ShapedLists, each_option
-from recbole_ext.next_item.settings import NextItemSettings
+from recbole_ext.next_item.service.new_items import with_new_items
+from recbole_ext.next_item.service.scored_run import ScoredRun
 from recbole_ext.next_item.task import weight_files, written_weights
 from recbole_ext.progress import Progress
 from recbole_ext.runs.checkpoint import share_memory
 from recbole_ext.runs.folder import Run
-from recbole_ext.runs.opened import OpenedRun
 from recbole_ext.serving import lists
 from recbole_ext.serving.journal import Event
-from recbole_ext.serving.lists import SCORES_AT_ONCE, Listing, ListingRun, Query, skips
+from recbole_ext.serving.lists import SCORES_AT_ONCE, Listing, Query, skips
 from recbole_ext.serving.rules import Where
-from recbole_ext.serving.shaping import PLAIN, Amounts, Favour, Shaping
+from recbole_ext.serving.shaping import Favour, Shaping
 
 _USERS_AT_ONCE = 4096
 _LEAST_ROOM = 256  # For items that are not known yet.
 
 
-class Recommender(ListingRun):
-    """A next-item run that recommends for known users and for new histories."""
+class Recommender(ScoredRun):
+    """A next-item run that recommends for known users and for new histories.
 
-    _settings: NextItemSettings
+    Its methods take the rules `only`, `exclude` and `where`. The first two are ids in any collection, a DataFrame or a
+    `Path`, and `where` is one condition or several. The `listing` keywords are those and `keep_seen`, `only_new`,
+    `domain`, `boost`, `reserve`, `diversity` and `explain`. They mean what the flags of `recx recommend` mean. `boost`
+    and `reserve` also take a dict from conditions to numbers. With `as_frame=True`, lists come as one DataFrame, whose
+    `attrs["unknown"]` has the ids that were skipped.
+    """
+
     _user_advice = " For a new user, give their history, or --unknown skip for popular items."
     live: LiveEvents | None = None
     _has_room = False
-    _shaped: ShapedLists | None = None  # While it is scored with boosts and the like.
 
     def __init__(
         self, run: Run, device: str, new_items: Path | None, progress: Progress, encoding: str | None = None
@@ -69,19 +62,8 @@ class Recommender(ListingRun):
                 self._served = with_new_items(self._trained, new_items, encoding, self._settings, progress)
 
     @property
-    def data(self) -> Dataset:
-        return self._trained
-
-    @property
-    def settings(self) -> NextItemSettings:
-        return self._settings
-
-    @property
     def _scale(self) -> Any:  # type: ignore[override]
         return "log" if self._serving_model.log_scores else "linear"
-
-    def _model(self, weights: Path, data: Dataset, settings: NextItemSettings) -> Model:
-        return load_model(weights, settings, data, self._device, data.n_items - self._trained.n_items, self._progress)
 
     @cached_property
     def _serving_model(self) -> Model:
@@ -162,109 +144,10 @@ class Recommender(ListingRun):
             vars(self).pop("_popularity", None)
         return super().answer(queries)
 
-    @cached_property
-    def _fallback_half_life(self) -> float:
-        """The one that validation chose for Trending, if it did."""
-        result = self._run.result() if self._run.result_file.exists() else {}
-        chosen = result.get("baseline", {}).get("trend_half_life", self._settings["trend_half_life"])
-        return duration(chosen) or self._settings["recent_days"] * DAY
-
     def _fallback_scores(self) -> np.ndarray:
         if not self._replay.refresh:
             return super()._fallback_scores()
         return trending_scores(self._replay, self._replay.now, self._fallback_half_life)
-
-    def _tested_model(self, settings: NextItemSettings, part: Split) -> Model:
-        """Refitted weights have seen the held-out events, so they are never scored."""
-        *_, weights = (path for trained, path in weight_files(self._run, self._settings).items() if trained < part)
-        return self._model(weights, self._trained, settings)
-
-    def _report(self, settings: NextItemSettings, part: Split) -> dict[str, Any]:
-        data, protocols = self._trained, [Protocol.of(settings, part.name.lower())]
-        model = self._tested_model(settings, part)
-        if changed := [key for key in EVERY_CASE if settings.get(key) != self._settings.get(key)]:
-            if settings["single_domain"]:
-                raise BadSetting(f"{changed[0]} chooses among the cases of all domains, and this run has only one.")
-            data = with_chosen_cases(data, settings)
-        model = self._shaped.of(model, settings) if self._shaped else model
-        [outcome] = evaluate(model, data, part, protocols, settings, self._device, self._progress)
-        return self._with_options(outcome.report(data, settings))
-
-    def _with_options(self, report: dict[str, Any]) -> dict[str, Any]:
-        report["protocol"] |= self._shaped.shaping.described() if self._shaped else {}
-        return report
-
-    def _as_served(self, weights: Path, settings: NextItemSettings) -> Served:
-        own: Any = {"dataset": self._settings["dataset"], "data_path": self._settings["data_path"]}
-        load = partial(self._model, weights, settings=settings | own)
-        served = Served(self._served, load, self._fallback_half_life, settings, self._device)
-        return served._replace(shaped=partial(self._shaped.of, settings=settings)) if self._shaped else served
-
-    @property
-    def _as_listed(self) -> Any:
-        """The settings under which ranks are places in the served lists."""
-        whole = self._settings["eval_args"] | {"mode": {"valid": "full", "test": "full"}}
-        return self._settings | {"eval_args": whole, "equal_scores": "as_listed"}
-
-    @cached_property
-    def tested(self) -> Outcome:
-        """The test cases in the lists of the model that was not fitted on them."""
-        settings = self._as_listed
-        with machine.turn(settings):
-            model, protocols = self._tested_model(settings, Split.TEST), [Protocol.of(settings, "test")]
-            return evaluate(model, self._trained, Split.TEST, protocols, settings, self._device)[0]
-
-    def baseline(self) -> dict[str, Any]:
-        """As result.json has it for a served log."""
-        with machine.turn(self._settings):
-            stored = self._run.result().get("baseline")
-            return stored or best_baseline(self.tested, self._trained, self._as_listed, self._device)
-
-    def ranks_of(self, other: "Recommender", part: Split) -> Ranking:
-        """Of the other run's test cases, by this run's model that was trained up to `part`."""
-        served = self._as_served(weight_files(self._run, self._settings)[part], self._as_listed)
-        data = known_at_test(other.data, other.settings)
-        with machine.turn(self._settings):
-            return ranks_on(served, data, other.settings["dataset"], self._progress)
-
-    def _report_on(self, settings: NextItemSettings) -> dict[str, Any]:
-        *_, weights = written_weights(self._run, settings).values()
-        report = report_on(self._as_served(weights, settings), self._progress)
-        report["protocol"]["weights"] = weights.name
-        return self._with_options(report)
-
-    def evaluate(
-        self,
-        *settings: Layer,
-        valid: bool = False,
-        on: Any = None,
-        columns: Mapping[str, str] | None = None,
-        only: Ids = None,
-        exclude: Ids = None,
-        where: Where = None,
-        boost: Amounts = None,
-        reserve: Amounts = None,
-        diversity: float = 0.0,
-    ) -> dict[str, Any]:
-        """Under rules, only the items that they leave are ranked, and any other target is a miss.
-
-        `on` is a data set's name, or a DataFrame of events with the `columns` that `train` takes.
-        """
-        ruled, shaping = copy.copy(self), self._warned_shaping(boost, reserve, diversity)
-        if (allowed := self.allowed(only, exclude, where)) is not None:
-            ruled._served = self._served.with_columns(allowed=allowed)
-            ruled._trained = self._trained.with_columns(allowed=allowed[: self._trained.n_items])
-        with data_settings(on, None, columns, lambda: self._trained.plan, self._progress) as data:
-            place = {key: value for key, value in data.items() if key != "dataset"}
-            scored = partial(OpenedRun.evaluate, ruled, *settings, place, valid=valid, on=data["dataset"])
-            if shaping is PLAIN:
-                return scored()
-            options = {}
-            for name, own in each_option(shaping):
-                ruled._shaped = ShapedLists(own, self._likeness)
-                report = scored()
-                options[name] = report["valid" if valid else "test"] | ruled._shaped.measures(len(self.items))
-            return report | {"options": options}
 
     def history_query(
         self,
@@ -437,14 +320,3 @@ class Recommender(ListingRun):
             return vectors.export(
                 self._serving_model, self._served, batches, self._settings, Path(output), self._scores_of_vectors, onnx
             )
-
-    def _scores_of_vectors(self) -> dict[str, Any]:
-        """The test scores of the lists that inner products alone give, and the run's own."""
-        if not self._trained.counts()["test_cases"] or not self._run.result_file.exists():
-            return {}
-        model, protocols = self._tested_model(self._settings, Split.TEST), [Protocol.of(self._settings, "test")]
-        [outcome] = evaluate(
-            vectors.Products(model), self._trained, Split.TEST, protocols, self._settings, self._device
-        )
-        stored = self._run.result()
-        return {"protocol": stored["protocol"], "test": outcome.metrics, "test_of_run": stored["test"]}
