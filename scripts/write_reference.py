@@ -133,7 +133,7 @@ def call(name: str, function: Any) -> str:
         if x.name != "self"
     ]
     text = f"{name}{signature.replace(parameters=own, return_annotation=signature.empty)}".replace("Ellipsis", "...")
-    return f"```python\n{textwrap.fill(text, 100, subsequent_indent='    ')}\n```"
+    return f"```text\n{textwrap.fill(text, 100, subsequent_indent='    ')}\n```"
 
 
 def python_page() -> Iterator[str]:
