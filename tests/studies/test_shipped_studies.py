@@ -38,6 +38,7 @@ def write_stand_in(name, entry):
         has_domains = "domain" in entry.columns or entry.format == "kuaisar" or name == "amazon-food-home"
         extra = {"label:float": ["0", "1"]} if "kuai" in name else {}
         extra |= {"domain:token": ["recommendation", "search", "search"]} if has_domains else {}
+        extra |= {"music_type:token": ["9", "9", "4"]} if entry.format == "kuairand" else {}
         rows = ["\t".join(["user_id:token", "item_id:token", "timestamp:float", *extra])]
         for user, items in enumerate(cycles(users=8)):
             for time, item in enumerate((items * 7)[: 32 + user]):
