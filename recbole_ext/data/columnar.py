@@ -15,7 +15,7 @@ import numpy as np
 
 from recbole_ext import mapped
 from recbole_ext.data.atomic import AtomicFile
-from recbole_ext.errors import ProcessFailed, raise_if_interrupted
+from recbole_ext.errors import ProcessFailed, first_line, raise_if_interrupted
 from recbole_ext.files import scratch_folder
 from recbole_ext.io.ids import MappedIds
 from recbole_ext.io.workspace import literal
@@ -161,7 +161,7 @@ def regular_file(file: AtomicFile) -> Iterator[RegularFile]:
             database.execute(f"SET memory_limit = '{memory}MB'")
             yield RegularFile(file, database, Path(scratch))
     except duckdb.IOException as error:
-        raise ProcessFailed(f"Reading {file.path} failed: {str(error).splitlines()[0]}") from error
+        raise ProcessFailed(f"Reading {file.path} failed: {first_line(error)}") from error
     except duckdb.Error as error:
         raise IrregularError from error
     except RuntimeError as error:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recbole_ext.errors import InputError, NoData, ProcessFailed, raise_if_interrupted
+from recbole_ext.errors import InputError, NoData, ProcessFailed, first_line, raise_if_interrupted
 from recbole_ext.progress import SILENT, Progress
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ def workspace(folder: Path, progress: Progress, naming: str | None = None) -> It
             error.advice = naming.format(**error.fields) if "role" in error.fields else _WITHOUT_FLAG.get(flag, "")
         raise
     except duckdb.Error as error:
-        raise ProcessFailed(f"The conversion failed: {str(error).splitlines()[0]}") from error
+        raise ProcessFailed(f"The conversion failed: {first_line(error)}") from error
     except RuntimeError as error:
         raise_if_interrupted(error)
         raise

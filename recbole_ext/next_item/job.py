@@ -48,7 +48,7 @@ def _ranks_csv(data: Dataset, outcomes: list[Outcome], attention: np.ndarray | N
     """One row per test target, with its rank under each protocol."""
     cases = data.targets(Split.TEST)
     columns = {
-        "user": [data.user_tokens[user] for user in data.sequence_users[data.sequence_of(cases)]],
+        "user": [data.user_tokens[user] for user in data.users_of(cases)],
         "item": [data.item_tokens[item] for item in data.items[cases]],
         "history_length": (data.history_end(cases) - data.first_of(cases)).tolist(),
     }

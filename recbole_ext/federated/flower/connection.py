@@ -66,14 +66,15 @@ class Connection:
     @contextmanager
     def proxies(self) -> Iterator[None]:
         """Make HTTP clients within this. On loopback they then see no proxy, so none can stop them."""
-        is_local = is_loopback(split_address(self.address)[0])
-        hidden = {name: os.environ.pop(name) for name in [*os.environ] if is_local and name.lower().endswith("_proxy")}
-        os.environ.update({"no_proxy": "*"} if is_local else {})  # For the system's own settings.
+        if not is_loopback(split_address(self.address)[0]):
+            yield
+            return
+        hidden = {name: os.environ.pop(name) for name in [*os.environ] if name.lower().endswith("_proxy")}
+        os.environ["no_proxy"] = "*"  # For the system's own settings.
         try:
             yield
         finally:
-            if is_local:
-                del os.environ["no_proxy"]
+            del os.environ["no_proxy"]
             os.environ.update(hidden)
 
 

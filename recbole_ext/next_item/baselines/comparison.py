@@ -58,7 +58,7 @@ def best_baseline(tested: Outcome, data: Dataset, settings: NextItemSettings, de
     model, own = fitted(settings | chosen | {"model": best}, known, device)
     [outcome] = evaluate(model, data, Split.TEST, [tested.protocol], settings, device)
     metric = comparable(settings["valid_metric"])
-    users = data.sequence_users[data.sequence_of(data.targets(Split.TEST))]
+    users = data.users_of(data.targets(Split.TEST))
     metrics = dict.fromkeys([f"recall@{metric.partition('@')[2]}", metric]) if outcome.metrics else {}
     return {
         "model": best,

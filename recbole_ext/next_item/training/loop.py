@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ from recbole_ext.next_item.training.optimizers import (
 from recbole_ext.next_item.training.sparse_table import LazyAdam, can_defer, sparse_table
 from recbole_ext.next_item.training.step import Step
 from recbole_ext.progress import SILENT, Progress
-from recbole_ext.runs.checkpoint import State, load_state, save_state, save_weights, snapshot
+from recbole_ext.runs.checkpoint import State, Weights, load_state, save_state, save_weights, snapshot
 from recbole_ext.runs.environment import random_state, seed_all, set_random_state
 from recbole_ext.runs.schedule import Schedule
 
@@ -102,8 +102,7 @@ class Trainer:
             state.position = asdict(position)
             self._save(state, last_file, None)
             if best_file and not state.best_epoch:  # So that the run can be tried before its first epoch ends.
-                weights = partial(self._averaged, lambda: snapshot(self.model))
-                distributed.on_rank_zero(lambda: save_weights(best_file, weights()))
+                distributed.on_rank_zero(lambda: save_weights(best_file, self._averaged_weights()))
 
         while state.position or not schedule.is_done(state):
             entry = self.train_epoch(epoch := len(state.history) + 1, Position(**state.position or {}), save)
@@ -118,13 +117,16 @@ class Trainer:
             self.progress.note(f"Epoch {epoch}: loss {entry['loss']:.4f}, {entry['train_seconds']:.1f} s{score}{best}")
             if best_file:  # A refit is no part of the history.
                 self.progress.step(entry)
-        schedule.conclude(state, lambda: self._averaged(lambda: snapshot(self.model)))
+        schedule.conclude(state, self._averaged_weights)
         self.model.load_state_dict(state.best_weights)
         return state
 
     def _averaged(self, work: Callable[[], Any]) -> Any:
         with self.average.applied():
             return work()
+
+    def _averaged_weights(self) -> Weights:
+        return self._averaged(lambda: snapshot(self.model))
 
     def _save(self, state: State, last_file: Path, best_file: Path | None) -> None:
         distributed.on_rank_zero(lambda: save_state(last_file, self.model, self.optimizer, state, self.average.state))
@@ -206,7 +208,8 @@ class Trainer:
                     for share, now in chain([first], islice(steps, self.settings["checkpoint_steps"] - 1)):
                         set_learning_rates(self.optimizer, self.settings, epoch - 1 + now)
                         self.train_step(share, sums)
-                        advance(-done + (done := now))
+                        advance(now - done)
+                        done = now
                 if done < 1 and at.stage < self.epochs.stages:
                     loss, at.seconds = self._means(sums, at, epoch)["loss"], time.perf_counter() - started
                     at.random = distributed.gather(random_state(self.device))
