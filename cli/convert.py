@@ -35,7 +35,7 @@ _ACCEPTED_BY = {
     ("duplicates", "k_core"): EVENT_FORMATS,
     (*_SENSOR_ROLES, "no_time", "header", "time_format"): (*_TABLES, "sensors"),
     (*GROUPS, "subject_from", "channels", "rate"): ("sensors",),
-    ("window", "overlap"): ("sensors", "hhar", "realworld", "hapt"),
+    ("window", "overlap"): ("sensors", "hhar", "realworld", "hapt", "wisdm"),
     ("where", "encoding"): (*EVENT_FORMATS, "sensors"),
     ("separator",): ("table",),
     ("size",): ("images",),
@@ -186,7 +186,10 @@ def _role_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--rate", type=click.FloatRange(1e-5, 1e6), metavar="HZ", help="Sensors: resample.  [default: their own]")
 @click.option("--window", type=click.IntRange(2, 2**20), metavar="N", help=f"Samples per window.  [default: {WINDOW}]")
 @click.option(
-    "--overlap", type=_SHARE, metavar="SHARE", help=f"Overlap of consecutive windows.  [default: {OVERLAP}; hapt 0]"
+    "--overlap",
+    type=_SHARE,
+    metavar="SHARE",
+    help=f"Overlap of consecutive windows.  [default: {OVERLAP}; hapt and wisdm 0]",
 )
 @click.option("--size", type=click.IntRange(min=1), metavar="PIXELS", help=f"Image size.  [default: {IMAGE_SIZE}]")
 @click.option("--skip-bad-rows", is_flag=True, help="Count and drop malformed rows or images instead of stopping.")

@@ -73,6 +73,11 @@ DESCRIPTIONS = {
         A window is one segment of 125 rows at 25 Hz, with its last row repeated three times. The magnetometer is left
         out. It has been run only on generated files.
     """,
+    "wisdm": """The WISDM recordings of 18 activities with a phone and a watch.
+
+        It reads the folder raw at 20 Hz. Each of a subject's two devices is a client. It has been run only on generated
+        files.
+    """,
     "images": """Your own images, in one folder for each class.
 
         JPEG, PNG, BMP, GIF, TIFF, WebP and PPM files of up to 89 million pixels are turned upright, put on white,

@@ -9,7 +9,10 @@ from recbole_ext.io.filters import Condition, parse_condition
 from recbole_ext.io.table_base import File
 
 EVENT_FORMATS = ("table", "sequences", "amazon", "movielens", "kuairand", "kuaisar", "google-local")
-SENSING_FORMATS = ("sensors", "hhar", "realworld", "combined", "hapt", "dsads", "images", "cifar10", "cifar100")
+SENSING_FORMATS = (
+    *("sensors", "hhar", "realworld", "combined", "hapt", "dsads", "wisdm"),
+    *("images", "cifar10", "cifar100"),
+)
 FORMATS = EVENT_FORMATS + SENSING_FORMATS
 GROUPS = ("subject", "position", "device")  # The columns that tell one sensor stream from another.
 WINDOW, OVERLAP, IMAGE_SIZE = 128, 0.5, 32

@@ -43,6 +43,7 @@ _WINDOWS = {
     "combined": activities.read_combined,
     "hapt": activities.read_hapt,
     "dsads": activities.read_dsads,
+    "wisdm": activities.read_wisdm,
 }
 _IMAGES = {"images": images.read, "cifar10": cifar.read, "cifar100": cifar.read}
 

@@ -15,10 +15,11 @@ import numpy as np
 
 from recbole_ext import mapped
 from recbole_ext.data.atomic import AtomicFile
-from recbole_ext.errors import ProcessFailed, first_line, raise_if_interrupted
+from recbole_ext.errors import ProcessFailed, first_line
 from recbole_ext.files import scratch_folder
+from recbole_ext.io.database import literal, open_database, threads_of
 from recbole_ext.io.ids import MappedIds
-from recbole_ext.io.workspace import literal
+from recbole_ext.progress import Progress
 
 LEAST_BYTES = 2**23  # Below this, importing DuckDB and pandas takes longer than it saves.
 GROUPED_BYTES, _BUFFERED_ROWS = 2**30, 2**19
@@ -142,28 +143,24 @@ class RegularFile:
 
 
 @contextmanager
-def regular_file(file: AtomicFile) -> Iterator[RegularFile]:
+def regular_file(file: AtomicFile, progress: Progress) -> Iterator[RegularFile]:
     """Raises `IrregularError` at once, or from any call that finds a reason."""
     is_pattern = any(mark in str(file.path.absolute()) for mark in "*?[\\")  # To DuckDB.
     if not file.is_plain or is_pattern or file.path.stat().st_size < LEAST_BYTES:
         raise IrregularError
     import duckdb
 
-    options: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     try:
         with (
             tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch,
-            duckdb.connect(config=options | {"temp_directory": scratch}) as database,
+            open_database(Path(scratch, "spilled"), _MOST_THREADS) as database,
         ):
-            threads = min(_MOST_THREADS, database.sql("SELECT current_setting('threads')").fetchall()[0][0])
-            database.execute(f"SET threads = {threads}; SET enable_progress_bar = false")
-            memory = max(threads, 2) * (_MB_PER_THREAD + _MB_PER_COLUMN * max(file.width - 1, 3))
+            memory = max(threads_of(database), 2) * (_MB_PER_THREAD + _MB_PER_COLUMN * max(file.width - 1, 3))
             database.execute(f"SET memory_limit = '{memory}MB'")
             yield RegularFile(file, database, Path(scratch))
     except duckdb.IOException as error:
         raise ProcessFailed(f"Reading {file.path} failed: {first_line(error)}") from error
     except duckdb.Error as error:
+        if isinstance(error, duckdb.OutOfMemoryException):
+            progress.note(f"DuckDB ran out of memory, so {file.path.name} was read line by line, which is slower.")
         raise IrregularError from error
-    except RuntimeError as error:
-        raise_if_interrupted(error)
-        raise

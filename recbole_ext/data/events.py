@@ -105,13 +105,18 @@ def _by_cell(file: AtomicFile, name: str, column: Coded, read: Callable[[Rows], 
 
 
 def _from_columns(
-    file: AtomicFile, settings: LogSettings, readers: Mapping[str, Reader], order: str, basket: str | None
+    file: AtomicFile,
+    settings: LogSettings,
+    readers: Mapping[str, Reader],
+    order: str,
+    basket: str | None,
+    progress: Progress,
 ) -> Events:
     """The fast form of `read_events`."""
     user, item, filtered = file.id_column("user"), file.id_column("item"), filtered_columns(file, settings)
     of_readers = {key: file.require(reader.column, reader.setting) for key, reader in readers.items()}
     names = dict.fromkeys([user, item, *filtered, *of_readers.values(), *([basket] if basket else [])])
-    with regular_file(file) as regular:
+    with regular_file(file, progress) as regular:
         coded, wholes, fractions = regular.read([*names], order)
     ids = coded[user], coded[item]
     if user == item or any(one.has_blank or not all(map(str.strip, one.cells[1:])) for one in ids):
@@ -146,7 +151,7 @@ def read_events(
     order = next((name for name in (time, _POSITION) if name in files[0].types), None if parts else time)
     if order and order in files[0].types and not parts:
         with suppress(IrregularError, InputError), progress.task(f"Reading {files[0].path.name}", None):
-            return _from_columns(files[0], settings, readers, order, basket)  # Or the lines below give the message.
+            return _from_columns(files[0], settings, readers, order, basket, progress)  # Or the lines below say why.
     readers = {**readers, **({GIVEN: Reader(basket, "BASKET_FIELD", baskets.read)} if basket else {})}
     blocks: dict[str, mapped.Growing] = defaultdict(mapped.Growing)
     for index, file in enumerate(files):

@@ -59,12 +59,14 @@ def _version(folder: Path) -> str:
     return _digest({path.name: file_digest(path) for path in files if path.exists()})
 
 
-def _open(entry: Path) -> tuple[Dataset, list[Any]]:
+def _open(entry: Path, is_new: bool = False) -> tuple[Dataset, list[Any]]:
+    """The arrays of a new entry have just been hashed."""
     record, arrays = json.loads(entry.read_bytes()), {}
     if record.pop("digest") != _digest(record):
         raise ValueError(entry)
     for name, digest in record["arrays"].items():
-        if file_digest(path := entry.with_name(f"{digest}.npy")) != digest:
+        path = entry.with_name(f"{digest}.npy")
+        if not is_new and file_digest(path) != digest:
             raise ValueError(path)
         array = mapped.load(path)
         arrays[name] = array if mapped.is_large(len(array)) else np.array(array)
@@ -102,4 +104,4 @@ def prepared(folder: Path, reading: Any, read: Callable[[Progress], Dataset], pr
         return data
     with progress.task(f"Keeping the sorted events in {home}", None):
         _write(entry := home / _version(folder) / name, data, recording.said)
-    return _open(entry)[0]
+    return _open(entry, is_new=True)[0]

@@ -12,6 +12,7 @@ import duckdb
 from recbole_ext.display import INERT
 from recbole_ext.errors import BadFile, BadRow, InputError, quoted
 from recbole_ext.io import names
+from recbole_ext.io.database import literal
 from recbole_ext.io.lines import HEADER_WITHIN
 from recbole_ext.io.table_base import (
     LINE_BYTES,
@@ -24,7 +25,7 @@ from recbole_ext.io.table_base import (
     select_cells,
     sql_path,
 )
-from recbole_ext.io.workspace import Workspace, literal
+from recbole_ext.io.workspace import Workspace
 
 _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars", " ": "spaces"}
 _DATA = re.compile(r"(?:\d|[^\s,;|]++[\s,;|]++\d++[\s,;|]++\d)[\d\s,;|]*+")  # Numbers, or any user and then several.

@@ -13,8 +13,9 @@ from typing import Any
 
 from recbole_ext.errors import BadArgument, BadRow, quoted, some
 from recbole_ext.io import values
+from recbole_ext.io.database import literal
 from recbole_ext.io.values import DATE, NUMBER, plain
-from recbole_ext.io.workspace import Workspace, literal
+from recbole_ext.io.workspace import Workspace
 
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _INTERVAL = re.compile(r"\s*([\[(])([^,]+),([^,]+)([\])])\s*")

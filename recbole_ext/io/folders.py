@@ -14,9 +14,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from recbole_ext.errors import BadFile, DiskFull, NotFound, quoted, some
+from recbole_ext.io.database import literal
 from recbole_ext.io.names import natural_key
 from recbole_ext.io.table_base import HeaderScore, Table
-from recbole_ext.io.workspace import Workspace, literal
+from recbole_ext.io.workspace import Workspace
 
 # Files that hold no data. They are skipped without a note.
 _MARKER = re.compile(

@@ -14,9 +14,10 @@ import pandas as pd
 
 from recbole_ext.errors import Ambiguous, BadArgument, BadFile, InputError, quoted
 from recbole_ext.files import replacing
+from recbole_ext.io.database import literal
 from recbole_ext.io.folders import readable_twice
 from recbole_ext.io.ids import id_text
-from recbole_ext.io.workspace import literal, temporary_workspace
+from recbole_ext.io.workspace import temporary_workspace
 from recbole_ext.progress import SILENT
 
 _PAGE = 50_000

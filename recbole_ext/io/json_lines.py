@@ -14,6 +14,7 @@ import duckdb
 import numpy as np
 
 from recbole_ext.errors import Ambiguous, BadFile, OverLimit, quoted, some
+from recbole_ext.io.database import literal
 from recbole_ext.io.lines import open_text
 from recbole_ext.io.table_base import (
     File,
@@ -24,7 +25,7 @@ from recbole_ext.io.table_base import (
     select_cells,
     sql_path,
 )
-from recbole_ext.io.workspace import Workspace, literal
+from recbole_ext.io.workspace import Workspace
 
 MAX_DEPTH = 100
 MAX_LITERAL = 2**21  # Characters.

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Protocol
 
 from recbole_ext.errors import BadRow, OverLimit
+from recbole_ext.io.database import literal
 from recbole_ext.io.lines import MAX_LINE, encoding_of, read_blocks, top_lines
 from recbole_ext.io.values import sql_trimmed, sql_untrimmed
-from recbole_ext.io.workspace import Workspace, literal
+from recbole_ext.io.workspace import Workspace
 
 LINE_BYTES = 4 * MAX_LINE
 MAX_COLUMNS, SAMPLE_ROWS = 10_000, 10_000

@@ -14,8 +14,9 @@ import duckdb
 import pandas as pd
 
 from recbole_ext.errors import Ambiguous, BadArgument, quoted
+from recbole_ext.io.database import literal
 from recbole_ext.io.names import simplified
-from recbole_ext.io.workspace import Workspace, literal
+from recbole_ext.io.workspace import Workspace
 
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NUMBERS = {word: n for n, name in enumerate(_MONTHS.split(), 1) for word in (name, name[:3])} | {"sept": 9}

@@ -12,7 +12,8 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
 from recbole_ext.errors import Ambiguous, quoted
-from recbole_ext.io.workspace import Workspace, literal
+from recbole_ext.io.database import literal
+from recbole_ext.io.workspace import Workspace
 
 BLANKS = " \t\n\xa0"
 _SHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recbole_ext.errors import InputError, NoData, ProcessFailed, first_line, raise_if_interrupted
+from recbole_ext.errors import InputError, NoData, ProcessFailed, first_line
+from recbole_ext.io.database import open_database
 from recbole_ext.progress import SILENT, Progress
 
 if TYPE_CHECKING:
@@ -44,11 +45,6 @@ class Summary:
 
     def row_counts(self) -> dict[str, Any]:
         return {"rows": self.kept + self.dropped.total(), "kept": self.kept, "dropped": dict(+self.dropped)}
-
-
-def literal(text: object) -> str:
-    """Text as an SQL string. Users' text reaches SQL only through this, or as a parameter."""
-    return "'" + str(text).replace("'", "''") + "'"
 
 
 @dataclass
@@ -91,28 +87,17 @@ def workspace(folder: Path, progress: Progress, naming: str | None = None) -> It
     import duckdb  # Training and --help do without it.
 
     folder.mkdir()
-    no_extensions = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    options: dict[str, Any] = {
-        "memory_limit": _MEMORY_LIMIT,
-        "temp_directory": str(folder / "spilled"),
-        **no_extensions,
-    }
     try:
-        with duckdb.connect(config=options) as database:  # In a file, it would compress each table, slowly.
-            space = Workspace(folder, database, progress)
-            threads = min(_MAX_THREADS, space.row("SELECT current_setting('threads')")[0])
-            database.execute(f"SET threads = {threads}; SET enable_progress_bar = false; SET TimeZone = 'UTC'")
+        with open_database(folder / "spilled", _MAX_THREADS) as database:
+            database.execute(f"SET memory_limit = '{_MEMORY_LIMIT}'; SET TimeZone = 'UTC'")
             database.execute("SET disabled_optimizers = 'in_clause'")  # It makes a join, which reorders the rows.
-            yield space
+            yield Workspace(folder, database, progress)
     except InputError as error:
         if naming and (flag := error.fields.get("flag")):
             error.advice = naming.format(**error.fields) if "role" in error.fields else _WITHOUT_FLAG.get(flag, "")
         raise
     except duckdb.Error as error:
         raise ProcessFailed(f"The conversion failed: {first_line(error)}") from error
-    except RuntimeError as error:
-        raise_if_interrupted(error)
-        raise
 
 
 @contextmanager

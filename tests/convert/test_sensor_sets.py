@@ -108,7 +108,29 @@ def test_dsads_makes_a_window_of_each_segment_and_unit():
     assert "9 rows, not 125" in refusal("dsads", "data", code="bad_file")
 
 
-@pytest.mark.parametrize("kind", ["hhar", "realworld", "combined", "hapt", "dsads", "cifar10", "cifar100", "images"])
+def test_wisdm_pairs_the_sensors_of_each_device_and_activity():
+    values = np.arange(260 * 3).reshape(260, 3) / 8
+
+    def lines(sign):  # Both activities have the same times.
+        rows = [(letter, 5 * 10**7 * n, *sign * row) for letter in "AO" for n, row in enumerate(values)]
+        return "".join("1607,{},{},{},{},{};\n".format(*row) for row in rows)
+
+    names = {"raw/watch/accel/data_1607_accel_watch.txt": 1, "raw/watch/gyro/data_1607_gyro_watch.txt": -1}
+    inner = zipped({name: lines(sign) for name, sign in names.items()})
+    convert("wisdm", saved("uci.zip", zipped({"wisdm-dataset.zip": inner})))
+    got = arrays()
+    assert got["classes"][got["y"]].tolist() == ["walking", "walking", "playing_catch", "playing_catch"]
+    assert got["positions"].tolist() == ["watch_wrist"] and got["rate"] == 20
+    np.testing.assert_allclose(got["x"][3], np.hstack([values, -values])[128:256], rtol=1e-3)
+    saved("raw/data_1607_accel_watch.txt", lines(1))
+    assert "lack these files" in refusal("wisdm", "raw")
+    saved("raw/data_1607_gyro_watch.txt", "1607,N,1,0,0,0;")
+    assert "line 1" in refusal("wisdm", "raw", code="bad_row")
+
+
+@pytest.mark.parametrize(
+    "kind", ["hhar", "realworld", "combined", "hapt", "dsads", "wisdm", "cifar10", "cifar100", "images"]
+)
 def test_the_wrong_download_is_refused(kind):
     assert "sources" in refusal(kind, saved("other.zip", zipped({"readme.txt": "x"})))
 

@@ -87,3 +87,11 @@ def test_decimal_times_sort_and_tie_exactly(times):
     assert np.array_equal(np.unique(order, return_inverse=True)[1], exact) and np.array_equal(
         seconds, wholes + fractions
     )
+
+
+def test_a_lack_of_memory_is_said_and_changes_no_result(monkeypatch):
+    write_file("log", "\n".join([HEADER, *(f"u{n % 3}\ti{n % 5}\t1\t{n}\tx\tn" for n in range(20))]))
+    monkeypatch.setattr(columnar, "_MB_PER_THREAD", 1)
+    monkeypatch.setattr(columnar, "_MB_PER_COLUMN", 0)
+    *found, notes = outcome(0)
+    assert found == [*outcome(2**40)[:3]] and "line by line" in notes[0]

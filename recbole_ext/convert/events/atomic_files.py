@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from recbole_ext.convert.request import Features
+from recbole_ext.io.database import literal
 from recbole_ext.io.names import optional_roles
 from recbole_ext.io.times import as_seconds
 from recbole_ext.io.values import plain, sql_number, sql_token
-from recbole_ext.io.workspace import Summary, Workspace, literal
+from recbole_ext.io.workspace import Summary, Workspace
 
 
 def _escaped(text: str) -> str:

@@ -9,6 +9,7 @@ from recbole_ext.convert.events.checks import IMPLAUSIBLE, check_events, mark_im
 from recbole_ext.convert.request import Features, Plan, Request
 from recbole_ext.errors import Ambiguous, BadRow, MissingColumn, quoted
 from recbole_ext.io import names
+from recbole_ext.io.database import literal
 from recbole_ext.io.filters import sql_outside_core
 from recbole_ext.io.names import flag, optional_roles, reserved_fields
 from recbole_ext.io.table_base import NO_TEXT, drop_bad_rows, malformed
@@ -24,7 +25,7 @@ from recbole_ext.io.values import (
     sql_number,
     sql_token,
 )
-from recbole_ext.io.workspace import Workspace, literal
+from recbole_ext.io.workspace import Workspace
 
 _AMOUNT = r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d\d?)?"  # A leading zero or more digits make a code.
 _BOOLEANS = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}

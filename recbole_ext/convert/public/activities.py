@@ -1,4 +1,4 @@
-"""The public recordings of activities: HAPT, Daily and Sports Activities, HHAR, RealWorld, and the last two as one."""
+"""Public recordings of activities: HAPT, Daily and Sports Activities, WISDM, and HHAR and RealWorld, also as one."""
 
 import re
 import zipfile
@@ -25,9 +25,10 @@ from recbole_ext.convert.sensors.windows import (
     Stream,
     cut,
 )
-from recbole_ext.errors import BadArgument, BadFile, Mismatch, NoData, quoted
+from recbole_ext.errors import BadArgument, BadFile, BadRow, Mismatch, NoData, quoted
 from recbole_ext.io.dataset_files import conversion_record
 from recbole_ext.io.folders import expand
+from recbole_ext.io.lines import read_blocks
 from recbole_ext.io.table_base import File
 from recbole_ext.io.workspace import Workspace
 
@@ -44,6 +45,15 @@ _DSADS_RATE, _DSADS_ROWS, _DSADS_UNIT = (
     125,
     9,
 )  # A unit's columns are its accelerometer, gyroscope and magnetometer.
+_WISDM_CLASSES = (
+    *("walking", "jogging", "stairs", "sitting", "standing", "typing", "brushing_teeth", "eating_soup"),
+    *("eating_chips", "eating_pasta", "drinking", "eating_sandwich", "kicking", "playing_catch", "dribbling"),
+    *("writing", "clapping", "folding_clothes"),
+)
+_WISDM_LETTERS, _WISDM_RATE = "ABCDEFGHIJKLMOPQRS", 20.0
+_WISDM_FILE = r"data_(\d+)_(?:accel|gyro)_(phone|watch)\.txt"
+_WISDM_ROW = re.compile(rf"\d+,([{_WISDM_LETTERS}]),(-?\d{{1,18}})" + r",(-?\d+(?:\.\d*)?(?:[eE]-?\d)?)" * 3 + ";?")
+_WISDM_POSITIONS = {"phone": "phone_pocket", "watch": "watch_wrist"}
 _HHAR_CLASSES = ("sit", "stand", "walk", "stairsup", "stairsdown", "bike")
 _HHAR_FILES = ("Phones_accelerometer.csv", "Phones_gyroscope.csv")
 _HHAR_COLUMNS = {"time": "Creation_Time", "label": "gt", "subject": "User", "position": "", "device": "Device"}
@@ -129,6 +139,42 @@ def read_dsads(request: Request, space: Workspace) -> Recordings:
     return Recordings(
         _dsads_recordings(sessions, space), MOTION, _DSADS_RATE, {"label": _DSADS_CLASSES, "position": _DSADS_POSITIONS}
     )
+
+
+def _wisdm_stream(path: Path) -> Stream:
+    """A line has the subject, the activity's letter, nanoseconds, x, y and z."""
+    rows = []
+    for number, line in enumerate((line.strip() for _, block in read_blocks(path) for line in block), 1):
+        if match := _WISDM_ROW.fullmatch(line):
+            rows.append(match.groups())
+        elif line:
+            where = f"{path}, line {number}"
+            raise BadRow(f"{where}: {quoted(line)} is no reading such as 1600,A,2522076,-0.3,8.7,1.0;", where=where)
+    cells = np.array(rows, str).reshape(-1, 5)
+    labels = np.searchsorted(list(_WISDM_LETTERS), cells[:, 0])
+    return Stream(cells[:, 1].astype(np.int64), cells[:, 2:].astype(float), labels)
+
+
+def _wisdm_recordings(files: dict[str, Path], framing: Framing, space: Workspace) -> Iterator[Recording]:
+    clients = {match.groups() for name in files if (match := re.fullmatch(_WISDM_FILE, name))}
+    with space.progress.task("Cutting windows", len(clients)) as advance:
+        for subject, device in sorted(clients):
+            pair = [f"data_{subject}_{sensor}_{device}.txt" for sensor in ("accel", "gyro")]
+            streams = list(map(_wisdm_stream, require(files, pair, "WISDM")))
+            space.summary.sources += pair
+            groups = {"subject": subject, "position": _WISDM_POSITIONS[device]}
+            for label, name in enumerate(_WISDM_CLASSES):  # Each is a recording, and a clock may restart between two.
+                for piece in cut([stream[stream.labels == label] for stream in streams], framing, space.summary):
+                    yield Recording(piece.x, piece.starts, name, groups)
+            advance(1)
+
+
+def read_wisdm(request: Request, space: Workspace) -> Recordings:
+    files = by_name(find(request.sources, _WISDM_FILE, space, inner=r"wisdm-dataset\.zip"))
+    if not files:
+        raise NoData("No WISDM file, such as raw/phone/accel/data_1600_accel_phone.txt, is among the sources.")
+    items = _wisdm_recordings(files, Framing.from_request(request, _WISDM_RATE, overlap=0), space)
+    return Recordings(items, MOTION, _WISDM_RATE, {"label": _WISDM_CLASSES})
 
 
 def _phone_model(key: dict[str, str]) -> str:

@@ -14,11 +14,12 @@ from recbole_ext.convert.sensors.plan import Columns, ReadingPlan
 from recbole_ext.convert.sensors.windows import GAP, NO_LABEL, SECOND, Framing, Piece, Stream, cut
 from recbole_ext.errors import Ambiguous, BadFile, MissingColumn, quoted, some, suggestion
 from recbole_ext.io import names
+from recbole_ext.io.database import literal
 from recbole_ext.io.filters import Condition, sql_test
 from recbole_ext.io.table_base import Table, drop_bad_rows, malformed
 from recbole_ext.io.times import Times, read_times
 from recbole_ext.io.values import plain, replace_cells
-from recbole_ext.io.workspace import Workspace, literal
+from recbole_ext.io.workspace import Workspace
 
 _EMPTY = "empty row"
 _UNLABELLED = "('null', 'nan', 'na', 'n/a')"
