@@ -64,7 +64,7 @@ class SensingTask(FederatedTask):
 
     name, unit, property_files, cases_file = "sensing", "clients", ("federated", "sensing", "network"), CONFUSION
     Settings, Data = SensingSettings, Samples
-    input_files, derived_files, unscored = (SITES, ADDED), (PRETRAINED,), ("reading",)
+    input_files, derived_files, unscored = (SITES, ADDED), (PRETRAINED,), ("reading", "plan")
     class_keys, equal_in_studies = ("model", "network"), (*FederatedTask.equal_in_studies, "mean_of", "network")
     overview_note = (
         "The first three are macro-F1 x 100. Accuracy and the worst tenth (in macro-F1) are those of the clients' own "

@@ -87,6 +87,15 @@ def test_a_pipe_is_read_like_a_file(shop):
     assert convert("table", pipe("r", "user,item,time\nu,a,1\n"))["kept"] == 1
 
 
+def test_a_sensing_run_carries_the_plan_of_its_data():
+    rows = [f"{n / 10},{n // 400},{n // 200 % 2},{n % 7 * (1 + n // 200 % 2)}" for n in range(800)]
+    table = saved("r.csv", "\n".join(["time,subject,label,force", *rows]))
+    convert("sensors", table, "--window", 8, "--overlap", 0, "--rate", 10)
+    recx("train", "--model", "FedRidge", "--dataset", "toy", "--set", "ridge_kernels=16", "--output", "run")
+    recx("convert", "sensors", table, "--name", "again", "--plan", "run")
+    assert arrays()["x"].shape == (100, 8, 1) and (arrays("again")["x"] == arrays()["x"]).all()
+
+
 def test_a_plan_repeats_a_conversion_of_sensor_tables():
     copy_case("time-text-as-channel")
     convert("sensors", "wrist.csv", "--window", 16, "--overlap", 0, "--channels", "y-axis (g)")

@@ -10,6 +10,7 @@ from recbole_ext.data.atomic import in_shared_vocabulary
 from recbole_ext.data.catalogue import has_samples, locate, samples_file
 from recbole_ext.data.dataset import Split
 from recbole_ext.errors import BadSetting, Mismatch, NoData, NotFound, Unsupported, quoted, some
+from recbole_ext.io.dataset_files import conversion_record, plan_of
 from recbole_ext.progress import SILENT, Progress
 from recbole_ext.sensing.data.samples import Arrays, Samples, labelled_arrays, reading_plan
 from recbole_ext.sensing.settings import HOLDOUTS, SensingSettings
@@ -156,6 +157,7 @@ def load_samples(settings: SensingSettings, progress: Progress = SILENT) -> Samp
         channels=channels,
         rate=float(arrays["rate"].item()) if "rate" in arrays else None,
         reading=reading_plan(folder, channels),
+        plan=plan_of(conversion_record(folder)),
     )
 
 

@@ -36,6 +36,7 @@ class Samples:
     channels: list[str] = field(default_factory=list)
     rate: float | None = None  # Hz
     reading: dict[str, Any] | None = None  # How `recx convert sensors` read the tables, for reading new ones.
+    plan: dict[str, Any] | None = None  # The options of that conversion: see `convert.plan`.
 
     @property
     def shape(self) -> tuple[int, ...]:
