@@ -26,6 +26,7 @@ both_releases:
       tifu_groups: 7
       tifu_alpha: 0.7
       tifu_users: 50000
+      blend_ridge_items: ~
   - when: {train_mode: "*"}
     settings: {checkpoint_steps: 1000, train_days: ~, warm_start_history: false}
   - when: {softmax_samples: "*"}

@@ -97,6 +97,8 @@ fit_validation: false           # Afterwards train again with the validation eve
 # Counting models, alone or in a blend
 blend: ~                        # learned: see docs/defaults.md. Or a counting model, whose scores are then added.
 blend_weight: auto              # Of that counting model. auto tries ten, with 0, on up to 50,000 validation cases.
+blend_ridge_items: ~            # The learned blend also reads a ridge regression of the next item on the history, over
+                                # this many of the most frequent items. 20000 take 3.2 GB, and a few minutes.
 refresh: ~                      # Such as 1d or 10m: how often the trend and the recent transitions take in new events.
 trend_half_life: auto           # Of Trending, such as 15m or 7d. auto chooses it on the validation cases.
 own_half_life: auto             # Of PersonalPop's counts, in baskets. ~ means none.

@@ -1,5 +1,5 @@
 # Chosen on Amazon Beauty's validation cases, with seen items masked, for STARRec.
-# It is `quick` with item text, twice the hidden size and half the epochs.
+# It is `quick` with item text and columns, a ridge regression in the blend, twice the hidden size and half the epochs.
 learner: adamw
 learning_rate: 0.005
 lr_schedule: cosine
@@ -12,6 +12,7 @@ uniform_negatives: ~
 random_windows: true
 seen_offset: true
 blend: learned
+blend_ridge_items: 20000
 n_experts: 2
 mask_seen: auto
 epochs: 10
@@ -21,3 +22,4 @@ use_text: true
 text_encoder: sentence-transformers/all-MiniLM-L6-v2
 text_fields: [title, categories, brand]  # The quoted scores are without descriptions.
 hidden_size: 128
+side_features: auto

@@ -11,6 +11,7 @@ uniform_negatives: ~
 random_windows: true
 seen_offset: true
 blend: learned
+blend_ridge_items: 20000
 n_layers: 2
 n_experts: 2
 dropout_prob: 0.55

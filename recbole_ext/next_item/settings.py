@@ -127,6 +127,7 @@ class NextItemSettings(LogSettings, TextSettings, CountingSettings, UsualModelSe
     blend_weight: Annotated[
         Any, kinds.word_or(NonNegative, "a number", "auto"), Mark.GRADIENT, Needs("blend", *COUNTING)
     ]
+    blend_ridge_items: Annotated[Count | None, Mark.GRADIENT, Needs("blend", LEARNED)]
     warm_start_from: Annotated[Text | None, Mark.PATH, Mark.CONTROL, Mark.PROTOCOL, Mark.GRADIENT]
     warm_start_history: Annotated[bool, Mark.GRADIENT, Needs("warm_start_from")]
     warm_start_replay: Annotated[Share, Mark.TRAINING, Mark.GRADIENT, Needs("warm_start_from")]

@@ -1,18 +1,15 @@
 """ItemKNN, EASE and PCTM. Their files in properties/model give their formulas."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import scipy.sparse
-import torch
 from numpy import ndarray
 
-from recbole_ext import machine
 from recbole_ext.data.dataset import Dataset
-from recbole_ext.data.pairs import Followers, co_occurrences, column_counts, row_blocks, user_item_matrix, with_columns
-from recbole_ext.errors import BadSetting, OutOfMemory
+from recbole_ext.data.pairs import Followers, co_occurrences, column_counts, user_item_matrix
 from recbole_ext.next_item.baselines.counting import CountingModel
+from recbole_ext.next_item.baselines.ridge import ease_weights
 from recbole_ext.progress import Progress
 
 _HEAD_SHARE = 0.8
@@ -42,37 +39,6 @@ class ItemKNN(CountingModel):
             return block
 
         return np.zeros(data.n_items), (similarities(*part) for part in co_occurrences(used))
-
-
-def _precision(used: Any, penalty: float) -> ndarray:
-    """The inverse of the penalised Gram matrix."""
-    size = used.shape[1]
-    if 8 * size**2 > machine.memory_limit():
-        raise OutOfMemory(f"EASE needs {8 * size**2 / 2**30:,.1f} GB for {size:,} items. Lower ease_items.")
-    gram = torch.empty(size, size)
-    for rows, block in co_occurrences(used):
-        gram[rows] = torch.from_numpy(block.toarray())
-    gram.diagonal().add_(penalty)
-    gram, failure = torch.linalg.cholesky_ex(gram)
-    if failure:
-        raise BadSetting("EASE's matrix is singular in float32. Raise ease_penalty.")
-    return torch.cholesky_inverse(gram).T.numpy()  # It is symmetric, and LAPACK stores it by columns.
-
-
-def ease_weights(used: Any, most_items: int, penalty: float, entries: int) -> Iterator[Any]:
-    """Blocks of rows of the regression of each column of `used` on the others, with each row's largest entries."""
-    counts, width = column_counts(used), used.shape[1]
-    items = np.sort(np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), most_items)])
-    precision = _precision(with_columns(used, items), penalty)
-    scale = -1 / precision.diagonal()
-    np.fill_diagonal(precision, 0)
-    for rows in row_blocks(np.isin(np.arange(width), items) * len(items)):
-        first, end = np.searchsorted(items, [rows.start, rows.stop])
-        weights, keep = precision[first:end] * scale, min(entries, len(items))
-        best = np.argpartition(np.abs(weights), -keep, axis=1)[:, -keep:]
-        cells = np.repeat(items[first:end] - rows.start, keep), items[best].ravel()
-        values = np.take_along_axis(weights, best, 1).ravel()
-        yield scipy.sparse.coo_array((values, cells), (rows.stop - rows.start, width))
 
 
 class EASE(CountingModel):

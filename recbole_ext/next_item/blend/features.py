@@ -4,7 +4,7 @@ No feature of an item depends on the other candidates, so rules change which ite
 """
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from recbole_ext.data.pairs import (
 )
 from recbole_ext.data.replay import HALF_LIVES, Replay, by_moment
 from recbole_ext.data.settings import DAY
-from recbole_ext.next_item.baselines.item_to_item import ease_weights
+from recbole_ext.next_item.baselines.ridge import ease_weights, next_item_weights
 from recbole_ext.next_item.batches import Batch
 from recbole_ext.next_item.models.terms import log_trend
 from recbole_ext.next_item.own_items import HISTORY_FEATURES, OWN_FEATURES, OwnItems, log_time
@@ -36,12 +36,13 @@ _BY_NETWORK, _OWN, _BY_TREND, _BY_TRANSITIONS, _BY_CART, _FAVOURED = 100, 150, 2
 _TABLES = ("next", "soon_after", "soon_before", "together")
 _CART_TABLES = ("same_basket", "cart_ease")
 _ENTRIES, _WINDOW, _SOON, _DECAY = 256, 10, 3 * DAY, 0.7
+_RIDGE_ENTRIES = 1000
 _CART_ITEMS, _CART_PENALTY = 4096, 50.0
 _LOWEST = -30.0  # A network's score counts as at most this far below its best.
 _WEIGHTINGS = 3
 _KEPT_TRENDS = 2**20  # Moments times items.
 _Trends = Callable[[float], ndarray]
-FEATURES = 4 + (1 + OWN_FEATURES) + (HISTORY_FEATURES + 2) + (HALF_LIVES + 5) + 1 + _WEIGHTINGS * (len(_TABLES) + 1) + 2
+FEATURES = 4 + (1 + OWN_FEATURES) + (HISTORY_FEATURES + 2) + (HALF_LIVES + 5) + 1 + _WEIGHTINGS * (len(_TABLES) + 3) + 2
 
 
 class Candidates(NamedTuple):
@@ -91,8 +92,21 @@ def _trending(trends: ndarray, rows: ndarray, left_out: Tensor | None) -> Iterat
     yield from (row << 32 | (best(left_out[row]) if masks[row, usual].any() else usual) for row in rows)
 
 
+def _cosines(text: Tensor | None, rows: ndarray, items: ndarray, mixes: Mixes) -> ndarray:
+    """(N, weightings) between each candidate's vector and the history's mean vector."""
+    if text is None:
+        return np.zeros((len(rows), _WEIGHTINGS), np.float32)
+    count, terms, offsets = len(mixes.offsets) - 1, torch.from_numpy(mixes.rows), torch.from_numpy(mixes.offsets[:-1])
+    weightings = torch.from_numpy(mixes.weights).T.contiguous()
+    means = [nn.functional.embedding_bag(terms, text, offsets, mode="sum", per_sample_weights=x) for x in weightings]
+    starts = np.searchsorted(rows, np.arange(count))
+    places, padded = np.arange(len(rows)) - starts[rows], np.zeros((count, np.bincount(rows).max(initial=1)), int)
+    padded[rows, places] = items
+    return (text[padded] @ nn.functional.normalize(torch.stack(means, 2), dim=1)).numpy()[rows, places]
+
+
 class Scorers(nn.Module):
-    """The counts of the training events. None of its numbers is learned."""
+    """What is counted or solved from the training events. None of its numbers is learned by gradients."""
 
     repeat_odds: Tensor
     log_counts: Tensor
@@ -100,11 +114,11 @@ class Scorers(nn.Module):
     def __init__(self, data: Dataset) -> None:
         super().__init__()
         self._n_items, self._text, self._timed = data.n_items, data.text, data.seconds is not None
-        self.tables = nn.ModuleDict({name: StoredRows() for name in (*_TABLES, *_CART_TABLES)})
+        self.tables = nn.ModuleDict({name: StoredRows() for name in (*_TABLES, "ridge", *_CART_TABLES)})
         for name in ("repeat_odds", "log_counts"):
             self.register_buffer(name, torch.zeros(data.n_items))
 
-    def count(self, data: Dataset, with_carts: bool) -> None:
+    def count(self, data: Dataset, with_carts: bool, ridge_items: int | None) -> None:
         times = None if data.seconds is None else mapped.take(data.seconds, data.basket_bounds[:-1])
 
         def soon(baskets: ndarray, distances: ndarray) -> ndarray:
@@ -125,6 +139,10 @@ class Scorers(nn.Module):
             blocks["cart_ease"] = ease_weights(baskets, _CART_ITEMS, _CART_PENALTY, _ENTRIES)
         for name, own in blocks.items():
             self._table(name).fill(own, data.n_items, _ENTRIES)
+        if ridge_items:
+            self._table("ridge").fill(
+                next_item_weights(data, ridge_items, _RIDGE_ENTRIES), data.n_items, _RIDGE_ENTRIES
+            )
         repeats = mapped.tally(
             data.items, data.n_items, mapped.each(np.logical_and, data.in_part(Split.TRAIN), data.repeated)
         )
@@ -200,20 +218,16 @@ class Scorers(nn.Module):
             out[:, -1] = self.log_counts.cpu().numpy()[items] == 0
         return out
 
-    def _text_cosines(self, rows: ndarray, items: ndarray, mixes: Mixes) -> ndarray:
-        """(N, weightings) with the history's mean text vector."""
+    @cached_property
+    def _texts(self) -> tuple[Tensor | None, Tensor | None]:
+        """Unit vectors (V, D): each item's text, and the mean text of the items taken soon before or after it."""
         if self._text is None:
-            return np.zeros((len(rows), _WEIGHTINGS), np.float32)
-        text, count = torch.from_numpy(self._text), len(mixes.offsets) - 1
-        terms, offsets = torch.from_numpy(mixes.rows), torch.from_numpy(mixes.offsets[:-1])
-        weightings = torch.from_numpy(mixes.weights).T.contiguous()
-        means = [
-            nn.functional.embedding_bag(terms, text, offsets, mode="sum", per_sample_weights=x) for x in weightings
-        ]
-        starts = np.searchsorted(rows, np.arange(count))
-        places, padded = np.arange(len(rows)) - starts[rows], np.zeros((count, np.bincount(rows).max(initial=1)), int)
-        padded[rows, places] = items
-        return (text[padded] @ nn.functional.normalize(torch.stack(means, 2), dim=1)).numpy()[rows, places]
+            return None, None
+        around = np.zeros_like(self._text)
+        for name in ("soon_after", "soon_before"):
+            near = self._table(name).rows().matrix(self._n_items)
+            around[: near.shape[0]] += near @ self._text
+        return torch.from_numpy(self._text), nn.functional.normalize(torch.from_numpy(around), dim=1)
 
     def candidates(self, batch: Batch, scores: Tensor) -> Candidates:
         """`scores` (M, V) are the network's. They become relative to its best unseen item, and -inf if left out."""
@@ -252,5 +266,6 @@ class Scorers(nn.Module):
             self._moving(batch.replay, trend_at, batch.moments, rows, items, latest),
         ]
         parts += [self.repeat_odds.cpu().numpy()[items, None], np.log1p(4 * np.hstack(tables))]
-        parts += [self._text_cosines(rows, items, everything), of_cart]
+        ridge = np.arcsinh(200 * sums_at(self._table("ridge").rows(), everything, rows, items, self._n_items))
+        parts += [ridge, *(_cosines(text, rows, items, everything) for text in self._texts), of_cart]
         return Candidates(rows, items, np.concatenate(parts, axis=1, dtype=np.float32))

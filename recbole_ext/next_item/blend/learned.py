@@ -97,14 +97,15 @@ class LearnedBlend(Blend):
 
     reads_rules = True
 
-    def __init__(self, trained: Model, data: Dataset) -> None:
+    def __init__(self, trained: Model, data: Dataset, ridge_items: int | None) -> None:
         super().__init__(trained)
+        self._ridge_items = ridge_items
         self.reads_trend, self._with_carts = True, has_carts(data, Split.VALID)
         with torch.device("cpu"):
             self.scorers, self.next, self.cart = Scorers(data), Head(), Head()
 
     def count(self, data: Dataset, progress: Progress) -> None:
-        self.scorers.count(data, self._with_carts)
+        self.scorers.count(data, self._with_carts, self._ridge_items)
 
     def take_fit_from(self, other: Any) -> None:
         self.next, self.cart, self._with_carts = other.next, other.cart, bool(other.cart.used)

@@ -16,9 +16,9 @@ from recbole_ext.runs.folder import explaining
 
 
 def build_blend(trained: Model, settings: NextItemSettings, data: Dataset, device: torch.device) -> Blend:
-    return (
-        LearnedBlend(trained, data) if settings["blend"] == LEARNED else WeightedBlend(trained, settings, data, device)
-    )
+    if settings["blend"] == LEARNED:
+        return LearnedBlend(trained, data, settings["blend_ridge_items"])
+    return WeightedBlend(trained, settings, data, device)
 
 
 def _load(model: Model, weights: Weights, n_items: int, new_items: int) -> None:
