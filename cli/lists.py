@@ -15,7 +15,7 @@ from .terminal import print_json, print_line, print_rows, print_tables
 _BY_SUFFIX = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".jsonl": "jsonl", ".json": "json"}
 _NOT_WRITTEN = (".gz", ".bz2", ".xz", ".zst", ".zip", ".xlsx", ".xls", ".tsv")
 row_format = click.option(
-    "--format", "form", type=click.Choice(["table", "csv", "jsonl", "parquet"], case_sensitive=False), default="table"
+    "--format", "form", type=options.choice("table", "csv", "jsonl", "parquet"), default="table", help="Of the rows."
 )
 
 
@@ -192,7 +192,7 @@ def recommend(
 @options.run_folder
 @click.argument("more_items", nargs=-1, metavar="")
 @click.option("--item", "items", multiple=True, metavar="ID...", help="One or more items.")
-@click.option("--all-items", is_flag=True)
+@click.option("--all-items", is_flag=True, help="Every item of the run.")
 @options.list_length
 @options.rules
 @options.new_items

@@ -46,7 +46,7 @@ config_files = click.option(
 data_path = click.option(
     "--data-path", metavar="DIR", help="The folder of data sets.  [default: RECX_DATA_PATH, else ./dataset_atomic]"
 )
-device = click.option("--device", type=choice("auto", "cpu", "cuda", "mps"))
+device = click.option("--device", type=choice("auto", "cpu", "cuda", "mps"), help="auto takes CUDA if it works.")
 offline = click.option("--offline", is_flag=True, default=None, help="Never download a data set.")
 ignore_unknown_keys = click.option(
     "--ignore-unknown-keys", is_flag=True, default=None, help="Warn of keys that are not settings, and go on."
@@ -61,7 +61,9 @@ trusted_model = together(
         help="The same for a sensing run's network.",
     ),
 )
-row_format = click.option("--format", "form", type=choice("table", "csv", "jsonl"), default="table")
+row_format = click.option(
+    "--format", "form", type=choice("table", "csv", "jsonl"), default="table", help="Of the rows."
+)
 metrics = click.option(
     "--metric", multiple=True, help="Such as ndcg@10, auc or global. Give several with commas, or repeat it."
 )

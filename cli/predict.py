@@ -33,7 +33,7 @@ def table_keywords(flags: dict[str, Any]) -> dict[str, Any]:
 @options.run_folder
 @click.argument("file", type=click.Path(exists=True, path_type=Path))
 @click.option("--user", metavar="COLUMN", help="Columns with usual names are found without these flags.")
-@click.option("--item", metavar="COLUMN")
+@click.option("--item", metavar="COLUMN", help="In a click run: the column of items.")
 @click.option("--client", metavar="NAME", help="In a sensing run: this client's model, not the global one.")
 @sensor_table_options
 @options.encoding

@@ -113,8 +113,8 @@ def flower() -> None:
 
 
 @flower.command()
-@click.option("--host", default="127.0.0.1", show_default=True)
-@click.option("--port", type=click.IntRange(1, 65535), default=9092, show_default=True)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(1, 65535), default=9092, show_default=True, help="The port to listen on.")
 @_authority
 @click.option("--certificate", type=_FILE, help="This server's TLS certificate.")
 @click.option("--key", type=_FILE, help="Its private key.")

@@ -25,7 +25,7 @@ def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:
 
 @click.command()
 @click.argument("name", metavar="NAME|FILE")
-@click.option("--output", type=click.Path(path_type=Path), metavar="DIR", help="[default: studies/NAME]")
+@click.option("--output", type=click.Path(path_type=Path), metavar="DIR", help="Its folder. [default: studies/NAME]")
 @click.option(
     "--jobs",
     type=click.IntRange(min=1),
@@ -84,7 +84,9 @@ def study(name: str, output: Path | None, jobs: int, shard: slice, dry_run: bool
 @options.metrics
 @options.protocol
 @click.option("--baseline", metavar="NAME", help="The variant to compare with.  [default: the first]")
-@click.option("--format", "form", type=options.choice("table", "markdown", "csv", "latex"), default="table")
+@click.option(
+    "--format", "form", type=options.choice("table", "markdown", "csv", "latex"), default="table", help="Of the tables."
+)
 @options.as_json
 def compare(
     runs: tuple[Path, ...],
@@ -123,10 +125,14 @@ def compare(
 @click.option("--model", metavar="NAME", help="See `recx models`.")
 @click.option("--dataset", metavar="NAME", help="See `recx data list`.")
 @click.option("--trials", type=click.IntRange(min=1), default=20, show_default=True, help="In all, with earlier ones.")
-@click.option("--space", type=click.Path(path_type=Path), metavar="FILE", help="[default: the model's own]")
-@click.option("--output", type=click.Path(path_type=Path), metavar="DIR", help="[default: tuning/MODEL-DATASET]")
-@click.option("--preset", metavar="NAME")
-@click.option("--seed", type=int)
+@click.option(
+    "--space", type=click.Path(path_type=Path), metavar="FILE", help="A YAML file. [default: the model's own]"
+)
+@click.option(
+    "--output", type=click.Path(path_type=Path), metavar="DIR", help="Its folder. [default: tuning/MODEL-DATASET]"
+)
+@click.option("--preset", metavar="NAME", help="As in `recx train`.")
+@click.option("--seed", type=int, help="For the search and for every trial.")
 @options.settings(options.offline, options.device)
 @options.as_json
 def tune(trials: int, space: Path | None, output: Path | None, as_json: bool, **flags: Any) -> None:

@@ -25,7 +25,7 @@ from .terminal import TerminalProgress, print_json, print_line, print_tables
     default=None,
     help="RecBole's protocol, or the defaults for lists that will be served.  [default: by the data set]",
 )
-@click.option("--seed", type=int)
+@click.option("--seed", type=int, help="For the initial weights, dropout and batch order.")
 @click.option("--output", metavar="RUN", help="A new folder for the run.  [default: one under ./runs]")
 @options.settings(options.offline, options.device)
 @click.option("--engine", type=options.choice("local", "flower"), help="For federated models.")
