@@ -1,9 +1,9 @@
-title: The shipped presets on Amazon Beauty
+title: The shipped presets on Amazon Beauty, for STARRec and SASRec
 datasets: [amazon-beauty]
 seeds: [1, 2, 3]
-settings: {model: STARRec}
+metric: [ndcg@10, recall@10]
 variants:
-  ids only: {preset: tuned}
-  quick: {preset: quick}
-  with text: {preset: best}
-  with text and fit_validation: {preset: best, fit_validation: true}
+  STARRec, best: {model: STARRec, preset: best}
+  SASRec, best: {model: SASRec, preset: best}
+  STARRec, tuned: {model: STARRec, preset: tuned}
+  SASRec, tuned: {model: SASRec, preset: tuned}

@@ -30,6 +30,10 @@ def test_the_reference_has_every_setting():
     assert {key for name in files_in("model") for key in read(f"model/{name}")} <= {*shown}
 
 
+def test_the_manual_is_short():
+    assert sum(len((ROOT / "docs" / page).read_text(encoding="utf-8").split()) for page in MANUAL) <= 25_000
+
+
 @pytest.mark.slow
 def test_the_tutorial_runs():
     items = ["50", "172", "181", *map(str, range(18))]
