@@ -98,6 +98,11 @@ def by_root_of_size(used: Any) -> Any:
     return scipy.sparse.csr_array((values, used.indices, used.indptr), used.shape)
 
 
+def target_matrix(data: Dataset) -> Any:
+    """(baskets, items) the training targets. Those of one basket together weigh the root of their number."""
+    return by_root_of_size(basket_item_matrix(data, lambda x: (x.parts == Split.TRAIN) & (x.items > 0)))
+
+
 def _products(left: Any, costs: ndarray, entries: int, product: Callable[[Any], Any]) -> Iterator[tuple[slice, Any]]:
     """A linear `product` of each block of rows. It gets at most so many `entries` at once, even of one row."""
     for rows in row_blocks(costs):
@@ -121,7 +126,7 @@ class Followers:
 
     def __init__(self, data: Dataset) -> None:
         self._sources = _transposed(by_root_of_size(basket_item_matrix(data)))
-        self._targets = by_root_of_size(basket_item_matrix(data, lambda x: (x.parts == Split.TRAIN) & (x.items > 0)))
+        self._targets = target_matrix(data)
         self._bounds = mapped.each(data.basket_of, data.offsets)
 
     def at(self, distances: ndarray, weigh: Callable[[ndarray, ndarray], ndarray]) -> Iterator[Any]:

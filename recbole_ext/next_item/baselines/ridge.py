@@ -9,13 +9,14 @@ import torch
 from numpy import ndarray
 
 from recbole_ext import machine
-from recbole_ext.data.dataset import Dataset, Split
+from recbole_ext.data.dataset import Dataset
 from recbole_ext.data.pairs import (
     basket_item_matrix,
     by_root_of_size,
     co_occurrences,
     column_counts,
     row_blocks,
+    target_matrix,
     with_columns,
 )
 from recbole_ext.data.settings import DAY
@@ -86,7 +87,7 @@ def next_item_weights(data: Dataset, most_items: int, entries: int) -> Iterator[
     """
     baskets = basket_item_matrix(data)
     items = _most_frequent(baskets, most_items)
-    targets = by_root_of_size(basket_item_matrix(data, lambda x: (x.parts == Split.TRAIN) & (x.items > 0)))
+    targets = target_matrix(data)
     later = np.flatnonzero(np.diff(targets.indptr))[:: 1 + targets.nnz // _MOST_TARGETS]
     histories = _earlier_baskets(data, later, baskets.shape[0]) @ with_columns(by_root_of_size(baskets), items)
     scale = ((data.train_counts[items] + 1) ** -_POPULARITY).astype(np.float32)
