@@ -32,8 +32,8 @@ def _most_frequent(used: Any, most: int) -> ndarray:
     return np.sort(np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), most)])
 
 
-def _precision(used: Any, penalty: float, setting: str) -> ndarray:
-    """The inverse of the penalised Gram matrix. `setting` limits its size."""
+def _precision(used: Any, penalty: float, setting: str, if_singular: str) -> ndarray:
+    """The inverse of the penalised Gram matrix. `setting` limits its size, and `if_singular` is advice."""
     size = used.shape[1]
     if 8 * size**2 > machine.memory_limit():
         needed = f"{8 * size**2 / 2**30:,.1f} GB"
@@ -44,7 +44,7 @@ def _precision(used: Any, penalty: float, setting: str) -> ndarray:
     gram.diagonal().add_(penalty)
     gram, failure = torch.linalg.cholesky_ex(gram)
     if failure:
-        raise BadSetting(f"The regression's matrix is singular in float32. Raise its penalty, or lower {setting}.")
+        raise BadSetting("The regression's matrix is singular in float32.", if_singular)
     return torch.cholesky_inverse(gram).T.numpy()  # It is symmetric, and LAPACK stores it by columns.
 
 
@@ -62,7 +62,7 @@ def _largest(weights_of: Callable[[slice], ndarray], items: ndarray, width: int,
 def ease_weights(used: Any, most_items: int, penalty: float, entries: int) -> Iterator[Any]:
     """The regression of each column of `used` on the others."""
     items = _most_frequent(used, most_items)
-    precision = _precision(with_columns(used, items), penalty, "ease_items")
+    precision = _precision(with_columns(used, items), penalty, "ease_items", "Raise ease_penalty.")
     scale = -1 / precision.diagonal()
     np.fill_diagonal(precision, 0)
     return _largest(lambda rows: precision[rows] * scale, items, used.shape[1], entries)
@@ -92,5 +92,5 @@ def next_item_weights(data: Dataset, most_items: int, entries: int) -> Iterator[
     histories = _earlier_baskets(data, later, baskets.shape[0]) @ with_columns(by_root_of_size(baskets), items)
     scale = ((data.train_counts[items] + 1) ** -_POPULARITY).astype(np.float32)
     moments = (with_columns(targets, items)[later].T @ histories).tocsr().astype(np.float32)
-    precision = _precision(histories, _PENALTY, "blend_ridge_items")
+    precision = _precision(histories, _PENALTY, "blend_ridge_items", "Set blend_ridge_items to null.")
     return _largest(lambda rows: (moments @ precision[rows].T).T * scale, items, data.n_items, entries)

@@ -144,6 +144,7 @@ def load_samples(settings: SensingSettings, progress: Progress = SILENT) -> Samp
         raise NoData("Every client is held out, so there is nothing to train on.")
     dirichlet = f"Dirichlet({settings['dirichlet_alpha']:g}), seed {settings['partition_seed']}"
     channels = arrays.get("channels", np.empty(0)).ravel().astype(str).tolist()
+    record = conversion_record(folder)
     return Samples(
         x if x.dtype in (np.float16, np.uint8) else x.astype(np.float32),
         y,
@@ -156,8 +157,8 @@ def load_samples(settings: SensingSettings, progress: Progress = SILENT) -> Samp
         partition=" x ".join(keys) or dirichlet,
         channels=channels,
         rate=float(arrays["rate"].item()) if "rate" in arrays else None,
-        reading=reading_plan(folder, channels),
-        plan=plan_of(conversion_record(folder)),
+        reading=reading_plan(record, channels),
+        plan=plan_of(record),
     )
 
 

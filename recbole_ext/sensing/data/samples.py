@@ -12,7 +12,6 @@ import numpy as np
 
 from recbole_ext.data.dataset import Split, stored_fields
 from recbole_ext.errors import BadFile, some
-from recbole_ext.io.dataset_files import RECORD
 
 Arrays = dict[str, np.ndarray]
 MOST_CLASSES = 1000  # Each client reports confusion matrices.
@@ -108,9 +107,8 @@ def read_arrays(path: Path) -> Arrays:
     return arrays
 
 
-def reading_plan(folder: Path, channels: list[str]) -> dict[str, Any] | None:
+def reading_plan(record: dict[str, Any], channels: list[str]) -> dict[str, Any] | None:
     """How the data set's tables were read. None if that was not recorded, or was recorded for other arrays."""
-    record = json.loads((folder / RECORD).read_bytes()) if (folder / RECORD).exists() else {}
     plan = record.get("reading")
     return plan if isinstance(plan, dict) and record.get("channels") == channels else None
 

@@ -8,6 +8,7 @@ import numpy as np
 from recbole_ext.convert.request import TableFlags
 from recbole_ext.data.catalogue import has_samples, locate
 from recbole_ext.errors import BadArgument, Mismatch, Unsupported, quoted, some, suggestion
+from recbole_ext.io.dataset_files import conversion_record
 from recbole_ext.io.workspace import temporary_workspace
 from recbole_ext.progress import Progress
 from recbole_ext.sensing.data.loading import arrays_in
@@ -110,7 +111,7 @@ def new_data_set(settings: SensingSettings, data: Samples, progress: Progress) -
     if data.reading:
         from recbole_ext.sensing.inference.new_recording import check_plans
 
-        check_plans(reading_plan(folder, data.channels), data.reading, name, progress)
+        check_plans(reading_plan(conversion_record(folder), data.channels), data.reading, name, progress)
     return arrays
 
 
