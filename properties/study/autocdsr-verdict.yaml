@@ -1,21 +1,28 @@
-# Each history of MovieLens 100K is mixed with another user's, as a second domain. So merging can only hurt.
-title: AutoCDSR's claim, on real histories with an unrelated domain mixed in
-datasets:
-  ml-100k: {unrelated_domain: true, eval_args: {split: {RS: [0.8, 0.1, 0.1]}}}
+# docs/results.md says how to prepare the data.
+title: AutoCDSR's claim on its authors' cut of KuaiRand-1K
+datasets: [kuairand-1k-music]
 seeds: [1, 2, 3]
+metric: [ndcg@10, recall@10]
+# These were the best of six tries for SASRec, on validation cases.
 settings:
-  lr_warmup_epochs: 4
+  eval_args: {split: {US: part}, mode: uni100}
+  valid_cases: 5000
+  test_cases: 20000
+  hidden_size: 32
+  inner_size: 64
+  hidden_dropout_prob: 0.1
+  attn_dropout_prob: 0.1
+  softmax_samples: 2048
+  learner: adamw
+  learning_rate: 0.01
+  weight_decay: 0.2
   weight_average: 0.99
-  mask_seen: true
-  precision: bf16
-  eval_step: 2
-  stopping_step: 3
+  epochs: 4
 variants:
   SASRec:
-  SASRec alone: {like: SASRec, single_domain: own}
   AutoCDSR:
-  the authors' preference: {like: AutoCDSR, preference_count: 2, preference_index: 2}
-  AutoCDSRPlus:
-  BERT4Rec: &masked {mask_ratio: 0.4, eval_step: 5}
-  BERT4Rec alone: {like: BERT4Rec, single_domain: own}
-  AutoCDSR on BERT4Rec: {<<: *masked, model: AutoCDSR, backbone: BERT4Rec}
+  AutoCDSRPlus: {bottleneck_tokens: 1, penalty_warmup: 2}
+  Permuted domains: {like: AutoCDSR, permute_domains: true}
+  Domain 9 alone: {like: SASRec, single_domain: "9"}
+  # This domain has an eighth of the events, so its epochs are short.
+  Domain 4 alone: {like: SASRec, single_domain: "4", epochs: 24, eval_step: 3, stopping_step: 3}

@@ -22,6 +22,7 @@ SMALL = {"hidden_size": 24, "inner_size": 16, "head_size": 16, "d_state": 4, "pr
 SMALL |= {"local_epochs": 1, "min_client_samples": 10, "tensorboard": False, "ease_items": 64, "uniform_negatives": 4}
 SMALL |= {"ridge_kernels": 16}
 SHORTLISTS = {"shortlist-next-item": "ml-1m", "shortlist-sensing": "dsads", "shortlist-clicks": "kuaisar-r"}
+BY_HAND = "kuairand-1k-music"  # docs/results.md says how to prepare it.
 
 
 def write_stand_in(name, entry):
@@ -38,6 +39,7 @@ def write_stand_in(name, entry):
         has_domains = "domain" in entry.columns or entry.format == "kuaisar" or name == "amazon-food-home"
         extra = {"label:float": ["0", "1"]} if "kuai" in name else {}
         extra |= {"domain:token": ["recommendation", "search", "search"]} if has_domains else {}
+        extra |= {"domain:token": ["9", "9", "4"]} if name == BY_HAND else {}
         extra |= {"music_type:token": ["9", "9", "4"]} if entry.format == "kuairand" else {}
         rows = ["\t".join(["user_id:token", "item_id:token", "timestamp:float", *extra])]
         for user, items in enumerate(cycles(users=8)):
@@ -46,6 +48,9 @@ def write_stand_in(name, entry):
                 rows.append("\t".join([f"u{user}", f"i{item}", str(10**9 + 9000 * time), *cells]))
         write_file(name, "\n".join(rows))
         write_file(name, "item_id:token\ttitle:token\n" + "".join(f"i{item}\tt{item}\n" for item in range(21)), "item")
+        if name == BY_HAND:
+            parts = enumerate(["train", "train", "valid", "test"] * 2)
+            write_file(name, "user_id:token\tpart:token\n" + "".join(f"u{n}\t{part}\n" for n, part in parts), "user")
 
 
 @pytest.mark.slow
@@ -57,7 +62,7 @@ def test_a_shipped_study_can_be_run(name, monkeypatch):
     assert not told.warnings
     assert len(folder.seeds) >= 3 and len({job.folder for job in jobs}) == len(jobs)
     datasets, entries = {job.settings["dataset"] for job in jobs}, catalogue.entries()
-    assert datasets <= {*entries, *built_in()}
+    assert datasets <= {*entries, *built_in(), BY_HAND}
     for dataset in datasets:
         write_stand_in(dataset, entries.get(dataset, entries["ml-1m"]))
     monkeypatch.setattr(TextEncoder, "revision", lambda self: "stand-in")
