@@ -3,7 +3,7 @@ title: AutoCDSR's claim on its authors' cut of KuaiRand-1K
 datasets: [kuairand-1k-music]
 seeds: [1, 2, 3]
 metric: [ndcg@10, recall@10]
-# These were the best of six tries for SASRec, on validation cases.
+# The best of six tries for SASRec on validation cases, with weight_average added and one epoch fewer.
 settings:
   eval_args: {split: {US: part}, mode: uni100}
   valid_cases: 5000
