@@ -135,6 +135,13 @@ class Replay:
             starts[part] = _after(end) if end < data.time_span(part, part)[0] else -np.inf
         return starts
 
+    def moments_at(self, times: np.ndarray) -> np.ndarray:
+        """What `now` would have been at these times: a served model's clock stops at its latest event."""
+        earlier = np.searchsorted(self._log[1], times)
+        moments = np.array(times, float)
+        moments[earlier > 0] = np.nextafter(self._log[1][earlier[earlier > 0] - 1], np.inf)
+        return moments
+
     def moments_after(self, data: Dataset, ends: np.ndarray) -> np.ndarray:
         """Of the lists that are served after the histories that end before the events `ends` of `data`.
 
@@ -152,7 +159,7 @@ class Replay:
             return self.moments_after(data, data.history_end(targets))
         assert data.seconds is not None
         trained = self._part_starts[np.maximum(data.parts[targets], Split.TRAIN)]
-        return np.maximum(data.seconds[targets] // self.refresh * self.refresh, trained)
+        return self.moments_at(np.maximum(data.seconds[targets] // self.refresh * self.refresh, trained))
 
     def _counted_on(self, counts: _Decayed, moment: float) -> _Decayed:
         _, times, items = self._log

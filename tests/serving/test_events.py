@@ -37,7 +37,7 @@ def runs(tmp_path_factory):
 
     def trained(model):
         if not (folder / model).exists():
-            recbole_ext.train(model, PAST, folder / model, QUICK | {"epochs": 2} if model == "STARRec" else {})
+            recbole_ext.train(model, PAST, folder / model)
         return folder / model
 
     return trained
@@ -89,17 +89,19 @@ def test_live_counts_are_those_that_evaluation_replays(runs, seed):
 
 
 @pytest.mark.slow
-def test_lists_after_events_score_as_evaluation_does_and_survive_a_restart(runs):
-    app, hits = app_of(runs("STARRec"), events="events.jsonl"), []
+def test_lists_after_events_score_as_evaluation_does_and_survive_a_restart():
+    """Orders are hours apart, so at each refresh evaluation has the server's counts and the server's clock."""
+    recbole_ext.train("STARRec", PAST, "run", QUICK | {"epochs": 2, "refresh": "1m"})
+    app, hits = app_of("run", events="events.jsonl"), []
     for (_, user), basket in LATER.groupby(["time", "user"]):
         hits.append(len(set(listed(post(app, user=user))) & set(basket["item"])) / len(basket))
         send(app, *rows(basket))
-    printed = recbole_ext.load(runs("STARRec")).evaluate(on=FRAME)["test"]["recall@10"]
-    assert -0.02 < np.mean(hits) - printed < 0.04  # The server counts an event at once, and evaluation a day later.
+    printed = recbole_ext.load("run").evaluate(on=FRAME)["test"]["recall@10"]
+    assert np.mean(hits) == pytest.approx(printed, abs=0.005)
     metrics = get(app, "/metrics").text
     assert f"recx_events_total {len(LATER)}.0" in metrics and f"recx_events_after_list_total {len(LATER)}.0" in metrics
     assert float(metrics.partition("\nrecx_hit_share ")[2].split()[0]) == pytest.approx(np.mean(hits), abs=0.03)
-    again = app_of(runs("STARRec"), events="events.jsonl")
+    again = app_of("run", events="events.jsonl")
     for user in ("u1", "u2", "nobody"):
         assert post(again, user=user).json() == post(app, user=user).json()
 

@@ -84,7 +84,7 @@ class TrendTerm(nn.Module):
         replay, periods = self._replay, min(_MOST_PERIODS, max(8, _MOST_CELLS // self._n_items))
         unit, first = replay.refresh or 1, max(replay.start, replay.now - self._span)
         step = unit * math.ceil((replay.now - first) / unit / periods)
-        starts = np.arange(first // step * step, replay.now, step)
+        starts = replay.moments_at(np.arange(first // step * step, replay.now, step))
         table = torch.empty(len(starts), self._n_items, HALF_LIVES, dtype=torch.float16)
         for row, start in zip(table, starts.tolist(), strict=True):
             row.copy_(torch.from_numpy(log_trend(replay.trend(start)).T))
