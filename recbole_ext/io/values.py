@@ -10,6 +10,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 
 from recbole_ext.errors import Ambiguous, quoted
 from recbole_ext.io.database import literal
@@ -31,6 +32,7 @@ _BY_MARK = {  # By the decimal mark: the whole part, which may be grouped, and t
     for mark, group in {".": ", '\N{RIGHT SINGLE QUOTATION MARK}", ",": ". '"}.items()
 }
 _TIME_OF_DAY = r"(?:[ _,:]+|t)\d\d?:\d\d.*$"
+_EPOCH = r"([6-9][0-9]{8}|[1-3][0-9]{9})(?:[0-9]{3}){0,3}(?:\.[0-9]*)?"  # The seconds of 1989 to 2096, in any unit.
 _PRINTED_VALUE = re.compile(r"""'([^']*)'|"([^"]*)"|([-\d.]+)""")  # pandas saves a list as ['a', 'b'] or [1 2].
 
 
@@ -100,9 +102,15 @@ def as_numbers(cells: Iterable[str], column: str) -> dict[str, str]:
     return {cell: found.get(mark) or next(iter(found.values())) for cell, found in readings.items()}
 
 
+def _day_of(cell: str) -> str:
+    if epoch := re.fullmatch(_EPOCH, cell):
+        return f"{datetime.fromtimestamp(int(epoch[1]), UTC):%Y-%m-%d}"
+    return cell[:10] if re.match(DATE, cell) else re.sub(_TIME_OF_DAY, "", cell.lower())
+
+
 def as_dates(cells: Iterable[str], order: str | None) -> dict[str, str]:
     """Each cell that has a date, as a DATE. It is the day as written, in whatever zone. `order` is a time format."""
-    days = {cell: cell[:10] if re.match(DATE, cell) else re.sub(_TIME_OF_DAY, "", cell.lower()) for cell in cells}
+    days = {cell: _day_of(cell) for cell in cells}
     found = {day: day for day in days.values() if re.fullmatch(DATE, day)}
     if others := {day for day in days.values() if day not in found and re.search(r"\d", day)}:
         from recbole_ext.io.times import day_text, parse_dates  # Imports DuckDB and pandas.
@@ -133,6 +141,8 @@ def column_numbers(space: Workspace, table: str, cell: str, column: str) -> dict
 
 def respell_dates(space: Workspace, table: str, cell: str, order: str | None) -> None:
     """`as_dates` for a column of trimmed text, in place."""
+    day = f"make_timestamp(regexp_extract({cell}, '{_EPOCH}', 1)::BIGINT * 1000000)::DATE::VARCHAR"
+    space.rows(f"UPDATE {table} SET {cell} = {day} WHERE regexp_full_match({cell}, '{_EPOCH}')")
     other = f"WHERE NOT regexp_matches({cell}, '^{DATE}')"
     space.rows(f"UPDATE {table} SET {cell} = regexp_replace({cell}, '(?i){_TIME_OF_DAY}', '') {other}")
     days = space.rows(f"SELECT DISTINCT {cell} FROM {table} {other} LIMIT 300000")

@@ -60,6 +60,16 @@ def test_numbers_and_dates_in_doubt_are_refused():
     assert as_dates(["01/02/2024 10:00", "soon"], "dayfirst") == {"01/02/2024 10:00": "2024-02-01"}
 
 
+@pytest.mark.parametrize(("before", "after"), [("", ""), (".5", ".0"), ("999", "000"), ("9" * 9, "0" * 9)])
+@pytest.mark.parametrize(("midnight", "day"), [(1508198400, "2017-10-17"), (978307200, "2001-01-01")])
+def test_an_epoch_time_compares_with_a_date(before, after, midnight, day):
+    early, late = f"{midnight - 1}{before}", f"{midnight}{after}"
+    found = as_dates([early, late], None)
+    assert found[early] < found[late] == day
+    convert("table", saved("a.csv", f"user,item,time\nu,a,{early}\nu,b,{late}\n"), "--where", f"time<{day}")
+    assert [row[1] for row in written()[1:]] == ["a"] and written()[1][2].startswith(str(midnight - 1))
+
+
 def test_conditions_read_formatted_cells():
     copy_case("where-formatted-cells")
     trained("log.csv", "--item-file", "stock.csv")
