@@ -26,6 +26,12 @@ from .train import evaluate, train
 _INTERRUPTED = 130
 
 
+def _point_to_set(error: click.ClickException) -> None:
+    """Most settings have no flag of their own, though users expect one, such as --epochs."""
+    if isinstance(error, click.NoSuchOption) and error.ctx and any("--set" in p.opts for p in error.ctx.command.params):
+        error.message += " Give a setting as --set KEY=VALUE."
+
+
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -33,6 +39,7 @@ class _Group(click.Group):
         except (click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except click.ClickException as error:
+            _point_to_set(error)
             distributed.report_once(error.show)
             sys.exit(error.exit_code)
         except KeyboardInterrupt:

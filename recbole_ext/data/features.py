@@ -105,7 +105,7 @@ class NamedColumns:
         present = list(dict.fromkeys(column for file in self._files.values() for column in file.types))
         raise MissingColumn(
             f"{settings.get('model', 'A setting')} reads the column {name}, and {settings['dataset']} has only "
-            f"{some(present, 20)}.{suggestion(name, present)} See --event and --keep in `recx convert table`.",
+            f"{some(present, 20)}.{suggestion(name, present)} See --keep and --item-file in `recx convert table`.",
             column=name,
         )
 

@@ -18,6 +18,11 @@ def test_quick_commands_do_not_import_torch(arguments):
     assert " click" in imported and " torch" not in imported
 
 
+def test_an_unknown_flag_points_to_set_where_a_command_has_it():
+    assert "--set KEY=VALUE" in refused(None, "train", "--epochs", 3)
+    assert "--set" not in refused(None, "models", "--epochs", 3)
+
+
 @pytest.mark.slow
 def test_train_prints_the_result_file(cycle):
     result = recx_json(*TRAIN, "--seed", 7)
