@@ -1,31 +1,26 @@
-title: FedAli's claim on dsads, with 2 and 20 local epochs
-# Six clients train: two subjects at three positions. So few are affordable with 20 local epochs.
-# All variants train equally long, because 96 validation samples are too noisy for early stopping.
-datasets:
-  2 local epochs: &common
-    dataset: dsads
-    holdout_subjects: ["3", "4", "5", "6", "7", "8"]
-    holdout_positions: [left_arm, left_leg]
-    local_epochs: 2
-    rounds: 720
-    eval_step: 20
-  20 local epochs: {<<: *common, local_epochs: 20, rounds: 320, eval_step: 4}
+title: FedAli's claim on WISDM, beside the paper's baselines and FedRidge
+datasets: [wisdm]
 seeds: [1, 2, 3]
-metric: [generalization, personalization, global, unseen_generalization]
-settings:                       # A small transformer, trained as in the paper.
-  model: FedAli
-  network: transformer
-  n_layers: 2
-  derived_channels: false
-  server_adam: false
-  learning_rate: 0.003
-  lr_decay_round: ~
-  label_smoothing: 0.0
-  train_batch_size: 64
-  mean_of: [personalization, generalization, global]
+metric: [generalization, personalization, global]
+tune: 3                         # Each method tries three values of its main setting.
 proposed: FedAli
 variants:
-  FedAvg: {model: FedAvg}
-  FedAli: &paper {score_matching: sinkhorn}
-  normalisation only: {<<: *paper, alp_beta: 0}
-  rescaled: {<<: *paper, alp_rescale: true}
+  FedAvg: &small                # A small transformer. As in the paper, clients run Adam and the server averages.
+    network: transformer
+    n_layers: 2
+    derived_channels: false
+    server_adam: false
+    local_epochs: 2
+    train_batch_size: 64
+    rounds: 20
+    baseline: false
+    space: {learning_rate: [0.003, 0.01, 0.03]}
+  FedAli: {<<: *small, space: {alp_beta: [0.1, 0.2, 0.5]}}
+  FedProx: {<<: *small, space: {proximal_weight: [0.002, 0.02, 0.2]}}
+  MOON: {<<: *small, space: {contrast_weight: [0.1, 1.0, 5.0]}}
+  FedPer: *small
+  FedProto: {<<: *small, space: {prototype_weight: [0.1, 1.0, 5.0]}}
+  # Its head is trained at ten times the learning rate, and does badly at 0.01.
+  FedPAC: {<<: *small, learning_rate: 0.003, space: {prototype_weight: [0.1, 1.0, 5.0]}}
+  FedRidge:
+  normalisation only: {like: FedAli, alp_beta: 0}
