@@ -26,10 +26,11 @@ from .train import evaluate, train
 _INTERRUPTED = 130
 
 
-def _point_to_set(error: click.ClickException) -> None:
+def _pointing_to_set(error: click.ClickException) -> click.ClickException:
     """Most settings have no flag of their own, though users expect one, such as --epochs."""
     if isinstance(error, click.NoSuchOption) and error.ctx and any("--set" in p.opts for p in error.ctx.command.params):
-        error.message += " Give a setting as --set KEY=VALUE."
+        return click.UsageError(f"{error.format_message()} Give a setting as --set KEY=VALUE.", error.ctx)
+    return error
 
 
 class _Group(click.Group):
@@ -39,8 +40,7 @@ class _Group(click.Group):
         except (click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except click.ClickException as error:
-            _point_to_set(error)
-            distributed.report_once(error.show)
+            distributed.report_once(_pointing_to_set(error).show)
             sys.exit(error.exit_code)
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)

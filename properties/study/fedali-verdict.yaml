@@ -1,7 +1,7 @@
 title: FedAli's claim on WISDM, beside the paper's baselines and FedRidge
 datasets: [wisdm]
 seeds: [1, 2, 3]
-metric: [generalization, personalization, global]
+metric: [generalization, personalization]
 tune: 3                         # Each method tries three values of its main setting.
 proposed: FedAli
 variants:
