@@ -105,7 +105,8 @@ class NamedColumns:
         present = list(dict.fromkeys(column for file in self._files.values() for column in file.types))
         raise MissingColumn(
             f"{settings.get('model', 'A setting')} reads the column {name}, and {settings['dataset']} has only "
-            f"{some(present, 20)}.{suggestion(name, present)} See --keep and --item-file in `recx convert table`.",
+            f"{some(present, 20)}.{suggestion(name, present)} "
+            "See --event, --keep and --item-file in `recx convert table`.",
             column=name,
         )
 
